@@ -1,0 +1,41 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+ARGS ?=
+PYTHON ?= python3
+UV ?= $(shell command -v uv || echo .tools/bin/uv)
+RUN = $(UV) run --no-sync
+CXX_SOURCES = $(shell find packages/engine/csrc -name '*.cpp' -o -name '*.h')
+
+.PHONY: serve setup test lint format proto
+
+serve: | $(UV)
+	exec $(UV) run --no-dev gateway serve "$(MODEL)" $(ARGS)
+
+setup: | $(UV)
+	$(UV) sync
+
+test: setup
+	$(RUN) pytest $(ARGS)
+
+lint: setup
+	$(RUN) ruff check
+	$(RUN) ruff format --check
+	$(RUN) mypy
+	$(RUN) clang-format --dry-run --Werror $(CXX_SOURCES)
+	$(RUN) lint-imports
+	$(RUN) tools/generate_proto.py --check
+
+format: setup
+	$(RUN) clang-format -i $(CXX_SOURCES)
+	$(RUN) ruff check --fix-only --quiet
+	$(RUN) ruff format
+
+proto: setup
+	$(RUN) tools/generate_proto.py
+
+# With pip if this Python has or can make one, and otherwise with uv's own installer.
+.tools/bin/uv:
+	$(PYTHON) -m pip install --quiet --target .tools 'uv>=0.13,<1' \
+	  || { $(PYTHON) -m venv .tools && .tools/bin/pip install --quiet 'uv>=0.13,<1'; } \
+	  || $(PYTHON) -c 'import urllib.request as r; print(r.urlopen("https://astral.sh/uv/install.sh").read().decode())' \
+	    | UV_UNMANAGED_INSTALL=.tools/bin sh
+	@test -x $@ || { echo "Could not install uv: see https://docs.astral.sh/uv/" >&2; exit 1; }

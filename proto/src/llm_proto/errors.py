@@ -1,0 +1,25 @@
+"""The errors whose messages are written for users."""
+
+
+class InvalidRequest(ValueError):
+    """A request that cannot be served as it stands. `field` names the part at fault."""
+
+    def __init__(self, message: str, field: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+        self.code = code
+
+    def renamed(self, field: str) -> "InvalidRequest":
+        """The same error, for an API that has another name for the field."""
+        message = str(self)
+        if message.startswith(f"{self.field}:"):
+            message = field + message.removeprefix(self.field or "")
+        return InvalidRequest(message, field, self.code)
+
+
+class Unavailable(Exception):
+    """A good request that cannot be served now; a retry may succeed."""
+
+
+class SetupError(Exception):
+    """The model, the settings or the machine rule out a start."""

@@ -1,0 +1,54 @@
+"""Checks values against their annotations, so that a type and its range are declared once."""
+
+import dataclasses
+import functools
+import reprlib
+from collections.abc import Mapping
+from typing import Any, TypeVar, get_type_hints
+
+import msgspec
+
+from llm_proto.errors import InvalidRequest
+
+T = TypeVar("T")
+
+
+@functools.cache
+def field_types(owner: Any) -> dict[str, Any]:
+    hints = get_type_hints(owner, include_extras=True)
+    return {field.name: hints[field.name] for field in dataclasses.fields(owner)}
+
+
+def checked(name: str, value: object, kind: Any) -> Any:
+    """`value` as the annotation `kind`, or an error that names the field and the cause."""
+    try:
+        return msgspec.convert(value, kind, str_keys=isinstance(value, dict))
+    except (msgspec.ValidationError, UnicodeError) as error:
+        cause, _, path = str(error).partition(" - at ")
+        place = name + path.rpartition("$")[2].rstrip("`").replace("[...]", "")
+        cause = cause[0].lower() + cause[1:].replace("`", "")
+        if ", got" not in cause and not path:
+            cause += f", got {reprlib.repr(value)}"
+        raise InvalidRequest(f"{place}: {cause}.", name) from None
+
+
+def check_fields(instance: Any) -> None:
+    """Check and convert every field of a dataclass, in place."""
+    for name, kind in field_types(instance.__class__).items():
+        object.__setattr__(instance, name, checked(name, getattr(instance, name), kind))
+
+
+def pick_fields(owner: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values that are fields of the dataclass `owner`. A null counts as absent."""
+    return {name: values[name] for name in field_types(owner) if values.get(name) is not None}
+
+
+def parse_fields(owner: type[T], values: Mapping[str, Any]) -> T:
+    """Build and check a dataclass from JSON values, ignoring unknown keys."""
+    given = pick_fields(owner, values)
+    for field in dataclasses.fields(owner):  # type: ignore[arg-type]
+        if field.name not in given and field.default is field.default_factory:
+            raise InvalidRequest(f"{field.name}: this field is required.", field.name)
+    instance = owner(**given)
+    check_fields(instance)
+    return instance

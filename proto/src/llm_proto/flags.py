@@ -1,0 +1,92 @@
+"""Command-line flags and config-file keys, derived from groups of settings."""
+
+import argparse
+import dataclasses
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import NoneType
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+
+import yaml
+
+from llm_proto.errors import SetupError
+from llm_proto.fields import field_types, pick_fields
+from llm_proto.settings import Settings
+
+S = TypeVar("S", bound=Settings)
+
+
+def add_flags(parser: argparse.ArgumentParser, groups: dict[str, type]) -> None:
+    """Add the model, `--config`, and a flag for each setting, under its group's title."""
+    parser.add_argument("model", nargs="?", help="A Hugging Face hub name, or a folder.")
+    parser.add_argument(
+        "--config", type=Path, metavar="FILE", help="A YAML or JSON file of flags; flags win."
+    )
+    for title, settings in groups.items():
+        group = parser.add_argument_group(title)
+        for field in dataclasses.fields(settings):
+            kind = field_types(settings)[field.name]
+            text = get_args(kind)[-1]
+            if field.default not in (None, ()):
+                text += f" Default: {field.default}."
+            group.add_argument(_flag(field.name), help=text, **_flag_options(kind))
+
+
+def read_values(args: argparse.Namespace, groups: Sequence[type]) -> dict[str, Any]:
+    """The model and the settings that the user gave, by field name."""
+    known = {"model", *(name for group in groups for name in field_types(group))}
+    values = _read_config(args.config, known) if args.config else {}
+    values |= {k: v for k, v in vars(args).items() if k in known and v is not None}
+    if not isinstance(values.get("model"), str):
+        raise SetupError("Name a model, such as HuggingFaceTB/SmolLM2-135M-Instruct.")
+    return values
+
+
+def build(settings: type[S], values: dict[str, Any]) -> S:
+    try:
+        return settings(**pick_fields(settings, values))
+    except SetupError as error:
+        raise SetupError(re.sub(r"^\w+", lambda name: _flag(name[0]), str(error))) from None
+
+
+def to_flags(settings: Settings) -> Iterator[str]:
+    """The flags that give another process the same settings."""
+    for field in dataclasses.fields(settings):
+        value = getattr(settings, field.name)
+        if value == field.default:
+            continue
+        if isinstance(value, bool):
+            yield _flag(field.name if value else f"no_{field.name}")
+        else:
+            yield f"{_flag(field.name)}={value}"
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _flag_options(kind: Any) -> dict[str, Any]:
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin is Literal:
+        return {"choices": parts}
+    if origin is tuple:
+        return {"action": "extend", "nargs": "+", **_flag_options(parts[0])}
+    if origin is Annotated or NoneType in parts:
+        return _flag_options(parts[0])
+    if kind is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    return {"type": kind, "metavar": "TEXT" if kind is str else "N"}
+
+
+def _read_config(path: Path, known: set[str]) -> dict[str, Any]:
+    try:
+        content = yaml.safe_load(path.read_bytes()) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise SetupError(f"Cannot read the config file {path}: {error}") from None
+    if not isinstance(content, dict):
+        raise SetupError(f"The config file {path} must map the names of flags to their values.")
+    values = {str(key).replace("-", "_"): value for key, value in content.items()}
+    if unknown := sorted(values.keys() - known):
+        raise SetupError(f"The config file {path} has unknown keys: {', '.join(unknown)}.")
+    return values

@@ -1,0 +1,77 @@
+"""Finds the files that a model's name stands for, in a folder or on the Hugging Face hub."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from llm_proto.errors import SetupError
+
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+
+
+class ModelFiles:
+    """A model's folder. Its settings and tokenizer are there at once; weights come by `fetch`."""
+
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        self.name = name
+        self._is_local = Path(name).expanduser().is_dir()
+        if self._is_local:
+            self.folder = Path(name).expanduser()
+        else:
+            self.folder = self._download(_SMALL_FILES, revision)
+        if not (self.folder / "config.json").is_file():
+            raise SetupError(f"{name!r} has no config.json, so it is not a transformers model.")
+
+    def fetch(self, names: Sequence[str]) -> list[Path]:
+        paths = [self.folder / name for name in names]
+        if not self._is_local and not all(path.is_file() for path in paths):
+            self._download(names, self.folder.name)  # the snapshot's folder is named for its commit
+        if missing := [path.name for path in paths if not path.is_file()]:
+            raise SetupError(
+                f"{self.name!r} has no {missing[0]}. Weights are read from safetensors files only."
+            )
+        return paths
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """The object in a JSON file, or an empty one if the model has no such file."""
+        path = self.folder / name
+        try:
+            content = json.loads(path.read_bytes()) if path.is_file() else {}
+        except (OSError, ValueError) as error:
+            raise SetupError(f"Cannot read {path}: {error}.") from None
+        if not isinstance(content, dict):
+            raise SetupError(f"Cannot read {path}: it is not a JSON object.")
+        return content
+
+    def _download(self, names: Sequence[str], revision: str | None) -> Path:
+        # Slow to import, and folders do not need it.
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.utils.tqdm import tqdm
+
+        class Silent(tqdm):
+            def __init__(self, *args: Any, **options: Any) -> None:
+                super().__init__(*args, **options | {"disable": True})
+
+        try:
+            bars = Silent if names is _SMALL_FILES else None
+            return Path(
+                snapshot_download(
+                    self.name, revision=revision, allow_patterns=list(names), tqdm_class=bars
+                )
+            )
+        except Exception as error:  # the hub's client lets its HTTP library's errors through
+            cause = (str(error).strip() or repr(error)).splitlines()[0]
+            raise SetupError(
+                f"Cannot load the model {self.name!r}: it is not a folder, and the Hugging Face "
+                f"hub did not provide it. Check the name, and set HF_TOKEN if it is private or "
+                f"gated. ({cause})"
+            ) from None

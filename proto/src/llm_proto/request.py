@@ -1,0 +1,94 @@
+"""A request for one sequence of tokens, and the limits that a model puts on it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+from msgspec import Meta
+from numpy.typing import NDArray
+
+from llm_proto.errors import InvalidRequest
+from llm_proto.sampling import INT32_MAX, MAX_STOP_TOKEN_IDS, SamplingParams
+
+MAX_EOS_TOKEN_IDS = 16
+MAX_STOP_IDS = MAX_EOS_TOKEN_IDS + MAX_STOP_TOKEN_IDS
+
+Tokens = NDArray[np.int32]
+Priority = Annotated[int, Meta(ge=-INT32_MAX - 1, le=INT32_MAX)]
+CacheSalt = Annotated[str, Meta(min_length=1, max_length=1024)]
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """All that decides a sequence's tokens. The engine ignores `n` and the options about text."""
+
+    id: int
+    prompt: Tokens
+    params: SamplingParams
+    eos_token_ids: tuple[int, ...] = ()
+    priority: int = 0
+    cache_salt: str | None = None
+
+    @property
+    def stop_token_ids(self) -> list[int]:
+        eos = () if self.params.ignore_eos else self.eos_token_ids
+        return [*eos, *(self.params.stop_token_ids or ())]
+
+
+@dataclass(frozen=True)
+class Limits:
+    vocab_size: int
+    max_model_len: int
+    pool_tokens: int
+
+    def max_length(self, request: Request) -> int:
+        """The length, prompt included, at which the request must end."""
+        room = min(self.max_model_len, self.pool_tokens)
+        return min(room, len(request.prompt) + (request.params.max_tokens or room))
+
+    def check(self, request: Request) -> None:
+        """Raise `InvalidRequest` unless the model can serve the request."""
+        params, length = request.params, len(request.prompt)
+        if length == 0:
+            raise InvalidRequest("prompt: it has no tokens; at least one is needed.", "prompt")
+        if length >= self.max_model_len:
+            raise InvalidRequest(
+                f"context_length_exceeded: the prompt has {length:,} tokens, but this model's "
+                f"maximum context length is {self.max_model_len:,}, output included. Shorten it.",
+                "prompt",
+                "context_length_exceeded",
+            )
+        if length >= self.pool_tokens:
+            raise InvalidRequest(
+                f"context_length_exceeded: the prompt has {length:,} tokens, but the KV pool holds "
+                f"{self.pool_tokens:,}, output included. Shorten it, or give the pool more memory.",
+                "prompt",
+                "context_length_exceeded",
+            )
+        if (params.max_tokens or 0) > self.max_model_len:
+            raise InvalidRequest(
+                f"max_tokens: {params.max_tokens:,} is more than this model's maximum context "
+                f"length of {self.max_model_len:,}.",
+                "max_tokens",
+            )
+        if params.min_tokens > (room := self.max_length(request) - length):
+            raise InvalidRequest(
+                f"min_tokens: {params.min_tokens:,} is more than the {room:,} tokens that fit "
+                "after the prompt.",
+                "min_tokens",
+            )
+        if len(request.eos_token_ids) > MAX_EOS_TOKEN_IDS:
+            raise InvalidRequest(f"The model has over {MAX_EOS_TOKEN_IDS} EOS tokens.", "model")
+        self._check_ids("prompt", (int(request.prompt.min()), int(request.prompt.max())))
+        self._check_ids("logit_bias", params.logit_bias or ())
+        self._check_ids("stop_token_ids", request.stop_token_ids)
+
+    def _check_ids(self, field: str, ids: Iterable[int]) -> None:
+        for token_id in ids:
+            if not 0 <= token_id < self.vocab_size:
+                raise InvalidRequest(
+                    f"{field}: token id {token_id} is outside the vocabulary, "
+                    f"0 to {self.vocab_size - 1}.",
+                    field,
+                )

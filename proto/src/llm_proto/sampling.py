@@ -1,0 +1,59 @@
+"""The options of a generation, each with its range."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from msgspec import Meta
+
+from llm_proto.errors import InvalidRequest
+from llm_proto.fields import check_fields
+
+INT32_MAX = 2**31 - 1
+MAX_LOGPROBS = 20
+MAX_LOGIT_BIAS = 1024
+MAX_STOP_TOKEN_IDS = 128
+
+Count = Annotated[int, Meta(ge=0, le=INT32_MAX)]
+TokenId = Count
+MaxTokens = Annotated[int, Meta(ge=1, le=INT32_MAX)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+LogprobCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
+StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """How to choose tokens and when to stop. The names and meanings are vLLM's."""
+
+    n: Annotated[int, Meta(ge=1, le=128)] = 1
+    temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    top_k: Annotated[int, Meta(ge=-1, le=INT32_MAX)] = 0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=1e-6, le=1e6)] = 1.0
+    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty = 0.0
+    logit_bias: Annotated[dict[TokenId, Bias], Meta(max_length=MAX_LOGIT_BIAS)] | None = None
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    max_tokens: MaxTokens | None = 16
+    min_tokens: Count = 0
+    ignore_eos: bool = False
+    stop_token_ids: Annotated[list[TokenId], Meta(max_length=MAX_STOP_TOKEN_IDS)] | None = None
+    stop: StopString | Annotated[list[StopString], Meta(max_length=64)] | None = None
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    logprobs: LogprobCount | None = None
+    prompt_logprobs: LogprobCount | None = None
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InvalidRequest(
+                f"min_tokens: {self.min_tokens} is more than max_tokens, {self.max_tokens}.",
+                "min_tokens",
+            )
+        if 0 < self.temperature < 0.01:
+            self.temperature = 0.01
+        if self.seed == -1:
+            self.seed = None

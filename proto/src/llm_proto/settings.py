@@ -1,0 +1,70 @@
+"""The engine's settings. They live here because the gateway offers them for its local worker."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from llm_proto.errors import InvalidRequest, SetupError
+from llm_proto.fields import check_fields
+
+Positive = Annotated[int, Meta(ge=1, le=2**30)]
+Bytes = Annotated[int, Meta(ge=0)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """A group of settings. A field's annotation gives its type, its range and its help."""
+
+    def __post_init__(self) -> None:
+        try:
+            check_fields(self)
+        except InvalidRequest as error:
+            raise SetupError(str(error)) from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings(Settings):
+    revision: Annotated[str | None, "The hub branch, tag or commit of the model."] = None
+    device: Annotated[str, "The torch device, such as cpu or cuda:1."] = "auto"
+    backend: Annotated[str, "The kernels: cpu, reference, or a plug-in's name."] = "auto"
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
+        "The weights' format. auto keeps a 16-bit checkpoint's, and is otherwise float16.",
+    ] = "auto"
+    threads: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None,
+        "Threads of the cpu backend. Default: one for each physical core that it may use.",
+    ] = None
+    enforce_eager: Annotated[bool, "Launch each op by itself, not from a captured step."] = False
+
+    max_model_len: Annotated[
+        Positive | None, "The longest sequence, output included. Default: the model's."
+    ] = None
+    max_num_seqs: Annotated[Positive, "The most requests that run at once."] = 256
+    max_num_batched_tokens: Annotated[Positive, "The most tokens in one step."] = 512
+    long_prefill_token_threshold: Annotated[
+        Annotated[int, Meta(ge=0, le=2**30)], "The most tokens of one request in a step; 0 is any."
+    ] = 0
+    scheduling_policy: Annotated[
+        Literal["fcfs", "priority"], "Serve by arrival, or by lowest priority and then arrival."
+    ] = "fcfs"
+    max_num_queued_reqs: Annotated[
+        Positive, "The most requests that a worker lets wait; it refuses more."
+    ] = 8192
+
+    block_size: Annotated[
+        Annotated[int, Meta(ge=16, le=1024, multiple_of=16)], "Tokens in a KV block."
+    ] = 16
+    kv_cache_memory_bytes: Annotated[
+        Bytes | None, "The KV pool's size. Default: half of the memory left after loading."
+    ] = None
+    num_gpu_blocks_override: Annotated[
+        Positive | None, "The KV pool's size in blocks, on any device."
+    ] = None
+    enable_prefix_caching: Annotated[bool, "Reuse the KV blocks of prefixes seen before."] = True
+    prefix_cache_memory_bytes: Annotated[
+        Bytes | None,
+        "How much of the pool may keep prefixes that no request is using. "
+        "Default: on a CPU, as much as the weights take; otherwise all of it.",
+    ] = None

@@ -1,0 +1,73 @@
+"""What one engine step produces, as columns."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Finish(IntEnum):
+    NONE = 0
+    STOP = 1
+    LENGTH = 2
+    ERROR = 3  # the model's scores were not finite; the row has no token
+
+
+class Logprobs(NamedTuple):
+    """For each of some tokens: its log-probability and rank, and the likeliest in its place."""
+
+    chosen: NDArray[np.float32]  # [rows]
+    ranks: NDArray[np.int32]  # [rows]
+    top_ids: NDArray[np.int32]  # [rows, width]
+    top: NDArray[np.float32]  # [rows, width]
+
+    def take(self, rows: Any) -> "Logprobs":
+        return Logprobs(*(column[rows] for column in self))
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        return cls(*(np.concatenate(columns) for columns in zip(*parts, strict=True)))
+
+
+class Token(NamedTuple):
+    """One row of a step."""
+
+    request_id: int
+    id: int
+    finish: int
+    cached_tokens: int
+    step: "Step"
+    row: int
+
+
+@dataclass(eq=False)
+class Step:
+    request_ids: NDArray[np.uint64]
+    token_ids: NDArray[np.int32]
+    finishes: NDArray[np.uint8]
+    cached_tokens: NDArray[np.int32]
+    logprobs: Logprobs | None = None  # for every row, if any request asked
+    # By request id, with its first token. A row for each prompt token but the first.
+    prompt_logprobs: dict[int, Logprobs] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.request_ids)
+
+    def __iter__(self) -> Iterator[Token]:
+        columns = (self.request_ids, self.token_ids, self.finishes, self.cached_tokens)
+        for row, values in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
+            yield Token._make((*values, self, row))
+
+    def take(self, rows: NDArray[np.bool_]) -> "Step":
+        ids = self.request_ids[rows]
+        return Step(
+            ids,
+            self.token_ids[rows],
+            self.finishes[rows],
+            self.cached_tokens[rows],
+            self.logprobs and self.logprobs.take(rows),
+            {key: scores for key, scores in self.prompt_logprobs.items() if key in ids},
+        )
