@@ -1,0 +1,138 @@
+// What a kernel is to the rest of the library: named arguments in, independent tasks out.
+#pragma once
+
+#include <algorithm>
+#include <map>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <type_traits>
+#include <utility>
+
+#include "vec.h"
+
+// A tensor whose rows are contiguous. Dimensions after the first count as one.
+template <class T>
+struct Matrix {
+  T* data;
+  int rows, columns;
+  int64_t stride;
+
+  T* operator[](int64_t row) const { return data + row * stride; }
+};
+
+template <class T>
+constexpr const char* kTypeName = std::is_same_v<T, float>     ? "float32"
+                                  : std::is_same_v<T, Half>    ? "float16"
+                                  : std::is_same_v<T, BFloat>  ? "bfloat16"
+                                  : std::is_same_v<T, int32_t> ? "int32"
+                                                               : "int64";
+
+// A tensor, a number or nothing. `_Argument` in native.py has the same layout.
+struct Argument {
+  const char* name;
+  const char* type;
+  void* data;
+  int64_t rows, columns, stride;
+  double number;
+
+  template <class T>
+  bool holds() const {
+    return std::strcmp(type, kTypeName<std::remove_const_t<T>>) == 0;
+  }
+
+  template <class T>
+  operator T*() const {
+    if (data && !holds<T>()) throw std::invalid_argument(std::string(name) + " cannot be " + type);
+    return static_cast<T*>(data);
+  }
+
+  template <class T>
+  operator Matrix<T>() const {
+    return {operator T*(), int(rows), int(columns), stride};
+  }
+
+  template <class T, class = std::enable_if_t<std::is_arithmetic_v<T>>>
+  operator T() const {
+    return T(number);
+  }
+};
+
+// Valid only while an op is being constructed.
+struct Arguments {
+  const Argument* items;
+  int count;
+
+  const Argument& operator[](const std::string& name) const {
+    for (int i = 0; i < count; ++i) {
+      if (name == items[i].name) return items[i];
+    }
+    throw std::invalid_argument("missing argument " + name);
+  }
+};
+
+// One kernel with its arguments bound. `rows` is the number of rows in use in this run.
+//
+// How the work is cut into tasks may depend on `rows`. The value of an output must not: each is
+// reduced in one fixed order, by one task.
+struct Op {
+  explicit Op(const Arguments& arguments) : args(arguments) {}
+  virtual ~Op() = default;
+
+  virtual int tasks(int rows) const = 0;
+  virtual void run(int task, int rows, float* scratch) const = 0;
+  // Floats of memory that a task needs for itself.
+  virtual size_t scratch_size() const { return 0; }
+
+ protected:
+  const Arguments& args;  // for the initializers of members
+};
+
+// An op whose rows are independent and cheap.
+struct RowOp : Op {
+  using Op::Op;
+  static constexpr int kRowsPerTask = 8;
+
+  virtual void run_row(int row, float* scratch) const = 0;
+
+  int tasks(int rows) const final { return ceil_div(rows, kRowsPerTask); }
+  void run(int task, int rows, float* scratch) const final {
+    int end = std::min(rows, (task + 1) * kRowsPerTask);
+    for (int row = task * kRowsPerTask; row < end; ++row) run_row(row, scratch);
+  }
+};
+
+using OpFactory = std::unique_ptr<Op> (*)(const Arguments&);
+
+inline std::map<std::string, OpFactory>& op_factories() {
+  static std::map<std::string, OpFactory> factories;
+  return factories;
+}
+
+template <class Kernel>
+std::unique_ptr<Op> make_op(const Arguments& args) {
+  return std::make_unique<Kernel>(args);
+}
+
+// Instantiates `Kernel` for whichever of `Types` the argument `name` holds.
+template <template <class> class Kernel, class... Types>
+std::unique_ptr<Op> make_op_for(const Arguments& args, const char* name) {
+  std::unique_ptr<Op> op;
+  (void)((args[name].template holds<Types>() && (op = make_op<Kernel<Types>>(args))) || ...);
+  if (!op) throw std::invalid_argument(std::string(name) + " cannot be " + args[name].type);
+  return op;
+}
+
+// A static one of these makes an op known by name.
+struct Registration {
+  Registration(const char* name, OpFactory factory) { op_factories()[name] = factory; }
+};
+
+// Calls `body` with a run-time count from 1 to Most as a compile-time constant.
+template <int Most, class Body>
+INLINE void with_constant(int count, Body body) {
+  if constexpr (Most > 1) {
+    if (count < Most) return with_constant<Most - 1>(count, body);
+  }
+  body(std::integral_constant<int, Most>{});
+}

@@ -1,0 +1,34 @@
+// Where one layer's keys and values lie.
+#pragma once
+
+#include "op.h"
+
+// Blocks are [kv head][keys, values]. Keys are [head_size][block_size], so that the scores of
+// neighbouring keys make a vector; values are [block_size][head_size].
+template <class Element>
+struct KVCache {
+  Matrix<Element> blocks;
+  Matrix<const int32_t> tables;  // [slot][position / block_size]
+  int kv_heads, head_size, block_size;
+
+  explicit KVCache(const Arguments& args)
+      : blocks(args["blocks"]),
+        tables(args["block_table"]),
+        kv_heads(args["kv_heads"]),
+        head_size(args["head_size"]),
+        block_size(args["block_size"]) {}
+
+  // The keys, then the values, of one head in the block that holds `position`.
+  Element* page(int slot, int head, int position) const {
+    return blocks[tables[slot][position / block_size]] + 2 * head * head_size * block_size;
+  }
+
+  // A key's elements are `block_size` apart.
+  Element* key(int slot, int head, int position) const {
+    return page(slot, head, position) + position % block_size;
+  }
+
+  Element* value(int slot, int head, int position) const {
+    return page(slot, head, position) + (block_size + position % block_size) * head_size;
+  }
+};

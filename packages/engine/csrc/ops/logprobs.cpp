@@ -1,0 +1,67 @@
+// The log-probability and rank of one token a row, and the row's likeliest tokens.
+#include "op.h"
+#include "vec_math.h"
+
+namespace {
+
+struct Logprobs : Op {
+  using Op::Op;
+  Matrix<const float> logits = args["logits"];
+  const int32_t* targets = args["targets"];
+  float* chosen = args["chosen"];
+  int32_t* ranks = args["ranks"];
+  Matrix<int32_t> top_ids = args["top_ids"];
+  Matrix<float> top = args["top"];
+
+  int tasks(int rows) const override { return rows; }
+
+  void run(int row, int, float*) const override {
+    const int size = logits.columns;
+    const float target = logits[row][std::max(targets[row], 0)];
+    Vec peaks = splat(-kInfinity), totals{};
+    Ints higher{};
+    for (int i = 0; i < size; i += kLanes) {
+      peaks = max(peaks, at(row, i));
+      higher -= at(row, i) > target;
+    }
+    const float peak = max_lanes(peaks);
+    for (int i = 0; i < size; i += kLanes) totals += exp(at(row, i) - peak);
+    const float log_total = log(splat(sum_lanes(totals)))[0];
+
+    chosen[row] = target - peak - log_total;
+    ranks[row] = 1 + int(sum_lanes(to_float(higher)));
+    if (top.columns) find_top(row);
+    for (int i = 0; i < top.columns; ++i) top[row][i] = top[row][i] - peak - log_total;
+  }
+
+  INLINE Vec at(int row, int i) const {
+    return load_some(logits[row] + i, logits.columns - i, -kInfinity);
+  }
+
+  // Keeps a short sorted list, which few tokens enter. Of equals, the lower id comes first.
+  void find_top(int row) const {
+    float* values = top[row];
+    int32_t* ids = top_ids[row];
+    const int last = top.columns - 1;
+    std::fill_n(values, top.columns, -kInfinity);
+    std::fill_n(ids, top.columns, 0);
+    for (int i = 0; i < logits.columns; i += kLanes) {
+      const Vec candidates = at(row, i);
+      if (!any(candidates > values[last])) continue;
+      for (int lane = 0; lane < kLanes; ++lane) {
+        if (!(candidates[lane] > values[last])) continue;
+        int place = last;
+        for (; place > 0 && candidates[lane] > values[place - 1]; --place) {
+          values[place] = values[place - 1];
+          ids[place] = ids[place - 1];
+        }
+        values[place] = candidates[lane];
+        ids[place] = i + lane;
+      }
+    }
+  }
+};
+
+const Registration logprobs_op("logprobs", make_op<Logprobs>);
+
+}  // namespace

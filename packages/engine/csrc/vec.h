@@ -1,0 +1,159 @@
+// The vector type that every kernel is written over, and all that differs by instruction set.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <limits>
+
+#if defined(__SSE2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+constexpr int kCacheLine = 64;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));  // also the result of a comparison
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+enum class Half : uint16_t {};
+enum class BFloat : uint16_t {};
+
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+
+template <class T>
+INLINE T read_as(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+INLINE Vec splat(float x) { return x - Vec{}; }
+INLINE Vec to_float(Ints x) { return __builtin_convertvector(x, Vec); }
+INLINE Vec select(Ints mask, Vec yes, Vec no) { return mask ? yes : no; }
+INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }  // b if either is NaN
+INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+
+INLINE Ints lane_numbers() {
+  static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return read_as<Ints>(numbers);
+}
+
+// a * b + c
+INLINE Vec fma(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return (Vec)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+#else
+  return a * b + c;
+#endif
+}
+
+INLINE bool any(Ints mask) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask((__m512i)mask);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((__m256)mask);
+#else
+  return mask[0] | mask[1] | mask[2] | mask[3];
+#endif
+}
+
+// Folds the lanes as a tree, in one fixed order.
+template <class Combine>
+INLINE float fold_lanes(Vec x, Combine combine) {
+  float lanes[kLanes];
+  std::memcpy(lanes, &x, sizeof x);
+  UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
+    UNROLL for (int i = 0; i < half; ++i) lanes[i] = combine(lanes[i], lanes[i + half]);
+  }
+  return lanes[0];
+}
+
+INLINE float sum_lanes(Vec x) {
+  return fold_lanes(x, [](float a, float b) { return a + b; });
+}
+
+INLINE float max_lanes(Vec x) {
+  return fold_lanes(x, [](float a, float b) { return a > b ? a : b; });
+}
+
+INLINE Vec load(const float* from) { return read_as<Vec>(from); }
+INLINE void store(float* to, Vec x) { std::memcpy(to, &x, sizeof x); }
+
+// For the end of a row: loads at most `count` lanes, and sets the others to `fill`.
+INLINE Vec load_some(const float* from, int count, float fill = 0) {
+  if (count >= kLanes) return load(from);
+  Vec x = splat(fill);
+  std::memcpy(&x, from, count * sizeof(float));
+  return x;
+}
+
+INLINE void store_some(float* to, int count, Vec x) {
+  if (count >= kLanes) return store(to, x);
+  if (count > 0) std::memcpy(to, &x, count * sizeof(float));
+}
+
+INLINE Vec load(const Half* from) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xffff, read_as<__m256i>(from));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(read_as<__m128i>(from));
+#elif defined(__aarch64__)
+  return (Vec)vcvt_f32_f16(read_as<float16x4_t>(from));
+#else
+  Bits half = __builtin_convertvector(read_as<Shorts>(from), Bits);
+  Vec size = (Vec)((half & 0x7fff) << 13) * 0x1p112f;
+  Bits not_finite = (Bits)(size >= 65536.f) & 0x7f800000;
+  return (Vec)((Bits)size | not_finite | (half & 0x8000) << 16);
+#endif
+}
+
+// Rounds to nearest, and saturates: one outlier must not turn a whole sequence into NaN.
+INLINE void store(Half* to, Vec x) {
+  x = min(splat(65504.f), max(splat(-65504.f), x));
+#if defined(__AVX512F__)
+  auto halves = _mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__AVX2__)
+  auto halves = _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__aarch64__)
+  auto halves = vcvt_f16_f32((float32x4_t)x);
+#else
+  Bits size = (Bits)x & 0x7fffffff;
+  Bits normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+  Bits subnormal = (Bits)((Vec)size + 0.5f) - 0x3f000000;
+  Bits half = (Vec)size < 0x1p-14f ? subnormal : normal;
+  half = x == x ? half : Bits{} + 0x7e00;
+  auto halves = __builtin_convertvector(half | ((Bits)x >> 16 & 0x8000), Shorts);
+#endif
+  std::memcpy(to, &halves, sizeof halves);
+}
+
+// Tells the core that this thread is only waiting.
+INLINE void relax() {
+#if defined(__SSE2__)
+  _mm_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}

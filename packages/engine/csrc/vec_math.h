@@ -1,0 +1,46 @@
+// Exponentials and logarithms on vectors. They are ours so that no libm version changes a token.
+#pragma once
+
+#include <initializer_list>
+
+#include "vec.h"
+
+// ln 2 in two parts; the first has so few bits that its product with an exponent is exact.
+constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
+
+// Within 2 ulp. Exactly 1 at 0 and exactly 0 below -87; saturates above 88; NaN stays NaN.
+INLINE Vec exp(Vec x) {
+  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+  Vec bounded = min(splat(88.f), x);
+  Vec shifted = fma(bounded, splat(1.44269504f), splat(kRounder));
+  Vec n = shifted - kRounder;
+  Vec r = fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), bounded));
+  Vec series = splat(1.f / 5040);
+  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) {
+    series = fma(series, r, splat(term));
+  }
+  return select(x < -87.f, Vec{}, series * (Vec)(((Bits)shifted + 127) << 23));
+}
+
+INLINE float exp_one(float x) { return exp(splat(x))[0]; }
+
+// log((1 + s) / (1 - s)), for |s| < 0.18.
+INLINE Vec log_ratio(Vec s) {
+  Vec square = s * s, series = splat(2.f / 9);
+  for (float term : {2.f / 7, 2.f / 5, 2.f / 3, 2.f}) series = fma(series, square, splat(term));
+  return s * series;
+}
+
+// For positive, normal x.
+INLINE Vec log(Vec x) {
+  Ints exponent = ((Ints)x - 0x3f3504f3) >> 23;  // puts the mantissa between sqrt(1/2) and sqrt(2)
+  Vec mantissa = (Vec)((Bits)x - ((Bits)exponent << 23));
+  Vec n = to_float(exponent);
+  Vec rest = log_ratio((mantissa - 1.f) / (mantissa + 1.f));
+  return fma(n, splat(kLn2High), fma(n, splat(kLn2Low), rest));
+}
+
+// x * sigmoid(gate), of which SiLU and GELU are both cases.
+INLINE Vec times_sigmoid(Vec x, Vec gate) { return x / (1.f + exp(-gate)); }
+INLINE Vec silu(Vec x) { return times_sigmoid(x, x); }
+INLINE Vec gelu_tanh(Vec x) { return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x)); }

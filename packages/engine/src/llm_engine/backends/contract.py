@@ -1,0 +1,150 @@
+"""The op contract: a model says what to compute, and a backend says how."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache, SlotState
+from llm_engine.backends.host import free_host_memory
+from llm_proto.settings import EngineSettings
+
+# Runs a step of so many tokens and sequences. Its results may have rows to spare, and hold only
+# until it runs again.
+Graph = Callable[[int, int], tuple[Tensor, ...]]
+# Waits for a copy from the device.
+Download = Callable[[], list[NDArray[Any]]]
+
+
+class Activation(IntEnum):
+    NONE = 0
+    GELU_TANH = 1
+    GATED_SILU = 2  # silu(first half of the outputs) * second half
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A linear layer's parameters, in the layout of the backend that packed them."""
+
+    weight: Tensor
+    bias: Tensor | None
+    activation: Activation
+    inputs: int
+    outputs: int  # after the activation
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMS norm, or with a bias, a layer norm."""
+
+    weight: Tensor  # float32
+    bias: Tensor | None
+    eps: float
+
+
+class Backend(ABC):
+    """Kernels and memory for one device. Found through the `llm_engine.backends` entry points."""
+
+    device: torch.device
+    # Whatever decides the bits of its results, beside the model and the number formats.
+    identity: str
+
+    def __init__(self, settings: EngineSettings, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        # Keys and values are small numbers, which fp16 keeps eight times more exactly than bf16.
+        self.kv_dtype = torch.float32 if dtype == torch.float32 else torch.float16
+
+    # Memory
+
+    def free_memory(self) -> int:
+        return free_host_memory()
+
+    def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        """A long-lived buffer. On the host, it takes memory only as it is written."""
+        return torch.zeros(shape, dtype=dtype, device=self.device)
+
+    def allocate_kv(self, shape: AttentionShape, blocks: int, block_size: int) -> Tensor:
+        elements = 2 * shape.kv_heads * block_size * shape.head_size
+        return self.zeros(blocks, elements, dtype=self.kv_dtype)
+
+    def upload(self, values: NDArray[Any]) -> Tensor:
+        """The values on the device, for use before the caller next changes them."""
+        return torch.from_numpy(values).to(self.device)
+
+    def download(self, tensors: Sequence[Tensor]) -> Download:
+        """Start copying the tensors, as they are now, to the host."""
+        arrays = [tensor.cpu().numpy().copy() for tensor in tensors]
+        return lambda: arrays
+
+    @abstractmethod
+    def pack(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Matrix:
+        """Store a weight of [outputs, inputs] from the host, in `dtype`."""
+
+    # Graphs
+
+    def capture(self, step: Callable[[Batch], tuple[Tensor, ...]], batch: Batch) -> Graph:
+        """Make `step`, which may use only the ops below and views, cheap to repeat on `batch`."""
+        return eager(step, batch)
+
+    # Ops. Activations are [rows, features].
+
+    @abstractmethod
+    def prepare(self, batch: Batch, state: SlotState) -> None:
+        """Fill in the batch from the sequences' next tokens, and count those as computed."""
+
+    @abstractmethod
+    def embed(self, ids: Tensor, table: Matrix) -> Tensor:
+        """The rows `ids` of the table's weight."""
+
+    @abstractmethod
+    def gather(self, x: Tensor, indices: Tensor) -> Tensor:
+        """The rows `indices` of `x`."""
+
+    @abstractmethod
+    def norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+        """Add `update` to `residual` in place, and return the normalized sum."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """activation(x @ weight.T + bias)"""
+
+    @abstractmethod
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        batch: Batch,
+        cache: LayerCache,
+        rotary: Tensor | None,
+        norms: tuple[Norm, Norm] | None,
+    ) -> None:
+        """Normalize and rotate each query and key head, and write keys and values to the cache.
+
+        A row of `qkv` is the query heads, the key heads and the value heads; its queries change in
+        place. A row of `rotary` is a position's cosines, then its sines. `norms` are RMS norms.
+        """
+
+    @abstractmethod
+    def attention(self, qkv: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        """Causal attention of the queries in `qkv` over the cache."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, slots: Tensor, state: SlotState) -> Tensor:
+        """Choose and append a token for each sequence that has computed all of its own.
+
+        The order is bias, minimum length, penalties, temperature, min-p, top-k, top-p, and a draw
+        with the noise of `noise.py`. Returns int32 ids: 0 for a sequence that is still behind, and
+        -1 (with 0 appended) where the scores are not finite. `logits` is left as it is.
+        """
+
+    @abstractmethod
+    def logprobs(self, logits: Tensor, targets: Tensor, width: int) -> tuple[Tensor, ...]:
+        """The columns of a `Logprobs`, with `width` alternatives. A negative target counts as 0."""
+
+
+def eager(step: Callable[[Batch], tuple[Tensor, ...]], batch: Batch) -> Graph:
+    return lambda tokens, sequences: step(batch.first(tokens, sequences))

@@ -1,0 +1,67 @@
+"""Keeps the sequences' tokens and sampling parameters on the device."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from llm_engine.backends.buffers import SlotState
+from llm_engine.backends.contract import Backend
+from llm_engine.scheduling.plan import Arrival
+from llm_proto.request import MAX_STOP_IDS
+from llm_proto.sampling import MAX_LOGIT_BIAS
+
+# The fields of `SlotState` that are copies of those of `SamplingParams`.
+_FLOATS = (
+    "temperature",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "frequency_penalty",
+    "presence_penalty",
+)
+
+
+def allocate_state(backend: Backend, slots: int, max_model_len: int) -> SlotState:
+    counts = ("lengths", "computed", "prompt_lengths", "min_lengths", "top_k")
+    return SlotState(
+        tokens=backend.zeros(slots, max_model_len, dtype=torch.int32),
+        seed=backend.zeros(slots, dtype=torch.int64),
+        stop_ids=backend.zeros(slots, MAX_STOP_IDS, dtype=torch.int32),
+        bias_ids=backend.zeros(slots, MAX_LOGIT_BIAS, dtype=torch.int32),
+        bias_values=backend.zeros(slots, MAX_LOGIT_BIAS, dtype=torch.float32),
+        **{name: backend.zeros(slots, dtype=torch.int32) for name in counts},
+        **{name: backend.zeros(slots, dtype=torch.float32) for name in _FLOATS},
+    )
+
+
+def load_arrivals(backend: Backend, state: SlotState, arrivals: Sequence[Arrival]) -> None:
+    """Write the slots of sequences that arrive, with one upload for each column."""
+    requests = [arrival.request for arrival in arrivals]
+    params = [request.params for request in requests]
+    biases = [p.logit_bias or {} for p in params]
+    prompt_lengths = np.array([len(request.prompt) for request in requests], np.int32)
+    columns: dict[str, np.ndarray] = {
+        "lengths": np.array([len(arrival.tokens) for arrival in arrivals], np.int32),
+        "computed": np.array([arrival.computed for arrival in arrivals], np.int32),
+        "prompt_lengths": prompt_lengths,
+        "min_lengths": prompt_lengths + np.array([p.min_tokens for p in params], np.int32),
+        "seed": np.array([p.seed or 0 for p in params], np.int64),
+        "top_k": np.array([p.top_k for p in params], np.int32),
+        "stop_ids": _padded([r.stop_token_ids for r in requests], MAX_STOP_IDS, np.int32),
+        "bias_ids": _padded([list(bias) for bias in biases], MAX_LOGIT_BIAS, np.int32),
+        "bias_values": _padded([list(b.values()) for b in biases], MAX_LOGIT_BIAS, np.float32),
+        **{name: np.array([getattr(p, name) for p in params], np.float32) for name in _FLOATS},
+    }
+    slots = backend.upload(np.array([arrival.slot for arrival in arrivals]))
+    for name, values in columns.items():
+        getattr(state, name)[slots] = backend.upload(values)
+    for arrival in arrivals:
+        state.tokens[arrival.slot, : len(arrival.tokens)] = backend.upload(arrival.tokens.copy())
+
+
+def _padded(rows: Sequence[Sequence[float]], width: int, dtype: type) -> np.ndarray:
+    table: np.ndarray = np.full((len(rows), width), -1, dtype)
+    for into, row in zip(table, rows, strict=True):
+        into[: len(row)] = row
+    return table

@@ -1,0 +1,49 @@
+"""The engine's loop: schedule, execute, update."""
+
+from collections import deque
+from collections.abc import Callable
+
+from llm_engine.execution.executor import Executor
+from llm_engine.scheduling.plan import Plan, Result
+from llm_engine.scheduling.scheduler import Scheduler
+from llm_proto.request import Request
+from llm_proto.step import Step
+
+
+class Engine:
+    """Token ids in, token ids out. One thread at a time may use it."""
+
+    def __init__(self, scheduler: Scheduler, executor: Executor) -> None:
+        self.scheduler = scheduler
+        self.executor = executor
+        self.limits = scheduler.limits
+        self.in_flight: deque[tuple[Plan, Callable[[], Result]]] = deque()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.scheduler.sequences or self.in_flight)
+
+    def add(self, request: Request) -> None:
+        """Queue a request that has passed `limits.check`, under an id that is not in use."""
+        self.scheduler.add(request)
+
+    def abort(self, request_id: int) -> None:
+        """End a request with no further tokens. One that has already ended is ignored."""
+        self.scheduler.abort(request_id)
+
+    def step(self) -> Step | None:
+        """Start the next forward pass, and collect the oldest step while it runs."""
+        plan = self.scheduler.schedule()
+        if plan:
+            self.executor.forward(plan)
+        step = self._collect_oldest()
+        # Only now are the previous tokens known on the host, for whatever constrains the next.
+        if plan:
+            self.in_flight.append((plan, self.executor.sample(plan)))
+        return step
+
+    def _collect_oldest(self) -> Step | None:
+        if not self.in_flight:
+            return None
+        plan, wait = self.in_flight.popleft()
+        return self.scheduler.update(plan, wait())

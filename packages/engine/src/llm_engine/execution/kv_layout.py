@@ -1,0 +1,87 @@
+"""Groups a model's layers, and sizes and allocates the KV pool that the groups share."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from llm_engine.backends.buffers import AttentionShape, LayerCache
+from llm_engine.backends.contract import Backend
+from llm_proto.errors import SetupError
+from llm_proto.settings import EngineSettings
+
+_MIN_POOL_TOKENS = 256
+_MOST_PADDING = 1 / 8
+
+
+class KVLayout:
+    """Like layers form groups of `depth`, and each group has its own block table.
+
+    A block is one row in each of `depth` tensors, and serves whichever group it is given to. So
+    there is one pool, however the model mixes its kinds of layer.
+    """
+
+    def __init__(self, backend: Backend, shapes: Sequence[AttentionShape], block_size: int) -> None:
+        self.backend = backend
+        self.shapes = shapes
+        self.block_size = block_size
+        widths = {shape.kv_heads * shape.head_size for shape in shapes}
+        if len(widths) > 1:
+            raise SetupError("Models whose layers keep KV of different sizes are not supported.")
+        kinds = defaultdict(list)
+        for layer, shape in enumerate(shapes):
+            kinds[shape.window].append(layer)
+        self.depth = depth = _group_depth([len(layers) for layers in kinds.values()])
+        self.groups = [
+            layers[i : i + depth] for layers in kinds.values() for i in range(0, len(layers), depth)
+        ]
+        self.block_bytes = depth * 2 * widths.pop() * block_size * backend.kv_dtype.itemsize
+
+    def tokens_in(self, blocks: int) -> int:
+        return blocks // len(self.groups) * self.block_size
+
+    def count_blocks(self, settings: EngineSettings, max_model_len: int) -> int:
+        """The pool's size, from the settings or from the memory that is free now."""
+        free = self.backend.free_memory()
+        size = settings.kv_cache_memory_bytes
+        blocks = (free // 2 if size is None else size) // self.block_bytes
+        least = min(max_model_len, _MIN_POOL_TOKENS)
+        if settings.num_gpu_blocks_override:
+            blocks, least = settings.num_gpu_blocks_override, 1
+        if blocks * self.block_bytes > free:
+            raise SetupError(
+                f"There is too little memory: the KV pool would take "
+                f"{blocks * self.block_bytes / 2**20:,.0f} MiB, and {free / 2**20:,.0f} MiB is "
+                "free after loading the model. Lower --kv-cache-memory-bytes or "
+                "--num-gpu-blocks-override."
+            )
+        if self.tokens_in(blocks) < least:
+            needed = -(-least // self.block_size) * len(self.groups) * self.block_bytes
+            raise SetupError(
+                f"There is too little memory: the KV pool would hold {self.tokens_in(blocks)} "
+                f"tokens, and needs {needed:,} bytes to hold {least}. Free some memory, or raise "
+                "--kv-cache-memory-bytes."
+            )
+        return blocks
+
+    def allocate(self, blocks: int, block_tables: Tensor) -> tuple[LayerCache, ...]:
+        """Each layer's view of a new pool. `block_tables` is [groups, slots, blocks]."""
+        tensors = [
+            self.backend.allocate_kv(self.shapes[0], blocks, self.block_size)
+            for _ in range(self.depth)
+        ]
+        caches = {
+            layer: LayerCache(self.shapes[layer], self.block_size, tensor, table)
+            for layers, table in zip(self.groups, block_tables, strict=True)
+            for layer, tensor in zip(layers, tensors, strict=False)
+        }
+        return tuple(caches[layer] for layer in range(len(self.shapes)))
+
+
+def _group_depth(counts: list[int]) -> int:
+    """The deepest groups, and so the fewest tables, that waste little on unfilled groups."""
+    return max(
+        depth
+        for depth in range(1, max(counts) + 1)
+        if sum(-count % depth for count in counts) <= _MOST_PADDING * sum(counts)
+    )

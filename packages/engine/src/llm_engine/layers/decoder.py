@@ -1,0 +1,43 @@
+"""A stack of pre-norm transformer blocks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from llm_engine.backends.buffers import Batch
+from llm_engine.layers.attention import Attention
+from llm_engine.layers.basic import AddNorm, Linear
+
+
+@dataclass(frozen=True)
+class Mlp:
+    up: Linear  # with the activation
+    down: Linear
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.down(self.up(x))
+
+
+@dataclass(frozen=True)
+class Block:
+    attention_norm: AddNorm
+    attention: Attention
+    mlp_norm: AddNorm
+    mlp: Mlp
+
+    def __call__(self, residual: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
+        """Returns its update unadded, so that the addition fuses with the next norm."""
+        update = self.attention(self.attention_norm(residual, update), batch)
+        return self.mlp(self.mlp_norm(residual, update))
+
+
+@dataclass(frozen=True)
+class Decoder:
+    blocks: Sequence[Block]
+    final_norm: AddNorm
+
+    def __call__(self, residual: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
+        for block in self.blocks:
+            update = block(residual, update, batch)
+        return self.final_norm(residual, update)

@@ -1,0 +1,1 @@
+"""One short file per architecture, and the loading of weights."""

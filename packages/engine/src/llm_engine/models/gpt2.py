@@ -1,0 +1,77 @@
+"""GPT-2: learned positions, layer norms, and weights stored transposed."""
+
+from functools import partial
+from typing import Literal
+
+from torch import Tensor
+
+from llm_engine.backends.buffers import AttentionShape, Batch
+from llm_engine.backends.contract import Activation
+from llm_engine.layers.attention import Attention
+from llm_engine.layers.decoder import Block, Decoder, Mlp
+from llm_engine.models.base import Model, ModelConfig, Size
+from llm_engine.models.weights import Weights
+
+
+class Gpt2Config(ModelConfig, kw_only=True):
+    n_embd: Size
+    n_head: Size
+    n_layer: Size
+    n_inner: Size | None = None
+    n_positions: Size = 1024
+    activation_function: Literal["gelu_new", "gelu_pytorch_tanh"] = "gelu_new"
+    layer_norm_epsilon: float = 1e-5
+    scale_attn_weights: bool = True
+    scale_attn_by_inverse_layer_idx: bool = False
+    tie_word_embeddings: bool = True
+
+    @property
+    def context_length(self) -> int:
+        return self.n_positions
+
+
+class Gpt2(Model):
+    config_type = Gpt2Config
+
+    def __init__(self, config: Gpt2Config, weights: Weights, max_model_len: int) -> None:
+        self.config = config
+        hidden = config.n_embd
+        body = weights if "wte.weight" in weights else weights / "transformer"
+        self.tokens = body.embedding("wte", config.vocab_size, hidden)
+        self.positions = body.embedding("wpe", config.n_positions, hidden)
+        self.decoder = Decoder(
+            [self.block(body / f"h.{i}", i) for i in range(config.n_layer)],
+            body.add_norm("ln_f", hidden, config.layer_norm_epsilon, layer_norm=True),
+        )
+        self.head = self.tokens
+        if not config.tie_word_embeddings:
+            self.head = weights.linear(hidden, {"lm_head": config.vocab_size})
+
+    def forward(self, batch: Batch) -> Tensor:
+        tokens = self.tokens.lookup(batch.token_ids)
+        return self.decoder(tokens, self.positions.lookup(batch.positions), batch)
+
+    def block(self, weights: Weights, index: int) -> Block:
+        config = self.config
+        hidden, heads = config.n_embd, config.n_head
+        inner, size = config.n_inner or 4 * hidden, hidden // heads
+        scale = size**-0.5 if config.scale_attn_weights else 1.0
+        if config.scale_attn_by_inverse_layer_idx:
+            scale /= index + 1
+        linear = partial(weights.linear, bias=True, transposed=True)
+        norm = partial(weights.add_norm, eps=config.layer_norm_epsilon, layer_norm=True)
+        return Block(
+            norm("ln_1", hidden),
+            Attention(
+                weights.backend,
+                index,
+                AttentionShape(heads, heads, size, scale),
+                linear(hidden, {"attn.c_attn": 3 * hidden}),
+                linear(hidden, {"attn.c_proj": hidden}),
+            ),
+            norm("ln_2", hidden),
+            Mlp(
+                linear(hidden, {"mlp.c_fc": inner}, Activation.GELU_TANH),
+                linear(inner, {"mlp.c_proj": hidden}),
+            ),
+        )

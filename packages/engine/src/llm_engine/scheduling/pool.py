@@ -1,0 +1,65 @@
+"""The KV blocks: who holds them, and which cached prefix each one stores."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable
+
+
+class BlockPool:
+    """A block is in use, idle (cached, but held by nobody), empty, or not yet touched.
+
+    Memory becomes resident when a block is first written. So the pool hands out untouched blocks
+    only while at most `max_idle` are idle; beyond that it evicts the least recently used.
+    """
+
+    def __init__(self, size: int, max_idle: int) -> None:
+        self.size = size
+        self.max_idle = max_idle
+        self.holders: list[int] = []  # for each block touched so far
+        self._empty: list[int] = []
+        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._blocks: dict[Hashable, int] = {}
+        self._keys: dict[int, Hashable] = {}
+
+    @property
+    def free(self) -> int:
+        return self.size - len(self.holders) + len(self._empty) + len(self._idle)
+
+    def allocate(self) -> int:
+        if self._empty:
+            block = self._empty.pop()
+        elif len(self._idle) > self.max_idle or len(self.holders) == self.size:
+            block, _ = self._idle.popitem(last=False)
+            self.unpublish(block)
+        else:
+            block = len(self.holders)
+            self.holders.append(0)
+        self.holders[block] = 1
+        return block
+
+    def share(self, block: int) -> None:
+        self._idle.pop(block, None)
+        self.holders[block] += 1
+
+    def release(self, block: int) -> None:
+        self.holders[block] -= 1
+        if self.holders[block] == 0:
+            if block in self._keys:
+                self._idle[block] = None
+            else:
+                self._empty.append(block)
+
+    def count_idle(self, blocks: Iterable[int]) -> int:
+        return sum(block in self._idle for block in blocks)
+
+    def find(self, key: Hashable) -> int | None:
+        return self._blocks.get(key)
+
+    def publish(self, block: int, key: Hashable) -> None:
+        """Make a held block findable, unless another has the same content."""
+        if self._blocks.setdefault(key, block) == block:
+            self._keys[block] = key
+
+    def unpublish(self, block: int) -> None:
+        """Make a block that is not idle unfindable."""
+        if block in self._keys:
+            del self._blocks[self._keys.pop(block)]

@@ -1,0 +1,33 @@
+"""A request as the scheduler holds it."""
+
+from dataclasses import dataclass, field
+
+from llm_proto.request import Request, Tokens
+from llm_proto.step import Logprobs
+
+
+@dataclass(eq=False)
+class Sequence:
+    """What outlasts a preemption. What changes with every step is in the `SlotTable`."""
+
+    request: Request
+    tokens: Tokens  # prompt and output, as of the last time it had no slot
+    max_length: int
+    rank: tuple[int, int]  # lower is served first and preempted last
+    hashes: list[bytes]  # the root, then one for each full block hashed so far
+    cached_tokens: int = 0
+    slot: int | None = None
+    blocks: list[list[int]] = field(default_factory=list)  # [position // block_size][group]
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)
+
+    def __lt__(self, other: "Sequence") -> bool:
+        return self.rank < other.rank
+
+    @property
+    def has_output(self) -> bool:
+        return len(self.tokens) > len(self.request.prompt)
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Prompt logprobs go out with the first token, and need every prompt row computed."""
+        return self.request.params.prompt_logprobs is not None and not self.has_output

@@ -1,0 +1,85 @@
+"""The state of the running sequences, as arrays, so that a step needs no loop over them."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llm_engine.scheduling.sequence import Sequence
+from llm_proto.request import MAX_STOP_IDS
+from llm_proto.step import Finish
+
+Indices = NDArray[np.int64]
+
+
+class SlotTable:
+    """A sequence has the same slot here and on the device, from admission until it is released.
+
+    The counts run ahead of the results: `computed` and `length` include the steps in flight.
+    """
+
+    def __init__(self, size: int, max_model_len: int) -> None:
+        def column() -> Indices:
+            return np.zeros(size, np.int64)
+
+        self.sequences: dict[int, Sequence] = {}
+        self.vacant = list(reversed(range(size)))
+        self.tokens = np.zeros((size, max_model_len), np.int32)
+        self.known = column()  # tokens that have reached the host
+        self.length = column()  # the same, and those being sampled
+        self.max_length = column()
+        self.computed = column()  # tokens whose KV is written
+        self.capacity = column()  # tokens that its blocks hold
+        self.published = column()  # blocks offered to the prefix cache
+        self.last_step = column()  # the last step that names it
+        self.ended = np.zeros(size, np.bool_)
+        self.request_ids = np.zeros(size, np.uint64)
+        self.cached_tokens = np.zeros(size, np.int32)
+        self.logprobs = column()  # how many alternatives it wants; -1 is no logprobs at all
+        self.stop_ids = np.zeros((size, MAX_STOP_IDS), np.int32)
+
+    def occupy(self, sequence: Sequence, computed: int) -> int:
+        slot = sequence.slot = self.vacant.pop()
+        request, length = sequence.request, len(sequence.tokens)
+        self.sequences[slot] = sequence
+        self.tokens[slot, :length] = sequence.tokens
+        self.known[slot] = self.length[slot] = length
+        self.max_length[slot] = sequence.max_length
+        self.computed[slot] = computed
+        self.capacity[slot] = self.published[slot] = 0
+        self.ended[slot] = False
+        self.request_ids[slot] = request.id
+        self.cached_tokens[slot] = sequence.cached_tokens
+        self.logprobs[slot] = -1 if request.params.logprobs is None else request.params.logprobs
+        stop_ids = request.stop_token_ids
+        self.stop_ids[slot] = -1
+        self.stop_ids[slot, : len(stop_ids)] = stop_ids
+        return slot
+
+    def vacate(self, slot: int) -> None:
+        sequence = self.sequences.pop(slot)
+        sequence.tokens = self.tokens[slot, : self.known[slot]].copy()
+        sequence.slot = None
+        self.vacant.append(slot)
+
+    def behind(self, slots: Indices) -> Indices:
+        """The tokens that each has yet to compute. Nothing follows a sequence's very last."""
+        wanted = np.minimum(self.length[slots], self.max_length[slots] - 1)
+        return wanted - self.computed[slots]
+
+    def advance(self, slots: Indices, counts: Indices, step: int) -> NDArray[np.bool_]:
+        """Count a step as done. Returns which of its sequences catch up, and so get a token."""
+        self.computed[slots] += counts
+        self.last_step[slots] = step
+        samples: NDArray[np.bool_] = self.computed[slots] == self.length[slots]
+        self.length[slots] += samples
+        return samples
+
+    def append(self, slots: Indices, token_ids: NDArray[np.int32]) -> NDArray[np.uint8]:
+        """Record one new token for each slot. Returns a `Finish` for each."""
+        known = self.known[slots]
+        self.tokens[slots, known] = token_ids
+        self.known[slots] = known + 1
+        finishes = np.zeros(len(slots), np.uint8)
+        finishes[known + 1 == self.max_length[slots]] = Finish.LENGTH
+        finishes[(self.stop_ids[slots] == token_ids[:, None]).any(axis=1)] = Finish.STOP
+        finishes[token_ids < 0] = Finish.ERROR
+        return finishes

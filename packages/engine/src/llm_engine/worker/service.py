@@ -1,0 +1,138 @@
+"""The gRPC service: joins each gateway's stream to the one engine."""
+
+import asyncio
+import dataclasses
+import itertools
+import socket
+from dataclasses import dataclass, field
+
+import anyio
+import numpy as np
+import structlog
+from anyio.streams.memory import MemoryObjectSendStream
+from grpclib import GRPCError, Status
+from grpclib.const import Cardinality, Handler
+from grpclib.server import Server, Stream
+
+from llm_engine.worker.loop import EngineLoop
+from llm_proto import channel, wire
+from llm_proto.errors import InvalidRequest, Unavailable
+from llm_proto.step import Step
+from llm_proto.wire import REQUEST_ID_BITS, messages
+
+log = structlog.get_logger()
+
+_OUTBOX_MESSAGES = 16384
+GatewayStream = Stream[messages.GatewayMessage, messages.WorkerMessage]
+
+
+@dataclass
+class _Gateway:
+    """In the engine, a request's id is its gateway's `base` plus the id that the gateway chose."""
+
+    base: int
+    outbox: MemoryObjectSendStream[messages.WorkerMessage]
+    scope: anyio.CancelScope
+    live: set[int] = field(default_factory=set)
+
+    def send(self, message: messages.WorkerMessage) -> None:
+        try:
+            self.outbox.send_nowait(message)
+        except anyio.WouldBlock:
+            log.warning("dropping a gateway that has stopped reading")
+            self.scope.cancel()
+
+
+class WorkerService:
+    def __init__(self, loop: EngineLoop, welcome: messages.Welcome) -> None:
+        self._loop = loop
+        self._welcome = welcome
+        self._gateways: dict[int, _Gateway] = {}
+        self._numbers = itertools.count()
+
+    def __mapping__(self) -> dict[str, Handler]:
+        types = messages.GatewayMessage, messages.WorkerMessage
+        return {channel.CONNECT_ROUTE: Handler(self._connect, Cardinality.STREAM_STREAM, *types)}
+
+    async def serve(self, listener: socket.socket) -> None:
+        """Serve until the loop is stopped, or fails."""
+        call_soon = asyncio.get_running_loop().call_soon_threadsafe
+
+        def emit(step: Step) -> None:
+            call_soon(self._deliver, step)
+
+        server = Server([self], config=channel.CONFIGURATION)
+        await server.start(sock=listener, backlog=2048)
+        try:
+            await anyio.to_thread.run_sync(self._loop.run, emit, abandon_on_cancel=True)
+        finally:
+            self._loop.stop()
+            server.close()
+
+    async def _connect(self, stream: GatewayStream) -> None:
+        first = await stream.recv_message()
+        version = first.hello.protocol_version if first and first.hello else None
+        if version != wire.PROTOCOL_VERSION:
+            raise GRPCError(
+                Status.FAILED_PRECONDITION,
+                f"the worker speaks protocol {wire.PROTOCOL_VERSION}, and the gateway {version}",
+            )
+        await stream.send_message(messages.WorkerMessage(welcome=self._welcome))
+        number = next(self._numbers)
+        outbox, pending = anyio.create_memory_object_stream[messages.WorkerMessage](
+            _OUTBOX_MESSAGES
+        )
+        with outbox, pending:
+            async with anyio.create_task_group() as tasks:
+                gateway = _Gateway(number << REQUEST_ID_BITS, outbox, tasks.cancel_scope)
+                self._gateways[number] = gateway
+                try:
+                    tasks.start_soon(self._beat, gateway)
+                    tasks.start_soon(self._read, stream, gateway)
+                    async for message in pending:
+                        await stream.send_message(message)
+                finally:  # it must not await: grpclib's cancellation passes through shields
+                    del self._gateways[number]
+                    for request_id in gateway.live:
+                        self._loop.abort(gateway.base + request_id)
+
+    async def _beat(self, gateway: _Gateway) -> None:
+        while True:
+            heartbeat = messages.Heartbeat(**dataclasses.asdict(self._loop.stats))
+            gateway.send(messages.WorkerMessage(heartbeat=heartbeat))
+            await anyio.sleep(channel.HEARTBEAT_SECONDS)
+
+    async def _read(self, stream: GatewayStream, gateway: _Gateway) -> None:
+        async for message in stream:
+            if message.submit is not None and message.submit.requests:
+                verdict = self._submit(message.submit.requests, gateway)
+                gateway.send(messages.WorkerMessage(verdict=verdict))
+            elif message.abort is not None:
+                for request_id in gateway.live.intersection(wire.decode_abort(message.abort)):
+                    gateway.live.remove(request_id)
+                    self._loop.abort(gateway.base + request_id)
+        gateway.scope.cancel()
+
+    def _submit(self, encoded: list[messages.Request], gateway: _Gateway) -> messages.Verdict:
+        verdict, ids = messages.Verdict(request_id=encoded[0].id), {one.id for one in encoded}
+        try:
+            if len(ids) < len(encoded) or ids & gateway.live:
+                raise InvalidRequest("A request's id is already in use.")
+            requests = map(wire.decode_request, encoded)
+            self._loop.submit([dataclasses.replace(r, id=gateway.base + r.id) for r in requests])
+            gateway.live |= ids
+        except (InvalidRequest, Unavailable) as error:
+            verdict.rejection = wire.encode_rejection(error)
+        return verdict
+
+    def _deliver(self, step: Step) -> None:
+        numbers = step.request_ids >> REQUEST_ID_BITS
+        for number, gateway in self._gateways.items():
+            rows = numbers == number
+            if not rows.any():
+                continue
+            part = step.take(rows)
+            part.request_ids -= np.uint64(gateway.base)
+            part.prompt_logprobs = {i - gateway.base: v for i, v in part.prompt_logprobs.items()}
+            gateway.live.difference_update(part.request_ids[part.finishes != 0].tolist())
+            gateway.send(messages.WorkerMessage(step=wire.encode_step(part)))
