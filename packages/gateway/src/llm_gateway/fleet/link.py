@@ -1,0 +1,176 @@
+"""The gateway's stream to one worker."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import anyio
+import grpclib.client
+import structlog
+from anyio.streams.memory import MemoryObjectSendStream
+from grpclib.const import Cardinality
+from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
+
+from llm_proto import channel, wire
+from llm_proto.addresses import Address
+from llm_proto.errors import Unavailable
+from llm_proto.request import Request
+from llm_proto.step import Token
+from llm_proto.wire import messages
+
+log = structlog.get_logger()
+
+_SILENT_SECONDS = 10.0
+_RETRY_SECONDS = 1.0
+_OUTBOX_MESSAGES = 65536
+_FAILURES = (OSError, GRPCError, ProtocolError, StreamTerminatedError, ValueError)
+
+WorkerStream = grpclib.client.Stream[messages.GatewayMessage, messages.WorkerMessage]
+
+
+class Inbox:
+    """What a worker has sent for one submission. The link fills it and never waits for a reader.
+
+    It is bounded by the requests' `max_tokens`, and in time by the deadline on writes to clients.
+    """
+
+    def __init__(self) -> None:
+        self.accepted = False
+        self.tokens: list[Token] = []
+        self.error: Exception | None = None
+        self._changed = anyio.Event()
+
+    def notify(self) -> None:
+        self._changed.set()
+
+    async def wait(self) -> None:
+        """Wait for news, or raise the error that has ended the submission."""
+        if self.error is not None:
+            raise self.error
+        self._changed = anyio.Event()
+        await self._changed.wait()
+
+
+class WorkerLink:
+    def __init__(self, address: Address, on_connect: Callable[[], None]) -> None:
+        self.address = address
+        self._on_connect = on_connect
+        self.welcome: messages.Welcome | None = None  # set while it is connected
+        self._outbox: MemoryObjectSendStream[messages.GatewayMessage] | None = None
+        self._inboxes: dict[int, Inbox] = {}  # by request id
+        self._heard = False
+
+    @property
+    def load(self) -> int:
+        return len(self._inboxes)
+
+    def submit(self, requests: Sequence[Request]) -> Inbox:
+        submit = messages.Submit(requests=[wire.encode_request(r) for r in requests])
+        # Half of the outbox is kept for aborts, of which each request sends at most one.
+        if self._outbox is None or self.load + len(requests) > _OUTBOX_MESSAGES // 2:
+            raise Unavailable("The worker takes no more requests. Try again later.")
+        self._send(messages.GatewayMessage(submit=submit))
+        inbox = Inbox()
+        self._inboxes.update((request.id, inbox) for request in requests)
+        return inbox
+
+    def abort(self, request_ids: Iterable[int]) -> None:
+        """It never waits, so that a cancelled task can call it. Ended requests are ignored."""
+        if live := [i for i in request_ids if self._inboxes.pop(i, None)]:
+            self._send(messages.GatewayMessage(abort=wire.encode_abort(live)))
+
+    def disconnect(self, reason: str) -> None:
+        """Fail every request, and take no more until the next connection."""
+        if self._outbox is not None:
+            self._outbox.close()
+        self.welcome = self._outbox = None
+        for inbox in self._inboxes.values():
+            inbox.error = Unavailable(reason)
+            inbox.notify()
+        self._inboxes.clear()
+
+    async def run(self) -> None:
+        """Keep connected, until cancelled."""
+        last_cause = None
+        while True:
+            cause = "the stream ended"
+            try:
+                await self._connect()
+            except* _FAILURES as group:
+                error = group.exceptions[0]
+                cause = error.message or "" if isinstance(error, GRPCError) else str(error)
+            if self.welcome is not None or cause != last_cause:
+                log.warning("worker unavailable", address=str(self.address), cause=cause)
+            last_cause = cause
+            self.disconnect(f"The connection to the worker was lost: {cause}.")
+            await anyio.sleep(_RETRY_SECONDS)
+
+    def _send(self, message: messages.GatewayMessage) -> None:
+        try:
+            if self._outbox is not None:
+                self._outbox.send_nowait(message)
+        except (anyio.WouldBlock, anyio.BrokenResourceError):
+            self.disconnect("The worker has stopped reading requests.")
+
+    async def _connect(self) -> None:
+        types = messages.GatewayMessage, messages.WorkerMessage
+        async with (
+            grpclib.client.Channel(*self.address, config=channel.CONFIGURATION) as connection,
+            connection.request(channel.CONNECT_ROUTE, Cardinality.STREAM_STREAM, *types) as stream,
+        ):
+            outbox, pending = anyio.create_memory_object_stream[messages.GatewayMessage](
+                _OUTBOX_MESSAGES
+            )
+            with pending:
+                self.welcome, self._outbox = await self._greet(stream), outbox
+                self._on_connect()
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(self._read, stream)
+                    tasks.start_soon(self._watch)
+                    async for message in pending:
+                        await stream.send_message(message)
+                    raise ConnectionError("the gateway closed it")
+
+    async def _greet(self, stream: WorkerStream) -> messages.Welcome:
+        hello = messages.Hello(protocol_version=wire.PROTOCOL_VERSION)
+        with anyio.move_on_after(_SILENT_SECONDS):
+            await stream.send_message(messages.GatewayMessage(hello=hello))
+            reply = await stream.recv_message()
+            if reply is None:
+                await stream.end()
+                await stream.recv_trailing_metadata()  # raises the worker's reason
+            elif reply.welcome is not None:
+                return reply.welcome
+        raise ConnectionError("it did not answer")
+
+    async def _watch(self) -> None:
+        """A frozen worker keeps its connection open, so only its silence shows it."""
+        while True:
+            self._heard = False
+            await anyio.sleep(_SILENT_SECONDS / 2)
+            if not self._heard:
+                await anyio.sleep(_SILENT_SECONDS / 2)
+            if not self._heard:
+                raise ConnectionError(f"it has been silent for {_SILENT_SECONDS:.0f} s")
+
+    async def _read(self, stream: WorkerStream) -> None:
+        async for message in stream:
+            self._heard = True
+            if message.step is not None:
+                self._deliver(message.step)
+            elif message.verdict is not None:
+                self._settle(message.verdict)
+        raise ConnectionError("the worker closed it")
+
+    def _deliver(self, step: messages.Step) -> None:
+        for token in wire.decode_step(step):
+            if inbox := self._inboxes.get(token.request_id):
+                inbox.tokens.append(token)
+                inbox.notify()
+                if token.finish:
+                    del self._inboxes[token.request_id]
+
+    def _settle(self, verdict: messages.Verdict) -> None:
+        if inbox := self._inboxes.get(verdict.request_id):
+            inbox.accepted = verdict.rejection is None
+            if verdict.rejection is not None:
+                inbox.error = wire.decode_rejection(verdict.rejection)
+            inbox.notify()
