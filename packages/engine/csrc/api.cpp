@@ -7,22 +7,6 @@
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
-namespace {
-
-// Returns null, or the message of what `body` threw.
-template <class Body>
-const char* catching(Body body) {
-  static thread_local std::string message;
-  try {
-    body();
-    return nullptr;
-  } catch (const std::exception& error) {
-    return (message = error.what()).c_str();
-  }
-}
-
-}  // namespace
-
 // The instruction sets that this machine can run, best first. Ask the portable library.
 EXPORT const char* instruction_sets() {
 #if defined(__x86_64__)
@@ -41,16 +25,20 @@ EXPORT int vector_lanes() { return kLanes; }
 
 EXPORT Pool* pool_new(int threads) { return new Pool(threads); }
 EXPORT void pool_delete(Pool* pool) { delete pool; }
+EXPORT uint64_t pool_submit(Pool* pool, const Graph* graph) { return pool->submit(*graph); }
+EXPORT void pool_wait(Pool* pool, uint64_t ticket) { pool->wait(ticket); }
 
 EXPORT Graph* graph_new() { return new Graph; }
 EXPORT void graph_delete(Graph* graph) { delete graph; }
 
+// Returns null, or what is wrong with the arguments.
 EXPORT const char* graph_add(Graph* graph, const char* name, int most_rows, const int32_t* rows,
                              const Argument* arguments, int count) {
-  return catching(
-      [&] { graph->push_back({op_factories().at(name)({arguments, count}), most_rows, rows}); });
-}
-
-EXPORT const char* graph_run(const Graph* graph, Pool* pool) {
-  return catching([&] { pool->run(*graph); });
+  static thread_local std::string message;
+  try {
+    graph->push_back({op_factories().at(name)({arguments, count}), most_rows, rows});
+    return nullptr;
+  } catch (const std::exception& error) {
+    return (message = error.what()).c_str();
+  }
 }

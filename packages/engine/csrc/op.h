@@ -11,7 +11,7 @@
 
 #include "vec.h"
 
-// A tensor whose rows are contiguous. Dimensions after the first count as one.
+// A tensor whose rows are contiguous.
 template <class T>
 struct Matrix {
   T* data;
@@ -25,6 +25,7 @@ template <class T>
 constexpr const char* kTypeName = std::is_same_v<T, float>     ? "float32"
                                   : std::is_same_v<T, Half>    ? "float16"
                                   : std::is_same_v<T, BFloat>  ? "bfloat16"
+                                  : std::is_same_v<T, uint8_t> ? "uint8"
                                   : std::is_same_v<T, int32_t> ? "int32"
                                                                : "int64";
 
@@ -71,7 +72,21 @@ struct Arguments {
   }
 };
 
-// One kernel with its arguments bound. `rows` is the number of rows in use in this run.
+// A piece of a launch, as one thread sees it.
+class Task {
+ public:
+  int index;
+  int rows;        // in use in this run
+  float* scratch;  // this thread's own
+
+  // For a revocable op: false if the task has gone to another thread, and must write nothing.
+  virtual bool commit() = 0;
+
+ protected:
+  ~Task() = default;
+};
+
+// One kernel with its arguments bound.
 //
 // How the work is cut into tasks may depend on `rows`. The value of an output must not: each is
 // reduced in one fixed order, by one task.
@@ -80,7 +95,10 @@ struct Op {
   virtual ~Op() = default;
 
   virtual int tasks(int rows) const = 0;
-  virtual void run(int task, int rows, float* scratch) const = 0;
+  virtual void run(Task& task) const = 0;
+  // True if a task writes only to its scratch until `commit` succeeds, and is safe to run on inputs
+  // that are being overwritten. Then a thread that loses its core holds up no other.
+  virtual bool revocable() const { return false; }
   // Floats of memory that a task needs for itself.
   virtual size_t scratch_size() const { return 0; }
 
@@ -93,12 +111,12 @@ struct RowOp : Op {
   using Op::Op;
   static constexpr int kRowsPerTask = 8;
 
-  virtual void run_row(int row, float* scratch) const = 0;
+  virtual void run_row(int row) const = 0;
 
   int tasks(int rows) const final { return ceil_div(rows, kRowsPerTask); }
-  void run(int task, int rows, float* scratch) const final {
-    int end = std::min(rows, (task + 1) * kRowsPerTask);
-    for (int row = task * kRowsPerTask; row < end; ++row) run_row(row, scratch);
+  void run(Task& task) const final {
+    int end = std::min(task.rows, (task.index + 1) * kRowsPerTask);
+    for (int row = task.index * kRowsPerTask; row < end; ++row) run_row(row);
   }
 };
 

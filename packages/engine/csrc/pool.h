@@ -1,50 +1,44 @@
-// The threads that run a list of launches, one launch after another.
+// The threads that run graphs, in order and behind the caller's back, as a CUDA stream does.
 #pragma once
 
-#include <atomic>
 #include <condition_variable>
-#include <memory>
+#include <deque>
 #include <mutex>
 #include <thread>
-#include <vector>
 
-#include "op.h"
-
-struct Launch {
-  std::unique_ptr<Op> op;
-  int most_rows;
-  const int32_t* rows;  // read anew for each run; null means `most_rows`
-};
-
-using Graph = std::vector<Launch>;
+#include "run.h"
 
 // Threads claim tasks and wait for tasks, never for each other. One that loses its core to another
-// process holds up the rest only for the task in its hands.
+// process holds up the rest only for the task in its hands, and not even that if it is revocable.
 class Pool {
  public:
   explicit Pool(int threads);
-  ~Pool();
+  ~Pool();  // runs what is queued first
 
-  // Returns when every launch is done. The calling thread works too.
-  void run(const Graph& graph);
+  // Returns a ticket at once. The graph and its tensors must live until `wait` returns for it.
+  uint64_t submit(const Graph& graph);
+  void wait(uint64_t ticket);
 
  private:
-  struct Run;
-
-  void help(int thread);
+  void serve(int thread);
+  void start_next();
   void work(Run& run, int thread);
-  template <class Condition>
-  void wait_until(Condition ready);
-  void wake_sleepers();
+  void report(Stage& stage, Hands& own);
+  void take_over(Stage& stage, Hands& own);
+  template <class Condition, class Action>
+  void wait_until(Condition ready, Action meanwhile);
 
-  const int threads_;
-  std::vector<std::thread> helpers_;
-  std::vector<std::vector<Vec>> scratch_;  // per thread
-  std::mutex one_caller_;
+  std::vector<Hands> hands_;  // one for each thread
+  std::vector<std::thread> threads_;
 
   std::mutex mutex_;
-  std::condition_variable changed_;
-  std::shared_ptr<Run> current_;  // null tells the helpers to end
-  alignas(kCacheLine) std::atomic<uint64_t> runs_{0};
+  std::condition_variable work_changed_, ticket_done_;
+  std::deque<const Graph*> queue_;
+  std::shared_ptr<Run> current_;
+  uint64_t submitted_ = 0, completed_ = 0, awaited_ = 0, stages_ = 0;
+  int stragglers_ = 0;  // threads still computing a task that was taken from them
+
+  alignas(kCacheLine) std::atomic<uint64_t> started_{0};
+  std::atomic<bool> closing_{false};
   std::atomic<int> sleepers_{0};
 };

@@ -59,7 +59,7 @@ class ModelFiles:
 
         class Silent(tqdm):
             def __init__(self, *args: Any, **options: Any) -> None:
-                super().__init__(*args, **options | {"disable": True})
+                super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
         try:
             bars = Silent if names is _SMALL_FILES else None

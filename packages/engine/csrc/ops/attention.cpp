@@ -144,16 +144,16 @@ struct Attention : Op {
     return span * group * (2 * cache.head_size + sizeof(Softmax) / sizeof(float));
   }
 
-  void run(int task, int sequences, float* scratch) const override {
-    const int head = task % cache.kv_heads, index = task / cache.kv_heads;
+  void run(Task& task) const override {
+    const int head = task.index % cache.kv_heads, index = task.index / cache.kv_heads;
     int sequence = 0;
-    for (int after = sequences; after - sequence > 1;) {
+    for (int after = task.rows; after - sequence > 1;) {
       int middle = (sequence + after) / 2;
       (spans_before(middle) <= index ? sequence : after) = middle;
     }
     const int row = starts[sequence] + (index - spans_before(sequence)) * span;
     const int tokens = std::min(span, starts[sequence + 1] - row);
-    if (tokens > 0) attend(slots[sequence], head, row, tokens * group, scratch);
+    if (tokens > 0) attend(slots[sequence], head, row, tokens * group, task.scratch);
   }
 
   void attend(int slot, int head, int row, int count, float* scratch) const {

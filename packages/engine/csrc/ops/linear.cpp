@@ -26,11 +26,15 @@ struct Linear : Op {
 
   int tasks(int rows) const override { return ceil_div(rows, kBlockRows) * panels.rows; }
 
-  void run(int task, int rows, float*) const override {
-    int panel = task % panels.rows, block = task / panels.rows;
-    int blocks = ceil_div(rows, kBlockRows);
-    int begin = rows * block / blocks, count = rows * (block + 1) / blocks - begin;
-    int tiles = ceil_div(count, kTileRows);
+  size_t scratch_size() const override { return kBlockRows * kPanel; }
+  bool revocable() const override { return true; }
+
+  void run(Task& task) const override {
+    const int rows = task.rows, panel = task.index % panels.rows, block = task.index / panels.rows;
+    const int blocks = ceil_div(rows, kBlockRows);
+    const int begin = rows * block / blocks, count = rows * (block + 1) / blocks - begin;
+    const int tiles = ceil_div(count, kTileRows);
+    PanelRow* sums = reinterpret_cast<PanelRow*>(task.scratch);
 
     // A lone tile is bound by memory, and prefetches just ahead of itself. Several share the
     // prefetching of the next panel, so that memory is busy during all of them.
@@ -39,13 +43,16 @@ struct Linear : Op {
     int pace = ceil_div(kRowBytes, tiles);
     for (int i = 0; i < tiles; ++i, ahead += pace * x.columns) {
       int first = count * i / tiles, height = count * (i + 1) / tiles - first;
-      with_constant<kTileRows>(
-          height, [&](auto n) { tile<decltype(n)::value>(begin + first, panel, ahead, pace); });
+      with_constant<kTileRows>(height, [&](auto n) {
+        tile<decltype(n)::value>(sums + first, begin + first, panel, ahead, pace);
+      });
     }
+    if (task.commit()) finish(sums, begin, count, panel);
   }
 
   template <int Rows>
-  __attribute__((noinline)) void tile(int row, int panel, const char* ahead, int64_t pace) const {
+  __attribute__((noinline)) void tile(PanelRow* sums, int row, int panel, const char* ahead,
+                                      int64_t pace) const {
     Vec low[Rows] = {}, high[Rows] = {};
     const Weight* weights = panels[panel];
     const float* inputs = x[row];
@@ -61,12 +68,10 @@ struct Linear : Op {
       weights += kPanel;
       ahead += pace;
     }
-    PanelRow sums[Rows];
     UNROLL for (int r = 0; r < Rows; ++r) sums[r] = {low[r], high[r]};
-    finish(sums, row, Rows, panel);
   }
 
-  __attribute__((noinline)) void finish(const PanelRow* sums, int row, int rows, int panel) const {
+  void finish(const PanelRow* sums, int row, int rows, int panel) const {
     for (int r = 0; r < rows; ++r) {
       auto [low, high] = sums[r];
       if (bias) {

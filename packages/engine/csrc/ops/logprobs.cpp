@@ -15,8 +15,8 @@ struct Logprobs : Op {
 
   int tasks(int rows) const override { return rows; }
 
-  void run(int row, int, float*) const override {
-    const int size = logits.columns;
+  void run(Task& task) const override {
+    const int row = task.index, size = logits.columns;
     const float target = logits[row][std::max(targets[row], 0)];
     Vec peaks = splat(-kInfinity), totals{};
     Ints higher{};

@@ -1,4 +1,4 @@
-// Ops that only look rows up: the step's tokens, their embeddings, and chosen hidden states.
+// Ops that only move rows: the step's tokens, their embeddings, hidden states, and plain copies.
 #include "op.h"
 #include "ops/panels.h"
 
@@ -12,7 +12,7 @@ struct Prepare : RowOp {
   int32_t *token_ids = args["token_ids"], *positions = args["positions"];
   int32_t *token_slots = args["token_slots"], *last_rows = args["last_rows"];
 
-  void run_row(int sequence, float*) const override {
+  void run_row(int sequence) const override {
     int slot = slots[sequence];
     for (int row = starts[sequence]; row < starts[sequence + 1]; ++row) {
       positions[row] = computed[slot]++;
@@ -31,7 +31,7 @@ struct Embed : RowOp {
   const int32_t* ids = args["ids"];
   Matrix<const Weight> panels = args["panels"];
 
-  void run_row(int row, float*) const override {
+  void run_row(int row) const override {
     const Weight* weights = panels[ids[row] / kPanel];
     int column = ids[row] % kPanel;
     for (int i = 0; i < out.columns; ++i) {
@@ -47,11 +47,26 @@ struct Gather : RowOp {
   Matrix<const float> x = args["x"];
   const int32_t* indices = args["indices"];
 
-  void run_row(int row, float*) const override {
-    std::copy_n(x[indices[row]], x.columns, out[row]);
+  void run_row(int row) const override { std::copy_n(x[indices[row]], x.columns, out[row]); }
+};
+
+// out[indices] = x, or without indices out = x. Both are given as bytes.
+struct Copy : Op {
+  using Op::Op;
+  Matrix<uint8_t> out = args["out"];
+  Matrix<const uint8_t> x = args["x"];
+  const int64_t* indices = args["indices"];
+
+  int tasks(int) const override { return 1; }
+
+  void run(Task& task) const override {
+    for (int row = 0; row < task.rows; ++row) {
+      std::copy_n(x[row], x.columns, out[indices ? indices[row] : row]);
+    }
   }
 };
 
+const Registration copy_op("copy", make_op<Copy>);
 const Registration prepare_op("prepare", make_op<Prepare>);
 const Registration gather_op("gather", make_op<Gather>);
 const Registration embed_op("embed", [](const Arguments& args) {

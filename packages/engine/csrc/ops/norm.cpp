@@ -12,7 +12,7 @@ struct Norm : RowOp {
   const float *weight = args["weight"], *bias = args["bias"];
   float eps = args["eps"];
 
-  void run_row(int row, float*) const override {
+  void run_row(int row) const override {
     float* x = residual[row];
     if (update.data) {
       for (int i = 0; i < out.columns; ++i) x[i] += update[row][i];

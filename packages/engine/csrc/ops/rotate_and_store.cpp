@@ -16,7 +16,7 @@ struct RotateAndStore : RowOp {
   int heads = args["heads"];
   KVCache<Element> cache{args};
 
-  void run_row(int row, float*) const override {
+  void run_row(int row) const override {
     const int size = cache.head_size, position = positions[row], slot = token_slots[row];
     for (int head = 0; head < heads; ++head) rotate(qkv[row] + head * size, query_norm, position);
     for (int head = 0; head < cache.kv_heads; ++head) {

@@ -64,8 +64,9 @@ struct Sample : Op {
   int tasks(int rows) const override { return rows; }
   size_t scratch_size() const override { return 2 * size; }
 
-  void run(int row, int, float* scores) const override {
-    const int slot = slots[row];
+  void run(Task& task) const override {
+    const int row = task.index, slot = slots[row];
+    float* scores = task.scratch;
     out[row] = 0;
     if (computed[slot] < lengths[slot]) return;  // in the middle of its prompt
     std::fill(std::copy_n(logits[row], logits.columns, scores), scores + size, -kInfinity);

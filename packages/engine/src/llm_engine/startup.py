@@ -11,7 +11,6 @@ import torch
 from llm_engine.backends.contract import Backend
 from llm_engine.backends.registry import create_backend
 from llm_engine.engine import Engine
-from llm_engine.execution.executor import LocalExecutor
 from llm_engine.execution.kv_layout import KVLayout
 from llm_engine.execution.runner import Runner
 from llm_engine.models.base import find_model
@@ -65,7 +64,7 @@ def start_engine(files: ModelFiles, settings: EngineSettings) -> Engine:
         kv_pool_tokens=limits.pool_tokens,
     )
     scheduler = Scheduler(settings, limits, tables, fingerprint.digest())
-    return Engine(scheduler, LocalExecutor(runner))
+    return Engine(scheduler, runner)
 
 
 def _choose_dtype(settings: EngineSettings, config: dict[str, Any]) -> torch.dtype:

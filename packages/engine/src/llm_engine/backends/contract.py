@@ -48,7 +48,10 @@ class Norm:
 
 
 class Backend(ABC):
-    """Kernels and memory for one device. Found through the `llm_engine.backends` entry points."""
+    """Kernels and memory for one device. Found through the `llm_engine.backends` entry points.
+
+    Ops and graphs run in order, but may return before they have run.
+    """
 
     device: torch.device
     # Whatever decides the bits of its results, beside the model and the number formats.
@@ -73,13 +76,22 @@ class Backend(ABC):
         return self.zeros(blocks, elements, dtype=self.kv_dtype)
 
     def upload(self, values: NDArray[Any]) -> Tensor:
-        """The values on the device, for use before the caller next changes them."""
-        return torch.from_numpy(values).to(self.device)
+        """A new tensor with the values as they are now."""
+        return torch.from_numpy(values.copy()).to(self.device)
+
+    def write(self, into: Tensor, values: NDArray[Any], rows: NDArray[Any] | None = None) -> None:
+        """into[rows] = values, or all of it, after the ops queued so far."""
+        into[... if rows is None else self.upload(rows)] = self.upload(values)
 
     def download(self, tensors: Sequence[Tensor]) -> Download:
-        """Start copying the tensors, as they are now, to the host."""
+        """Copy the tensors to the host, after the ops queued so far."""
         arrays = [tensor.cpu().numpy().copy() for tensor in tensors]
         return lambda: arrays
+
+    def synchronize(self) -> None:
+        """Wait for the ops queued so far. Only then may torch itself touch their tensors."""
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
 
     @abstractmethod
     def pack(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Matrix:

@@ -53,11 +53,11 @@ def load_arrivals(backend: Backend, state: SlotState, arrivals: Sequence[Arrival
         "bias_values": _padded([list(b.values()) for b in biases], MAX_LOGIT_BIAS, np.float32),
         **{name: np.array([getattr(p, name) for p in params], np.float32) for name in _FLOATS},
     }
-    slots = backend.upload(np.array([arrival.slot for arrival in arrivals]))
+    slots = np.array([arrival.slot for arrival in arrivals])
     for name, values in columns.items():
-        getattr(state, name)[slots] = backend.upload(values)
+        backend.write(getattr(state, name), values, slots)
     for arrival in arrivals:
-        state.tokens[arrival.slot, : len(arrival.tokens)] = backend.upload(arrival.tokens.copy())
+        backend.write(state.tokens[arrival.slot, : len(arrival.tokens)], arrival.tokens)
 
 
 def _padded(rows: Sequence[Sequence[float]], width: int, dtype: type) -> np.ndarray:

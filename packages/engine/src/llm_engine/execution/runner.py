@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from llm_engine.backends.buffers import Batch
@@ -18,7 +19,7 @@ from llm_proto.step import Logprobs
 
 
 class Runner:
-    """Each `forward` is followed by the `sample` of the same plan."""
+    """The executor of a single device. It only queues work, and so never waits."""
 
     def __init__(
         self,
@@ -58,13 +59,12 @@ class Runner:
         if plan.arrivals:
             load_arrivals(self.backend, self.state, plan.arrivals)
         if plan.new_blocks:
-            changes = self.backend.upload(np.array(plan.new_blocks, np.int32)).T
-            self.block_tables[:, changes[0], changes[1]] = changes[2:]
+            self._map_blocks(np.array(plan.new_blocks, np.int64))
         header, starts = np.zeros(len(self._header), np.int32), 2 + len(self.batch.slots)
         header[2 : 2 + len(plan)] = plan.slots
         header[starts + 1 : starts + 1 + len(plan)] = ends = np.cumsum(plan.counts)
         header[:2] = tokens, sequences = int(ends[-1]), len(plan)
-        self._header.copy_(self.backend.upload(header))
+        self.backend.write(self._header, header)
         self._outputs = self._graph(tokens, sequences)
 
     def sample(self, plan: Plan) -> Callable[[], Result]:
@@ -74,14 +74,20 @@ class Runner:
         token_ids = backend.sample(logits, self.batch.slots[: len(plan)], self.state)
         scored = backend.logprobs(logits, token_ids, plan.logprobs) if plan.logprobs >= 0 else ()
         spans = [score_span(backend, self.model.head, hidden, span) for span in plan.prompt_spans]
-        sampled, *prompts = map(backend.download, [(token_ids, *scored), *spans])
+        sampled = backend.download([token_ids, *scored])
 
         def result() -> Result:
             ids, *columns = sampled()
             logprobs = Logprobs(*columns) if columns else None
-            return Result(ids, logprobs, tuple(Logprobs(*prompt()) for prompt in prompts))
+            return Result(ids, logprobs, tuple(wait() for wait in spans))
 
         return result
+
+    def _map_blocks(self, changes: NDArray[np.int64]) -> None:
+        groups, slots, width = self.block_tables.shape
+        places = (np.arange(groups) * slots + changes[:, :1]) * width + changes[:, 1:2]
+        blocks = changes[:, 2:].astype(np.int32)
+        self.backend.write(self.block_tables.view(-1), blocks.ravel(), places.ravel())
 
     def _forward(self, batch: Batch) -> tuple[Tensor, ...]:
         self.backend.prepare(batch, self.state)

@@ -131,8 +131,8 @@ class WorkerService:
             rows = numbers == number
             if not rows.any():
                 continue
-            part = step.take(rows)
-            part.request_ids -= np.uint64(gateway.base)
+            part = step if rows.all() else step.take(rows)
+            part.request_ids = part.request_ids - np.uint64(gateway.base)
             part.prompt_logprobs = {i - gateway.base: v for i, v in part.prompt_logprobs.items()}
             gateway.live.difference_update(part.request_ids[part.finishes != 0].tolist())
             gateway.send(messages.WorkerMessage(step=wire.encode_step(part)))

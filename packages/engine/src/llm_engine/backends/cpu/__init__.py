@@ -1,13 +1,16 @@
 """The backend of C++ kernels, with fp32 arithmetic. Its results never depend on the batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache, SlotState
-from llm_engine.backends.contract import Activation, Backend, Graph, Matrix, Norm
-from llm_engine.backends.cpu.native import Kernels, Launches, Value
+from llm_engine.backends.contract import Activation, Backend, Download, Graph, Matrix, Norm
+from llm_engine.backends.cpu.native import Kernels, Launches, Stream, Value
 from llm_engine.backends.cpu.packing import Packer
 from llm_engine.backends.cpu.recording import Recording
 from llm_engine.backends.host import lazy_zeros, usable_cores
@@ -15,6 +18,8 @@ from llm_proto.errors import SetupError
 from llm_proto.settings import EngineSettings
 
 __all__ = ["CpuBackend"]
+
+_MOST_QUEUED_BYTES = 2**24
 
 
 class CpuBackend(Backend):
@@ -24,7 +29,9 @@ class CpuBackend(Backend):
         super().__init__(settings, dtype)
         if settings.device not in ("auto", "cpu"):
             raise SetupError(f"The cpu backend cannot run on the device {settings.device!r}.")
-        self._kernels = Kernels(settings.threads or usable_cores())
+        self._kernels = Kernels()
+        self._stream = Stream(self._kernels, settings.threads or usable_cores())
+        self._queued_bytes = 0
         self._packer = Packer(self._kernels.lanes, dtype)
         self._recording: Recording | None = None
         self.identity = f"cpu ({self._kernels.isa})"
@@ -40,6 +47,27 @@ class CpuBackend(Backend):
             )
         return super().allocate_kv(shape, blocks, block_size)
 
+    def write(self, into: Tensor, values: NDArray[Any], rows: NDArray[Any] | None = None) -> None:
+        indices = None if rows is None else torch.from_numpy(rows.astype(np.int64))
+        self._copy(into, self.upload(values), indices)
+
+    def download(self, tensors: Sequence[Tensor]) -> Download:
+        copies = [torch.empty(tensor.shape, dtype=tensor.dtype) for tensor in tensors]
+        for copy, tensor in zip(copies, tensors, strict=True):
+            self._copy(copy, tensor, None)
+        ticket = self._stream.last_ticket
+
+        def wait() -> list[NDArray[Any]]:
+            self._stream.wait(ticket)
+            self._queued_bytes = 0
+            return [copy.numpy() for copy in copies]
+
+        return wait
+
+    def synchronize(self) -> None:
+        self._stream.wait(self._stream.last_ticket)
+        self._queued_bytes = 0
+
     def pack(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Matrix:
         return self._packer.pack(weight, bias, activation)
 
@@ -52,7 +80,7 @@ class CpuBackend(Backend):
             self._recording = None
 
         def replay(tokens: int, sequences: int) -> tuple[Tensor, ...]:
-            recording.launches.run()
+            self._stream.submit(recording.launches)
             return results
 
         return replay
@@ -132,6 +160,13 @@ class CpuBackend(Backend):
         self._launch("logprobs", targets, logits=logits, targets=targets, **columns)
         return tuple(columns.values())
 
+    def _copy(self, out: Tensor, x: Tensor, indices: Tensor | None) -> None:
+        if (out.dtype, out.shape[1:]) != (x.dtype, x.shape[1:]):
+            raise ValueError(f"cannot copy {x.dtype} {x.shape} to {out.dtype} {out.shape}")
+        if x.numel():
+            out, x = (t.view(len(t), -1).view(torch.uint8) for t in (out, x))
+            self._launch("copy", x, out=out, x=x, indices=indices)
+
     def _activations(self, rows_of: Tensor, features: int) -> Tensor:
         # Rows are an odd number of cache lines apart, or a tile's would compete for one cache set.
         stride = (-(-features // 16) | 1) * 16
@@ -140,6 +175,10 @@ class CpuBackend(Backend):
     def _allocate(self, rows_of: Tensor, per_row: int, dtype: torch.dtype) -> Tensor:
         if self._recording is not None:
             return self._recording.allocate(len(rows_of) * per_row, dtype, rows_of)
+        # A queued op keeps its tensors alive, so do not get far ahead of the threads.
+        if self._queued_bytes > _MOST_QUEUED_BYTES:
+            self.synchronize()
+        self._queued_bytes += len(rows_of) * per_row * dtype.itemsize
         return torch.empty(len(rows_of) * per_row, dtype=dtype)
 
     def _launch(self, op: str, rows_of: Tensor, /, **arguments: Value) -> None:
@@ -149,7 +188,8 @@ class CpuBackend(Backend):
         else:
             launches = Launches(self._kernels)
             launches.add(op, len(rows_of), None, arguments)
-            launches.run()
+            launches.owned += arguments.values()
+            self._stream.submit(launches)
 
 
 def _of(*records: object) -> dict[str, Value]:

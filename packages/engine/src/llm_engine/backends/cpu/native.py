@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import weakref
+from collections import deque
 from ctypes import c_char_p, c_double, c_int, c_int64, c_void_p
 from importlib.metadata import distribution
 
@@ -31,10 +32,11 @@ _SIGNATURES = {
     "vector_lanes": (c_int,),
     "pool_new": (c_void_p, c_int),
     "pool_delete": (None, c_void_p),
+    "pool_submit": (c_int64, c_void_p, c_void_p),
+    "pool_wait": (None, c_void_p, c_int64),
     "graph_new": (c_void_p,),
     "graph_delete": (None, c_void_p),
     "graph_add": (c_char_p, c_void_p, c_char_p, c_int, c_void_p, c_void_p, c_int),
-    "graph_run": (c_char_p, c_void_p, c_void_p),
 }
 
 
@@ -45,9 +47,9 @@ def instruction_sets() -> list[str]:
 
 
 class Kernels:
-    """The library for the best instruction set, or for `THROUGHLINE_CPU_ISA`, and its threads."""
+    """The library for the best instruction set, or for `THROUGHLINE_CPU_ISA`."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self) -> None:
         usable = instruction_sets()
         self.isa = os.environ.get("THROUGHLINE_CPU_ISA") or usable[0]
         if self.isa not in usable:
@@ -56,27 +58,45 @@ class Kernels:
             )
         self.library = _load(self.isa)
         self.lanes: int = self.library.vector_lanes()
-        self.pool = self.library.pool_new(threads)
-        weakref.finalize(self, self.library.pool_delete, self.pool).atexit = False
 
 
 class Launches:
-    """A list of kernel launches. It holds addresses only: the caller keeps the tensors alive."""
+    """A list of kernel launches. These hold addresses only, so their tensors go in `owned`."""
 
     def __init__(self, kernels: Kernels) -> None:
-        self._kernels = kernels
-        self._graph = kernels.library.graph_new()
-        weakref.finalize(self, kernels.library.graph_delete, self._graph).atexit = False
+        self._library = kernels.library
+        self.handle = self._library.graph_new()
+        self.owned: list[Value] = []
+        weakref.finalize(self, self._library.graph_delete, self.handle).atexit = False
 
     def add(self, op: str, rows: int, count: Tensor | None, arguments: dict[str, Value]) -> None:
         """Add a launch over `rows` rows, or over as many as `count` holds when it runs."""
         array = (_Argument * len(arguments))(*map(_argument, arguments.items()))
         address = None if count is None else count.data_ptr()
-        add = self._kernels.library.graph_add
-        _raise_if(add(self._graph, op.encode(), rows, address, array, len(array)))
+        error = self._library.graph_add(self.handle, op.encode(), rows, address, array, len(array))
+        if error is not None:
+            raise ValueError(f"{op}: {error.decode()}")
 
-    def run(self) -> None:
-        _raise_if(self._kernels.library.graph_run(self._graph, self._kernels.pool))
+
+class Stream:
+    """Threads that run launches in the order given, while Python goes on."""
+
+    def __init__(self, kernels: Kernels, threads: int) -> None:
+        self._library = library = kernels.library
+        self._pool = pool = library.pool_new(threads)
+        self._pending: deque[tuple[int, Launches]] = deque()
+        self.last_ticket = 0
+        # The finalizer holds on to what is pending, since the pool runs that before it ends.
+        weakref.finalize(self, lambda _: library.pool_delete(pool), self._pending)
+
+    def submit(self, launches: Launches) -> None:
+        self.last_ticket = self._library.pool_submit(self._pool, launches.handle)
+        self._pending.append((self.last_ticket, launches))
+
+    def wait(self, ticket: int) -> None:
+        self._library.pool_wait(self._pool, ticket)
+        while self._pending and self._pending[0][0] <= ticket:
+            self._pending.popleft()
 
 
 @functools.cache
@@ -96,13 +116,9 @@ def _argument(item: tuple[str, Value]) -> _Argument:
     name, value = item
     if not isinstance(value, Tensor):
         return _Argument(name.encode(), b"none", number=value or 0)
-    if value.numel() and (value.dim() > 2 or value.stride(-1) != 1):
+    shape, strides = value.shape, value.stride()
+    if len(shape) > 2 or (strides[-1] != 1 and shape[-1] > 1):
         raise ValueError(f"{name} must be a vector, or a matrix with contiguous rows")
     dtype = str(value.dtype).removeprefix("torch.").encode()
-    rows, columns = (*value.shape, 1)[:2]
-    return _Argument(name.encode(), dtype, value.data_ptr(), rows, columns, value.stride(0))
-
-
-def _raise_if(message: bytes | None) -> None:
-    if message is not None:
-        raise RuntimeError(f"CPU kernel: {message.decode()}")
+    rows, columns = (*shape, 1)[:2]
+    return _Argument(name.encode(), dtype, value.data_ptr(), rows, columns, strides[0])

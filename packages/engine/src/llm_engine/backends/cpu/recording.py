@@ -29,7 +29,6 @@ class Recording(TorchFunctionMode):
     def __init__(self, kernels: Kernels, batch: Batch) -> None:
         super().__init__()
         self.launches = Launches(kernels)
-        self._owned: list[Value] = []
         self._spare: defaultdict[int, list[Tensor]] = defaultdict(list)  # buffers, by size
         self._intermediates: set[int] = set()
         # By address: the number that says how many of a tensor's rows are in use.
@@ -46,14 +45,14 @@ class Recording(TorchFunctionMode):
         buffer = spare.pop() if spare else lazy_zeros(size, dtype=torch.uint8)
         loan = (ctypes.c_byte * size).from_address(buffer.data_ptr())  # dies with its last view
         weakref.finalize(loan, spare.append, buffer).atexit = False
-        self._owned.append(buffer)
+        self.launches.owned.append(buffer)
         self._intermediates.add(buffer.data_ptr())
         self._counts[buffer.data_ptr()] = self._count_of(rows_of)
         return torch.frombuffer(loan, dtype=dtype)
 
     def add(self, op: str, rows_of: Tensor, arguments: dict[str, Value]) -> None:
         self.launches.add(op, len(rows_of), self._count_of(rows_of), arguments)
-        self._owned += [
+        self.launches.owned += [
             value
             for value in arguments.values()
             if isinstance(value, Tensor) and _storage(value) not in self._intermediates
