@@ -1,0 +1,105 @@
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from llm_engine.decoding.sampler import allocate_state, load_arrivals
+from llm_engine.scheduling.plan import Arrival
+from llm_proto import SamplingParams
+from llm_proto.request import Request
+
+
+def draw(backend, logits, prompt=(0,), output=(), **params):
+    """One token for each row of `logits`, with the row's number as its seed."""
+    tokens = np.int32([*prompt, *output])
+    state = allocate_state(backend, len(logits), len(tokens) + 1)
+    requests = [
+        Request(i, np.int32(prompt), SamplingParams(seed=i, **params)) for i in range(len(logits))
+    ]
+    load_arrivals(backend, state, [Arrival(r.id, r, tokens, len(tokens)) for r in requests])
+    chosen = backend.sample(logits, torch.arange(len(logits), dtype=torch.int32), state)
+    chosen, history = backend.download([chosen, state.tokens])()
+    assert history[:, -1].tolist() == chosen.clip(0).tolist()
+    return chosen.tolist()
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"temperature": 0},
+        {"temperature": 1.5},
+        {"top_k": 7},
+        {"top_k": 5000},
+        {"top_p": 0.6},
+        {"top_p": 1e-50},
+        {"min_p": 0.1},
+        {"min_p": 1},
+        {"temperature": 2, "top_k": 40, "top_p": 0.8, "min_p": 0.01},
+        {"repetition_penalty": 3, "frequency_penalty": -0.7, "presence_penalty": 1.1},
+        {"logit_bias": {0: 6, 1002: 7.5}, "min_tokens": 999, "stop_token_ids": [0]},
+    ],
+)
+def test_both_backends_draw_the_same_tokens(backends, params):
+    logits = torch.randn(64, 1003) * 3
+    before, history = logits.clone(), torch.randint(1003, (2, 400)).tolist()
+    cpu, reference = (draw(b, logits, *history, max_tokens=999, **params) for b in backends())
+    assert cpu == reference
+    assert torch.equal(logits, before)
+
+
+@pytest.mark.parametrize(
+    ("params", "warpers"),
+    [
+        ({}, []),
+        ({"temperature": 0.6}, [transformers.TemperatureLogitsWarper(0.6)]),
+        (
+            {"temperature": 1.7, "min_p": 0.05, "top_k": 12, "top_p": 0.85},
+            [
+                transformers.TemperatureLogitsWarper(1.7),
+                transformers.MinPLogitsWarper(0.05),
+                transformers.TopKLogitsWarper(12),
+                transformers.TopPLogitsWarper(0.85),
+            ],
+        ),
+    ],
+)
+def test_draws_follow_the_filtered_distribution(backends, params, warpers):
+    cpu, _ = backends()
+    logits, draws = torch.randn(1, 30), 6000
+    expected = transformers.LogitsProcessorList(warpers)(None, logits).softmax(-1)[0] * draws
+    counts = torch.tensor(draw(cpu, logits.repeat(draws, 1), **params)).bincount(minlength=30)
+    kept = expected > 0
+    assert counts[~kept].sum() == 0
+    freedom = int(kept.sum()) - 1
+    chi_square = ((counts - expected)[kept] ** 2 / expected[kept]).sum()
+    assert chi_square < freedom + 4 * (2 * freedom) ** 0.5
+
+
+@pytest.mark.parametrize(
+    ("params", "expected"),
+    [
+        ({}, 0),
+        ({"repetition_penalty": 2}, 3),  # the prompt counts too
+        ({"presence_penalty": -1.1}, 1),  # only the output counts, and once
+        ({"frequency_penalty": -1.1}, 2),  # once for each time
+        ({"logit_bias": {4: 4.1}}, 4),
+        ({"stop_token_ids": [0], "min_tokens": 4}, 1),
+        ({"stop_token_ids": [0], "min_tokens": 3}, 0),
+    ],
+)
+def test_each_adjustment_means_what_it_does_in_vllm(backends, params, expected):
+    logits = torch.tensor([[4.0, 3.0, 2.5, 2.1, 0.0]])
+    for backend in backends():
+        assert draw(backend, logits, [0], [1, 2, 2], temperature=0, **params) == [expected]
+
+
+def test_top_k_keeps_ties(backends):
+    cpu, _ = backends()
+    assert set(draw(cpu, torch.tensor([[1.0, 0.9, 1.0]]).repeat(99, 1), top_k=1)) == {0, 2}
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_scores_that_are_not_finite_fail_their_row_alone(backends, temperature):
+    logits = torch.tensor([[0, torch.nan], [0, 99], [torch.inf, 0], [-torch.inf] * 2])
+    for backend in backends():
+        assert draw(backend, logits, temperature=temperature) == [-1, 1, -1, -1]

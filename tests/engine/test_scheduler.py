@@ -1,0 +1,257 @@
+"""The scheduler and the pool, against a simulated device that checks every read of the KV cache."""
+
+import random
+import zlib
+from collections import Counter, defaultdict
+
+import numpy as np
+import pytest
+
+from llm_engine.engine import Engine
+from llm_engine.scheduling.blocks import BlockTables
+from llm_engine.scheduling.plan import Result
+from llm_engine.scheduling.pool import BlockPool
+from llm_engine.scheduling.scheduler import Scheduler
+from llm_proto import SamplingParams
+from llm_proto.request import Limits, Request
+from llm_proto.settings import EngineSettings
+from llm_proto.step import Finish
+
+BLOCK, VOCAB, POISON = 16, 50, 49
+
+
+def next_token(tokens):
+    return -1 if POISON in tokens else zlib.crc32(bytes(tokens)) % POISON
+
+
+class Device:
+    """A cache entry is the prefix that it was computed from, so a wrong block cannot pass."""
+
+    def __init__(self, groups):
+        self.groups, self.plans, self.named = groups, [], {}
+        self.tokens, self.computed, self.tables, self.kv = {}, {}, {}, {}
+
+    def entries(self, slot, position):
+        blocks = self.tables[slot, position // BLOCK]
+        prefix = bytes(self.tokens[slot][: position + 1])
+        return [((block, position % BLOCK), (g, prefix)) for g, block in enumerate(blocks)]
+
+    def forward(self, plan):
+        self.plans.append(plan)
+        for arrival in plan.arrivals:
+            self.tokens[arrival.slot] = arrival.tokens.tolist()
+            self.computed[arrival.slot] = arrival.computed
+        self.tables |= {(slot, index): blocks for slot, index, *blocks in plan.new_blocks}
+        for slot, count in zip(plan.slots.tolist(), plan.counts.tolist(), strict=True):
+            for position in range(self.computed[slot], self.computed[slot] + count):
+                self.kv.update(self.entries(slot, position))
+            self.computed[slot] += count
+        reads = [e for s in plan.slots for p in range(self.computed[s]) for e in self.entries(s, p)]
+        assert all(self.kv[place] == content for place, content in reads)
+        self.named[plan.number] = {block for (block, _), _ in reads}
+
+    def sample(self, plan):
+        ids = np.zeros(len(plan), np.int32)
+        for row, slot in enumerate(plan.slots):
+            assert plan.samples[row] == (self.computed[slot] == len(self.tokens[slot]))
+            if plan.samples[row]:
+                ids[row] = next_token(self.tokens[slot])
+                self.tokens[slot].append(max(int(ids[row]), 0))
+        return lambda: (self.named.pop(plan.number), Result(ids))[1]
+
+
+class Rig:
+    def __init__(self, blocks=64, groups=1, max_idle=10**6, **settings):
+        self.settings = settings = EngineSettings(**settings)
+        self.pool, self.device = BlockPool(blocks, max_idle), Device(groups)
+        tables = BlockTables(self.pool, groups, BLOCK, settings.enable_prefix_caching)
+        limits = Limits(VOCAB, 120, blocks // groups * BLOCK)
+        self.scheduler = Scheduler(settings, limits, tables, b"model")
+        self.engine = Engine(self.scheduler, self.device)
+        self.requests, self.outputs, self.finishes, self.cached = [], defaultdict(list), {}, {}
+
+    def add(self, prompt, priority=0, cache_salt=None, **params):
+        number, params = len(self.requests), SamplingParams(**params)
+        self.requests.append(Request(number, np.int32(prompt), params, (), priority, cache_salt))
+        self.engine.limits.check(self.requests[-1])
+        self.engine.add(self.requests[-1])
+        return number
+
+    def abort(self, number):
+        self.engine.abort(number)
+        self.finishes.setdefault(number, "aborted")
+
+    def step(self):
+        for token in self.engine.step() or ():
+            assert token.request_id not in self.finishes
+            self.outputs[token.request_id].append(token.id)
+            self.cached[token.request_id] = token.cached_tokens
+            if token.finish:
+                self.finishes[token.request_id] = token.finish
+        self.check_blocks()
+
+    def run(self):
+        for _ in range(20_000):
+            if not self.engine.busy:
+                return
+            self.step()
+        pytest.fail("the engine never became idle")
+
+    def check_blocks(self):
+        sequences = self.scheduler.table.sequences.values()
+        held = Counter(block for s in sequences for blocks in s.blocks for block in blocks)
+        assert {block: n for block, n in enumerate(self.pool.holders) if n} == held
+        assert self.pool.free + len(held) == self.pool.size
+        assert all(named <= held.keys() for named in self.device.named.values())
+
+    def expected(self, request):
+        tokens, limit = request.prompt.tolist(), self.engine.limits.max_length(request)
+        while len(tokens) < limit:
+            tokens.append(next_token(tokens))
+            if tokens[-1] in (-1, *request.stop_token_ids):
+                break
+        return tokens[len(request.prompt) :]
+
+
+def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends():
+    seen = Counter()
+    for seed in range(60):
+        rng = random.Random(seed)
+        groups = rng.choice([1, 1, 3])
+        rig = Rig(
+            blocks=rng.randint(5, 16) * groups + rng.randrange(groups),
+            groups=groups,
+            max_idle=rng.choice([0, 3, 1000]),
+            max_num_seqs=rng.randint(1, 8),
+            max_num_batched_tokens=rng.choice([3, 17, 64, 200]),
+            long_prefill_token_threshold=rng.choice([0, 0, 5]),
+            scheduling_policy=rng.choice(["fcfs", "priority"]),
+            enable_prefix_caching=rng.random() < 0.8,
+        )
+        stems = [rng.choices(range(POISON), k=64) for _ in range(3)]
+        while len(rig.requests) < 30:
+            if rng.random() < 0.3:
+                tail = rng.choices(range(VOCAB), k=rng.randint(1, 4))
+                rig.add(
+                    rng.choice(stems)[: rng.randint(0, 64)] + tail,
+                    priority=rng.randint(-1, 1),
+                    max_tokens=rng.choice([1, 2, 20, None]),
+                    stop_token_ids=rng.sample(range(VOCAB), rng.randint(0, 2)),
+                )
+            if rig.requests and rng.random() < 0.08:
+                rig.abort(rng.randrange(len(rig.requests)))
+            rig.step()
+        rig.run()
+
+        assert rig.pool.free == rig.pool.size
+        assert len(rig.scheduler.table.vacant) == rig.settings.max_num_seqs
+        budget = rig.settings.max_num_batched_tokens
+        assert all(plan.counts.sum() <= budget for plan in rig.device.plans)
+        for request in rig.requests:
+            got, expected = rig.outputs[request.id], rig.expected(request)
+            aborted = rig.finishes[request.id] == "aborted"
+            assert got == (expected[: len(got)] if aborted else expected)
+        seen.update(rig.finishes.values())
+        seen.update(
+            preempted=rig.scheduler.stats.preemptions, hit=sum(map(bool, rig.cached.values()))
+        )
+    kinds = ["aborted", "preempted", "hit", Finish.STOP, Finish.LENGTH, Finish.ERROR]
+    assert all(seen[kind] > 30 for kind in kinds), seen
+
+
+def test_the_next_step_is_launched_before_the_last_is_collected():
+    rig = Rig()
+    rig.add([1, 2, 3], max_tokens=5)
+    for _ in range(3):
+        rig.step()
+    assert (len(rig.device.plans), len(rig.outputs[0])) == (3, 2)
+    rig.run()
+    assert len(rig.device.plans) == 5  # and none is wasted on a request that is at its limit
+
+
+def test_prefill_is_chunked_and_shares_steps_with_decode():
+    rig = Rig(max_num_batched_tokens=32, long_prefill_token_threshold=20)
+    rig.add([1] * 3, max_tokens=4)
+    rig.add([2] * 50, max_tokens=1)
+    rig.add([3] * 30, max_tokens=1)
+    rig.run()
+    counts = [plan.counts.tolist() for plan in rig.device.plans]
+    assert counts == [[3, 20, 9], [1, 20, 11], [1, 10, 10], [1]]
+
+
+@pytest.mark.parametrize(("policy", "order"), [("fcfs", [0, 1, 2]), ("priority", [1, 2, 0])])
+def test_the_policy_orders_the_queue(policy, order):
+    rig = Rig(max_num_seqs=1, scheduling_policy=policy)
+    for priority in (5, -1, -1):
+        rig.add([1], priority)
+    rig.run()
+    assert list(rig.finishes) == order
+
+
+@pytest.mark.parametrize(("policy", "survivor"), [("fcfs", 0), ("priority", 1)])
+def test_the_newest_or_least_urgent_is_preempted(policy, survivor):
+    rig = Rig(blocks=4, scheduling_policy=policy)
+    rig.add([1] * 16, priority=1, max_tokens=40)
+    rig.step()
+    rig.add([2] * 16, priority=0, max_tokens=40)
+    rig.run()
+    assert rig.scheduler.stats.preemptions == 1
+    assert next(iter(rig.finishes)) == survivor
+
+
+def test_an_abort_frees_the_blocks_after_one_step():
+    rig = Rig()
+    rig.add([1] * 40, max_tokens=50)
+    rig.step()
+    rig.abort(0)
+    assert rig.pool.free < rig.pool.size  # a step in flight names them
+    rig.step()
+    assert (rig.pool.free, rig.engine.busy) == (rig.pool.size, False)
+
+
+def cached_tokens(rig, prompt, **options):
+    number = rig.add(prompt, **{"max_tokens": 1} | options)
+    rig.run()
+    return rig.cached[number]
+
+
+def test_the_next_turn_reuses_generated_tokens():
+    rig = Rig()
+    assert cached_tokens(rig, [1] * 10, max_tokens=39) == 0
+    assert cached_tokens(rig, [1] * 10 + rig.outputs[0] + [5]) == 48
+
+
+def test_copies_of_a_prompt_in_one_step_compute_it_once():
+    rig = Rig()
+    for _ in range(3):
+        rig.add([1] * 35, max_tokens=1)
+    rig.run()
+    assert [plan.counts.tolist() for plan in rig.device.plans] == [[35, 3, 3]]
+
+
+def test_salts_keep_caches_apart():
+    rig = Rig()
+    hits = [cached_tokens(rig, [1] * 33, cache_salt=salt) for salt in (None, "a", "b", "a", None)]
+    assert hits == [0, 0, 0, 32, 32]
+
+
+def test_the_least_recently_used_tail_is_evicted_first():
+    rig = Rig(blocks=6)
+    a, b = [1] * 33, [2] * 33
+    assert [cached_tokens(rig, prompt) for prompt in (a, b, a, [3] * 33)] == [0, 0, 32, 0]
+    assert [cached_tokens(rig, prompt) for prompt in (a, b)] == [32, 16]
+
+
+def test_idle_blocks_are_evicted_before_more_memory_is_touched():
+    rig = Rig(blocks=1000, max_idle=10)
+    for token in range(40):
+        cached_tokens(rig, [token] * 33)
+    assert len(rig.pool.holders) <= 10 + 3
+    assert cached_tokens(rig, [39] * 33) == 32
+
+
+def test_the_blocks_of_a_failed_request_are_not_reused():
+    rig = Rig()
+    cached_tokens(rig, [1] * 40 + [POISON], max_tokens=5)
+    assert rig.finishes[0] == Finish.ERROR
+    assert cached_tokens(rig, [1] * 40) == 0

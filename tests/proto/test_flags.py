@@ -1,0 +1,44 @@
+import argparse
+
+import pytest
+
+from llm_proto import SetupError, flags
+from llm_proto.settings import EngineSettings
+
+
+def parse(*words):
+    parser = argparse.ArgumentParser()
+    flags.add_flags(parser, {"engine": EngineSettings})
+    values = flags.read_values(parser.parse_args(map(str, words)), [EngineSettings])
+    return values["model"], flags.build(EngineSettings, values)
+
+
+def test_settings_survive_being_passed_on_as_flags():
+    settings = EngineSettings(
+        enable_prefix_caching=False, enforce_eager=True, max_model_len=64, revision="--odd name"
+    )
+    assert parse("m", *flags.to_flags(settings)) == ("m", settings)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_flags_win_over_the_config_file(tmp_path, encoding):
+    config = tmp_path / "serve.yaml"
+    config.write_bytes("model: m\r\nmax-num-seqs: 3\r\nblock_size: 32\r\n".encode(encoding))
+    expected = EngineSettings(max_num_seqs=5, block_size=32)
+    assert parse("--config", config, "--max-num-seqs", 5) == ("m", expected)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("max_num_seq: 3", "unknown keys: max_num_seq"),
+        ("block-size: 24", "--block-size: .*multiple of 16"),
+        ("dtype: int3", "--dtype: .*int3"),
+        ("- a", "must map"),
+        ("a: [", "Cannot read"),
+    ],
+)
+def test_a_bad_config_file_is_explained(tmp_path, content, message):
+    (tmp_path / "c.yaml").write_text(content)
+    with pytest.raises(SetupError, match=message):
+        parse("m", "--config", tmp_path / "c.yaml")

@@ -1,0 +1,144 @@
+"""Real gateway and worker processes, and ways to look into them."""
+
+import asyncio
+import http.client
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+import openai
+import psutil
+from grpclib.client import Channel
+from grpclib.const import Cardinality
+
+from llm_proto import channel, wire
+from llm_proto.addresses import Address
+from llm_proto.wire import messages
+
+PATIENCE = 180  # seconds; it only keeps a failure from becoming a hang
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return result
+
+
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+class Server:
+    """A command in a process group of its own, as a terminal would start it."""
+
+    def __init__(self, module, *args):
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self.process = psutil.Popen(
+            [sys.executable, "-m", module, *map(str, args)],
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.poll() is not None or self.process.kill()
+        self.process.wait()
+        print(self.log)  # pytest shows it for a failure
+        self._log.close()
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text()
+
+    def logged(self, pattern):
+        def found():
+            ended = self.process.poll() is not None
+            match = re.search(pattern, self.log)
+            assert match or not ended, self.log
+            return match
+
+        return wait_for(found)
+
+
+class Worker(Server):
+    def __init__(self, model, *flags, listen="127.0.0.1:0"):
+        super().__init__("llm_engine.worker", model, "--listen", listen, *flags)
+
+    @property
+    def address(self):
+        return self.logged(r"worker ready .*address=(\S+)")[1]
+
+    def stats_when(self, condition):
+        """The first heartbeat that meets the condition."""
+
+        async def watch():
+            async with asyncio.timeout(PATIENCE), connect(self.address) as stream:
+                while True:
+                    beat = (await stream.recv_message()).heartbeat
+                    if beat is not None and condition(beat):
+                        return beat
+
+        return asyncio.run(watch())
+
+    def stats_when_idle(self):
+        beat = self.stats_when(lambda beat: beat.running == beat.waiting == 0)
+        assert beat.free_blocks == beat.total_blocks
+        return beat
+
+
+class Gateway(Server):
+    def __init__(self, model, *flags):
+        super().__init__("llm_gateway", "serve", model, "--port", 0, *flags)
+        self.model = str(model)
+
+    @property
+    def address(self):
+        return Address.parse(self.logged(r"listening .*url=http://(\S+)")[1])
+
+    def ready(self):
+        self.logged(r"\] ready ")
+        return self
+
+    def client(self):
+        return openai.OpenAI(base_url=f"http://{self.address}/v1", api_key="-", max_retries=0)
+
+    def send(self, path, body=None):
+        """Starts a request, and returns its connection."""
+        connection = http.client.HTTPConnection(*self.address, timeout=PATIENCE)
+        data = json.dumps(body) if isinstance(body, dict) else body
+        connection.request("GET" if body is None else "POST", path, data)
+        return connection
+
+    def call(self, path, body=None):
+        """The status and the JSON of a reply."""
+        connection = self.send(path, body)
+        reply = connection.getresponse()
+        content = reply.read()
+        connection.close()
+        return reply.status, json.loads(content or "null")
+
+
+@asynccontextmanager
+async def connect(address, version=wire.PROTOCOL_VERSION):
+    """A stream to a worker, as a gateway opens it."""
+    types = messages.GatewayMessage, messages.WorkerMessage
+    async with (
+        Channel(*Address.parse(address)) as connection,
+        connection.request(channel.CONNECT_ROUTE, Cardinality.STREAM_STREAM, *types) as stream,
+    ):
+        hello = messages.Hello(protocol_version=version)
+        await stream.send_message(messages.GatewayMessage(hello=hello))
+        yield stream
+        await stream.cancel()

@@ -1,0 +1,83 @@
+import random
+
+import numpy as np
+import pytest
+
+from llm_proto import SamplingParams
+from llm_proto.model_files import ModelFiles
+from llm_proto.step import Finish, Step
+from llm_text import Delta, TextModel
+from llm_text.stops import StopMatcher
+
+
+@pytest.fixture(scope="module")
+def decode(tiny):
+    """Feeds a text's tokens, one for each byte, and returns the deltas."""
+    model = TextModel(ModelFiles(str(tiny())))
+
+    def run(text, finish=Finish.LENGTH, cut=None, **params):
+        (choice,) = model.lower(model.encode("x"), SamplingParams(**params))
+        ids, deltas = model.encode(text)[:cut], []
+        finishes = np.uint8([0] * (len(ids) - 1) + [finish])
+        for token in Step(np.ones(len(ids), np.uint64), ids, finishes, np.zeros_like(ids)):
+            if not choice.finished:
+                deltas.append(choice.feed(token))
+        return deltas
+
+    return run
+
+
+def merged(deltas):
+    whole = Delta(0)
+    for delta in deltas:
+        whole.merge(delta)
+    return whole.text, whole.finish_reason, whole.stop_reason, len(whole.token_ids)
+
+
+def test_a_character_is_held_until_it_is_whole(decode):
+    assert [delta.text for delta in decode("a世b")] == ["a", "", "", "世", "b"]
+
+
+def test_a_character_cut_by_the_limit_is_marked(decode):
+    assert merged(decode("a世", cut=3)) == ("a\ufffd", "length", None, 3)
+
+
+def test_a_stop_string_across_tokens_is_never_shown(decode):
+    deltas = decode("aEN ENDb", stop="END")
+    assert [delta.text for delta in deltas] == ["a", "", "", "EN ", "", "", ""]
+    assert merged(deltas) == ("aEN ", "stop", "END", 7)
+
+
+def test_held_text_is_released_at_the_end(decode):
+    assert merged(decode("aEN", stop="END")) == ("aEN", "length", None, 3)
+
+
+def test_a_stop_string_counts_only_after_min_tokens(decode):
+    assert merged(decode("a.b.c", stop=".", min_tokens=2)) == ("a.b", "stop", ".", 4)
+
+
+def test_stops_are_shown_on_request(decode):
+    assert merged(decode("a.b", stop=".", include_stop_str_in_output=True))[0] == "a."
+    assert merged(decode("ab", Finish.STOP, include_stop_str_in_output=True))[0] == "ab"
+    assert merged(decode("ab", Finish.STOP))[0] == "a"
+
+
+def test_special_tokens_are_shown_on_request(decode):
+    assert merged(decode("a<eos>b"))[0] == "ab"
+    assert merged(decode("a<eos>b", skip_special_tokens=False))[0] == "a<eos>b"
+
+
+def test_stopping_does_not_depend_on_how_the_text_is_split():
+    rng, stopped = random.Random(0), 0
+    for _ in range(2000):
+        text = "".join(rng.choices("abc", k=12))
+        stops = ["".join(rng.choices("abc", k=rng.randint(2, 5))) for _ in range(2)]
+        ends = [(n, stop) for n in range(13) for stop in stops if text[:n].endswith(stop)]
+        expected = (text[: ends[0][0] - len(ends[0][1])], ends[0][1]) if ends else (text, None)
+        matcher, shown, stop, at = StopMatcher(stops, include_stop=False), "", None, 0
+        while at < len(text) and stop is None:
+            piece, stop = matcher.feed(text[at : (at := at + rng.randint(1, 4))])
+            shown += piece
+        assert (shown + matcher.held, stop) == expected
+        stopped += stop is not None
+    assert 200 < stopped < 1800
