@@ -90,10 +90,10 @@ class OpenAICall(ABC):
             "model": options.model or model.names[0],
         }
 
-    def _sampling_params(self, body: Json, max_tokens: int | None, **own: Any) -> SamplingParams:
+    def _sampling_params(self, body: Json, default_tokens: int | None, own: Json) -> SamplingParams:
         """Later wins: the route's default, the model's defaults, the request, and `own`."""
         given = pick_fields(SamplingParams, body)
-        values: Json = {"max_tokens": max_tokens, **self._text.defaults, **given, **own}
+        values: Json = {"max_tokens": default_tokens, **self._text.defaults, **given, **own}
         return SamplingParams(**values)
 
     def _lower(self, prompts: list[Tokens], params: SamplingParams) -> None:

@@ -39,7 +39,7 @@ class ChatCall(OpenAICall):
         own: Json = {"logprobs": options.top_logprobs if options.logprobs else None}
         if options.max_completion_tokens:
             own["max_tokens"] = options.max_completion_tokens
-        params = self._sampling_params(body, None, **own)
+        params = self._sampling_params(body, None, own)
         prompt = model.text.render_chat(
             options.messages, options.add_generation_prompt, options.chat_template_kwargs
         )

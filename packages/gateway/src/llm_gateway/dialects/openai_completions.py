@@ -29,7 +29,7 @@ class CompletionCall(OpenAICall):
         self._echo = options.echo
         # To score a prompt and no more, ask the engine for one token, and leave it out.
         self._echo_only = options.echo and body.get("max_tokens") == 0
-        params = self._sampling_params(body, 16, **({"max_tokens": 1} if self._echo_only else {}))
+        params = self._sampling_params(body, 16, {"max_tokens": 1} if self._echo_only else {})
         self._logprobs = params.logprobs
         self._wants_prompt_logprobs = params.prompt_logprobs is not None
         if self._echo and params.logprobs is not None:

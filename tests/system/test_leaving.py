@@ -1,0 +1,78 @@
+"""Whoever leaves, client or gateway, takes its requests with it."""
+
+import asyncio
+
+import numpy as np
+import pytest
+from grpclib import GRPCError
+
+from llm_proto import SamplingParams, wire
+from llm_proto.request import Request
+from llm_proto.wire import messages
+from tests.models import SMOL
+from tests.servers import Gateway, connect
+
+ENDLESS = {"prompt": "Once", "max_tokens": 6000, "ignore_eos": True}
+FAR_SHORT_OF_THE_END = 1000  # steps
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_leaves_frees_its_blocks(gateway, worker, stream):
+    connection = gateway.send("/v1/completions", ENDLESS | {"stream": stream, "n": 2})
+    busy = worker.stats_when(lambda beat: beat.running == 2)
+    assert busy.free_blocks < busy.total_blocks
+    connection.close()
+    assert worker.stats_when_idle().steps - busy.steps < FAR_SHORT_OF_THE_END
+
+
+def test_a_client_that_leaves_the_queue_never_runs(gateway, worker):
+    first = gateway.send("/v1/completions", ENDLESS | {"n": 4})
+    worker.stats_when(lambda beat: beat.running == 4)
+    second = gateway.send("/v1/completions", ENDLESS)
+    busy = worker.stats_when(lambda beat: beat.waiting == 1)
+    second.close()
+    after = worker.stats_when(lambda beat: beat.waiting == 0)
+    first.close()
+    assert (after.running, after.steps - busy.steps < FAR_SHORT_OF_THE_END) == (4, True)
+    worker.stats_when_idle()
+
+
+def test_gateways_share_a_worker_and_a_killed_one_takes_only_its_own(gateway, worker):
+    options = {"model": SMOL, "prompt": "1, 2,", "temperature": 0, "max_tokens": 100}
+    create = gateway.client().completions.create
+    with Gateway(SMOL, "--worker", worker.address) as other:
+        connection = other.ready().send("/v1/completions", ENDLESS | {"logprobs": 2})
+        busy = worker.stats_when(lambda beat: beat.running == 1)
+        stream = create(**options, stream=True)
+        text = next(stream).choices[0].text
+    connection.close()
+    assert text + "".join(c.choices[0].text for c in stream) == create(**options).choices[0].text
+    assert worker.stats_when_idle().steps - busy.steps < FAR_SHORT_OF_THE_END
+
+
+def test_a_worker_checks_requests_for_itself(worker):
+    good = wire.encode_request(Request(1, np.int32([5]), SamplingParams()))
+    bad = wire.encode_request(Request(2, np.int32([5]), SamplingParams()))
+    bad.sampling.top_p = float("nan")
+
+    async def rejection(*requests):
+        async with connect(worker.address) as stream:
+            submit = messages.Submit(requests=list(requests))
+            await stream.send_message(messages.GatewayMessage(submit=submit))
+            while (verdict := (await stream.recv_message()).verdict) is None:
+                pass
+        return verdict.rejection
+
+    before = worker.stats_when_idle()
+    assert asyncio.run(rejection(good, bad)).field == "top_p"
+    assert "already in use" in asyncio.run(rejection(good, good)).message
+    assert worker.stats_when_idle() == before
+
+
+def test_a_worker_refuses_another_protocol(worker):
+    async def greet():
+        async with connect(worker.address, version=99) as stream:
+            await stream.recv_message()
+
+    with pytest.raises(GRPCError, match="speaks protocol 1, and the gateway 99"):
+        asyncio.run(greet())
