@@ -1,0 +1,61 @@
+"""Measures the host's share of a decode step: schedule, prepare, update and encode.
+
+The engine is the real one, but its forward pass and its sampler are replaced with nothing.
+"""
+
+import argparse
+import statistics
+import time
+from unittest import mock
+
+import numpy as np
+import torch
+
+from llm_engine.backends.cpu import CpuBackend
+from llm_engine.startup import start_engine
+from llm_proto import SamplingParams, wire
+from llm_proto.model_files import ModelFiles
+from llm_proto.request import Request
+from llm_proto.settings import EngineSettings
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--requests", type=int, default=256)
+    parser.add_argument("--steps", type=int, default=512)
+    args = parser.parse_args()
+
+    tokens = torch.ones(args.requests, dtype=torch.int32)
+    with (
+        mock.patch.object(CpuBackend, "capture", return_value=lambda *_: (tokens, tokens)),
+        mock.patch.object(CpuBackend, "sample", lambda _, logits, *rest: logits),
+    ):
+        times = sorted(_time_steps(args.model, args.requests, args.steps))
+    print(
+        f"{len(times)} steps of {args.requests} requests: mean {statistics.mean(times):.3f} ms, "
+        f"median {statistics.median(times):.3f} ms, p99 {times[len(times) * 99 // 100]:.3f} ms"
+    )
+
+
+def _time_steps(model: str, requests: int, steps: int) -> list[float]:
+    settings = EngineSettings(backend="cpu", max_num_seqs=requests, max_num_batched_tokens=2**16)
+    engine, random = start_engine(ModelFiles(model), settings), np.random.default_rng(0)
+    params = SamplingParams(max_tokens=steps + 2, ignore_eos=True)
+    for i in range(requests):
+        prompt = random.integers(engine.limits.vocab_size, size=random.integers(64, 192))
+        engine.add(Request(i, prompt.astype(np.int32), params))
+    engine.step()  # the prompts
+    times = []
+    for _ in range(steps):
+        start = time.perf_counter()
+        step = engine.step()
+        if step is None or len(step) != requests:
+            raise SystemExit("The KV pool cannot hold so many requests at once.")
+        bytes(wire.messages.WorkerMessage(step=wire.encode_step(step)))
+        times.append((time.perf_counter() - start) * 1000)
+    return times
+
+
+if __name__ == "__main__":
+    main()
