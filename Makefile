@@ -3,9 +3,11 @@ ARGS ?=
 PYTHON ?= python3
 UV ?= $(shell command -v uv || echo .tools/bin/uv)
 RUN = $(UV) run --no-sync
+OLDEST = 'torch==2.11.*' 'triton==3.6.*' 'transformers==5.17.*'
+CUDA_TESTS = tests/cuda tests/engine/test_kernels.py tests/engine/test_sampler.py
 CXX_SOURCES = $(shell find packages/engine/csrc -name '*.cpp' -o -name '*.h')
 
-.PHONY: serve setup test lint format proto
+.PHONY: serve setup test test-oldest lint format proto
 
 serve: | $(UV)
 	exec $(UV) run --no-dev gateway serve "$(MODEL)" $(ARGS)
@@ -15,6 +17,13 @@ setup: | $(UV)
 
 test: setup
 	$(RUN) pytest $(ARGS)
+
+# The cuda backend's tests, on the oldest versions that it supports.
+test-oldest: | $(UV)
+	$(UV) venv --quiet --allow-existing .venv-oldest
+	$(UV) pip install --quiet --python .venv-oldest $(addprefix --editable ,proto $(wildcard packages/*)) \
+	  $(OLDEST) pytest pytest-timeout
+	THROUGHLINE_TEST_BACKEND=emulated .venv-oldest/bin/pytest $(CUDA_TESTS) $(ARGS)
 
 lint: setup
 	$(RUN) ruff check

@@ -2,11 +2,15 @@ import functools
 import json
 import shutil
 
+from tests import devices  # isort: skip
+
 import pytest
 
 from llm_engine import LLM
 from tests import models
 from tests.servers import Gateway, Worker
+
+collect_ignore = [] if devices.CUDA else ["cuda"]
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,6 @@ import time
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
-import openai
 import psutil
 from grpclib.client import Channel
 from grpclib.const import Cardinality
@@ -112,6 +111,8 @@ class Gateway(Server):
         return self
 
     def client(self):
+        import openai  # here, since the GPU check runs without it
+
         return openai.OpenAI(base_url=f"http://{self.address}/v1", api_key="-", max_retries=0)
 
     def send(self, path, body=None):

@@ -1,12 +1,20 @@
+import math
+
 import pytest
 import torch
 
 from llm_engine.backends.cpu.native import instruction_sets
 from llm_engine.backends.registry import create_backend
 from llm_proto.settings import EngineSettings
+from tests import devices
+
+INSTRUCTION_SETS = [] if devices.ONLY else instruction_sets()
+CUDA_MODES = ["cuda", "cuda-invariant"] if devices.CUDA else []
+GUARD = 256  # bytes
+POISON = 0x7F  # makes a NaN in fp16, and a huge number in any other type
 
 
-@pytest.fixture(params=instruction_sets())
+@pytest.fixture(params=INSTRUCTION_SETS)
 def isa(request, monkeypatch):
     """Runs the test on each instruction set that this machine has."""
     monkeypatch.setenv("THROUGHLINE_CPU_ISA", request.param)
@@ -14,15 +22,51 @@ def isa(request, monkeypatch):
 
 
 @pytest.fixture
-def backends(isa):
-    """Makes the cpu backend and its oracle."""
+def put():
+    """Copies a tensor to a backend, between poisoned bytes that must stay as they are."""
+    guards = []
 
-    def make(dtype=torch.float32):
-        cpu, reference = (
-            create_backend(EngineSettings(backend=name), dtype) for name in ("cpu", "reference")
-        )
-        assert isa in cpu.identity
-        return cpu, reference
+    def empty(backend, *shape, dtype):
+        size = math.prod(shape) * dtype.itemsize
+        memory = torch.full((size + 2 * GUARD,), POISON, dtype=torch.uint8, device=backend.device)
+        guards.extend([memory[:GUARD], memory[-GUARD:]])
+        return memory[GUARD:-GUARD].view(dtype).view(shape)
+
+    def copy(backend, tensor, dtype=None):
+        if tensor is None:
+            return None
+        return empty(backend, *tensor.shape, dtype=dtype or tensor.dtype).copy_(tensor)
+
+    copy.empty = empty
+    yield copy
+    assert all((guard == POISON).all() for guard in guards)
+
+
+def _backends(kind, monkeypatch, put):
+    def make(dtype=torch.float32, **settings):
+        is_cuda = kind in CUDA_MODES
+        if not is_cuda:
+            monkeypatch.setenv("THROUGHLINE_CPU_ISA", kind)
+        name, invariant = devices.CUDA if is_cuda else "cpu", kind != "cuda"
+        chosen = EngineSettings(backend=name, batch_invariant=invariant, **settings)
+        backend = create_backend(chosen, dtype)
+        assert kind.partition("-")[0] in backend.identity
+        if is_cuda:  # its outputs and workspaces get poison too, inside and around
+            backend._empty = lambda *shape, dtype: put.empty(backend, *shape, dtype=dtype)
+        backend.invariant, backend.interpreted = invariant, name == "emulated"
+        return backend, create_backend(EngineSettings(backend="reference"), dtype)
 
     torch.manual_seed(0)
     return make
+
+
+@pytest.fixture(params=INSTRUCTION_SETS + CUDA_MODES[1:])
+def backends(request, monkeypatch, put):
+    """Makes a backend and its oracle."""
+    return _backends(request.param, monkeypatch, put)
+
+
+@pytest.fixture(params=INSTRUCTION_SETS + CUDA_MODES)
+def backends_in_each_mode(request, monkeypatch, put):
+    """The same, for the ops that --batch-invariant changes."""
+    return _backends(request.param, monkeypatch, put)

@@ -77,3 +77,8 @@ def test_a_captured_forward_pass_is_one_native_call(tiny, monkeypatch):
 
     assert submissions() == 1
     assert submissions(enforce_eager=True) > 16
+
+
+def test_a_tensor_of_the_wrong_type_is_refused(setup):
+    with pytest.raises(ValueError, match="indices cannot be int64"):
+        setup[0].gather(torch.zeros(2, 2), torch.tensor([0]))

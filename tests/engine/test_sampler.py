@@ -17,9 +17,11 @@ def draw(backend, logits, prompt=(0,), output=(), **params):
         Request(i, np.int32(prompt), SamplingParams(seed=i, **params)) for i in range(len(logits))
     ]
     load_arrivals(backend, state, [Arrival(r.id, r, tokens, len(tokens)) for r in requests])
-    chosen = backend.sample(logits, torch.arange(len(logits), dtype=torch.int32), state)
+    given = logits.to(backend.device, backend.activation_dtype, copy=True)
+    chosen = backend.sample(given, backend.upload(np.arange(len(logits), dtype=np.int32)), state)
     chosen, history = backend.download([chosen, state.tokens])()
     assert history[:, -1].tolist() == chosen.clip(0).tolist()
+    assert torch.equal(given.cpu().float().nan_to_num(), logits.nan_to_num())
     return chosen.tolist()
 
 
@@ -36,15 +38,16 @@ def draw(backend, logits, prompt=(0,), output=(), **params):
         {"min_p": 1},
         {"temperature": 2, "top_k": 40, "top_p": 0.8, "min_p": 0.01},
         {"repetition_penalty": 3, "frequency_penalty": -0.7, "presence_penalty": 1.1},
-        {"logit_bias": {0: 6, 1002: 7.5}, "min_tokens": 999, "stop_token_ids": [0]},
+        {"logit_bias": {0: 6, 1002: 7.5}, "min_tokens": 9999, "stop_token_ids": [0]},
     ],
 )
-def test_both_backends_draw_the_same_tokens(backends, params):
-    logits = torch.randn(64, 1003) * 3
-    before, history = logits.clone(), torch.randint(1003, (2, 400)).tolist()
-    cpu, reference = (draw(b, logits, *history, max_tokens=999, **params) for b in backends())
-    assert cpu == reference
-    assert torch.equal(logits, before)
+@pytest.mark.parametrize(("dtype", "vocab"), [(torch.float32, 1003), (torch.bfloat16, 9001)])
+def test_the_draws_are_those_of_the_reference(backends, params, dtype, vocab):
+    both = backends(dtype)
+    logits = (torch.randn(8 if both[0].interpreted else 64, vocab) * 3).to(dtype).float()
+    history = torch.randint(vocab, (2, vocab // 4)).tolist()
+    ours, reference = (draw(b, logits, *history, max_tokens=9999, **params) for b in both)
+    assert ours == reference
 
 
 @pytest.mark.parametrize(
@@ -64,10 +67,10 @@ def test_both_backends_draw_the_same_tokens(backends, params):
     ],
 )
 def test_draws_follow_the_filtered_distribution(backends, params, warpers):
-    cpu, _ = backends()
-    logits, draws = torch.randn(1, 30), 6000
+    ours, _ = backends(max_num_seqs=6000)
+    logits, draws = torch.randn(1, 30), 150 if ours.interpreted else 6000
     expected = transformers.LogitsProcessorList(warpers)(None, logits).softmax(-1)[0] * draws
-    counts = torch.tensor(draw(cpu, logits.repeat(draws, 1), **params)).bincount(minlength=30)
+    counts = torch.tensor(draw(ours, logits.repeat(draws, 1), **params)).bincount(minlength=30)
     kept = expected > 0
     assert counts[~kept].sum() == 0
     freedom = int(kept.sum()) - 1
@@ -83,6 +86,7 @@ def test_draws_follow_the_filtered_distribution(backends, params, warpers):
         ({"presence_penalty": -1.1}, 1),  # only the output counts, and once
         ({"frequency_penalty": -1.1}, 2),  # once for each time
         ({"logit_bias": {4: 4.1}}, 4),
+        ({"logit_bias": {1: 4}, "repetition_penalty": 4}, 3),  # the bias is penalized too
         ({"stop_token_ids": [0], "min_tokens": 4}, 1),
         ({"stop_token_ids": [0], "min_tokens": 3}, 0),
     ],
@@ -94,8 +98,15 @@ def test_each_adjustment_means_what_it_does_in_vllm(backends, params, expected):
 
 
 def test_top_k_keeps_ties(backends):
-    cpu, _ = backends()
-    assert set(draw(cpu, torch.tensor([[1.0, 0.9, 1.0]]).repeat(99, 1), top_k=1)) == {0, 2}
+    ours, _ = backends()
+    assert set(draw(ours, torch.tensor([[1.0, 0.9, 1.0]]).repeat(24, 1), top_k=1)) == {0, 2}
+
+
+def test_top_k_among_tokens_that_share_a_lane(backends):
+    ours, _ = backends()
+    logits = torch.zeros(24, 4096 * 3 + 1)
+    logits[:, ::4096] = torch.tensor([1.0, 1.01, 1.02, 1.03])
+    assert set(draw(ours, logits, top_k=2)) == {4096 * 2, 4096 * 3}
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

@@ -14,7 +14,7 @@ from llm_engine.scheduling.pool import BlockPool
 from llm_engine.scheduling.scheduler import Scheduler
 from llm_proto import SamplingParams
 from llm_proto.request import Limits, Request
-from llm_proto.settings import EngineSettings
+from llm_proto.settings import Capacity, EngineSettings
 from llm_proto.step import Finish
 
 BLOCK, VOCAB, POISON = 16, 50, 49
@@ -62,11 +62,12 @@ class Device:
 
 class Rig:
     def __init__(self, blocks=64, groups=1, max_idle=10**6, **settings):
-        self.settings = settings = EngineSettings(**settings)
+        settings = EngineSettings(**settings)
+        self.capacity = settings.capacity(Capacity(256, 512))
         self.pool, self.device = BlockPool(blocks, max_idle), Device(groups)
         tables = BlockTables(self.pool, groups, BLOCK, settings.enable_prefix_caching)
         limits = Limits(VOCAB, 120, blocks // groups * BLOCK)
-        self.scheduler = Scheduler(settings, limits, tables, b"model")
+        self.scheduler = Scheduler(settings, self.capacity, limits, tables, b"model")
         self.engine = Engine(self.scheduler, self.device)
         self.requests, self.outputs, self.finishes, self.cached = [], defaultdict(list), {}, {}
 
@@ -144,8 +145,8 @@ def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends():
         rig.run()
 
         assert rig.pool.free == rig.pool.size
-        assert len(rig.scheduler.table.vacant) == rig.settings.max_num_seqs
-        budget = rig.settings.max_num_batched_tokens
+        assert len(rig.scheduler.table.vacant) == rig.capacity.sequences
+        budget = rig.capacity.tokens
         assert all(plan.counts.sum() <= budget for plan in rig.device.plans)
         for request in rig.requests:
             got, expected = rig.outputs[request.id], rig.expected(request)

@@ -1,7 +1,7 @@
 """The engine's settings. They live here because the gateway offers them for its local worker."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta
 
@@ -10,6 +10,13 @@ from llm_proto.fields import check_fields
 
 Positive = Annotated[int, Meta(ge=1, le=2**30)]
 Bytes = Annotated[int, Meta(ge=0)]
+
+
+class Capacity(NamedTuple):
+    """The most that one step may have."""
+
+    sequences: int
+    tokens: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,8 +33,13 @@ class Settings:
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings(Settings):
     revision: Annotated[str | None, "The hub branch, tag or commit of the model."] = None
-    device: Annotated[str, "The torch device, such as cpu or cuda:1."] = "auto"
-    backend: Annotated[str, "The kernels: cpu, reference, or a plug-in's name."] = "auto"
+    load_format: Annotated[
+        Literal["auto", "safetensors", "dummy"], "dummy makes random weights, for benchmarks."
+    ] = "auto"
+    device: Annotated[str, "Such as cpu or cuda:1. auto is the first GPU, if there is one."] = (
+        "auto"
+    )
+    backend: Annotated[str, "The kernels: cuda, cpu, reference, or a plug-in's name."] = "auto"
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
         "The weights' format. auto keeps a 16-bit checkpoint's, and is otherwise float16.",
@@ -37,12 +49,20 @@ class EngineSettings(Settings):
         "Threads of the cpu backend. Default: one for each physical core that it may use.",
     ] = None
     enforce_eager: Annotated[bool, "Launch each op by itself, not from a captured step."] = False
+    batch_invariant: Annotated[
+        bool, "On a GPU, make a request's tokens independent of the batch. A CPU always does."
+    ] = False
 
     max_model_len: Annotated[
         Positive | None, "The longest sequence, output included. Default: the model's."
     ] = None
-    max_num_seqs: Annotated[Positive, "The most requests that run at once."] = 256
-    max_num_batched_tokens: Annotated[Positive, "The most tokens in one step."] = 512
+    max_num_seqs: Annotated[
+        Positive | None, "The most requests that run at once. Default: 256, or 1024 on a large GPU."
+    ] = None
+    max_num_batched_tokens: Annotated[
+        Positive | None,
+        "The most tokens in one step. Default: 512 on a CPU, 2048 on a GPU, 8192 on a large one.",
+    ] = None
     long_prefill_token_threshold: Annotated[
         Annotated[int, Meta(ge=0, le=2**30)], "The most tokens of one request in a step; 0 is any."
     ] = 0
@@ -56,8 +76,12 @@ class EngineSettings(Settings):
     block_size: Annotated[
         Annotated[int, Meta(ge=16, le=1024, multiple_of=16)], "Tokens in a KV block."
     ] = 16
+    gpu_memory_utilization: Annotated[
+        Annotated[float, Meta(gt=0, le=1)], "The share of a GPU's memory to use, KV pool included."
+    ] = 0.92
     kv_cache_memory_bytes: Annotated[
-        Bytes | None, "The KV pool's size. Default: half of the memory left after loading."
+        Bytes | None,
+        "The KV pool's size. Default: the rest of a GPU's share, or half of the free host memory.",
     ] = None
     num_gpu_blocks_override: Annotated[
         Positive | None, "The KV pool's size in blocks, on any device."
@@ -68,3 +92,8 @@ class EngineSettings(Settings):
         "How much of the pool may keep prefixes that no request is using. "
         "Default: on a CPU, as much as the weights take; otherwise all of it.",
     ] = None
+
+    def capacity(self, default: Capacity) -> Capacity:
+        return Capacity(
+            self.max_num_seqs or default.sequences, self.max_num_batched_tokens or default.tokens
+        )

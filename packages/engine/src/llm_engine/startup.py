@@ -1,6 +1,7 @@
 """From a model's files and the settings to a running engine."""
 
 import hashlib
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -12,9 +13,11 @@ from llm_engine.backends.contract import Backend
 from llm_engine.backends.registry import create_backend
 from llm_engine.engine import Engine
 from llm_engine.execution.kv_layout import KVLayout
+from llm_engine.execution.memory import MemoryBudget, out_of_memory
 from llm_engine.execution.runner import Runner
-from llm_engine.models.base import find_model
+from llm_engine.models.base import Model, ModelConfig, find_model
 from llm_engine.models.checkpoint import Checkpoint
+from llm_engine.models.dummy import CountingCheckpoint, DummyCheckpoint
 from llm_engine.models.weights import Weights
 from llm_engine.scheduling.blocks import BlockTables
 from llm_engine.scheduling.pool import BlockPool
@@ -37,21 +40,31 @@ def start_engine(files: ModelFiles, settings: EngineSettings) -> Engine:
             f"{config.context_length:,}."
         )
     backend = create_backend(settings, _choose_dtype(settings, raw_config))
-    checkpoint = Checkpoint(files)
-    weight_bytes = checkpoint.elements * backend.dtype.itemsize
-    if weight_bytes > (free := backend.free_memory()):
-        raise SetupError(
-            f"There is too little memory: the weights take {weight_bytes / 2**20:,.0f} MiB as "
-            f"{backend.dtype}, and {free / 2**20:,.0f} MiB is free. Use a smaller model."
-        )
-    model = model_type(config, Weights(checkpoint, backend), max_model_len)
-    identity = [version("llm-engine"), backend.identity, str(backend.dtype), settings.block_size]
-    fingerprint = hashlib.sha256(msgspec.json.encode([*identity, config, checkpoint.finish()]))
+    memory = MemoryBudget(backend, settings)
+    checkpoint: Checkpoint | DummyCheckpoint
+    if settings.load_format == "dummy":
+        checkpoint = DummyCheckpoint(backend.device, backend.dtype)
+        parameters = _count_parameters(model_type, config)
+    else:
+        checkpoint = Checkpoint(files)
+        parameters = checkpoint.elements
+    memory.check_weights(parameters)
+    try:
+        model = model_type(config, Weights(checkpoint, backend), max_model_len)
+        weights_digest = checkpoint.finish()
+        layout = KVLayout(backend, model.attention_shapes, settings.block_size)
+        build = partial(Runner, backend, model, layout, max_model_len)
+        blocks = memory.count_blocks(layout, max_model_len, build)
+        runner = build(blocks)
+        if backend.device_memory:
+            runner.warm_up()
+        if not settings.enforce_eager:
+            runner.capture()
+    except torch.OutOfMemoryError as error:
+        raise out_of_memory(error) from None
 
-    layout = KVLayout(backend, model.attention_shapes, settings.block_size)
-    blocks = layout.count_blocks(settings, max_model_len)
-    runner = Runner(backend, model, layout, blocks, settings, max_model_len)
-    pool = BlockPool(blocks, _max_idle_bytes(settings, backend, weight_bytes) // layout.block_bytes)
+    idle_bytes = _max_idle_bytes(settings, backend, parameters * backend.dtype.itemsize)
+    pool = BlockPool(blocks, idle_bytes // layout.block_bytes)
     tables = BlockTables(
         pool, len(layout.groups), settings.block_size, settings.enable_prefix_caching
     )
@@ -63,8 +76,16 @@ def start_engine(files: ModelFiles, settings: EngineSettings) -> Engine:
         max_model_len=max_model_len,
         kv_pool_tokens=limits.pool_tokens,
     )
-    scheduler = Scheduler(settings, limits, tables, fingerprint.digest())
-    return Engine(scheduler, runner)
+    identity = [version("llm-engine"), backend.identity, str(backend.dtype), settings.block_size]
+    fingerprint = hashlib.sha256(msgspec.json.encode([*identity, config, weights_digest])).digest()
+    return Engine(Scheduler(settings, backend.capacity, limits, tables, fingerprint), runner)
+
+
+def _count_parameters(model_type: type[Model], config: ModelConfig) -> int:
+    backend = create_backend(EngineSettings(backend="reference"), torch.float32)
+    counter = CountingCheckpoint(backend.device, backend.dtype)
+    model_type(config, Weights(counter, backend), 1)
+    return counter.elements
 
 
 def _choose_dtype(settings: EngineSettings, config: dict[str, Any]) -> torch.dtype:
@@ -80,4 +101,4 @@ def _max_idle_bytes(settings: EngineSettings, backend: Backend, weight_bytes: in
     if settings.prefix_cache_memory_bytes is not None:
         return settings.prefix_cache_memory_bytes
     # Host memory is shared with other programs, while a device's is ours whether used or not.
-    return weight_bytes if backend.device.type == "cpu" else 2**62
+    return 2**62 if backend.device_memory else weight_bytes

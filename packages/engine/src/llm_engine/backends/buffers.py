@@ -26,7 +26,10 @@ class LayerCache:
 
 @dataclass(frozen=True)
 class Batch:
-    """One step, as a flat list of tokens with no padding. Every tensor is int32."""
+    """One step, as a flat list of tokens with no gaps. Every tensor is int32.
+
+    A graph may have rows to spare. Beyond `sizes`, the host's tensors hold zeros.
+    """
 
     # From the host.
     sizes: Tensor  # [2]: tokens and sequences in this step

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache, SlotState
 from llm_engine.backends.host import free_host_memory
-from llm_proto.settings import EngineSettings
+from llm_proto.settings import Capacity, EngineSettings
 
 # Runs a step of so many tokens and sequences. Its results may have rows to spare, and hold only
 # until it runs again.
@@ -37,6 +37,10 @@ class Matrix:
     inputs: int
     outputs: int  # after the activation
 
+    @property
+    def parameters(self) -> int:
+        return self.inputs * self.outputs * (2 if self.activation is Activation.GATED_SILU else 1)
+
 
 @dataclass(frozen=True)
 class Norm:
@@ -56,16 +60,26 @@ class Backend(ABC):
     device: torch.device
     # Whatever decides the bits of its results, beside the model and the number formats.
     identity: str
+    activation_dtype = torch.float32  # except for the residual stream, which is always fp32
+    # The bytes of a device that has memory of its own. Such a device is warmed up and measured.
+    device_memory: int | None = None
 
     def __init__(self, settings: EngineSettings, dtype: torch.dtype) -> None:
         self.dtype = dtype
         # Keys and values are small numbers, which fp16 keeps eight times more exactly than bf16.
         self.kv_dtype = torch.float32 if dtype == torch.float32 else torch.float16
+        self.capacity = settings.capacity(Capacity(sequences=256, tokens=512))
+
+    def activate(self) -> None:  # noqa: B027
+        """Send the calling thread's ops to this backend's device."""
 
     # Memory
 
     def free_memory(self) -> int:
         return free_host_memory()
+
+    def trim(self) -> None:  # noqa: B027
+        """Give back the memory that is only kept for reuse."""
 
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
         """A long-lived buffer. On the host, it takes memory only as it is written."""
@@ -95,12 +109,15 @@ class Backend(ABC):
 
     @abstractmethod
     def pack(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Matrix:
-        """Store a weight of [outputs, inputs] from the host, in `dtype`."""
+        """Store a weight of [outputs, inputs], in `dtype`."""
 
     # Graphs
 
     def capture(self, step: Callable[[Batch], tuple[Tensor, ...]], batch: Batch) -> Graph:
-        """Make `step`, which may use only the ops below and views, cheap to repeat on `batch`."""
+        """Make `step`, which may use only the ops below and views, cheap to repeat on `batch`.
+
+        It may run the step, so the batch must have no tokens.
+        """
         return eager(step, batch)
 
     # Ops. Activations are [rows, features].
@@ -133,16 +150,24 @@ class Backend(ABC):
         cache: LayerCache,
         rotary: Tensor | None,
         norms: tuple[Norm, Norm] | None,
-    ) -> None:
+    ) -> Tensor:
         """Normalize and rotate each query and key head, and write keys and values to the cache.
 
-        A row of `qkv` is the query heads, the key heads and the value heads; its queries change in
-        place. A row of `rotary` is a position's cosines, then its sines. `norms` are RMS norms.
+        A row of `qkv` is the query heads, the key heads and the value heads; it may be overwritten.
+        A row of `rotary` is a position's cosines, then its sines. `norms` are RMS norms. Returns
+        the queries, in the backend's own form. They hold until the next call.
         """
 
     @abstractmethod
-    def attention(self, qkv: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        """Causal attention of the queries in `qkv` over the cache."""
+    def attention(self, queries: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        """Causal attention over the cache. The result holds until the next call."""
+
+    @abstractmethod
+    def restrict(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+        """In row `rows[i]`, set to minus infinity each token whose bit in `allowed[i]` is clear.
+
+        `allowed` is int32, with token t in bit t % 32 of word t // 32.
+        """
 
     @abstractmethod
     def sample(self, logits: Tensor, slots: Tensor, state: SlotState) -> Tensor:

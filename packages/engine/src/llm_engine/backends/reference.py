@@ -84,7 +84,7 @@ class ReferenceBackend(Backend):
         cache: LayerCache,
         rotary: Tensor | None,
         norms: tuple[Norm, Norm] | None,
-    ) -> None:
+    ) -> Tensor:
         queries, keys, values = _split_heads(qkv, cache)
         for i, heads in enumerate((queries, keys)):
             if norms is not None:
@@ -96,9 +96,10 @@ class ReferenceBackend(Backend):
         largest = torch.finfo(self.kv_dtype).max
         entries = torch.stack([keys, values], dim=1).clamp(-largest, largest).to(self.kv_dtype)
         _entries(cache)[_locate(cache, batch.token_slots, batch.positions)] = entries
+        return queries
 
-    def attention(self, qkv: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        shape, queries, outputs = cache.shape, _split_heads(qkv, cache)[0], []
+    def attention(self, queries: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        shape, outputs = cache.shape, []
         for slot, rows in _sequences(batch):
             positions = torch.arange(int(batch.positions[rows.stop - 1]) + 1, device=self.device)
             entries = _entries(cache)[_locate(cache, slot, positions)].float()
@@ -109,6 +110,11 @@ class ReferenceBackend(Backend):
             weights = scores.masked_fill(~seen, -torch.inf).softmax(dim=-1)
             outputs.append(torch.einsum("hqk,khd->qhd", weights, values).flatten(1))
         return torch.cat(outputs)
+
+    def restrict(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+        tokens = torch.arange(logits.shape[1], device=self.device)
+        kept = (allowed[:, tokens // 32] >> tokens % 32 & 1).bool()
+        logits[rows] = logits[rows].where(kept, -torch.inf)
 
     def sample(self, logits: Tensor, slots: Tensor, state: SlotState) -> Tensor:
         chosen = torch.zeros_like(slots)

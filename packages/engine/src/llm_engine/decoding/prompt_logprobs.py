@@ -16,10 +16,11 @@ def score_span(
     backend: Backend, head: Linear, hidden: Tensor, span: PromptSpan
 ) -> Callable[[], Logprobs]:
     """Returns a function that waits for the scores."""
-    targets = backend.upload(span.targets).split(SLICE_ROWS)
-    rows = hidden[span.row : span.row + len(span.targets)].split(SLICE_ROWS)
+    targets, rows = backend.upload(span.targets), hidden[span.row : span.row + len(span.targets)]
+    # With no targets, one empty slice gives the result its shape.
+    parts = [slice(i, i + SLICE_ROWS) for i in range(0, len(targets) or 1, SLICE_ROWS)]
     slices = [
-        backend.download(backend.logprobs(head(some_rows), some_targets, span.width))
-        for some_rows, some_targets in zip(rows, targets, strict=True)
+        backend.download(backend.logprobs(head(rows[part]), targets[part], span.width))
+        for part in parts
     ]
     return lambda: Logprobs.join([Logprobs(*wait()) for wait in slices])

@@ -1,4 +1,4 @@
-"""Groups a model's layers, and sizes and allocates the KV pool that the groups share."""
+"""Groups a model's layers, and allocates the KV pool that the groups share."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,9 +8,7 @@ from torch import Tensor
 from llm_engine.backends.buffers import AttentionShape, LayerCache
 from llm_engine.backends.contract import Backend
 from llm_proto.errors import SetupError
-from llm_proto.settings import EngineSettings
 
-_MIN_POOL_TOKENS = 256
 _MOST_PADDING = 1 / 8
 
 
@@ -39,30 +37,6 @@ class KVLayout:
 
     def tokens_in(self, blocks: int) -> int:
         return blocks // len(self.groups) * self.block_size
-
-    def count_blocks(self, settings: EngineSettings, max_model_len: int) -> int:
-        """The pool's size, from the settings or from the memory that is free now."""
-        free = self.backend.free_memory()
-        size = settings.kv_cache_memory_bytes
-        blocks = (free // 2 if size is None else size) // self.block_bytes
-        least = min(max_model_len, _MIN_POOL_TOKENS)
-        if settings.num_gpu_blocks_override:
-            blocks, least = settings.num_gpu_blocks_override, 1
-        if blocks * self.block_bytes > free:
-            raise SetupError(
-                f"There is too little memory: the KV pool would take "
-                f"{blocks * self.block_bytes / 2**20:,.0f} MiB, and {free / 2**20:,.0f} MiB is "
-                "free after loading the model. Lower --kv-cache-memory-bytes or "
-                "--num-gpu-blocks-override."
-            )
-        if self.tokens_in(blocks) < least:
-            needed = -(-least // self.block_size) * len(self.groups) * self.block_bytes
-            raise SetupError(
-                f"There is too little memory: the KV pool would hold {self.tokens_in(blocks)} "
-                f"tokens, and needs {needed:,} bytes to hold {least}. Free some memory, or raise "
-                "--kv-cache-memory-bytes."
-            )
-        return blocks
 
     def allocate(self, blocks: int, block_tables: Tensor) -> tuple[LayerCache, ...]:
         """Each layer's view of a new pool. `block_tables` is [groups, slots, blocks]."""

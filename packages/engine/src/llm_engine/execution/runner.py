@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from llm_engine.backends.buffers import Batch
-from llm_engine.backends.contract import Backend, eager
-from llm_engine.decoding.prompt_logprobs import score_span
+from llm_engine.backends.contract import Backend, Download, eager
+from llm_engine.decoding.prompt_logprobs import SLICE_ROWS, score_span
 from llm_engine.decoding.sampler import allocate_state, load_arrivals
 from llm_engine.execution.kv_layout import KVLayout
 from llm_engine.models.base import Model
-from llm_engine.scheduling.plan import Plan, Result
-from llm_proto.settings import EngineSettings
+from llm_engine.scheduling.plan import Plan, PromptSpan, Result
+from llm_proto.sampling import MAX_LOGPROBS
 from llm_proto.step import Logprobs
 
 
@@ -26,20 +26,20 @@ class Runner:
         backend: Backend,
         model: Model,
         layout: KVLayout,
-        blocks: int,
-        settings: EngineSettings,
         max_model_len: int,
+        blocks: int,
     ) -> None:
         def ints(*shape: int) -> Tensor:
             return backend.zeros(*shape, dtype=torch.int32)
 
         self.backend = backend
         self.model = model
-        slots, tokens = settings.max_num_seqs, settings.max_num_batched_tokens
+        slots, tokens = backend.capacity
         self.state = allocate_state(backend, slots, max_model_len)
         self.block_tables = ints(len(layout.groups), slots, -(-max_model_len // layout.block_size))
         # All that the host says about a steady step, in one buffer for one upload.
         self._header = ints(2 + slots + slots + 1)
+        self._uploaded = np.zeros(len(self._header), np.int32)
         sizes, batch_slots, starts = self._header.split([2, slots, slots + 1])
         self.batch = Batch(
             sizes=sizes,
@@ -51,11 +51,32 @@ class Runner:
             last_rows=ints(slots),
             caches=layout.allocate(blocks, self.block_tables),
         )
-        capture = eager if settings.enforce_eager else backend.capture
-        self._graph = capture(self._forward, self.batch)
+        self._graph = eager(self._forward, self.batch)
         self._outputs: tuple[Tensor, ...] = ()
 
+    def warm_up(self) -> None:
+        """Run every op on empty batches, from the largest down, before any request arrives.
+
+        That compiles every kernel, and takes as much memory as any real step will.
+        """
+        backend, (slots, tokens) = self.backend, self.backend.capacity
+        backend.write(self.state.lengths, np.ones(slots, np.int32))  # so that none is sampled
+        sizes = sorted({min(2**i, tokens) for i in range(tokens.bit_length() + 1)}, reverse=True)
+        steps = [(size, min(size, slots)) for size in sizes]
+        for size, count in [steps[0], *steps, (tokens, 1)]:  # a step's outputs outlive the next one
+            self._outputs = self._graph(size, count)
+            hidden, logits = self._outputs
+            allowed = backend.upload(np.full((count, -(-logits.shape[1] // 32)), -1, np.int32))
+            backend.restrict(logits, backend.upload(np.arange(count, dtype=np.int32)), allowed)
+            self._choose(count, MAX_LOGPROBS)()
+        targets = np.zeros(min(tokens, 2 * SLICE_ROWS), np.int32)
+        score_span(backend, self.model.head, hidden, PromptSpan(0, 0, targets, MAX_LOGPROBS))()
+
+    def capture(self) -> None:
+        self._graph = self.backend.capture(self._forward, self.batch)
+
     def forward(self, plan: Plan) -> None:
+        self.backend.activate()
         if plan.arrivals:
             load_arrivals(self.backend, self.state, plan.arrivals)
         if plan.new_blocks:
@@ -64,17 +85,16 @@ class Runner:
         header[2 : 2 + len(plan)] = plan.slots
         header[starts + 1 : starts + 1 + len(plan)] = ends = np.cumsum(plan.counts)
         header[:2] = tokens, sequences = int(ends[-1]), len(plan)
-        self.backend.write(self._header, header)
+        if not np.array_equal(header, self._uploaded):
+            self.backend.write(self._header, header)
+            self._uploaded = header
         self._outputs = self._graph(tokens, sequences)
 
     def sample(self, plan: Plan) -> Callable[[], Result]:
         """Returns a function that waits for the result."""
-        backend, (hidden, logits) = self.backend, self._outputs
-        logits = logits[: len(plan)]
-        token_ids = backend.sample(logits, self.batch.slots[: len(plan)], self.state)
-        scored = backend.logprobs(logits, token_ids, plan.logprobs) if plan.logprobs >= 0 else ()
-        spans = [score_span(backend, self.model.head, hidden, span) for span in plan.prompt_spans]
-        sampled = backend.download([token_ids, *scored])
+        head, hidden = self.model.head, self._outputs[0]
+        sampled = self._choose(len(plan), plan.logprobs)
+        spans = [score_span(self.backend, head, hidden, span) for span in plan.prompt_spans]
 
         def result() -> Result:
             ids, *columns = sampled()
@@ -82,6 +102,12 @@ class Runner:
             return Result(ids, logprobs, tuple(wait() for wait in spans))
 
         return result
+
+    def _choose(self, sequences: int, logprobs: int) -> Download:
+        backend, logits = self.backend, self._outputs[1][:sequences]
+        token_ids = backend.sample(logits, self.batch.slots[:sequences], self.state)
+        scored = backend.logprobs(logits, token_ids, logprobs) if logprobs >= 0 else ()
+        return backend.download([token_ids, *scored])
 
     def _map_blocks(self, changes: NDArray[np.int64]) -> None:
         groups, slots, width = self.block_tables.shape

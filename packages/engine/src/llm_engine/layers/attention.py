@@ -21,5 +21,5 @@ class Attention:
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         qkv, cache = self.qkv(x), batch.caches[self.index]
-        self.backend.rotate_and_store(qkv, batch, cache, self.rotary, self.norms)
-        return self.output(self.backend.attention(qkv, batch, cache))
+        queries = self.backend.rotate_and_store(qkv, batch, cache, self.rotary, self.norms)
+        return self.output(self.backend.attention(queries, batch, cache))

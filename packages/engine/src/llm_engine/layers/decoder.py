@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor
 
@@ -36,6 +37,15 @@ class Block:
 class Decoder:
     blocks: Sequence[Block]
     final_norm: AddNorm
+
+    @cached_property
+    def parameters(self) -> int:
+        """The weights that multiply each token."""
+        return sum(
+            layer.matrix.parameters
+            for block in self.blocks
+            for layer in (block.attention.qkv, block.attention.output, block.mlp.up, block.mlp.down)
+        )
 
     def __call__(self, residual: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
         for block in self.blocks:

@@ -8,13 +8,14 @@ from torch import Tensor
 from llm_engine.backends.contract import Activation, Backend, Norm
 from llm_engine.layers.basic import AddNorm, Embedding, Linear
 from llm_engine.models.checkpoint import Checkpoint
+from llm_engine.models.dummy import DummyCheckpoint
 
 
 @dataclass(frozen=True)
 class Weights:
     """The tensors under a prefix. `weights / "mlp"` goes one level down."""
 
-    checkpoint: Checkpoint
+    checkpoint: Checkpoint | DummyCheckpoint
     backend: Backend
     prefix: str = ""
 

@@ -13,7 +13,7 @@ from llm_engine.scheduling.slots import Indices, SlotTable
 from llm_engine.scheduling.waiting import POLICIES, WaitingQueue
 from llm_proto.hashes import root_hash
 from llm_proto.request import Limits, Request
-from llm_proto.settings import EngineSettings
+from llm_proto.settings import Capacity, EngineSettings
 from llm_proto.step import Finish, Logprobs, Step
 
 
@@ -35,15 +35,20 @@ class Scheduler:
     """
 
     def __init__(
-        self, settings: EngineSettings, limits: Limits, blocks: BlockTables, fingerprint: bytes
+        self,
+        settings: EngineSettings,
+        capacity: Capacity,
+        limits: Limits,
+        blocks: BlockTables,
+        fingerprint: bytes,
     ) -> None:
         self.limits = limits
         self.blocks = blocks
         self.fingerprint = fingerprint
         self.policy = POLICIES[settings.scheduling_policy]
-        self.budget = settings.max_num_batched_tokens
+        self.budget = capacity.tokens
         self.chunk = settings.long_prefill_token_threshold or self.budget
-        self.table = SlotTable(settings.max_num_seqs, limits.max_model_len)
+        self.table = SlotTable(capacity.sequences, limits.max_model_len)
         self.sequences: dict[int, Sequence] = {}  # those that have not ended, by request id
         self.waiting = WaitingQueue()
         self.running: Indices = np.empty(0, np.int64)  # slots, in order of admission

@@ -127,7 +127,7 @@ class CpuBackend(Backend):
         cache: LayerCache,
         rotary: Tensor | None,
         norms: tuple[Norm, Norm] | None,
-    ) -> None:
+    ) -> Tensor:
         self._launch(
             "rotate_and_store",
             qkv,
@@ -138,11 +138,17 @@ class CpuBackend(Backend):
             eps=norms and norms[0].eps,
             **_of(batch, cache, cache.shape),
         )
+        return qkv
 
-    def attention(self, qkv: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        out = self._activations(qkv, cache.shape.heads * cache.shape.head_size)
-        self._launch("attention", batch.slots, out=out, qkv=qkv, **_of(batch, cache, cache.shape))
+    def attention(self, queries: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        out = self._activations(queries, cache.shape.heads * cache.shape.head_size)
+        self._launch(
+            "attention", batch.slots, out=out, qkv=queries, **_of(batch, cache, cache.shape)
+        )
         return out
+
+    def restrict(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+        self._launch("restrict", rows, logits=logits, rows=rows, allowed=allowed)
 
     def sample(self, logits: Tensor, slots: Tensor, state: SlotState) -> Tensor:
         out = self._allocate(slots, 1, torch.int32)

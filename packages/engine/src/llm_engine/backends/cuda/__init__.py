@@ -1,0 +1,197 @@
+"""The backend for NVIDIA GPUs: Triton kernels, cuBLAS and CUDA graphs.
+
+The residual stream is fp32. Other activations are in the weights' format, and sums are fp32.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache, SlotState
+from llm_engine.backends.contract import Activation, Backend, Download, Graph, Matrix, Norm
+from llm_engine.backends.cuda.driver import Driver
+from llm_engine.backends.cuda.graphs import Graphs, Pieces
+from llm_engine.backends.cuda.kernels import adjust, linear, logprobs, lookup, sample
+from llm_engine.backends.cuda.kernels.attention import PagedAttention
+from llm_engine.backends.cuda.kernels.norm import add_norm
+from llm_engine.backends.cuda.kernels.rotary import rotate_and_store
+from llm_engine.backends.cuda.transfers import Transfers
+from llm_proto.errors import SetupError
+from llm_proto.settings import Capacity, EngineSettings
+
+__all__ = ["CudaBackend"]
+
+_LARGE_DEVICE_BYTES = 70 * 2**30
+_ALIGNMENT = 16  # elements between rows, for wide loads and cuBLAS's fast kernels
+
+
+class CudaBackend(Backend):
+    def __init__(
+        self, settings: EngineSettings, dtype: torch.dtype, driver: Driver | None = None
+    ) -> None:
+        super().__init__(settings, dtype)
+        self._driver = driver = driver or Driver(settings.device)
+        self.device, chip = driver.device, driver.chip
+        if chip.capability < (8, 0):
+            raise SetupError(
+                f"The cuda backend needs a GPU of compute capability 8.0 or later, and the "
+                f"{chip.name} has {chip.capability[0]}.{chip.capability[1]}. Use --device cpu."
+            )
+        self.activate()
+        self.activation_dtype = dtype
+        self.device_memory = driver.memory()[1]
+        large = self.device_memory >= _LARGE_DEVICE_BYTES
+        self.capacity = settings.capacity(Capacity(1024, 8192) if large else Capacity(256, 2048))
+        self._invariant = settings.batch_invariant
+        mode = "batch-invariant" if self._invariant else "cuBLAS"
+        self.identity = f"cuda ({chip.name}, {mode}, triton {triton.__version__})"
+        self._transfers = Transfers(driver)
+        self._workspaces: dict[tuple[str, int], Tensor] = {}
+        self._attentions: dict[AttentionShape, PagedAttention] = {}
+        self._pieces: Pieces | None = None
+
+    def activate(self) -> None:
+        self._driver.activate()
+
+    def free_memory(self) -> int:
+        return self._driver.memory()[0]
+
+    def trim(self) -> None:
+        self._driver.trim()
+
+    def synchronize(self) -> None:
+        self._driver.synchronize()
+
+    def allocate_kv(self, shape: AttentionShape, blocks: int, block_size: int) -> Tensor:
+        if shape.head_size % 2 or shape.head_size > 256:
+            raise SetupError(
+                f"The cuda backend needs an even head size of at most 256, not {shape.head_size}. "
+                "Use --backend reference."
+            )
+        return super().allocate_kv(shape, blocks, block_size)
+
+    def upload(self, values: NDArray[Any]) -> Tensor:
+        return self._transfers.upload(values)
+
+    def write(self, into: Tensor, values: NDArray[Any], rows: NDArray[Any] | None = None) -> None:
+        if rows is None:
+            self._transfers.write(into, values)
+        else:
+            into.index_copy_(0, self.upload(rows.astype(np.int64)), self.upload(values))
+
+    def download(self, tensors: Sequence[Tensor]) -> Download:
+        return self._transfers.download(tensors)
+
+    def pack(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Matrix:
+        def padded(tensor: Tensor) -> Tensor:
+            copy = self.zeros(_aligned(len(tensor)), *tensor.shape[1:], dtype=self.dtype)
+            copy[: len(tensor)].copy_(tensor)
+            return copy
+
+        outputs = len(weight) // 2 if activation is Activation.GATED_SILU else len(weight)
+        packed_bias = None if bias is None else padded(bias)
+        return Matrix(padded(weight), packed_bias, activation, weight.shape[1], outputs)
+
+    def capture(self, step: Callable[[Batch], tuple[Tensor, ...]], batch: Batch) -> Graph:
+        graphs = Graphs(step, batch)
+        graphs.capture(self._driver, partial(setattr, self, "_pieces"))
+        return graphs
+
+    def prepare(self, batch: Batch, state: SlotState) -> None:
+        lookup.prepare(batch, state)
+
+    def embed(self, ids: Tensor, table: Matrix) -> Tensor:
+        out = self._empty(len(ids), table.inputs, dtype=torch.float32)
+        lookup.gather(out, table.weight, ids)
+        return out
+
+    def gather(self, x: Tensor, indices: Tensor) -> Tensor:
+        out = self._empty(len(indices), x.shape[1], dtype=x.dtype)
+        lookup.gather(out, x, indices)
+        return out
+
+    def norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+        out = self._empty(*residual.shape, dtype=self.dtype)
+        add_norm(out, residual, update, norm)
+        return out
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        width = matrix.outputs
+        if not self._invariant and matrix.activation is Activation.NONE:
+            return functional.linear(x, matrix.weight, matrix.bias)[:, :width]
+        out = self._empty(len(x), _aligned(width), dtype=self.dtype)[:, :width]
+        if self._invariant:
+            linear.matmul(out, x, matrix, self._driver.chip)
+        else:
+            product = functional.linear(x, matrix.weight, matrix.bias)
+            linear.activate(out, product, matrix.activation)
+        return out
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        batch: Batch,
+        cache: LayerCache,
+        rotary: Tensor | None,
+        norms: tuple[Norm, Norm] | None,
+    ) -> Tensor:
+        width = cache.shape.heads * cache.shape.head_size
+        queries = self._workspace("queries", self.capacity.tokens, width, self.kv_dtype)[: len(qkv)]
+        rotate_and_store(queries, qkv, batch, cache, rotary, norms)
+        return queries
+
+    def attention(self, queries: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        if cache.shape not in self._attentions:
+            self._attentions[cache.shape] = PagedAttention(
+                cache, self._driver.chip, self._invariant, self._empty
+            )
+        tokens, width = queries.shape
+        out = self._workspace("attention", self.capacity.tokens, width, self.dtype)[:tokens]
+        launch = partial(self._attentions[cache.shape], out, queries, batch, cache)
+        if self._pieces is not None and self._pieces.bucket.mixed:
+            self._pieces.interrupt(launch)  # its grids and splits follow the step's true sizes
+        else:
+            launch(tokens, len(batch.slots))
+        return out
+
+    def restrict(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+        adjust.restrict(logits, rows, allowed)
+
+    def sample(self, logits: Tensor, slots: Tensor, state: SlotState) -> Tensor:
+        width = _aligned(logits.shape[1])
+        scores = self._workspace("scores", self.capacity.sequences, width, torch.float32)
+        out, adjusted = (self._empty(len(slots), dtype=torch.int32) for _ in range(2))
+        adjust.adjust(scores, adjusted, logits, slots, state)
+        sample.choose(out, logits, scores, adjusted, slots, state)
+        return out
+
+    def logprobs(self, logits: Tensor, targets: Tensor, width: int) -> tuple[Tensor, ...]:
+        rows = len(targets)
+        columns = (
+            self._empty(rows, dtype=torch.float32),
+            self._empty(rows, dtype=torch.int32),
+            self._empty(rows, width, dtype=torch.int32),
+            self._empty(rows, width, dtype=torch.float32),
+        )
+        logprobs.logprobs(columns, logits, targets)
+        return columns
+
+    def _empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def _workspace(self, name: str, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        """A buffer that outlives every graph, and that each layer uses in turn."""
+        if (name, width) not in self._workspaces:
+            self._workspaces[name, width] = self._empty(rows, width, dtype=dtype)
+        return self._workspaces[name, width]
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT

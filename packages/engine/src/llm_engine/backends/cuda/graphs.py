@@ -1,0 +1,99 @@
+"""CUDA graphs of a step, in buckets of sizes: whole for decode, and in pieces for mixed batches."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+from tqdm import tqdm
+
+from llm_engine.backends.buffers import Batch
+from llm_engine.backends.cuda.driver import Driver, Recorder
+
+# Launches work for a step of so many tokens and sequences.
+Launch = Callable[[int, int], None]
+
+# Beyond these, a step outlasts the launching of its ops one by one.
+_DECODE_SIZES = (1, 2, 4, *range(8, 128, 8), *range(128, 256, 16), *range(256, 1025, 32))
+_MIXED_SIZES = (16, *range(32, 256, 32), *range(256, 1025, 64))
+_FEW_SEQUENCES = 128  # the output head takes about as long for this many rows as for one
+
+
+class Bucket(NamedTuple):
+    mixed: bool
+    tokens: int
+    sequences: int
+
+
+def buckets(tokens: int, sequences: int) -> list[Bucket]:
+    """For steps of up to so many tokens and sequences; smallest first."""
+    found = {
+        Bucket(False, size, size) for size in (min(n, tokens, sequences) for n in _DECODE_SIZES)
+    }
+    for size in (min(n, tokens) for n in _MIXED_SIZES):
+        found |= {Bucket(True, size, min(size, sequences, most)) for most in (_FEW_SEQUENCES, size)}
+    return sorted(found)
+
+
+class Pieces:
+    """A step as it is captured: graphs, and between them what is launched anew each time."""
+
+    def __init__(self, start_graph: Callable[[], Recorder], bucket: Bucket) -> None:
+        self.bucket = bucket
+        self.launches: list[Launch] = []
+        self._start_graph = start_graph
+        self._recorder = start_graph()
+
+    def interrupt(self, launch: Launch) -> None:
+        """A graph break. `launch` may use no tensor that was allocated during the capture."""
+        self.end()
+        self.launches.append(launch)
+        self._recorder = self._start_graph()
+
+    def end(self) -> None:
+        replay = self._recorder.end()
+        self.launches.append(lambda tokens, sequences: replay())
+
+
+class Graphs:
+    """Runs a step in the smallest bucket that holds it, or eagerly if none does.
+
+    The graphs share one pool, and so overwrite each other's memory. That is safe because each ends
+    by copying its results out.
+    """
+
+    def __init__(self, step: Callable[[Batch], tuple[Tensor, ...]], batch: Batch) -> None:
+        self._step = step
+        self._batch = batch
+        self._launches: dict[Bucket, list[Launch]] = {}
+        self._buckets = buckets(len(batch.token_ids), len(batch.slots))
+        _, tokens, sequences = map(max, zip(*self._buckets, strict=True))
+        self._results = step(batch.first(tokens, sequences))
+
+    def capture(self, driver: Driver, announce: Callable[[Pieces | None], None]) -> None:
+        """The batch must be empty. `announce` is told which capture is under way."""
+        # Largest first, so that the others fit in the memory that it leaves.
+        order = sorted(self._buckets, key=lambda bucket: bucket[1:], reverse=True)
+        with driver.capturing() as start_graph:
+            for bucket in tqdm(order, "Capturing graphs", leave=False, disable=None):
+                batch = self._batch.first(bucket.tokens, bucket.sequences)
+                self._step(batch)  # cuBLAS may not set itself up within a capture
+                announce(pieces := Pieces(start_graph, bucket))
+                try:
+                    self._keep(self._step(batch))
+                finally:
+                    announce(None)
+                    pieces.end()
+                self._launches[bucket] = pieces.launches
+
+    def __call__(self, tokens: int, sequences: int) -> tuple[Tensor, ...]:
+        mixed = tokens > sequences
+        for bucket in self._buckets:
+            if bucket.mixed == mixed and bucket.tokens >= tokens and bucket.sequences >= sequences:
+                for launch in self._launches[bucket]:
+                    launch(tokens, sequences)
+                return self._results
+        return self._step(self._batch.first(tokens, sequences))
+
+    def _keep(self, results: tuple[Tensor, ...]) -> None:
+        for kept, result in zip(self._results, results, strict=True):
+            kept[: len(result)].copy_(result)

@@ -1,0 +1,257 @@
+"""Paged attention over a flat list of tokens, with prefill and decode mixed.
+
+One kernel takes the sequences that have a single token in the step, and another those that have
+more. When the former are too few to fill the device, each context is split among several programs,
+and a third kernel merges their results.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from llm_engine.backends.buffers import Batch, LayerCache
+from llm_engine.backends.cuda.driver import Chip
+from llm_engine.backends.cuda.kernels import EXACT
+from llm_engine.backends.cuda.kernels.softmax import (
+    LOWEST,
+    Tiling,
+    attend,
+    finish,
+    first_key,
+    fold,
+    nothing,
+    scan,
+)
+
+SEGMENT = 256  # keys, in batch-invariant mode
+_MOST_SPLITS = 32
+_PROGRAMS_PER_MULTIPROCESSOR = 3
+_MERGED_HEADS = tl.constexpr(4)
+_MERGED_AT_ONCE = tl.constexpr(8)  # segments, so that their loads overlap
+
+
+class PagedAttention:
+    """The launches for layers of one shape."""
+
+    def __init__(
+        self, cache: LayerCache, chip: Chip, invariant: bool, allocate: Callable[..., Tensor]
+    ) -> None:
+        shape = cache.shape
+        self._heads = shape.heads
+        self._single = _tiling(cache, chip, invariant, prefill=False)
+        self._spans = _tiling(cache, chip, invariant, prefill=True)
+        self._sequences_to_fill = (
+            _PROGRAMS_PER_MULTIPROCESSOR * chip.multiprocessors // shape.kv_heads
+        )
+        longest = cache.block_table.shape[1] * cache.block_size
+        segments = triton.cdiv(longest, SEGMENT) if invariant else _MOST_SPLITS
+        parts = max(1, self._sequences_to_fill // 2), segments, shape.heads
+        self._parts = allocate(*parts, shape.head_size, dtype=torch.float32)
+        self._statistics = allocate(*parts, 2, dtype=torch.float32)
+
+    def __call__(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        batch: Batch,
+        cache: LayerCache,
+        tokens: int,
+        sequences: int,
+    ) -> None:
+        tiling, segments = self._single, self._parts.shape[1]
+        common = out, queries, cache.blocks, cache.block_table, batch.positions, batch.token_slots
+        table_stride = cache.block_table.stride(0)
+        splits = min(self._sequences_to_fill // sequences, segments, _MOST_SPLITS)
+        scratch = (self._parts, self._statistics) if splits > 1 else (None, None)
+        _attend_single[(sequences * tiling.kv_heads, max(splits, 1))](
+            *common, batch.starts, *scratch, table_stride, segments, tiling, **_options(tiling)
+        )
+        if splits > 1:
+            _merge[(sequences, triton.cdiv(self._heads, _MERGED_HEADS.value))](
+                out,
+                batch.positions,
+                batch.starts,
+                *scratch,
+                segments,
+                splits,
+                tiling,
+                **EXACT,
+            )
+        if tokens > sequences:
+            tiling = self._spans
+            tiles = triton.cdiv(tokens, tiling.rows // tiling.group)
+            _attend_spans[(tiles * tiling.kv_heads,)](
+                *common, table_stride, tokens, tiling, **_options(tiling)
+            )
+
+
+def _tiling(cache: LayerCache, chip: Chip, invariant: bool, prefill: bool) -> Tiling:
+    shape, item_size = cache.shape, cache.blocks.element_size()
+    group, columns = shape.heads // shape.kv_heads, max(triton.next_power_of_2(shape.head_size), 16)
+    row_bytes = columns * item_size
+    keys = min(max(2**14 // row_bytes, 16), 64)
+    if item_size == 4:  # no tensor cores
+        rows, keys = 16, 16
+    elif invariant:  # one tile for both, since its shape decides the order of a row's sums
+        rows, keys = 64, min(keys, 32)
+    else:
+        rows = (128 if row_bytes <= 256 else 64) if prefill else 16
+    rows = max(rows, triton.next_power_of_2(group))
+    return Tiling(
+        kv_heads=shape.kv_heads,
+        group=group,
+        size=shape.head_size,
+        columns=columns,
+        block=cache.block_size,
+        window=shape.window or 0,
+        scale=shape.scale * math.log2(math.e),
+        rows=rows,
+        keys=keys,
+        segment=SEGMENT if invariant else 0,
+        warps=max(4, rows // 16),
+        stages=3 if (rows + 6 * keys) * row_bytes <= chip.shared_memory else 2,
+    )
+
+
+def _options(tiling: Tiling) -> dict[str, Any]:
+    return {"num_warps": tiling.warps, "num_stages": tiling.stages, **EXACT}
+
+
+@triton.jit
+def _places(tensor: tl.tensor, token: tl.tensor, heads: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    """[rows, columns]: pointers to these heads, which are counted from the token's first."""
+    tensor += token.to(tl.int64) * (T.kv_heads * T.group * T.size)
+    return tensor + (heads[:, None] * T.size + tl.arange(0, T.columns)[None, :])
+
+
+@triton.jit
+def _inside(rows: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    return rows[:, None] & (tl.arange(0, T.columns) < T.size)[None, :]
+
+
+@triton.jit
+def _segments(
+    position: tl.tensor, splits: tl.tensor, T: tl.constexpr
+) -> "tuple[tl.tensor, tl.tensor, tl.tensor]":
+    """How a query's context is cut: where the first segment starts, their length and number."""
+    if T.segment:
+        origin, length = first_key(position, T) // T.segment * T.segment, T.segment
+    else:
+        origin = first_key(position, T) // T.keys * T.keys
+        length = tl.cdiv(position + 1 - origin, splits * T.keys) * T.keys
+    return origin, length, tl.cdiv(position + 1 - origin, length)
+
+
+@triton.jit
+def _attend_single(
+    out: tl.tensor,
+    queries: tl.tensor,
+    cache: tl.tensor,
+    table: tl.tensor,
+    positions: tl.tensor,
+    token_slots: tl.tensor,
+    starts: tl.tensor,
+    parts: tl.tensor,  # [sequences, segments, heads, size], or None if contexts are not split
+    statistics: tl.tensor,  # [sequences, segments, heads, peak or total]
+    table_stride: tl.tensor,
+    segments: tl.tensor,
+    T: tl.constexpr,
+) -> None:
+    sequence, kv_head = tl.program_id(0) // T.kv_heads, tl.program_id(0) % T.kv_heads
+    token = tl.load(starts + sequence)
+    if tl.load(starts + sequence + 1) != token + 1:
+        return
+    position = tl.load(positions + token)
+    table += tl.load(token_slots + token) * table_stride
+    cache += kv_head * T.block * T.size
+    live, head = tl.arange(0, T.rows) < T.group, kv_head * T.group + tl.arange(0, T.rows)
+    inside, sees = _inside(live, T), tl.where(live, position, -1)
+    tile = tl.load(_places(queries, token, head, T), inside, 0.0)
+    begin, end = first_key(position, T), position + 1
+    if parts is None:
+        result = attend(tile, sees, cache, table, begin, end, T)
+        tl.store(_places(out, token, head, T), result, inside)
+    else:
+        origin, length, count = _segments(position, tl.num_programs(1), T)
+        for i in range(tl.program_id(1), count, tl.num_programs(1)):
+            base = origin + i * length
+            low, high = tl.maximum(begin, base), tl.minimum(end, base + length)
+            peak, total, part = scan(tile, sees, cache, table, low, high, T)
+            index = sequence * segments + i
+            tl.store(_places(parts, index, head, T), part, inside)
+            pair = statistics + (index * (T.kv_heads * T.group) + head) * 2
+            tl.store(pair, peak, live)
+            tl.store(pair + 1, total, live)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge(
+    out: tl.tensor,
+    positions: tl.tensor,
+    starts: tl.tensor,
+    parts: tl.tensor,
+    statistics: tl.tensor,
+    segments: tl.tensor,
+    splits: tl.tensor,
+    T: tl.constexpr,
+) -> None:
+    sequence = tl.program_id(0)
+    token = tl.load(starts + sequence)
+    if tl.load(starts + sequence + 1) != token + 1:
+        return
+    head = tl.program_id(1) * _MERGED_HEADS + tl.arange(0, _MERGED_HEADS)
+    live = head < T.kv_heads * T.group
+    _, _, count = _segments(tl.load(positions + token), splits, T)
+    result = nothing(_MERGED_HEADS, T.columns)
+    for base in range(0, count, _MERGED_AT_ONCE):
+        for i in tl.static_range(_MERGED_AT_ONCE):
+            index, exists = sequence * segments + base + i, live & (base + i < count)
+            pair = statistics + (index * (T.kv_heads * T.group) + head) * 2
+            peak, total = tl.load(pair, exists, LOWEST), tl.load(pair + 1, exists, 0.0)
+            part = tl.load(_places(parts, index, head, T), _inside(exists, T), 0.0)
+            result = fold(result, (peak, total, part))
+    tl.store(_places(out, token, head, T), finish(result), _inside(live, T))
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _attend_spans(
+    out: tl.tensor,
+    queries: tl.tensor,
+    cache: tl.tensor,
+    table: tl.tensor,
+    positions: tl.tensor,
+    token_slots: tl.tensor,
+    table_stride: tl.tensor,
+    tokens: tl.tensor,
+    T: tl.constexpr,
+) -> None:
+    """A tile is consecutive tokens of the flat list. It takes their sequences one at a time."""
+    # From the back, since later tokens have more keys and should not be left to the end.
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    span: tl.constexpr = T.rows // T.group
+    kv_head, first = program % T.kv_heads, program // T.kv_heads * span
+    cache += kv_head * T.block * T.size
+    token = first + tl.arange(0, T.rows)
+    live = token < tl.minimum(first + span, tokens)
+    slots = tl.load(token_slots + token, live, -1)
+    before = tl.load(token_slots + token - 1, live & (token > 0), -1)
+    after = tl.load(token_slots + token + 1, live & (token + 1 < tokens), -1)
+    shared = (slots >= 0) & ((slots == before) | (slots == after))
+
+    start = tl.min(tl.where(shared, token, tokens))
+    while start < tokens:
+        slot, position = tl.load(token_slots + start), tl.load(positions + start)
+        count, row = tl.sum((slots == slot).to(tl.int32)), tl.arange(0, T.rows)
+        own = row < count * T.group
+        head = (row // T.group * T.kv_heads + kv_head) * T.group + row % T.group
+        tile = tl.load(_places(queries, start, head, T), _inside(own, T), 0.0)
+        sees = tl.where(own, position + row // T.group, -1)
+        begin, end = first_key(position, T), position + count
+        result = attend(tile, sees, cache, table + slot * table_stride, begin, end, T)
+        tl.store(_places(out, start, head, T), result, _inside(own, T))
+        start = tl.min(tl.where(shared & (token >= start + count), token, tokens))

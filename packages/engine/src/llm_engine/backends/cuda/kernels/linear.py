@@ -1,0 +1,156 @@
+"""The activations that follow cuBLAS, and a product whose bits do not depend on the batch."""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from llm_engine.backends.contract import Activation, Matrix
+from llm_engine.backends.cuda.driver import Chip
+from llm_engine.backends.cuda.kernels import EXACT
+
+_GELU = tl.constexpr(Activation.GELU_TANH.value)
+_GATED = tl.constexpr(Activation.GATED_SILU.value)
+
+
+def activate(out: Tensor, x: Tensor, activation: Activation) -> None:
+    rows, width = out.shape
+    columns = min(triton.next_power_of_2(width), 1024)
+    height = 1024 // columns
+    grid = triton.cdiv(rows, height), triton.cdiv(width, columns)
+    _activate[grid](
+        out, x, rows, width, out.stride(0), x.stride(0), activation.value, height, columns, **EXACT
+    )
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _activate(
+    out: tl.tensor,
+    x: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    X_STRIDE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = (row < rows) & (column < WIDTH)
+    at = x + row * X_STRIDE + column
+    y = _nonlinearity(tl.load(at, inside, 0.0).to(tl.float32), ACTIVATION)
+    if ACTIVATION == _GATED:
+        y *= tl.load(at + WIDTH, inside, 0.0).to(tl.float32)
+    tl.store(out + row * OUT_STRIDE + column, y, inside)
+
+
+@triton.jit
+def _nonlinearity(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == _GATED:
+        x *= tl.sigmoid(x)
+    if ACTIVATION == _GELU:  # (1 + tanh(z)) / 2 is sigmoid(2z)
+        x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    return x
+
+
+@dataclass(frozen=True)
+class _Tile:
+    rows: int
+    columns: int  # of the weight; a gated tile has half as many outputs
+    warps: int
+    stages: int
+
+
+# Largest first. Each has the 64 rows that wgmma needs, so that all use the same instruction.
+_TILES = (_Tile(128, 256, 8, 4), _Tile(128, 128, 8, 4), _Tile(64, 128, 4, 4), _Tile(64, 32, 4, 8))
+_DEPTH_BYTES = 128  # of each row, in one turn of the loop; the same in every tile
+_BAND = tl.constexpr(8)  # rows of tiles that run together, and so share weights in the L2 cache
+
+
+def matmul(out: Tensor, x: Tensor, matrix: Matrix, chip: Chip) -> None:
+    """Each output is one running sum over the inputs, in order, whichever tile it falls in."""
+    rows, gated = len(x), matrix.activation is Activation.GATED_SILU
+    tile = _choose_tile(rows, len(matrix.weight), x.element_size(), chip)
+    columns = tile.columns // 2 if gated else tile.columns
+    stage_bytes = (tile.rows + tile.columns) * _DEPTH_BYTES
+    _matmul[(triton.cdiv(rows, tile.rows) * triton.cdiv(matrix.outputs, columns),)](
+        out,
+        x,
+        matrix.weight,
+        matrix.bias,
+        rows,
+        matrix.inputs,
+        matrix.outputs,
+        out.stride(0),
+        x.stride(0),
+        matrix.activation.value,
+        tile.rows,
+        columns,
+        _DEPTH_BYTES // x.element_size(),
+        num_warps=tile.warps,
+        num_stages=min(tile.stages, chip.shared_memory // stage_bytes),
+        **EXACT,
+    )
+
+
+def _choose_tile(rows: int, columns: int, item_size: int, chip: Chip) -> _Tile:
+    """The largest that keeps most multiprocessors busy. It changes only at powers of two."""
+    rows = max(triton.next_power_of_2(rows), 64)
+    for tile in _TILES if item_size == 2 else ():  # fp32 has no tensor cores to feed
+        programs = rows // tile.rows * triton.cdiv(columns, tile.columns)
+        if programs >= 0.7 * chip.multiprocessors:
+            return tile
+    return _TILES[-1]
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _matmul(
+    out: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    rows: tl.tensor,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    X_STRIDE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    band_tiles = _BAND * tl.cdiv(OUTPUTS, COLUMNS)
+    top, within = tl.program_id(0) // band_tiles * _BAND, tl.program_id(0) % band_tiles
+    height = tl.minimum(tl.cdiv(rows, ROWS) - top, _BAND)
+    first_row, first_column = (top + within % height) * ROWS, within // height * COLUMNS
+    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    has_row, has_column = row < rows - first_row, column < OUTPUTS - first_column
+    x += first_row.to(tl.int64) * X_STRIDE
+    weight += first_column.to(tl.int64) * INPUTS
+
+    depth = tl.arange(0, DEPTH)
+    x_at, weight_at = row * X_STRIDE + depth[None, :], column * INPUTS + depth[:, None]
+    sums, values = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+    for base in range(0, INPUTS, DEPTH):
+        x_mask, weight_mask = has_row, has_column
+        if INPUTS % DEPTH:
+            x_mask &= depth[None, :] < INPUTS - base
+            weight_mask &= depth[:, None] < INPUTS - base
+        inputs = tl.load(x + base + x_at, x_mask, 0.0)
+        sums = tl.dot(inputs, tl.load(weight + base + weight_at, weight_mask, 0.0), sums, "ieee")
+        if ACTIVATION == _GATED:
+            second = tl.load(weight + OUTPUTS * INPUTS + base + weight_at, weight_mask, 0.0)
+            values = tl.dot(inputs, second, values, "ieee")
+
+    column += first_column
+    if bias is not None:
+        sums += tl.load(bias + column, has_column, 0.0).to(tl.float32)
+        if ACTIVATION == _GATED:
+            values += tl.load(bias + OUTPUTS + column, has_column, 0.0).to(tl.float32)
+    y = _nonlinearity(sums, ACTIVATION)
+    if ACTIVATION == _GATED:
+        y *= values
+    out += first_row.to(tl.int64) * OUT_STRIDE
+    tl.store(out + row * OUT_STRIDE + column, y, has_row & has_column)

@@ -1,0 +1,95 @@
+"""Filling in a step's batch, and copying rows by index."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from llm_engine.backends.buffers import Batch, SlotState
+from llm_engine.backends.cuda.kernels import EXACT
+
+_TILE = 2048
+
+
+def prepare(batch: Batch, state: SlotState) -> None:
+    _prepare[(len(batch.slots),)](
+        batch.sizes,
+        batch.slots,
+        batch.starts,
+        batch.token_ids,
+        batch.positions,
+        batch.token_slots,
+        batch.last_rows,
+        state.tokens,
+        state.computed,
+        state.tokens.stride(0),
+        len(batch.token_ids),
+        TILE=256,
+        **EXACT,
+    )
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _prepare(
+    sizes: tl.tensor,
+    slots: tl.tensor,
+    starts: tl.tensor,
+    token_ids: tl.tensor,
+    positions: tl.tensor,
+    token_slots: tl.tensor,
+    last_rows: tl.tensor,
+    tokens: tl.tensor,
+    computed: tl.tensor,
+    tokens_stride: tl.tensor,
+    rows: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
+    sequence, lanes = tl.program_id(0), tl.arange(0, TILE)
+    if sequence == 0:  # a graph's rows to spare belong to no slot
+        for base in range(tl.load(sizes), rows, TILE):
+            spare = base + lanes
+            tl.store(token_ids + spare, 0, spare < rows)
+            tl.store(positions + spare, 0, spare < rows)
+            tl.store(token_slots + spare, -1, spare < rows)
+    if sequence >= tl.load(sizes + 1):
+        tl.store(last_rows + sequence, 0)
+        return
+    slot = tl.load(slots + sequence)
+    start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
+    done = tl.load(computed + slot)
+    history = tokens + slot.to(tl.int64) * tokens_stride
+    for base in range(start, end, TILE):
+        row = base + lanes
+        position = done + row - start
+        tl.store(token_ids + row, tl.load(history + position, row < end), row < end)
+        tl.store(positions + row, position, row < end)
+        tl.store(token_slots + row, slot, row < end)
+    tl.debug_barrier()  # every warp has read the old count
+    tl.store(computed + slot, done + end - start)
+    tl.store(last_rows + sequence, end - 1)
+
+
+def gather(out: Tensor, x: Tensor, indices: Tensor) -> None:
+    """out = x[indices], in out's type."""
+    rows, width = out.shape
+    columns = min(triton.next_power_of_2(width), _TILE)
+    height = _TILE // columns
+    grid = triton.cdiv(rows, height), triton.cdiv(width, columns)
+    _gather[grid](out, x, indices, rows, width, x.stride(0), height, columns, **EXACT)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _gather(
+    out: tl.tensor,
+    x: tl.tensor,
+    indices: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = (row < rows) & (column < WIDTH)
+    source = tl.load(indices + row, row < rows, 0).to(tl.int64)
+    tl.store(out + row * WIDTH + column, tl.load(x + source * STRIDE + column, inside), inside)

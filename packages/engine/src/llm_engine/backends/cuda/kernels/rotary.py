@@ -1,0 +1,124 @@
+"""Head norms and rotary embeddings, fused with the write to the KV cache.
+
+A block of the cache is [key or value, kv_heads, block_size, head_size].
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from llm_engine.backends.buffers import Batch, LayerCache
+from llm_engine.backends.contract import Norm
+from llm_engine.backends.cuda.kernels import EXACT
+
+
+def rotate_and_store(
+    queries: Tensor,
+    qkv: Tensor,
+    batch: Batch,
+    cache: LayerCache,
+    rotary: Tensor | None,
+    norms: tuple[Norm, Norm] | None,
+) -> None:
+    shape = cache.shape
+    columns = triton.next_power_of_2(shape.head_size // 2)
+    height = max(1, 1024 // columns)
+    _rotate_and_store[(triton.cdiv(len(qkv) * (shape.heads + 2 * shape.kv_heads), height),)](
+        queries,
+        qkv,
+        cache.blocks,
+        cache.block_table,
+        batch.token_slots,
+        batch.positions,
+        rotary,
+        norms and norms[0].weight,
+        norms and norms[1].weight,
+        norms and norms[0].eps,
+        cache.block_table.stride(0),
+        len(qkv),
+        qkv.stride(0),
+        shape.heads,
+        shape.kv_heads,
+        shape.head_size,
+        cache.block_size,
+        torch.finfo(queries.dtype).max,
+        height,
+        columns,
+        **EXACT,
+    )
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _rotate_and_store(
+    queries: tl.tensor,
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    table: tl.tensor,
+    token_slots: tl.tensor,
+    positions: tl.tensor,
+    rotary: tl.tensor,
+    query_norm: tl.tensor,
+    key_norm: tl.tensor,
+    eps: tl.tensor,
+    table_stride: tl.tensor,
+    tokens: tl.tensor,
+    STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    LARGEST: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    # A row of the tile is one head of one token: a query, a key or a value.
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    token, head = (row // (HEADS + 2 * KV_HEADS)).to(tl.int64), row % (HEADS + 2 * KV_HEADS)
+    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    column = tl.arange(0, COLUMNS)[None, :]
+    in_half = column < SIZE // 2
+    slot = tl.load(token_slots + token, token < tokens, -1)
+    position = tl.load(positions + token, token < tokens, 0)
+    inside = (slot >= 0) & in_half
+
+    at = qkv + token * STRIDE + head * SIZE + column
+    a = tl.load(at, inside, 0.0).to(tl.float32)
+    b = tl.load(at + SIZE // 2, inside, 0.0).to(tl.float32)
+    if query_norm is not None:
+        scale = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / SIZE + eps)
+        a = tl.where(
+            is_value, a, a * scale * _pick(is_query, query_norm, key_norm, column, in_half)
+        )
+        b = tl.where(
+            is_value,
+            b,
+            b * scale * _pick(is_query, query_norm, key_norm, column + SIZE // 2, in_half),
+        )
+    if rotary is not None:
+        angles = rotary + position * SIZE + column
+        cos = tl.load(angles, inside & ~is_value, 1.0)
+        sin = tl.load(angles + SIZE // 2, inside & ~is_value, 0.0)
+        a, b = a * cos - b * sin, b * cos + a * sin
+    a, b = _saturate(a, LARGEST), _saturate(b, LARGEST)
+
+    query_at = queries + (token * HEADS + head) * SIZE + column
+    tl.store(query_at, a, inside & is_query)
+    tl.store(query_at + SIZE // 2, b, inside & is_query)
+    block = tl.load(table + slot * table_stride + position // BLOCK, slot >= 0, 0).to(tl.int64)
+    entry = ((block * 2 * KV_HEADS + head - HEADS) * BLOCK + position % BLOCK) * SIZE + column
+    tl.store(cache + entry, a, inside & ~is_query)
+    tl.store(cache + entry + SIZE // 2, b, inside & ~is_query)
+
+
+@triton.jit
+def _pick(
+    which: tl.tensor, first: tl.tensor, second: tl.tensor, column: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    return tl.where(which, tl.load(first + column, mask, 0.0), tl.load(second + column, mask, 0.0))
+
+
+@triton.jit
+def _saturate(x: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
+    """One outlier must not turn a whole sequence into NaN, but a NaN must stay one."""
+    return tl.where(x > LARGEST, LARGEST, tl.where(x < -LARGEST, -LARGEST, x))

@@ -1,0 +1,111 @@
+"""Attention's inner loop: a tile of queries against a range of one sequence's paged keys.
+
+A result so far is (peak, total, out): the highest score, the sum of the weights relative to it,
+and the weighted sum of the values. A key that a query does not see changes none of their bits.
+"""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+Partial = tuple[tl.tensor, tl.tensor, tl.tensor]
+LOWEST = tl.constexpr(-1e30)  # the peak of no keys; finite, so that differences are never NaN
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The constants of an attention kernel."""
+
+    kv_heads: int
+    group: int  # query heads that share a KV head; they are rows of one tile
+    size: int
+    columns: int  # `size`, up to a power of two
+    block: int
+    window: int  # 0 is none
+    scale: float  # to scores in base 2
+    rows: int  # queries in a tile
+    keys: int  # keys in a turn of the loop
+    segment: int  # keys in a segment, if that is fixed; else 0
+    warps: int
+    stages: int
+
+
+@triton.jit
+def nothing(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> "Partial":
+    peak = tl.full((ROWS,), LOWEST, tl.float32)
+    return peak, tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+
+
+@triton.jit
+def first_key(position: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    return tl.maximum(position - T.window + 1, 0) if T.window else position * 0
+
+
+@triton.jit
+def scan(
+    queries: tl.tensor,  # [rows, columns]
+    positions: tl.tensor,  # [rows]; -1 sees nothing
+    cache: tl.tensor,  # this head's keys in block 0
+    table: tl.tensor,  # this sequence's blocks
+    begin: tl.tensor,
+    end: tl.tensor,
+    T: tl.constexpr,
+) -> "Partial":
+    """The result for the keys from `begin` to `end`, taken in turns at absolute positions."""
+    peak, total, out = nothing(T.rows, T.columns)
+    column = tl.arange(0, T.columns)[None, :]
+    for base in range(begin // T.keys * T.keys, end, T.keys):
+        key = base + tl.arange(0, T.keys)
+        held = (key >= begin) & (key < end)  # the rest of a block may hold anything
+        block = tl.load(table + key // T.block, held, 0).to(tl.int64)
+        entry = (block * (2 * T.kv_heads * T.block) + key % T.block) * T.size
+        at, mask = cache + entry[:, None] + column, held[:, None] & (column < T.size)
+        scores = tl.dot(queries, tl.trans(tl.load(at, mask, 0.0)), input_precision="ieee")
+        seen = key[None, :] <= positions[:, None]
+        if T.window:
+            seen &= key[None, :] > positions[:, None] - T.window
+        scores = tl.where(seen, scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * T.scale)
+        weights = tl.exp2(tl.fma(scores, tl.full((), T.scale, tl.float32), -new_peak[:, None]))
+        kept = tl.exp2(peak - new_peak)
+        values = tl.load(at + T.kv_heads * T.block * T.size, mask, 0.0)
+        out = tl.dot(weights.to(values.dtype), values, out * kept[:, None], "ieee")
+        peak, total = new_peak, total * kept + tl.sum(weights, 1)
+    return peak, total, out
+
+
+@triton.jit
+def fold(so_far: "Partial", part: "Partial") -> "Partial":
+    peak, total, out = so_far
+    part_peak, part_total, part_out = part
+    new_peak = tl.maximum(peak, part_peak)
+    old, new = tl.exp2(peak - new_peak), tl.exp2(part_peak - new_peak)
+    return new_peak, total * old + part_total * new, out * old[:, None] + part_out * new[:, None]
+
+
+@triton.jit
+def finish(result: "Partial") -> tl.tensor:
+    _, total, out = result
+    return out * (1 / tl.where(total == 0, 1.0, total))[:, None]
+
+
+@triton.jit
+def attend(
+    queries: tl.tensor,
+    positions: tl.tensor,
+    cache: tl.tensor,
+    table: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    T: tl.constexpr,
+) -> tl.tensor:
+    """The outputs. With fixed segments, their bits are those of a split context, merged."""
+    if T.segment:
+        result = nothing(T.rows, T.columns)
+        for base in range(begin // T.segment * T.segment, end, T.segment):
+            low, high = tl.maximum(begin, base), tl.minimum(end, base + T.segment)
+            result = fold(result, scan(queries, positions, cache, table, low, high, T))
+    else:
+        result = scan(queries, positions, cache, table, begin, end, T)
+    return finish(result)

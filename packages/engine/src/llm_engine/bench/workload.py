@@ -1,0 +1,83 @@
+"""Runs random requests through an engine, and counts the least work that they could take."""
+
+import itertools
+import time
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llm_engine.bench.limits import DeviceLimits
+from llm_engine.engine import Engine
+from llm_engine.execution.runner import Runner
+from llm_proto.errors import InvalidRequest
+from llm_proto.request import Request
+from llm_proto.sampling import SamplingParams
+from llm_proto.step import Finish
+
+
+class Run(NamedTuple):
+    seconds: float
+    step_bytes: NDArray[np.float64]  # weights and KV that each step must read
+    step_flops: NDArray[np.float64]
+
+    def least_seconds(self, limits: DeviceLimits) -> float:
+        """If every step ran at the tighter of the device's two limits."""
+        reading, computing = self.step_bytes / limits[0], self.step_flops / limits[1]
+        return float(np.maximum(reading, computing).sum())
+
+
+class Workload:
+    def __init__(self, engine: Engine, runner: Runner, seed: int) -> None:
+        self._engine = engine
+        self._runner = runner
+        self._random = np.random.default_rng(seed)
+        self._ids = itertools.count()
+
+    def run(self, count: int, input_len: int, params: SamplingParams) -> Run:
+        """All requests arrive at once. Their prompts are new, so the prefix cache is of no help."""
+        engine, steps = self._engine, []
+        requests = [self._request(input_len, params) for _ in range(count)]
+        start = time.perf_counter()
+        for request in requests:
+            engine.add(request)
+        while engine.busy:
+            step = engine.step()
+            if step and (step.finishes == Finish.ERROR).any():
+                raise InvalidRequest("The model's scores are not finite. Try --dtype float32.")
+            if engine.in_flight:
+                plan = engine.in_flight[-1][0]
+                steps.append((plan.counts, engine.scheduler.table.computed[plan.slots]))
+        seconds = time.perf_counter() - start
+        return Run(seconds, *np.array([self._work(*step) for step in steps], np.float64).T)
+
+    def _request(self, input_len: int, params: SamplingParams) -> Request:
+        limits = self._engine.limits
+        prompt = self._random.integers(limits.vocab_size, size=input_len, dtype=np.int32)
+        request = Request(next(self._ids), prompt, params)
+        if limits.max_length(request) < (wanted := input_len + (params.max_tokens or 0)):
+            raise InvalidRequest(
+                f"Input and output have {wanted:,} tokens, but the context length or the KV pool "
+                f"allows {limits.max_length(request):,}."
+            )
+        return request
+
+    def _work(self, counts: NDArray[np.int64], ends: NDArray[np.int64]) -> tuple[float, float]:
+        """Bytes and FLOPs, for sequences that reach `ends` by `counts` tokens each."""
+        backend, model = self._runner.backend, self._runner.model
+        body, head = model.decoder.parameters, model.head.matrix.parameters
+        size = (body + head) * backend.dtype.itemsize
+        flops = 2 * (body * int(counts.sum()) + head * len(counts))
+        for shape in model.attention_shapes:
+            window = shape.window or int(ends.max())
+            keys = int(np.minimum(ends, window + counts - 1).sum())
+            pairs = int((_pairs(ends, window) - _pairs(ends - counts, window)).sum())
+            size += 2 * keys * shape.kv_heads * shape.head_size * backend.kv_dtype.itemsize
+            flops += 4 * pairs * shape.heads * shape.head_size
+        return size, flops
+
+
+def _pairs(lengths: NDArray[np.int64], window: int) -> NDArray[np.int64]:
+    """How many keys the first `lengths` queries of a sequence see, together."""
+    growing = np.minimum(lengths, window)
+    return np.asarray(growing * (growing + 1) // 2 + (lengths - growing) * window)

@@ -1,0 +1,38 @@
+"""Random weights of a model's shapes, so that a benchmark needs only its config.json."""
+
+import math
+import zlib
+
+import torch
+from torch import Tensor
+
+
+class DummyCheckpoint:
+    """Each tensor is seeded by its name, and made on the device."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._device = device
+        self._dtype = dtype
+
+    def __contains__(self, name: str) -> bool:
+        return True
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        tensor = torch.empty(shape, dtype=self._dtype, device=self._device)
+        # Zeros would flatter a device: it draws less power on them, and runs faster.
+        middle = 1 if len(shape) == 1 and name.endswith("weight") else 0
+        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+        return tensor.uniform_(middle - 0.03, middle + 0.03, generator=generator)
+
+    def finish(self) -> bytes:
+        return f"dummy on {self._device.type}".encode()
+
+
+class CountingCheckpoint(DummyCheckpoint):
+    """Gives tensors with no elements, and counts those that were asked for."""
+
+    elements = 0
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        self.elements += math.prod(shape)
+        return super().read(name, (0,) * len(shape))

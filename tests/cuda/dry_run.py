@@ -1,0 +1,201 @@
+"""Starts and drives the real engine on fake CUDA tensors, compiling each kernel that it launches.
+
+    python -m tests.cuda.dry_run CAPABILITY MODEL [SETTINGS_AS_JSON]
+
+Nothing is computed, so real shapes cost no memory. It prints a JSON report. It needs a process of
+its own, since Triton either interprets or compiles.
+"""
+
+import dataclasses
+import gc
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import weakref
+from collections import Counter
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+import torch
+import triton
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from llm_engine import SamplingParams, startup
+from llm_engine.backends.cuda import CudaBackend
+from llm_engine.backends.cuda.driver import Chip
+from llm_proto.logs import configure_logs
+from llm_proto.model_files import ModelFiles
+from llm_proto.request import Request
+from llm_proto.settings import EngineSettings
+
+CHIPS = {
+    90: (Chip("H100", (9, 0), 132, 232448), 80 * 2**30),
+    80: (Chip("A100", (8, 0), 108, 166912), 40 * 2**30),
+    89: (Chip("L4", (8, 9), 58, 101376), 22 * 2**30),
+}
+
+
+class FakeDriver(TorchDispatchMode):
+    """Counts what the backend asks of it. As a mode, it follows memory and sees stray copies."""
+
+    device = torch.device("cuda", 0)
+
+    def __init__(self, chip, total):
+        super().__init__()
+        self.chip, self.total = chip, total
+        self.counts = Counter()
+        self.kernels = {}
+        self.live = self.reserved = 0
+        self._storages = weakref.WeakSet()
+
+    def __torch_dispatch__(self, op, types, args=(), options=None):
+        result = op(*args, **options or {})
+        tensors = [t for t in tree_leaves((args, result)) if isinstance(t, torch.Tensor)]
+        if len({t.device.type for t in tensors}) > 1:
+            self.counts["blocking copies"] += 1
+        for storage in (t.untyped_storage() for t in tensors if t.device.type == "cuda"):
+            if storage not in self._storages:
+                self._storages.add(storage)
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, size):
+        self.live += size
+        self.reserved = max(self.reserved, self.live)
+
+    def _counter(self, name, result=None):
+        return lambda: (self.counts.update([name]), result)[1]
+
+    def activate(self):
+        pass
+
+    def synchronize(self):
+        self.counts["waits"] += 1
+
+    def memory(self):
+        return self.total - self.reserved, self.total
+
+    def trim(self):
+        gc.collect()
+        self.reserved = self.live
+
+    def pinned(self, size):
+        return np.zeros(size, np.uint8)
+
+    def copy_in(self, into, pinned):
+        assert into.device == self.device
+        self.counts["uploads"] += 1
+
+    def mark(self):
+        return self._counter("waits")
+
+    def copy_out(self, data):
+        return self._counter("results", np.zeros(len(data), np.uint8))
+
+    @contextmanager
+    def capturing(self):
+        yield lambda: mock.Mock(end=lambda: self._counter("replays"))
+
+    def launch(self, run, function, *args, grid, warmup, **options):
+        assert all(t.device == self.device for t in args if isinstance(t, torch.Tensor))
+        assert max(grid[1:], default=0) < 2**16
+        kernel = run(function, *args, grid=grid, warmup=True, **options)
+        self.counts["launches"] += 1
+        self.counts["compiles"] += kernel.hash not in self.kernels
+        self.kernels[kernel.hash] = kernel
+
+
+@contextmanager
+def fake_gpu(capability):
+    driver, run = FakeDriver(*CHIPS[capability]), JITFunction.run
+    triton.runtime.driver.set_active(
+        mock.Mock(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device=None: 0,
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        )
+    )
+    create = startup.create_backend
+
+    def create_backend(settings, dtype):
+        is_ours = settings.backend == "auto"
+        return CudaBackend(settings, dtype, driver) if is_ours else create(settings, dtype)
+
+    with (
+        mock.patch.object(JITFunction, "run", new=lambda *a, **k: driver.launch(run, *a, **k)),
+        mock.patch.object(startup, "create_backend", create_backend),
+        FakeTensorMode(),
+        mock.patch.object(torch, "Generator", return_value=mock.Mock(manual_seed=lambda _: None)),
+        driver,
+    ):
+        yield driver
+
+
+def serve(engine, driver):
+    """Returns each step's sizes, with what it asked of the driver."""
+    steps, random, ids = [], np.random.default_rng(0), iter(range(10**6))
+    sequences, tokens = engine.executor.backend.capacity
+    for count, length, options in [
+        (1, 17, {"max_tokens": 8}),
+        (3, 49, {"prompt_logprobs": 3, "logprobs": 1, "top_k": 5, "presence_penalty": 1}),
+        (1, 1, {"prompt_logprobs": 0, "logprobs": 0}),
+        (37, 3, {"logit_bias": {1: 1}, "logprobs": 16}),
+        (2, min(tokens, engine.limits.max_model_len - 3), {}),
+        (sequences, 9, {}),
+    ]:
+        for _ in range(count):
+            prompt = random.integers(engine.limits.vocab_size, size=length, dtype=np.int32)
+            engine.add(Request(next(ids), prompt, SamplingParams(**{"max_tokens": 3} | options)))
+        while engine.busy:
+            driver.counts.clear()
+            engine.step()
+            counts = engine.in_flight[-1][0].counts if engine.in_flight else []
+            steps.append({"tokens": int(sum(counts)), "sequences": len(counts), **driver.counts})
+    return steps
+
+
+def describe(kernel):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        tools = triton.knobs.nvidia
+        usage = subprocess.check_output([tools.cuobjdump.path, "-res-usage", file.name], text=True)
+        code = subprocess.check_output([tools.nvdisasm.path, "-c", file.name], text=True)
+    return {
+        "name": kernel.name,
+        "warps": kernel.metadata.num_warps,
+        "shared": kernel.metadata.shared,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "wide_loads": len(re.findall(r"\bLDG\S*\.128", code)),
+        "async_loads": len(re.findall(r"\bLDGSTS\S*\.128", code)),
+        "wgmma": "HGMMA" in code,
+        "mma": "HMMA" in code,
+    }
+
+
+def main(capability, model, settings="{}"):
+    configure_logs()
+    with fake_gpu(int(capability)) as driver:
+        chosen = EngineSettings(load_format="dummy", **json.loads(settings))
+        engine = startup.start_engine(ModelFiles(model), chosen)
+        steps = serve(engine, driver)
+    report = {
+        "chip": dataclasses.asdict(driver.chip),
+        "memory_share": driver.reserved / driver.total,
+        "steps": steps,
+        "kernels": [describe(kernel) for kernel in driver.kernels.values()],
+    }
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

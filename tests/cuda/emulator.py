@@ -1,0 +1,112 @@
+"""The cuda backend with no GPU: interpreted kernels, and a driver that keeps CUDA's rules.
+
+A graph replays its launches with the addresses, scalars and grids that they had at capture. A copy
+from pinned memory counts as pending until the host has waited for it.
+"""
+
+import weakref
+from collections import deque
+from contextlib import contextmanager
+from functools import partial
+
+from tests.cuda.interpreter import interpreter, wraps  # isort: skip
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+
+from llm_engine.backends.cuda import CudaBackend
+from llm_engine.backends.cuda.driver import Chip
+
+aten = torch.ops.aten
+_pool = weakref.WeakSet()  # the storages that were allocated during a capture
+
+
+def poison(tensor):
+    return tensor.fill_(torch.nan if tensor.is_floating_point() else 2**30)
+
+
+class Recorder(TorchDispatchMode):
+    """It knows the few torch ops that a step may use. Any other could wait for the device."""
+
+    def __init__(self):
+        super().__init__()
+        self.launches = []
+        self.__enter__()
+
+    def end(self):
+        self.__exit__(None, None, None)
+        return lambda: [launch() for launch in self.launches]
+
+    def __torch_dispatch__(self, op, types, args=(), options=None):
+        result = op(*args, **options or {})
+        if op is aten.copy_.default:
+            self.launches.append(partial(op, *args))
+        elif op is aten.empty.memory_format:
+            self.launches.append(partial(poison, result))
+            _pool.add(result.untyped_storage())
+        elif op in (aten.mm.default, aten.addmm.default):
+            self.launches.append(lambda: result.copy_(op(*args)))
+            _pool.add(result.untyped_storage())
+        else:
+            assert op.is_view, f"{op} ran during a capture"
+        return result
+
+
+@wraps(interpreter.InterpretedFunction, "run")
+def _launch(original, kernel, *args, **options):
+    if isinstance(recorder := _get_current_dispatch_mode(), Recorder):
+        recorder.launches.append(partial(original, kernel, *args, **options))
+        return
+    # The pool lends the same memory to later ops, and only a graph knows when it is whose.
+    assert not any(t.untyped_storage() in _pool for t in args if isinstance(t, torch.Tensor))
+    original(kernel, *args, **options)
+
+
+class EmulatedDriver:
+    device = torch.device("cpu")
+    chip = Chip("emulated GPU", (9, 0), multiprocessors=4, shared_memory=232448)
+
+    def __init__(self):
+        self._pending = deque()  # pinned bytes, and what they were when their copy was queued
+        self._copies = 0
+
+    def activate(self):
+        pass
+
+    def trim(self):
+        pass
+
+    def synchronize(self):
+        self.mark()()
+
+    def memory(self):
+        return 2**24, 2**24
+
+    def pinned(self, size):
+        return np.zeros(size, np.uint8)
+
+    def copy_in(self, into, pinned):
+        into.copy_(torch.from_numpy(pinned))
+        self._pending.append((pinned, pinned.copy()))
+        self._copies += 1
+
+    def mark(self):
+        return partial(self._wait, self._copies)
+
+    def _wait(self, copies):
+        while len(self._pending) > self._copies - copies:
+            assert np.array_equal(*self._pending.popleft()), "pinned memory changed too soon"
+
+    def copy_out(self, data):
+        arrived = self.mark()
+        return lambda: (arrived(), data.numpy().copy())[1]  # as late as it could happen
+
+    @contextmanager
+    def capturing(self):
+        yield Recorder
+
+
+class EmulatedBackend(CudaBackend):
+    def __init__(self, settings, dtype):
+        super().__init__(settings, dtype, EmulatedDriver())

@@ -1,0 +1,118 @@
+"""The engine at the 8B shapes on fake CUDA tensors, with every kernel compiled for real GPUs."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+ROW_KERNELS = {"_gather", "_add_norm", "_rotate_and_store", "_restrict", "_adjust", "_choose"}
+ROW_KERNELS |= {"_logprobs", "_merge"}
+ATTENTION = {"_attend_single", "_attend_spans"}
+RUNS = [(capability, invariant) for capability in (90, 80, 89) for invariant in (False, True)]
+
+
+@pytest.fixture(scope="module")
+def start(tmp_path_factory, pytestconfig):
+    def run(capability, changes, **settings):
+        root, folder = pytestconfig.rootpath, tmp_path_factory.mktemp("model")
+        config = json.loads((root / "configs/llama-8b/config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | changes))
+        return subprocess.run(
+            [
+                sys.executable,
+                "-m",
+                "tests.cuda.dry_run",
+                str(capability),
+                folder,
+                json.dumps(settings),
+            ],
+            env=os.environ | {"TRITON_INTERPRET": "0"},
+            cwd=root,
+            capture_output=True,
+            text=True,
+        )
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def report(start):
+    @functools.cache
+    def of(capability, invariant, **changes):
+        done = start(capability, {"num_hidden_layers": 2} | changes, batch_invariant=invariant)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout) | {"log": done.stderr}
+
+    return of
+
+
+@pytest.mark.parametrize(("capability", "invariant"), RUNS)
+def test_every_kernel_compiles_within_shared_memory_and_with_wide_loads(
+    report, capability, invariant
+):
+    found = report(capability, invariant)
+    own = {"_matmul" if invariant else "_activate", "_prepare"}
+    assert {kernel["name"] for kernel in found["kernels"]} == ROW_KERNELS | ATTENTION | own
+    for kernel in found["kernels"]:
+        assert kernel["shared"] <= found["chip"]["shared_memory"], kernel
+        assert kernel["wide_loads"] or kernel["name"] == "_prepare", kernel
+        if kernel["name"] in {*ATTENTION, "_matmul"}:
+            assert kernel["async_loads"], kernel
+            assert kernel["wgmma"] or kernel["mma"], kernel
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+def test_on_hopper_nothing_spills_and_prefill_uses_wgmma(report, invariant):
+    for kernel in report(90, invariant)["kernels"]:
+        assert kernel["stack"] == 0, kernel
+        assert kernel["wgmma"] or kernel["name"] not in {"_attend_spans", "_matmul"}, kernel
+
+
+@pytest.mark.parametrize(("capability", "head_size"), [(90, 64), (90, 256), (89, 256)])
+def test_other_head_sizes_with_windows_and_head_norms(report, capability, head_size):
+    changes = {"architectures": ("Qwen3ForCausalLM",), "head_dim": head_size}
+    found = report(capability, False, use_sliding_window=True, max_window_layers=1, **changes)
+    assert sum(kernel["name"] == "_attend_spans" for kernel in found["kernels"]) == 2
+    assert max(kernel["shared"] for kernel in found["kernels"]) <= found["chip"]["shared_memory"]
+
+
+@pytest.mark.parametrize(("capability", "invariant"), RUNS)
+def test_serving_compiles_nothing_and_makes_no_blocking_copy(report, capability, invariant):
+    """Reading a value from a fake tensor, or mixing devices in an op, would have raised."""
+    steps = report(capability, invariant)["steps"]
+    assert sum(step.get("launches", 0) for step in steps) > 100
+    assert not any(step.get("compiles") or step.get("blocking copies") for step in steps)
+
+
+def test_a_steady_step_is_one_graph_and_the_sampler_with_no_upload_or_wait(report):
+    prefill, _, *steady = report(90, False)["steps"][:8]
+    assert prefill["replays"] == 3  # around the attention of two layers
+    expected = {"tokens": 1, "sequences": 1, "replays": 1, "launches": 2, "results": 1}
+    assert steady == [expected | {"compiles": 0}] * 6
+
+
+@pytest.mark.parametrize(("capability", "invariant"), RUNS)
+def test_the_largest_steps_just_fit_in_the_memory_budget(report, capability, invariant):
+    found = report(capability, invariant)
+    assert 0.90 < found["memory_share"] <= 0.92
+    assert max(step["tokens"] for step in found["steps"]) == (8192 if capability == 90 else 2048)
+    assert "memory budget" in found["log"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "settings", "message"),
+    [
+        (
+            {},
+            {"dtype": "float32"},
+            "29.92 GiB as float32, and 20.24 GiB may be used. Use a GPU with",
+        ),
+        ({}, {"dtype": "float32"}, "or --dtype bfloat16, or a model of up to 4.94 billion"),
+        ({"num_hidden_layers": 2}, {"gpu_memory_utilization": 0.14}, "utilization 0.16."),
+    ],
+)
+def test_what_would_fit(start, changes, settings, message):
+    assert message in start(89, changes, **settings).stderr.splitlines()[-1]

@@ -1,0 +1,149 @@
+"""The real engine on the cuda backend. The interpreter is slow, so it gets less of each case."""
+
+import json
+
+import pytest
+
+from llm_engine import LLM, SamplingParams, SetupError
+from tests.devices import CUDA, ON_GPU
+from tests.models import FAMILIES, random_prompts, save_tokenizer
+from tests.servers import Gateway
+from tests.truth import TOKENS, truth
+
+# On a GPU the pool is given, so that tests can share the device.
+LIMITS = {"max_num_batched_tokens": 2048, "num_gpu_blocks_override": 4096, "max_num_seqs": 256}
+if not ON_GPU:
+    LIMITS = {"max_num_batched_tokens": 32, "num_gpu_blocks_override": 64, "max_num_seqs": 4}
+NEW_TOKENS = TOKENS if ON_GPU else 5
+
+
+def load(folder, **settings):
+    llm = LLM(folder, backend=CUDA, **LIMITS | settings)
+    assert llm._engine.executor.backend.identity.startswith("cuda")
+    return llm
+
+
+def run(llm, prompts, params):
+    return llm.generate(prompts, params, use_tqdm=False)
+
+
+def cases(folder):
+    return [column if ON_GPU else column[1:5:3] for column in truth(folder)]
+
+
+@pytest.mark.parametrize(
+    ("family", "invariant"),
+    [("llama", False), ("qwen2-sliding", False), ("qwen3", True), ("gpt2", False)],
+)
+def test_greedy_output_equals_that_of_transformers(tiny, family, invariant):
+    prompts, outputs, logprobs = cases(tiny(family))
+    llm = load(tiny(family), dtype="float32", batch_invariant=invariant)
+    params = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=0)
+    results = run(llm, prompts, params)
+    assert [r.outputs[0].token_ids for r in results] == [ids[:NEW_TOKENS] for ids in outputs]
+    for result, expected in zip(results, logprobs, strict=True):
+        total = expected[len(result.prompt_token_ids) - 1 :][:NEW_TOKENS].sum()
+        assert result.outputs[0].cumulative_logprob == pytest.approx(float(total), abs=5e-3)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 0.05), ("bfloat16", 0.4)])
+def test_logprobs_in_16_bits(tiny, dtype, tolerance):
+    """bf16 has three bits fewer, and so eight times the tolerance."""
+    prompts, _, logprobs = cases(tiny("llama3"))
+    llm = load(tiny("llama3"), dtype=dtype)
+    results = run(llm, prompts, SamplingParams(max_tokens=1, prompt_logprobs=0))
+    for result, prompt, expected in zip(results, prompts, logprobs, strict=True):
+        got = [e[t].logprob for e, t in zip(result.prompt_logprobs[1:], prompt[1:], strict=True)]
+        assert got == pytest.approx(expected[: len(got)].tolist(), abs=tolerance)
+
+
+COMMON = {"max_tokens": NEW_TOKENS, "ignore_eos": True, "logprobs": 2}
+PARAMS = [
+    SamplingParams(temperature=0, **COMMON),
+    SamplingParams(seed=1, top_k=50, top_p=0.9, frequency_penalty=0.5, **COMMON),
+    SamplingParams(seed=2, **COMMON),
+]
+PROMPTS = random_prompts([700, 250, 15] if ON_GPU else [30, 14, 1])
+
+
+def bits(results):
+    return [(result.outputs[0].token_ids, result.outputs[0].logprobs) for result in results]
+
+
+@pytest.fixture(scope="module")
+def load_dummy(tmp_path_factory, pytestconfig):
+    """Two layers of the 8B shape on a GPU, so that the real tiles are used."""
+    folder = tmp_path_factory.mktemp("dummy")
+    config = json.loads((pytestconfig.rootpath / "configs/llama-8b/config.json").read_text())
+    config |= {"num_hidden_layers": 2} if ON_GPU else FAMILIES["qwen2"]().to_diff_dict()
+    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 1024}))
+    save_tokenizer(folder)
+    return lambda **settings: load(folder, load_format="dummy", **settings)
+
+
+@pytest.fixture(scope="module")
+def alone(load_dummy):
+    llm = load_dummy(batch_invariant=True, enforce_eager=True, enable_prefix_caching=False)
+    return bits(run(llm, prompt, p)[0] for prompt, p in zip(PROMPTS, PARAMS, strict=True))
+
+
+def test_invariant_in_graphs_among_others_and_from_the_cache(load_dummy, alone):
+    llm, others = load_dummy(batch_invariant=True), random_prompts([9] * (250 if ON_GPU else 1), 1)
+    results = run(llm, others + PROMPTS, PARAMS[2:] * len(others) + PARAMS)
+    assert bits(results[len(others) :]) == alone
+    results = run(llm, PROMPTS, PARAMS)
+    assert (bits(results), results[0].num_cached_tokens > 0) == (alone, True)
+
+
+@pytest.mark.parametrize("chunk", [1, 7])
+def test_invariant_in_chunks(load_dummy, alone, chunk):
+    llm = load_dummy(batch_invariant=True, long_prefill_token_threshold=chunk)
+    assert bits(run(llm, PROMPTS, PARAMS)) == alone
+    assert llm._engine.scheduler.stats.steps > len(PROMPTS[0]) / chunk
+
+
+def test_invariant_when_preempted(load_dummy, alone):
+    blocks = sum(-(-len(prompt) // 16) for prompt in PROMPTS)
+    llm = load_dummy(batch_invariant=True, num_gpu_blocks_override=blocks)
+    assert bits(run(llm, PROMPTS, PARAMS)) == alone
+    assert llm._engine.scheduler.stats.preemptions > 0
+
+
+@pytest.mark.parametrize("invariant", [True, False])
+def test_graphs_replayed_on_new_inputs_equal_eager_steps(tiny, invariant):
+    """With cuBLAS a padded batch may round differently, so there it need only be close."""
+    settings = {"dtype": "float32", "batch_invariant": invariant}
+    captured, eager = (load(tiny("qwen3"), enforce_eager=e, **settings) for e in (False, True))
+    graphs, used = captured._engine.executor._graph, set()
+    for bucket, launches in graphs._launches.items():
+        assert len(launches) == (5 if bucket.mixed else 1)  # two layers' attention, and the rest
+        launches.append(lambda *_, bucket=bucket: used.add(bucket))
+    for lengths in ([9, 20, 2], [5]):
+        prompts = random_prompts(lengths, seed=len(lengths))
+        got, expected = (
+            [r.outputs[0] for r in run(m, prompts, PARAMS[0])] for m in (captured, eager)
+        )
+        for ours, theirs in zip(got, expected, strict=True):
+            assert ours.token_ids == theirs.token_ids
+            difference = abs(ours.cumulative_logprob - theirs.cumulative_logprob)
+            assert difference <= (0 if invariant else 1e-3)
+    assert used == {(True, 32, min(32, LIMITS["max_num_seqs"])), (False, 4, 4), (False, 1, 1)} | {
+        (True, 16, min(16, LIMITS["max_num_seqs"]))
+    }
+
+
+def test_a_request_through_the_gateway(tiny):
+    (prompt, *_), (output, *_), _ = cases(tiny("llama"))
+    # With a GPU, no flag names the backend.
+    settings = LIMITS | {"dtype": "float32"} | ({} if ON_GPU else {"backend": CUDA})
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    with Gateway(tiny("llama"), *flags) as gateway:
+        body = {"prompt": prompt, "temperature": 0, "max_tokens": NEW_TOKENS, "ignore_eos": True}
+        _, reply = gateway.ready().call("/v1/completions", body | {"return_token_ids": True})
+        assert "backend='cuda" in gateway.log
+    assert reply["choices"][0]["token_ids"] == output[:NEW_TOKENS]
+
+
+def test_a_model_that_does_not_fit_is_told_what_would(tiny):
+    with pytest.raises(SetupError, match=r"weights take .* Use --gpu-memory-utilization 0\.0\d"):
+        load(tiny("llama"), gpu_memory_utilization=1e-9)
