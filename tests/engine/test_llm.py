@@ -3,6 +3,7 @@
 import signal
 import threading
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -116,3 +117,14 @@ def test_a_request_that_meets_nan_fails_alone(edited):
     assert (bad.outputs[0].finish_reason, good.outputs[0].token_ids) == ("error", healthy)
     # This one gets the blocks that are full of NaN.
     assert greedy(llm, {"prompt": [1] * 20, "cache_salt": "s"}, max_tokens=4).token_ids == healthy
+
+
+def test_numpy_values_are_taken_and_wrong_types_are_named(smol):
+    params = SamplingParams(temperature=np.float64(0), max_tokens=np.int64(2))
+    ids = np.array([[33, 28, 34]])
+    results = [smol.generate(p, params, use_tqdm=False)[0] for p in (ids, ids[0], list(ids[0]))]
+    assert [result.prompt_token_ids for result in results] == [[33, 28, 34]] * 3
+    with pytest.raises(InvalidRequest, match="prompt: expected array, got null"):
+        smol.generate(None)
+    with pytest.raises(InvalidRequest, match="messages: expected array, got object"):
+        smol.chat({"role": "user", "content": "Hi"})

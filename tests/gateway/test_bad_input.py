@@ -55,6 +55,8 @@ OWN = [
     (COMPLETIONS, "prompt", [1] * 8192, "8,192 tokens.*maximum context length is 8,192"),
     (COMPLETIONS, "prompt", [1] * 7000, "7,000 tokens.*KV pool holds 6,400"),
     (COMPLETIONS, "prompt", ["a"] * 1025, "1,024 choices"),
+    (COMPLETIONS, "prompt", "1" * 8 * 10**6, "over 16,384 tokens"),
+    (COMPLETIONS, "max_tokens", False, "got bool"),
     (COMPLETIONS, "logprobs", 21, "<= 20"),
     (CHAT, "messages", None, "required"),
     (CHAT, "messages", [], "at least one"),

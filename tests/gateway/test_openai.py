@@ -114,6 +114,12 @@ def test_echo_scores_the_prompt(complete, smol, max_tokens):
     assert reply.usage.completion_tokens == max_tokens
 
 
+def test_offsets_count_characters_that_span_tokens(complete):
+    scores = complete("é 😀 x", echo=True, logprobs=0, max_tokens=0).choices[0].logprobs
+    assert len(scores.tokens) > 3
+    assert (scores.tokens[-1], scores.text_offset[-1]) == (" x", 3)
+
+
 def test_the_next_turn_reuses_the_last_unless_its_salt_differs(chat):
     salt = {"cache_salt": uuid.uuid4().hex}
     story = [{"role": "user", "content": "Tell me a story."}]

@@ -2,6 +2,7 @@ import argparse
 
 import pytest
 
+from llm_gateway.settings import GatewaySettings
 from llm_proto import SetupError, flags
 from llm_proto.settings import EngineSettings
 
@@ -42,3 +43,10 @@ def test_a_bad_config_file_is_explained(tmp_path, content, message):
     (tmp_path / "c.yaml").write_text(content)
     with pytest.raises(SetupError, match=message):
         parse("m", "--config", tmp_path / "c.yaml")
+
+
+def test_a_config_file_takes_flags_as_they_are_written(tmp_path):
+    config = tmp_path / "serve.yaml"
+    config.write_text("model: m\nno-enable-prefix-caching: true")
+    assert parse("--config", config) == ("m", EngineSettings(enable_prefix_caching=False))
+    assert flags.build(GatewaySettings, {"served_model_name": "a"}).served_model_name == ("a",)

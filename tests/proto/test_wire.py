@@ -21,7 +21,6 @@ def through_bytes(message):
         SamplingParams(
             top_p=0.9,
             top_k=-1,
-            seed=-(2**63),
             logprobs=0,
             prompt_logprobs=0,
             logit_bias={0: 0.0, 5: -1.5},
@@ -32,17 +31,26 @@ def through_bytes(message):
     ],
 )
 def test_a_request_arrives_unchanged(params):
-    sent = Request(7, np.array([0, 2**31 - 1], np.int32), params, (2, 3), -(2**31), "sält")
-    got = wire.decode_request(through_bytes(wire.encode_request(sent)))
-    assert got.prompt.tolist() == sent.prompt.tolist()
-    assert vars(got) | {"prompt": None} == vars(sent) | {"prompt": None}
+    prompts = np.int32([0, 2**31 - 1]), np.int32([4])
+    sent = [
+        Request(7 + i, prompts[i // 2], params.for_choice(seed), (2, 3), -(2**31), "sält")
+        for i, seed in enumerate([-(2**63), 0, 5])
+    ]
+    message = through_bytes(wire.encode_submit(sent))
+    assert len(message.prompts) == 2
+    for got, request in zip(wire.decode_submit(message), sent, strict=True):
+        assert got.prompt.tolist() == request.prompt.tolist()
+        assert vars(got) | {"prompt": None} == vars(request) | {"prompt": None}
 
 
-def test_the_receiver_checks_ranges_again():
-    message = wire.encode_request(Request(1, np.ones(1, np.int32), SamplingParams()))
+def test_the_receiver_checks_ranges_and_columns_again():
+    message = wire.encode_submit([Request(1, np.ones(1, np.int32), SamplingParams())])
     message.sampling.top_p = 7
     with pytest.raises(InvalidRequest, match="top_p"):
-        wire.decode_request(message)
+        wire.decode_submit(message)
+    message.seeds = b""
+    with pytest.raises(InvalidRequest, match="columns"):
+        wire.decode_submit(message)
 
 
 @pytest.mark.parametrize("width", [0, 2])

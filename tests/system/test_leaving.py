@@ -51,20 +51,19 @@ def test_gateways_share_a_worker_and_a_killed_one_takes_only_its_own(gateway, wo
 
 
 def test_a_worker_checks_requests_for_itself(worker):
-    good = wire.encode_request(Request(1, np.int32([5]), SamplingParams()))
-    bad = wire.encode_request(Request(2, np.int32([5]), SamplingParams()))
-    bad.sampling.top_p = float("nan")
+    good = Request(1, np.int32([5]), SamplingParams())
+    bad = Request(2, np.int32([10**6]), SamplingParams())
 
     async def rejection(*requests):
         async with connect(worker.address) as stream:
-            submit = messages.Submit(requests=list(requests))
+            submit = wire.encode_submit(requests)
             await stream.send_message(messages.GatewayMessage(submit=submit))
             while (verdict := (await stream.recv_message()).verdict) is None:
                 pass
         return verdict.rejection
 
     before = worker.stats_when_idle()
-    assert asyncio.run(rejection(good, bad)).field == "top_p"
+    assert asyncio.run(rejection(good, bad)).field == "prompt"
     assert "already in use" in asyncio.run(rejection(good, good)).message
     assert worker.stats_when_idle() == before
 

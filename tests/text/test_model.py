@@ -85,7 +85,8 @@ def test_chat_without_a_template_names_the_fix():
 def test_defaults_and_eos_come_from_the_generation_config(edited):
     folder = edited("generation_config.json", top_k=5, max_new_tokens=9, eos_token_id=[7, 8])
     model = TextModel(ModelFiles(str(folder)))
-    assert model.defaults == {"top_k": 5, "max_tokens": 9}
+    assert model.defaults(100) == {"top_k": 5, "max_tokens": 9}
+    assert model.defaults(8)["max_tokens"] == 8
     assert model.eos_token_ids == (7, 8, EOS)
 
 

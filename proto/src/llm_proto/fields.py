@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar, get_type_hints
 
 import msgspec
+import numpy as np
 
 from llm_proto.errors import InvalidRequest
 
@@ -21,6 +22,7 @@ def field_types(owner: Any) -> dict[str, Any]:
 
 def checked(name: str, value: object, kind: Any) -> Any:
     """`value` as the annotation `kind`, or an error that names the field and the cause."""
+    value = _without_numpy(value)
     try:
         return msgspec.convert(value, kind, str_keys=isinstance(value, dict))
     except (msgspec.ValidationError, UnicodeError) as error:
@@ -30,6 +32,14 @@ def checked(name: str, value: object, kind: Any) -> Any:
         if ", got" not in cause and not path:
             cause += f", got {reprlib.repr(value)}"
         raise InvalidRequest(f"{place}: {cause}.", name) from None
+
+
+def _without_numpy(value: object) -> object:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, list) and value and isinstance(value[0], np.generic):
+        return [_without_numpy(item) for item in value]
+    return value
 
 
 def check_fields(instance: Any) -> None:

@@ -44,8 +44,12 @@ def read_values(args: argparse.Namespace, groups: Sequence[type]) -> dict[str, A
 
 
 def build(settings: type[S], values: dict[str, Any]) -> S:
+    given = pick_fields(settings, values)
+    for field in dataclasses.fields(settings):
+        if isinstance(field.default, tuple) and isinstance(given.get(field.name), str):
+            given[field.name] = [given[field.name]]
     try:
-        return settings(**pick_fields(settings, values))
+        return settings(**given)
     except SetupError as error:
         raise SetupError(re.sub(r"^\w+", lambda name: _flag(name[0]), str(error))) from None
 
@@ -87,6 +91,9 @@ def _read_config(path: Path, known: set[str]) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise SetupError(f"The config file {path} must map the names of flags to their values.")
     values = {str(key).replace("-", "_"): value for key, value in content.items()}
+    for key in [key for key in values if key.startswith("no_") and key[3:] in known]:
+        negated = values.pop(key)
+        values[key[3:]] = not negated if isinstance(negated, bool) else negated
     if unknown := sorted(values.keys() - known):
         raise SetupError(f"The config file {path} has unknown keys: {', '.join(unknown)}.")
     return values

@@ -1,6 +1,6 @@
 """A request for one sequence of tokens, and the limits that a model puts on it."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -53,12 +53,7 @@ class Limits:
         if length == 0:
             raise InvalidRequest("prompt: it has no tokens; at least one is needed.", "prompt")
         if length >= self.max_model_len:
-            raise InvalidRequest(
-                f"context_length_exceeded: the prompt has {length:,} tokens, but this model's "
-                f"maximum context length is {self.max_model_len:,}, output included. Shorten it.",
-                "prompt",
-                "context_length_exceeded",
-            )
+            raise prompt_too_long(f"{length:,}", self.max_model_len)
         if length >= self.pool_tokens:
             raise InvalidRequest(
                 f"context_length_exceeded: the prompt has {length:,} tokens, but the KV pool holds "
@@ -84,11 +79,20 @@ class Limits:
         self._check_ids("logit_bias", params.logit_bias or ())
         self._check_ids("stop_token_ids", request.stop_token_ids)
 
-    def _check_ids(self, field: str, ids: Iterable[int]) -> None:
-        for token_id in ids:
+    def _check_ids(self, field: str, ids: Collection[int]) -> None:
+        for token_id in (min(ids), max(ids)) if ids else ():
             if not 0 <= token_id < self.vocab_size:
                 raise InvalidRequest(
                     f"{field}: token id {token_id} is outside the vocabulary, "
                     f"0 to {self.vocab_size - 1}.",
                     field,
                 )
+
+
+def prompt_too_long(length: str, max_model_len: int) -> InvalidRequest:
+    return InvalidRequest(
+        f"context_length_exceeded: the prompt has {length} tokens, but this model's maximum "
+        f"context length is {max_model_len:,}, output included. Shorten it.",
+        "prompt",
+        "context_length_exceeded",
+    )

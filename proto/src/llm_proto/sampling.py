@@ -1,5 +1,6 @@
 """The options of a generation, each with its range."""
 
+import copy
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -57,3 +58,9 @@ class SamplingParams:
             self.temperature = 0.01
         if self.seed == -1:
             self.seed = None
+
+    def for_choice(self, seed: int) -> "SamplingParams":
+        """The options of one of the `n` choices."""
+        own = copy.copy(self)
+        own.n, own.seed = 1, seed
+        return own

@@ -1,6 +1,7 @@
 """Requests, steps and errors to and from their protobuf messages."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,47 +18,68 @@ __all__ = [
     "REQUEST_ID_BITS",
     "decode_abort",
     "decode_rejection",
-    "decode_request",
     "decode_step",
+    "decode_submit",
     "encode_abort",
     "encode_rejection",
-    "encode_request",
     "encode_step",
+    "encode_submit",
     "messages",
 ]
 
 PROTOCOL_VERSION = 1
 REQUEST_ID_BITS = 40
 
-_SAMPLING_FIELDS = [field.name for field in dataclasses.fields(messages.Sampling)]
+_SCALARS = [
+    field.name
+    for field in dataclasses.fields(messages.Sampling)
+    if field.type not in (bytes, "bytes")
+]
 
 
-def encode_request(request: Request) -> messages.Request:
-    values = {name: getattr(request.params, name) for name in _SAMPLING_FIELDS}
-    return messages.Request(
-        id=request.id,
-        prompt=_pack(request.prompt, "<i4"),
-        sampling=messages.Sampling(**{k: v for k, v in values.items() if v is not None}),
-        eos_token_ids=_pack(request.eos_token_ids, "<i4"),
-        priority=request.priority,
-        cache_salt=request.cache_salt or "",
+def encode_submit(requests: Sequence[Request]) -> messages.Submit:
+    """All but the ids, seeds and prompts is taken from the first. A shared prompt is sent once."""
+    first, prompts = requests[0], {id(request.prompt): request.prompt for request in requests}
+    numbers, bias = {key: i for i, key in enumerate(prompts)}, first.params.logit_bias or {}
+    return messages.Submit(
+        request_ids=_pack([request.id for request in requests], "<u8"),
+        seeds=_pack([request.params.seed or 0 for request in requests], "<i8"),
+        prompt_numbers=_pack([numbers[id(request.prompt)] for request in requests], "<i4"),
+        prompts=[_pack(prompt, "<i4") for prompt in prompts.values()],
+        sampling=messages.Sampling(
+            **{name: getattr(first.params, name) for name in _SCALARS},
+            stop_token_ids=_pack(first.params.stop_token_ids or [], "<i4"),
+            bias_ids=_pack(list(bias), "<i4"),
+            bias_values=_pack(list(bias.values()), "<f8"),
+        ),
+        eos_token_ids=_pack(first.eos_token_ids, "<i4"),
+        priority=first.priority,
+        cache_salt=first.cache_salt or "",
     )
 
 
-def decode_request(message: messages.Request) -> Request:
+def decode_submit(message: messages.Submit) -> list[Request]:
     """Raises `InvalidRequest` for what is out of range: the codec itself checks almost nothing."""
-    if message.sampling is None or message.id >> REQUEST_ID_BITS:
-        raise InvalidRequest("The request has no sampling parameters, or its id is too large.")
-    if len(message.prompt) % 4 or len(message.eos_token_ids) % 4:
-        raise InvalidRequest("prompt: a list of token ids is cut short.", "prompt")
-    return Request(
-        id=message.id,
-        prompt=np.frombuffer(message.prompt, "<i4"),
-        params=SamplingParams(**{k: getattr(message.sampling, k) for k in _SAMPLING_FIELDS}),
-        eos_token_ids=tuple(np.frombuffer(message.eos_token_ids, "<i4").tolist()),
-        priority=message.priority,
-        cache_salt=message.cache_salt or None,
-    )
+    sampling = message.sampling or messages.Sampling()
+    try:
+        prompts = dict(enumerate(np.frombuffer(prompt, "<i4") for prompt in message.prompts))
+        own = [prompts[number] for number in _list(message.prompt_numbers, "<i4")]
+        ids, seeds = _list(message.request_ids, "<u8"), _list(message.seeds, "<i8")
+        rows = list(zip(ids, own, seeds, strict=True))
+        biases = _list(sampling.bias_ids, "<i4"), _list(sampling.bias_values, "<f8")
+        bias, stop_ids = dict(zip(*biases, strict=True)), _list(sampling.stop_token_ids, "<i4")
+        eos = tuple(_list(message.eos_token_ids, "<i4"))
+    except (ValueError, KeyError):
+        raise InvalidRequest("The columns of a submission do not match.") from None
+    if not ids or max(ids) >> REQUEST_ID_BITS:
+        raise InvalidRequest("A submission has no request, or an id that is too large.")
+    scalars = {name: getattr(sampling, name) for name in _SCALARS}
+    params = SamplingParams(**scalars, logit_bias=bias, stop_token_ids=stop_ids)
+    salt = message.cache_salt or None
+    return [
+        Request(number, prompt, params.for_choice(seed), eos, message.priority, salt)
+        for number, prompt, seed in rows
+    ]
 
 
 def encode_abort(request_ids: list[int]) -> messages.Abort:
@@ -65,7 +87,7 @@ def encode_abort(request_ids: list[int]) -> messages.Abort:
 
 
 def decode_abort(message: messages.Abort) -> list[int]:
-    return [int(request_id) for request_id in np.frombuffer(message.request_ids, "<u8")]
+    return _list(message.request_ids, "<u8")
 
 
 def encode_rejection(error: InvalidRequest | Unavailable) -> messages.Rejection:
@@ -126,6 +148,10 @@ def _decode_logprobs(message: messages.Logprobs, rows: int) -> Logprobs:
 
 def _pack(values: ArrayLike, dtype: str) -> bytes:
     return np.asarray(values, dtype).tobytes()
+
+
+def _list(data: bytes, dtype: str) -> list[Any]:
+    return list(np.frombuffer(data, dtype).tolist())
 
 
 def _unpack(data: bytes, dtype: str, *shape: int) -> NDArray[Any]:

@@ -6,12 +6,15 @@ import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, TypeVar
 
+import numpy as np
 from tqdm import tqdm
 
 from llm_engine.startup import start_engine
 from llm_proto.errors import InvalidRequest
+from llm_proto.fields import checked
 from llm_proto.model_files import ModelFiles
 from llm_proto.request import Tokens
 from llm_proto.sampling import SamplingParams
@@ -21,6 +24,7 @@ from llm_text import ChoiceDecoder, Delta, TextModel, Tokenizer, TokenLogprob
 T = TypeVar("T")
 # Text, token ids, or a mapping with "prompt" or "prompt_token_ids", and perhaps "cache_salt".
 Prompt = str | list[int] | Mapping[str, Any]
+_MANY = (list, tuple, np.ndarray)
 Conversation = Sequence[Mapping[str, Any]]
 
 
@@ -80,7 +84,7 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """From the model's generation_config.json. They apply where a call gives none."""
-        return SamplingParams(**self._text.defaults)
+        return SamplingParams(**self._text.defaults(self._engine.limits.max_model_len))
 
     def generate(
         self,
@@ -92,7 +96,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Complete each prompt. Results are in the order of the prompts."""
         many: Any = prompts
-        if isinstance(many, str | Mapping) or (len(many) and isinstance(many[0], int)):
+        if not isinstance(many, _MANY) or (len(many) and isinstance(many[0], Integral)):
             many = [prompts]
         return self._run([self._read(p) for p in many], sampling_params, use_tqdm, priority)
 
@@ -106,7 +110,8 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of several."""
-        many: Any = messages if messages and isinstance(messages[0], list | tuple) else [messages]
+        many: Any = checked("messages", messages, list[Any])
+        many = many if many and isinstance(many[0], list | tuple) else [many]
         texts = [
             self._text.render_chat(conversation, add_generation_prompt, chat_template_kwargs)
             for conversation in many

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import anyio
@@ -61,7 +62,6 @@ class Api:
         return json_response(self._card(name))
 
     def _card(self, name: str) -> Json:
-        welcome = self._fleet.choose().welcome
         return {
             "id": name,
             "object": "model",
@@ -69,14 +69,15 @@ class Api:
             "owned_by": "throughline",
             "root": self._model.root,
             "parent": None,
-            "max_model_len": welcome and welcome.max_model_len,
+            "max_model_len": self._fleet.choose().limits.max_model_len,
         }
 
     async def _generate(self, dialect: Dialect, request: Request) -> Response:
         body = await _read_body(request)
+        model = replace(self._model, max_model_len=self._fleet.choose().limits.max_model_len)
 
         def parse() -> Exchange:
-            return Exchange(dialect(_decode(body), self._model), self._fleet)
+            return Exchange(dialect(_decode(body), model), self._fleet)
 
         if len(body) <= _INLINE_BYTES:
             return parse()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from llm_gateway.fleet.fleet import Fleet
 from llm_gateway.fleet.link import Inbox, WorkerLink
+from llm_proto.step import Finish
 from llm_text import ChoiceDecoder, Delta
 
 
@@ -47,7 +48,10 @@ class Generation:
             await self._inbox.wait()
         tokens, self._inbox.tokens = self._inbox.tokens, []
         deltas = []
-        for token in tokens:
+        for i, token in enumerate(tokens):
+            if token.finish == Finish.ERROR and deltas:  # what came before it goes out first
+                self._inbox.tokens = tokens[i:]
+                break
             if choice := self._open.get(token.request_id):
                 deltas.append(choice.feed(token))
                 if deltas[-1].finish_reason == "error":

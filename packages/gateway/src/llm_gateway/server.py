@@ -1,5 +1,6 @@
 """The gateway's life: start the links and the HTTP server, and end them in the right order."""
 
+import asyncio
 import gc
 import signal
 import socket
@@ -69,6 +70,7 @@ class _Server:
                     for address in workers:
                         self._add_worker(address, tasks)
             self._fleet.close(str(self._error or "The gateway is shutting down."))
+            asyncio.get_running_loop().set_exception_handler(_ignore_cancellation)
             stopping.set()
             outer.cancel_scope.deadline = anyio.current_time() + _CLOSING_SECONDS + 1
         return self._error
@@ -110,6 +112,12 @@ class _Server:
             signal.signal(number, signal.SIG_IGN)
         log.info("shutting down")
         tasks.cancel_scope.cancel()
+
+
+def _ignore_cancellation(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """Python 3.11 logs a traceback for each connection that is cut at the deadline."""
+    if not isinstance(context.get("exception"), asyncio.CancelledError):
+        loop.default_exception_handler(context)
 
 
 async def _in_thread(wait: Callable[[], T]) -> T:

@@ -1,6 +1,5 @@
 """Lowers prompts and conversations to requests of token ids."""
 
-import copy
 import itertools
 import secrets
 from collections.abc import Mapping, Sequence
@@ -11,7 +10,7 @@ import numpy as np
 from llm_proto.errors import InvalidRequest, SetupError
 from llm_proto.fields import checked
 from llm_proto.model_files import ModelFiles
-from llm_proto.request import CacheSalt, Priority, Request, Tokens
+from llm_proto.request import CacheSalt, Priority, Request, Tokens, prompt_too_long
 from llm_proto.sampling import SamplingParams, TokenId
 from llm_text.chat import ChatTemplate
 from llm_text.choice import ChoiceDecoder
@@ -40,7 +39,7 @@ class TextModel:
         source = chat_template or _find_template(files, self.tokenizer.config)
         self._template = ChatTemplate(source, named) if source else None
         generation = files.read_json("generation_config.json")
-        self.defaults: dict[str, Any] = {
+        self._defaults: dict[str, Any] = {
             ours: generation[theirs]
             for theirs, ours in _DEFAULTS.items()
             if generation.get(theirs) is not None
@@ -50,10 +49,16 @@ class TextModel:
         ids.append(self.tokenizer.token_id(named.get("eos_token", "")))
         self.eos_token_ids = tuple(dict.fromkeys(i for i in ids if i is not None))
         try:
-            SamplingParams(**self.defaults)
+            SamplingParams(**self._defaults)
         except InvalidRequest as error:
             raise SetupError(f"In the model's generation_config.json, {error}") from None
         self._request_ids = itertools.count(1)
+
+    def defaults(self, max_model_len: int) -> dict[str, Any]:
+        """The sampling parameters of generation_config.json."""
+        if self._defaults.get("max_tokens", 0) > max_model_len:
+            return self._defaults | {"max_tokens": max_model_len}
+        return self._defaults
 
     def render_chat(
         self,
@@ -76,6 +81,14 @@ class TextModel:
             return np.array(self.tokenizer.encode(prompt, add_special_tokens), np.int32)
         return np.array(checked("prompt", prompt, list[TokenId]), np.int32)
 
+    def refuse_if_far_too_long(self, prompt: object, max_model_len: int) -> None:
+        """Tokenizing takes hundreds of bytes a character, so try ever longer beginnings first."""
+        size = 6 * max_model_len
+        while isinstance(prompt, str) and len(prompt) > size:
+            if len(self.tokenizer.encode(prompt[:size])) > 2 * max_model_len:
+                raise prompt_too_long(f"over {2 * max_model_len:,}", max_model_len)
+            size *= 2
+
     def lower(
         self,
         prompt: Tokens,
@@ -91,8 +104,7 @@ class TextModel:
         seed = secrets.randbits(62) if params.seed is None else params.seed
         decoders = []
         for i in range(params.n):
-            own = copy.copy(params)
-            own.n, own.seed = 1, _choice_seed(seed, i)
+            own = params.for_choice(_choice_seed(seed, i))
             request = Request(
                 next(self._request_ids), prompt, own, self.eos_token_ids, priority, cache_salt
             )

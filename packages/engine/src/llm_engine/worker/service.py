@@ -104,8 +104,8 @@ class WorkerService:
 
     async def _read(self, stream: GatewayStream, gateway: _Gateway) -> None:
         async for message in stream:
-            if message.submit is not None and message.submit.requests:
-                verdict = self._submit(message.submit.requests, gateway)
+            if message.submit is not None:
+                verdict = self._submit(message.submit, gateway)
                 gateway.send(messages.WorkerMessage(verdict=verdict))
             elif message.abort is not None:
                 for request_id in gateway.live.intersection(wire.decode_abort(message.abort)):
@@ -113,12 +113,13 @@ class WorkerService:
                     self._loop.abort(gateway.base + request_id)
         gateway.scope.cancel()
 
-    def _submit(self, encoded: list[messages.Request], gateway: _Gateway) -> messages.Verdict:
-        verdict, ids = messages.Verdict(request_id=encoded[0].id), {one.id for one in encoded}
+    def _submit(self, submit: messages.Submit, gateway: _Gateway) -> messages.Verdict:
+        verdict = messages.Verdict(request_id=int.from_bytes(submit.request_ids[:8], "little"))
         try:
-            if len(ids) < len(encoded) or ids & gateway.live:
+            requests = wire.decode_submit(submit)
+            ids = {request.id for request in requests}
+            if len(ids) < len(requests) or ids & gateway.live:
                 raise InvalidRequest("A request's id is already in use.")
-            requests = map(wire.decode_request, encoded)
             self._loop.submit([dataclasses.replace(r, id=gateway.base + r.id) for r in requests])
             gateway.live |= ids
         except (InvalidRequest, Unavailable) as error:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from llm_gateway.generation import Generation
+from llm_proto.request import Tokens
 from llm_text import ChoiceDecoder, Delta, TextModel
 
 Json = dict[str, Any]
@@ -19,6 +20,11 @@ class ServedModel:
     names: Sequence[str]
     root: str  # the hub name or folder
     text: TextModel
+    max_model_len: int = 0  # known once a worker is connected
+
+    def encode(self, prompt: Any, add_special_tokens: bool) -> Tokens:
+        self.text.refuse_if_far_too_long(prompt, self.max_model_len)
+        return self.text.encode(prompt, add_special_tokens)
 
     def check_name(self, name: str) -> None:
         if name not in self.names:

@@ -82,6 +82,7 @@ class OpenAICall(ABC):
         self.stream = options.stream
         self._options = options
         self._text = model.text
+        self._defaults = model.text.defaults(model.max_model_len)
         self._started: set[int] = set()
         self._envelope = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
@@ -93,7 +94,7 @@ class OpenAICall(ABC):
     def _sampling_params(self, body: Json, default_tokens: int | None, own: Json) -> SamplingParams:
         """Later wins: the route's default, the model's defaults, the request, and `own`."""
         given = pick_fields(SamplingParams, body)
-        values: Json = {"max_tokens": default_tokens, **self._text.defaults, **given, **own}
+        values: Json = {"max_tokens": default_tokens, **self._defaults, **given, **own}
         return SamplingParams(**values)
 
     def _lower(self, prompts: list[Tokens], params: SamplingParams) -> None:

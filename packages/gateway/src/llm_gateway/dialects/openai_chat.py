@@ -15,6 +15,7 @@ from llm_text import Candidate, Delta
 @dataclass(kw_only=True)
 class ChatOptions(Options):
     messages: list[Any]
+    max_tokens: MaxTokens | None = None
     max_completion_tokens: MaxTokens | None = None
     logprobs: bool = False
     top_logprobs: LogprobCount = 0
@@ -43,7 +44,7 @@ class ChatCall(OpenAICall):
         prompt = model.text.render_chat(
             options.messages, options.add_generation_prompt, options.chat_template_kwargs
         )
-        self._lower([model.text.encode(prompt, options.add_special_tokens)], params)
+        self._lower([model.encode(prompt, options.add_special_tokens)], params)
 
     def chunks(self, deltas: list[Delta]) -> list[Json]:
         starts = 0 not in self._started

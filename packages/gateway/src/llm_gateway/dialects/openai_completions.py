@@ -1,6 +1,7 @@
 """POST /v1/completions"""
 
-from collections import Counter
+import codecs
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +16,22 @@ from llm_text import Delta, TokenLogprob
 @dataclass(kw_only=True)
 class CompletionOptions(Options):
     prompt: str | list[Any]
+    max_tokens: int | None = None
     echo: bool = False
     add_special_tokens: bool = True
+
+
+class _Offsets:
+    """Counts characters, which may span tokens."""
+
+    def __init__(self) -> None:
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._count = 0
+
+    def of(self, token: bytes) -> int:
+        offset = self._count
+        self._count += len(self._utf8.decode(token))
+        return offset
 
 
 class CompletionCall(OpenAICall):
@@ -28,7 +43,7 @@ class CompletionCall(OpenAICall):
         super().__init__(body, options, model)
         self._echo = options.echo
         # To score a prompt and no more, ask the engine for one token, and leave it out.
-        self._echo_only = options.echo and body.get("max_tokens") == 0
+        self._echo_only = options.echo and options.max_tokens == 0
         params = self._sampling_params(body, 16, {"max_tokens": 1} if self._echo_only else {})
         self._logprobs = params.logprobs
         self._wants_prompt_logprobs = params.prompt_logprobs is not None
@@ -44,10 +59,8 @@ class CompletionCall(OpenAICall):
                 f"{MAX_CHOICES:,} choices. Split the request.",
                 "prompt",
             )
-        self._offsets: Counter[int] = Counter()  # characters so far, by choice
-        self._lower(
-            [model.text.encode(p, options.add_special_tokens) for p in self._prompts], params
-        )
+        self._offsets: defaultdict[int, _Offsets] = defaultdict(_Offsets)  # by choice
+        self._lower([model.encode(p, options.add_special_tokens) for p in self._prompts], params)
 
     def _choice(self, delta: Delta) -> Json:
         if self._echo_only:
@@ -79,22 +92,18 @@ class CompletionCall(OpenAICall):
 
     def _logprobs_json(self, index: int, lead: bytes | None, entries: list[TokenLogprob]) -> Json:
         """`lead` is the prompt's first token, which nothing predicts."""
-        tokens = [entry.chosen.text for entry in entries]
+        tokens = [entry.chosen.data for entry in entries]
         logprobs: list[float | None] = [entry.chosen.logprob for entry in entries]
         tops: list[Json | None] = [_by_text(entry) for entry in entries]
         if lead is not None:
-            tokens.insert(0, lead.decode(errors="replace"))
+            tokens.insert(0, lead)
             logprobs.insert(0, None)
             tops.insert(0, None)
-        offsets = []
-        for token in tokens:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += len(token)
         return {
-            "tokens": tokens,
+            "tokens": [token.decode(errors="replace") for token in tokens],
             "token_logprobs": logprobs,
             "top_logprobs": tops,
-            "text_offset": offsets,
+            "text_offset": [self._offsets[index].of(token) for token in tokens],
         }
 
 

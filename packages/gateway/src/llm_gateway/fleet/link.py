@@ -12,7 +12,7 @@ from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 from llm_proto import channel, wire
 from llm_proto.addresses import Address
 from llm_proto.errors import Unavailable
-from llm_proto.request import Request
+from llm_proto.request import Limits, Request
 from llm_proto.step import Token
 from llm_proto.wire import messages
 
@@ -62,8 +62,16 @@ class WorkerLink:
     def load(self) -> int:
         return len(self._inboxes)
 
+    @property
+    def limits(self) -> Limits:
+        if (welcome := self.welcome) is None:
+            raise Unavailable("The worker is not connected.")
+        return Limits(welcome.vocab_size, welcome.max_model_len, welcome.pool_tokens)
+
     def submit(self, requests: Sequence[Request]) -> Inbox:
-        submit = messages.Submit(requests=[wire.encode_request(r) for r in requests])
+        for request in requests:  # the worker does too, but it should not have to receive them
+            self.limits.check(request)
+        submit = wire.encode_submit(requests)
         # Half of the outbox is kept for aborts, of which each request sends at most one.
         if self._outbox is None or self.load + len(requests) > _OUTBOX_MESSAGES // 2:
             raise Unavailable("The worker takes no more requests. Try again later.")

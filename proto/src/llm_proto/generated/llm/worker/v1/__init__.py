@@ -10,7 +10,6 @@ __all__ = (
     "Hello",
     "Logprobs",
     "Rejection",
-    "Request",
     "Sampling",
     "Step",
     "Submit",
@@ -141,35 +140,6 @@ default_message_pool.register_message("llm.worker.v1", "Rejection", Rejection)
 
 
 @dataclass(eq=False, repr=False)
-class Request(betterproto2.Message):
-    id: "int" = betterproto2.field(1, betterproto2.TYPE_UINT64)
-    """
-    Chosen by the gateway: below 2^40, and never used twice on a stream.
-    """
-
-    prompt: "bytes" = betterproto2.field(2, betterproto2.TYPE_BYTES)
-    """
-    int32
-    """
-
-    sampling: "Sampling | None" = betterproto2.field(
-        3, betterproto2.TYPE_MESSAGE, optional=True
-    )
-
-    eos_token_ids: "bytes" = betterproto2.field(4, betterproto2.TYPE_BYTES)
-    """
-    int32
-    """
-
-    priority: "int" = betterproto2.field(5, betterproto2.TYPE_SINT32)
-
-    cache_salt: "str" = betterproto2.field(6, betterproto2.TYPE_STRING)
-
-
-default_message_pool.register_message("llm.worker.v1", "Request", Request)
-
-
-@dataclass(eq=False, repr=False)
 class Sampling(betterproto2.Message):
     temperature: "float" = betterproto2.field(1, betterproto2.TYPE_DOUBLE)
 
@@ -185,35 +155,36 @@ class Sampling(betterproto2.Message):
 
     presence_penalty: "float" = betterproto2.field(7, betterproto2.TYPE_DOUBLE)
 
-    seed: "int | None" = betterproto2.field(8, betterproto2.TYPE_SINT64, optional=True)
-
     max_tokens: "int | None" = betterproto2.field(
-        9, betterproto2.TYPE_UINT32, optional=True
+        8, betterproto2.TYPE_UINT32, optional=True
     )
 
-    min_tokens: "int" = betterproto2.field(10, betterproto2.TYPE_UINT32)
+    min_tokens: "int" = betterproto2.field(9, betterproto2.TYPE_UINT32)
 
     logprobs: "int | None" = betterproto2.field(
-        11, betterproto2.TYPE_UINT32, optional=True
+        10, betterproto2.TYPE_UINT32, optional=True
     )
 
     prompt_logprobs: "int | None" = betterproto2.field(
-        12, betterproto2.TYPE_UINT32, optional=True
+        11, betterproto2.TYPE_UINT32, optional=True
     )
 
-    ignore_eos: "bool" = betterproto2.field(13, betterproto2.TYPE_BOOL)
+    ignore_eos: "bool" = betterproto2.field(12, betterproto2.TYPE_BOOL)
 
-    stop_token_ids: "list[int]" = betterproto2.field(
-        14, betterproto2.TYPE_UINT32, repeated=True
-    )
+    stop_token_ids: "bytes" = betterproto2.field(13, betterproto2.TYPE_BYTES)
+    """
+    int32
+    """
 
-    logit_bias: "dict[int, float]" = betterproto2.field(
-        15,
-        betterproto2.TYPE_MAP,
-        map_meta=betterproto2.map_meta(
-            betterproto2.TYPE_UINT32, betterproto2.TYPE_DOUBLE
-        ),
-    )
+    bias_ids: "bytes" = betterproto2.field(14, betterproto2.TYPE_BYTES)
+    """
+    int32
+    """
+
+    bias_values: "bytes" = betterproto2.field(15, betterproto2.TYPE_BYTES)
+    """
+    float64
+    """
 
 
 default_message_pool.register_message("llm.worker.v1", "Sampling", Sampling)
@@ -270,12 +241,43 @@ default_message_pool.register_message("llm.worker.v1", "Step", Step)
 @dataclass(eq=False, repr=False)
 class Submit(betterproto2.Message):
     """
-    The requests are accepted or rejected together, by one Verdict.
+    Requests that differ only in id, seed and prompt. One Verdict accepts or rejects them together.
     """
 
-    requests: "list[Request]" = betterproto2.field(
-        1, betterproto2.TYPE_MESSAGE, repeated=True
+    request_ids: "bytes" = betterproto2.field(1, betterproto2.TYPE_BYTES)
+    """
+    uint64, chosen by the gateway: below 2^40, and never used twice on a stream.
+    """
+
+    seeds: "bytes" = betterproto2.field(2, betterproto2.TYPE_BYTES)
+    """
+    int64, for each request
+    """
+
+    prompt_numbers: "bytes" = betterproto2.field(3, betterproto2.TYPE_BYTES)
+    """
+    int32, for each request: an index into `prompts`
+    """
+
+    prompts: "list[bytes]" = betterproto2.field(
+        4, betterproto2.TYPE_BYTES, repeated=True
     )
+    """
+    int32
+    """
+
+    sampling: "Sampling | None" = betterproto2.field(
+        5, betterproto2.TYPE_MESSAGE, optional=True
+    )
+
+    eos_token_ids: "bytes" = betterproto2.field(6, betterproto2.TYPE_BYTES)
+    """
+    int32
+    """
+
+    priority: "int" = betterproto2.field(7, betterproto2.TYPE_SINT32)
+
+    cache_salt: "str" = betterproto2.field(8, betterproto2.TYPE_STRING)
 
 
 default_message_pool.register_message("llm.worker.v1", "Submit", Submit)
