@@ -1,0 +1,67 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from llm_engine import LLM, SamplingParams
+from llm_engine.bench.limits import DeviceLimits
+from llm_engine.bench.workload import Workload
+from llm_engine.models.base import find_model
+from llm_engine.startup import _count_parameters
+
+
+def bench(*arguments):
+    command = [sys.executable, "-m", "llm_engine.bench", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+@pytest.fixture
+def config_only(tiny, tmp_path):
+    (tmp_path / "config.json").write_text((tiny("qwen3") / "config.json").read_text())
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("command", "requests"),
+    [("latency --batch-size=3 --num-iters=2 --num-iters-warmup=1", 6), ("throughput", 1000)],
+)
+def test_a_benchmark_needs_only_a_config(config_only, command, requests):
+    path = config_only / "out.json"
+    flags = "--load-format=dummy", "--input-len=5", "--output-len=4", "--output-json", path
+    done = bench(*command.split(), config_only, *flags)
+    results = json.loads(path.read_text())
+    assert (results["num_requests"], results["total_num_tokens"]) == (requests, requests * 9)
+    assert len(results.get("latencies", [])) == 2 * command.startswith("latency")
+    assert results["limit_share"] >= max(results["bandwidth_share"], results["flops_share"]) * 0.999
+    assert f"{results['output_tokens_per_second']:,.1f}" in done.stdout
+
+
+def test_a_workload_that_would_be_cut_short_is_refused(config_only):
+    done = bench("throughput", config_only, "--load-format=dummy")
+    assert "1,152 tokens, but the context length or the KV pool allows 1,024" in done.stderr
+
+
+def test_the_least_work_is_counted_from_the_steps(tiny):
+    engine = LLM(tiny("qwen2-sliding"), dtype="float32")._engine
+    run = Workload(engine, engine.executor, 0).run(2, 50, SamplingParams(max_tokens=2))
+    body, head = 3 * 72 * (160 + 96 + 300), 72 * 301
+    windowed_pairs = sum(min(i + 1, 37) for i in range(50))
+    assert run.step_flops.tolist() == [
+        2 * (2 * (50 * body + head) + 4 * 96 * (50 * 51 // 2 + 2 * windowed_pairs)),
+        2 * (2 * (body + head) + 4 * 96 * (51 + 2 * 37)),
+    ]
+    assert run.step_bytes[1] == 4 * (body + head + 2 * 64 * (51 + 2 * 37))
+    assert run.least_seconds(DeviceLimits(1, np.inf)) == run.step_bytes.sum()
+
+
+@pytest.mark.parametrize(("name", "parameters"), [("8b", 8_030_261_248), ("1b", 1_235_814_400)])
+def test_the_configs_have_the_sizes_of_the_real_models(pytestconfig, name, parameters):
+    folder = pytestconfig.rootpath / f"configs/llama-{name}"
+    with torch.device("meta"):
+        theirs = transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained(folder))
+    ours = _count_parameters(*find_model(json.loads((folder / "config.json").read_text())))
+    assert ours == theirs.num_parameters() == parameters
