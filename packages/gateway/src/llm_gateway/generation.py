@@ -47,7 +47,7 @@ class Generation:
         while not self._inbox.tokens:
             await self._inbox.wait()
         tokens, self._inbox.tokens = self._inbox.tokens, []
-        deltas = []
+        deltas: list[Delta] = []
         for i, token in enumerate(tokens):
             if token.finish == Finish.ERROR and deltas:  # what came before it goes out first
                 self._inbox.tokens = tokens[i:]
