@@ -7,7 +7,10 @@ from tests import devices  # isort: skip
 import pytest
 
 from llm_engine import LLM
+from llm_proto.model_files import ModelFiles
+from llm_text import TextModel
 from tests import models
+from tests.scripted import ScriptedWorker
 from tests.servers import Gateway, Worker
 
 collect_ignore = [] if devices.CUDA else ["cuda"]
@@ -63,3 +66,26 @@ def gateway(shared_gateway):
     before = len(shared_gateway.log)
     yield shared_gateway
     assert "Traceback" not in shared_gateway.log[before:]
+
+
+@pytest.fixture(scope="session")
+def scripted_pair(tiny):
+    worker, text = ScriptedWorker(models.VOCAB), TextModel(ModelFiles(str(tiny())))
+    with Gateway(tiny(), "--worker", worker.address, "--reasoning-parser=qwen3") as gateway:
+        yield gateway.ready(), worker, text
+
+
+@pytest.fixture
+def scripted(scripted_pair):
+    """Gives a gateway whose model says the given text. `gateway.prompt()` is what it last saw."""
+    gateway, worker, text = scripted_pair
+
+    def saying(reply, fails=False, refusals=0):
+        worker.script = [*text.tokenizer.encode(reply), -1 if fails else models.EOS]
+        worker.refusals, worker.requests = refusals, []
+        gateway.requests = worker.requests
+        gateway.prompt = lambda: text.tokenizer.decode(worker.requests[-1].prompt.tolist())
+        return gateway
+
+    yield saying
+    assert "Traceback" not in gateway.log

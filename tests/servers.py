@@ -99,12 +99,16 @@ class Worker(Server):
 
 class Gateway(Server):
     def __init__(self, model, *flags):
-        super().__init__("llm_gateway", "serve", model, "--port", 0, *flags)
+        super().__init__("llm_gateway", "serve", model, "--port", 0, "--grpc-port", 0, *flags)
         self.model = str(model)
 
     @property
     def address(self):
-        return Address.parse(self.logged(r"listening .*url=http://(\S+)")[1])
+        return Address.parse(self.logged(r"listening .*url=https?://(\S+)")[1])
+
+    @property
+    def grpc_address(self):
+        return self.logged(r"listening .*grpc=(\S+)")[1]
 
     def ready(self):
         self.logged(r"\] ready ")
@@ -115,16 +119,16 @@ class Gateway(Server):
 
         return openai.OpenAI(base_url=f"http://{self.address}/v1", api_key="-", max_retries=0)
 
-    def send(self, path, body=None):
+    def send(self, path, body=None, headers=None):
         """Starts a request, and returns its connection."""
         connection = http.client.HTTPConnection(*self.address, timeout=PATIENCE)
         data = json.dumps(body) if isinstance(body, dict) else body
-        connection.request("GET" if body is None else "POST", path, data)
+        connection.request("GET" if body is None else "POST", path, data, headers or {})
         return connection
 
-    def call(self, path, body=None):
+    def call(self, path, body=None, headers=None):
         """The status and the JSON of a reply."""
-        connection = self.send(path, body)
+        connection = self.send(path, body, headers)
         reply = connection.getresponse()
         content = reply.read()
         connection.close()

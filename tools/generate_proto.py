@@ -7,40 +7,51 @@ import sys
 import tempfile
 from pathlib import Path
 
-PROTO = Path(__file__).resolve().parent.parent / "proto"
-GENERATED = PROTO / "src/llm_proto/generated"
+ROOT = Path(__file__).resolve().parent.parent
+PROTO = ROOT / "proto"
+PUBLIC = PROTO / "llm/gateway/v1"
+BETTERPROTO = [
+    f"-I{PROTO}",
+    "--python_betterproto2_out=.",
+    "--python_betterproto2_opt=client_generation=none,server_generation=none",
+]
+TARGETS = {
+    "proto/src/llm_proto/generated": [*BETTERPROTO, f"{PROTO}/llm/worker/v1/worker.proto"],
+    "packages/client/src/llm_client/_generated": [*BETTERPROTO, f"{PUBLIC}/gateway.proto"],
+    # A public port needs a native parser, and reflection needs protobuf's descriptors.
+    "packages/gateway/src/llm_gateway/rpc/generated": [
+        f"-I{PUBLIC}",
+        "--python_out=.",
+        "--pyi_out=.",
+        f"{PUBLIC}/gateway.proto",
+    ],
+}
 
 
-def generate(folder: Path) -> None:
-    sources = [str(path) for path in sorted((PROTO / "llm").rglob("*.proto"))]
-    options = [
-        f"-I{PROTO}",
-        f"--python_betterproto2_out={folder}",
-        "--python_betterproto2_opt=client_generation=none,server_generation=none",
-    ]
+def generate(folder: Path, options: list[str]) -> None:
     # The plugin runs ruff, which must not find this repository's settings.
-    subprocess.run(
-        [sys.executable, "-m", "grpc_tools.protoc", *options, *sources], check=True, cwd=folder
-    )
+    subprocess.run([sys.executable, "-m", "grpc_tools.protoc", *options], check=True, cwd=folder)
     shutil.rmtree(folder / ".ruff_cache", ignore_errors=True)
+    (folder / "__init__.py").touch()
 
 
 def contents(folder: Path) -> dict[Path, str]:
-    return {path.relative_to(folder): path.read_text() for path in folder.rglob("*.py")}
+    paths = [*folder.rglob("*.py"), *folder.rglob("*.pyi")]
+    return {path.relative_to(folder): path.read_text() for path in paths}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true")
     check = parser.parse_args().check
-    with tempfile.TemporaryDirectory() as name:
-        fresh = Path(name)
-        generate(fresh)
-        if not check:
-            shutil.rmtree(GENERATED, ignore_errors=True)
-            shutil.copytree(fresh, GENERATED)
-        elif contents(fresh) != contents(GENERATED):
-            sys.exit("The generated code is out of date. Run `make proto`.")
+    for target, options in TARGETS.items():
+        with tempfile.TemporaryDirectory() as name:
+            generate(fresh := Path(name), options)
+            if not check:
+                shutil.rmtree(ROOT / target, ignore_errors=True)
+                shutil.copytree(fresh, ROOT / target)
+            elif contents(fresh) != contents(ROOT / target):
+                sys.exit(f"{target} is out of date. Run `make proto`.")
 
 
 if __name__ == "__main__":

@@ -50,7 +50,7 @@ class Device:
         assert all(self.kv[place] == content for place, content in reads)
         self.named[plan.number] = {block for (block, _), _ in reads}
 
-    def sample(self, plan):
+    def sample(self, plan, masks):
         ids = np.zeros(len(plan), np.int32)
         for row, slot in enumerate(plan.slots):
             assert plan.samples[row] == (self.computed[slot] == len(self.tokens[slot]))

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from llm_gateway.app import MAX_BODY_BYTES
+from llm_gateway.service import MAX_REQUEST_BYTES
 from tests.models import SMOL
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -40,6 +40,15 @@ BOTH = [
     ("priority", 2**31, "<= 2147483647"),
     ("cache_salt", "", "length >= 1"),
     ("prompt_logprobs", 1, "streamed"),
+    ("allowed_token_ids", [49152], "outside the vocabulary"),
+    ("bad_words", [""], "length >= 1"),
+    ("truncate_prompt_tokens", -2, ">= -1"),
+    ("structured_outputs", {"regex": "a", "choice": ["a"]}, "exactly one"),
+    ("structured_outputs", {"regex": "a", "whitespace_pattern": " "}, "whitespace_pattern"),
+    ("guided_json", {"not": {}}, "not: it cannot be enforced"),
+    ("guided_regex", "(", "cannot be compiled"),
+    ("guided_choice", [], "length >= 1"),
+    ("response_format", {"type": "json_schema"}, "with a schema"),
     ("use_beam_search", True, "not supported"),
 ]
 OWN = [
@@ -63,6 +72,13 @@ OWN = [
     (CHAT, "messages", ["Hi"], "object"),
     (CHAT, "messages", [{"content": "Hi"}], "role"),
     (CHAT, "messages", [{"role": "user", "content": "a " * 9000}], "maximum context length"),
+    (CHAT, "messages", [{"role": "user", "content": [{"type": "image_url"}]}], "only .*text"),
+    (CHAT, "messages", [{"role": "assistant", "tool_calls": [{}]}], "tool_calls"),
+    (CHAT, "tools", [{"function": {}}], "name"),
+    (CHAT, "tools", [{"function": {"name": "a"}}] * 2, "same name"),
+    (CHAT, "tools", [{"function": {"name": "a", "strict": True, "parameters": {"if": {}}}}], "if"),
+    (CHAT, "tool_choice", "required", "with tools"),
+    (CHAT, "documents", [{"text": "a"}], "no place"),
     (CHAT, "top_logprobs", 21, "<= 20"),
     (CHAT, "top_logprobs", 2, "needs logprobs"),
     (CHAT, "max_completion_tokens", 8193, "8,192"),
@@ -108,7 +124,7 @@ def test_deep_nesting(gateway):
 
 
 def test_a_body_over_the_limit(gateway):
-    status, reply = gateway.call(COMPLETIONS, {"prompt": "a" * MAX_BODY_BYTES})
+    status, reply = gateway.call(COMPLETIONS, {"prompt": "a" * MAX_REQUEST_BYTES})
     assert (status, "8,388,608" in reply["error"]["message"]) == (413, True)
 
 

@@ -16,7 +16,7 @@ def decode(tiny):
     model = TextModel(ModelFiles(str(tiny())))
 
     def run(text, finish=Finish.LENGTH, cut=None, **params):
-        (choice,) = model.lower(model.encode("x"), SamplingParams(**params))
+        (choice,) = model.lower([model.encode("x")], SamplingParams(**params))
         ids, deltas = model.encode(text)[:cut], []
         finishes = np.uint8([0] * (len(ids) - 1) + [finish])
         for token in Step(np.ones(len(ids), np.uint64), ids, finishes, np.zeros_like(ids)):

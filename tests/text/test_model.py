@@ -97,7 +97,7 @@ def test_a_bad_default_ends_start_up(edited):
 
 def test_every_choice_gets_a_seed_of_its_own(smol_text):
     def seeds(seed):
-        choices = smol_text.lower(smol_text.encode("Hi"), SamplingParams(n=3, seed=seed))
+        choices = smol_text.lower([smol_text.encode("Hi")], SamplingParams(n=3, seed=seed))
         return [choice.request.params.seed for choice in choices]
 
     assert seeds(5) == [5, 6, 7]

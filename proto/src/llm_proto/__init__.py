@@ -1,6 +1,6 @@
 """What Throughline's gateway and workers must agree on."""
 
 from llm_proto.errors import InvalidRequest, SetupError
-from llm_proto.sampling import SamplingParams
+from llm_proto.sampling import SamplingParams, StructuredOutputsParams
 
-__all__ = ["InvalidRequest", "SamplingParams", "SetupError"]
+__all__ = ["InvalidRequest", "SamplingParams", "SetupError", "StructuredOutputsParams"]

@@ -25,11 +25,11 @@ class Address(NamedTuple):
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
-    def listen(self) -> socket.socket:
+    def listen(self, shared: bool = False) -> socket.socket:
         """Take the port. Call it before loading a model, so that a busy port is reported early."""
         try:
             family = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)[0][0]
-            listener = socket.create_server(self, family=family, backlog=2048)
+            listener = socket.create_server(self, family=family, backlog=2048, reuse_port=shared)
         except (socket.gaierror, UnicodeError):
             raise SetupError(f"Cannot listen on {self}: the host is not known.") from None
         except OSError as error:

@@ -12,7 +12,7 @@ class InvalidRequest(ValueError):
     def renamed(self, field: str) -> "InvalidRequest":
         """The same error, for an API that has another name for the field."""
         message = str(self)
-        if message.startswith(f"{self.field}:"):
+        if message.startswith(tuple(f"{self.field}{mark}" for mark in ":.[")):
             message = field + message.removeprefix(self.field or "")
         return InvalidRequest(message, field, self.code)
 

@@ -28,8 +28,9 @@ def checked(name: str, value: object, kind: Any) -> Any:
     except (msgspec.ValidationError, UnicodeError) as error:
         cause, _, path = str(error).partition(" - at ")
         place = name + path.rpartition("$")[2].rstrip("`").replace("[...]", "")
+        cause = cause.rstrip(".")
         cause = cause[0].lower() + cause[1:].replace("`", "")
-        if ", got" not in cause and not path:
+        if ", got" not in cause and not path and not isinstance(value, dict):
             cause += f", got {reprlib.repr(value)}"
         raise InvalidRequest(f"{place}: {cause}.", name) from None
 

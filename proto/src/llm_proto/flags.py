@@ -2,8 +2,10 @@
 
 import argparse
 import dataclasses
+import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import NoneType
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
@@ -12,14 +14,21 @@ import yaml
 
 from llm_proto.errors import SetupError
 from llm_proto.fields import field_types, pick_fields
-from llm_proto.settings import Settings
+from llm_proto.settings import EngineSettings, Settings
 
 S = TypeVar("S", bound=Settings)
 
 
 def add_flags(parser: argparse.ArgumentParser, groups: dict[str, type]) -> None:
-    """Add the model, `--config`, and a flag for each setting, under its group's title."""
-    parser.add_argument("model", nargs="?", help="A Hugging Face hub name, or a folder.")
+    """Add `--config`, a flag for each setting under its group's title, and an engine's model."""
+    if EngineSettings in groups.values():
+        parser.add_argument(
+            "model",
+            nargs="?",
+            default=argparse.SUPPRESS,
+            help="A Hugging Face hub name, or a folder.",
+        )
+        parser.add_argument("--model", dest="model", default=argparse.SUPPRESS, help="The same.")
     parser.add_argument(
         "--config", type=Path, metavar="FILE", help="A YAML or JSON file of flags; flags win."
     )
@@ -29,8 +38,12 @@ def add_flags(parser: argparse.ArgumentParser, groups: dict[str, type]) -> None:
             kind = field_types(settings)[field.name]
             text = get_args(kind)[-1]
             if field.default not in (None, ()):
-                text += f" Default: {field.default}."
-            group.add_argument(_flag(field.name), help=text, **_flag_options(kind))
+                shown = (
+                    " ".join(field.default) if isinstance(field.default, tuple) else field.default
+                )
+                text += f" Default: {shown}."
+            short = [name for part in get_args(kind) if isinstance(part, tuple) for name in part]
+            group.add_argument(*short, _flag(field.name), help=text, **_flag_options(kind))
 
 
 def read_values(args: argparse.Namespace, groups: Sequence[type]) -> dict[str, Any]:
@@ -38,7 +51,7 @@ def read_values(args: argparse.Namespace, groups: Sequence[type]) -> dict[str, A
     known = {"model", *(name for group in groups for name in field_types(group))}
     values = _read_config(args.config, known) if args.config else {}
     values |= {k: v for k, v in vars(args).items() if k in known and v is not None}
-    if not isinstance(values.get("model"), str):
+    if EngineSettings in groups and not isinstance(values.get("model"), str):
         raise SetupError("Name a model, such as HuggingFaceTB/SmolLM2-135M-Instruct.")
     return values
 
@@ -46,8 +59,8 @@ def read_values(args: argparse.Namespace, groups: Sequence[type]) -> dict[str, A
 def build(settings: type[S], values: dict[str, Any]) -> S:
     given = pick_fields(settings, values)
     for field in dataclasses.fields(settings):
-        if isinstance(field.default, tuple) and isinstance(given.get(field.name), str):
-            given[field.name] = [given[field.name]]
+        if isinstance(field.default, tuple) and field.name in given:
+            given[field.name] = _as_list(given[field.name])
     try:
         return settings(**given)
     except SetupError as error:
@@ -64,6 +77,16 @@ def to_flags(settings: Settings) -> Iterator[str]:
             yield _flag(field.name if value else f"no_{field.name}")
         else:
             yield f"{_flag(field.name)}={value}"
+
+
+def _as_list(value: Any) -> Any:
+    """One value may stand for a list of it. vLLM writes some lists as one JSON value."""
+    values = [value] if isinstance(value, str) else value
+    match values:
+        case [str(text)] if text.startswith('["'):
+            with suppress(ValueError):
+                return json.loads(text)
+    return values
 
 
 def _flag(name: str) -> str:

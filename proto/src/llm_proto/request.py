@@ -29,10 +29,18 @@ class Request:
     eos_token_ids: tuple[int, ...] = ()
     priority: int = 0
     cache_salt: str | None = None
+    grammar: str | None = None  # one of xgrammar's structural tags, as JSON
+    bad_words: tuple[tuple[int, ...], ...] = ()
+
+    @property
+    def is_guided(self) -> bool:
+        """Whether the host decides, token by token, what may come next."""
+        return bool(self.grammar or self.bad_words or self.params.allowed_token_ids)
 
     @property
     def stop_token_ids(self) -> list[int]:
-        eos = () if self.params.ignore_eos else self.eos_token_ids
+        # Nothing can follow the end of a grammar.
+        eos = () if self.params.ignore_eos and not self.grammar else self.eos_token_ids
         return [*eos, *(self.params.stop_token_ids or ())]
 
 
@@ -78,6 +86,13 @@ class Limits:
         self._check_ids("prompt", (int(request.prompt.min()), int(request.prompt.max())))
         self._check_ids("logit_bias", params.logit_bias or ())
         self._check_ids("stop_token_ids", request.stop_token_ids)
+        self._check_ids("allowed_token_ids", params.allowed_token_ids or ())
+        self._check_ids("bad_words", [token for word in request.bad_words for token in word])
+        if request.grammar and not request.stop_token_ids:
+            raise InvalidRequest(
+                "stop_token_ids: the model has no EOS token, so a grammar needs one to end with.",
+                "stop_token_ids",
+            )
 
     def _check_ids(self, field: str, ids: Collection[int]) -> None:
         for token_id in (min(ids), max(ids)) if ids else ():

@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
@@ -21,6 +21,30 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 LogprobCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 StopString = Annotated[str, Meta(min_length=1, max_length=1024)]
+Word = Annotated[str, Meta(min_length=1, max_length=256)]
+
+
+@dataclass(kw_only=True)
+class StructuredOutputsParams:
+    """A constraint on the output: exactly one of the first six."""
+
+    json: str | dict[str, Any] | None = None  # a JSON schema
+    json_object: bool | None = None
+    regex: Annotated[str, Meta(max_length=2**14)] | None = None
+    choice: Annotated[list[str], Meta(min_length=1, max_length=10_000)] | None = None
+    grammar: str | None = None  # EBNF, or Lark
+    structural_tag: str | dict[str, Any] | None = None
+    disable_any_whitespace: bool = False
+    whitespace_pattern: None = None  # not supported
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        kinds = self.json, self.regex, self.choice, self.grammar, self.structural_tag
+        if sum(kind is not None for kind in kinds) + bool(self.json_object) != 1:
+            raise InvalidRequest(
+                "give exactly one of json, json_object, regex, choice, grammar and structural_tag",
+                "structured_outputs",
+            )
 
 
 @dataclass(kw_only=True)
@@ -46,6 +70,11 @@ class SamplingParams:
     skip_special_tokens: bool = True
     logprobs: LogprobCount | None = None
     prompt_logprobs: LogprobCount | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+    allowed_token_ids: Annotated[list[TokenId], Meta(min_length=1, max_length=1024)] | None = None
+    bad_words: Annotated[list[Word], Meta(max_length=128)] | None = None
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1, le=INT32_MAX)] | None = None
+    truncation_side: Literal["left", "right"] = "left"
 
     def __post_init__(self) -> None:
         check_fields(self)

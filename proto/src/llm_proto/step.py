@@ -13,7 +13,7 @@ class Finish(IntEnum):
     NONE = 0
     STOP = 1
     LENGTH = 2
-    ERROR = 3  # the model's scores were not finite; the row has no token
+    ERROR = 3  # the scores were not finite, or a constraint allowed nothing; there is no token
 
 
 class Logprobs(NamedTuple):

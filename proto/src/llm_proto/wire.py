@@ -1,6 +1,7 @@
 """Requests, steps and errors to and from their protobuf messages."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,10 +21,12 @@ __all__ = [
     "decode_rejection",
     "decode_step",
     "decode_submit",
+    "decode_vocabulary",
     "encode_abort",
     "encode_rejection",
     "encode_step",
     "encode_submit",
+    "encode_vocabulary",
     "messages",
 ]
 
@@ -51,10 +54,13 @@ def encode_submit(requests: Sequence[Request]) -> messages.Submit:
             stop_token_ids=_pack(first.params.stop_token_ids or [], "<i4"),
             bias_ids=_pack(list(bias), "<i4"),
             bias_values=_pack(list(bias.values()), "<f8"),
+            allowed_token_ids=_pack(first.params.allowed_token_ids or [], "<i4"),
         ),
         eos_token_ids=_pack(first.eos_token_ids, "<i4"),
         priority=first.priority,
         cache_salt=first.cache_salt or "",
+        grammar=first.grammar or "",
+        bad_words=[_pack(word, "<i4") for word in first.bad_words],
     )
 
 
@@ -69,17 +75,31 @@ def decode_submit(message: messages.Submit) -> list[Request]:
         biases = _list(sampling.bias_ids, "<i4"), _list(sampling.bias_values, "<f8")
         bias, stop_ids = dict(zip(*biases, strict=True)), _list(sampling.stop_token_ids, "<i4")
         eos = tuple(_list(message.eos_token_ids, "<i4"))
+        allowed = _list(sampling.allowed_token_ids, "<i4") or None
+        words = tuple(tuple(_list(word, "<i4")) for word in message.bad_words if word)
     except (ValueError, KeyError):
         raise InvalidRequest("The columns of a submission do not match.") from None
     if not ids or max(ids) >> REQUEST_ID_BITS:
         raise InvalidRequest("A submission has no request, or an id that is too large.")
     scalars = {name: getattr(sampling, name) for name in _SCALARS}
-    params = SamplingParams(**scalars, logit_bias=bias, stop_token_ids=stop_ids)
-    salt = message.cache_salt or None
+    params = SamplingParams(
+        **scalars, logit_bias=bias, stop_token_ids=stop_ids, allowed_token_ids=allowed
+    )
+    shared = eos, message.priority, message.cache_salt or None, message.grammar or None, words
     return [
-        Request(number, prompt, params.for_choice(seed), eos, message.priority, salt)
-        for number, prompt, seed in rows
+        Request(number, prompt, params.for_choice(seed), *shared) for number, prompt, seed in rows
     ]
+
+
+def encode_vocabulary(tokens: Sequence[bytes]) -> messages.Vocabulary:
+    return messages.Vocabulary(tokens=b"".join(tokens), lengths=_pack([*map(len, tokens)], "<i4"))
+
+
+def decode_vocabulary(message: messages.Vocabulary, size: int) -> list[bytes]:
+    """Exactly `size` tokens."""
+    ends = itertools.accumulate(_list(message.lengths, "<i4")[:size], initial=0)
+    tokens = [message.tokens[start:end] for start, end in itertools.pairwise(ends)]
+    return tokens + [b""] * (size - len(tokens))
 
 
 def encode_abort(request_ids: list[int]) -> messages.Abort:

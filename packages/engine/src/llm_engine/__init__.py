@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from llm_proto import InvalidRequest, SamplingParams, SetupError
+from llm_proto import InvalidRequest, SamplingParams, SetupError, StructuredOutputsParams
 
 if TYPE_CHECKING:
     from llm_engine.llm import LLM, CompletionOutput, Logprob, RequestOutput
@@ -15,6 +15,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "SetupError",
+    "StructuredOutputsParams",
 ]
 
 

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 
+from llm_engine.decoding.guides import Guides, Matcher
 from llm_engine.execution.executor import Executor
 from llm_engine.scheduling.plan import Plan, Result
 from llm_engine.scheduling.scheduler import Scheduler
@@ -17,19 +18,22 @@ class Engine:
         self.scheduler = scheduler
         self.executor = executor
         self.limits = scheduler.limits
+        self.guides = Guides(self.limits.vocab_size)
         self.in_flight: deque[tuple[Plan, Callable[[], Result]]] = deque()
 
     @property
     def busy(self) -> bool:
         return bool(self.scheduler.sequences or self.in_flight)
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, matcher: Matcher | None = None) -> None:
         """Queue a request that has passed `limits.check`, under an id that is not in use."""
         self.scheduler.add(request)
+        self.guides.add(request, matcher)
 
     def abort(self, request_id: int) -> None:
         """End a request with no further tokens. One that has already ended is ignored."""
         self.scheduler.abort(request_id)
+        self.guides.drop([request_id])
 
     def step(self) -> Step | None:
         """Start the next forward pass, and collect the oldest step while it runs."""
@@ -37,13 +41,16 @@ class Engine:
         if plan:
             self.executor.forward(plan)
         step = self._collect_oldest()
-        # Only now are the previous tokens known on the host, for whatever constrains the next.
+        # Only now are the previous tokens known on the host, and the masks depend on them.
         if plan:
-            self.in_flight.append((plan, self.executor.sample(plan)))
+            masks = self.guides.masks(plan, self.scheduler.table)
+            self.in_flight.append((plan, self.executor.sample(plan, masks)))
         return step
 
     def _collect_oldest(self) -> Step | None:
         if not self.in_flight:
             return None
         plan, wait = self.in_flight.popleft()
-        return self.scheduler.update(plan, wait())
+        step = self.scheduler.update(plan, wait())
+        self.guides.drop(step.request_ids[step.finishes != 0].tolist())
+        return step

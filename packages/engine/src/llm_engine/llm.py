@@ -6,20 +6,23 @@ import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Integral
 from typing import Any, TypeVar
 
 import numpy as np
 from tqdm import tqdm
 
+from llm_engine.decoding.grammar.compiler import GrammarCompiler
+from llm_engine.decoding.guides import Matcher
 from llm_engine.startup import start_engine
 from llm_proto.errors import InvalidRequest
 from llm_proto.fields import checked
 from llm_proto.model_files import ModelFiles
-from llm_proto.request import Tokens
+from llm_proto.request import Request
 from llm_proto.sampling import SamplingParams
 from llm_proto.settings import EngineSettings
-from llm_text import ChoiceDecoder, Delta, TextModel, Tokenizer, TokenLogprob
+from llm_text import ChoiceDecoder, Delta, TextModel, Tokenizer, TokenLogprob, Toolbox
 
 T = TypeVar("T")
 # Text, token ids, or a mapping with "prompt" or "prompt_token_ids", and perhaps "cache_salt".
@@ -42,7 +45,7 @@ class CompletionOutput:
     token_ids: list[int]
     cumulative_logprob: float | None
     logprobs: list[dict[int, Logprob]] | None
-    finish_reason: str | None  # "stop", "length", or "error" if the scores were not finite
+    finish_reason: str | None  # "stop", "length", or "error" if no token was possible
     stop_reason: str | int | None
 
 
@@ -61,9 +64,9 @@ class RequestOutput:
 
 @dataclass(frozen=True)
 class _Input:
-    text: str | None
-    tokens: Tokens
+    content: Any  # text, or token ids
     cache_salt: str | None = None
+    add_special_tokens: bool = True
 
 
 class LLM:
@@ -86,6 +89,9 @@ class LLM:
         """From the model's generation_config.json. They apply where a call gives none."""
         return SamplingParams(**self._text.defaults(self._engine.limits.max_model_len))
 
+    def reset_prefix_cache(self) -> None:
+        self._thread.submit(self._engine.scheduler.blocks.pool.forget).result()
+
     def generate(
         self,
         prompts: Prompt | Sequence[Prompt],
@@ -107,16 +113,24 @@ class LLM:
         *,
         use_tqdm: bool = True,
         add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """Answer one conversation, or each of several."""
+        """Answer one conversation, or each of several. Tool calls are left in the text."""
         many: Any = checked("messages", messages, list[Any])
         many = many if many and isinstance(many[0], list | tuple) else [many]
         texts = [
-            self._text.render_chat(conversation, add_generation_prompt, chat_template_kwargs)
+            self._text.render_chat(
+                conversation,
+                add_generation_prompt,
+                chat_template_kwargs,
+                tools=Toolbox.parse(tools),
+                continue_final_message=continue_final_message,
+            )
             for conversation in many
         ]
-        inputs = [_Input(text, self._text.encode(text, add_special_tokens=False)) for text in texts]
+        inputs = [_Input(text, add_special_tokens=False) for text in texts]
         return self._run(inputs, sampling_params, use_tqdm, None)
 
     def _read(self, prompt: Prompt) -> _Input:
@@ -124,8 +138,7 @@ class LLM:
         if unknown := fields.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
             raise InvalidRequest(f"prompt: {min(unknown)!r} is not supported.", "prompt")
         content: Any = fields.get("prompt_token_ids", fields.get("prompt"))
-        text = content if isinstance(content, str) else None
-        return _Input(text, self._text.encode(content), fields.get("cache_salt"))
+        return _Input(content, fields.get("cache_salt"))
 
     def _run(
         self,
@@ -137,9 +150,7 @@ class LLM:
         params = self.get_default_sampling_params() if params is None else params
         groups = [
             # `replace` checks the parameters again, since the caller may have changed them.
-            self._text.lower(
-                given.tokens, dataclasses.replace(own), priority=rank, cache_salt=given.cache_salt
-            )
+            self._lower(given, dataclasses.replace(own), rank)
             for given, own, rank in zip(
                 inputs,
                 _one_each("sampling_params", params, len(inputs)),
@@ -150,9 +161,12 @@ class LLM:
         decoders = {decoder.request.id: decoder for group in groups for decoder in group}
         for decoder in decoders.values():
             self._engine.limits.check(decoder.request)
+        matchers = {key: self._matcher(decoder.request) for key, decoder in decoders.items()}
         abandoned = threading.Event()
         try:
-            replies = self._thread.submit(self._decode, decoders, use_tqdm, abandoned).result()
+            replies = self._thread.submit(
+                self._decode, decoders, matchers, use_tqdm, abandoned
+            ).result()
         finally:
             abandoned.set()
         return [
@@ -160,13 +174,31 @@ class LLM:
             for given, group in zip(inputs, groups, strict=True)
         ]
 
+    def _lower(self, given: _Input, params: SamplingParams, priority: int) -> list[ChoiceDecoder]:
+        longest = self._engine.limits.max_model_len
+        tokens = self._text.encode_within(given.content, given.add_special_tokens, params, longest)
+        return self._text.lower([tokens], params, priority=priority, cache_salt=given.cache_salt)
+
+    @cached_property
+    def _compiler(self) -> GrammarCompiler:
+        return GrammarCompiler(self._text.vocabulary(self._engine.limits.vocab_size))
+
+    def _matcher(self, request: Request) -> Matcher | None:
+        if request.grammar is None:
+            return None
+        return self._compiler.matcher(self._compiler.compile(request.grammar).result(), request)
+
     def _decode(
-        self, decoders: dict[int, ChoiceDecoder], use_tqdm: bool, abandoned: threading.Event
+        self,
+        decoders: dict[int, ChoiceDecoder],
+        matchers: dict[int, Matcher | None],
+        use_tqdm: bool,
+        abandoned: threading.Event,
     ) -> dict[int, Delta]:
         engine = self._engine
         replies = {request_id: Delta(decoder.index) for request_id, decoder in decoders.items()}
-        for decoder in decoders.values():
-            engine.add(decoder.request)
+        for request_id, decoder in decoders.items():
+            engine.add(decoder.request, matchers[request_id])
         with tqdm(total=len(decoders), desc="Generating", unit="seq", disable=not use_tqdm) as bar:
             while engine.busy and not abandoned.is_set():
                 for token in engine.step() or ():
@@ -195,8 +227,8 @@ def _request_output(
     scored = first.request.params.logprobs is not None
     return RequestOutput(
         request_id=str(first.request.id),
-        prompt=given.text,
-        prompt_token_ids=given.tokens.tolist(),
+        prompt=given.content if isinstance(given.content, str) else None,
+        prompt_token_ids=first.request.prompt.tolist(),
         prompt_logprobs=None if prompt_logprobs is None else [None, *map(_by_id, prompt_logprobs)],
         outputs=[
             CompletionOutput(

@@ -1,26 +1,39 @@
-"""The `gateway` command."""
+"""The `gateway` command. Its imports come late, so that they overlap with the worker's."""
 
 import argparse
 import sys
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from llm_gateway.fleet.local import LocalWorker
-from llm_gateway.settings import GatewaySettings
+from llm_gateway.fleet.local import LocalWorker, RemoteWorkers
+from llm_gateway.ports import listen
+from llm_gateway.settings import BatchSettings, ChatSettings, GatewaySettings, ModelSettings
 from llm_proto import flags
 from llm_proto.addresses import Address
 from llm_proto.errors import SetupError
+from llm_proto.logs import configure_logs
 from llm_proto.settings import EngineSettings
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="gateway", description="Throughline's API server.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    about = "Serve a model over an OpenAI-compatible API."
-    serve = commands.add_parser("serve", help=about, description=about, allow_abbrev=False)
-    flags.add_flags(serve, {"gateway": GatewaySettings, "local worker": EngineSettings})
+    local: dict[str, type] = {"local worker": EngineSettings}
+    for name, run, groups in (
+        ("serve", _serve, {"gateway": GatewaySettings, **local}),
+        ("batch", _batch, {"batch": BatchSettings, **local}),
+        ("chat", _chat, {"chat": ChatSettings}),
+    ):
+        command = commands.add_parser(
+            name, help=run.__doc__, description=run.__doc__, allow_abbrev=False
+        )
+        flags.add_flags(command, dict(groups))
+        command.set_defaults(run=run, groups=list(groups.values()))
+    args = parser.parse_args()
+    configure_logs()
     try:
-        _serve(flags.read_values(parser.parse_args(), [GatewaySettings, EngineSettings]))
+        args.run(flags.read_values(args, args.groups))
     except SetupError as error:
         sys.exit(f"gateway: {error}")
     except KeyboardInterrupt:
@@ -28,16 +41,44 @@ def main() -> None:
 
 
 def _serve(values: dict[str, Any]) -> None:
-    model = values["model"]
-    settings, engine = flags.build(GatewaySettings, values), flags.build(EngineSettings, values)
-    remote = [Address.parse(address) for address in settings.worker]
-    unused = [flag for flag in flags.to_flags(engine) if not flag.startswith("--revision")]
-    if remote and unused:
-        raise SetupError(f"{unused[0]} has no effect with --worker. Give it to engine-worker.")
-    with ExitStack() as stack:
-        listener = stack.enter_context(Address(settings.host, settings.port).listen())
-        local = None if remote else stack.enter_context(LocalWorker(model, engine))
-        # Only now, so that these imports overlap with the worker's.
-        from llm_gateway.server import serve
+    """Serve a model over OpenAI's and Anthropic's APIs, and over gRPC."""
+    settings = flags.build(GatewaySettings, values)
+    listeners = listen(settings)
+    with _workers(values, settings) as workers:
+        from llm_gateway.commands.serve import serve
+        from llm_gateway.running import load_model
 
-        serve(model, engine.revision, settings, listener, local or remote)
+        model = load_model(values["model"], values.get("revision"), settings)
+        serve(model, settings, listeners, workers)
+
+
+def _batch(values: dict[str, Any]) -> None:
+    """Answer a file of requests in OpenAI's batch format."""
+    from llm_gateway.commands.batch import Batch
+    from llm_gateway.running import load_model
+
+    settings = flags.build(BatchSettings, values)
+    batch = Batch(settings)
+    with _workers(values, settings) as workers:
+        batch.run(load_model(values["model"], values.get("revision"), settings), workers)
+
+
+def _chat(values: dict[str, Any]) -> None:
+    """Chat with a running gateway."""
+    from llm_gateway.commands.chat import chat
+
+    chat(flags.build(ChatSettings, values))
+
+
+@contextmanager
+def _workers(
+    values: dict[str, Any], settings: ModelSettings
+) -> Iterator[LocalWorker | RemoteWorkers]:
+    engine = flags.build(EngineSettings, values)
+    if not settings.worker:
+        with LocalWorker(values["model"], engine) as worker:
+            yield worker
+        return
+    if unused := [flag for flag in flags.to_flags(engine) if not flag.startswith("--revision")]:
+        raise SetupError(f"{unused[0]} has no effect with --worker. Give it to engine-worker.")
+    yield RemoteWorkers([Address.parse(address) for address in settings.worker])

@@ -9,6 +9,12 @@ from llm_gateway.fleet.link import Inbox, WorkerLink
 from llm_proto.step import Finish
 from llm_text import ChoiceDecoder, Delta
 
+_NOT_FINITE = "The model produced scores that are not finite. Try --dtype float32."
+_NO_WAY_ON = (
+    "The request's constraints allow no next token, or are too slow to check; or the model's "
+    "scores are not finite."
+)
+
 
 class GenerationFailed(Exception):
     """The model could not go on with an accepted request."""
@@ -19,6 +25,7 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
+    reasoning_tokens: int
 
 
 class Generation:
@@ -36,6 +43,7 @@ class Generation:
             sum(len(choice.request.prompt) for choice in firsts),
             sum(choice.cached_tokens for choice in firsts),
             sum(choice.output_tokens for choice in self._choices),
+            sum(choice.reasoning_tokens for choice in self._choices),
         )
 
     def __aiter__(self) -> "Generation":
@@ -55,9 +63,7 @@ class Generation:
             if choice := self._open.get(token.request_id):
                 deltas.append(choice.feed(token))
                 if deltas[-1].finish_reason == "error":
-                    raise GenerationFailed(
-                        "The model produced scores that are not finite. Try --dtype float32."
-                    )
+                    raise GenerationFailed(_NO_WAY_ON if choice.request.is_guided else _NOT_FINITE)
                 if choice.finished:
                     del self._open[token.request_id]
                     self._link.abort([token.request_id])  # a worker knows nothing of stop strings
@@ -79,8 +85,7 @@ async def generate(fleet: Fleet, choices: Sequence[ChoiceDecoder]) -> AsyncItera
     link = fleet.choose()
     inbox = link.submit(requests)
     try:
-        while not inbox.accepted:
-            await inbox.wait()
+        await inbox.until_accepted()
         yield Generation(choices, link, inbox)
     finally:
         link.abort(request.id for request in requests)

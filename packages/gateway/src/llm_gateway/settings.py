@@ -1,21 +1,72 @@
-"""The gateway's own settings."""
+"""The settings of the gateway's commands."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from llm_proto.settings import Settings
+from llm_proto.settings import Positive, Settings
+
+Port = Annotated[int, Meta(ge=0, le=65535)]
 
 
 @dataclass(frozen=True, kw_only=True)
-class GatewaySettings(Settings):
-    host: Annotated[str, "The address to listen on."] = "127.0.0.1"
-    port: Annotated[int, Meta(ge=0, le=65535), "The HTTP port; 0 takes a free one."] = 8000
+class ModelSettings(Settings):
     worker: Annotated[
         tuple[str, ...], "The HOST:PORT of each running worker to use, in place of a local one."
     ] = ()
     served_model_name: Annotated[
         tuple[str, ...], "The names that requests may give as their model. Default: MODEL."
     ] = ()
-    chat_template: Annotated[str | None, "A Jinja file to use in place of the model's."] = None
+    chat_template: Annotated[str | None, "A Jinja file or text, in place of the model's."] = None
+    tool_call_parser: Annotated[
+        Literal["auto", "hermes", "llama3_json", "mistral", "granite"],
+        "How the model writes tool calls. auto goes by its chat template.",
+    ] = "auto"
+    reasoning_parser: Annotated[
+        Literal["auto", "deepseek_r1", "qwen3", "none"],
+        "Both names mean reasoning in <think> tags. auto goes by the chat template.",
+    ] = "auto"
+    enable_auto_tool_choice: Annotated[bool, "Accepted, as in vLLM; it is always on."] = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatewaySettings(ModelSettings):
+    host: Annotated[str, "The address to listen on."] = "127.0.0.1"
+    port: Annotated[Port, "The HTTP port; 0 takes a free one."] = 8000
+    grpc_port: Annotated[Port | None, "The gRPC port. Default: the first free from 50051."] = None
+    api_server_count: Annotated[
+        Annotated[int, Meta(ge=1, le=256)], "Processes that share these ports."
+    ] = 1
+    api_key: Annotated[
+        tuple[Annotated[str, Meta(min_length=1)], ...],
+        "Callers must give one of these. Default: THROUGHLINE_API_KEY or VLLM_API_KEY, if set.",
+    ] = ()
+    ssl_certfile: Annotated[str | None, "A PEM certificate chain; it turns TLS on."] = None
+    ssl_keyfile: Annotated[str | None, "Its private key, if that is not in the same file."] = None
+    ssl_ca_certs: Annotated[str | None, "The authorities that sign clients' certificates."] = None
+    ssl_cert_reqs: Annotated[
+        Annotated[int, Meta(ge=0, le=2)],
+        "A client's certificate is 0 unused, 1 optional, 2 needed.",
+    ] = 0
+    allowed_origins: Annotated[tuple[str, ...], "For CORS."] = ("*",)
+    allowed_methods: Annotated[tuple[str, ...], "For CORS."] = ("*",)
+    allowed_headers: Annotated[tuple[str, ...], "For CORS."] = ("*",)
+    allow_credentials: Annotated[bool, "For CORS."] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchSettings(ModelSettings):
+    input_file: Annotated[str | None, ("-i",), "Requests, as a JSON object a line."] = None
+    output_file: Annotated[str | None, ("-o",), "For the results. A second run resumes."] = None
+    max_concurrency: Annotated[Positive, "The most requests under way at once."] = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatSettings(Settings):
+    url: Annotated[str, "Of the gateway."] = "http://127.0.0.1:8000/v1"
+    model_name: Annotated[str | None, "Default: the one that it serves."] = None
+    api_key: Annotated[str | None, "Default: THROUGHLINE_API_KEY."] = None
+    system_prompt: Annotated[str | None, "The system message."] = None
+    max_tokens: Annotated[Positive | None, "The longest reply."] = None
+    quick: Annotated[str | None, ("-q",), "Send this one message, and exit."] = None

@@ -2,6 +2,18 @@
 
 from llm_text.choice import Candidate, ChoiceDecoder, Delta, TokenLogprob
 from llm_text.model import TextModel
+from llm_text.replies.parser import CallDelta, ReplyForm
+from llm_text.replies.tools import Toolbox
 from llm_text.tokenizer import Tokenizer
 
-__all__ = ["Candidate", "ChoiceDecoder", "Delta", "TextModel", "TokenLogprob", "Tokenizer"]
+__all__ = [
+    "CallDelta",
+    "Candidate",
+    "ChoiceDecoder",
+    "Delta",
+    "ReplyForm",
+    "TextModel",
+    "TokenLogprob",
+    "Tokenizer",
+    "Toolbox",
+]

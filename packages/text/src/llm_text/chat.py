@@ -13,8 +13,6 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from llm_proto.errors import InvalidRequest, SetupError
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-
 
 class _GenerationTag(Extension):
     """`{% generation %}` marks the assistant's words for training, and changes no text."""
@@ -40,60 +38,18 @@ class ChatTemplate:
             self._template = environment.from_string(source, dict(named_tokens))
         except jinja2.TemplateSyntaxError as error:
             raise SetupError(f"The chat template, line {error.lineno}: {error.message}") from None
-        self._knows_developer = "'developer'" in source or '"developer"' in source
+        self.source = source
 
     def render(
         self, messages: Sequence[Any], add_generation_prompt: bool, options: Mapping[str, Any]
     ) -> str:
-        if not messages:
-            raise InvalidRequest("messages: at least one is needed.", "messages")
-        variables = {
-            "tools": None,
-            "documents": None,
-            **options,
-            "messages": [self._plain(m, f"messages[{i}]") for i, m in enumerate(messages)],
-            "add_generation_prompt": add_generation_prompt,
-        }
+        own = {"messages": list(messages), "add_generation_prompt": add_generation_prompt}
         try:
-            return self._template.render(variables)
+            return self._template.render({**options, **own})
         except Exception as error:  # a template is a program, and can fail in any way
             raise InvalidRequest(
                 f"messages: the model's chat template refused them: {error}", "messages"
             ) from None
-
-    def _plain(self, message: Any, place: str) -> dict[str, Any]:
-        """The message in the form that all templates take: text content, and no null fields."""
-        if not isinstance(message, Mapping):
-            raise InvalidRequest(
-                f"{place}: expected an object with a role and content.", "messages"
-            )
-        role = message.get("role")
-        if role not in _ROLES:
-            raise InvalidRequest(f"{place}.role: expected one of {', '.join(_ROLES)}.", "messages")
-        if message.get("tool_calls") or message.get("function_call"):
-            raise InvalidRequest(f"{place}.tool_calls: tools are not supported.", "messages")
-        content = message.get("content")
-        return {
-            **{key: value for key, value in message.items() if value is not None},
-            "role": "system" if role == "developer" and not self._knows_developer else role,
-            "content": "" if content is None and role == "assistant" else _text(content, place),
-        }
-
-
-def _text(content: Any, place: str) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise InvalidRequest(f"{place}.content: expected text, or a list of parts.", "messages")
-    for i, part in enumerate(content):
-        match part:
-            case {"type": "text", "text": str()}:
-                continue
-        raise InvalidRequest(
-            f'{place}.content[{i}]: this model takes only {{"type": "text", "text": ...}} parts.',
-            "messages",
-        )
-    return "\n".join(part["text"] for part in content)
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:

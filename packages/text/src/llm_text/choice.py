@@ -2,17 +2,18 @@
 
 import codecs
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from llm_proto.request import Request
 from llm_proto.step import Finish, Logprobs, Token
+from llm_text.replies.parser import CallDelta, ReplyParser
 from llm_text.stops import StopMatcher
 from llm_text.tokenizer import Tokenizer
 
 LOWEST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
 
-FinishReason = Literal["stop", "length", "error"]
+FinishReason = Literal["stop", "length", "tool_calls", "error"]
 
 
 class Candidate(NamedTuple):
@@ -48,9 +49,17 @@ class Delta:
     prompt_logprobs: list[TokenLogprob] | None = None  # for each prompt token but the first
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None  # the stop string or stop id; None for EOS
+    reasoning: str = ""
+    calls: Sequence[CallDelta] = ()
 
     def merge(self, later: "Delta") -> None:
         self.text += later.text
+        self.reasoning += later.reasoning
+        for call in later.calls:
+            if call.name is None:
+                self.calls[call.index].arguments += call.arguments
+            else:
+                self.calls = [*self.calls, replace(call)]
         self.token_ids += later.token_ids
         self.logprobs += later.logprobs
         if later.prompt_logprobs is not None:
@@ -59,15 +68,24 @@ class Delta:
 
 
 class ChoiceDecoder:
-    def __init__(self, tokenizer: Tokenizer, request: Request, index: int) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        request: Request,
+        index: int,
+        hidden_ids: frozenset[int],
+        parser: ReplyParser | None,
+    ) -> None:
         params = request.params
         self.request = request
         self.index = index
         self.output_tokens = 0  # up to the stop
+        self.reasoning_tokens = 0
         self.cached_tokens = 0
         self.finished = False
         self._tokenizer = tokenizer
-        self._hidden_ids = tokenizer.special_ids if params.skip_special_tokens else frozenset()
+        self._hidden_ids = hidden_ids
+        self._parser = parser
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         stops = [params.stop] if isinstance(params.stop, str) else params.stop or []
         self._stops = StopMatcher(stops, params.include_stop_str_in_output)
@@ -92,6 +110,13 @@ class ChoiceDecoder:
             delta.prompt_logprobs = self._describe(ids, scores, params.prompt_logprobs)
         if stop is not None or token.finish:
             self._finish(delta, token, stop)
+        if self._parser is not None:
+            parts = self._parser.feed(delta.text, self.finished)
+            delta.reasoning, delta.text, delta.calls = parts.reasoning, parts.text, parts.calls
+            if parts.reasoning:
+                self.reasoning_tokens = self.output_tokens
+            if delta.finish_reason == "stop" and self._parser.call_count:
+                delta.finish_reason = "tool_calls"
         return delta
 
     def _shown_bytes(self, token: Token) -> bytes:
@@ -103,7 +128,9 @@ class ChoiceDecoder:
         self.finished = True
         delta.text += self._stops.held
         delta.finish_reason, delta.stop_reason = "stop", stop
-        if stop is None and token.finish == Finish.LENGTH:
+        if (stop is None and token.finish == Finish.LENGTH) or (
+            stop is not None and self.request.grammar
+        ):
             delta.finish_reason = "length"
         elif stop is None and token.id in (self.request.params.stop_token_ids or ()):
             delta.stop_reason = token.id

@@ -14,6 +14,10 @@ from llm_proto.request import CacheSalt, Priority, Request, Tokens, prompt_too_l
 from llm_proto.sampling import SamplingParams, TokenId
 from llm_text.chat import ChatTemplate
 from llm_text.choice import ChoiceDecoder
+from llm_text.conversation import Conversations
+from llm_text.grammar import formats
+from llm_text.replies.parser import END_THINK, THINK, ReplyForm, ReplyParser
+from llm_text.replies.tools import CALL_FORMATS, Toolbox, detect_format
 from llm_text.tokenizer import Tokenizer
 
 # From the names in generation_config.json to ours.
@@ -28,16 +32,34 @@ _DEFAULTS = {
     "skip_special_tokens": "skip_special_tokens",
     "max_new_tokens": "max_tokens",
 }
+_NEVER_IN_UTF8 = frozenset([0xC0, 0xC1, *range(0xF5, 0x100)])
+_NO_TOOLS = Toolbox()
 
 
 class TextModel:
     """The text side of a model: its tokenizer, chat template, EOS tokens and sampling defaults."""
 
-    def __init__(self, files: ModelFiles, chat_template: str | None = None) -> None:
+    def __init__(
+        self,
+        files: ModelFiles,
+        chat_template: str | None = None,
+        *,
+        call_format: str = "auto",
+        reasoning: str = "auto",
+    ) -> None:
+        """`call_format` is a key of `CALL_FORMATS`; `reasoning` is "think" or "none"."""
         self.tokenizer = Tokenizer(files)
         named = self.tokenizer.named_tokens
         source = chat_template or _find_template(files, self.tokenizer.config)
-        self._template = ChatTemplate(source, named) if source else None
+        self.template = source
+        self._calls = CALL_FORMATS.get(call_format) or detect_format(source or "")
+        self._thinks = END_THINK in (source or "") if reasoning == "auto" else reasoning == "think"
+        self._conversations = (
+            Conversations(ChatTemplate(source, named), self._calls) if source else None
+        )
+        # A parser must see the markers, even where they are special tokens.
+        markers = (*self._calls.markers, "</tool_call>", "[ARGS]", THINK, END_THINK)
+        self._unmarked_ids = self.tokenizer.special_ids - set(map(self.tokenizer.token_id, markers))
         generation = files.read_json("generation_config.json")
         self._defaults: dict[str, Any] = {
             ours: generation[theirs]
@@ -65,15 +87,27 @@ class TextModel:
         messages: Sequence[Any],
         add_generation_prompt: bool = True,
         options: Mapping[str, Any] | None = None,
+        *,
+        tools: Toolbox = _NO_TOOLS,
+        continue_final_message: bool = False,
     ) -> str:
         """The prompt for a conversation. It has its special tokens, so encode it with no more."""
-        if self._template is None:
+        if self._conversations is None:
             raise InvalidRequest(
                 "messages: this model has no chat template. Use completions, or give it one with "
                 "--chat-template.",
                 "messages",
             )
-        return self._template.render(messages, add_generation_prompt, options or {})
+        return self._conversations.render(
+            messages, tools, options or {}, add_generation_prompt, continue_final_message
+        )
+
+    def reply_form(self, prompt: str, tools: Toolbox) -> ReplyForm:
+        """What may follow a rendered conversation."""
+        ending = prompt.rstrip()
+        if not self._thinks or ending.endswith(END_THINK):
+            return ReplyForm("no", self._calls, tools)
+        return ReplyForm("begun" if ending.endswith(THINK) else "maybe", self._calls, tools)
 
     def encode(self, prompt: str | Sequence[int], add_special_tokens: bool = True) -> Tokens:
         """Token ids are taken as they are, with nothing added."""
@@ -81,35 +115,74 @@ class TextModel:
             return np.array(self.tokenizer.encode(prompt, add_special_tokens), np.int32)
         return np.array(checked("prompt", prompt, list[TokenId]), np.int32)
 
-    def refuse_if_far_too_long(self, prompt: object, max_model_len: int) -> None:
-        """Tokenizing takes hundreds of bytes a character, so try ever longer beginnings first."""
+    def encode_within(
+        self, prompt: Any, add_special_tokens: bool, params: SamplingParams, max_model_len: int
+    ) -> Tokens:
+        """Encode and truncate it, but tokenize little more of it than could be used.
+
+        Tokenizing takes hundreds of bytes a character, so it tries ever longer parts first.
+        """
+        keep, from_end = params.truncate_prompt_tokens, params.truncation_side == "left"
         size = 6 * max_model_len
         while isinstance(prompt, str) and len(prompt) > size:
-            if len(self.tokenizer.encode(prompt[:size])) > 2 * max_model_len:
-                raise prompt_too_long(f"over {2 * max_model_len:,}", max_model_len)
+            part = prompt[-size:] if from_end else prompt[:size]
+            if len(self.tokenizer.encode(part)) > 2 * max_model_len:
+                if keep is None:
+                    raise prompt_too_long(f"over {2 * max_model_len:,}", max_model_len)
+                prompt = part
             size *= 2
+        tokens = self.encode(prompt, add_special_tokens)
+        if keep is None:
+            return tokens
+        keep = max_model_len - 1 if keep == -1 else keep
+        return tokens[max(len(tokens) - keep, 0) :] if from_end else tokens[:keep]
+
+    def vocabulary(self, size: int) -> list[bytes]:
+        """What each token is to a grammar: nothing if it is special, unless it is a marker."""
+        hidden = self._unmarked_ids.union(self.eos_token_ids)
+        tokens = (b"" if i in hidden else self.tokenizer.token_bytes(i) for i in range(size))
+        return [token if _NEVER_IN_UTF8.isdisjoint(token) else b"" for token in tokens]
 
     def lower(
         self,
-        prompt: Tokens,
+        prompts: Sequence[Tokens],
         params: SamplingParams,
         *,
-        first_index: int = 0,
         priority: int = 0,
         cache_salt: str | None = None,
+        form: ReplyForm | None = None,
     ) -> list[ChoiceDecoder]:
-        """A request for each of the `n` choices, inside the decoder that will read its tokens."""
-        priority = checked("priority", priority, Priority)
-        cache_salt = checked("cache_salt", cache_salt, CacheSalt | None)
-        seed = secrets.randbits(62) if params.seed is None else params.seed
-        decoders = []
-        for i in range(params.n):
-            own = params.for_choice(_choice_seed(seed, i))
-            request = Request(
-                next(self._request_ids), prompt, own, self.eos_token_ids, priority, cache_salt
-            )
-            decoders.append(ChoiceDecoder(self.tokenizer, request, first_index + i))
+        """A request for each prompt's `n` choices, inside the decoder that will read its tokens."""
+        given = params.structured_outputs
+        grammar = None if given is None else formats.constraint(given)
+        grammar = form.grammar(grammar) if form else grammar
+        form = None if form is None or form.is_plain else form
+        shared = (
+            self.eos_token_ids,
+            checked("priority", priority, Priority),
+            checked("cache_salt", cache_salt, CacheSalt | None),
+            formats.source(grammar) if grammar else None,
+            self._bad_words(params.bad_words or ()),
+        )
+        hidden = self._unmarked_ids if form or grammar else self.tokenizer.special_ids
+        hidden = hidden if params.skip_special_tokens else frozenset()
+        decoders: list[ChoiceDecoder] = []
+        for prompt in prompts:
+            seed = secrets.randbits(62) if params.seed is None else params.seed
+            for i in range(params.n):
+                own = params.for_choice(_choice_seed(seed, i))
+                request = Request(next(self._request_ids), prompt, own, *shared)
+                parser = None if form is None else ReplyParser(form)
+                decoders.append(
+                    ChoiceDecoder(self.tokenizer, request, len(decoders), hidden, parser)
+                )
         return decoders
+
+    def _bad_words(self, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
+        """Each as it is tokenized at the start of a text, and after a space."""
+        forms = (space + word.lstrip() for word in words for space in ("", " "))
+        tokenized = (tuple(self.tokenizer.encode(form, False)) for form in forms)
+        return tuple(dict.fromkeys(filter(None, tokenized)))
 
 
 def _choice_seed(seed: int, choice: int) -> int:

@@ -60,6 +60,11 @@ class Tokenizer:
         token_id: int | None = self._inner.token_to_id(token)
         return token_id
 
+    def token_name(self, token_id: int) -> str | None:
+        """As the vocabulary spells it."""
+        name: str | None = self._inner.id_to_token(token_id)
+        return name
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
             text.encode()

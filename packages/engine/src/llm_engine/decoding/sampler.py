@@ -41,11 +41,13 @@ def load_arrivals(backend: Backend, state: SlotState, arrivals: Sequence[Arrival
     params = [request.params for request in requests]
     biases = [p.logit_bias or {} for p in params]
     prompt_lengths = np.array([len(request.prompt) for request in requests], np.int32)
+    # A guide has its own rule for a minimum that its constraint cannot meet.
+    least = [0 if request.is_guided else request.params.min_tokens for request in requests]
     columns: dict[str, np.ndarray] = {
         "lengths": np.array([len(arrival.tokens) for arrival in arrivals], np.int32),
         "computed": np.array([arrival.computed for arrival in arrivals], np.int32),
         "prompt_lengths": prompt_lengths,
-        "min_lengths": prompt_lengths + np.array([p.min_tokens for p in params], np.int32),
+        "min_lengths": prompt_lengths + np.array(least, np.int32),
         "seed": np.array([p.seed or 0 for p in params], np.int64),
         "top_k": np.array([p.top_k for p in params], np.int32),
         "stop_ids": _padded([r.stop_token_ids for r in requests], MAX_STOP_IDS, np.int32),

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from llm_engine.scheduling.plan import Plan, Result
+from llm_engine.scheduling.plan import Masks, Plan, Result
 
 
 class Executor(Protocol):
@@ -11,5 +11,5 @@ class Executor(Protocol):
 
     def forward(self, plan: Plan) -> None: ...
 
-    def sample(self, plan: Plan) -> Callable[[], Result]:
+    def sample(self, plan: Plan, masks: Masks | None) -> Callable[[], Result]:
         """Returns a function that waits for the step's result."""

@@ -13,7 +13,7 @@ from llm_engine.decoding.prompt_logprobs import SLICE_ROWS, score_span
 from llm_engine.decoding.sampler import allocate_state, load_arrivals
 from llm_engine.execution.kv_layout import KVLayout
 from llm_engine.models.base import Model
-from llm_engine.scheduling.plan import Plan, PromptSpan, Result
+from llm_engine.scheduling.plan import Masks, Plan, PromptSpan, Result
 from llm_proto.sampling import MAX_LOGPROBS
 from llm_proto.step import Logprobs
 
@@ -66,9 +66,8 @@ class Runner:
         for size, count in [steps[0], *steps, (tokens, 1)]:  # a step's outputs outlive the next one
             self._outputs = self._graph(size, count)
             hidden, logits = self._outputs
-            allowed = backend.upload(np.full((count, -(-logits.shape[1] // 32)), -1, np.int32))
-            backend.restrict(logits, backend.upload(np.arange(count, dtype=np.int32)), allowed)
-            self._choose(count, MAX_LOGPROBS)()
+            allowed = np.full((count, -(-logits.shape[1] // 32)), -1, np.int32)
+            self._choose(count, MAX_LOGPROBS, Masks(np.arange(count, dtype=np.int32), allowed))()
         targets = np.zeros(min(tokens, 2 * SLICE_ROWS), np.int32)
         score_span(backend, self.model.head, hidden, PromptSpan(0, 0, targets, MAX_LOGPROBS))()
 
@@ -90,10 +89,10 @@ class Runner:
             self._uploaded = header
         self._outputs = self._graph(tokens, sequences)
 
-    def sample(self, plan: Plan) -> Callable[[], Result]:
+    def sample(self, plan: Plan, masks: Masks | None) -> Callable[[], Result]:
         """Returns a function that waits for the result."""
         head, hidden = self.model.head, self._outputs[0]
-        sampled = self._choose(len(plan), plan.logprobs)
+        sampled = self._choose(len(plan), plan.logprobs, masks)
         spans = [score_span(self.backend, head, hidden, span) for span in plan.prompt_spans]
 
         def result() -> Result:
@@ -103,8 +102,10 @@ class Runner:
 
         return result
 
-    def _choose(self, sequences: int, logprobs: int) -> Download:
+    def _choose(self, sequences: int, logprobs: int, masks: Masks | None) -> Download:
         backend, logits = self.backend, self._outputs[1][:sequences]
+        if masks is not None:
+            backend.restrict(logits, *map(backend.upload, masks))
         token_ids = backend.sample(logits, self.batch.slots[:sequences], self.state)
         scored = backend.logprobs(logits, token_ids, logprobs) if logprobs >= 0 else ()
         return backend.download([token_ids, *scored])

@@ -45,6 +45,13 @@ class Plan:
         return len(self.slots)
 
 
+class Masks(NamedTuple):
+    """The tokens that some of a plan's sequences may take, as `Backend.restrict` reads them."""
+
+    rows: NDArray[np.int32]
+    allowed: NDArray[np.int32]
+
+
 class Result(NamedTuple):
     token_ids: Tokens  # one for each slot of the plan; -1 if its logits were not finite
     logprobs: Logprobs | None = None

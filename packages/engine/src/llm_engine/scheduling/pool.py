@@ -48,6 +48,12 @@ class BlockPool:
             else:
                 self._empty.append(block)
 
+    def forget(self) -> None:
+        """Make every block unfindable."""
+        self._empty += self._idle
+        for table in (self._idle, self._blocks, self._keys):
+            table.clear()
+
     def count_idle(self, blocks: Iterable[int]) -> int:
         return sum(block in self._idle for block in blocks)
 

@@ -2,7 +2,9 @@
 
 import queue
 from collections.abc import Callable, Sequence
+from functools import partial
 
+from llm_engine.decoding.guides import Matcher
 from llm_engine.engine import Engine
 from llm_proto.errors import Unavailable
 from llm_proto.request import Request
@@ -16,44 +18,46 @@ class EngineLoop:
         self.engine = engine
         self.stats = engine.scheduler.stats
         self._max_waiting = max_waiting
-        # A request to add, an id to abort, or None to stop. `submit` bounds it.
-        self._inbox: queue.SimpleQueue[Sequence[Request] | int | None] = queue.SimpleQueue()
-        self._submitted = self._taken = 0
+        # What to do between steps, or None to stop. `submit` bounds it.
+        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._submitted = self._added = self._counted = 0
 
-    def submit(self, requests: Sequence[Request]) -> None:
+    def submit(self, requests: Sequence[Request], matchers: Sequence[Matcher | None]) -> None:
         """Accept all the requests, or raise and accept none."""
         for request in requests:
             self.engine.limits.check(request)
-        waiting = self.stats.waiting + self._submitted - self._taken
+        waiting = self.stats.waiting + self._submitted - self._counted
         if waiting + len(requests) > self._max_waiting:
             raise Unavailable(
                 f"The worker's queue is full: {waiting:,} requests wait, and --max-num-queued-reqs "
                 f"is {self._max_waiting:,}. Try again later."
             )
         self._submitted += len(requests)
-        self._inbox.put(requests)
+        self._inbox.put(partial(self._add, requests, matchers))
 
     def abort(self, request_id: int) -> None:
-        self._inbox.put(request_id)
+        self._inbox.put(partial(self.engine.abort, request_id))
+
+    def reset_prefix_cache(self) -> None:
+        self._inbox.put(self.engine.scheduler.blocks.pool.forget)
 
     def stop(self) -> None:
         self._inbox.put(None)
 
     def run(self, emit: Callable[[Step], None]) -> None:
         """Step until stopped. With nothing to do, it sleeps."""
-        engine, taken = self.engine, 0
+        engine = self.engine
         while True:
-            while not (engine.busy and self._inbox.empty()):
-                self.stats, self._taken = engine.scheduler.stats, taken
-                command = self._inbox.get()
-                if command is None:
-                    return
-                if isinstance(command, int):
-                    engine.abort(command)
-                else:
-                    for request in command:
-                        engine.add(request)
-                    taken += len(command)
-            if step := engine.step():
-                emit(step)
-            self.stats, self._taken = engine.scheduler.stats, taken
+            self.stats, self._counted = engine.scheduler.stats, self._added
+            if engine.busy and self._inbox.empty():
+                if step := engine.step():
+                    emit(step)
+            elif command := self._inbox.get():
+                command()
+            else:
+                return
+
+    def _add(self, requests: Sequence[Request], matchers: Sequence[Matcher | None]) -> None:
+        for request, matcher in zip(requests, matchers, strict=True):
+            self.engine.add(request, matcher)
+        self._added += len(requests)

@@ -9,14 +9,18 @@ from dataclasses import dataclass, field
 import anyio
 import numpy as np
 import structlog
+from anyio.abc import TaskGroup, TaskStatus
 from anyio.streams.memory import MemoryObjectSendStream
 from grpclib import GRPCError, Status
 from grpclib.const import Cardinality, Handler
 from grpclib.server import Server, Stream
 
+from llm_engine.decoding.grammar.compiler import GrammarCompiler
+from llm_engine.decoding.guides import Matcher
 from llm_engine.worker.loop import EngineLoop
 from llm_proto import channel, wire
 from llm_proto.errors import InvalidRequest, Unavailable
+from llm_proto.request import Request
 from llm_proto.step import Step
 from llm_proto.wire import REQUEST_ID_BITS, messages
 
@@ -34,6 +38,7 @@ class _Gateway:
     outbox: MemoryObjectSendStream[messages.WorkerMessage]
     scope: anyio.CancelScope
     live: set[int] = field(default_factory=set)
+    compiler: GrammarCompiler | None = None  # for its vocabulary
 
     def send(self, message: messages.WorkerMessage) -> None:
         try:
@@ -49,6 +54,7 @@ class WorkerService:
         self._welcome = welcome
         self._gateways: dict[int, _Gateway] = {}
         self._numbers = itertools.count()
+        self._compiler: GrammarCompiler | None = None  # gateways with one vocabulary share it
 
     def __mapping__(self) -> dict[str, Handler]:
         types = messages.GatewayMessage, messages.WorkerMessage
@@ -88,7 +94,7 @@ class WorkerService:
                 self._gateways[number] = gateway
                 try:
                     tasks.start_soon(self._beat, gateway)
-                    tasks.start_soon(self._read, stream, gateway)
+                    tasks.start_soon(self._read, stream, gateway, tasks)
                     async for message in pending:
                         await stream.send_message(message)
                 finally:  # it must not await: grpclib's cancellation passes through shields
@@ -102,29 +108,46 @@ class WorkerService:
             gateway.send(messages.WorkerMessage(heartbeat=heartbeat))
             await anyio.sleep(channel.HEARTBEAT_SECONDS)
 
-    async def _read(self, stream: GatewayStream, gateway: _Gateway) -> None:
+    async def _read(self, stream: GatewayStream, gateway: _Gateway, tasks: TaskGroup) -> None:
         async for message in stream:
             if message.submit is not None:
-                verdict = self._submit(message.submit, gateway)
-                gateway.send(messages.WorkerMessage(verdict=verdict))
+                await tasks.start(self._submit, message.submit, gateway)
             elif message.abort is not None:
                 for request_id in gateway.live.intersection(wire.decode_abort(message.abort)):
                     gateway.live.remove(request_id)
                     self._loop.abort(gateway.base + request_id)
+            elif message.vocabulary is not None:
+                tokens = wire.decode_vocabulary(message.vocabulary, self._welcome.vocab_size)
+                if self._compiler is None or self._compiler.tokens != tokens:
+                    self._compiler = GrammarCompiler(tokens)
+                gateway.compiler = self._compiler
+            elif message.reset_prefix_cache is not None:
+                self._loop.reset_prefix_cache()
+                verdict = messages.Verdict(request_id=message.reset_prefix_cache.request_id)
+                gateway.send(messages.WorkerMessage(verdict=verdict))
         gateway.scope.cancel()
 
-    def _submit(self, submit: messages.Submit, gateway: _Gateway) -> messages.Verdict:
+    async def _submit(
+        self, submit: messages.Submit, gateway: _Gateway, task_status: TaskStatus[None]
+    ) -> None:
+        """Later messages are read while its grammar compiles."""
+        task_status.started()
         verdict = messages.Verdict(request_id=int.from_bytes(submit.request_ids[:8], "little"))
+        ids: set[int] = set()
         try:
             requests = wire.decode_submit(submit)
-            ids = {request.id for request in requests}
-            if len(ids) < len(requests) or ids & gateway.live:
+            new = {request.id for request in requests}
+            if len(new) < len(requests) or new & gateway.live:
                 raise InvalidRequest("A request's id is already in use.")
-            self._loop.submit([dataclasses.replace(r, id=gateway.base + r.id) for r in requests])
-            gateway.live |= ids
+            gateway.live |= (ids := new)
+            matchers = await _matchers(requests, gateway.compiler)
+            if ids <= gateway.live:  # or they were aborted meanwhile
+                own = [dataclasses.replace(r, id=gateway.base + r.id) for r in requests]
+                self._loop.submit(own, matchers)
         except (InvalidRequest, Unavailable) as error:
+            gateway.live -= ids
             verdict.rejection = wire.encode_rejection(error)
-        return verdict
+        gateway.send(messages.WorkerMessage(verdict=verdict))
 
     def _deliver(self, step: Step) -> None:
         numbers = step.request_ids >> REQUEST_ID_BITS
@@ -137,3 +160,15 @@ class WorkerService:
             part.prompt_logprobs = {i - gateway.base: v for i, v in part.prompt_logprobs.items()}
             gateway.live.difference_update(part.request_ids[part.finishes != 0].tolist())
             gateway.send(messages.WorkerMessage(step=wire.encode_step(part)))
+
+
+async def _matchers(
+    requests: list[Request], compiler: GrammarCompiler | None
+) -> list[Matcher | None]:
+    if (source := requests[0].grammar) is None:
+        return [None] * len(requests)
+    if compiler is None or not requests[0].stop_token_ids:
+        raise InvalidRequest("A grammar needs a vocabulary and a stop token.")
+    # Shielded, since other requests may be waiting for the same grammar.
+    compiled = await asyncio.shield(asyncio.wrap_future(compiler.compile(source)))
+    return [compiler.matcher(compiled, request) for request in requests]

@@ -1,11 +1,13 @@
-"""What the HTTP layer needs of a dialect."""
+"""What a transport needs of a dialect."""
 
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, ClassVar
 
 from llm_gateway.generation import Generation
-from llm_proto.request import Tokens
+from llm_proto.errors import InvalidRequest
 from llm_text import ChoiceDecoder, Delta, TextModel
 
 Json = dict[str, Any]
@@ -22,33 +24,49 @@ class ServedModel:
     text: TextModel
     max_model_len: int = 0  # known once a worker is connected
 
-    def encode(self, prompt: Any, add_special_tokens: bool) -> Tokens:
-        self.text.refuse_if_far_too_long(prompt, self.max_model_len)
-        return self.text.encode(prompt, add_special_tokens)
-
     def check_name(self, name: str) -> None:
         if name not in self.names:
             raise UnknownModel(f"model: {name[:200]!r} is not served here. Use {self.names[0]!r}.")
 
 
-class Call(Protocol):
-    """One request, parsed, with the means to write its reply."""
+class Call(ABC):
+    """One request, parsed, with the means to write its reply.
 
+    Making one raises `InvalidRequest` or `UnknownModel`. It may tokenize, and so may be done on
+    another thread.
+    """
+
+    fields: ClassVar[tuple[type, ...]]  # the dataclasses that describe its body
+    named_events: ClassVar[bool] = False  # each event is named for its type, and none says [DONE]
     choices: list[ChoiceDecoder]
     stream: bool
+    names: dict[str, str]  # what this request calls the fields that errors name
 
-    def chunks(self, deltas: list[Delta]) -> list[Json]:
+    @abstractmethod
+    def __init__(self, body: Json, model: ServedModel) -> None: ...
+
+    @abstractmethod
+    def events(self, deltas: list[Delta], generation: Generation) -> list[Json]:
         """The stream's events for these deltas."""
 
-    def last_chunks(self, generation: Generation) -> list[Json]:
+    @abstractmethod
+    def last_events(self, generation: Generation) -> list[Json]:
         """The stream's events after every choice has ended."""
 
+    @abstractmethod
     def whole(self, replies: list[Delta], generation: Generation) -> Json:
         """The reply to a request that is not streamed."""
 
-    def field_name(self, field: str) -> str:
-        """What this request calls a field of `Request` or `SamplingParams`."""
+    @classmethod
+    def error(cls, status: int, body: Json) -> Json:
+        """An error as a reply or as an event, given OpenAI's form of it."""
+        return body
 
 
-# Raises `InvalidRequest` or `UnknownModel`. It may tokenize, so it may run on another thread.
-Dialect = Callable[[Json, ServedModel], Call]
+@contextmanager
+def naming(names: dict[str, str]) -> Iterator[None]:
+    """Gives the fields in errors the names that the request used."""
+    try:
+        yield
+    except InvalidRequest as error:
+        raise error.renamed(names[error.field]) if error.field in names else error from None

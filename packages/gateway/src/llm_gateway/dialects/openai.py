@@ -1,48 +1,35 @@
-"""What OpenAI's routes have in common: options, envelopes, usage and errors."""
+"""What OpenAI's routes have in common: options, envelopes and usage."""
 
 import time
 import uuid
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from llm_gateway.dialects.base import Json, ServedModel, UnknownModel
-from llm_gateway.generation import Generation, GenerationFailed
-from llm_proto.errors import InvalidRequest, Unavailable
+from llm_gateway.dialects.base import Call, Json, ServedModel, naming
+from llm_gateway.dialects.constraints import find_constraint
+from llm_gateway.generation import Generation
+from llm_proto.errors import InvalidRequest
 from llm_proto.fields import pick_fields
-from llm_proto.request import Tokens
 from llm_proto.sampling import SamplingParams
-from llm_text import Delta, TokenLogprob
+from llm_text import Delta, ReplyForm, TokenLogprob
 
 MAX_CHOICES = 1024
 
 # Options that would change the answer and are not built, each with the values that ask for
 # nothing. Any other value is refused, since a constraint must never be dropped in silence.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "allowed_token_ids": (),
     "audio": (),
-    "bad_words": ([],),
     "best_of": (1,),
     "chat_template": (),
-    "continue_final_message": (False,),
-    "documents": ([],),
     "functions": ([],),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
+    "guided_whitespace_pattern": (),
     "logprob_token_ids": ([],),
     "modalities": (["text"],),
     "prompt_embeds": (),
     "repetition_detection": (),
-    "response_format": ({"type": "text"},),
-    "structural_tag": (),
-    "structured_outputs": ({},),
     "suffix": ("",),
     "thinking_token_budget": (-1,),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
-    "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
 }
 
@@ -50,6 +37,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 @dataclass(kw_only=True)
 class StreamOptions:
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 @dataclass(kw_only=True)
@@ -62,14 +50,24 @@ class Options:
     priority: int = 0
     cache_salt: str | None = None
     return_token_ids: bool = False
+    response_format: dict[str, Any] | None = None
 
 
-class OpenAICall(ABC):
+class OpenAICall(Call):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, body: Json, options: Options, model: ServedModel) -> None:
+    def __init__(self, body: Json, model: ServedModel) -> None:
+        self.names = {}
+        with naming(self.names):
+            self._prepare(body, model)
+
+    @abstractmethod
+    def _prepare(self, body: Json, model: ServedModel) -> None:
+        """Read the route's own options, `_begin` with them, and `_lower` its prompts."""
+
+    def _begin(self, body: Json, options: Options, model: ServedModel) -> None:
         if options.model:
             model.check_name(options.model)
         for name, harmless in _UNSUPPORTED.items():
@@ -81,35 +79,40 @@ class OpenAICall(ABC):
             raise InvalidRequest("prompt_logprobs: they cannot be streamed.", "prompt_logprobs")
         self.stream = options.stream
         self._options = options
-        self._text = model.text
-        self._defaults = model.text.defaults(model.max_model_len)
+        self._model = model
+        self.model_name = options.model or model.names[0]
         self._started: set[int] = set()
         self._envelope = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_object if self.stream else self.whole_object,
             "created": int(time.time()),
-            "model": options.model or model.names[0],
+            "model": self.model_name,
         }
 
     def _sampling_params(self, body: Json, default_tokens: int | None, own: Json) -> SamplingParams:
         """Later wins: the route's default, the model's defaults, the request, and `own`."""
-        given = pick_fields(SamplingParams, body)
-        values: Json = {"max_tokens": default_tokens, **self._defaults, **given, **own}
+        self.names["structured_outputs"], constraint = find_constraint(body)
+        given = pick_fields(SamplingParams, body) | {"structured_outputs": constraint}
+        defaults = self._model.text.defaults(self._model.max_model_len)
+        values: Json = {"max_tokens": default_tokens, **defaults, **given, **own}
         return SamplingParams(**values)
 
-    def _lower(self, prompts: list[Tokens], params: SamplingParams) -> None:
+    def _lower(
+        self,
+        prompts: list[Any],
+        special: bool,
+        params: SamplingParams,
+        form: ReplyForm | None = None,
+    ) -> None:
+        text, longest, options = self._model.text, self._model.max_model_len, self._options
         self._n = params.n
-        self.choices = [
-            choice
-            for i, prompt in enumerate(prompts)
-            for choice in self._text.lower(
-                prompt,
-                params,
-                first_index=i * params.n,
-                priority=self._options.priority,
-                cache_salt=self._options.cache_salt,
-            )
-        ]
+        self.choices = text.lower(
+            [text.encode_within(prompt, special, params, longest) for prompt in prompts],
+            params,
+            priority=options.priority,
+            cache_salt=options.cache_salt,
+            form=form,
+        )
 
     @abstractmethod
     def _content(self, delta: Delta, first: bool) -> Json:
@@ -118,16 +121,24 @@ class OpenAICall(ABC):
     def _choice(self, delta: Delta) -> Json:
         first = delta.index not in self._started
         self._started.add(delta.index)
-        choice = {"index": delta.index, **self._content(delta, first)}
-        choice["finish_reason"], choice["stop_reason"] = delta.finish_reason, delta.stop_reason
+        choice: Json = {
+            "index": delta.index,
+            "finish_reason": delta.finish_reason,
+            "stop_reason": delta.stop_reason,
+        }
+        choice |= self._content(delta, first)
         if self._options.return_token_ids:
             choice["token_ids"] = delta.token_ids
         return choice
 
-    def chunks(self, deltas: list[Delta]) -> list[Json]:
-        return [{**self._envelope, "choices": [self._choice(delta)]} for delta in deltas]
+    def events(self, deltas: list[Delta], generation: Generation) -> list[Json]:
+        chunks = [{**self._envelope, "choices": [self._choice(delta)]} for delta in deltas]
+        wanted = self._options.stream_options
+        if wanted.continuous_usage_stats and wanted.include_usage:
+            return [chunk | {"usage": self._usage(generation)} for chunk in chunks]
+        return chunks
 
-    def last_chunks(self, generation: Generation) -> list[Json]:
+    def last_events(self, generation: Generation) -> list[Json]:
         if not self._options.stream_options.include_usage:
             return []
         return [{**self._envelope, "choices": [], "usage": self._usage(generation)}]
@@ -135,9 +146,6 @@ class OpenAICall(ABC):
     def whole(self, replies: list[Delta], generation: Generation) -> Json:
         choices = [self._choice(reply) for reply in replies]
         return {**self._envelope, "choices": choices, "usage": self._usage(generation)}
-
-    def field_name(self, field: str) -> str:
-        return field
 
     def _usage(self, generation: Generation, output_tokens: int | None = None) -> Json:
         usage = generation.usage(self._n)
@@ -147,6 +155,7 @@ class OpenAICall(ABC):
             "completion_tokens": output_tokens,
             "total_tokens": usage.prompt_tokens + output_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
 
 
@@ -159,24 +168,3 @@ def prompt_logprobs_json(entries: list[TokenLogprob]) -> list[Json | None]:
         }
         for entry in entries
     ]
-
-
-def error_json(
-    message: str, status: int, param: str | None = None, code: str | None = None
-) -> Json:
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
-
-
-def describe_error(error: Exception) -> tuple[int, Json] | None:
-    """The status and body for an error that is meant for users."""
-    match error:
-        case InvalidRequest():
-            return 400, error_json(str(error), 400, error.field, error.code)
-        case UnknownModel():
-            return 404, error_json(str(error), 404, "model", "model_not_found")
-        case Unavailable():
-            return 503, error_json(str(error), 503, code="unavailable")
-        case GenerationFailed():
-            return 500, error_json(str(error), 500, code="generation_failed")
-    return None

@@ -1,4 +1,4 @@
-"""POST /v1/chat/completions"""
+"""POST /v1/chat/completions. The other chat dialects are translated into its requests."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,47 +8,83 @@ from llm_gateway.dialects.openai import OpenAICall, Options, prompt_logprobs_jso
 from llm_gateway.generation import Generation
 from llm_proto.errors import InvalidRequest
 from llm_proto.fields import parse_fields
-from llm_proto.sampling import LogprobCount, MaxTokens
-from llm_text import Candidate, Delta
+from llm_proto.sampling import LogprobCount, MaxTokens, SamplingParams
+from llm_text import CallDelta, Candidate, Delta, TextModel, TokenLogprob, Toolbox
 
 
 @dataclass(kw_only=True)
-class ChatOptions(Options):
+class Conversation:
+    """The fields that decide the prompt."""
+
     messages: list[Any]
+    tools: list[Any] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+    chat_template_kwargs: dict[str, Any] | None = None
+    documents: list[dict[str, str]] | None = None
+    reasoning_effort: str | None = None
+
+    def render(self, text: TextModel) -> tuple[str, Toolbox]:
+        if self.continue_final_message and self.add_generation_prompt:
+            raise InvalidRequest(
+                "continue_final_message: it needs add_generation_prompt to be false.",
+                "continue_final_message",
+            )
+        if self.documents and "documents" not in (text.template or ""):
+            raise InvalidRequest("documents: the chat template has no place for them.", "documents")
+        tools = Toolbox.parse(self.tools, self.tool_choice, self.parallel_tool_calls)
+        options: Json = {"documents": self.documents}
+        if effort := self.reasoning_effort:
+            options |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        prompt = text.render_chat(
+            self.messages,
+            self.add_generation_prompt is not False,
+            options | (self.chat_template_kwargs or {}),
+            tools=tools,
+            continue_final_message=self.continue_final_message,
+        )
+        return prompt, tools
+
+
+@dataclass(kw_only=True)
+class ChatOptions(Options, Conversation):
     max_tokens: MaxTokens | None = None
     max_completion_tokens: MaxTokens | None = None
     logprobs: bool = False
     top_logprobs: LogprobCount = 0
-    add_generation_prompt: bool = True
-    add_special_tokens: bool = False
-    chat_template_kwargs: dict[str, Any] | None = None
+    include_reasoning: bool = True
     echo: bool = False
 
 
 class ChatCall(OpenAICall):
+    fields = (SamplingParams, ChatOptions)
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: Json, model: ServedModel) -> None:
+    def _prepare(self, body: Json, model: ServedModel) -> None:
+        self.names["prompt"] = "messages"
         self._chat = options = parse_fields(ChatOptions, body)
-        super().__init__(body, options, model)
+        self._begin(body, options, model)
         if options.top_logprobs and not options.logprobs:
             raise InvalidRequest("top_logprobs: it needs logprobs to be true.", "top_logprobs")
-        if options.echo:
-            raise InvalidRequest("echo: not supported in chat.", "echo", "unsupported_parameter")
         own: Json = {"logprobs": options.top_logprobs if options.logprobs else None}
         if options.max_completion_tokens:
             own["max_tokens"] = options.max_completion_tokens
+            self.names["max_tokens"] = "max_completion_tokens"
         params = self._sampling_params(body, None, own)
-        prompt = model.text.render_chat(
-            options.messages, options.add_generation_prompt, options.chat_template_kwargs
-        )
-        self._lower([model.encode(prompt, options.add_special_tokens)], params)
+        prompt, self._tools = options.render(model.text)
+        if self._tools.choice == "required" or params.structured_outputs is None:
+            self.names["structured_outputs"] = "tools"
+        form = model.text.reply_form(prompt, self._tools)
+        self._lower([prompt], options.add_special_tokens, params, form)
 
-    def chunks(self, deltas: list[Delta]) -> list[Json]:
-        starts = 0 not in self._started
-        chunks = super().chunks(deltas)
+    def events(self, deltas: list[Delta], generation: Generation) -> list[Json]:
+        starts = not self._started
+        chunks = super().events(deltas, generation)
         if starts and chunks and self._chat.return_token_ids:
             chunks[0]["prompt_token_ids"] = self.choices[0].request.prompt.tolist()
         return chunks
@@ -61,21 +97,39 @@ class ChatCall(OpenAICall):
             reply["prompt_token_ids"] = self.choices[0].request.prompt.tolist()
         return reply
 
-    def field_name(self, field: str) -> str:
-        if field == "max_tokens" and self._chat.max_completion_tokens:
-            return "max_completion_tokens"
-        return "messages" if field == "prompt" else field
-
     def _content(self, delta: Delta, first: bool) -> Json:
-        message = {"role": "assistant", "content": delta.text} if first else {"content": delta.text}
-        logprobs = None
-        if self._chat.logprobs:
-            entries = [
-                {**_candidate(entry.chosen), "top_logprobs": list(map(_candidate, entry.top))}
-                for entry in delta.logprobs
-            ]
-            logprobs = {"content": entries}
-        return {"delta" if self.stream else "message": message, "logprobs": logprobs}
+        message: Json = {"content": delta.text}
+        if first:
+            message = {"role": "assistant", "content": self._echoed() + delta.text}
+        if delta.reasoning and self._chat.include_reasoning:
+            message["reasoning"] = delta.reasoning
+        if delta.calls:
+            message["tool_calls"] = [_call(call, self.stream) for call in delta.calls]
+            message["content"] = message["content"] or None
+        logprobs = {"content": logprobs_json(delta.logprobs)} if self._chat.logprobs else None
+        content: Json = {"delta" if self.stream else "message": message, "logprobs": logprobs}
+        if self._tools.only and delta.finish_reason == "tool_calls":
+            content["finish_reason"] = "stop"  # as OpenAI has it, for a call that was named
+        return content
+
+    def _echoed(self) -> str:
+        match self._chat.messages[-1]:
+            case {"role": "assistant", "content": str(text)} if self._chat.echo:
+                return text
+        return ""
+
+
+def _call(call: CallDelta, streamed: bool) -> Json:
+    """Clients join all the strings that they get for one index, ids and names too."""
+    index = {"index": call.index} if streamed else {}
+    if call.name is None:
+        return {**index, "function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {**index, "id": call.id, "type": "function", "function": function}
+
+
+def logprobs_json(entries: list[TokenLogprob]) -> list[Json]:
+    return [{**_candidate(e.chosen), "top_logprobs": list(map(_candidate, e.top))} for e in entries]
 
 
 def _candidate(candidate: Candidate) -> Json:

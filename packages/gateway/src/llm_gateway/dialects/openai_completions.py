@@ -10,6 +10,7 @@ from llm_gateway.dialects.openai import MAX_CHOICES, OpenAICall, Options, prompt
 from llm_gateway.generation import Generation
 from llm_proto.errors import InvalidRequest
 from llm_proto.fields import parse_fields
+from llm_proto.sampling import SamplingParams
 from llm_text import Delta, TokenLogprob
 
 
@@ -35,12 +36,13 @@ class _Offsets:
 
 
 class CompletionCall(OpenAICall):
+    fields = (SamplingParams, CompletionOptions)
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, body: Json, model: ServedModel) -> None:
+    def _prepare(self, body: Json, model: ServedModel) -> None:
         options = parse_fields(CompletionOptions, body)
-        super().__init__(body, options, model)
+        self._begin(body, options, model)
         self._echo = options.echo
         # To score a prompt and no more, ask the engine for one token, and leave it out.
         self._echo_only = options.echo and options.max_tokens == 0
@@ -60,7 +62,7 @@ class CompletionCall(OpenAICall):
                 "prompt",
             )
         self._offsets: defaultdict[int, _Offsets] = defaultdict(_Offsets)  # by choice
-        self._lower([model.encode(p, options.add_special_tokens) for p in self._prompts], params)
+        self._lower(self._prompts, options.add_special_tokens, params)
 
     def _choice(self, delta: Delta) -> Json:
         if self._echo_only:
@@ -73,7 +75,7 @@ class CompletionCall(OpenAICall):
         return super()._usage(generation, 0 if self._echo_only else None)
 
     def _content(self, delta: Delta, first: bool) -> Json:
-        echoes, tokenizer = first and self._echo, self._text.tokenizer
+        echoes, tokenizer = first and self._echo, self._model.text.tokenizer
         content: Json = {"text": delta.text, "logprobs": None}
         prompt_ids = self.choices[delta.index].request.prompt
         if echoes:

@@ -18,6 +18,11 @@ class Fleet:
             raise Unavailable("No worker is ready. The model may still be loading.")
         return min((link for link in self.links if link.welcome), key=lambda link: link.load)
 
+    async def reset_prefix_cache(self) -> None:
+        self.choose()
+        for inbox in [link.reset_prefix_cache() for link in self.links if link.welcome]:
+            await inbox.until_accepted()
+
     def close(self, reason: str) -> None:
         for link in self.links:
             link.disconnect(reason)

@@ -1,5 +1,7 @@
 """The gateway's stream to one worker."""
 
+import asyncio
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 
 import anyio
@@ -21,6 +23,7 @@ log = structlog.get_logger()
 _SILENT_SECONDS = 10.0
 _RETRY_SECONDS = 1.0
 _OUTBOX_MESSAGES = 65536
+_FIRST_COMMAND_ID = 2**wire.REQUEST_ID_BITS
 _FAILURES = (OSError, GRPCError, ProtocolError, StreamTerminatedError, ValueError)
 
 WorkerStream = grpclib.client.Stream[messages.GatewayMessage, messages.WorkerMessage]
@@ -36,27 +39,40 @@ class Inbox:
         self.accepted = False
         self.tokens: list[Token] = []
         self.error: Exception | None = None
-        self._changed = anyio.Event()
+        self._waiter: asyncio.Future[None] | None = None  # far cheaper than an event a token
 
     def notify(self) -> None:
-        self._changed.set()
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
 
     async def wait(self) -> None:
         """Wait for news, or raise the error that has ended the submission."""
         if self.error is not None:
             raise self.error
-        self._changed = anyio.Event()
-        await self._changed.wait()
+        self._waiter = asyncio.get_running_loop().create_future()
+        await self._waiter
+
+    async def until_accepted(self) -> None:
+        while not self.accepted:
+            await self.wait()
 
 
 class WorkerLink:
-    def __init__(self, address: Address, on_connect: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        address: Address,
+        on_connect: Callable[[], None],
+        vocabulary: Callable[[int], list[bytes]],
+    ) -> None:
         self.address = address
         self._on_connect = on_connect
         self.welcome: messages.Welcome | None = None  # set while it is connected
         self._outbox: MemoryObjectSendStream[messages.GatewayMessage] | None = None
         self._inboxes: dict[int, Inbox] = {}  # by request id
         self._heard = False
+        self._vocabulary = vocabulary
+        self._sent_vocabulary = False
+        self._command_ids = itertools.count(_FIRST_COMMAND_ID)
 
     @property
     def load(self) -> int:
@@ -75,9 +91,18 @@ class WorkerLink:
         # Half of the outbox is kept for aborts, of which each request sends at most one.
         if self._outbox is None or self.load + len(requests) > _OUTBOX_MESSAGES // 2:
             raise Unavailable("The worker takes no more requests. Try again later.")
+        if submit.grammar and not self._sent_vocabulary:
+            tokens, self._sent_vocabulary = self._vocabulary(self.limits.vocab_size), True
+            self._send(messages.GatewayMessage(vocabulary=wire.encode_vocabulary(tokens)))
         self._send(messages.GatewayMessage(submit=submit))
         inbox = Inbox()
         self._inboxes.update((request.id, inbox) for request in requests)
+        return inbox
+
+    def reset_prefix_cache(self) -> Inbox:
+        command = messages.ResetPrefixCache(request_id=next(self._command_ids))
+        inbox = self._inboxes[command.request_id] = Inbox()
+        self._send(messages.GatewayMessage(reset_prefix_cache=command))
         return inbox
 
     def abort(self, request_ids: Iterable[int]) -> None:
@@ -90,6 +115,7 @@ class WorkerLink:
         if self._outbox is not None:
             self._outbox.close()
         self.welcome = self._outbox = None
+        self._sent_vocabulary = False
         for inbox in self._inboxes.values():
             inbox.error = Unavailable(reason)
             inbox.notify()
@@ -181,4 +207,6 @@ class WorkerLink:
             inbox.accepted = verdict.rejection is None
             if verdict.rejection is not None:
                 inbox.error = wire.decode_rejection(verdict.rejection)
+            if verdict.request_id >= _FIRST_COMMAND_ID:
+                del self._inboxes[verdict.request_id]
             inbox.notify()

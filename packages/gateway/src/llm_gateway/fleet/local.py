@@ -1,16 +1,29 @@
-"""The worker that the gateway starts for itself, as a subprocess."""
+"""Where workers come from: one that the gateway starts as a subprocess, or given addresses."""
 
 import importlib.util
 import json
 import signal
 import subprocess
 import sys
+import threading
+from dataclasses import dataclass
 from typing import Self
 
 from llm_proto import flags
 from llm_proto.addresses import Address
 from llm_proto.errors import SetupError
 from llm_proto.settings import EngineSettings
+
+
+@dataclass(frozen=True)
+class RemoteWorkers:
+    addresses: list[Address]
+
+    def wait_until_ready(self) -> list[Address]:
+        return self.addresses
+
+    def wait_until_ended(self) -> None:
+        threading.Event().wait()  # their links reconnect
 
 
 class LocalWorker:
@@ -24,6 +37,7 @@ class LocalWorker:
             [sys.executable, "-P", "-m", "llm_engine.worker", *options, "--", model],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            bufsize=0,  # a buffer's lock could be held by a thread that is left behind at exit
             start_new_session=True,  # Ctrl-C is for the gateway, which ends its streams first
         )
 
@@ -34,11 +48,11 @@ class LocalWorker:
         self._process.kill()
         self._process.wait()
 
-    def wait_until_ready(self) -> Address:
+    def wait_until_ready(self) -> list[Address]:
         assert self._process.stdout is not None
         for line in self._process.stdout:
             if line.startswith(b'{"address"'):
-                return Address.parse(json.loads(line)["address"])
+                return [Address.parse(json.loads(line)["address"])]
             if line.startswith(b'{"error"'):
                 raise SetupError(json.loads(line)["error"])
         raise SetupError(self.wait_until_ended())

@@ -10,10 +10,12 @@ __all__ = (
     "Hello",
     "Logprobs",
     "Rejection",
+    "ResetPrefixCache",
     "Sampling",
     "Step",
     "Submit",
     "Verdict",
+    "Vocabulary",
     "Welcome",
     "WorkerMessage",
 )
@@ -58,6 +60,14 @@ class GatewayMessage(betterproto2.Message):
 
     abort: "Abort | None" = betterproto2.field(
         3, betterproto2.TYPE_MESSAGE, optional=True, group="kind"
+    )
+
+    vocabulary: "Vocabulary | None" = betterproto2.field(
+        4, betterproto2.TYPE_MESSAGE, optional=True, group="kind"
+    )
+
+    reset_prefix_cache: "ResetPrefixCache | None" = betterproto2.field(
+        5, betterproto2.TYPE_MESSAGE, optional=True, group="kind"
     )
 
 
@@ -140,6 +150,20 @@ default_message_pool.register_message("llm.worker.v1", "Rejection", Rejection)
 
 
 @dataclass(eq=False, repr=False)
+class ResetPrefixCache(betterproto2.Message):
+    """
+    Answered by a Verdict. Requests that are submitted after that find an empty cache.
+    """
+
+    request_id: "int" = betterproto2.field(1, betterproto2.TYPE_UINT64)
+
+
+default_message_pool.register_message(
+    "llm.worker.v1", "ResetPrefixCache", ResetPrefixCache
+)
+
+
+@dataclass(eq=False, repr=False)
 class Sampling(betterproto2.Message):
     temperature: "float" = betterproto2.field(1, betterproto2.TYPE_DOUBLE)
 
@@ -186,6 +210,11 @@ class Sampling(betterproto2.Message):
     float64
     """
 
+    allowed_token_ids: "bytes" = betterproto2.field(16, betterproto2.TYPE_BYTES)
+    """
+    int32
+    """
+
 
 default_message_pool.register_message("llm.worker.v1", "Sampling", Sampling)
 
@@ -208,7 +237,7 @@ class Step(betterproto2.Message):
 
     finishes: "bytes" = betterproto2.field(3, betterproto2.TYPE_BYTES)
     """
-    uint8: 0 goes on, 1 stop, 2 length, 3 error (with no token)
+    uint8: 0 goes on, 1 stop, 2 length, 3 error (no token was possible)
     """
 
     cached_tokens: "bytes" = betterproto2.field(4, betterproto2.TYPE_BYTES)
@@ -279,6 +308,18 @@ class Submit(betterproto2.Message):
 
     cache_salt: "str" = betterproto2.field(8, betterproto2.TYPE_STRING)
 
+    grammar: "str" = betterproto2.field(9, betterproto2.TYPE_STRING)
+    """
+    One of xgrammar's structural tags, as JSON. A Vocabulary must have come before it.
+    """
+
+    bad_words: "list[bytes]" = betterproto2.field(
+        10, betterproto2.TYPE_BYTES, repeated=True
+    )
+    """
+    int32
+    """
+
 
 default_message_pool.register_message("llm.worker.v1", "Submit", Submit)
 
@@ -299,6 +340,26 @@ class Verdict(betterproto2.Message):
 
 
 default_message_pool.register_message("llm.worker.v1", "Verdict", Verdict)
+
+
+@dataclass(eq=False, repr=False)
+class Vocabulary(betterproto2.Message):
+    """
+    The bytes that each token stands for in a grammar. A token with none is never chosen.
+    """
+
+    tokens: "bytes" = betterproto2.field(1, betterproto2.TYPE_BYTES)
+    """
+    one after the other
+    """
+
+    lengths: "bytes" = betterproto2.field(2, betterproto2.TYPE_BYTES)
+    """
+    int32
+    """
+
+
+default_message_pool.register_message("llm.worker.v1", "Vocabulary", Vocabulary)
 
 
 @dataclass(eq=False, repr=False)

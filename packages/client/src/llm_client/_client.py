@@ -1,0 +1,129 @@
+"""The client's calls."""
+
+import os
+import ssl
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from typing import Any, Protocol, Self, TypeVar, Unpack
+
+import betterproto2
+
+from llm_client import _convert
+from llm_client._errors import IncompleteOutput, ServerError
+from llm_client._generated.llm.gateway import v1 as pb
+from llm_client._stream import Stream
+from llm_client._transport import Transport
+from llm_client._types import ChatOptions, Message, Model, Options, Reply
+
+Build = Callable[[], betterproto2.Message]
+
+
+class _Pydantic(Protocol):
+    @classmethod
+    def model_json_schema(cls) -> dict[str, Any]: ...
+
+    @classmethod
+    def model_validate_json(cls, json_data: str, /) -> Self: ...
+
+
+Parsed = TypeVar("Parsed", bound=_Pydantic)
+
+
+class AsyncClient:
+    """One client serves any number of concurrent calls, within one event loop.
+
+    `timeout` is each call's default, in seconds. A call that finds the gateway unavailable before
+    its first token is tried again, up to `max_retries` times. `tls` may be a context of your own.
+    """
+
+    def __init__(
+        self,
+        address: str = "127.0.0.1:50051",
+        *,
+        api_key: str | None = None,
+        timeout: float | None = 600.0,
+        max_retries: int = 3,
+        tls: bool | ssl.SSLContext = False,
+    ) -> None:
+        key = api_key or os.environ.get("THROUGHLINE_API_KEY")
+        self._transport = Transport(address, key, tls, max(max_retries, 0))
+        self._timeout = timeout
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        self._transport.close()
+
+    async def chat(self, messages: Sequence[Message], **options: Unpack[ChatOptions]) -> Reply:
+        return _reply(
+            await self._one("Chat", lambda: _convert.chat_request(messages, options), options)
+        )
+
+    def chat_stream(self, messages: Sequence[Message], **options: Unpack[ChatOptions]) -> Stream:
+        return Stream(
+            self._call("ChatStream", lambda: _convert.chat_request(messages, options), options)
+        )
+
+    async def complete(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> Reply:
+        return _reply(
+            await self._one("Complete", lambda: _convert.complete_request(prompt, options), options)
+        )
+
+    def complete_stream(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> Stream:
+        return Stream(
+            self._call(
+                "CompleteStream", lambda: _convert.complete_request(prompt, options), options
+            )
+        )
+
+    async def parse(
+        self, messages: Sequence[Message], into: type[Parsed], **options: Unpack[ChatOptions]
+    ) -> Parsed:
+        """A reply in the form of a pydantic model. The model's own validators may still raise."""
+        options["structured_outputs"] = {"json": into.model_json_schema()}
+        reply = await self.chat(messages, **options)
+        if reply.finish_reason == "length":
+            raise IncompleteOutput(reply.text)
+        return into.model_validate_json(reply.text)
+
+    async def tokenize(
+        self, prompt: str | Sequence[Message], *, add_special_tokens: bool | None = None
+    ) -> list[int]:
+        """Messages are put into the chat template first."""
+
+        def request() -> pb.TokenizeRequest:
+            return pb.TokenizeRequest(
+                prompt=prompt if isinstance(prompt, str) else "",
+                messages=[] if isinstance(prompt, str) else list(map(_convert.message, prompt)),
+                add_special_tokens=add_special_tokens,
+            )
+
+        return pb.Tokens.parse(await self._one("Tokenize", request, {})).token_ids
+
+    async def detokenize(self, token_ids: Sequence[int]) -> str:
+        request = pb.DetokenizeRequest(token_ids=_convert.token_ids("token_ids", token_ids))
+        return pb.Text.parse(await self._one("Detokenize", lambda: request, {})).text
+
+    async def models(self) -> list[Model]:
+        listed = pb.Models.parse(await self._one("ListModels", pb.ListModelsRequest, {}))
+        return [Model(model.id, model.max_model_len) for model in listed.models]
+
+    def _call(
+        self, method: str, build: Build, options: Mapping[str, Any]
+    ) -> AsyncGenerator[bytes, None]:
+        seconds = options.get("timeout", self._timeout)
+        return self._transport.call(method, _convert.encode(build), seconds)
+
+    async def _one(self, method: str, build: Build, options: Mapping[str, Any]) -> bytes:
+        replies = [reply async for reply in self._call(method, build, options)]
+        if len(replies) != 1:
+            raise ServerError(f"The gateway sent {len(replies)} replies, not one.")
+        return replies[0]
+
+
+def _reply(data: bytes) -> Reply:
+    got = pb.Reply.parse(data)
+    return Reply(list(map(_convert.choice, got.choices)), _convert.usage(got.usage))

@@ -1,0 +1,59 @@
+"""A reply as it is generated."""
+
+from collections.abc import AsyncGenerator
+from dataclasses import replace
+from typing import Self
+
+from llm_client import _convert
+from llm_client._errors import ServerError
+from llm_client._generated.llm.gateway import v1 as pb
+from llm_client._types import Choice, Reply, Usage
+
+
+class Stream:
+    """Iterate over it inside `async with`. Leaving the block cancels what is left."""
+
+    def __init__(self, replies: AsyncGenerator[bytes, None]) -> None:
+        self._replies = replies
+        self._choices: dict[int, Choice] = {}
+        self._usage: Usage | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._replies.aclose()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Choice:
+        async for data in self._replies:
+            got = pb.Reply.parse(data)
+            if got.choices:
+                chunk = _convert.choice(got.choices[0])
+                _merge(self._choices.setdefault(chunk.index, Choice(chunk.index)), chunk)
+                return chunk
+            self._usage = _convert.usage(got.usage)
+        raise StopAsyncIteration
+
+    async def reply(self) -> Reply:
+        """Reads what is left, and returns the whole."""
+        async for _ in self:
+            pass
+        if self._usage is None:
+            raise ServerError("The stream ended before its reply was complete.")
+        return Reply([self._choices[index] for index in sorted(self._choices)], self._usage)
+
+
+def _merge(whole: Choice, chunk: Choice) -> None:
+    whole.text += chunk.text
+    whole.reasoning += chunk.reasoning
+    whole.token_ids += chunk.token_ids
+    whole.logprobs += chunk.logprobs
+    whole.finish_reason = chunk.finish_reason
+    for call in chunk.tool_calls:
+        if call.name:
+            whole.tool_calls.append(replace(call))
+        else:
+            whole.tool_calls[call.index].arguments += call.arguments

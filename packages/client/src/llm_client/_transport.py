@@ -1,0 +1,139 @@
+"""Connections, deadlines, retries and trace headers."""
+
+import asyncio
+import importlib
+import random
+import ssl
+import sys
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from typing import Any
+
+from grpclib.client import Channel
+from grpclib.config import Configuration
+from grpclib.const import Cardinality
+from grpclib.encoding.base import CodecBase
+from grpclib.exceptions import StreamTerminatedError
+
+from llm_client._errors import FAILURES, DeadlineExceeded, Unavailable, translate
+
+_CALLS_PER_CONNECTION = 90  # HTTP/2 servers take 100, and more would wait or fail
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 8.0
+_CONFIGURATION = Configuration(
+    # Keepalive needs all five, or it never fires.
+    _keepalive_time=15.0,
+    _keepalive_timeout=20.0,
+    _keepalive_permit_without_calls=True,
+    _http2_max_pings_without_data=0,
+    _http2_min_sent_ping_interval_without_data=5.0,
+    # Room for every stream's window, so that unread streams cannot stall the others.
+    http2_connection_window_size=2**30,
+    http2_stream_window_size=2**22,
+)
+
+
+class _Raw(CodecBase):
+    __content_subtype__ = "proto"
+
+    def encode(self, message: bytes, message_type: Any) -> bytes:
+        return message
+
+    def decode(self, data: bytes, message_type: Any) -> bytes:
+        return data
+
+
+class Transport:
+    def __init__(
+        self, address: str, api_key: str | None, tls: bool | ssl.SSLContext, max_retries: int
+    ) -> None:
+        host, _, port = address.rpartition(":")
+        if not host or not port.isdecimal() or "/" in host:
+            raise ValueError(f"{address!r} is not HOST:PORT, as in 127.0.0.1:50051.")
+        if tls is True:
+            tls = ssl.create_default_context()
+        if tls:
+            tls.set_alpn_protocols(["h2"])
+        self._address, self._host, self._port, self._tls = address, host.strip("[]"), int(port), tls
+        self._headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
+        self._max_retries = max_retries
+        self._calls: dict[Channel, int] = {}
+        self._closed = False
+
+    def close(self) -> None:
+        self._closed = True
+        for channel in self._calls:
+            channel.close()
+
+    async def call(
+        self, method: str, request: bytes, seconds: float | None
+    ) -> AsyncGenerator[bytes, None]:
+        """The replies. It tries again only while none has come. Closing it cancels the call."""
+        now, started = asyncio.get_running_loop().time, False
+        deadline = None if seconds is None else now() + seconds
+        for attempt in range(self._max_retries + 1):
+            if self._closed:
+                raise RuntimeError("The client is closed.")
+            try:
+                async with aclosing(self._attempt(method, request, deadline)) as replies:
+                    async for reply in replies:
+                        started = True
+                        yield reply
+                return
+            except Unavailable:
+                pause = min(_FIRST_PAUSE * 2**attempt, _LONGEST_PAUSE) * random.uniform(0.5, 1)
+                too_late = deadline is not None and now() + pause > deadline
+                if started or too_late or self._closed or attempt == self._max_retries:
+                    raise
+            await asyncio.sleep(pause)
+
+    async def _attempt(
+        self, method: str, request: bytes, deadline: float | None
+    ) -> AsyncGenerator[bytes, None]:
+        """The deadline covers only the waits here, and never interrupts the caller's own code."""
+        channel = self._free_channel()
+        stream = channel.request(
+            f"/llm.gateway.v1.Gateway/{method}",
+            Cardinality.UNARY_STREAM,
+            bytes,
+            bytes,
+            metadata=self._headers | _trace_headers(),
+        )
+        self._calls[channel] += 1
+        try:
+            async with stream:
+                async with asyncio.timeout_at(deadline) as timer:
+                    await stream.send_request()
+                    with suppress(
+                        StreamTerminatedError
+                    ):  # a refusal may come before it is all sent
+                        await stream.send_message(request, end=True)
+                while True:
+                    async with asyncio.timeout_at(deadline) as timer:
+                        if (reply := await stream.recv_message()) is None:
+                            await stream.recv_trailing_metadata()
+                            return
+                    yield reply
+        except FAILURES as error:
+            if timer.expired():
+                raise DeadlineExceeded("The call did not end within its timeout.") from None
+            raise translate(error, stream.trailing_metadata, self._address) from error
+        finally:
+            self._calls[channel] -= 1
+
+    def _free_channel(self) -> Channel:
+        for channel, calls in self._calls.items():
+            if calls < _CALLS_PER_CONNECTION:
+                return channel
+        channel = Channel(
+            self._host, self._port, ssl=self._tls or None, codec=_Raw(), config=_CONFIGURATION
+        )
+        self._calls[channel] = 0
+        return channel
+
+
+def _trace_headers() -> dict[str, str]:
+    """Those of the current span, if the program uses OpenTelemetry."""
+    headers: dict[str, str] = {}
+    if "opentelemetry.context" in sys.modules:
+        importlib.import_module("opentelemetry.propagate").inject(headers)
+    return headers

@@ -1,0 +1,153 @@
+"""What calls take and return."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NotRequired, TypedDict
+
+
+@dataclass
+class ToolCall:
+    """In a stream, only a call's first chunk has its id and name."""
+
+    id: str
+    name: str
+    arguments: str  # JSON
+    index: int = 0
+
+    def parsed_arguments(self) -> Any:
+        return json.loads(self.arguments)
+
+
+class Message(TypedDict):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str
+    tool_calls: NotRequired[Sequence[ToolCall]]
+    tool_call_id: NotRequired[str]
+    reasoning: NotRequired[str]
+    name: NotRequired[str]
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: Mapping[str, Any] | None = None  # a JSON schema
+    strict: bool = False
+
+
+class StructuredOutputs(TypedDict, total=False):
+    """Exactly one of these."""
+
+    json: Mapping[str, Any]  # a JSON schema
+    json_object: bool
+    regex: str
+    choice: Sequence[str]
+    grammar: str
+    structural_tag: Mapping[str, Any]
+
+
+class Options(TypedDict, total=False):
+    """They mean what they do over HTTP."""
+
+    model: str
+    timeout: float | None  # seconds, for the whole call with its retries
+    max_tokens: int
+    min_tokens: int
+    n: int
+    seed: int
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float
+    repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    logit_bias: Mapping[int, float]
+    stop: str | Sequence[str]
+    stop_token_ids: Sequence[int]
+    allowed_token_ids: Sequence[int]
+    bad_words: Sequence[str]
+    ignore_eos: bool
+    skip_special_tokens: bool
+    logprobs: int  # the number of alternatives; 0 scores only the chosen tokens
+    truncate_prompt_tokens: int
+    priority: int
+    cache_salt: str
+    structured_outputs: StructuredOutputs
+
+
+class ChatOptions(Options, total=False):
+    tools: Sequence[Tool]
+    tool_choice: Literal["auto", "none", "required"] | Tool
+    parallel_tool_calls: bool
+    continue_final_message: bool
+    chat_template_kwargs: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Logprob:
+    token_id: int
+    token: bytes  # it may be part of a character
+    logprob: float
+    top: list["Logprob"]  # the likeliest tokens in its place
+
+
+@dataclass
+class Choice:
+    """One of the `n` outputs; in a stream, what is new in it."""
+
+    index: int
+    text: str = ""
+    reasoning: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    finish_reason: str | None = None  # "stop", "length" or "tool_calls"
+
+    @property
+    def message(self) -> Message:
+        """For the history of the next request."""
+        return Message(
+            role="assistant",
+            content=self.text,
+            reasoning=self.reasoning,
+            tool_calls=self.tool_calls,
+        )
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+
+
+@dataclass(frozen=True)
+class Reply:
+    """Its properties are those of the first choice."""
+
+    choices: list[Choice]
+    usage: Usage
+
+    @property
+    def text(self) -> str:
+        return self.choices[0].text
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self.choices[0].tool_calls
+
+    @property
+    def finish_reason(self) -> str | None:
+        return self.choices[0].finish_reason
+
+    @property
+    def message(self) -> Message:
+        return self.choices[0].message
+
+
+@dataclass(frozen=True)
+class Model:
+    id: str
+    max_model_len: int

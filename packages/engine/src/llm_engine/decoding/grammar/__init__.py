@@ -1,0 +1,1 @@
+"""Compiles grammars with xgrammar, in processes that may crash or be killed."""

@@ -1,0 +1,136 @@
+"""The engine's side of compiling: the helper process, and a cache of its results."""
+
+import pickle
+import socket
+import subprocess
+import sys
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llm_engine.decoding.grammar.utf8 import Utf8Matcher, masks_after_lead_bytes
+from llm_engine.decoding.guides import Matcher
+from llm_proto.errors import InvalidRequest, Unavailable
+from llm_proto.request import Request
+
+_CACHE_BYTES = 2**28
+_MOST_PENDING = 256
+_FIELD = "structured_outputs"
+
+
+class GrammarCompiler:
+    """For one vocabulary. It starts and imports nothing until the first grammar."""
+
+    def __init__(self, tokens: Sequence[bytes], cache_bytes: int = _CACHE_BYTES) -> None:
+        self.tokens = list(tokens)  # those that no grammar may choose are empty
+        self._room = cache_bytes
+        self._cache: OrderedDict[str, tuple[Future[Any], int]] = OrderedDict()
+        self._pending: dict[str, Future[Any]] = {}
+        self._lock = threading.Lock()
+        self._threads = ThreadPoolExecutor(4, thread_name_prefix="grammar")
+        self._helper: _Helper | None = None
+
+    def compile(self, source: str) -> Future[Any]:
+        """The future raises `InvalidRequest` for a grammar that is bad or too costly."""
+        with self._lock:
+            if source in self._cache:
+                self._cache.move_to_end(source)
+                return self._cache[source][0]
+            if source not in self._pending:
+                if len(self._pending) >= _MOST_PENDING:
+                    raise Unavailable("Too many grammars wait to be compiled. Try again later.")
+                if self._helper is None or not self._helper.is_alive:
+                    self._helper = _Helper()
+                self._pending[source] = self._threads.submit(self._run, source, self._helper)
+            return self._pending[source]
+
+    def matcher(self, compiled: Any, request: Request) -> Matcher:
+        import xgrammar
+
+        stops = request.stop_token_ids
+        return Utf8Matcher(
+            xgrammar.GrammarMatcher(compiled, override_stop_tokens=stops), self._utf8
+        )
+
+    @cached_property
+    def _utf8(self) -> dict[int, NDArray[np.int32]]:
+        return masks_after_lead_bytes(self.tokens)
+
+    @cached_property
+    def _info(self) -> Any:
+        from llm_engine.decoding.grammar.helper import tokenizer_info
+
+        return tokenizer_info(self.tokens)
+
+    def _run(self, source: str, helper: "_Helper") -> Any:
+        try:
+            info, reply = self._info, helper.ask(source, self.tokens)
+            compiled = _load(reply, info, helper)
+            with self._lock:
+                size = len(source) + compiled.memory_size_bytes
+                self._cache[source] = self._pending[source], size
+                self._room -= size
+                while self._room < 0:
+                    self._room += self._cache.popitem(last=False)[1][1]
+            return compiled
+        finally:
+            with self._lock:
+                del self._pending[source]
+
+
+def _load(reply: bytes, info: Any, helper: "_Helper") -> Any:
+    import xgrammar
+
+    from llm_engine.decoding.grammar.helper import COMPILED, REFUSED, SECONDS
+
+    if reply.startswith(COMPILED):
+        with suppress(RuntimeError):  # it was cut off
+            return xgrammar.CompiledGrammar.deserialize_json(reply[1:].decode(), info)
+    if not helper.is_alive:
+        raise Unavailable("The grammar compiler has ended. Try again.")
+    cause = f"it crashed the compiler, or needs over {SECONDS} s or 2 GiB; simplify it"
+    if reply.startswith(REFUSED):
+        cause = reply[1:].decode(errors="replace").rstrip(".")
+    raise InvalidRequest(f"{_FIELD}: the grammar cannot be compiled: {cause}.", _FIELD)
+
+
+class _Helper:
+    def __init__(self) -> None:
+        self._control, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", f"{__package__}.helper", str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self._lock = threading.Lock()
+        weakref.finalize(self, self._control.close)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def ask(self, source: str, tokens: list[bytes]) -> bytes:
+        """Its reply; empty if there is none."""
+        ours, theirs = socket.socketpair()
+        with suppress(OSError), ours:
+            with self._lock, theirs:
+                if (pipe := self._process.stdin) and not pipe.closed:
+                    with pipe:
+                        pickle.dump(tokens, pipe)
+                socket.send_fds(self._control, [b"."], [theirs.fileno()])
+            ours.sendall(source.encode())
+            ours.shutdown(socket.SHUT_WR)
+            with ours.makefile("rb") as reply:
+                return reply.read()
+        return b""

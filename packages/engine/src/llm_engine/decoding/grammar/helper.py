@@ -1,0 +1,101 @@
+"""The process that compiles grammars: `python -m llm_engine.decoding.grammar.helper SOCKET`.
+
+It reads the vocabulary from standard input. For each socket that is passed to it, it forks a child
+with limits, which reads a grammar's source there and writes back the result. So only the first
+grammar waits for the imports. It exits when the engine's end of SOCKET closes.
+"""
+
+import os
+import pickle
+import re
+import resource
+import signal
+import socket
+import sys
+import tempfile
+from contextlib import suppress
+
+import psutil
+import xgrammar
+
+SECONDS = 10
+_MEMORY_BYTES = 2**31
+COMPILED, REFUSED = b"+", b"-"
+# What xgrammar repeats in a string of limited length, and what JSON allows there.
+_COUNTED_CHAR, _JSON_CHAR = r"([^\"\\\r\n])", r"([^\"\\\0-\x1f])"
+_PATTERN_RULE = re.compile(r'^(\w+) ::= Regex\("(.*)", json_string=true\).*$', re.MULTILINE)
+_TOKEN = re.compile(
+    r'"(?:\\.|[^"])*"|\[(?:\\.|[^\]])*\]|\broot(\w*)'
+)  # a literal, or a rule's name
+
+
+def tokenizer_info(tokens: list[bytes]) -> xgrammar.TokenizerInfo:
+    # It insists on a stop token. Each request brings its own.
+    blank = [i for i, token in enumerate(tokens) if not token] or [len(tokens) - 1]
+    return xgrammar.TokenizerInfo(tokens, vocab_size=len(tokens), stop_token_ids=blank[:1])
+
+
+def main() -> None:
+    control = socket.socket(fileno=int(sys.argv[1]))
+    info = tokenizer_info(pickle.load(sys.stdin.buffer))
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while sockets := socket.recv_fds(control, 1, 1)[1]:
+        with socket.socket(fileno=sockets[0]) as job:
+            if os.fork() == 0:
+                try:
+                    _limit_this_process()
+                    job.sendall(_compile(job.makefile().read(), info))
+                finally:
+                    os._exit(0)
+    os.killpg(0, signal.SIGKILL)  # its children too
+
+
+def _limit_this_process() -> None:
+    os.nice(5)
+    signal.alarm(6 * SECONDS)
+    memory = psutil.Process().memory_info().vms + _MEMORY_BYTES
+    for kind, limit in (("CPU", SECONDS), ("CORE", 0), ("AS", memory)):
+        with suppress(ValueError):  # it is already lower
+            resource.setrlimit(getattr(resource, f"RLIMIT_{kind}"), (limit, limit))
+
+
+def _mended_rules(source: str) -> str:
+    """xgrammar's own rules for strings with a length or a pattern let invalid text through.
+
+    Its automaton for `(aa?|b)` or `(a+b+)?` accepts more than they match, so a pattern goes through
+    its other converter instead. Patterns must already exclude what JSON escapes.
+    """
+
+    def expand(rule: re.Match[str]) -> str:
+        pattern = re.sub(r"\\(.)", r"\1", rule[2])  # it is ASCII, and has no control characters
+        rules = str(xgrammar.Grammar.from_regex(pattern))
+        return _TOKEN.sub(
+            lambda token: (
+                rule[1] + token[1].replace("_", "_re") if token[1] is not None else token[0]
+            ),
+            rules,
+        )
+
+    rules = str(xgrammar.Grammar.from_structural_tag(source))
+    return _PATTERN_RULE.sub(expand, rules.replace(_COUNTED_CHAR, _JSON_CHAR))
+
+
+def _compile(source: str, info: xgrammar.TokenizerInfo) -> bytes:
+    compiler = xgrammar.GrammarCompiler(info, max_threads=1, cache_enabled=False)
+    with tempfile.TemporaryFile() as warnings:
+        os.dup2(warnings.fileno(), 2)  # where xgrammar says that it has dropped a constraint
+        try:
+            if '"json_schema"' in source and re.search('Length": |"pattern', source):
+                compiled = compiler.compile_grammar(_mended_rules(source))
+            else:
+                compiled = compiler.compile_structural_tag(source)
+            warnings.seek(0)
+            if not (problem := warnings.read().decode(errors="replace")):
+                return COMPILED + str(compiled.serialize_json()).encode()
+        except Exception as error:
+            problem = str(error) or repr(error)
+    return REFUSED + re.sub(r"\[[\d:]+\] \S+: ", "", problem).strip()[:300].encode(errors="replace")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+"""Keeps constrained output to valid UTF-8.
+
+xgrammar counts a surrogate or an overlong form as one character. It would reach the client as
+several replacement characters, and so break a length or a pattern.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llm_engine.decoding.guides import Matcher
+
+# The bytes that may follow those lead bytes which do not take every continuation byte.
+_FOLLOWERS = {0xE0: (0xA0, 0xBF), 0xED: (0x80, 0x9F), 0xF0: (0x90, 0xBF), 0xF4: (0x80, 0x8F)}
+
+
+def masks_after_lead_bytes(tokens: list[bytes]) -> dict[int, NDArray[np.int32]]:
+    """By the id of each token that ends in such a byte."""
+    firsts = np.array([token[0] if token else 0 for token in tokens] + [0] * (-len(tokens) % 32))
+    masks = {
+        lead: np.packbits((firsts >= low) & (firsts <= high), bitorder="little").view(np.int32)
+        for lead, (low, high) in _FOLLOWERS.items()
+    }
+    return {i: masks[token[-1]] for i, token in enumerate(tokens) if token and token[-1] in masks}
+
+
+class Utf8Matcher:
+    def __init__(self, inner: Matcher, masks: dict[int, NDArray[np.int32]]) -> None:
+        self._inner = inner
+        self._masks = masks
+        self._last = -1
+
+    def accept_token(self, token_id: int) -> bool:
+        self._last = token_id
+        return self._inner.accept_token(token_id)
+
+    def fill_next_token_bitmask(self, bitmask: NDArray[np.int32], index: int) -> bool:
+        self._inner.fill_next_token_bitmask(bitmask, index)
+        if self._last in self._masks:
+            bitmask[index] &= self._masks[self._last]
+        return True

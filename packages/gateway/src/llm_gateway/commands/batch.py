@@ -1,0 +1,150 @@
+"""`gateway batch`: answers a file of requests in OpenAI's batch format."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import anyio
+import msgspec
+from tqdm import tqdm
+
+from llm_gateway.dialects.base import Json, ServedModel
+from llm_gateway.errors import failure
+from llm_gateway.http.bodies import decode_json, encode_json
+from llm_gateway.running import Workers, run_with_workers
+from llm_gateway.service import DIALECTS, MAX_REQUEST_BYTES, Service
+from llm_gateway.settings import BatchSettings
+from llm_proto.errors import InvalidRequest, SetupError, Unavailable
+
+_RETRIES = 30  # a second apart, for a worker that is full or reconnecting
+
+
+class _Line(NamedTuple):
+    id: str  # from its number and its text, so that a resumed run knows it again
+    number: int
+    data: bytes
+
+
+class Batch:
+    """Each row is written as soon as it is done. Rows that the output already has are skipped."""
+
+    def __init__(self, settings: BatchSettings) -> None:
+        if not settings.input_file or not settings.output_file:
+            raise SetupError("Give the files, as in: -i in.jsonl -o out.jsonl")
+        self._concurrency = settings.max_concurrency
+        self._output = Path(settings.output_file)
+        try:
+            self._lines = list(_read_lines(Path(settings.input_file)))
+            done = _resume(self._output, {line.id for line in self._lines})
+        except (OSError, UnicodeError) as error:
+            raise SetupError(f"Cannot use the files: {error}.") from None
+        self._todo = [line for line in self._lines if line.id not in done]
+        self._failed = sum(done.values())
+        self._left = len(self._todo)
+
+    def run(self, model: ServedModel, workers: Workers) -> None:
+        if self._todo and (error := anyio.run(self._run, model, workers)):
+            raise SetupError(f"{error} Run the same command to resume.")
+        if self._left:
+            raise SetupError(f"{self._left:,} requests are left. Run the same command to resume.")
+        print(f"{len(self._lines):,} rows are in {self._output}; {self._failed:,} are errors.")
+
+    async def _run(self, model: ServedModel, workers: Workers) -> SetupError | None:
+        service, lines, errors = Service(model), iter(self._todo), []
+
+        async def answer_lines(
+            output: BinaryIO, bar: "tqdm[Any]", scope: anyio.CancelScope
+        ) -> None:
+            try:
+                for line in lines:
+                    row = await _answer(service, line)
+                    output.write(encode_json(row) + b"\n")
+                    output.flush()
+                    self._left, self._failed = self._left - 1, self._failed + bool(row["error"])
+                    bar.update()
+            except (Unavailable, OSError) as error:
+                errors.append(SetupError(str(error)))
+                scope.cancel()
+
+        async def job() -> None:
+            total = len(self._lines)
+            with (
+                self._output.open("ab") as output,
+                tqdm(total=total, initial=total - self._left, unit="request", disable=None) as bar,
+            ):
+                async with anyio.create_task_group() as tasks:
+                    for _ in range(min(self._concurrency, self._left)):
+                        tasks.start_soon(answer_lines, output, bar, tasks.cancel_scope)
+            if errors:
+                raise errors[0]
+
+        return await run_with_workers(service, workers, job)
+
+
+async def _answer(service: Service, line: _Line) -> Json:
+    row: Json = {"id": line.id, "custom_id": None, "response": None, "error": None}
+    try:
+        if len(line.data) > MAX_REQUEST_BYTES:
+            raise InvalidRequest(f"It is over the limit of {MAX_REQUEST_BYTES:,} bytes.")
+        request = decode_json(line.data)
+        row["custom_id"] = request.get("custom_id")
+        status, body = 200, await _generate(service, request, len(line.data))
+    except Unavailable:
+        raise  # not the line's fault, so it gets no row
+    except Exception as error:
+        status, body = failure(error)
+        message = f"Line {line.number}: {body['error']['message']}"
+        row["error"] = {"code": body["error"]["code"] or "invalid_request", "message": message}
+    return row | {"response": {"status_code": status, "request_id": line.id, "body": body}}
+
+
+async def _generate(service: Service, request: Json, size: int, retries: int = _RETRIES) -> Json:
+    url, body = request.get("url"), request.get("body")
+    if not isinstance(request.get("custom_id"), str):
+        raise InvalidRequest("custom_id: expected a string.", "custom_id")
+    if not isinstance(url, str) or url not in DIALECTS or request.get("method", "POST") != "POST":
+        raise InvalidRequest(f"url: expected a POST to one of {', '.join(DIALECTS)}.", "url")
+    if not isinstance(body, dict):
+        raise InvalidRequest("body: expected an object.", "body")
+    whole = body | {"stream": False, "stream_options": None}
+    try:
+        return await service.answer(await service.parse(size, lambda m: DIALECTS[url](whole, m)))
+    except Unavailable:
+        if not retries:
+            raise
+    await anyio.sleep(1)
+    return await _generate(service, request, size, retries - 1)
+
+
+def _read_lines(path: Path) -> Iterator[_Line]:
+    data = path.read_bytes()
+    if data.startswith((b"\xff\xfe", b"\xfe\xff")):  # as PowerShell writes it
+        data = data.decode("utf-16").encode()
+    lines = (line.removeprefix(b"\xef\xbb\xbf").strip() for line in data.splitlines())
+    numbered = ((number, line) for number, line in enumerate(lines, 1) if line)
+    for index, (number, line) in enumerate(numbered):
+        name = uuid.uuid5(uuid.NAMESPACE_OID, f"{index} {line.decode('latin-1')}")
+        yield _Line(f"batch_req_{name.hex}", number, line)
+
+
+def _resume(path: Path, known: set[str]) -> dict[str, bool]:
+    """The ids of the finished rows, each with whether it is an error. A half-written row is cut."""
+    path.touch()
+    done, size = {}, 0
+    with path.open("rb") as file:
+        for line in file if path.is_file() else ():
+            if not line.endswith(b"\n") and b'{"id":"batch_req_'.startswith(line[:17]):
+                os.truncate(path, size)
+                break
+            try:
+                row = msgspec.json.decode(line, type=Json)
+            except ValueError:
+                row = {}
+            if str(row.get("id")) not in known:
+                raise SetupError(
+                    f"{path} has rows that do not come from this input. Choose another output file."
+                )
+            done[row["id"]], size = bool(row.get("error")), size + len(line)
+    return done

@@ -1,0 +1,227 @@
+"""POST /v1/responses. Nothing is stored, so a request must carry its whole history."""
+
+import itertools
+import time
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+from llm_gateway.dialects.base import Json, ServedModel
+from llm_gateway.dialects.blocks import Block, BlockCall, tool_call
+from llm_gateway.dialects.openai_chat import logprobs_json
+from llm_gateway.generation import Generation
+from llm_proto.errors import InvalidRequest
+from llm_proto.fields import parse_fields
+from llm_proto.sampling import MaxTokens, SamplingParams
+from llm_text import Delta, TokenLogprob
+
+_STATEFUL = ("previous_response_id", "conversation", "background", "prompt")
+_ECHOED = ("instructions", "max_output_tokens", "metadata", "temperature", "text", "top_p", "user")
+# For each kind of block: the start of its id, and the name of its deltas.
+_BLOCKS = {
+    "reasoning": ("rs", "reasoning_text"),
+    "text": ("msg", "output_text"),
+    "call": ("fc", "function_call_arguments"),
+}
+
+
+@dataclass(kw_only=True)
+class ResponsesOptions:
+    model: str = ""
+    input: str | list[dict[str, Any]]
+    instructions: str | None = None
+    max_output_tokens: MaxTokens | None = None
+    stream: bool = False
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    text: dict[str, Any] = field(default_factory=dict)
+    reasoning: dict[str, Any] = field(default_factory=dict)
+    include: list[str] = field(default_factory=list)
+    truncation: Literal["auto", "disabled"] = "disabled"
+
+
+class ResponsesCall(BlockCall):
+    fields = (SamplingParams, ResponsesOptions)
+    renamed: ClassVar = {
+        "messages": "input",
+        "max_tokens": "max_output_tokens",
+        "response_format": "text",
+    }
+
+    def __init__(self, body: Json, model: ServedModel) -> None:
+        super().__init__(body, model)
+        self._id, self._created = uuid.uuid4().hex, int(time.time())
+        self._numbers = itertools.count()
+
+    @classmethod
+    def translate(cls, body: Json) -> Json:
+        for name in filter(body.get, _STATEFUL):
+            raise InvalidRequest(
+                f"{name}: this server stores nothing. Send the whole conversation as input.",
+                name,
+                "unsupported_parameter",
+            )
+        options = parse_fields(ResponsesOptions, body)
+        if any(tool.get("type") != "function" for tool in options.tools):
+            raise InvalidRequest("tools: only function tools are supported.", "tools")
+        system = (
+            [{"role": "system", "content": options.instructions}] if options.instructions else []
+        )
+        items = options.input
+        format, choice = options.text.get("format"), options.tool_choice
+        chat = {
+            "messages": system
+            + _messages([{"role": "user", "content": items}] if isinstance(items, str) else items),
+            "max_tokens": options.max_output_tokens,
+            "tools": [{"function": tool} for tool in options.tools],
+            "tool_choice": choice if isinstance(choice, str) else {"function": choice},
+            "response_format": format | {"json_schema": format}
+            if isinstance(format, dict)
+            else format,
+            "reasoning_effort": options.reasoning.get("effort"),
+            "logprobs": "message.output_text.logprobs" in options.include
+            or bool(body.get("top_logprobs")),
+        }
+        if options.truncation == "auto":
+            chat["truncate_prompt_tokens"] = -1
+        return body | chat
+
+    @classmethod
+    def error(cls, status: int, body: Json) -> Json:
+        """Some clients read the event's own fields, and some a nested error."""
+        return {**body["error"], **body, "type": "error"}
+
+    def _event(self, kind: str, **fields: Any) -> Json:
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+
+    def _place(self, block: Block) -> Json:
+        place = {"item_id": self._item_id(block), "output_index": block.index}
+        return place if block.kind == "call" else place | {"content_index": 0}
+
+    def _item_id(self, block: Block) -> str:
+        return f"{_BLOCKS[block.kind][0]}_{self._id}{block.index}"
+
+    def _start(self, generation: Generation) -> Iterator[Json]:
+        for kind in ("created", "in_progress"):
+            yield self._event(kind, response=self._response("in_progress"))
+
+    def _open(self, block: Block) -> Iterator[Json]:
+        item = self._item(block, "in_progress")
+        yield self._event("output_item.added", output_index=block.index, item=item)
+        if block.kind != "call":
+            yield self._event("content_part.added", **self._place(block), part=_part(block))
+
+    def _grow(self, block: Block, text: str, logprobs: list[TokenLogprob]) -> Json:
+        scores = {"logprobs": logprobs_json(logprobs)} if block.kind == "text" else {}
+        name = f"{_BLOCKS[block.kind][1]}.delta"
+        return self._event(name, **self._place(block), delta=text, **scores)
+
+    def _close(self, block: Block) -> Iterator[Json]:
+        name, place = f"{_BLOCKS[block.kind][1]}.done", self._place(block)
+        if block.kind == "call":
+            yield self._event(name, **place, name=block.name, arguments=block.text)
+        else:
+            yield self._event(
+                name, **place, text=block.text, logprobs=logprobs_json(block.logprobs)
+            )
+            yield self._event("content_part.done", **place, part=_part(block))
+        yield self._event("output_item.done", output_index=block.index, item=self._item(block))
+
+    def _end(self, last: Delta, generation: Generation) -> Iterator[Json]:
+        response = self._reply(last, generation)
+        yield self._event(response["status"], response=response)
+
+    def _reply(self, last: Delta, generation: Generation) -> Json:
+        usage, cut = generation.usage(1), last.finish_reason == "length"
+        return self._response("incomplete" if cut else "completed") | {
+            "output": list(map(self._item, self._blocks)),
+            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "usage": {
+                "input_tokens": usage.prompt_tokens,
+                "input_tokens_details": {
+                    "cached_tokens": usage.cached_tokens,
+                    "cache_write_tokens": 0,
+                },
+                "output_tokens": usage.output_tokens,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+                "total_tokens": usage.prompt_tokens + usage.output_tokens,
+            },
+        }
+
+    def _response(self, status: str) -> Json:
+        body = self._body
+        return {
+            **{name: body.get(name) for name in _ECHOED},
+            "id": f"resp_{self._id}",
+            "object": "response",
+            "created_at": self._created,
+            "model": self._model_name,
+            "status": status,
+            "error": None,
+            "output": [],
+            "store": False,
+            "tools": body.get("tools") or [],
+            "tool_choice": body.get("tool_choice") or "auto",
+            "parallel_tool_calls": body.get("parallel_tool_calls") is not False,
+        }
+
+    def _item(self, block: Block, status: str = "completed") -> Json:
+        cut = self._last and self._last.finish_reason == "length" and block is self._blocks[-1]
+        content = [_part(block)] if status == "completed" else []
+        item = {"id": self._item_id(block), "status": "incomplete" if cut and content else status}
+        if block.kind == "call":
+            call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
+            return {**item, "type": "function_call", **call}
+        if block.kind == "reasoning":
+            return {**item, "type": "reasoning", "summary": [], "content": content}
+        return {**item, "type": "message", "role": "assistant", "content": content}
+
+
+def _part(block: Block) -> Json:
+    part = {"type": _BLOCKS[block.kind][1], "text": block.text}
+    if block.kind == "text":
+        return {**part, "annotations": [], "logprobs": logprobs_json(block.logprobs)}
+    return part
+
+
+def _messages(items: list[Json]) -> list[Json]:
+    """Reasoning, text and calls that follow each other are one message of the assistant."""
+    messages: list[Json] = []
+
+    def assistant() -> Json:
+        if not messages or messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant"})
+        return messages[-1]
+
+    for i, item in enumerate(items):
+        match item:
+            case {"type": "function_call", "call_id": call_id, "name": name}:
+                call = tool_call(call_id, name, item.get("arguments"))
+                assistant().setdefault("tool_calls", []).append(call)
+            case {"type": "function_call_output", "call_id": call_id, "output": output}:
+                messages.append(
+                    {"role": "tool", "tool_call_id": call_id, "content": _parts(output)}
+                )
+            case {"type": "reasoning", "content": [{"text": str(thought)}, *_]}:
+                assistant()["reasoning"] = thought
+            case {"type": "reasoning"}:
+                pass
+            case {"role": "assistant", "content": content} if "content" not in assistant():
+                assistant()["content"] = _parts(content)
+            case {"role": role, "content": content}:
+                messages.append({"role": role, "content": _parts(content)})
+            case _:
+                raise InvalidRequest(
+                    f"input[{i}]: expected a message, a function call or its output.", "input"
+                )
+    return messages
+
+
+def _parts(content: Any) -> Any:
+    def plain(part: Any) -> Any:
+        is_text = isinstance(part, dict) and part.get("type") in ("input_text", "output_text")
+        return part | {"type": "text"} if is_text else part
+
+    return list(map(plain, content)) if isinstance(content, list) else content

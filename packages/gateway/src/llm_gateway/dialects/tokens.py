@@ -1,0 +1,63 @@
+"""The routes that only tokenize."""
+
+from dataclasses import dataclass
+
+from llm_gateway.dialects.anthropic import MessagesCall
+from llm_gateway.dialects.base import Json, ServedModel
+from llm_gateway.dialects.openai_chat import Conversation
+from llm_proto.errors import InvalidRequest
+from llm_proto.fields import parse_fields
+from llm_proto.sampling import SamplingParams, TokenId
+
+_MOST_TOKENS = 2**19
+
+
+@dataclass(kw_only=True)
+class TokenizeOptions:
+    model: str = ""
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+@dataclass(kw_only=True)
+class DetokenizeOptions:
+    model: str = ""
+    tokens: list[TokenId]
+
+
+def tokenize(body: Json, model: ServedModel) -> Json:
+    """The token ids of a prompt, or of messages in the chat template."""
+    options = parse_fields(TokenizeOptions, body)
+    model.check_name(options.model or model.names[0])
+    prompt, special = options.prompt, options.add_special_tokens is not False
+    if prompt is None:
+        conversation = parse_fields(Conversation, body)
+        prompt, special = conversation.render(model.text)[0], conversation.add_special_tokens
+    longest = max(model.max_model_len, _MOST_TOKENS // 2)
+    ids = model.text.encode_within(prompt, special, SamplingParams(), longest).tolist()
+    strings = list(map(model.text.tokenizer.token_name, ids)) if options.return_token_strs else None
+    counts = {"count": len(ids), "max_model_len": model.max_model_len}
+    return {**counts, "tokens": ids, "token_strs": strings}
+
+
+def detokenize(body: Json, model: ServedModel) -> Json:
+    """The text of token ids."""
+    options, tokenizer = parse_fields(DetokenizeOptions, body), model.text.tokenizer
+    model.check_name(options.model or model.names[0])
+    if options.tokens and tokenizer.token_name(highest := max(options.tokens)) is None:
+        raise InvalidRequest(f"tokens: token id {highest} is outside the vocabulary.", "tokens")
+    return {"prompt": tokenizer.decode(options.tokens)}
+
+
+def count_tokens(body: Json, model: ServedModel) -> Json:
+    """The length of the prompt that a request to /v1/messages would have."""
+    return {
+        "input_tokens": tokenize(MessagesCall.translate(body) | {"prompt": None}, model)["count"]
+    }
+
+
+def tokenizer_info(model: ServedModel) -> Json:
+    tokenizer = model.text.tokenizer
+    config = {k: v for k, v in tokenizer.config.items() if not k.endswith(("_file", "_path"))}
+    return config | tokenizer.named_tokens | {"chat_template": model.text.template}

@@ -1,0 +1,138 @@
+"""The HTTP routes."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib.metadata import version
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from llm_gateway.access import WRONG_KEY, Keys
+from llm_gateway.dialects import tokens
+from llm_gateway.dialects.anthropic import MessagesOptions
+from llm_gateway.dialects.base import Call, Json, ServedModel, UnknownModel
+from llm_gateway.dialects.openai_chat import Conversation
+from llm_gateway.errors import error_json, failure
+from llm_gateway.http.bodies import decode_json, drain, error_response, json_response, read_body
+from llm_gateway.http.exchange import Exchange
+from llm_gateway.http.openapi import Endpoint, document
+from llm_gateway.service import DIALECTS, Service
+from llm_gateway.settings import GatewaySettings
+from llm_proto.errors import InvalidRequest, Unavailable
+
+_EXPECTED = (HTTPException, ClientDisconnect, InvalidRequest, UnknownModel, Unavailable, Exception)
+_TOKENIZING: dict[str, tuple[Callable[[Json, ServedModel], Json], tuple[type, ...]]] = {
+    "/tokenize": (tokens.tokenize, (Conversation, tokens.TokenizeOptions)),
+    "/detokenize": (tokens.detokenize, (tokens.DetokenizeOptions,)),
+    "/v1/messages/count_tokens": (tokens.count_tokens, (MessagesOptions,)),
+}
+
+
+class Api:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        generate = "Generate a reply, whole or as server-sent events."
+        self._endpoints = [
+            Endpoint("GET", "/health", "200 while a worker can serve.", self._health, is_open=True),
+            Endpoint("GET", "/version", "The gateway's version.", self._version),
+            Endpoint("GET", "/openapi.json", "This document.", self._openapi),
+            Endpoint("GET", "/v1/models", "The served names.", self._models),
+            Endpoint("GET", "/v1/models/{name}", "One served name.", self._one_model),
+            Endpoint("GET", "/tokenizer_info", "Special tokens and template.", self._tokenizer),
+            Endpoint("POST", "/reset_prefix_cache", "Forget all prefixes.", self._reset),
+            *(
+                Endpoint("POST", path, generate, partial(self._generate, dialect), dialect.fields)
+                for path, dialect in DIALECTS.items()
+            ),
+            *(
+                Endpoint("POST", path, work.__doc__ or "", partial(self._compute, work), fields)
+                for path, (work, fields) in _TOKENIZING.items()
+            ),
+        ]
+
+    def app(self, settings: GatewaySettings) -> ASGIApp:
+        routes = [
+            Route(e.path.replace("{name}", "{name:path}"), e.handler, methods=[e.method])
+            for e in self._endpoints
+        ]
+        inner = Starlette(routes=routes, exception_handlers=dict.fromkeys(_EXPECTED, _refuse))
+        open_paths = {endpoint.path for endpoint in self._endpoints if endpoint.is_open}
+        return CORSMiddleware(
+            partial(_guard, inner, Keys(settings), open_paths),
+            allow_origins=settings.allowed_origins,
+            allow_methods=settings.allowed_methods,
+            allow_headers=settings.allowed_headers,
+            allow_credentials=settings.allow_credentials,
+        )
+
+    async def _health(self, request: Request) -> Response:
+        self._service.fleet.choose()
+        return Response()
+
+    async def _version(self, request: Request) -> Response:
+        return json_response({"version": version("llm-gateway")})
+
+    async def _openapi(self, request: Request) -> Response:
+        return json_response(document(self._endpoints))
+
+    async def _models(self, request: Request) -> Response:
+        cards = list(map(self._service.card, self._service.model.names))
+        return json_response({"object": "list", "data": cards})
+
+    async def _one_model(self, request: Request) -> Response:
+        return json_response(self._service.card(request.path_params["name"]))
+
+    async def _tokenizer(self, request: Request) -> Response:
+        return json_response(tokens.tokenizer_info(self._service.model))
+
+    async def _reset(self, request: Request) -> Response:
+        await drain(request)
+        await self._service.fleet.reset_prefix_cache()
+        return json_response({"success": True})
+
+    async def _generate(self, dialect: type[Call], request: Request) -> Response:
+        body = await read_body(request)
+        call = await self._service.parse(len(body), lambda model: dialect(decode_json(body), model))
+        return Exchange(call, self._service)
+
+    async def _compute(
+        self, work: Callable[[Json, ServedModel], Json], request: Request
+    ) -> Response:
+        body = await read_body(request)
+        return await self._service.parse(
+            len(body), lambda model: json_response(work(decode_json(body), model))
+        )
+
+
+async def _guard(
+    app: ASGIApp, keys: Keys, open_paths: set[str], scope: Scope, receive: Receive, send: Send
+) -> None:
+    if scope["type"] == "http" and scope["path"] not in open_paths:
+        request = Request(scope, receive)
+        if not keys.admit(request.headers.items()):
+            await drain(request)
+            app = error_response(
+                scope["path"], 401, error_json(WRONG_KEY, 401, code="invalid_api_key")
+            )
+            app.headers["WWW-Authenticate"] = "Bearer"
+    await app(scope, receive, send)
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    if isinstance(error, ClientDisconnect):
+        return Response(status_code=400)
+    if not isinstance(error, HTTPException):
+        return error_response(path, *failure(error))
+    message = error.detail
+    if error.status_code in (404, 405):
+        message = f"There is no route {request.method} {path}."
+        await drain(request)
+    response = error_response(path, error.status_code, error_json(message, error.status_code))
+    response.headers.update(error.headers or {})
+    return response

@@ -1,0 +1,57 @@
+"""The OpenAPI document, made from the routes and the dataclasses that check their bodies."""
+
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+import msgspec
+
+from llm_gateway.dialects.base import Json
+
+
+class Endpoint(NamedTuple):
+    method: str
+    path: str
+    summary: str
+    handler: Callable[..., Any]
+    fields: tuple[type, ...] = ()  # of its body; later ones win
+    is_open: bool = False  # it needs no API key
+
+
+def document(endpoints: Sequence[Endpoint]) -> Json:
+    kinds = list(dict.fromkeys(kind for endpoint in endpoints for kind in endpoint.fields))
+    _, schemas = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Throughline", "version": version("llm-gateway")},
+        "paths": {e.path: {e.method.lower(): _operation(e, schemas)} for e in endpoints},
+        "components": {
+            "schemas": schemas,
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def _operation(endpoint: Endpoint, schemas: Json) -> Json:
+    error = {"description": "An object whose error.message names the cause."}
+    operation: Json = {
+        "summary": endpoint.summary,
+        "security": [] if endpoint.is_open else [{"key": []}],
+        "responses": {"200": {"description": "Success."}, "4XX": error, "5XX": error},
+    }
+    if "{name}" in endpoint.path:
+        name = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
+        operation["parameters"] = [name]
+    if parts := [schemas[kind.__name__] for kind in endpoint.fields]:
+        # Defaults are left out: a route's and a model's own replace those of the dataclasses.
+        properties = {
+            name: {key: value for key, value in schema.items() if key != "default"}
+            for part in parts
+            for name, schema in part["properties"].items()
+        }
+        body = {"type": "object", "properties": properties, "required": parts[-1]["required"]}
+        operation["requestBody"] = {
+            "required": True,
+            "content": {"application/json": {"schema": body}},
+        }
+    return operation

@@ -1,0 +1,122 @@
+"""The methods of the public gRPC service."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import anyio
+from google.protobuf.message import DecodeError
+from google.protobuf.message_factory import GetMessageClass
+from grpclib.const import Cardinality, Handler, Status
+from grpclib.exceptions import StreamTerminatedError
+from grpclib.server import Stream
+
+from llm_gateway.dialects import tokens
+from llm_gateway.dialects.base import Call, Json
+from llm_gateway.dialects.openai_chat import ChatCall
+from llm_gateway.dialects.openai_completions import CompletionCall
+from llm_gateway.errors import failure
+from llm_gateway.rpc import translate
+from llm_gateway.rpc.generated import gateway_pb2 as pb
+from llm_gateway.service import Service
+from llm_gateway.stalls import StallWatch
+from llm_proto.errors import InvalidRequest
+
+AnyStream = Stream[Any, Any]
+Method = Callable[[Any, AnyStream], Awaitable[None]]
+
+_STATUSES = {400: Status.INVALID_ARGUMENT, 404: Status.NOT_FOUND, 503: Status.UNAVAILABLE}
+_REQUEST_SECONDS = 60.0
+
+
+class GatewayHandlers:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def __mapping__(self) -> dict[str, Handler]:
+        chat, complete = (
+            (ChatCall, translate.chat_body),
+            (CompletionCall, translate.completion_body),
+        )
+        methods: dict[str, Method] = {
+            "Chat": partial(self._whole, *chat),
+            "ChatStream": partial(self._streamed, *chat),
+            "Complete": partial(self._whole, *complete),
+            "CompleteStream": partial(self._streamed, *complete),
+            "Tokenize": self._tokenize,
+            "Detokenize": self._detokenize,
+            "ListModels": self._models,
+        }
+        service = pb.DESCRIPTOR.services_by_name["Gateway"]
+        return {
+            f"/{service.full_name}/{method.name}": Handler(
+                partial(_handle, methods[method.name]),
+                Cardinality.UNARY_STREAM if method.server_streaming else Cardinality.UNARY_UNARY,
+                GetMessageClass(method.input_type),
+                GetMessageClass(method.output_type),
+            )
+            for method in service.methods
+        }
+
+    async def _call(self, dialect: type[Call], body: Callable[[Any], Json], request: Any) -> Call:
+        return await self._service.parse(request.ByteSize(), lambda m: dialect(body(request), m))
+
+    async def _whole(
+        self, dialect: type[Call], body: Callable[[Any], Json], request: Any, stream: AnyStream
+    ) -> None:
+        call = await self._call(dialect, body, request)
+        async with self._service.generate(call) as generation:
+            choices = list(map(translate.choice, await generation.whole()))
+        usage = translate.usage(generation.usage(len(choices)))
+        await stream.send_message(pb.Reply(choices=choices, usage=usage))
+
+    async def _streamed(
+        self, dialect: type[Call], body: Callable[[Any], Json], request: Any, stream: AnyStream
+    ) -> None:
+        call, watch = await self._call(dialect, body, request), StallWatch()
+        async with self._service.generate(call) as generation, watch.guarding():
+            async for deltas in generation:
+                for delta in deltas:
+                    with watch:
+                        await stream.send_message(pb.Reply(choices=[translate.choice(delta)]))
+            usage = translate.usage(generation.usage(len(call.choices)))
+            with watch:
+                await stream.send_message(pb.Reply(usage=usage))
+
+    async def _tokenize(self, request: pb.TokenizeRequest, stream: AnyStream) -> None:
+        found = await self._service.parse(
+            request.ByteSize(),
+            lambda model: tokens.tokenize(translate.tokenize_body(request), model),
+        )
+        await stream.send_message(pb.Tokens(token_ids=found["tokens"]))
+
+    async def _detokenize(self, request: pb.DetokenizeRequest, stream: AnyStream) -> None:
+        body = {"model": request.model, "tokens": list(request.token_ids)}
+        found = await self._service.parse(request.ByteSize(), partial(tokens.detokenize, body))
+        await stream.send_message(pb.Text(text=found["prompt"]))
+
+    async def _models(self, request: pb.ListModelsRequest, stream: AnyStream) -> None:
+        cards = map(self._service.card, self._service.model.names)
+        models = [pb.Model(id=card["id"], max_model_len=card["max_model_len"]) for card in cards]
+        await stream.send_message(pb.Models(models=models))
+
+
+async def _handle(method: Method, stream: AnyStream) -> None:
+    request = None
+    with anyio.move_on_after(_REQUEST_SECONDS), suppress(DecodeError, NotImplementedError):
+        request = await stream.recv_message()
+    try:
+        if request is None:
+            raise InvalidRequest("The request is missing, damaged or compressed.")
+        await method(request, stream)
+    except StreamTerminatedError:  # the client has left
+        raise
+    except Exception as error:
+        status, body = failure(error)
+        details = {f"error-{key}": body["error"][key] for key in ("param", "code")}
+        await stream.send_trailing_metadata(
+            status=_STATUSES.get(status, Status.INTERNAL),
+            status_message=body["error"]["message"],
+            metadata={key: value for key, value in details.items() if value},
+        )

@@ -1,0 +1,77 @@
+"""Runs the gRPC service with health and reflection, behind the API key and a limit on sizes."""
+
+import socket
+from functools import partial
+from typing import Any
+
+import anyio
+from grpclib import GRPCError, Status
+from grpclib.const import Handler
+from grpclib.health.check import ServiceCheck
+from grpclib.health.service import Health
+from grpclib.reflection.service import ServerReflection
+from grpclib.server import Server
+
+from llm_gateway.access import WRONG_KEY, Keys, tls_context
+from llm_gateway.rpc.handlers import AnyStream, GatewayHandlers
+from llm_gateway.service import MAX_REQUEST_BYTES, Service
+from llm_gateway.settings import GatewaySettings
+from llm_proto import channel
+
+
+class _Guarded:
+    def __init__(self, services: list[Any], keys: Keys) -> None:
+        self._services = services
+        self._keys = keys
+        self.calls = 0
+
+    def __mapping__(self) -> dict[str, Handler]:
+        return {
+            route: handler._replace(func=partial(self._call, route, handler))
+            for service in self._services
+            for route, handler in service.__mapping__().items()
+        }
+
+    async def _call(self, route: str, handler: Handler, stream: AnyStream) -> None:
+        is_health = route.startswith("/grpc.health.")
+        if not is_health and not self._keys.admit((stream.metadata or {}).items()):
+            raise GRPCError(Status.UNAUTHENTICATED, WRONG_KEY)
+        transport: Any = stream._stream
+        transport.recv_data = partial(_receive_within_limit, transport.recv_data)
+        self.calls += not is_health
+        try:
+            await handler.func(stream)
+        finally:
+            self.calls -= not is_health
+
+
+async def _receive_within_limit(receive: Any, size: int) -> Any:
+    """grpclib has no limit. It asks for a whole message at once, so this sees the size first."""
+    if size > MAX_REQUEST_BYTES:
+        message = f"The message is over the limit of {MAX_REQUEST_BYTES:,} bytes."
+        raise GRPCError(Status.RESOURCE_EXHAUSTED, message)
+    return await receive(size)
+
+
+async def serve_rpc(
+    service: Service,
+    settings: GatewaySettings,
+    listener: socket.socket,
+    stopping: anyio.Event,
+    closing_seconds: float,
+) -> None:
+    async def is_ready() -> bool:
+        return service.fleet.ready
+
+    handlers = GatewayHandlers(service)
+    health = Health({handlers: [ServiceCheck(is_ready, check_ttl=0.2)]})
+    guarded = _Guarded(ServerReflection.extend([handlers, health]), Keys(settings))
+    server = Server([guarded], config=channel.CONFIGURATION)
+    await server.start(sock=listener, backlog=2048, ssl=tls_context(settings, ["h2"]))
+    try:
+        await stopping.wait()
+        with anyio.move_on_after(closing_seconds):  # closing would leave them with no status
+            while guarded.calls:  # noqa: ASYNC110
+                await anyio.sleep(0.01)
+    finally:
+        server.close()

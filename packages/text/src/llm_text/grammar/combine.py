@@ -1,0 +1,52 @@
+"""The meaning of two schemas that both apply, as one schema."""
+
+from typing import Any
+
+Schema = dict[str, Any]
+
+_LOWER = {"minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties"}
+_UPPER = {"maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties"}
+
+
+class Unenforceable(Exception):
+    """A schema's keyword, and why it is refused."""
+
+    def __init__(self, keyword: str, cause: str = "it cannot be enforced while decoding") -> None:
+        super().__init__(f"{keyword}: {cause}")
+
+
+def types_of(schema: Schema) -> list[str]:
+    kind = schema.get("type", [])
+    return [kind] if isinstance(kind, str) else kind
+
+
+def both(a: Schema, b: Schema, keyword: str) -> Schema:
+    """Both have only keywords that assert something. `keyword` is what brought them together."""
+    for one, other in ((a, b), (b, a)):
+        # These mean "all that this same schema does not list", and would change their meaning.
+        new_names = other.get("properties", {}).keys() - one.get("properties", {}).keys()
+        closed = one.get("additionalProperties", True) is not True
+        if closed and (new_names or "patternProperties" in other):
+            raise Unenforceable(keyword, "it adds properties to an object that limits them")
+        if "items" in one and "prefixItems" in other:
+            raise Unenforceable(keyword, "it puts items and prefixItems in different schemas")
+    return a | b | {key: _common(key, a, b, keyword) for key in a if key in b}
+
+
+def _common(key: str, a: Schema, b: Schema, keyword: str) -> Any:
+    first, second = a[key], b[key]
+    if first == second:
+        return first
+    if key in _LOWER | _UPPER:
+        return (max if key in _LOWER else min)(first, second)
+    if key == "required":
+        return [*first, *(name for name in second if name not in first)]
+    if key == "items":
+        return {"allOf": [first, second]}
+    if key == "properties":
+        return first | second | {n: {"allOf": [first[n], second[n]]} for n in first if n in second}
+    if key == "type":
+        ours, theirs = (types_of(s) + ["integer"] * ("number" in types_of(s)) for s in (a, b))
+        if shared := [kind for kind in ours if kind in theirs]:
+            return shared
+    raise Unenforceable(keyword, f"its parts disagree on {key}")

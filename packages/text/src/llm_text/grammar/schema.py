@@ -1,0 +1,253 @@
+"""Rewrites a JSON schema into the part of the language that xgrammar really enforces.
+
+xgrammar ignores much without a word. The result may allow less than the original, but never more.
+What cannot be rewritten so is refused by name.
+"""
+
+import itertools
+import math
+from typing import Annotated, Any, Literal
+from urllib.parse import unquote
+
+from msgspec import Meta
+
+from llm_proto.errors import InvalidRequest
+from llm_proto.fields import checked
+from llm_text.grammar.combine import Schema, Unenforceable, both, types_of
+from llm_text.grammar.numbers import BOUNDS, number_rules
+from llm_text.grammar.strings import string_rules
+
+MAX_DEPTH = 64
+MAX_PARTS = 10_000  # subschemas, and values of one enum
+_MOST_COUNTED = 64  # properties, under minProperties or maxProperties
+
+_Type = Literal["object", "array", "string", "integer", "number", "boolean", "null"]
+_Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+_Part = dict[str, Any] | bool
+_Parts = Annotated[list[_Part], Meta(min_length=1)]
+# The keywords that assert something, with their values' types, by the type that they are about.
+_ABOUT: dict[str, dict[str, Any]] = {
+    "object": {
+        "properties": dict[str, _Part],
+        "required": list[str],
+        "additionalProperties": _Part,
+        "patternProperties": dict[str, _Part],
+        "propertyNames": dict[str, Any],
+        "minProperties": _Count,
+        "maxProperties": _Count,
+    },
+    "array": {"items": _Part, "prefixItems": _Parts, "minItems": _Count, "maxItems": _Count},
+    "string": {"pattern": str, "format": str, "minLength": _Count, "maxLength": _Count},
+    "number": dict.fromkeys([*BOUNDS, "multipleOf"], int | float),
+}
+_KEYWORDS: dict[str, Any] = {
+    "type": _Type | Annotated[list[_Type], Meta(min_length=1)],
+    "enum": Annotated[list[Any], Meta(min_length=1, max_length=MAX_PARTS)],
+    "const": Any,
+    "$ref": str,
+    **dict.fromkeys(["allOf", "anyOf", "oneOf"], _Parts),
+    **{key: kind for keywords in _ABOUT.values() for key, kind in keywords.items()},
+}
+_REFUSED = {"not", "if", "contains", "dependencies", "dependentRequired", "dependentSchemas"}
+_REFUSED |= {"unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef"}
+_PYTHON_TYPES = {dict: "object", list: "array", str: "string", int: "integer", float: "number"}
+_PYTHON_TYPES |= {bool: "boolean", type(None): "null"}
+
+
+def enforceable(schema: Any, field: str) -> Schema:
+    """Raises `InvalidRequest`, which names the keyword and where it is."""
+    rewriter = _Rewriter(schema)
+    try:
+        return rewriter.run()
+    except (Unenforceable, InvalidRequest) as error:
+        cause, place = str(error).rstrip("."), rewriter.place[-200:]
+        raise InvalidRequest(f"{field}: in the schema at {place}, {cause}.", field) from None
+
+
+class _Rewriter:
+    def __init__(self, root: Any) -> None:
+        self.place = "#"
+        self._root = root
+        self._names: dict[str, str] = {}  # of the definitions, by reference
+        self._pending: list[str] = []
+        self._parts = 0
+
+    def run(self) -> Schema:
+        result, definitions = self._rewrite(self._root, "#", 0), {}
+        while self._pending:
+            reference = self._pending.pop()
+            target = self._rewrite(self._flatten({"$ref": reference}, 0), reference, 0)
+            definitions[self._names[reference]] = target
+        return result | {"$defs": definitions} if definitions else result
+
+    def _rewrite(self, part: Any, place: str, depth: int) -> Schema:
+        self.place = place
+        schema = self._read(part, depth)
+        if schema.keys() == {"$ref"}:
+            if (reference := schema["$ref"]) not in self._names:
+                self._names[reference] = f"d{len(self._names)}"
+                self._pending.append(reference)
+            return {"$ref": f"#/$defs/{self._names[reference]}"}
+        schema = self._flatten(schema, depth)
+        for keyword in ("anyOf", "oneOf"):
+            if keyword in schema:
+                branches = self._branches(schema, keyword, depth)
+                places = (f"{place}/{keyword}/{i}" for i in itertools.count())
+                return {"anyOf": [self._rewrite(b, next(places), depth + 1) for b in branches]}
+        if "enum" in schema or "const" in schema:
+            return {"enum": _values(schema)}
+        implied = [kind for kind, keywords in _ABOUT.items() if keywords.keys() & schema.keys()]
+        forms = [self._typed(schema, kind, place, depth) for kind in types_of(schema) or implied]
+        return {"anyOf": forms} if len(forms) > 1 else forms[0] if forms else {}
+
+    def _read(self, part: Any, depth: int) -> Schema:
+        """Its keywords that assert something, checked."""
+        self._parts += 1
+        if depth > MAX_DEPTH:
+            raise Unenforceable("$ref or nesting", f"it is over {MAX_DEPTH} deep, or circular")
+        if self._parts > MAX_PARTS:
+            raise Unenforceable("size", f"it has over {MAX_PARTS:,} subschemas")
+        if part is False:
+            raise Unenforceable("false", "no value satisfies it")
+        schema = {} if part is True else checked("the schema", part, dict[str, Any])
+        if refused := _REFUSED & schema.keys():
+            raise Unenforceable(min(refused))
+        if schema.get("uniqueItems") and schema.get("maxItems") not in (0, 1):
+            raise Unenforceable("uniqueItems")
+        return {k: checked(k, v, _KEYWORDS[k]) for k, v in schema.items() if k in _KEYWORDS}
+
+    def _flatten(self, schema: Schema, depth: int) -> Schema:
+        """The same, with no `$ref` or `allOf` at its top."""
+        result = {key: value for key, value in schema.items() if key not in ("$ref", "allOf")}
+        parts = [("allOf", part) for part in schema.get("allOf", ())]
+        parts += [("$ref", self._follow(schema["$ref"]))] if "$ref" in schema else []
+        for keyword, part in parts:
+            result = both(self._flatten(self._read(part, depth + 1), depth + 1), result, keyword)
+        return result
+
+    def _follow(self, reference: str) -> Any:
+        target, (document, *steps) = self._root, unquote(reference).split("/")
+        try:
+            for step in steps:
+                key = step.replace("~1", "/").replace("~0", "~")
+                target = target[int(key) if isinstance(target, list) else key]
+            if document == "#":
+                return target
+        except (LookupError, TypeError, ValueError):
+            pass
+        raise Unenforceable("$ref", f"{reference[:100]!r} is not a place in this schema")
+
+    def _branches(self, schema: Schema, keyword: str, depth: int) -> list[Any]:
+        rest, branches = {k: v for k, v in schema.items() if k != keyword}, schema[keyword]
+        if any(_get(branch, "type") == "number" for branch in branches):
+            # A Decimal, in some versions of pydantic: its string form has a lookahead.
+            branches = [b for b in branches if not str(_get(b, "pattern")).startswith("^(?!^[-+.]")]
+        if not rest and keyword == "anyOf":
+            return list(branches)
+        flat = [both(self._flatten(self._read(b, depth), depth), rest, keyword) for b in branches]
+        return flat if keyword == "anyOf" else self._exclusive(flat, depth)
+
+    def _exclusive(self, branches: list[Schema], depth: int) -> list[Schema]:
+        """Branches that no value shares: their types or values differ, or those of a property."""
+        objects = [branch for branch in branches if types_of(branch) == ["object"]]
+        for name in objects[0].get("properties", {}) if len(objects) > 1 else ():
+            tags = [self._read(b.get("properties", {}).get(name, True), depth) for b in objects]
+            if _disjoint([self._flatten(tag, depth) for tag in tags]):
+                others = [branch for branch in branches if branch not in objects]
+                if _disjoint([*others, {"type": "object"}]):
+                    return [both(b, {"required": [name]}, "oneOf") for b in objects] + others
+        if not _disjoint(branches):
+            raise Unenforceable("oneOf", "a value could match two branches; use anyOf")
+        return branches
+
+    def _typed(self, schema: Schema, kind: str, place: str, depth: int) -> Schema:
+        self.place = place
+        for noun in ("Length", "Items", "Properties"):
+            if schema.get(f"min{noun}", 0) > schema.get(f"max{noun}", math.inf):
+                raise Unenforceable(f"min{noun}", f"it is above max{noun}")
+        if kind in ("integer", "number"):
+            return number_rules(schema, kind)
+        if kind == "string":
+            return {"type": kind, **string_rules(schema)}
+        if kind == "array":
+            return self._array(schema, place, depth + 1)
+        return self._object(schema, place, depth + 1) if kind == "object" else {"type": kind}
+
+    def _array(self, schema: Schema, place: str, depth: int) -> Schema:
+        result = {"type": "array"} | {k: schema[k] for k in ("minItems", "maxItems") if k in schema}
+        first = enumerate(schema.get("prefixItems", [])[: schema.get("maxItems")])
+        if prefix := [self._rewrite(part, f"{place}/prefixItems/{i}", depth) for i, part in first]:
+            result["prefixItems"] = prefix
+        items = schema.get("items", True)
+        return result | {
+            "items": items is not False and self._rewrite(items, f"{place}/items", depth)
+        }
+
+    def _object(self, schema: Schema, place: str, depth: int) -> Schema:
+        """If it names properties it gets no others: an escaped key could pose as a named one."""
+        other, required = schema.get("additionalProperties", True), schema.get("required", [])
+        named, patterns = schema.get("properties", {}), schema.get("patternProperties", {})
+        if other is False and set(required) - named.keys():
+            raise Unenforceable("required", "it names a property that is not allowed")
+        named = named | {name: other for name in required if name not in named}
+        named = {
+            name: part for name, part in named.items() if part is not False or name in required
+        }
+        counts: Schema = {k: schema[k] for k in ("minProperties", "maxProperties") if k in schema}
+        if len(patterns) + bool(named) + ("propertyNames" in schema) > 1:
+            keyword = "patternProperties" if patterns else "propertyNames"
+            raise Unenforceable(keyword, "it must be the only rule on the names of properties")
+        if counts and len(named) > _MOST_COUNTED:
+            raise Unenforceable(min(counts), f"it works on at most {_MOST_COUNTED} properties")
+        if not named and counts.get("minProperties", 0) > 1:
+            raise Unenforceable("minProperties", "unnamed properties could repeat")
+        result = {"type": "object", "additionalProperties": False, **counts}
+        if named or ("properties" in schema and "additionalProperties" not in schema):
+            parts = {
+                n: self._rewrite(p, f"{place}/properties/{n}", depth) for n, p in named.items()
+            }
+            return result | {"properties": parts, "required": required}
+        for pattern, part in patterns.items():
+            names = string_rules({"pattern": pattern})["pattern"]
+            rewritten = self._rewrite(part, f"{place}/patternProperties", depth)
+            return result | {"patternProperties": {names: rewritten}}
+        if "propertyNames" in schema:
+            rule = {"allOf": [schema["propertyNames"]], "type": "string"}
+            result["propertyNames"] = self._rewrite(rule, f"{place}/propertyNames", depth)
+        if other is not False:
+            rewritten = self._rewrite(other, f"{place}/additionalProperties", depth)
+            result["additionalProperties"] = rewritten or True
+        return result
+
+
+def _get(part: Any, key: str) -> Any:
+    return part.get(key) if isinstance(part, dict) else None
+
+
+def _values(schema: Schema) -> list[Any]:
+    """Those of its enum or const that have its type."""
+    if others := schema.keys() - {"enum", "const", "type"}:
+        raise Unenforceable(min(others), "it cannot be enforced beside enum or const")
+    values = schema.get("enum", [schema.get("const")])
+    if "const" in schema:
+        values = [v for v in values if (v, type(v)) == (schema["const"], type(schema["const"]))]
+    if kinds := types_of(schema):
+        kinds = kinds + ["integer"] * ("number" in kinds)
+        values = [value for value in values if _PYTHON_TYPES.get(type(value)) in kinds]
+    if not values:
+        raise Unenforceable("enum", "none of its values has the type")
+    return list(values)
+
+
+def _disjoint(schemas: list[Schema]) -> bool:
+    def kinds(schema: Schema) -> set[str]:
+        return {kind.replace("integer", "number") for kind in types_of(schema)}
+
+    def apart(a: Schema, b: Schema) -> bool:
+        if all({"enum", "const"} & schema.keys() for schema in (a, b)):
+            return not any(value in _values(b) for value in _values(a))
+        return bool(kinds(a) and kinds(b) and kinds(a).isdisjoint(kinds(b)))
+
+    if len(schemas) > 256:
+        raise Unenforceable("oneOf", "it has over 256 branches")
+    return all(itertools.starmap(apart, itertools.combinations(schemas, 2)))

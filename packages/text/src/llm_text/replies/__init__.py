@@ -1,0 +1,1 @@
+"""The structure of a chat reply: reasoning, text and tool calls."""

@@ -1,0 +1,353 @@
+"""Structured output, offline. A random model wanders into every corner that a grammar leaves."""
+
+import datetime
+import enum
+import itertools
+import json
+import random
+import re
+import uuid
+from typing import Annotated, Any, Literal
+
+import jsonschema
+import openai
+import psutil
+import pydantic
+import pytest
+
+from llm_engine import LLM, InvalidRequest, SamplingParams, StructuredOutputsParams
+from llm_engine.decoding import guides
+from llm_engine.decoding.grammar.compiler import GrammarCompiler
+from llm_proto.request import Request
+from llm_text.grammar import formats
+from tests.models import EOS
+
+
+@pytest.fixture(scope="module")
+def llm(tiny):
+    return LLM(tiny())
+
+
+def sample(llm, n=24, options=None, **constraint):
+    """The bias makes strings and lists end soon, and tempts the model with what JSON forbids."""
+    encode = llm.get_tokenizer().encode
+    bias = {encode(char)[0]: 3 for char in '"]},\t\\'} | {EOS: 3}
+    params = {"n": n, "seed": 0, "temperature": 2, "max_tokens": 900, "logit_bias": bias}
+    params |= {"structured_outputs": StructuredOutputsParams(**constraint)} | (options or {})
+    return llm.generate([1], SamplingParams(**params), use_tqdm=False)[0].outputs
+
+
+def valid_values(llm, schema):
+    outputs = sample(llm, json=schema)
+    assert "error" not in {output.finish_reason for output in outputs}
+    texts = [output.text for output in outputs if output.finish_reason == "stop"]
+    assert len(texts) >= len(outputs) / 2
+    checker = jsonschema.Draft202012Validator
+    for text in texts:
+        checker(schema, format_checker=checker.FORMAT_CHECKER).validate(json.loads(text))
+    return texts
+
+
+def record(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+INT, TEXT = {"type": "integer"}, {"type": "string"}
+FORMATS = "date time date-time duration email hostname ipv4 ipv6 uri uuid"
+ENFORCED = [
+    {},
+    {"type": ["string", "null"], "minLength": 2, "maxLength": 9},
+    TEXT | {"pattern": "^[a-c]+-x$", "minLength": 5, "maxLength": 6},
+    record(a=TEXT | {"pattern": r'^[^x]{2}("|y)$'}, b=TEXT | {"maxLength": 4}),
+    TEXT | {"pattern": r"^(?:a+b{2,})?(?P<x>c|d?){2,3}?\.$"},
+    TEXT | {"pattern": r"^[ -~][^a-z]\S\W[é-ü😀].root$"},
+    *(TEXT | {"format": name} for name in FORMATS.split()),
+    TEXT | {"format": "uri", "minLength": 1, "maxLength": 2083},
+    {"type": "number", "exclusiveMinimum": 1e-9, "exclusiveMaximum": 0.00002},
+    {"type": "number", "minimum": -1.5, "exclusiveMaximum": 0},
+    INT | {"minimum": 0.5, "maximum": 1e30},
+    INT | {"multipleOf": 7},
+    {"anyOf": [{"type": "number"}, TEXT | {"pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}]},
+    {"type": "number", "multipleOf": 5, "minimum": -12, "maximum": 31},
+    {"type": "string", "enum": ["a", 1, None, 'q"\n']},
+    {"$defs": {"n": INT | {"minimum": 0}}, "$ref": "#/$defs/n", "maximum": 3},
+    {"anyOf": [TEXT, INT], "maxLength": 1, "minimum": 5, "maximum": 8},
+    {"allOf": [record(a=INT), record(a={"minimum": 1, "maximum": 2}, b=TEXT)]},
+    {
+        "oneOf": [
+            TEXT,
+            INT,
+            record(kind={"const": 1}),
+            {"properties": {"kind": {"const": 2}}, "type": "object"},
+        ]
+    },
+    {"type": "object", "required": ["absent"], "additionalProperties": {"type": "boolean"}},
+    {"type": "object", "properties": {"a": INT, "b": INT, "c": False}, "minProperties": 2},
+    {"type": "object", "patternProperties": {"^x[0-9]$": {"type": "null"}}},
+    {"type": "object", "propertyNames": {"maxLength": 2}, "additionalProperties": INT},
+    {"type": "array", "prefixItems": [INT, TEXT], "items": False, "minItems": 2},
+    {"type": "array", "items": {"anyOf": [{"$ref": "#"}, {"type": "null"}]}, "maxItems": 2},
+]
+
+
+@pytest.mark.parametrize("schema", ENFORCED, ids=lambda schema: json.dumps(schema)[:60])
+def test_output_that_stops_is_valid(llm, schema):
+    assert len(set(valid_values(llm, schema))) > 1
+
+
+class Colour(enum.Enum):
+    RED = "red"
+    BLUE = "blue"
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"] = "cat"
+    lives: Annotated[int, pydantic.Field(ge=1, le=9)]
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"]
+    puppy: "Dog | None" = None
+
+
+class Order(pydantic.BaseModel):
+    """An order."""
+
+    code: Annotated[str, pydantic.Field(pattern=r"^[A-Z]+$", min_length=2, max_length=4)]
+    colour: Colour = pydantic.Field(Colour.RED, description="Its colour")
+    pet: Cat | Dog = pydantic.Field(discriminator="kind")
+    due: datetime.date
+    price: Annotated[float, pydantic.Field(gt=0, lt=10)]
+    tags: Annotated[list[str], pydantic.Field(max_length=2)]
+
+
+class Assorted(pydantic.BaseModel):
+    id: uuid.UUID
+    at: datetime.datetime
+    wait: datetime.timedelta
+    link: pydantic.HttpUrl
+    pair: tuple[bool, None]
+    counts: dict[Colour, bool]
+    extra: dict[str, Any] | None = None
+
+
+@pytest.mark.parametrize(
+    ("model", "schema"),
+    [
+        (Order, Order.model_json_schema()),
+        (Order, openai.pydantic_function_tool(Order)["function"]["parameters"]),
+        (Assorted, Assorted.model_json_schema()),
+    ],
+)
+def test_the_schemas_of_pydantic_and_of_the_openai_sdk(llm, model, schema):
+    assert len({repr(model.model_validate_json(text)) for text in valid_values(llm, schema)}) > 1
+
+
+def nested(depth):
+    return {"type": "array", "items": nested(depth - 1)} if depth else INT
+
+
+@pytest.mark.parametrize(
+    ("schema", "keyword"),
+    [
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        (record(a={"contains": INT}), "#/properties/a, contains"),
+        ({"not": INT}, "not"),
+        ({"if": INT, "then": {"minimum": 1}}, "if"),
+        ({"dependentRequired": {"a": ["b"]}}, "dependentRequired"),
+        ({"dependentSchemas": {"a": INT}}, "dependentSchemas"),
+        (TEXT | {"format": "colour"}, "format"),
+        ({"oneOf": [INT, {"type": "number"}]}, "oneOf"),
+        ({"allOf": [TEXT, INT]}, "allOf"),
+        ({"allOf": [record(a=INT) | {"additionalProperties": False}, record(b=INT)]}, "allOf"),
+        ({"type": "number", "multipleOf": 0.1}, "multipleOf"),
+        (INT | {"multipleOf": 3, "minimum": 0}, "multipleOf"),
+        (INT | {"multipleOf": 10**6}, "multipleOf"),
+        (TEXT | {"pattern": "^a+b+$", "maxLength": 5}, "maxLength"),
+        (TEXT | {"format": "date", "maxLength": 5}, "maxLength"),
+        (TEXT | {"pattern": "a(?=b)"}, "pattern"),
+        (TEXT | {"pattern": '^a"$'}, "pattern"),
+        (TEXT | {"pattern": "("}, "pattern"),
+        (TEXT | {"pattern": "(" * 900 + ")" * 900}, "pattern"),
+        (TEXT | {"pattern": "(" * 30000 + ")" * 30000}, "pattern"),
+        ({"$ref": "https://example.com/schema"}, r"\$ref"),
+        ({"$ref": "#"}, "circular"),
+        (
+            {
+                "$defs": {f"{i}": {"$ref": f"#/$defs/{i + 1}"} for i in range(20000)},
+                "$ref": "#/$defs/0",
+            },
+            r"\$ref",
+        ),
+        (nested(200), "nesting"),
+        ({"enum": []}, "enum"),
+        ({"enum": list(range(100000))}, "enum"),
+        ({"properties": {f"p{i}": INT for i in range(200)}, "maxProperties": 100}, "maxProperties"),
+        (INT | {"minimum": 2, "maximum": 1}, "minimum"),
+        (record(a=False), "false"),
+        (record(a="string"), "properties"),
+        ("{", "not valid JSON"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_enforced_is_refused_by_name(llm, schema, keyword):
+    with pytest.raises(InvalidRequest, match=keyword):
+        sample(llm, json=schema)
+
+
+TAG = {"begin": "<n>", "schema": INT | {"minimum": 1, "maximum": 9}, "end": "</n>"}
+TAGGED = {
+    "type": "sequence",
+    "elements": [formats.text("x="), {"type": "json_schema", "json_schema": TAG["schema"]}],
+}
+
+
+@pytest.mark.parametrize(
+    ("constraint", "pattern"),
+    [
+        ({"regex": r"[a-f]{3}-\d+"}, r"[a-f]{3}-\d+"),
+        ({"choice": ["yes", "no|", "né"]}, r"yes|no\||né"),
+        ({"grammar": 'root ::= "(" root ")" | [xy]'}, r"\(*[xy]\)*"),
+        ({"grammar": 'start: "a"+ "b"'}, "a+b"),
+        ({"json_object": True}, r"(?s)\{.*\}"),
+        ({"structural_tag": {"type": "structural_tag", "format": TAGGED}}, "x=[1-9]"),
+    ],
+)
+def test_each_kind_of_constraint(llm, constraint, pattern):
+    texts = {output.text for output in sample(llm, **constraint) if output.finish_reason == "stop"}
+    assert len(texts) > 1
+    assert all(re.fullmatch(pattern, text) for text in texts)
+
+
+def test_a_structural_tag_takes_over_after_its_trigger(llm):
+    options = {"logit_bias": {llm.get_tokenizer().encode("<")[0]: 4}, "max_tokens": 80}
+    outputs = sample(llm, options=options, structural_tag={"structures": [TAG], "triggers": ["<"]})
+    texts = [
+        output.text[: output.text.rfind("</n>") + 4] for output in outputs if "</n>" in output.text
+    ]
+    assert texts
+    assert not any("<" in re.sub("<n>[1-9]</n>", "", text) for text in texts)
+
+
+def test_the_same_tokens_in_a_batch_and_when_preempted(llm, tiny):
+    starved = LLM(tiny(), num_gpu_blocks_override=12)
+    starved._compiler = llm._compiler
+    constraint = {"regex": "[a-z]{70,90}"}
+    outputs = sample(starved, 6, **constraint)
+    assert outputs == sample(llm, 6, **constraint)
+    assert outputs[0] == sample(llm, 1, **constraint)[0]
+    assert starved._engine.scheduler.stats.preemptions > 0
+    assert len(starved._engine.guides) == 0
+
+
+def test_a_grammar_wins_over_min_tokens_and_ignore_eos(llm):
+    outputs = sample(llm, options={"min_tokens": 5, "ignore_eos": True}, regex="a{1,3}")
+    assert {(output.text, output.finish_reason) for output in outputs} == {("aaa", "stop")}
+
+
+def test_output_that_a_stop_string_cuts_is_not_called_complete(llm):
+    (output,) = sample(llm, 1, {"stop": "b"}, regex="abc")
+    assert (output.text, output.finish_reason) == ("a", "length")
+
+
+def test_a_grammar_with_no_way_on_fails_alone(llm):
+    stuck = StructuredOutputsParams(grammar='root ::= "a" stuck\nstuck ::= stuck')
+    params = [SamplingParams(structured_outputs=stuck), SamplingParams(ignore_eos=True)]
+    results = llm.generate([[1], [1]], params, use_tqdm=False)
+    assert [result.outputs[0].finish_reason for result in results] == ["error", "length"]
+
+
+def test_masks_have_a_budget(llm, monkeypatch):
+    monkeypatch.setattr(guides, "_FIRST_SECONDS", -1)
+    assert sample(llm, 1, regex="abc")[0].finish_reason == "error"
+
+
+def test_a_crash_of_the_compiler_is_a_refusal_and_a_dead_one_is_replaced(llm):
+    crash = {"type": "json_schema", "json_schema": TEXT | {"pattern": "(" * 10**5 + ")" * 10**5}}
+    with pytest.raises(InvalidRequest, match="crashed the compiler"):
+        llm._compiler.compile(formats.source(crash)).result()  # past the check that would refuse it
+    with pytest.raises(InvalidRequest, match='Rule "x" is not defined'):
+        sample(llm, grammar="root ::= x")
+    helper = psutil.Process(llm._compiler._helper._process.pid)
+    helper.kill()
+    llm._compiler._helper._process.wait()
+    assert sample(llm, 1, regex="again")[0].text == "again"
+
+
+def test_the_cache_is_bounded(llm):
+    compiler = GrammarCompiler(llm._compiler.tokens, cache_bytes=20_000)
+    sources = [formats.source(formats.text(f"word {i}")) for i in range(40)]
+    first, *_, last = [compiler.compile(source).result() for source in sources]
+    assert compiler.compile(sources[-1]).result() is last
+    assert compiler.compile(sources[0]).result() is not first
+
+
+def test_allowed_token_ids(llm):
+    params = SamplingParams(allowed_token_ids=[31, 32, 300], max_tokens=60, temperature=2, seed=0)
+    assert set(llm.generate([1], params, use_tqdm=False)[0].outputs[0].token_ids) == {31, 32, 300}
+
+
+def test_bad_words_ban_only_the_last_token_of_the_word(llm):
+    options = {"allowed_token_ids": llm.get_tokenizer().encode("abc"), "max_tokens": 300}
+    free, banned = (
+        llm.generate(
+            [1], SamplingParams(seed=0, temperature=2, bad_words=words, **options), use_tqdm=False
+        )
+        for words in (None, ["ab", "ccc"])
+    )
+    for text, expected in ((free[0].outputs[0].text, True), (banned[0].outputs[0].text, False)):
+        assert ("ab" in text, "ccc" in text, "b" in text, "cc" in text) == (expected,) * 2 + (
+            True,
+        ) * 2
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"truncate_prompt_tokens": 3}, "xyz"),
+        ({"truncate_prompt_tokens": 2, "truncation_side": "right"}, "ab"),
+        ({"truncate_prompt_tokens": -1}, "-" * 1020 + "xyz"),
+    ],
+)
+def test_truncation(llm, options, expected):
+    (result,) = llm.generate("abc" + "-" * 10**5 + "xyz", SamplingParams(**options), use_tqdm=False)
+    assert llm.get_tokenizer().decode(result.prompt_token_ids) == expected
+
+
+def test_patterns_accept_exactly_what_they_match(llm):
+    rng, encode = random.Random(0), llm.get_tokenizer().encode
+    words = ["".join(word) for n in range(5) for word in itertools.product("abc", repeat=n)]
+
+    def draw(depth):
+        atom = rng.choice(["a", "b", "[ab]", "[^b]", r"\w"])
+        if depth and rng.random() < 0.6:
+            atom = f"({'|'.join(draw(depth - 1) for _ in range(rng.randint(1, 3)))})"
+        return atom + rng.choice(["", "", "?", "+", "{2,}", "{0,2}"]) + rng.choice(["", "a", "c?"])
+
+    request = Request(0, None, SamplingParams(), (EOS,))
+    for pattern in ["(aa?|[ab]|a)", "(c+a{2,})?", *(draw(2) for _ in range(60))]:
+        source = formats.source(formats.json_value(TEXT | {"pattern": pattern}, "schema"))
+        compiled = llm._compiler.compile(source).result()
+        for word in words:
+            accepted = all(
+                map(
+                    llm._compiler.matcher(compiled, request).accept_token,
+                    [*encode(f'"{word}"'), EOS],
+                )
+            )
+            assert accepted == bool(re.fullmatch(pattern, word)), (pattern, word)
+
+
+def test_output_is_valid_utf8(llm):
+    leads = [
+        i for i in range(256) if llm.get_tokenizer().token_bytes(i) in b"\xc0\xe0\xed\xf0\xf4\xf7"
+    ]
+    outputs = sample(
+        llm, options={"logit_bias": dict.fromkeys(leads, 9)}, json=TEXT | {"maxLength": 6}
+    )
+    for output in outputs:
+        assert (
+            b"".join(map(llm.get_tokenizer().token_bytes, output.token_ids[:-1])).decode()
+            == output.text
+        )
+    assert not all(output.text.isascii() for output in outputs)

@@ -1,0 +1,70 @@
+"""A worker that answers with a script, so that tests choose what the model says."""
+
+import asyncio
+import threading
+
+import numpy as np
+from grpclib.const import Cardinality, Handler
+from grpclib.server import Server
+
+from llm_proto import channel, wire
+from llm_proto.addresses import Address
+from llm_proto.errors import Unavailable
+from llm_proto.step import Finish, Step
+from llm_proto.wire import messages
+
+
+class ScriptedWorker:
+    """Set `script` to token ids; -1 is a failure. The first `refusals` submissions get a 503."""
+
+    def __init__(self, vocab_size):
+        self.script, self.refusals, self.requests = [], 0, []
+        self._welcome = messages.Welcome(
+            protocol_version=1, vocab_size=vocab_size, max_model_len=8192, pool_tokens=8192
+        )
+        self._listener = Address("127.0.0.1", 0).listen()
+        self.address = Address.of(self._listener)
+        threading.Thread(target=asyncio.run, args=[self._serve()], daemon=True).start()
+
+    def __mapping__(self):
+        types = messages.GatewayMessage, messages.WorkerMessage
+        return {channel.CONNECT_ROUTE: Handler(self._connect, Cardinality.STREAM_STREAM, *types)}
+
+    async def _serve(self):
+        server = Server([self])
+        await server.start(sock=self._listener)
+        await server.wait_closed()
+
+    async def _connect(self, stream):
+        async def send(**message):
+            await stream.send_message(messages.WorkerMessage(**message))
+
+        async def beat():
+            while True:
+                await asyncio.sleep(channel.HEARTBEAT_SECONDS)
+                await send(heartbeat=messages.Heartbeat(steps=1))
+
+        await send(welcome=self._welcome)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(beat())
+            async for message in stream:
+                if message.submit is not None:
+                    await self._answer(wire.decode_submit(message.submit), send)
+
+    async def _answer(self, requests, send):
+        self.requests += requests
+        verdict = messages.Verdict(request_id=requests[0].id)
+        if self.refusals:
+            self.refusals -= 1
+            verdict.rejection = wire.encode_rejection(Unavailable("It is full."))
+        await send(verdict=verdict)
+        ids = np.uint64([request.id for request in requests])
+        for i, token in enumerate([] if verdict.rejection else self.script, 1):
+            ends = [Finish.STOP] * (i == len(self.script)) + [Finish.NONE]
+            if i == requests[0].params.max_tokens:
+                ends.insert(-1, Finish.LENGTH)
+            row = (
+                np.full(len(ids), token),
+                np.full(len(ids), Finish.ERROR if token < 0 else ends[0]),
+            )
+            await send(step=wire.encode_step(Step(ids, *row, np.zeros(len(ids)))))

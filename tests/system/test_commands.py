@@ -1,0 +1,101 @@
+"""`gateway chat` and `gateway batch`."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.models import SMOL
+from tests.servers import PATIENCE, Server, wait_for
+
+
+def run(*arguments, typed=""):
+    command = [sys.executable, "-m", "llm_gateway", *map(str, arguments)]
+    return subprocess.run(command, input=typed, capture_output=True, text=True)
+
+
+def test_chat_keeps_the_history_and_shows_no_control_characters(scripted):
+    gateway = scripted("<think>hm</think>Hi\x1b[2J there")
+    done = run("chat", "--url", f"http://{gateway.address}", "--system-prompt=S", typed="a\n\nb\n")
+    assert (done.returncode, done.stdout.count("Hi[2J there\n")) == (0, 2)
+    assert gateway.prompt().startswith(
+        "<system>S<eos><user>a<eos><assistant>Hi\x1b[2J there<eos><user>b"
+    )
+
+
+def test_chat_reports_a_failure(scripted):
+    done = run("chat", "--url", f"http://{scripted('Half', fails=True).address}/v1", "-q", "a")
+    assert (done.returncode, done.stdout, "not finite" in done.stderr) == (1, "Half\n", True)
+
+
+def line(name, url="/v1/completions", **body):
+    return json.dumps(
+        {"custom_id": name, "method": "POST", "url": url, "body": body}, ensure_ascii=False
+    )
+
+
+def rows(path):
+    return [json.loads(text) for text in path.read_bytes().splitlines()]
+
+
+LINES = [
+    line("good", prompt="1, 2, 3,", temperature=0, max_tokens=3),
+    "{cut",
+    line("range", prompt="a", top_p=7),
+    line("route", "/v1/nothing"),
+    line(
+        "chat é\u2028",
+        "/v1/chat/completions",
+        messages=[{"role": "user", "content": "Hi"}],
+        max_tokens=1,
+        stream=True,
+    ),
+]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "\n".join(LINES).encode(),
+        ("\r\n" + "\r\n \r\n".join(LINES) + "\r\n").encode("utf-8-sig"),
+        "\r\n".join(LINES).encode("utf-16"),
+    ],
+    ids=["plain", "BOM, CRLF and blank lines", "UTF-16"],
+)
+def test_each_line_of_a_batch_gets_its_row(worker, tmp_path, content):
+    (tmp_path / "in").write_bytes(content)
+    done = run(
+        "batch", SMOL, "--worker", worker.address, "-i", tmp_path / "in", "-o", tmp_path / "out"
+    )
+    assert "5 rows are in" in done.stdout, done.stderr
+    found = {row["custom_id"]: row for row in rows(tmp_path / "out")}
+    assert found["good"]["response"]["body"]["choices"][0]["text"] == " 4,"
+    assert found["chat é\u2028"]["response"]["body"]["object"] == "chat.completion"
+    for name, cause in ((None, "JSON"), ("range", "top_p"), ("route", "url")):
+        assert cause in found[name]["error"]["message"]
+
+
+def test_an_interrupted_batch_resumes(tiny, tmp_path):
+    source, out = tmp_path / "in", tmp_path / "out"
+    source.write_text(
+        "\n".join(line(f"{i}", prompt="a", max_tokens=200, ignore_eos=True) for i in range(40))
+    )
+    arguments = "batch", tiny(), "-i", source, "-o", out
+    with Server("llm_gateway", *arguments, "--max-concurrency=1") as first:
+        wait_for(lambda: out.exists() and out.stat().st_size)
+        first.process.send_signal(signal.SIGINT)
+        assert first.process.wait(PATIENCE) == 1
+        assert "Run the same command to resume" in first.log
+    before = rows(out)
+    out.write_bytes(out.read_bytes() + b'{"id":"batch_req_cut')
+    assert run(*arguments).returncode == 0
+    assert rows(out)[: len(before)] == before
+    assert sorted(int(row["custom_id"]) for row in rows(out)) == list(range(40))
+
+
+def test_a_batch_does_not_overwrite_another_file(tiny, tmp_path):
+    (path := tmp_path / "in").write_text(LINES[0])
+    assert "do not come from this input" in run("batch", tiny(), "-i", path, "-o", path).stderr
+    assert path.read_text() == LINES[0]

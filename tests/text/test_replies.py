@@ -1,0 +1,156 @@
+"""The parser of reasoning and tool calls, and tools in prompts."""
+
+import json
+import random
+
+import pytest
+
+from llm_proto.model_files import ModelFiles
+from llm_text import Delta, ReplyForm, TextModel, Toolbox
+from llm_text.replies.parser import ReplyParser
+from llm_text.replies.tools import CALL_FORMATS, detect_format
+
+TOOLS = [{"function": {"name": name, "description": f"About {name}"}} for name in ("add", "now")]
+ARGS = r'{"a": [1, {"b": "}\"</tool_call>\\"}], "é": null}'
+ADD, NOW = f'{{"name": "add", "arguments": {ARGS}}}', '{"name": "now", "arguments": {}}'
+BOTH = [("add", ARGS), ("now", "{}")]
+
+
+def parse(pieces, format="hermes", thinking="maybe", **options):
+    form = ReplyForm(thinking, CALL_FORMATS[format], Toolbox.parse(TOOLS, **options))
+    parser, whole = ReplyParser(form), Delta(0)
+    for i, piece in enumerate(pieces, 1):
+        parts = parser.feed(piece, i == len(pieces))
+        whole.merge(Delta(0, parts.text, reasoning=parts.reasoning, calls=parts.calls))
+    return whole.reasoning, whole.text, [(call.name, call.arguments) for call in whole.calls]
+
+
+CASES = [
+    ("hermes", " a <b> <tool_cal ", ("", " a <b> <tool_cal ", [])),
+    (
+        "hermes",
+        f"Well.\n<tool_call>\n{ADD}\n</tool_call>\n<tool_call>{NOW}</tool_call>\n",
+        ("", "Well.", BOTH),
+    ),
+    (
+        "hermes",
+        f"<think>\nHm, <tool_call>.\n</think>\n\n<tool_call>{ADD}",
+        ("Hm, <tool_call>.", "", BOTH[:1]),
+    ),
+    ("hermes", "<think>cut </thi", ("cut </thi", "", [])),
+    ("hermes", "Not <think>here</think>", ("", "Not <think>here</think>", [])),
+    (
+        "hermes",
+        f'<tool_call>{{"arguments": {ARGS}, "name": "add"}}</tool_call>',
+        ("", "", BOTH[:1]),
+    ),
+    ("hermes", '<tool_call>{"name": "now"}</tool_call>', ("", "", BOTH[1:])),
+    (
+        "hermes",
+        f'<tool_call>{{"name": "add", "arguments": {json.dumps(ARGS)}}}',
+        ("", "", BOTH[:1]),
+    ),
+    ("hermes", '<tool_call>{"name": "add", "arguments": {"a": [1', ("", "", [("add", '{"a": [1')])),
+    ("hermes", "<tool_call>oops</tool_call>", ("", "<tool_call>oops</tool_call>", [])),
+    ("hermes", '<tool_call>{"nam', ("", '<tool_call>{"nam', [])),
+    ("hermes", ADD, ("", ADD, [])),
+    ("llama3_json", f"{ADD}; {NOW}".replace("arguments", "parameters"), ("", "", BOTH)),
+    ("llama3_json", f"<|python_tag|>{ADD}", ("", "", BOTH[:1])),
+    ("llama3_json", '{"name": "Ada", "age": 3}', ("", '{"name": "Ada", "age": 3}', [])),
+    ("llama3_json", f"Like {NOW}", ("", f"Like {NOW}", [])),
+    ("mistral", f"[TOOL_CALLS] [{ADD}, {NOW}]", ("", "", BOTH)),
+    ("mistral", f"On it.[TOOL_CALLS]add[ARGS]{ARGS}[TOOL_CALLS]now{{}}", ("", "On it.", BOTH)),
+    ("granite", f"<|tool_call|>[{ADD},\n{NOW}]", ("", "", BOTH)),
+]
+
+
+@pytest.mark.parametrize(("format", "text", "expected"), CASES)
+def test_a_reply_means_the_same_wherever_it_is_split(format, text, expected):
+    assert parse([text], format) == parse([*text, ""], format) == expected
+    for cut in range(len(text)):
+        assert parse([text[:cut], text[cut:]], format) == expected
+
+
+def test_so_does_a_damaged_one():
+    rng, calls = random.Random(0), 0
+    for _ in range(1500):
+        format, text, _ = rng.choice(CASES)
+        start, end = sorted(rng.choices(range(len(text)), k=2))
+        text = (
+            text[:start] + rng.choice(["", '"', "}", ",", "\\", rng.choice(CASES)[1]]) + text[end:]
+        )
+        whole = parse([text], format)
+        assert whole == parse([*text, ""], format)
+        calls += len(whole[2])
+    assert calls > 300
+
+
+def test_arguments_are_passed_on_as_they_come():
+    parser = ReplyParser(ReplyForm("no", CALL_FORMATS["hermes"], Toolbox.parse(TOOLS)))
+    (call,) = parser.feed('<tool_call>{"name": "add", "arguments": {"a', False).calls
+    (more,) = parser.feed('": 1', False).calls
+    assert (call.name, call.arguments, more.name, more.arguments) == ("add", '{"a', None, '": 1')
+
+
+def test_what_the_request_and_the_prompt_change():
+    assert parse(["So.</think> Yes"], thinking="begun") == ("So.", "Yes", [])
+    assert parse([f"<tool_call>{NOW}"], choice="none")[1:] == (f"<tool_call>{NOW}", [])
+    assert parse([f"[TOOL_CALLS][{ADD}, {NOW}]"], "mistral", parallel=False)[1:] == ("", BOTH[:1])
+
+
+@pytest.mark.parametrize("name", CALL_FORMATS)
+def test_each_format_reads_what_it_writes_and_is_found_in_a_template(name):
+    format = CALL_FORMATS[name]
+    assert (
+        parse([written := format.write([("add", json.loads(ARGS)), ("now", {})])], name)[2] == BOTH
+    )
+    assert detect_format(f"{{{{ x }}}} {'ipython' if name == 'llama3_json' else written}") is format
+
+
+TURNS = "{% for m in messages %}<{{ m.role }}>{{ m.content }}CALLS{% endfor %}"
+LISTS = "{% if tools %}{{ tools | tojson }}{% endif %}"
+WRITES = "{% for c in m.tool_calls or [] %}[{{ c.id }} {{ c.function | tojson }}]{% endfor %}"
+NO_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
+HISTORY = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "system", "content": "Be right."},
+    {"role": "user", "content": "Sum?"},
+    {
+        "role": "assistant",
+        "content": None,
+        "tool_calls": [{"id": "call_1", "function": {"name": "add", "arguments": '{"x": 41}'}}],
+    },
+    {"role": "tool", "tool_call_id": "call_1", "content": "42!"},
+]
+
+
+@pytest.mark.parametrize(
+    ("template", "expected", "absent"),
+    [
+        (TURNS.replace("CALLS", ""), "<user><tool_response>\n42!", "<tool>"),
+        (NO_SYSTEM + TURNS.replace("CALLS", ""), "<user>Be brief.", "<system>"),
+        (LISTS + "Use <tool_call>" + TURNS.replace("CALLS", WRITES), "[call_1 {", "To call a"),
+        (LISTS + "[TOOL_CALLS]" + TURNS.replace("CALLS", WRITES), "<tool>42!", "call_1"),
+        (
+            LISTS
+            + "{{ 'Use <|tool_call|>' if messages[0].role != 'system' }}"
+            + TURNS.replace("CALLS", ""),
+            'form:\n<|tool_call|>[{"name": "FUNCTION_NAME"',
+            "You can call",
+        ),
+    ],
+)
+def test_no_template_drops_tools_calls_or_results(tiny, template, expected, absent):
+    model = TextModel(ModelFiles(str(tiny())), template)
+    prompt = model.render_chat(HISTORY, tools=Toolbox.parse(TOOLS))
+    for part in ("Be brief.", "Be right.", "About add", "About now", '{"x": 41}', "42!", expected):
+        assert prompt.count(part) == 1, part
+    assert absent not in prompt
+
+
+def test_reasoning_is_found_from_the_template_and_the_prompt(tiny):
+    files, tools = ModelFiles(str(tiny())), Toolbox()
+    thinker = TextModel(files, "{# </think> #}")
+    endings = ["<assistant>", "<assistant><think>\n", "<think>\n\n</think>\n\n"]
+    assert [thinker.reply_form(e, tools).thinking for e in endings] == ["maybe", "begun", "no"]
+    assert TextModel(files).reply_form(endings[0], tools).thinking == "no"
