@@ -56,8 +56,8 @@ def main() -> None:
     ratios = sorted(constrained / free for constrained, free in pairs)
     constrained, free = (statistics.median(side) for side in zip(*pairs, strict=True))
     print(
-        f"{constrained:.0f} against {free:.0f} tokens/s: median ratio {statistics.median(ratios):.2f}, "
-        f"from {ratios[0]:.2f} to {ratios[-1]:.2f}"
+        f"{constrained:.0f} against {free:.0f} tokens/s: "
+        f"median ratio {statistics.median(ratios):.2f}, from {ratios[0]:.2f} to {ratios[-1]:.2f}"
     )
 
 

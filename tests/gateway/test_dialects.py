@@ -9,6 +9,7 @@ import transformers
 from openai.types.responses import Response
 
 from tests.models import SMOL
+from tests.servers import wait_for
 
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "%s"}}\n</tool_call>\n'
 REPLY = "<think>Two places.</think>Looking.\n" + CALL % "Oslo" + CALL % "Tromsø"
@@ -259,3 +260,15 @@ def test_the_openapi_document(gateway):
     schema = body["application/json"]["schema"]
     assert (schema["required"], schema["properties"]["temperature"]["maximum"]) == (["messages"], 2)
     assert gateway.call("/version")[1]["version"] == document["info"]["version"]
+
+
+def test_a_client_that_reads_late_gets_every_event(scripted):
+    gateway, body = (
+        scripted("x" * 500),
+        {"prompt": "a", "n": 128, "max_tokens": 600, "stream": True},
+    )
+    late = gateway.send("/v1/completions", body)  # far more than the sockets hold
+    wait_for(lambda: gateway.requests)
+    assert gateway.call("/v1/completions", {"prompt": "a"})[0] == 200  # its tokens come after
+    content = late.getresponse().read()
+    assert (content.count(b'"text":"x"'), content.endswith(b"[DONE]\n\n")) == (128 * 500, True)

@@ -30,7 +30,9 @@ def serve(
     """Serve until a signal. Raises `SetupError` if it cannot start, or a process of it ends."""
 
     def run(own: Listeners, source: Workers, speaks: bool = False) -> None:
-        if error := anyio.run(_run, model, settings, own, source, speaks):
+        if error := anyio.run(
+            _run, model, settings, own, source, speaks, backend_options={"use_uvloop": True}
+        ):
             raise error
 
     tls_context(settings, ["h2"])  # so that a bad file is reported once, and early

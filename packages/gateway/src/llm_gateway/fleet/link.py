@@ -39,6 +39,7 @@ class Inbox:
         self.accepted = False
         self.tokens: list[Token] = []
         self.error: Exception | None = None
+        self._loop = asyncio.get_running_loop()  # each lookup is a system call
         self._waiter: asyncio.Future[None] | None = None  # far cheaper than an event a token
 
     def notify(self) -> None:
@@ -49,7 +50,7 @@ class Inbox:
         """Wait for news, or raise the error that has ended the submission."""
         if self.error is not None:
             raise self.error
-        self._waiter = asyncio.get_running_loop().create_future()
+        self._waiter = self._loop.create_future()
         await self._waiter
 
     async def until_accepted(self) -> None:

@@ -9,6 +9,7 @@ from starlette.types import Receive, Scope, Send
 from llm_gateway.dialects.base import Call, Json
 from llm_gateway.errors import failure
 from llm_gateway.generation import Generation
+from llm_gateway.http import shortcut
 from llm_gateway.http.bodies import encode_json, json_response
 from llm_gateway.service import Service
 from llm_gateway.stalls import Stalled, StallWatch
@@ -33,19 +34,19 @@ class Exchange(Response):
 
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(watch_client)
-            response = await self._run(send)
+            response = await self._run(scope, send)
             if response is not None:
                 await response(scope, receive, send)
             tasks.cancel_scope.cancel()
 
-    async def _run(self, send: Send) -> Response | None:
+    async def _run(self, scope: Scope, send: Send) -> Response | None:
         """Returns the response, unless it has streamed one."""
         call = self._call
         try:
             if not call.stream:
                 return json_response(await self._service.answer(call))
             async with self._service.generate(call) as generation, self._watch.guarding():
-                await self._stream(generation, send)
+                await self._stream(generation, scope, send)
                 return None
         except Stalled:
             return None
@@ -53,7 +54,7 @@ class Exchange(Response):
             status, body = failure(error)
             return json_response(call.error(status, body), status)
 
-    async def _stream(self, generation: Generation, send: Send) -> None:
+    async def _stream(self, generation: Generation, scope: Scope, send: Send) -> None:
         async def write(body: bytes, more: bool = True) -> None:
             with self._watch:
                 await send({"type": "http.response.body", "body": body, "more_body": more})
@@ -63,7 +64,8 @@ class Exchange(Response):
         try:
             async for deltas in generation:
                 # Whatever has piled up goes in one write.
-                if deltas and (events := self._frame(call.events(deltas, generation))):
+                events = self._frame(call.events(deltas, generation)) if deltas else b""
+                if events and not shortcut.write(scope, events):
                     await write(events)
             ending = self._frame(call.last_events(generation))
             ending += b"" if call.named_events else b"data: [DONE]\n\n"

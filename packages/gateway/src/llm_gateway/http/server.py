@@ -9,6 +9,7 @@ import anyio
 import hypercorn.asyncio
 
 from llm_gateway.access import tls_context
+from llm_gateway.http import shortcut
 from llm_gateway.http.app import Api
 from llm_gateway.service import Service
 from llm_gateway.settings import GatewaySettings
@@ -40,5 +41,10 @@ async def serve_http(
     config.bind = [f"fd://{listener.detach()}"]
     config.graceful_timeout = closing_seconds
     config.tls = tls_context(settings, ["http/1.1"])  # hypercorn's HTTP/2 has no back-pressure
-    app: Any = Api(service).app(settings)
+    api = Api(service).app(settings)
+
+    async def app(scope: Any, receive: Any, send: Any) -> None:
+        shortcut.offer(scope, send)
+        await api(scope, receive, send)
+
     await hypercorn.asyncio.serve(app, config, shutdown_trigger=stopping.wait)

@@ -1,0 +1,20 @@
+import anyio
+import pytest
+
+from llm_gateway import stalls
+
+
+def test_only_a_write_that_never_ends_is_a_stall(monkeypatch):
+    monkeypatch.setattr(stalls, "STALL_SECONDS", 0.01)
+    watch, passed = stalls.StallWatch(), []
+
+    async def stream():
+        async with watch.guarding():
+            await anyio.sleep(0.1)  # the model is slow, not the client
+            passed.append("idle")
+            with watch:
+                await anyio.sleep_forever()
+
+    with pytest.raises(stalls.Stalled):
+        anyio.run(stream)
+    assert passed == ["idle"]
