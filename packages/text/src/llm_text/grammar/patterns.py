@@ -82,9 +82,9 @@ def _node(code: Any, value: Any, first: bool, last: bool) -> str | None:
         case codes.ANY:
             return _class([(0, _LAST)])
         case codes.IN if value[0][0] is codes.NEGATE:
-            return _class(_without([r for item in value[1:] for r in _member(*item, widest=True)]))
+            return _class(_without([r for item in value[1:] for r in _member(item, widest=True)]))
         case codes.IN:
-            return _class([r for item in value for r in _member(*item, widest=False)])
+            return _class([r for item in value for r in _member(item, widest=False)])
         case codes.BRANCH:
             branches = [_sequence(branch, first, last) for branch in value[1]]
             kept = [branch for branch in branches if branch is not None]
@@ -113,13 +113,14 @@ def _repeat(low: int, high: int, tree: Any) -> str | None:
     return (body if single else f"({body})") + short
 
 
-def _member(kind: Any, item: Any, widest: bool) -> Ranges:
+def _member(member: tuple[Any, Any], widest: bool) -> Ranges:
     """Validators differ on classes beyond ASCII, so take what all include, or what any does."""
+    kind, item = member
     if kind is not codes.CATEGORY:
         return [item if kind is codes.RANGE else (item, item)]
     name = str(item).removeprefix("CATEGORY_")
     if name.startswith("NOT_"):
-        return _without(_member(kind, getattr(codes, f"CATEGORY_{name[4:]}"), not widest))
+        return _without(_member((kind, getattr(codes, f"CATEGORY_{name[4:]}")), not widest))
     beyond = _OTHER_SPACES if name == "SPACE" else [(0x80, _LAST)]
     return {"DIGIT": _DIGITS, "WORD": _WORD, "SPACE": _SPACES}[name] + beyond * widest
 

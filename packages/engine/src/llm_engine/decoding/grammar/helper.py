@@ -68,13 +68,11 @@ def _mended_rules(source: str) -> str:
 
     def expand(rule: re.Match[str]) -> str:
         pattern = re.sub(r"\\(.)", r"\1", rule[2])  # it is ASCII, and has no control characters
-        rules = str(xgrammar.Grammar.from_regex(pattern))
-        return _TOKEN.sub(
-            lambda token: (
-                rule[1] + token[1].replace("_", "_re") if token[1] is not None else token[0]
-            ),
-            rules,
-        )
+
+        def rename(token: re.Match[str]) -> str:
+            return token[0] if token[1] is None else rule[1] + token[1].replace("_", "_re")
+
+        return _TOKEN.sub(rename, str(xgrammar.Grammar.from_regex(pattern)))
 
     rules = str(xgrammar.Grammar.from_structural_tag(source))
     return _PATTERN_RULE.sub(expand, rules.replace(_COUNTED_CHAR, _JSON_CHAR))
