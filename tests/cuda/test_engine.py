@@ -46,11 +46,14 @@ def test_greedy_output_equals_that_of_transformers(tiny, family, invariant):
         assert result.outputs[0].cumulative_logprob == pytest.approx(float(total), abs=5e-3)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 0.05), ("bfloat16", 0.4)])
-def test_logprobs_in_16_bits(tiny, dtype, tolerance):
-    """bf16 has three bits fewer, and so eight times the tolerance."""
+@pytest.mark.parametrize(
+    ("dtype", "tolerance", "chunk"),
+    [("float16", 0.05, 0), ("bfloat16", 0.2, 0), ("bfloat16", 0.2, 1)],
+)
+def test_logprobs_in_16_bits(tiny, dtype, tolerance, chunk):
+    """In chunks of one token, a prompt goes through the graphs and kernels of decoding."""
     prompts, _, logprobs = cases(tiny("llama3"))
-    llm = load(tiny("llama3"), dtype=dtype)
+    llm = load(tiny("llama3"), dtype=dtype, long_prefill_token_threshold=chunk)
     results = run(llm, prompts, SamplingParams(max_tokens=1, prompt_logprobs=0))
     for result, prompt, expected in zip(results, prompts, logprobs, strict=True):
         got = [e[t].logprob for e, t in zip(result.prompt_logprobs[1:], prompt[1:], strict=True)]

@@ -1,5 +1,6 @@
 """Each kernel against the reference backend."""
 
+import dataclasses
 import itertools
 
 import numpy as np
@@ -39,6 +40,8 @@ def assert_near(got, expected, tolerance):
 @pytest.mark.parametrize(("inputs", "outputs", "biased"), [(128, 256, False), (77, 70, True)])
 def test_linear(backends_in_each_mode, put, dtype, activation, inputs, outputs, biased):
     ours, reference = backends_in_each_mode(dtype)
+    if ours.device_memory:  # on a small chip, these small shapes take every tile
+        ours._driver.chip = dataclasses.replace(ours._driver.chip, multiprocessors=4)
     weight = torch.randn(outputs, inputs) / inputs**0.5
     x, bias = randn(ours, 600, inputs), randn(ours, outputs) if biased else None
     matrix = ours.pack(weight, bias, activation)
@@ -48,7 +51,7 @@ def test_linear(backends_in_each_mode, put, dtype, activation, inputs, outputs, 
 
     whole = product(x)
     assert_near(whole, reference.linear(x, reference.pack(weight, bias, activation)), 2e-5)
-    heights = [1, 97] if ours.interpreted else [*range(1, 15), 97]
+    heights = [1, 97, 200] if ours.interpreted else [*range(1, 15), 97, 200]
     for rows in heights if ours.invariant else ():  # every tile, and the same bits in each
         assert torch.equal(product(x[-rows:]), whole[-rows:])
 

@@ -90,7 +90,7 @@ class MemoryBudget:
         runner.warm_up()  # again, now beside all that the first steps and the graphs have kept
         after_graphs = backend.free_memory()
         del runner
-        backend.trim()
+        backend.trim()  # now, since a graph that is freed later may take cuBLAS's workspace along
         pool = self._allowed - (self._free - after_graphs)
         log.info(
             "memory budget",
