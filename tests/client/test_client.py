@@ -101,6 +101,7 @@ async def test_a_tool_loop(scripted):
         ("a", {"max_tokens": -1}, llm_client.InvalidRequest, "max_tokens"),
         ("a", {"seed": 2**70}, llm_client.InvalidRequest, "seed"),
         ("a", {"temperature": "hot"}, llm_client.InvalidRequest, None),
+        ("a", {"structured_outputs": {"choice": []}}, llm_client.InvalidRequest, None),
         ([-1], {}, llm_client.InvalidRequest, "prompt"),
         ([1] * 9000, {}, llm_client.ContextLengthExceeded, "prompt"),
         ("a" * 2**24, {}, llm_client.InvalidRequest, None),

@@ -19,7 +19,9 @@ from llm_engine import LLM, InvalidRequest, SamplingParams, StructuredOutputsPar
 from llm_engine.decoding import guides
 from llm_engine.decoding.grammar.compiler import GrammarCompiler
 from llm_proto.request import Request
+from llm_text import ReplyForm, Toolbox
 from llm_text.grammar import formats
+from llm_text.replies.tools import CALL_FORMATS
 from tests.models import EOS
 
 
@@ -67,6 +69,18 @@ ENFORCED = [
     {"type": "number", "minimum": -1.5, "exclusiveMaximum": 0},
     INT | {"minimum": 0.5, "maximum": 1e30},
     INT | {"multipleOf": 7},
+    {"type": "number", "minimum": 1.6e9, "exclusiveMaximum": 1e13},
+    INT | {"format": "int32", "enum": [1, 2]},
+    TEXT | {"pattern": "^https://"},
+    TEXT | {"pattern": r"\.org$", "maxLength": 9},
+    TEXT | {"format": "email", "maxLength": 50},
+    {"anyOf": [{"propertyNames": {"enum": ["a"]}, "additionalProperties": False}, INT]},
+    {
+        "oneOf": [
+            {"oneOf": [record(k={"const": 1}), record(k={"const": 2})]},
+            record(k={"const": 3}),
+        ]
+    },
     {"anyOf": [{"type": "number"}, TEXT | {"pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}]},
     {"type": "number", "multipleOf": 5, "minimum": -12, "maximum": 31},
     {"type": "string", "enum": ["a", 1, None, 'q"\n']},
@@ -181,6 +195,10 @@ def nested(depth):
         ),
         (nested(200), "nesting"),
         ({"enum": []}, "enum"),
+        ({"enum": [10**22]}, "64 bits"),
+        ({"allOf": [{"const": 1}, {"const": True}]}, "allOf"),
+        (TEXT | {"pattern": "(?i)^[^a-z]$"}, "flag i"),
+        ('{"maximum": Infinity}', "maximum"),
         ({"enum": list(range(100000))}, "enum"),
         ({"properties": {f"p{i}": INT for i in range(200)}, "maxProperties": 100}, "maxProperties"),
         (INT | {"minimum": 2, "maximum": 1}, "minimum"),
@@ -338,16 +356,31 @@ def test_patterns_accept_exactly_what_they_match(llm):
             assert accepted == bool(re.fullmatch(pattern, word)), (pattern, word)
 
 
-def test_output_is_valid_utf8(llm):
+@pytest.mark.parametrize("rule", [{"maxLength": 6}, {"pattern": "^.{1,6}x$"}])
+def test_output_is_valid_utf8(llm, rule):
     leads = [
         i for i in range(256) if llm.get_tokenizer().token_bytes(i) in b"\xc0\xe0\xed\xf0\xf4\xf7"
     ]
-    outputs = sample(
-        llm, options={"logit_bias": dict.fromkeys(leads, 9)}, json=TEXT | {"maxLength": 6}
-    )
+    outputs = sample(llm, options={"logit_bias": dict.fromkeys(leads, 9)}, json=TEXT | rule)
     for output in outputs:
         assert (
             b"".join(map(llm.get_tokenizer().token_bytes, output.token_ids[:-1])).decode()
             == output.text
         )
     assert not all(output.text.isascii() for output in outputs)
+
+
+def test_text_cannot_pose_as_a_bare_call_of_a_strict_tool(llm):
+    tools = Toolbox.parse(
+        [{"function": {"name": "f", "strict": True, "parameters": record(a=INT)}}]
+    )
+    grammar = ReplyForm("no", CALL_FORMATS["llama3_json"], tools).grammar(None)
+    compiled = llm._compiler.compile(formats.source(grammar)).result()
+    for text, allowed in (
+        ('{"name": "f", "parameters": {"a": 1}}', True),
+        ("Some {text}", True),
+        ('{ "name": "f", "parameters": {"b": 1}}', False),
+        (' {"parameters": {"b": 1}, "name": "f"}', False),
+    ):
+        matcher = llm._compiler.matcher(compiled, Request(0, None, SamplingParams(), (EOS,)))
+        assert all(map(matcher.accept_token, [*llm.get_tokenizer().encode(text), EOS])) == allowed

@@ -46,6 +46,7 @@ BOTH = [
     ("structured_outputs", {"regex": "a", "choice": ["a"]}, "exactly one"),
     ("structured_outputs", {"regex": "a", "whitespace_pattern": " "}, "whitespace_pattern"),
     ("guided_json", {"not": {}}, "not: it cannot be enforced"),
+    ("guided_json", '{"properties": {"\\ud800": {"not": {}}}}', "ud800"),
     ("guided_regex", "(", "cannot be compiled"),
     ("guided_choice", [], "length >= 1"),
     ("response_format", {"type": "json_schema"}, "with a schema"),
@@ -126,6 +127,16 @@ def test_deep_nesting(gateway):
 def test_a_body_over_the_limit(gateway):
     status, reply = gateway.call(COMPLETIONS, {"prompt": "a" * MAX_REQUEST_BYTES})
     assert (status, "8,388,608" in reply["error"]["message"]) == (413, True)
+
+
+def test_it_is_refused_before_it_is_sent(gateway):
+    connection = gateway.send(COMPLETIONS, b"{", {"Content-Length": "100000000"})
+    assert b"8,388,608" in connection.getresponse().read()
+    connection.close()
+
+
+def test_so_is_one_of_no_stated_length(gateway):
+    assert gateway.call(COMPLETIONS, iter([b" " * MAX_REQUEST_BYTES, b"{}"]))[0] == 413
 
 
 def test_an_unknown_model_or_route(gateway):

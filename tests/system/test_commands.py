@@ -99,3 +99,15 @@ def test_a_batch_does_not_overwrite_another_file(tiny, tmp_path):
     (path := tmp_path / "in").write_text(LINES[0])
     assert "do not come from this input" in run("batch", tiny(), "-i", path, "-o", path).stderr
     assert path.read_text() == LINES[0]
+
+
+def test_a_corrected_line_is_run_again_but_another_model_is_refused(worker, tmp_path):
+    source, out = tmp_path / "in", tmp_path / "out"
+    files = "--worker", worker.address, "-i", source, "-o", out
+    source.write_text("\n".join(LINES[:2]))
+    run("batch", SMOL, *files)
+    (good,) = [row for row in rows(out) if not row["error"]]
+    source.write_text("\n".join([LINES[0], line("mended", prompt="a")]))
+    assert "2 rows" in run("batch", SMOL, *files).stdout
+    assert (rows(out)[0], [row["custom_id"] for row in rows(out)]) == (good, ["good", "mended"])
+    assert "this input and model" in run("batch", "other", *files).stderr

@@ -26,7 +26,7 @@ def chat_request(messages: Iterable[Message], given: Mapping[str, Any]) -> pb.Ch
     return pb.ChatRequest(
         model=rest.pop("model", ""),
         messages=list(map(message, messages)),
-        tools=list(map(_tool, rest.pop("tools", ()))),
+        tools=list(map(_tool, rest.pop("tools", None) or ())),
         tool_choice="" if isinstance(choice, Tool) else choice,
         tool_name=choice.name if isinstance(choice, Tool) else "",
         parallel_tool_calls=rest.pop("parallel_tool_calls", None),
@@ -87,6 +87,8 @@ def _tool(tool: Tool) -> pb.Tool:
 def _options(given: Mapping[str, Any]) -> pb.Options:
     fields = {name: value for name, value in given.items() if value is not None}
     fields.pop("timeout", None)
+    if [] in (fields.get("allowed_token_ids"), fields.get("structured_outputs", {}).get("choice")):
+        raise InvalidRequest("An empty list of tokens or choices allows no output.")
     for name, value in fields.items():
         if name in ("stop", "bad_words"):
             fields[name] = [value] if isinstance(value, str) else list(value)

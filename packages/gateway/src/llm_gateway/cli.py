@@ -58,7 +58,7 @@ def _batch(values: dict[str, Any]) -> None:
     from llm_gateway.running import load_model
 
     settings = flags.build(BatchSettings, values)
-    batch = Batch(settings)
+    batch = Batch(values["model"], settings)
     with _workers(values, settings) as workers:
         batch.run(load_model(values["model"], values.get("revision"), settings), workers)
 

@@ -12,6 +12,7 @@ log = structlog.get_logger()
 def error_json(
     message: str, status: int, param: str | None = None, code: str | None = None
 ) -> Json:
+    message = message.encode(errors="backslashreplace").decode()  # it may quote a lone surrogate
     kind = "invalid_request_error" if status < 500 else "server_error"
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 

@@ -158,7 +158,7 @@ def _text(content: Any, place: str) -> str:
             case {"type": "text", "text": str()} | {"type": "refusal", "refusal": str()}:
                 continue
         raise InvalidRequest(
-            f'{place}.content[{i}]: this model takes only {{"type": "text", "text": ...}} parts.',
+            f"{place}.content[{i}]: this model takes only text parts.",
             "messages",
         )
     return "\n".join(part[part["type"]] for part in content)

@@ -1,8 +1,8 @@
 """`gateway batch`: answers a file of requests in OpenAI's batch format."""
 
-import os
 import uuid
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -22,7 +22,7 @@ _RETRIES = 30  # a second apart, for a worker that is full or reconnecting
 
 
 class _Line(NamedTuple):
-    id: str  # from its number and its text, so that a resumed run knows it again
+    id: str  # from the model, its place and its text, so that a resumed run knows it again
     number: int
     data: bytes
 
@@ -30,13 +30,13 @@ class _Line(NamedTuple):
 class Batch:
     """Each row is written as soon as it is done. Rows that the output already has are skipped."""
 
-    def __init__(self, settings: BatchSettings) -> None:
+    def __init__(self, model: str, settings: BatchSettings) -> None:
         if not settings.input_file or not settings.output_file:
             raise SetupError("Give the files, as in: -i in.jsonl -o out.jsonl")
         self._concurrency = settings.max_concurrency
         self._output = Path(settings.output_file)
         try:
-            self._lines = list(_read_lines(Path(settings.input_file)))
+            self._lines = list(_read_lines(Path(settings.input_file), model))
             done = _resume(self._output, {line.id for line in self._lines})
         except (OSError, UnicodeError) as error:
             raise SetupError(f"Cannot use the files: {error}.") from None
@@ -118,33 +118,38 @@ async def _generate(service: Service, request: Json, size: int, retries: int = _
     return await _generate(service, request, size, retries - 1)
 
 
-def _read_lines(path: Path) -> Iterator[_Line]:
+def _read_lines(path: Path, model: str) -> Iterator[_Line]:
     data = path.read_bytes()
     if data.startswith((b"\xff\xfe", b"\xfe\xff")):  # as PowerShell writes it
         data = data.decode("utf-16").encode()
     lines = (line.removeprefix(b"\xef\xbb\xbf").strip() for line in data.splitlines())
     numbered = ((number, line) for number, line in enumerate(lines, 1) if line)
     for index, (number, line) in enumerate(numbered):
-        name = uuid.uuid5(uuid.NAMESPACE_OID, f"{index} {line.decode('latin-1')}")
+        name = uuid.uuid5(uuid.NAMESPACE_OID, f"{model!r} {index} {line.decode('latin-1')}")
         yield _Line(f"batch_req_{name.hex}", number, line)
 
 
 def _resume(path: Path, known: set[str]) -> dict[str, bool]:
-    """The ids of the finished rows, each with whether it is an error. A half-written row is cut."""
+    """The ids of the finished rows, each with whether it is an error.
+
+    A half-written row is dropped, and so is the error of a line that has since been corrected.
+    """
     path.touch()
-    done, size = {}, 0
-    with path.open("rb") as file:
-        for line in file if path.is_file() else ():
-            if not line.endswith(b"\n") and b'{"id":"batch_req_'.startswith(line[:17]):
-                os.truncate(path, size)
-                break
-            try:
-                row = msgspec.json.decode(line, type=Json)
-            except ValueError:
-                row = {}
-            if str(row.get("id")) not in known:
-                raise SetupError(
-                    f"{path} has rows that do not come from this input. Choose another output file."
-                )
-            done[row["id"]], size = bool(row.get("error")), size + len(line)
+    lines = path.read_bytes().splitlines(keepends=True) if path.is_file() else []
+    done, kept = {}, []
+    for line in lines:
+        row: Json = {}
+        with suppress(ValueError):
+            row = msgspec.json.decode(line, type=Json)
+        is_ours = b'{"id":"batch_req_'.startswith(line[:17])
+        if line.endswith(b"\n") and str(row.get("id")) in known:
+            done[row["id"]] = bool(row.get("error"))
+            kept.append(line)
+        elif not is_ours or (line.endswith(b"\n") and not row.get("error")):
+            raise SetupError(
+                f"{path} has rows that do not come from this input and model. Choose another."
+            )
+    if len(kept) < len(lines):
+        (draft := path.with_name(f"{path.name}.part")).write_bytes(b"".join(kept))
+        draft.replace(path)
     return done

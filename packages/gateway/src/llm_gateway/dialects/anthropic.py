@@ -74,7 +74,7 @@ class MessagesCall(BlockCall):
         named = {"function": {"name": choice.name}}
         chat = {
             "messages": messages,
-            "stop": options.stop_sequences,
+            "stop": body.get("stop") if options.stop_sequences is None else options.stop_sequences,
             "tools": list(map(_tool, options.tools)),
             "tool_choice": {"any": "required", "tool": named}.get(choice.type, choice.type),
             "parallel_tool_calls": not choice.disable_parallel_tool_use,

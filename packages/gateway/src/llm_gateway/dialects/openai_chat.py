@@ -77,7 +77,7 @@ class ChatCall(OpenAICall):
             self.names["max_tokens"] = "max_completion_tokens"
         params = self._sampling_params(body, None, own)
         prompt, self._tools = options.render(model.text)
-        if self._tools.choice == "required" or params.structured_outputs is None:
+        if params.structured_outputs is None:
             self.names["structured_outputs"] = "tools"
         form = model.text.reply_form(prompt, self._tools)
         self._lower([prompt], options.add_special_tokens, params, form)

@@ -74,7 +74,7 @@ class ResponsesCall(BlockCall):
         chat = {
             "messages": system
             + _messages([{"role": "user", "content": items}] if isinstance(items, str) else items),
-            "max_tokens": options.max_output_tokens,
+            "max_tokens": options.max_output_tokens or body.get("max_tokens"),
             "tools": [{"function": tool} for tool in options.tools],
             "tool_choice": choice if isinstance(choice, str) else {"function": choice},
             "response_format": format | {"json_schema": format}

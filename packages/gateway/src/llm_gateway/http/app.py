@@ -18,7 +18,14 @@ from llm_gateway.dialects.anthropic import MessagesOptions
 from llm_gateway.dialects.base import Call, Json, ServedModel, UnknownModel
 from llm_gateway.dialects.openai_chat import Conversation
 from llm_gateway.errors import error_json, failure
-from llm_gateway.http.bodies import decode_json, drain, error_response, json_response, read_body
+from llm_gateway.http.bodies import (
+    Refusal,
+    TooLarge,
+    decode_json,
+    error_response,
+    json_response,
+    read_body,
+)
 from llm_gateway.http.exchange import Exchange
 from llm_gateway.http.openapi import Endpoint, document
 from llm_gateway.service import DIALECTS, Service
@@ -91,7 +98,7 @@ class Api:
         return json_response(tokens.tokenizer_info(self._service.model))
 
     async def _reset(self, request: Request) -> Response:
-        await drain(request)
+        await read_body(request)
         await self._service.fleet.reset_prefix_cache()
         return json_response({"success": True})
 
@@ -115,11 +122,11 @@ async def _guard(
     if scope["type"] == "http" and scope["path"] not in open_paths:
         request = Request(scope, receive)
         if not keys.admit(request.headers.items()):
-            await drain(request)
             app = error_response(
                 scope["path"], 401, error_json(WRONG_KEY, 401, code="invalid_api_key")
             )
             app.headers["WWW-Authenticate"] = "Bearer"
+            app = Refusal(app)
     await app(scope, receive, send)
 
 
@@ -132,7 +139,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
     message = error.detail
     if error.status_code in (404, 405):
         message = f"There is no route {request.method} {path}."
-        await drain(request)
     response = error_response(path, error.status_code, error_json(message, error.status_code))
     response.headers.update(error.headers or {})
-    return response
+    unread = not error.is_read if isinstance(error, TooLarge) else error.status_code != 408
+    return Refusal(response) if unread else response

@@ -1,12 +1,11 @@
 """Reading and writing the JSON bodies of HTTP messages."""
 
-from contextlib import suppress
-
 import anyio
 import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
 from llm_gateway.dialects.base import Call, Json
 from llm_gateway.service import DIALECTS, MAX_REQUEST_BYTES
@@ -40,23 +39,42 @@ def error_response(path: str, status: int, body: Json) -> Response:
     return json_response(dialect.error(status, body), status)
 
 
-async def drain(request: Request) -> None:
-    """Call it before a refusal: hypercorn leaks a connection whose large body goes unread."""
-    with anyio.move_on_after(_BODY_SECONDS), suppress(ClientDisconnect):
-        async for _ in request.stream():
-            pass
+class Refusal(Response):
+    """Sent at once, but ended only when the request's body has been read and thrown away.
+
+    Hypercorn leaks a connection whose large body goes unread, and a client that is still sending
+    when its connection closes never sees the reply.
+    """
+
+    def __init__(self, reply: Response) -> None:
+        super().__init__(reply.body, reply.status_code, reply.headers)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        start = {"status": self.status_code, "headers": self.raw_headers}
+        await send({"type": "http.response.start", **start})
+        await send({"type": "http.response.body", "body": self.body, "more_body": True})
+        with anyio.move_on_after(_BODY_SECONDS):
+            while (await receive()).get("more_body"):
+                pass
+        await send({"type": "http.response.body"})
+
+
+class TooLarge(HTTPException):
+    def __init__(self, is_read: bool) -> None:
+        super().__init__(413, f"The body is over the limit of {MAX_REQUEST_BYTES:,} bytes.")
+        self.is_read = is_read
 
 
 async def read_body(request: Request) -> bytearray:
-    """What goes beyond the limit is read too, but not kept, so that the refusal gets through."""
-    body, size = bytearray(), 0
-    with anyio.move_on_after(_BODY_SECONDS) as deadline:
-        async for chunk in request.stream():
-            size += len(chunk)
-            if size <= MAX_REQUEST_BYTES:
-                body += chunk
-    if size > MAX_REQUEST_BYTES:
-        raise HTTPException(413, f"The body is over the limit of {MAX_REQUEST_BYTES:,} bytes.")
-    if deadline.cancelled_caught:
-        raise HTTPException(408, f"The body did not arrive within {_BODY_SECONDS:.0f} s.")
-    return body
+    body, declared = bytearray(), request.headers.get("content-length", "")
+    if declared.isdecimal() and int(declared) > MAX_REQUEST_BYTES:
+        raise TooLarge(is_read=False)
+    with anyio.move_on_after(_BODY_SECONDS):
+        while (message := await request.receive())["type"] == "http.request":
+            body += message.get("body", b"")
+            if len(body) > MAX_REQUEST_BYTES:
+                raise TooLarge(is_read=not message.get("more_body"))
+            if not message.get("more_body"):
+                return body
+        raise ClientDisconnect
+    raise HTTPException(408, f"The body did not arrive within {_BODY_SECONDS:.0f} s.")

@@ -35,7 +35,7 @@ def both(a: Schema, b: Schema, keyword: str) -> Schema:
 
 def _common(key: str, a: Schema, b: Schema, keyword: str) -> Any:
     first, second = a[key], b[key]
-    if first == second:
+    if first == second and repr(first) == repr(second):  # true is not 1
         return first
     if key in _LOWER | _UPPER:
         return (max if key in _LOWER else min)(first, second)

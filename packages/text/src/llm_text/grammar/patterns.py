@@ -24,9 +24,19 @@ class Pattern:
         if len(source) > MAX_PATTERN_CHARS:
             raise Unenforceable("pattern", f"it is over {MAX_PATTERN_CHARS:,} characters")
         try:
-            self._tree = _parser.parse(source)
+            self._tree = _parser.parse(re.sub(r"(?<!\\)\(\?<(?=[A-Za-z_])", "(?P<", source))
         except (re.error, RecursionError, OverflowError) as error:
-            raise Unenforceable("pattern", f"it is not a regular expression ({error})") from None
+            raise Unenforceable("pattern", f"it is invalid or not supported ({error})") from None
+        if self._tree.state.flags & re.IGNORECASE:
+            raise Unenforceable("pattern", "the flag i is not supported")
+
+    def open_free_end(self) -> None:
+        """Let any text follow a prefix such as `^https:`, or precede a suffix."""
+        nodes, (anything,) = list(self._tree), _parser.parse(".*")
+        starts, ends = (bool(nodes) and nodes[i][0] is codes.AT for i in (0, -1))
+        if starts != ends:
+            nodes = [*nodes, anything] if starts else [anything, *nodes]
+            self._tree = _parser.SubPattern(self._tree.state, nodes)
 
     def limit(self, least: int, most: int | None) -> bool:
         """Cut one repeat so that every match has such a length. False if that cannot be done."""
@@ -89,6 +99,8 @@ def _node(code: Any, value: Any, first: bool, last: bool) -> str | None:
             branches = [_sequence(branch, first, last) for branch in value[1]]
             kept = [branch for branch in branches if branch is not None]
             return f"({'|'.join(kept)})" if kept else None
+        case codes.SUBPATTERN if value[1] & re.IGNORECASE:
+            raise Unenforceable("pattern", "the flag i is not supported")
         case codes.SUBPATTERN:
             return _sequence(value[-1], first, last)
         case codes.MAX_REPEAT | codes.MIN_REPEAT:

@@ -145,7 +145,11 @@ class _Rewriter:
         if not rest and keyword == "anyOf":
             return list(branches)
         flat = [both(self._flatten(self._read(b, depth), depth), rest, keyword) for b in branches]
-        return flat if keyword == "anyOf" else self._exclusive(flat, depth)
+        if keyword == "anyOf":
+            return flat
+        # Values that are exclusive among all the leaves are so at each level too.
+        leaves = [self._branches(b, keyword, depth + 1) if keyword in b else [b] for b in flat]
+        return self._exclusive(list(itertools.chain(*leaves)), depth)
 
     def _exclusive(self, branches: list[Schema], depth: int) -> list[Schema]:
         """Branches that no value shares: their types or values differ, or those of a property."""
@@ -211,7 +215,7 @@ class _Rewriter:
             names = string_rules({"pattern": pattern})["pattern"]
             rewritten = self._rewrite(part, f"{place}/patternProperties", depth)
             return result | {"patternProperties": {names: rewritten}}
-        if "propertyNames" in schema:
+        if "propertyNames" in schema and other is not False:
             rule = {"allOf": [schema["propertyNames"]], "type": "string"}
             result["propertyNames"] = self._rewrite(rule, f"{place}/propertyNames", depth)
         if other is not False:
@@ -226,9 +230,12 @@ def _get(part: Any, key: str) -> Any:
 
 def _values(schema: Schema) -> list[Any]:
     """Those of its enum or const that have its type."""
-    if others := schema.keys() - {"enum", "const", "type"}:
-        raise Unenforceable(min(others), "it cannot be enforced beside enum or const")
     values = schema.get("enum", [schema.get("const")])
+    present = {_PYTHON_TYPES.get(type(value), "").replace("integer", "number") for value in values}
+    if others := [key for kind in present for key in _ABOUT.get(kind, ()) if key in schema]:
+        raise Unenforceable(min(others), "it cannot be enforced beside enum or const")
+    if any(isinstance(value, int) and abs(value) >= 2**63 for value in values):
+        raise Unenforceable("enum", "its integers must fit in 64 bits")
     if "const" in schema:
         values = [v for v in values if (v, type(v)) == (schema["const"], type(schema["const"]))]
     if kinds := types_of(schema):

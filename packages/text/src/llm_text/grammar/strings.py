@@ -42,6 +42,12 @@ _FORMATS = {
     "base64": "([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{3}=|[A-Za-z0-9+/]{2}==)?",
     **dict.fromkeys(["binary", "password", "path", "file-path", "directory-path"]),
 }
+# For under a maxLength that the usual form cannot meet.
+_SHORT_HOST = r"([a-z0-9]{1,8}\.)?[a-z0-9]{1,16}\.[a-z]{2,6}"
+_SHORTER = {
+    "email": [rf"[A-Za-z0-9_+-]{{1,30}}@{_SHORT_HOST}"],
+    "uri": [rf"https?://{_SHORT_HOST}/[A-Za-z0-9._~/?&=+:@-]{{0,120}}"],
+}
 
 
 def string_rules(schema: dict[str, Any]) -> dict[str, Any]:
@@ -58,9 +64,11 @@ def string_rules(schema: dict[str, Any]) -> dict[str, Any]:
         pattern = f"^{known}$"
     if pattern is None:
         return lengths
-    parsed = Pattern(pattern)
-    if not parsed.limit(lengths.get("minLength", 0), lengths.get("maxLength")):
-        raise Unenforceable(
-            " and ".join(lengths), "it cannot be enforced beside this pattern or format"
-        )
-    return {"pattern": parsed.rewritten()}
+    options = [Pattern(source) for source in (pattern, pattern, *_SHORTER.get(name or "", ()))]
+    options[0].open_free_end()
+    for option in options:
+        if option.limit(lengths.get("minLength", 0), lengths.get("maxLength")):
+            return {"pattern": option.rewritten()}
+    raise Unenforceable(
+        " and ".join(lengths), "it cannot be enforced beside this pattern or format"
+    )

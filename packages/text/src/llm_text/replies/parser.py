@@ -51,9 +51,11 @@ class ReplyForm:
         elif tools.choice == "auto" and answer is not None:
             answer = formats.either(self.calls.grammar(tools), answer)
         elif tools.choice == "auto" and any(function.strict for function in tools.functions):
-            starts = [*self.calls.markers, *['{"name"'] * self.calls.bare]
-            prose = {"type": "any_text", "excludes": starts}
+            prose = {"type": "any_text", "excludes": list(self.calls.markers)}
             answer = formats.sequence(prose, formats.optional(self.calls.grammar(tools)))
+            if self.calls.bare:  # then text must not start as a call could
+                start = {"type": "regex", "pattern": r"[ \n]{0,2}([!-;=-z|-~]|[^\x00-\x7f]|<[^|])"}
+                answer = formats.either(self.calls.grammar(tools), formats.sequence(start, prose))
         if answer is None or self.thinking == "no":
             return answer
         begin = "" if self.thinking == "begun" else THINK

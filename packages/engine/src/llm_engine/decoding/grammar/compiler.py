@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llm_engine.decoding.grammar.utf8 import Utf8Matcher, masks_after_lead_bytes
+from llm_engine.decoding.grammar.matcher import StrictMatcher, masks_after_lead_bytes
 from llm_engine.decoding.guides import Matcher
 from llm_proto.errors import InvalidRequest, Unavailable
 from llm_proto.request import Request
@@ -56,9 +56,8 @@ class GrammarCompiler:
         import xgrammar
 
         stops = request.stop_token_ids
-        return Utf8Matcher(
-            xgrammar.GrammarMatcher(compiled, override_stop_tokens=stops), self._utf8
-        )
+        inner = xgrammar.GrammarMatcher(compiled, override_stop_tokens=stops)
+        return StrictMatcher(inner, self._utf8, self._info.stop_token_ids[0], stops)
 
     @cached_property
     def _utf8(self) -> dict[int, NDArray[np.int32]]:

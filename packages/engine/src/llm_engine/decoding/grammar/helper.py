@@ -18,7 +18,7 @@ from contextlib import suppress
 import psutil
 import xgrammar
 
-SECONDS = 10
+SECONDS = 30
 _MEMORY_BYTES = 2**31
 COMPILED, REFUSED = b"+", b"-"
 # What xgrammar repeats in a string of limited length, and what JSON allows there.
@@ -52,7 +52,7 @@ def main() -> None:
 
 def _limit_this_process() -> None:
     os.nice(5)
-    signal.alarm(6 * SECONDS)
+    signal.alarm(4 * SECONDS)
     memory = psutil.Process().memory_info().vms + _MEMORY_BYTES
     for kind, limit in (("CPU", SECONDS), ("CORE", 0), ("AS", memory)):
         with suppress(ValueError):  # it is already lower

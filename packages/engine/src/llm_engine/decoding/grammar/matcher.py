@@ -1,13 +1,14 @@
-"""Keeps constrained output to valid UTF-8.
+"""xgrammar's matcher, with two of its holes closed.
 
-xgrammar counts a surrogate or an overlong form as one character. It would reach the client as
-several replacement characters, and so break a length or a pattern.
+It counts a surrogate or an overlong form as one character, which would reach the client as several
+replacement characters. And it lets the vocabulary's own stop token pass for empty text, once a
+request has brought other stop tokens.
 """
+
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-
-from llm_engine.decoding.guides import Matcher
 
 # The bytes that may follow those lead bytes which do not take every continuation byte.
 _FOLLOWERS = {0xE0: (0xA0, 0xBF), 0xED: (0x80, 0x9F), 0xF0: (0x90, 0xBF), 0xF4: (0x80, 0x8F)}
@@ -23,18 +24,25 @@ def masks_after_lead_bytes(tokens: list[bytes]) -> dict[int, NDArray[np.int32]]:
     return {i: masks[token[-1]] for i, token in enumerate(tokens) if token and token[-1] in masks}
 
 
-class Utf8Matcher:
-    def __init__(self, inner: Matcher, masks: dict[int, NDArray[np.int32]]) -> None:
+class StrictMatcher:
+    def __init__(
+        self, inner: Any, masks: dict[int, NDArray[np.int32]], placeholder: int, stops: list[int]
+    ) -> None:
+        """`placeholder` is the vocabulary's stop token."""
         self._inner = inner
         self._masks = masks
+        self._word, self._bit = placeholder // 32, np.uint32(1 << placeholder % 32).view(np.int32)
+        self._placeholder_stops = placeholder in stops
         self._last = -1
 
     def accept_token(self, token_id: int) -> bool:
         self._last = token_id
-        return self._inner.accept_token(token_id)
+        return bool(self._inner.accept_token(token_id))
 
     def fill_next_token_bitmask(self, bitmask: NDArray[np.int32], index: int) -> bool:
         self._inner.fill_next_token_bitmask(bitmask, index)
+        if not (self._placeholder_stops and self._inner.is_completed()):
+            bitmask[index, self._word] &= ~self._bit
         if self._last in self._masks:
             bitmask[index] &= self._masks[self._last]
         return True
