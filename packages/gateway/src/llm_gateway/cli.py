@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from llm_gateway.bench.cli import COMMANDS as BENCH_COMMANDS
 from llm_gateway.fleet.local import LocalWorker, RemoteWorkers
 from llm_gateway.ports import listen
 from llm_gateway.settings import BatchSettings, ChatSettings, GatewaySettings, ModelSettings
@@ -24,6 +25,7 @@ def main() -> None:
         ("serve", _serve, {"gateway": GatewaySettings, **local}),
         ("batch", _batch, {"batch": BatchSettings, **local}),
         ("chat", _chat, {"chat": ChatSettings}),
+        *BENCH_COMMANDS,
     ):
         command = commands.add_parser(
             name, help=run.__doc__, description=run.__doc__, allow_abbrev=False

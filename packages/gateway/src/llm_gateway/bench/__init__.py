@@ -1,0 +1,1 @@
+"""The load generator, and the tuner that is built on it."""
