@@ -38,10 +38,8 @@ def add_flags(parser: argparse.ArgumentParser, groups: dict[str, type]) -> None:
             kind = field_types(settings)[field.name]
             text = get_args(kind)[-1]
             if field.default not in (None, ()):
-                shown = (
-                    " ".join(field.default) if isinstance(field.default, tuple) else field.default
-                )
-                text += f" Default: {shown}."
+                shown = field.default if isinstance(field.default, tuple) else [field.default]
+                text += f" Default: {' '.join(map(str, shown))}."
             short = [name for part in get_args(kind) if isinstance(part, tuple) for name in part]
             group.add_argument(*short, _flag(field.name), help=text, **_flag_options(kind))
 
@@ -81,7 +79,7 @@ def to_flags(settings: Settings) -> Iterator[str]:
 
 def _as_list(value: Any) -> Any:
     """One value may stand for a list of it. vLLM writes some lists as one JSON value."""
-    values = [value] if isinstance(value, str) else value
+    values = [value] if isinstance(value, str | int | float) else value
     match values:
         case [str(text)] if text.startswith('["'):
             with suppress(ValueError):

@@ -1,7 +1,50 @@
-"""The `gateway bench` and `gateway tune` commands."""
+"""The `gateway bench` and `gateway tune` commands. Every command imports this, so it is light."""
 
+import importlib.util
+import resource
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
+from llm_gateway.bench.settings import (
+    BenchSettings,
+    GoalSettings,
+    RequestSettings,
+    WorkloadSettings,
+)
+from llm_proto import flags
+from llm_proto.errors import SetupError
+
+
+def _bench(values: dict[str, Any]) -> None:
+    """Measure the latency, throughput and goodput of an OpenAI-compatible server."""
+    settings = flags.build(BenchSettings, values)
+    _prepare("aiohttp", "rich", *["matplotlib"] * bool(settings.plot))
+    from llm_gateway.bench.benchmark import Benchmark
+
+    Benchmark(settings, *_shared(values)).run()
+
+
+def _shared(values: dict[str, Any]) -> tuple[RequestSettings, WorkloadSettings, GoalSettings]:
+    return (
+        flags.build(RequestSettings, values),
+        flags.build(WorkloadSettings, values),
+        flags.build(GoalSettings, values),
+    )
+
+
+def _prepare(*modules: str) -> None:
+    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+        raise SetupError(f"This needs {' and '.join(missing)}. Install llm-gateway[bench].")
+    # Each request under way has a socket, and the usual limit is 1,024.
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+_SHARED = {"requests": RequestSettings, "workload": WorkloadSettings, "goal": GoalSettings}
+
 # Each command's name, what runs it, and its groups of settings by title.
-COMMANDS: list[tuple[str, Callable[[dict[str, Any]], None], dict[str, type]]] = []
+COMMANDS: list[tuple[str, Callable[[dict[str, Any]], None], dict[str, type]]] = [
+    ("bench", _bench, {"runs": BenchSettings, **_SHARED}),
+]

@@ -1,0 +1,96 @@
+"""The settings of `gateway bench` and `gateway tune`, under vLLM's names where it has them."""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from llm_proto.settings import Positive, Settings
+
+Count = Annotated[int, Meta(ge=0, le=2**30)]
+Rate = Annotated[float, Meta(gt=0)]
+Seconds = Annotated[float, Meta(gt=0, le=1e7)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestSettings(Settings):
+    backend: Annotated[
+        Literal["openai", "vllm", "openai-chat"] | None,
+        "openai-chat sends chats; the others, completions. Default: by --endpoint.",
+    ] = None
+    endpoint: Annotated[str | None, "Default: /v1/completions or /v1/chat/completions."] = None
+    tokenizer: Annotated[str | None, "A hub name or a folder. Default: the model."] = None
+    ignore_eos: Annotated[
+        bool | None, "Make every reply its full length. Default: on, but for sharegpt."
+    ] = None
+    temperature: Annotated[float | None, "Default: the server's."] = None
+    top_p: Annotated[float | None, "Default: the server's."] = None
+    extra_body: Annotated[str | None, "A JSON object to merge into each request."] = None
+    header: Annotated[tuple[str, ...], "NAME=VALUE. OPENAI_API_KEY is sent as the key."] = ()
+    send_slo_headers: Annotated[
+        bool, "Send each request's bounds as x-slo-ttft-ms and x-slo-tpot-ms."
+    ] = False
+    request_timeout: Annotated[Seconds, "Seconds after which a request has failed."] = 600.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkloadSettings(Settings):
+    dataset_name: Annotated[
+        Literal["random", "shared-prefix", "multi-turn", "sharegpt", "mixed"], "The workload."
+    ] = "random"
+    dataset_path: Annotated[str | None, "The file for sharegpt: JSON or JSON lines."] = None
+    random_input_len: Annotated[Positive, "New tokens in each prompt or turn."] = 1024
+    random_output_len: Annotated[Positive, "Tokens in each reply."] = 128
+    prefix_len: Annotated[Positive, "For shared-prefix: tokens before the new ones."] = 512
+    num_prefixes: Annotated[Positive, "For shared-prefix: how many differ."] = 4
+    num_turns: Annotated[Positive, "For multi-turn: requests in a conversation."] = 4
+    sharegpt_output_len: Annotated[Positive | None, "Default: as long as the file's reply."] = None
+    mix: Annotated[tuple[str, ...], "For mixed: each class's NAME:SHARE:INPUT:OUTPUT."] = (
+        "short:80:64:64",
+        "long:20:1000:64",
+    )
+    burstiness: Annotated[Rate, "Of arrivals: 1 is Poisson, less is burstier, inf is even."] = 1.0
+    seed: Annotated[Count, "For arrivals, and the order and lengths of requests."] = 0
+    prompt_seed: Annotated[
+        Count | None, "For the prompts' words. Default: new ones, which no cache has seen."
+    ] = None
+    num_warmups: Annotated[Count, "Requests to send first, one at a time, and not count."] = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class GoalSettings(Settings):
+    goodput: Annotated[
+        tuple[str, ...],
+        "Bounds on ttft, tpot and e2el: ttft:300 in ms, tpot:5x as a multiple of each class's "
+        "unloaded figure, or short.ttft:300 for one class.",
+    ] = ()
+    num_unloaded: Annotated[Positive, "Requests of each class that give its unloaded figures."] = 5
+    attainment: Annotated[
+        Annotated[float, Meta(gt=0, le=1)],
+        "A load is sustained if this share of each class's requests meet their bounds.",
+    ] = 0.9
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchSettings(Settings):
+    base_url: Annotated[str, "Of the server."] = "http://127.0.0.1:8000"
+    compare_url: Annotated[str | None, "A second server, which takes turns with the first."] = None
+    model: Annotated[str | None, "Default: the first that each server lists."] = None
+    request_rate: Annotated[tuple[Rate, ...], "Requests a second. Several make a sweep."] = (
+        math.inf,
+    )
+    max_concurrency: Annotated[
+        tuple[Positive, ...], "The most requests under way at once. Several make a sweep."
+    ] = ()
+    num_prompts: Annotated[Positive | None, "Requests in a run. Default: 1000."] = None
+    duration: Annotated[Seconds | None, "Seconds of arrivals, in place of --num-prompts."] = None
+    rounds: Annotated[Positive | None, "Runs at each load. Default: 1, or 3 to compare."] = None
+    metric_percentiles: Annotated[str, "Such as 90,99."] = "99"
+    label: Annotated[str | None, "Saved with the results."] = None
+    save_result: Annotated[bool, "Write the results as JSON."] = False
+    save_detailed: Annotated[bool, "Write them with each request's figures."] = False
+    result_filename: Annotated[str | None, "Write them here. Default: bench-DATE.json."] = None
+    result_dir: Annotated[str, "The folder for that file."] = "."
+    plot: Annotated[str | None, "An image file for latency against throughput."] = None
+    disable_tqdm: Annotated[bool, "Show no progress bars."] = False
