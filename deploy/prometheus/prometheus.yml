@@ -1,0 +1,11 @@
+# prometheus --config.file=deploy/prometheus/prometheus.yml
+global:
+  scrape_interval: 15s
+  evaluation_interval: 15s
+
+rule_files: [alerts.yml]
+
+scrape_configs:
+  - job_name: throughline # ThroughlineGatewayDown goes by this name
+    static_configs:
+      - targets: ["127.0.0.1:8000"]
