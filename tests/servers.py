@@ -1,6 +1,7 @@
 """Real gateway and worker processes, and ways to look into them."""
 
 import asyncio
+import functools
 import http.client
 import json
 import re
@@ -8,12 +9,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import psutil
 from grpclib.client import Channel
 from grpclib.const import Cardinality
+from prometheus_client.parser import text_string_to_metric_families
 
 from llm_proto import channel, wire
 from llm_proto.addresses import Address
@@ -70,6 +73,15 @@ class Server:
 
         return wait_for(found)
 
+    def events(self, name):
+        """The lines of the log, so far, for this kind of event."""
+        lines = [line for line in self.log.splitlines(keepends=True) if line.endswith("}\n")]
+        return [event for event in map(json.loads, lines) if event["event"] == name]
+
+    def event(self, name):
+        self.logged(f'"event": "{name}".*\n')
+        return self.events(name)[0]
+
 
 class Worker(Server):
     def __init__(self, model, *flags, listen="127.0.0.1:0"):
@@ -77,7 +89,7 @@ class Worker(Server):
 
     @property
     def address(self):
-        return self.logged(r"worker ready .*address=(\S+)")[1]
+        return self.event("worker ready")["address"]
 
     def stats_when(self, condition):
         """The first heartbeat that meets the condition."""
@@ -102,22 +114,32 @@ class Gateway(Server):
         super().__init__("llm_gateway", "serve", model, "--port", 0, "--grpc-port", 0, *flags)
         self.model = str(model)
 
-    @property
+    @functools.cached_property
     def address(self):
-        return Address.parse(self.logged(r"listening .*url=https?://(\S+)")[1])
+        return Address.parse(self.event("listening")["url"].partition("://")[2])
 
     @property
     def grpc_address(self):
-        return self.logged(r"listening .*grpc=(\S+)")[1]
+        return self.event("listening")["grpc"]
 
     def ready(self):
-        self.logged(r"\] ready ")
+        self.event("ready")
         return self
 
     def client(self):
         import openai  # here, since the GPU check runs without it
 
         return openai.OpenAI(base_url=f"http://{self.address}/v1", api_key="-", max_retries=0)
+
+    def metrics(self):
+        """Sums by name, and by name and any one label's value."""
+        found, connection = Counter(), self.send("/metrics")
+        for family in text_string_to_metric_families(connection.getresponse().read().decode()):
+            for name, labels, value, *_ in family.samples:
+                for key in (name, *((name, label) for label in labels.values())):
+                    found[key] += value
+        connection.close()
+        return found
 
     def send(self, path, body=None, headers=None):
         """Starts a request, and returns its connection."""

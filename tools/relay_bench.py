@@ -63,7 +63,7 @@ async def measure(model: str, streams: int, steps: int) -> None:
     gateway = psutil.Popen([sys.executable, "-m", "llm_gateway", *command], stderr=subprocess.PIPE)
     try:
         line = await asyncio.to_thread(
-            next, (line for line in gateway.stderr if b"] ready" in line)
+            next, (line for line in gateway.stderr if b'"event": "ready"' in line)
         )
         address = Address.parse(line.decode().split("http://")[1].split("/")[0])
         body = json.dumps({"messages": [{"role": "user", "content": "Hi"}], "stream": True})

@@ -143,7 +143,7 @@ def test_a_request_through_the_gateway(tiny):
     with Gateway(tiny("llama"), *flags) as gateway:
         body = {"prompt": prompt, "temperature": 0, "max_tokens": NEW_TOKENS, "ignore_eos": True}
         _, reply = gateway.ready().call("/v1/completions", body | {"return_token_ids": True})
-        assert "backend='cuda" in gateway.log
+        assert gateway.event("model loaded")["backend"].startswith("cuda")
     assert reply["choices"][0]["token_ids"] == output[:NEW_TOKENS]
 
 

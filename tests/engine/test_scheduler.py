@@ -126,7 +126,7 @@ def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends():
             max_num_seqs=rng.randint(1, 8),
             max_num_batched_tokens=rng.choice([3, 17, 64, 200]),
             long_prefill_token_threshold=rng.choice([0, 0, 5]),
-            scheduling_policy=rng.choice(["fcfs", "priority"]),
+            scheduling_policy=rng.choice(["fcfs", "priority", "slo"]),
             enable_prefix_caching=rng.random() < 0.8,
         )
         stems = [rng.choices(range(POISON), k=64) for _ in range(3)]

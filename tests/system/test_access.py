@@ -40,13 +40,13 @@ def secured(worker, tmp_path_factory):
         yield gateway, http, trust
 
 
-def test_only_health_is_open_over_http(secured):
+def test_only_health_and_metrics_are_open_over_http(secured):
     _, http, _ = secured
     paths = http.get("/openapi.json", headers={"x-api-key": "two"}).json()["paths"]
     for path, methods in paths.items():
         for headers in ({}, {"authorization": "Bearer on"}, {"authorization": "one"}):
             status = http.request(next(iter(methods)), path, headers=headers).status_code
-            assert status == (200 if path == "/health" else 401), path
+            assert status == (200 if path in ("/health", "/metrics") else 401), path
 
 
 def test_the_sdks_send_keys_over_tls(secured):

@@ -110,7 +110,7 @@ def test_a_model_with_no_chat_template_takes_one_from_a_config_file(tmp_path):
 def only_message(server):
     with server:
         assert server.process.wait(PATIENCE) == 1
-        (message,) = [line for line in server.log.splitlines() if "] listening " not in line]
+        (message,) = [line for line in server.log.splitlines() if '"listening"' not in line]
     return message
 
 

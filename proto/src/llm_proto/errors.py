@@ -20,6 +20,11 @@ class InvalidRequest(ValueError):
 class Unavailable(Exception):
     """A good request that cannot be served now; a retry may succeed."""
 
+    def __init__(self, message: str, reason: str = "no_worker", retry_after: float = 1.0) -> None:
+        super().__init__(message)
+        self.reason = reason  # no_worker, queue_full or slo
+        self.retry_after = retry_after  # in seconds
+
 
 class SetupError(Exception):
     """The model, the settings or the machine rule out a start."""

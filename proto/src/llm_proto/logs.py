@@ -1,19 +1,56 @@
-"""Log set-up for the servers."""
+"""Log set-up for the commands: readable on a terminal, and otherwise a JSON object a line."""
 
+import logging
 import sys
 
 import structlog
+from structlog.typing import EventDict, Processor
+
+from llm_proto.settings import TelemetrySettings
 
 
-def configure_logs() -> None:
-    structlog.configure(
-        processors=[
-            structlog.processors.add_log_level,
+def configure_logs(settings: TelemetrySettings | None = None) -> None:
+    """What libraries log, and Python's warnings, take the same form."""
+    settings = settings or TelemetrySettings()
+    is_terminal = sys.stderr.isatty()
+    processors: list[Processor] = [
+        structlog.contextvars.merge_contextvars,
+        structlog.processors.add_log_level,
+    ]
+    # Neither form shows a traceback's local variables, since users' prompts are among them.
+    if settings.log_format == "console" or (settings.log_format == "auto" and is_terminal):
+        plain = structlog.dev.plain_traceback
+        processors += [
             structlog.processors.TimeStamper("%Y-%m-%d %H:%M:%S", utc=False),
-            # The default formatter shows local variables, and with them users' prompts.
-            structlog.dev.ConsoleRenderer(
-                colors=sys.stderr.isatty(), exception_formatter=structlog.dev.plain_traceback
-            ),
-        ],
-        logger_factory=structlog.PrintLoggerFactory(sys.stderr),
+            _escape_controls,
+            structlog.dev.ConsoleRenderer(colors=is_terminal, exception_formatter=plain),
+        ]
+    else:
+        processors += [
+            structlog.processors.TimeStamper("iso"),
+            structlog.processors.format_exc_info,
+            structlog.processors.JSONRenderer(),
+        ]
+    structlog.configure(
+        processors,
+        wrapper_class=structlog.make_filtering_bound_logger(settings.log_level),
+        # It writes each line whole, so that those of several processes do not mix.
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
     )
+    logging.basicConfig(level=logging.WARNING, handlers=[_Relay()], force=True)
+    logging.captureWarnings(True)
+
+
+class _Relay(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        details = {"exc_info": record.exc_info} if record.exc_info else {}
+        level = min(max(record.levelno // 10 * 10, logging.DEBUG), logging.CRITICAL)
+        structlog.get_logger().log(level, record.getMessage(), logger=record.name, **details)
+
+
+def _escape_controls(_: object, __: str, event: EventDict) -> EventDict:
+    """Users' text must not steer the terminal, nor pose as another line."""
+    return {
+        key: repr(value)[1:-1] if isinstance(value, str) and not value.isprintable() else value
+        for key, value in event.items()
+    }

@@ -1,8 +1,9 @@
 """A request for one sequence of tokens, and the limits that a model puts on it."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from msgspec import Meta
@@ -19,6 +20,16 @@ Priority = Annotated[int, Meta(ge=-INT32_MAX - 1, le=INT32_MAX)]
 CacheSalt = Annotated[str, Meta(min_length=1, max_length=1024)]
 
 
+class Bounds(NamedTuple):
+    """The most seconds to the first token, and for each later one on average."""
+
+    ttft: float = math.inf
+    tpot: float = math.inf
+
+
+UNBOUNDED = Bounds()
+
+
 @dataclass(frozen=True, eq=False)
 class Request:
     """All that decides a sequence's tokens. The engine ignores `n` and the options about text."""
@@ -31,6 +42,7 @@ class Request:
     cache_salt: str | None = None
     grammar: str | None = None  # one of xgrammar's structural tags, as JSON
     bad_words: tuple[tuple[int, ...], ...] = ()
+    bounds: Bounds = UNBOUNDED  # like `priority`, it decides only when the tokens come
 
     @property
     def is_guided(self) -> bool:

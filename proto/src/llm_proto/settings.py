@@ -1,4 +1,4 @@
-"""The engine's settings. They live here because the gateway offers them for its local worker."""
+"""A worker's settings. They live here because the gateway offers them for its local worker."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal, NamedTuple
@@ -28,6 +28,21 @@ class Settings:
             check_fields(self)
         except InvalidRequest as error:
             raise SetupError(str(error)) from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TelemetrySettings(Settings):
+    log_format: Annotated[
+        Literal["auto", "console", "json"], "auto is console on a terminal, and otherwise json."
+    ] = "auto"
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], "info has a line for each request."
+    ] = "info"
+    otlp_traces_endpoint: Annotated[
+        str | None,
+        "Where to send traces, as in grpc://localhost:4317 or http://localhost:4318/v1/traces. "
+        "Default: as OTEL_EXPORTER_OTLP_ENDPOINT says, if it is set.",
+    ] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +82,8 @@ class EngineSettings(Settings):
         Annotated[int, Meta(ge=0, le=2**30)], "The most tokens of one request in a step; 0 is any."
     ] = 0
     scheduling_policy: Annotated[
-        Literal["fcfs", "priority"], "Serve by arrival, or by lowest priority and then arrival."
+        Literal["fcfs", "priority", "slo"],
+        "Serve by arrival; by lowest priority and then arrival; or so as to meet latency bounds.",
     ] = "fcfs"
     max_num_queued_reqs: Annotated[
         Positive, "The most requests that a worker lets wait; it refuses more."

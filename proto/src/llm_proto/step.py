@@ -52,6 +52,9 @@ class Step:
     logprobs: Logprobs | None = None  # for every row, if any request asked
     # By request id, with its first token. A row for each prompt token but the first.
     prompt_logprobs: dict[int, Logprobs] = field(default_factory=dict)
+    queued: NDArray[np.float32] | None = None  # seconds from its arrival until it first ran
+    preemptions: NDArray[np.int32] | None = None
+    received: float = 0.0  # by a gateway, on its monotonic clock
 
     def __len__(self) -> int:
         return len(self.request_ids)
@@ -70,4 +73,6 @@ class Step:
             self.cached_tokens[rows],
             self.logprobs and self.logprobs.take(rows),
             {key: scores for key, scores in self.prompt_logprobs.items() if key in ids},
+            None if self.queued is None else self.queued[rows],
+            None if self.preemptions is None else self.preemptions[rows],
         )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from llm_proto.errors import InvalidRequest, Unavailable
 from llm_proto.generated.llm.worker import v1 as messages
-from llm_proto.request import Request
+from llm_proto.request import Bounds, Request
 from llm_proto.sampling import SamplingParams
 from llm_proto.step import Logprobs, Step
 
@@ -61,6 +62,8 @@ def encode_submit(requests: Sequence[Request]) -> messages.Submit:
         cache_salt=first.cache_salt or "",
         grammar=first.grammar or "",
         bad_words=[_pack(word, "<i4") for word in first.bad_words],
+        ttft=first.bounds.ttft if math.isfinite(first.bounds.ttft) else None,
+        tpot=first.bounds.tpot if math.isfinite(first.bounds.tpot) else None,
     )
 
 
@@ -85,9 +88,15 @@ def decode_submit(message: messages.Submit) -> list[Request]:
     params = SamplingParams(
         **scalars, logit_bias=bias, stop_token_ids=stop_ids, allowed_token_ids=allowed
     )
+    bounds = Bounds(
+        *(math.inf if bound is None else bound for bound in (message.ttft, message.tpot))
+    )
+    if not (bounds.ttft >= 0 and bounds.tpot > 0):
+        raise InvalidRequest("A submission has a latency bound that is not a positive number.")
     shared = eos, message.priority, message.cache_salt or None, message.grammar or None, words
     return [
-        Request(number, prompt, params.for_choice(seed), *shared) for number, prompt, seed in rows
+        Request(number, prompt, params.for_choice(seed), *shared, bounds)
+        for number, prompt, seed in rows
     ]
 
 
@@ -112,13 +121,17 @@ def decode_abort(message: messages.Abort) -> list[int]:
 
 def encode_rejection(error: InvalidRequest | Unavailable) -> messages.Rejection:
     if isinstance(error, Unavailable):
-        return messages.Rejection(message=str(error), overloaded=True)
+        return messages.Rejection(
+            message=str(error), code=error.reason, overloaded=True, retry_after=error.retry_after
+        )
     return messages.Rejection(message=str(error), field=error.field or "", code=error.code or "")
 
 
 def decode_rejection(message: messages.Rejection) -> InvalidRequest | Unavailable:
     if message.overloaded:
-        return Unavailable(message.message)
+        return Unavailable(
+            message.message, message.code or "queue_full", message.retry_after or 1.0
+        )
     return InvalidRequest(message.message, message.field or None, message.code or None)
 
 
@@ -130,6 +143,8 @@ def encode_step(step: Step) -> messages.Step:
         cached_tokens=_pack(step.cached_tokens, "<i4"),
         logprobs=step.logprobs and _encode_logprobs(step.logprobs),
         prompt_logprobs={key: _encode_logprobs(v) for key, v in step.prompt_logprobs.items()},
+        queued=b"" if step.queued is None else _pack(step.queued, "<f4"),
+        preemptions=b"" if step.preemptions is None else _pack(step.preemptions, "<i4"),
     )
 
 
@@ -144,6 +159,8 @@ def decode_step(message: messages.Step) -> Step:
         _unpack(message.cached_tokens, "<i4", rows),
         None if logprobs is None else _decode_logprobs(logprobs, rows),
         {key: _decode_logprobs(v, len(v.ranks) // 4) for key, v in message.prompt_logprobs.items()},
+        _unpack(message.queued, "<f4", rows) if message.queued else None,
+        _unpack(message.preemptions, "<i4", rows) if message.preemptions else None,
     )
 
 

@@ -1,7 +1,7 @@
 """The engine's loop: schedule, execute, update."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from llm_engine.decoding.guides import Guides, Matcher
 from llm_engine.execution.executor import Executor
@@ -27,8 +27,18 @@ class Engine:
 
     def add(self, request: Request, matcher: Matcher | None = None) -> None:
         """Queue a request that has passed `limits.check`, under an id that is not in use."""
-        self.scheduler.add(request)
-        self.guides.add(request, matcher)
+        self.add_all([request], [matcher])
+
+    def add_all(
+        self,
+        requests: Sequence[Request],
+        matchers: Sequence[Matcher | None],
+        arrived: float | None = None,
+    ) -> None:
+        """Raises `Unavailable`, and queues none, if the policy refuses them."""
+        self.scheduler.add(requests, arrived)
+        for request, matcher in zip(requests, matchers, strict=True):
+            self.guides.add(request, matcher)
 
     def abort(self, request_id: int) -> None:
         """End a request with no further tokens. One that has already ended is ignored."""
@@ -37,6 +47,8 @@ class Engine:
 
     def step(self) -> Step | None:
         """Start the next forward pass, and collect the oldest step while it runs."""
+        if self.in_flight and not self.scheduler.policy.runs_ahead(self.in_flight[0][0].seconds):
+            return self._collect_oldest()
         plan = self.scheduler.schedule()
         if plan:
             self.executor.forward(plan)

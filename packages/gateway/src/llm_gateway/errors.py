@@ -1,5 +1,7 @@
 """From an exception to its HTTP status and OpenAI's error object."""
 
+import math
+
 import structlog
 
 from llm_gateway.dialects.base import Json, UnknownModel
@@ -15,6 +17,13 @@ def error_json(
     message = message.encode(errors="backslashreplace").decode()  # it may quote a lone surrogate
     kind = "invalid_request_error" if status < 500 else "server_error"
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def retry_after(error: Exception) -> dict[str, str]:
+    """The header that a refusal has."""
+    if not isinstance(error, Unavailable):
+        return {}
+    return {"retry-after": str(max(math.ceil(min(error.retry_after, 60)), 1))}
 
 
 def failure(error: Exception) -> tuple[int, Json]:

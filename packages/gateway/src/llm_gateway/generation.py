@@ -1,12 +1,18 @@
 """One API call's choices, from submission to the last event. It is the same for every dialect."""
 
+import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from contextlib import asynccontextmanager, closing
+from dataclasses import dataclass, replace
 
 from llm_gateway.fleet.fleet import Fleet
 from llm_gateway.fleet.link import Inbox, WorkerLink
+from llm_gateway.telemetry.metrics import Meters
+from llm_gateway.telemetry.tally import Row
+from llm_gateway.telemetry.timing import Timing, count_whole
+from llm_proto.request import Bounds
 from llm_proto.step import Finish
+from llm_proto.traces import TraceContext
 from llm_text import ChoiceDecoder, Delta
 
 _NOT_FINITE = "The model produced scores that are not finite. Try --dtype float32."
@@ -31,11 +37,18 @@ class Usage:
 class Generation:
     """Iterating gives the deltas that have arrived since the last time, until all choices end."""
 
-    def __init__(self, choices: Sequence[ChoiceDecoder], link: WorkerLink, inbox: Inbox) -> None:
-        self._choices = choices
+    def __init__(self, timings: Sequence[Timing], link: WorkerLink, inbox: Inbox, row: Row) -> None:
+        self.timings = timings
+        self.failure: Exception | None = None
+        self._choices = [timing.choice for timing in timings]
         self._link = link
         self._inbox = inbox
-        self._open = {choice.request.id: choice for choice in choices}
+        self._row = row
+        self._open = {timing.choice.request.id: timing for timing in timings}
+
+    @property
+    def is_complete(self) -> bool:
+        return not self._open
 
     def usage(self, choices_per_prompt: int) -> Usage:
         firsts = self._choices[::choices_per_prompt]
@@ -52,22 +65,38 @@ class Generation:
     async def __anext__(self) -> list[Delta]:
         if not self._open:
             raise StopAsyncIteration
-        while not self._inbox.tokens:
-            await self._inbox.wait()
+        try:
+            while not self._inbox.tokens:
+                await self._inbox.wait()
+            return self._decode()
+        except Exception as error:
+            self.failure = error
+            raise
+
+    def _decode(self) -> list[Delta]:
         tokens, self._inbox.tokens = self._inbox.tokens, []
         deltas: list[Delta] = []
         for i, token in enumerate(tokens):
             if token.finish == Finish.ERROR and deltas:  # what came before it goes out first
                 self._inbox.tokens = tokens[i:]
                 break
-            if choice := self._open.get(token.request_id):
-                deltas.append(choice.feed(token))
-                if deltas[-1].finish_reason == "error":
+            if timing := self._open.get(token.request_id):
+                choice = timing.choice
+                deltas.append(delta := choice.feed(token))
+                if delta.finish_reason == "error":
                     raise GenerationFailed(_NO_WAY_ON if choice.request.is_guided else _NOT_FINITE)
-                if choice.finished:
+                timing.token(self._row, token)
+                if delta.finish_reason:
+                    timing.finish(self._row, token, delta.finish_reason)
                     del self._open[token.request_id]
                     self._link.abort([token.request_id])  # a worker knows nothing of stop strings
         return deltas
+
+    def close(self) -> None:
+        if self.is_complete:
+            count_whole(self._row, self.timings)
+        for timing in self._open.values():
+            timing.end(self._row, "abort" if self.failure is None else "error")
 
     async def whole(self) -> list[Delta]:
         """Each choice's deltas, merged."""
@@ -79,13 +108,24 @@ class Generation:
 
 
 @asynccontextmanager
-async def generate(fleet: Fleet, choices: Sequence[ChoiceDecoder]) -> AsyncIterator[Generation]:
+async def generate(
+    fleet: Fleet,
+    meters: Meters,
+    choices: Sequence[ChoiceDecoder],
+    arrived: float,
+    bounds: Bounds,
+    trace: TraceContext,
+) -> AsyncIterator[Generation]:
     """Enters once a worker has accepted every choice. Leaving, in any way, aborts what is left."""
-    requests = [choice.request for choice in choices]
+    now = time.monotonic()
+    left = bounds._replace(ttft=max(bounds.ttft - (now - arrived), 0))
+    requests = [replace(choice.request, bounds=left) for choice in choices]
     link = fleet.choose()
-    inbox = link.submit(requests)
+    inbox = link.submit(requests, trace)
+    timings = [Timing(choice, arrived, now) for choice in choices]
     try:
         await inbox.until_accepted()
-        yield Generation(choices, link, inbox)
+        with closing(Generation(timings, link, inbox, meters.engine(link.engine))) as generation:
+            yield generation
     finally:
         link.abort(request.id for request in requests)

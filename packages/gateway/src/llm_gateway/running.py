@@ -60,8 +60,9 @@ async def run_with_workers(
 
     async def supervise() -> None:
         try:
-            for address in await in_thread(workers.wait_until_ready):
-                service.fleet.links.append(link := WorkerLink(address, connected.set, vocabulary))
+            for engine, address in enumerate(await in_thread(workers.wait_until_ready)):
+                link = WorkerLink(address, engine, connected.set, vocabulary)
+                service.fleet.links.append(link)
                 tasks.start_soon(link.run)
             if cause := await in_thread(workers.wait_until_ended):
                 errors.append(SetupError(cause))

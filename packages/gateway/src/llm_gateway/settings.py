@@ -1,13 +1,16 @@
 """The settings of the gateway's commands."""
 
+import math
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from llm_proto.request import Bounds
 from llm_proto.settings import Positive, Settings
 
 Port = Annotated[int, Meta(ge=0, le=65535)]
+Milliseconds = Annotated[float, Meta(gt=0)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +31,11 @@ class ModelSettings(Settings):
         "Both names mean reasoning in <think> tags. auto goes by the chat template.",
     ] = "auto"
     enable_auto_tool_choice: Annotated[bool, "Accepted, as in vLLM; it is always on."] = True
+    enable_log_requests: Annotated[bool, "Put each request's prompt into the log."] = False
+
+    @property
+    def bounds(self) -> Bounds:
+        return Bounds()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +50,12 @@ class GatewaySettings(ModelSettings):
         tuple[Annotated[str, Meta(min_length=1)], ...],
         "Callers must give one of these. Default: THROUGHLINE_API_KEY or VLLM_API_KEY, if set.",
     ] = ()
+    slo_ttft_ms: Annotated[
+        Milliseconds | None, "The bound on time to first token, where x-slo-ttft-ms gives none."
+    ] = None
+    slo_tpot_ms: Annotated[
+        Milliseconds | None, "The bound on time per later token, where x-slo-tpot-ms gives none."
+    ] = None
     ssl_certfile: Annotated[str | None, "A PEM certificate chain; it turns TLS on."] = None
     ssl_keyfile: Annotated[str | None, "Its private key, if that is not in the same file."] = None
     ssl_ca_certs: Annotated[str | None, "The authorities that sign clients' certificates."] = None
@@ -53,6 +67,10 @@ class GatewaySettings(ModelSettings):
     allowed_methods: Annotated[tuple[str, ...], "For CORS."] = ("*",)
     allowed_headers: Annotated[tuple[str, ...], "For CORS."] = ("*",)
     allow_credentials: Annotated[bool, "For CORS."] = False
+
+    @property
+    def bounds(self) -> Bounds:
+        return Bounds(*((ms or math.inf) / 1000 for ms in (self.slo_ttft_ms, self.slo_tpot_ms)))
 
 
 @dataclass(frozen=True, kw_only=True)

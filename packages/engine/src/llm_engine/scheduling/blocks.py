@@ -30,6 +30,9 @@ class BlockTables:
         sequence.blocks = cached + [self._allocate() for _ in range(missing)]
         return len(cached) * self.block_size
 
+    def cached_tokens(self, sequence: Sequence) -> int:
+        return len(self._find_prefix(sequence)) * self.block_size
+
     def grow(self, sequence: Sequence) -> bool:
         if self.pool.free < self.groups:
             return False

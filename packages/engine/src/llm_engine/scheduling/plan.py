@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from llm_engine.scheduling.cost import Work
 from llm_proto.request import Request, Tokens
 from llm_proto.step import Logprobs
 
@@ -40,6 +41,9 @@ class Plan:
     new_blocks: list[tuple[int, ...]] = field(default_factory=list)  # slot, index, block per group
     logprobs: int = -1  # the most alternatives that any sequence wants; -1 is no logprobs at all
     prompt_spans: list[PromptSpan] = field(default_factory=list)
+    work: Work = field(default_factory=Work)
+    planned_at: float = 0.0
+    seconds: float = 0.0  # as predicted
 
     def __len__(self) -> int:
         return len(self.slots)

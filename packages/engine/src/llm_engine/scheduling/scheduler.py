@@ -1,20 +1,28 @@
 """Hands out each step's token budget, and follows every request from arrival to its end."""
 
 import itertools
+import time
+from collections import abc
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from llm_engine.scheduling.blocks import BlockTables
+from llm_engine.scheduling.cost import Work
+from llm_engine.scheduling.meter import StepMeter
 from llm_engine.scheduling.plan import Arrival, Plan, PromptSpan, Result
+from llm_engine.scheduling.policy import Allowance, Fcfs, Priority, View
 from llm_engine.scheduling.sequence import Sequence
+from llm_engine.scheduling.slo import Slo
 from llm_engine.scheduling.slots import Indices, SlotTable
-from llm_engine.scheduling.waiting import POLICIES, WaitingQueue
+from llm_engine.scheduling.waiting import WaitingQueue
 from llm_proto.hashes import root_hash
 from llm_proto.request import Limits, Request
 from llm_proto.settings import Capacity, EngineSettings
 from llm_proto.step import Finish, Logprobs, Step
+
+POLICIES: dict[str, type[Fcfs]] = {"fcfs": Fcfs, "priority": Priority, "slo": Slo}
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,9 @@ class Stats:
     free_blocks: int
     total_blocks: int
     preemptions: int
+    tokens: int
+    step_sizes: list[int]
+    cost_error: float
 
 
 class Scheduler:
@@ -41,11 +52,11 @@ class Scheduler:
         limits: Limits,
         blocks: BlockTables,
         fingerprint: bytes,
+        clock: abc.Callable[[], float] = time.monotonic,
     ) -> None:
         self.limits = limits
         self.blocks = blocks
         self.fingerprint = fingerprint
-        self.policy = POLICIES[settings.scheduling_policy]
         self.budget = capacity.tokens
         self.chunk = settings.long_prefill_token_threshold or self.budget
         self.table = SlotTable(capacity.sequences, limits.max_model_len)
@@ -53,24 +64,46 @@ class Scheduler:
         self.waiting = WaitingQueue()
         self.running: Indices = np.empty(0, np.int64)  # slots, in order of admission
         self.leaving: list[int] = []
+        self.meter = StepMeter(clock)
+        view = View(self.table, self.waiting, blocks, self.meter.cost, self.budget, self.chunk)
+        self.policy = POLICIES[settings.scheduling_policy](view)
         self._arrivals = itertools.count()
         self._scoring: set[int] = set()  # slots that owe prompt logprobs
         self._scheduled = self._collected = self._preemptions = 0
 
     @property
     def stats(self) -> Stats:
-        pool, running, waiting = self.blocks.pool, len(self.table.sequences), len(self.waiting)
-        return Stats(self._collected, running, waiting, pool.free, pool.size, self._preemptions)
-
-    def add(self, request: Request) -> None:
-        sequence = self.sequences[request.id] = Sequence(
-            request,
-            request.prompt,
-            self.limits.max_length(request),
-            rank=(self.policy(request), next(self._arrivals)),
-            hashes=[root_hash(self.fingerprint, cache_salt=request.cache_salt)],
+        pool, meter = self.blocks.pool, self.meter
+        return Stats(
+            self._collected,
+            len(self.table.sequences),
+            len(self.waiting),
+            pool.free,
+            pool.size,
+            self._preemptions,
+            meter.tokens,
+            meter.sizes.copy(),
+            meter.cost.error,
         )
-        self.waiting.add(sequence)
+
+    def add(self, requests: abc.Sequence[Request], arrived: float | None = None) -> None:
+        """Queue them all, unless the policy raises `Unavailable`."""
+        arrived = self.meter.clock() if arrived is None else arrived
+        sequences = [
+            Sequence(
+                request,
+                request.prompt,
+                self.limits.max_length(request),
+                rank=(self.policy.rank(request, arrived), next(self._arrivals)),
+                hashes=[root_hash(self.fingerprint, cache_salt=request.cache_salt)],
+                arrived=arrived,
+            )
+            for request in requests
+        ]
+        self.policy.check(sequences, self.meter.free_at())
+        for sequence in sequences:
+            self.sequences[sequence.request.id] = sequence
+            self.waiting.add(sequence)
 
     def abort(self, request_id: int) -> None:
         sequence = self.sequences.get(request_id)
@@ -81,18 +114,21 @@ class Scheduler:
             self.waiting.remove(self.sequences.pop(request_id))
 
     def schedule(self) -> Plan:
-        """Plan the next step: first the running sequences, then as many waiting ones as fit."""
+        """Plan the next step: a token for each that is one behind, then the others by rank."""
         plan, table = Plan(self._scheduled + 1), self.table
         roomy = self._grow_running(plan)
         slots = self.running
-        room = np.minimum(table.capacity[slots] - table.computed[slots], self.chunk)
-        wanted = np.minimum(table.behind(slots), room)
-        counts = np.minimum(wanted, self.budget - (np.cumsum(wanted) - wanted))
-        plan.slots, plan.counts = slots[counts > 0], counts[counts > 0]
+        wanted = np.minimum(table.behind(slots), table.capacity[slots] - table.computed[slots])
+        plan.slots = slots[wanted == 1][: self.budget]
+        plan.counts = np.ones_like(plan.slots)
         plan.samples = self._advance(plan.slots, plan.counts, plan)
-        if roomy and self.waiting:
-            self._admit_waiting(plan)
+        plan.work = Work.of(plan.counts, table.computed[plan.slots])
+        behind = sorted(table.sequences[slot] for slot in slots[wanted > 1].tolist())
+        if behind or self.waiting:
+            # A preempted sequence that is still leaving must not lose its place in the queue.
+            self._catch_up(plan, behind, admitting=roomy and bool(table.ended[self.leaving].all()))
         if plan:
+            self.meter.planned(plan)
             self._scheduled += 1
             plan.logprobs = int(table.logprobs[plan.slots].max())
             plan.prompt_spans = [span for slot in self._scoring for span in self._spans(plan, slot)]
@@ -101,6 +137,7 @@ class Scheduler:
     def update(self, plan: Plan, result: Result) -> Step:
         """Take in the result of the oldest step in flight."""
         table = self.table
+        self.meter.collected(plan)
         for span, part in zip(plan.prompt_spans, result.prompt_logprobs, strict=True):
             table.sequences[span.slot].prompt_logprobs.append(part)
         rows = plan.samples & ~table.ended[plan.slots]
@@ -111,6 +148,8 @@ class Scheduler:
             table.append(slots, token_ids),
             table.cached_tokens[slots],
             result.logprobs and result.logprobs.take(rows),
+            queued=table.queued[slots],
+            preemptions=table.preemptions[slots],
         )
         for slot in [slot for slot in self._scoring if slot in slots]:
             self._scoring.remove(slot)
@@ -140,34 +179,50 @@ class Scheduler:
         return roomy
 
     def _preempt(self) -> None:
+        slot = max(self.running.tolist(), key=self.table.sequences.__getitem__)
         self._preemptions += 1
-        self._stop_running(max(self.running.tolist(), key=self.table.sequences.__getitem__))
+        self.table.sequences[slot].preemptions += 1
+        self._stop_running(slot)
         self._release_leaving()
 
-    def _admit_waiting(self, plan: Plan) -> None:
-        table, budget = self.table, self.budget - int(plan.counts.sum())
-        # A preempted sequence that is still leaving must not lose its place in the queue.
-        if not table.ended[self.leaving].all():
-            return
-        while self.waiting and budget > 0 and table.vacant:
-            sequence = self.waiting.first
-            if (cached := self.blocks.reserve(sequence)) is None:
+    def _catch_up(self, plan: Plan, behind: list[Sequence], admitting: bool) -> None:
+        """Share the rest of the step among those that run behind and those that wait."""
+        allowance = self.policy.allowance(plan.work, self.meter.free_at())
+        while allowance.tokens > 0:
+            if admitting and self.waiting and not (behind and behind[0] < self.waiting.first):
+                sequence = self.waiting.first
+                admitting = allowance.admits(sequence) and self._admit(sequence, plan)
+                if admitting:
+                    self._extend(plan, sequence, allowance)
+            elif behind:
+                self._extend(plan, behind.pop(0), allowance)
+            else:
                 break
-            self.waiting.remove(sequence)
-            if not sequence.has_output:
-                sequence.cached_tokens = cached
-            slot = table.occupy(sequence, cached)
-            self.running = np.append(self.running, slot)
-            if sequence.scores_prompt:
-                sequence.prompt_logprobs.clear()
-                self._scoring.add(slot)
-            plan.arrivals.append(Arrival(slot, sequence.request, sequence.tokens, cached))
-            self._map_new_blocks(slot, plan)
-            count = min(len(sequence.tokens) - cached, self.chunk, budget)
-            samples = self._advance(np.array([slot]), np.array([count]), plan)
-            plan.slots, plan.counts = np.append(plan.slots, slot), np.append(plan.counts, count)
-            plan.samples = np.append(plan.samples, samples)
-            budget -= count
+
+    def _admit(self, sequence: Sequence, plan: Plan) -> bool:
+        if not self.table.vacant or (cached := self.blocks.reserve(sequence)) is None:
+            return False
+        self.waiting.remove(sequence)
+        if not sequence.has_output:
+            sequence.cached_tokens = cached
+        if sequence.queued is None:
+            sequence.queued = self.meter.free_at() - sequence.arrived
+        slot = self.table.occupy(sequence, cached)
+        self.running = np.append(self.running, slot)
+        if sequence.scores_prompt:
+            sequence.prompt_logprobs.clear()
+            self._scoring.add(slot)
+        plan.arrivals.append(Arrival(slot, sequence.request, sequence.tokens, cached))
+        self._map_new_blocks(slot, plan)
+        return True
+
+    def _extend(self, plan: Plan, sequence: Sequence, allowance: Allowance) -> None:
+        slot = np.array([sequence.slot])
+        start = int(self.table.computed[slot][0])
+        count = allowance.take(sequence, start, min(len(sequence.tokens) - start, self.chunk))
+        samples = self._advance(slot, np.array([count]), plan)
+        plan.slots, plan.counts = np.append(plan.slots, slot), np.append(plan.counts, count)
+        plan.samples, plan.work = np.append(plan.samples, samples), plan.work.plus(start, count)
 
     def _map_new_blocks(self, slot: int, plan: Plan) -> None:
         blocks, size = self.table.sequences[slot].blocks, self.blocks.block_size
@@ -214,6 +269,8 @@ class Scheduler:
 
     def _end(self, slot: int) -> None:
         del self.sequences[self.table.sequences[slot].request.id]
+        if (known := self.table.known[slot]) < self.table.max_length[slot]:
+            self.policy.stopped(int(known - self.table.prompt_length[slot]))
         self.table.ended[slot] = True
         self._stop_running(slot)
 

@@ -13,8 +13,11 @@ class Sequence:
     request: Request
     tokens: Tokens  # prompt and output, as of the last time it had no slot
     max_length: int
-    rank: tuple[int, int]  # lower is served first and preempted last
+    rank: tuple[float, int]  # lower is served first and preempted last
     hashes: list[bytes]  # the root, then one for each full block hashed so far
+    arrived: float
+    queued: float | None = None  # seconds from then until it first ran
+    preemptions: int = 0
     cached_tokens: int = 0
     slot: int | None = None
     blocks: list[list[int]] = field(default_factory=list)  # [position // block_size][group]
@@ -22,6 +25,11 @@ class Sequence:
 
     def __lt__(self, other: "Sequence") -> bool:
         return self.rank < other.rank
+
+    @property
+    def deadline(self) -> float:
+        """For its first token."""
+        return self.arrived + self.request.bounds.ttft
 
     @property
     def has_output(self) -> bool:

@@ -25,6 +25,7 @@ class SlotTable:
         self.tokens = np.zeros((size, max_model_len), np.int32)
         self.known = column()  # tokens that have reached the host
         self.length = column()  # the same, and those being sampled
+        self.prompt_length = column()
         self.max_length = column()
         self.computed = column()  # tokens whose KV is written
         self.capacity = column()  # tokens that its blocks hold
@@ -33,6 +34,9 @@ class SlotTable:
         self.ended = np.zeros(size, np.bool_)
         self.request_ids = np.zeros(size, np.uint64)
         self.cached_tokens = np.zeros(size, np.int32)
+        self.queued = np.zeros(size, np.float32)
+        self.preemptions = np.zeros(size, np.int32)
+        self.tpot = np.zeros(size)  # its bound
         self.logprobs = column()  # how many alternatives it wants; -1 is no logprobs at all
         self.stop_ids = np.zeros((size, MAX_STOP_IDS), np.int32)
 
@@ -42,12 +46,16 @@ class SlotTable:
         self.sequences[slot] = sequence
         self.tokens[slot, :length] = sequence.tokens
         self.known[slot] = self.length[slot] = length
+        self.prompt_length[slot] = len(request.prompt)
         self.max_length[slot] = sequence.max_length
         self.computed[slot] = computed
         self.capacity[slot] = self.published[slot] = 0
         self.ended[slot] = False
         self.request_ids[slot] = request.id
         self.cached_tokens[slot] = sequence.cached_tokens
+        self.queued[slot] = sequence.queued
+        self.preemptions[slot] = sequence.preemptions
+        self.tpot[slot] = request.bounds.tpot
         self.logprobs[slot] = -1 if request.params.logprobs is None else request.params.logprobs
         stop_ids = request.stop_token_ids
         self.stop_ids[slot] = -1
@@ -59,6 +67,11 @@ class SlotTable:
         sequence.tokens = self.tokens[slot, : self.known[slot]].copy()
         sequence.slot = None
         self.vacant.append(slot)
+
+    def streaming(self) -> Indices:
+        """The slots of those that have a token, or are about to, and have not ended."""
+        slots = np.fromiter(self.sequences, np.int64)
+        return slots[(self.length[slots] > self.prompt_length[slots]) & ~self.ended[slots]]
 
     def behind(self, slots: Indices) -> Indices:
         """The tokens that each has yet to compute. Nothing follows a sequence's very last."""

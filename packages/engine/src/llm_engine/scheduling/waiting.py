@@ -1,16 +1,9 @@
-"""The queue of requests that have no slot, and the policies that order it."""
+"""The queue of requests that have no slot."""
 
 import bisect
-from collections.abc import Callable
+from collections.abc import Iterator
 
 from llm_engine.scheduling.sequence import Sequence
-from llm_proto.request import Request
-
-# A policy gives a request's class. Within a class, requests go by arrival.
-POLICIES: dict[str, Callable[[Request], int]] = {
-    "fcfs": lambda request: 0,
-    "priority": lambda request: request.priority,
-}
 
 
 class WaitingQueue:
@@ -21,6 +14,9 @@ class WaitingQueue:
 
     def __len__(self) -> int:
         return len(self._sequences)
+
+    def __iter__(self) -> Iterator[Sequence]:
+        return iter(self._sequences)
 
     @property
     def first(self) -> Sequence:

@@ -16,7 +16,8 @@ from llm_proto import flags
 from llm_proto.addresses import Address
 from llm_proto.errors import SetupError
 from llm_proto.logs import configure_logs
-from llm_proto.settings import EngineSettings, Settings
+from llm_proto.settings import EngineSettings, Settings, TelemetrySettings
+from llm_proto.traces import Tracer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,16 +34,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         prog="engine-worker", description="Run a model for gateways.", allow_abbrev=False
     )
-    flags.add_flags(parser, {"worker": WorkerSettings, "engine": EngineSettings})
+    groups = {"worker": WorkerSettings, "engine": EngineSettings, "telemetry": TelemetrySettings}
+    flags.add_flags(parser, dict(groups))
     args = parser.parse_args()
     # It holds nothing worth saving, and its gateways see the stream end.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
-        values = flags.read_values(args, [WorkerSettings, EngineSettings])
+        values = flags.read_values(args, list(groups.values()))
         worker, engine = flags.build(WorkerSettings, values), flags.build(EngineSettings, values)
+        configure_logs(telemetry := flags.build(TelemetrySettings, values))
+        listener = Address.parse(worker.listen).listen()
+        tracer = Tracer("engine-worker", telemetry.otlp_traces_endpoint)
         if worker.supervised:
-            threading.Thread(target=_exit_with_supervisor, daemon=True).start()
-        _run(values["model"], engine, Address.parse(worker.listen).listen(), worker.supervised)
+            threading.Thread(target=_exit_with_supervisor, args=[tracer], daemon=True).start()
+        _run(values["model"], engine, listener, worker.supervised, tracer)
     except SetupError as error:
         if not args.supervised:
             sys.exit(f"engine-worker: {error}")
@@ -50,7 +55,9 @@ def main() -> None:
         sys.exit(1)
 
 
-def _run(model: str, settings: EngineSettings, listener: socket.socket, supervised: bool) -> None:
+def _run(
+    model: str, settings: EngineSettings, listener: socket.socket, supervised: bool, tracer: Tracer
+) -> None:
     # Torch's idle threads would otherwise spin on the cores that the kernels need.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # The imports come late: they take seconds, and a mistake in the flags should not wait for them.
@@ -63,7 +70,6 @@ def _run(model: str, settings: EngineSettings, listener: socket.socket, supervis
     from llm_proto.model_files import ModelFiles
     from llm_proto.wire import PROTOCOL_VERSION, messages
 
-    configure_logs()
     engine = start_engine(ModelFiles(model, settings.revision), settings)
     welcome = messages.Welcome(
         protocol_version=PROTOCOL_VERSION,
@@ -72,17 +78,19 @@ def _run(model: str, settings: EngineSettings, listener: socket.socket, supervis
         block_size=settings.block_size,
         **dataclasses.asdict(engine.limits),
     )
+    loop = EngineLoop(engine, settings.max_num_queued_reqs)
     gc.freeze()  # or each full collection would walk all of torch, in the middle of a step
     if supervised:
         print(json.dumps({"address": str(Address.of(listener))}), flush=True)
     else:
         structlog.get_logger().info("worker ready", address=str(Address.of(listener)))
-    service = WorkerService(EngineLoop(engine, settings.max_num_queued_reqs), welcome)
+    service = WorkerService(loop, welcome, tracer)
     anyio.run(service.serve, listener)
 
 
-def _exit_with_supervisor() -> None:
+def _exit_with_supervisor(tracer: Tracer) -> None:
     """The pipe closes however the supervisor ends, SIGKILL included."""
     while os.read(sys.stdin.fileno(), 1024):
         pass
+    tracer.close()
     os._exit(0)

@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import itertools
 import socket
+import time
 from dataclasses import dataclass, field
 
 import anyio
@@ -18,10 +19,12 @@ from grpclib.server import Server, Stream
 from llm_engine.decoding.grammar.compiler import GrammarCompiler
 from llm_engine.decoding.guides import Matcher
 from llm_engine.worker.loop import EngineLoop
+from llm_engine.worker.spans import Spans
 from llm_proto import channel, wire
 from llm_proto.errors import InvalidRequest, Unavailable
 from llm_proto.request import Request
 from llm_proto.step import Step
+from llm_proto.traces import TraceContext, Tracer
 from llm_proto.wire import REQUEST_ID_BITS, messages
 
 log = structlog.get_logger()
@@ -46,10 +49,13 @@ class _Gateway:
         except anyio.WouldBlock:
             log.warning("dropping a gateway that has stopped reading")
             self.scope.cancel()
+        except (anyio.ClosedResourceError, anyio.BrokenResourceError):
+            pass  # it has left
 
 
 class WorkerService:
-    def __init__(self, loop: EngineLoop, welcome: messages.Welcome) -> None:
+    def __init__(self, loop: EngineLoop, welcome: messages.Welcome, tracer: Tracer) -> None:
+        self._spans = Spans(tracer)
         self._loop = loop
         self._welcome = welcome
         self._gateways: dict[int, _Gateway] = {}
@@ -99,8 +105,7 @@ class WorkerService:
                         await stream.send_message(message)
                 finally:  # it must not await: grpclib's cancellation passes through shields
                     del self._gateways[number]
-                    for request_id in gateway.live:
-                        self._loop.abort(gateway.base + request_id)
+                    self._abort(gateway, gateway.live.copy())
 
     async def _beat(self, gateway: _Gateway) -> None:
         while True:
@@ -113,9 +118,7 @@ class WorkerService:
             if message.submit is not None:
                 await tasks.start(self._submit, message.submit, gateway)
             elif message.abort is not None:
-                for request_id in gateway.live.intersection(wire.decode_abort(message.abort)):
-                    gateway.live.remove(request_id)
-                    self._loop.abort(gateway.base + request_id)
+                self._abort(gateway, gateway.live.intersection(wire.decode_abort(message.abort)))
             elif message.vocabulary is not None:
                 tokens = wire.decode_vocabulary(message.vocabulary, self._welcome.vocab_size)
                 if self._compiler is None or self._compiler.tokens != tokens:
@@ -132,24 +135,42 @@ class WorkerService:
     ) -> None:
         """Later messages are read while its grammar compiles."""
         task_status.started()
-        verdict = messages.Verdict(request_id=int.from_bytes(submit.request_ids[:8], "little"))
+        arrived, call_soon = time.monotonic(), asyncio.get_running_loop().call_soon_threadsafe
         ids: set[int] = set()
+
+        def decided(error: InvalidRequest | Unavailable | None) -> None:
+            verdict = messages.Verdict(request_id=int.from_bytes(submit.request_ids[:8], "little"))
+            if error is not None:
+                gateway.live -= ids
+                self._spans.close((gateway.base + i for i in ids), "refused")
+                verdict.rejection = wire.encode_rejection(error)
+            gateway.send(messages.WorkerMessage(verdict=verdict))
+
         try:
             requests = wire.decode_submit(submit)
             new = {request.id for request in requests}
             if len(new) < len(requests) or new & gateway.live:
                 raise InvalidRequest("A request's id is already in use.")
             gateway.live |= (ids := new)
+            own = [dataclasses.replace(r, id=gateway.base + r.id) for r in requests]
+            parent = TraceContext(submit.traceparent, submit.tracestate)
+            self._spans.open([r.id for r in own], parent, arrived, len(own[0].prompt))
             matchers = await _matchers(requests, gateway.compiler)
-            if ids <= gateway.live:  # or they were aborted meanwhile
-                own = [dataclasses.replace(r, id=gateway.base + r.id) for r in requests]
-                self._loop.submit(own, matchers)
+            if ids <= gateway.live:
+                self._loop.submit(own, matchers, arrived, lambda error: call_soon(decided, error))
+            else:  # they were aborted meanwhile
+                decided(None)
         except (InvalidRequest, Unavailable) as error:
-            gateway.live -= ids
-            verdict.rejection = wire.encode_rejection(error)
-        gateway.send(messages.WorkerMessage(verdict=verdict))
+            decided(error)
+
+    def _abort(self, gateway: _Gateway, ids: set[int]) -> None:
+        gateway.live -= ids
+        for request_id in ids:
+            self._loop.abort(gateway.base + request_id)
+        self._spans.close(gateway.base + request_id for request_id in ids)
 
     def _deliver(self, step: Step) -> None:
+        self._spans.follow(step)
         numbers = step.request_ids >> REQUEST_ID_BITS
         for number, gateway in self._gateways.items():
             rows = numbers == number

@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -10,13 +11,16 @@ import anyio
 import msgspec
 from tqdm import tqdm
 
+from llm_gateway.caller import Caller
 from llm_gateway.dialects.base import Json, ServedModel
 from llm_gateway.errors import failure
 from llm_gateway.http.bodies import decode_json, encode_json
 from llm_gateway.running import Workers, run_with_workers
 from llm_gateway.service import DIALECTS, MAX_REQUEST_BYTES, Service
 from llm_gateway.settings import BatchSettings
+from llm_gateway.telemetry.metrics import Meters
 from llm_proto.errors import InvalidRequest, SetupError, Unavailable
+from llm_proto.traces import Tracer
 
 _RETRIES = 30  # a second apart, for a worker that is full or reconnecting
 
@@ -33,7 +37,7 @@ class Batch:
     def __init__(self, model: str, settings: BatchSettings) -> None:
         if not settings.input_file or not settings.output_file:
             raise SetupError("Give the files, as in: -i in.jsonl -o out.jsonl")
-        self._concurrency = settings.max_concurrency
+        self._settings = settings
         self._output = Path(settings.output_file)
         try:
             self._lines = list(_read_lines(Path(settings.input_file), model))
@@ -44,15 +48,16 @@ class Batch:
         self._failed = sum(done.values())
         self._left = len(self._todo)
 
-    def run(self, model: ServedModel, workers: Workers) -> None:
-        if self._todo and (error := anyio.run(self._run, model, workers)):
+    def run(self, model: ServedModel, workers: Workers, tracer: Tracer) -> None:
+        service = Service(model, self._settings, Meters(model.names[0]), tracer)
+        if self._todo and (error := anyio.run(self._run, service, workers)):
             raise SetupError(f"{error} Run the same command to resume.")
         if self._left:
             raise SetupError(f"{self._left:,} requests are left. Run the same command to resume.")
         print(f"{len(self._lines):,} rows are in {self._output}; {self._failed:,} are errors.")
 
-    async def _run(self, model: ServedModel, workers: Workers) -> SetupError | None:
-        service, lines, errors = Service(model), iter(self._todo), []
+    async def _run(self, service: Service, workers: Workers) -> SetupError | None:
+        lines, errors = iter(self._todo), []
 
         async def answer_lines(
             output: BinaryIO, bar: "tqdm[Any]", scope: anyio.CancelScope
@@ -75,7 +80,7 @@ class Batch:
                 tqdm(total=total, initial=total - self._left, unit="request", disable=None) as bar,
             ):
                 async with anyio.create_task_group() as tasks:
-                    for _ in range(min(self._concurrency, self._left)):
+                    for _ in range(min(self._settings.max_concurrency, self._left)):
                         tasks.start_soon(answer_lines, output, bar, tasks.cancel_scope)
             if errors:
                 raise errors[0]
@@ -109,8 +114,10 @@ async def _generate(service: Service, request: Json, size: int, retries: int = _
     if not isinstance(body, dict):
         raise InvalidRequest("body: expected an object.", "body")
     whole = body | {"stream": False, "stream_options": None}
+    caller = Caller(url, {"x-request-id": request["custom_id"]})
     try:
-        return await service.answer(await service.parse(size, lambda m: DIALECTS[url](whole, m)))
+        async with service.generate(caller, size, partial(DIALECTS[url], whole)) as (call, replies):
+            return call.whole(await replies.whole(), replies)
     except Unavailable:
         if not retries:
             raise

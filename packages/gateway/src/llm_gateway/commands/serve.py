@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+from contextlib import closing
 from typing import Any
 
 import anyio
@@ -16,8 +17,10 @@ from llm_gateway.running import Workers, run_with_workers
 from llm_gateway.service import Service
 from llm_gateway.settings import GatewaySettings
 from llm_gateway.siblings import Siblings
+from llm_gateway.telemetry.metrics import Meters
 from llm_proto.addresses import Address
 from llm_proto.errors import SetupError
+from llm_proto.traces import Tracer
 
 log = structlog.get_logger()
 
@@ -25,32 +28,41 @@ _CLOSING_SECONDS = 2.0  # for the streams' last events to be written
 
 
 def serve(
-    model: ServedModel, settings: GatewaySettings, listeners: list[Listeners], workers: Workers
+    model: ServedModel,
+    settings: GatewaySettings,
+    listeners: list[Listeners],
+    workers: Workers,
+    collector: str | None,
 ) -> None:
     """Serve until a signal. Raises `SetupError` if it cannot start, or a process of it ends."""
 
     def run(own: Listeners, source: Workers, speaks: bool = False) -> None:
-        if error := anyio.run(
-            _run, model, settings, own, source, speaks, backend_options={"use_uvloop": True}
-        ):
-            raise error
+        meters.process = listeners.index(own)
+        with closing(Tracer("gateway", collector)) as tracer:
+            service = Service(model, settings, meters, tracer)
+            options = {"use_uvloop": True}
+            if error := anyio.run(
+                _run, service, settings, own, source, speaks, backend_options=options
+            ):
+                raise error
 
     tls_context(settings, ["h2"])  # so that a bad file is reported once, and early
+    meters = Meters(model.names[0], len(listeners))
     gc.freeze()
     with Siblings(listeners, workers, run) as siblings:
         run(listeners[0], siblings, speaks=True)
 
 
 async def _run(
-    model: ServedModel, settings: GatewaySettings, own: Listeners, workers: Workers, speaks: bool
+    service: Service, settings: GatewaySettings, own: Listeners, workers: Workers, speaks: bool
 ) -> SetupError | None:
-    service, stopping = Service(model), anyio.Event()
+    stopping = anyio.Event()
     url = f"{'https' if settings.ssl_certfile else 'http'}://{Address.of(own.http)}"
     grpc = str(Address.of(own.grpc))
 
     async def announce() -> None:
         if speaks:
-            log.info("ready", url=f"{url}/v1", grpc=grpc, model=model.names[0])
+            log.info("ready", url=f"{url}/v1", grpc=grpc, model=service.model.names[0])
         await anyio.sleep_forever()
 
     async with anyio.create_task_group() as servers:

@@ -38,7 +38,9 @@ class Call(ABC):
 
     fields: ClassVar[tuple[type, ...]]  # the dataclasses that describe its body
     named_events: ClassVar[bool] = False  # each event is named for its type, and none says [DONE]
+    operation: ClassVar[str] = "chat"  # as traces name it
     choices: list[ChoiceDecoder]
+    choices_per_prompt: int = 1
     stream: bool
     names: dict[str, str]  # what this request calls the fields that errors name
 

@@ -105,7 +105,7 @@ class OpenAICall(Call):
         form: ReplyForm | None = None,
     ) -> None:
         text, longest, options = self._model.text, self._model.max_model_len, self._options
-        self._n = params.n
+        self.choices_per_prompt = params.n
         self.choices = text.lower(
             [text.encode_within(prompt, special, params, longest) for prompt in prompts],
             params,
@@ -148,7 +148,7 @@ class OpenAICall(Call):
         return {**self._envelope, "choices": choices, "usage": self._usage(generation)}
 
     def _usage(self, generation: Generation, output_tokens: int | None = None) -> Json:
-        usage = generation.usage(self._n)
+        usage = generation.usage(self.choices_per_prompt)
         output_tokens = usage.output_tokens if output_tokens is None else output_tokens
         return {
             "prompt_tokens": usage.prompt_tokens,

@@ -38,7 +38,7 @@ class _Offsets:
 class CompletionCall(OpenAICall):
     fields = (SamplingParams, CompletionOptions)
     id_prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
+    operation = whole_object = chunk_object = "text_completion"
 
     def _prepare(self, body: Json, model: ServedModel) -> None:
         options = parse_fields(CompletionOptions, body)
@@ -79,7 +79,7 @@ class CompletionCall(OpenAICall):
         content: Json = {"text": delta.text, "logprobs": None}
         prompt_ids = self.choices[delta.index].request.prompt
         if echoes:
-            prompt = self._prompts[delta.index // self._n]
+            prompt = self._prompts[delta.index // self.choices_per_prompt]
             content["text"] = prompt if isinstance(prompt, str) else tokenizer.decode(prompt)
             content["text"] += delta.text
         if self._logprobs is not None:

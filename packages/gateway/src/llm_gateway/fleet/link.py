@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from collections.abc import Callable, Iterable, Sequence
 
 import anyio
@@ -11,11 +12,13 @@ from anyio.streams.memory import MemoryObjectSendStream
 from grpclib.const import Cardinality
 from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 
+from llm_gateway.telemetry.metrics import Report
 from llm_proto import channel, wire
 from llm_proto.addresses import Address
 from llm_proto.errors import Unavailable
 from llm_proto.request import Limits, Request
 from llm_proto.step import Token
+from llm_proto.traces import TraceContext
 from llm_proto.wire import messages
 
 log = structlog.get_logger()
@@ -62,10 +65,13 @@ class WorkerLink:
     def __init__(
         self,
         address: Address,
+        engine: int,
         on_connect: Callable[[], None],
         vocabulary: Callable[[int], list[bytes]],
     ) -> None:
         self.address = address
+        self.engine = engine  # its number in the metrics
+        self.heartbeat: messages.Heartbeat | None = None
         self._on_connect = on_connect
         self.welcome: messages.Welcome | None = None  # set while it is connected
         self._outbox: MemoryObjectSendStream[messages.GatewayMessage] | None = None
@@ -80,18 +86,25 @@ class WorkerLink:
         return len(self._inboxes)
 
     @property
+    def report(self) -> Report:
+        return Report(
+            self.engine, "ready" if self.welcome else "down", self.welcome, self.heartbeat
+        )
+
+    @property
     def limits(self) -> Limits:
         if (welcome := self.welcome) is None:
             raise Unavailable("The worker is not connected.")
         return Limits(welcome.vocab_size, welcome.max_model_len, welcome.pool_tokens)
 
-    def submit(self, requests: Sequence[Request]) -> Inbox:
+    def submit(self, requests: Sequence[Request], trace: TraceContext) -> Inbox:
         for request in requests:  # the worker does too, but it should not have to receive them
             self.limits.check(request)
         submit = wire.encode_submit(requests)
+        submit.traceparent, submit.tracestate = trace
         # Half of the outbox is kept for aborts, of which each request sends at most one.
         if self._outbox is None or self.load + len(requests) > _OUTBOX_MESSAGES // 2:
-            raise Unavailable("The worker takes no more requests. Try again later.")
+            raise Unavailable("The worker takes no more requests. Try again later.", "queue_full")
         if submit.grammar and not self._sent_vocabulary:
             tokens, self._sent_vocabulary = self._vocabulary(self.limits.vocab_size), True
             self._send(messages.GatewayMessage(vocabulary=wire.encode_vocabulary(tokens)))
@@ -115,7 +128,7 @@ class WorkerLink:
         """Fail every request, and take no more until the next connection."""
         if self._outbox is not None:
             self._outbox.close()
-        self.welcome = self._outbox = None
+        self.welcome = self.heartbeat = self._outbox = None
         self._sent_vocabulary = False
         for inbox in self._inboxes.values():
             inbox.error = Unavailable(reason)
@@ -193,10 +206,14 @@ class WorkerLink:
                 self._deliver(message.step)
             elif message.verdict is not None:
                 self._settle(message.verdict)
+            elif message.heartbeat is not None:
+                self.heartbeat = message.heartbeat
         raise ConnectionError("the worker closed it")
 
-    def _deliver(self, step: messages.Step) -> None:
-        for token in wire.decode_step(step):
+    def _deliver(self, message: messages.Step) -> None:
+        step = wire.decode_step(message)
+        step.received = time.monotonic()
+        for token in step:
             if inbox := self._inboxes.get(token.request_id):
                 inbox.tokens.append(token)
                 inbox.notify()

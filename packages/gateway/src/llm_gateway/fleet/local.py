@@ -6,13 +6,16 @@ import signal
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
 from llm_proto import flags
 from llm_proto.addresses import Address
 from llm_proto.errors import SetupError
-from llm_proto.settings import EngineSettings
+from llm_proto.settings import Settings
+
+_EXIT_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -29,10 +32,14 @@ class RemoteWorkers:
 class LocalWorker:
     """It exits when its standard input closes, so it cannot outlive even a killed gateway."""
 
-    def __init__(self, model: str, settings: EngineSettings) -> None:
+    def __init__(self, model: str, *settings: Settings) -> None:
         if importlib.util.find_spec("llm_engine") is None:
             raise SetupError("No engine is installed. Install llm-gateway[local], or use --worker.")
-        options = ["--supervised", "--listen=127.0.0.1:0", *flags.to_flags(settings)]
+        options = [
+            "--supervised",
+            "--listen=127.0.0.1:0",
+            *(f for group in settings for f in flags.to_flags(group)),
+        ]
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "llm_engine.worker", *options, "--", model],
             stdin=subprocess.PIPE,
@@ -45,6 +52,10 @@ class LocalWorker:
         return self
 
     def __exit__(self, *_: object) -> None:
+        assert self._process.stdin is not None
+        self._process.stdin.close()  # it sends its last spans, and exits
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_SECONDS)
         self._process.kill()
         self._process.wait()
 

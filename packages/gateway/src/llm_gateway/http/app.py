@@ -13,11 +13,12 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from llm_gateway.access import WRONG_KEY, Keys
+from llm_gateway.caller import Caller
 from llm_gateway.dialects import tokens
 from llm_gateway.dialects.anthropic import MessagesOptions
 from llm_gateway.dialects.base import Call, Json, ServedModel, UnknownModel
 from llm_gateway.dialects.openai_chat import Conversation
-from llm_gateway.errors import error_json, failure
+from llm_gateway.errors import error_json, failure, retry_after
 from llm_gateway.http.bodies import (
     Refusal,
     TooLarge,
@@ -28,8 +29,10 @@ from llm_gateway.http.bodies import (
 )
 from llm_gateway.http.exchange import Exchange
 from llm_gateway.http.openapi import Endpoint, document
+from llm_gateway.http.page import Page
 from llm_gateway.service import DIALECTS, Service
 from llm_gateway.settings import GatewaySettings
+from llm_gateway.telemetry.metrics import CONTENT_TYPE
 from llm_proto.errors import InvalidRequest, Unavailable
 
 _EXPECTED = (HTTPException, ClientDisconnect, InvalidRequest, UnknownModel, Unavailable, Exception)
@@ -46,6 +49,7 @@ class Api:
         generate = "Generate a reply, whole or as server-sent events."
         self._endpoints = [
             Endpoint("GET", "/health", "200 while a worker can serve.", self._health, is_open=True),
+            Endpoint("GET", "/metrics", "For Prometheus.", self._metrics, is_open=True),
             Endpoint("GET", "/version", "The gateway's version.", self._version),
             Endpoint("GET", "/openapi.json", "This document.", self._openapi),
             Endpoint("GET", "/v1/models", "The served names.", self._models),
@@ -67,19 +71,25 @@ class Api:
             Route(e.path.replace("{name}", "{name:path}"), e.handler, methods=[e.method])
             for e in self._endpoints
         ]
+        page = Page()
+        routes += [Route(path, page.serve) for path in page.paths]
         inner = Starlette(routes=routes, exception_handlers=dict.fromkeys(_EXPECTED, _refuse))
         open_paths = {endpoint.path for endpoint in self._endpoints if endpoint.is_open}
         return CORSMiddleware(
-            partial(_guard, inner, Keys(settings), open_paths),
+            partial(_guard, inner, Keys(settings), open_paths.union(page.paths)),
             allow_origins=settings.allowed_origins,
             allow_methods=settings.allowed_methods,
             allow_headers=settings.allowed_headers,
             allow_credentials=settings.allow_credentials,
+            expose_headers=["retry-after", "x-request-id"],
         )
 
     async def _health(self, request: Request) -> Response:
         self._service.fleet.choose()
         return Response()
+
+    async def _metrics(self, request: Request) -> Response:
+        return Response(await self._service.metrics(), media_type=CONTENT_TYPE)
 
     async def _version(self, request: Request) -> Response:
         return json_response({"version": version("llm-gateway")})
@@ -103,9 +113,9 @@ class Api:
         return json_response({"success": True})
 
     async def _generate(self, dialect: type[Call], request: Request) -> Response:
-        body = await read_body(request)
-        call = await self._service.parse(len(body), lambda model: dialect(decode_json(body), model))
-        return Exchange(call, self._service)
+        body = await read_body(request)  # a slow upload is not the server's latency
+        caller = Caller(request.scope["path"], request.headers)
+        return Exchange(dialect, body, caller, self._service)
 
     async def _compute(
         self, work: Callable[[Json, ServedModel], Json], request: Request
@@ -135,7 +145,9 @@ async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
         return Response(status_code=400)
     if not isinstance(error, HTTPException):
-        return error_response(path, *failure(error))
+        response = error_response(path, *failure(error))
+        response.headers.update(retry_after(error))
+        return response
     message = error.detail
     if error.status_code in (404, 405):
         message = f"There is no route {request.method} {path}."

@@ -6,11 +6,12 @@ import anyio
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from llm_gateway.dialects.base import Call, Json
-from llm_gateway.errors import failure
+from llm_gateway.caller import Caller
+from llm_gateway.dialects.base import Call, Json, ServedModel
+from llm_gateway.errors import failure, retry_after
 from llm_gateway.generation import Generation
 from llm_gateway.http import shortcut
-from llm_gateway.http.bodies import encode_json, json_response
+from llm_gateway.http.bodies import decode_json, encode_json, json_response
 from llm_gateway.service import Service
 from llm_gateway.stalls import Stalled, StallWatch
 
@@ -20,9 +21,14 @@ _SSE_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no
 class Exchange(Response):
     """A response, not a handler with a generator: only so is a client's leaving always seen."""
 
-    def __init__(self, call: Call, service: Service) -> None:
+    def __init__(
+        self, dialect: type[Call], body: bytearray, caller: Caller, service: Service
+    ) -> None:
         super().__init__()
-        self._call = call
+        self._dialect = dialect
+        self._request = body
+        self._caller = caller
+        self._id = (b"x-request-id", caller.request_id.encode())
         self._service = service
         self._watch = StallWatch()
 
@@ -36,31 +42,39 @@ class Exchange(Response):
             tasks.start_soon(watch_client)
             response = await self._run(scope, send)
             if response is not None:
+                response.raw_headers.append(self._id)
                 await response(scope, receive, send)
             tasks.cancel_scope.cancel()
 
     async def _run(self, scope: Scope, send: Send) -> Response | None:
         """Returns the response, unless it has streamed one."""
-        call = self._call
+        generating = self._service.generate(self._caller, len(self._request), self._parse)
         try:
-            if not call.stream:
-                return json_response(await self._service.answer(call))
-            async with self._service.generate(call) as generation, self._watch.guarding():
-                await self._stream(generation, scope, send)
+            async with generating as (call, generation):
+                if not call.stream:
+                    return json_response(call.whole(await generation.whole(), generation))
+                async with self._watch.guarding():
+                    await self._stream(call, generation, scope, send)
                 return None
         except Stalled:
             return None
         except Exception as error:
             status, body = failure(error)
-            return json_response(call.error(status, body), status)
+            response = json_response(self._dialect.error(status, body), status)
+            response.headers.update(retry_after(error))
+            return response
 
-    async def _stream(self, generation: Generation, scope: Scope, send: Send) -> None:
+    def _parse(self, model: ServedModel) -> Call:
+        body, self._request = self._request, bytearray()  # a stream should not hold on to it
+        return self._dialect(decode_json(body), model)
+
+    async def _stream(self, call: Call, generation: Generation, scope: Scope, send: Send) -> None:
         async def write(body: bytes, more: bool = True) -> None:
             with self._watch:
                 await send({"type": "http.response.body", "body": body, "more_body": more})
 
-        call = self._call
-        await send({"type": "http.response.start", "status": 200, "headers": [*_SSE_HEADERS]})
+        headers = [*_SSE_HEADERS, self._id]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
             async for deltas in generation:
                 # Whatever has piled up goes in one write.
@@ -70,11 +84,12 @@ class Exchange(Response):
             ending = self._frame(call.last_events(generation))
             ending += b"" if call.named_events else b"data: [DONE]\n\n"
         except Exception as error:  # clients take a stream that just ends for a success
+            generation.failure = error
             ending = self._frame([call.error(*failure(error))])
         await write(ending, more=False)
 
     def _frame(self, events: Iterable[Json]) -> bytes:
-        if self._call.named_events:
+        if self._dialect.named_events:
             lines = b"event: %s\ndata: %s\n\n"
             return b"".join(
                 [lines % (event["type"].encode(), encode_json(event)) for event in events]

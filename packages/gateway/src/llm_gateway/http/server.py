@@ -1,5 +1,6 @@
 """Runs the HTTP routes on hypercorn."""
 
+import logging
 import socket
 import ssl
 import sys
@@ -19,7 +20,7 @@ class _Config(hypercorn.Config):
     backlog = 2048
     keep_alive_max_requests = sys.maxsize  # at the limit, HTTP/2 cuts live streams
     include_server_header = False
-    loglevel = "WARNING"
+    errorlog = logging.getLogger("hypercorn")
     tls: ssl.SSLContext | None = None
 
     @property

@@ -1,7 +1,7 @@
 """The methods of the public gRPC service."""
 
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
 from typing import Any
 
@@ -12,11 +12,13 @@ from grpclib.const import Cardinality, Handler, Status
 from grpclib.exceptions import StreamTerminatedError
 from grpclib.server import Stream
 
+from llm_gateway.caller import Caller
 from llm_gateway.dialects import tokens
 from llm_gateway.dialects.base import Call, Json
 from llm_gateway.dialects.openai_chat import ChatCall
 from llm_gateway.dialects.openai_completions import CompletionCall
-from llm_gateway.errors import failure
+from llm_gateway.errors import failure, retry_after
+from llm_gateway.generation import Generation
 from llm_gateway.rpc import translate
 from llm_gateway.rpc.generated import gateway_pb2 as pb
 from llm_gateway.service import Service
@@ -59,14 +61,18 @@ class GatewayHandlers:
             for method in service.methods
         }
 
-    async def _call(self, dialect: type[Call], body: Callable[[Any], Json], request: Any) -> Call:
-        return await self._service.parse(request.ByteSize(), lambda m: dialect(body(request), m))
+    def _generate(
+        self, dialect: type[Call], body: Callable[[Any], Json], request: Any, stream: AnyStream
+    ) -> AbstractAsyncContextManager[tuple[Call, Generation]]:
+        caller = Caller(stream._method_name, stream.metadata or {})
+        return self._service.generate(
+            caller, request.ByteSize(), lambda model: dialect(body(request), model)
+        )
 
     async def _whole(
         self, dialect: type[Call], body: Callable[[Any], Json], request: Any, stream: AnyStream
     ) -> None:
-        call = await self._call(dialect, body, request)
-        async with self._service.generate(call) as generation:
+        async with self._generate(dialect, body, request, stream) as (_, generation):
             choices = list(map(translate.choice, await generation.whole()))
         usage = translate.usage(generation.usage(len(choices)))
         await stream.send_message(pb.Reply(choices=choices, usage=usage))
@@ -74,8 +80,8 @@ class GatewayHandlers:
     async def _streamed(
         self, dialect: type[Call], body: Callable[[Any], Json], request: Any, stream: AnyStream
     ) -> None:
-        call, watch = await self._call(dialect, body, request), StallWatch()
-        async with self._service.generate(call) as generation, watch.guarding():
+        generating, watch = self._generate(dialect, body, request, stream), StallWatch()
+        async with generating as (call, generation), watch.guarding():
             async for deltas in generation:
                 for delta in deltas:
                     with watch:
@@ -118,5 +124,5 @@ async def _handle(method: Method, stream: AnyStream) -> None:
         await stream.send_trailing_metadata(
             status=_STATUSES.get(status, Status.INTERNAL),
             status_message=body["error"]["message"],
-            metadata={key: value for key, value in details.items() if value},
+            metadata={key: value for key, value in details.items() if value} | retry_after(error),
         )

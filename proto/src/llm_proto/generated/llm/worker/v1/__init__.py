@@ -92,6 +92,20 @@ class Heartbeat(betterproto2.Message):
 
     preemptions: "int" = betterproto2.field(6, betterproto2.TYPE_UINT64)
 
+    tokens: "int" = betterproto2.field(7, betterproto2.TYPE_UINT64)
+    """
+    The tokens computed so far; and how many steps had up to 1, 2, 4, 8... of them.
+    """
+
+    step_sizes: "list[int]" = betterproto2.field(
+        8, betterproto2.TYPE_UINT64, repeated=True
+    )
+
+    cost_error: "float" = betterproto2.field(9, betterproto2.TYPE_DOUBLE)
+    """
+    The step-cost model's median relative error on recent steps, before it had seen each.
+    """
+
 
 default_message_pool.register_message("llm.worker.v1", "Heartbeat", Heartbeat)
 
@@ -143,6 +157,11 @@ class Rejection(betterproto2.Message):
     overloaded: "bool" = betterproto2.field(4, betterproto2.TYPE_BOOL)
     """
     The request is good, but the worker has no room for it now.
+    """
+
+    retry_after: "float" = betterproto2.field(5, betterproto2.TYPE_DOUBLE)
+    """
+    If overloaded: when to try again, in seconds. `code` then says what was short.
     """
 
 
@@ -263,6 +282,16 @@ class Step(betterproto2.Message):
     By request id, with the request's first token. A row for each prompt token but the first.
     """
 
+    queued: "bytes" = betterproto2.field(7, betterproto2.TYPE_BYTES)
+    """
+    float32: the seconds from its arrival until it first ran
+    """
+
+    preemptions: "bytes" = betterproto2.field(8, betterproto2.TYPE_BYTES)
+    """
+    int32: so far
+    """
+
 
 default_message_pool.register_message("llm.worker.v1", "Step", Step)
 
@@ -319,6 +348,24 @@ class Submit(betterproto2.Message):
     """
     int32
     """
+
+    ttft: "float | None" = betterproto2.field(
+        11, betterproto2.TYPE_DOUBLE, optional=True
+    )
+    """
+    Latency bounds, in seconds. The first counts from the arrival of this message.
+    """
+
+    tpot: "float | None" = betterproto2.field(
+        12, betterproto2.TYPE_DOUBLE, optional=True
+    )
+
+    traceparent: "str" = betterproto2.field(13, betterproto2.TYPE_STRING)
+    """
+    W3C trace context: the parent of the worker's spans.
+    """
+
+    tracestate: "str" = betterproto2.field(14, betterproto2.TYPE_STRING)
 
 
 default_message_pool.register_message("llm.worker.v1", "Submit", Submit)

@@ -1,0 +1,38 @@
+"""Times the steps, for the step-cost model and for a worker's heartbeat."""
+
+from collections.abc import Callable
+
+from llm_engine.scheduling.cost import StepCost
+from llm_engine.scheduling.plan import Plan
+
+_SIZES = 16
+
+
+class StepMeter:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.clock = clock
+        self.cost = StepCost()
+        self.tokens = 0
+        self.sizes = [0] * _SIZES  # how many steps had up to 1, 2, 4... tokens; the last, any more
+        self._collected_at = 0.0
+        self._in_flight: list[Plan] = []
+
+    def free_at(self) -> float:
+        """When the steps in flight should be done."""
+        end = self._collected_at
+        for plan in self._in_flight:
+            end = max(end, plan.planned_at) + plan.seconds
+        return max(end, self.clock())
+
+    def planned(self, plan: Plan) -> None:
+        plan.planned_at, plan.seconds = self.clock(), self.cost.predict(plan.work)
+        self._in_flight.append(plan)
+
+    def collected(self, plan: Plan) -> None:
+        # It began when it was planned, or when the step before it ended.
+        now, began = self.clock(), max(plan.planned_at, self._collected_at)
+        self.cost.observe(plan.work, plan.seconds, now - began)
+        self._collected_at = now
+        self._in_flight.remove(plan)
+        self.tokens += plan.work.tokens
+        self.sizes[min((plan.work.tokens - 1).bit_length(), _SIZES - 1)] += 1

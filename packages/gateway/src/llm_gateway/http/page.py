@@ -1,0 +1,35 @@
+"""The files of the web page."""
+
+from importlib import resources
+from pathlib import PurePath
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+_TYPES = {
+    ".html": "text/html",
+    ".js": "text/javascript",
+    ".css": "text/css",
+    ".svg": "image/svg+xml",
+}
+_HEADERS = {
+    "content-security-policy": "default-src 'self'; frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
+
+
+class Page:
+    def __init__(self) -> None:
+        self._files = {
+            f"/web/{file.name}".replace("/web/index.html", "/"): (file.read_bytes(), kind)
+            for file in (resources.files("llm_gateway") / "web").iterdir()
+            if (kind := _TYPES.get(PurePath(file.name).suffix))
+        }
+        self.paths = list(self._files)
+
+    async def serve(self, request: Request) -> Response:
+        if (found := self._files.get(request.scope["path"])) is None:
+            raise HTTPException(404)
+        return Response(found[0], headers=_HEADERS, media_type=found[1])

@@ -1,0 +1,1 @@
+"""What the gateway tells of its requests: logs, metrics and traces."""

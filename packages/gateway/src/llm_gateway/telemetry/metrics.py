@@ -1,0 +1,100 @@
+"""`/metrics`: what the gateway has counted, and what the workers' heartbeats say."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from prometheus_client import generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+
+from llm_gateway.telemetry import series
+from llm_gateway.telemetry.tally import Row, Tally, cumulative, families
+from llm_proto.wire import messages
+
+MAX_WORKERS = 1024  # of one model
+CONTENT_TYPE = "text/plain; version=0.0.4"
+_STEP_SIZES = [2**power for power in range(15)]
+
+
+class Report(NamedTuple):
+    """The last that is known of a worker."""
+
+    engine: int
+    state: str  # ready, draining or down
+    welcome: messages.Welcome | None
+    heartbeat: messages.Heartbeat | None
+
+
+class Meters:
+    """One model's counts. Make it before the processes fork, and set `process` in each."""
+
+    def __init__(self, name: str, processes: int = 1) -> None:
+        self.name = name
+        self.process = 0
+        self.by_engine = Tally(series.BY_ENGINE, MAX_WORKERS, processes)
+        self.by_model = Tally(series.BY_MODEL, 1, processes)
+        self.model()
+
+    def engine(self, number: int) -> Row:
+        return self.by_engine.row(number, self.process)
+
+    def model(self) -> Row:
+        return self.by_model.row(0, self.process)
+
+
+class Scrape:
+    def __init__(self, models: Sequence[tuple[Meters, Sequence[Report]]]) -> None:
+        self._models = models
+
+    def text(self) -> bytes:
+        return generate_latest(self)
+
+    def collect(self) -> Iterable[Metric]:
+        engines, models = [], []
+        for meters, reports in self._models:
+            for report in reports:
+                meters.engine(report.engine)  # so that its series start at 0, not at a first count
+            name = {"model_name": meters.name}
+            engines += [(name | {"engine": str(i)}, row) for i, row in meters.by_engine.totals()]
+            models += [(name, row) for _, row in meters.by_model.totals()]
+        yield from self._workers()
+        yield from families(series.BY_ENGINE, engines)
+        yield from families(series.BY_MODEL, models)
+
+    def _workers(self) -> Iterator[Metric]:
+        def gauge(name: str, text: str, *more: str) -> GaugeMetricFamily:
+            return GaugeMetricFamily(name, text, labels=[*names, *more])
+
+        names = ["model_name", "engine"]
+        workers = GaugeMetricFamily("throughline_workers", "Workers.", labels=[names[0], "state"])
+        running = gauge("vllm:num_requests_running", "Requests that have a slot.")
+        waiting = gauge("vllm:num_requests_waiting", "Requests that wait for one.")
+        usage = gauge("vllm:kv_cache_usage_perc", "The share of KV blocks in use, from 0 to 1.")
+        old_usage = gauge("vllm:gpu_cache_usage_perc", "The same, under its older name.")
+        config = gauge("vllm:cache_config_info", "The KV pool.", "block_size", "num_gpu_blocks")
+        error = gauge("throughline_step_cost_error_ratio", "The step-cost model's median error.")
+        preempted = CounterMetricFamily("vllm:num_preemptions", "Preemptions.", labels=names)
+        sizes = HistogramMetricFamily("vllm:iteration_tokens_total", "Tokens a step.", labels=names)
+        for meters, reports in self._models:
+            for state in ("ready", "draining", "down"):
+                workers.add_metric([meters.name, state], sum(r.state == state for r in reports))
+            for engine, _, welcome, beat in reports:
+                if welcome is None or beat is None:
+                    continue
+                labels = [meters.name, str(engine)]
+                running.add_metric(labels, beat.running)
+                waiting.add_metric(labels, beat.waiting)
+                for family in (usage, old_usage):
+                    family.add_metric(
+                        labels, (beat.total_blocks - beat.free_blocks) / (beat.total_blocks or 1)
+                    )
+                config.add_metric([*labels, str(welcome.block_size), str(beat.total_blocks)], 1)
+                error.add_metric(labels, beat.cost_error)
+                preempted.add_metric(labels, beat.preemptions)
+                if len(beat.step_sizes) == len(_STEP_SIZES) + 1:
+                    sizes.add_metric(labels, cumulative(_STEP_SIZES, beat.step_sizes), beat.tokens)
+        yield from (workers, running, waiting, usage, old_usage, config, error, preempted, sizes)

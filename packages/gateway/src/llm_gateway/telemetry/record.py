@@ -1,0 +1,114 @@
+"""One request from arrival to its end, as a log line, a span and the counts of outcomes."""
+
+import time
+from types import TracebackType
+from typing import Any, Self
+
+import structlog
+from grpclib.exceptions import StreamTerminatedError
+
+from llm_gateway.caller import Caller
+from llm_gateway.dialects.base import Call, UnknownModel
+from llm_gateway.generation import Generation
+from llm_gateway.stalls import Stalled
+from llm_gateway.telemetry import series
+from llm_gateway.telemetry.metrics import Meters
+from llm_proto.errors import InvalidRequest, Unavailable
+from llm_proto.request import UNBOUNDED
+from llm_proto.traces import Tracer
+
+log = structlog.get_logger()
+
+_USAGE = ("prompt_tokens", "cached_tokens", "output_tokens")
+
+
+class Record:
+    """Enter it around the request, and fill it in as that goes on.
+
+    It holds no text of the user's. Errors' messages may quote some, so it has only their codes.
+    """
+
+    def __init__(self, caller: Caller, tracer: Tracer, meters: Meters) -> None:
+        self.meters = meters
+        self.bounds = UNBOUNDED
+        self.call: Call | None = None
+        self.generation: Generation | None = None
+        self.span = tracer.start("llm_request", caller.trace, caller.arrived, is_server=True)
+        self._caller = caller
+
+    def __enter__(self) -> Self:
+        # They stay bound for the rest of the task, which may yet log the error.
+        structlog.contextvars.clear_contextvars()
+        ids = {"request_id": self._caller.request_id, "trace_id": self.span.context.trace_id}
+        structlog.contextvars.bind_contextvars(**{k: v for k, v in ids.items() if v})
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
+        outcome, cause = self._outcome(error)
+        row, seconds = self.meters.model(), time.monotonic() - self._caller.arrived
+        row.add(series.REQUESTS, value=outcome)
+        if outcome == "refused" and cause in series.REFUSALS.values:
+            row.add(series.REFUSALS, value=cause)
+        line: dict[str, Any] = {"route": self._caller.route, "outcome": outcome, "cause": cause}
+        if self.generation is not None:
+            usage = self.generation.usage(self.call.choices_per_prompt if self.call else 1)
+            line |= {name: getattr(usage, name) for name in _USAGE}
+        if timings := [t for t in self.generation.timings if t.first] if self.generation else []:
+            ttft, tpot = max(t.ttft for t in timings), max(t.tpot for t in timings)
+            line |= {"ttft_ms": round(ttft * 1e3, 1), "tpot_ms": round(tpot * 1e3, 2)}
+            if outcome == "served" and ttft <= self.bounds.ttft and tpot <= self.bounds.tpot:
+                row.add(series.GOODPUT)
+        line["e2e_ms"] = round(seconds * 1e3, 1)
+        log.info("request", model=self.meters.name, **{k: v for k, v in line.items() if v != ""})
+        if self.span.is_recording:
+            is_error = outcome not in ("served", "abandoned")
+            self.span.end(self._attributes(line, seconds), cause or outcome if is_error else None)
+
+    def _outcome(self, error: BaseException | None) -> tuple[str, str]:
+        generation = self.generation
+        match (generation and generation.failure) or error:
+            case Stalled():
+                return "abandoned", "stalled"
+            case InvalidRequest() as invalid:
+                return "invalid", invalid.code or ""
+            case UnknownModel():
+                return "invalid", "model_not_found"
+            case Unavailable() as unavailable:
+                return "failed" if generation else "refused", unavailable.reason
+            case Exception() as other if not isinstance(other, StreamTerminatedError):
+                return "failed", type(other).__name__
+        return "served" if generation and generation.is_complete else "abandoned", ""
+
+    def _attributes(self, line: dict[str, Any], seconds: float) -> dict[str, Any]:
+        """Under the names of OpenTelemetry's conventions, and of vLLM's where they differ."""
+        found: dict[str, Any] = {
+            "provider.name": "throughline",
+            "request.id": self._caller.request_id,
+            "request.model": self.meters.name,
+            "latency.e2e": seconds,
+            "usage.input_tokens": line.get("prompt_tokens"),
+            "usage.prompt_tokens": line.get("prompt_tokens"),
+            "usage.output_tokens": line.get("output_tokens"),
+            "usage.completion_tokens": line.get("output_tokens"),
+            "usage.cache_read.input_tokens": line.get("cached_tokens"),
+        }
+        if self.call is not None:
+            params = self.call.choices[0].request.params
+            found["operation.name"] = self.call.operation
+            found["request.n"] = self.call.choices_per_prompt
+            for name in ("max_tokens", "temperature", "top_p"):
+                found[f"request.{name}"] = getattr(params, name)
+        if self.generation is not None:
+            timings = self.generation.timings
+            found["response.finish_reasons"] = [timing.reason or "abort" for timing in timings]
+            if (timing := timings[0]).first:
+                decode = timing.last - timing.first
+                found |= {
+                    "latency.time_to_first_token": timing.ttft,
+                    "latency.time_in_queue": timing.queued,
+                    "latency.time_in_model_prefill": timing.prefill,
+                    "latency.time_in_model_decode": decode,
+                    "latency.time_in_model_inference": timing.prefill + decode,
+                }
+        attributes = {f"gen_ai.{name}": value for name, value in found.items() if value is not None}
+        return attributes | {"throughline.outcome": line["outcome"], "http.route": line["route"]}

@@ -1,0 +1,109 @@
+"""The real scheduler on a simulated device and clock, so that minutes of load take a moment."""
+
+import math
+import random
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from llm_engine.engine import Engine
+from llm_engine.scheduling.blocks import BlockTables
+from llm_engine.scheduling.plan import Result
+from llm_engine.scheduling.pool import BlockPool
+from llm_engine.scheduling.scheduler import Scheduler
+from llm_engine.worker.probes import Probes
+from llm_proto import SamplingParams
+from llm_proto.errors import Unavailable
+from llm_proto.request import UNBOUNDED, Bounds, Limits, Request
+from llm_proto.settings import Capacity, EngineSettings
+
+
+@dataclass
+class Fate:
+    request: Request
+    arrived: float
+    times: list = field(default_factory=list)
+    refusal: Unavailable | None = None
+
+    @property
+    def ttft(self):
+        return self.times[0] - self.arrived if self.times else math.inf
+
+    @property
+    def tpot(self):
+        return np.diff(self.times).mean() if len(self.times) > 1 else 0
+
+    @property
+    def is_good(self):
+        bounds = self.request.bounds
+        return bool(self.times) and self.ttft <= bounds.ttft and self.tpot <= bounds.tpot
+
+
+class Simulation:
+    """The device is like two CPU cores. Its costs have a form that the model's features lack."""
+
+    def __init__(self, policy="slo", blocks=10**5, noise=0.07, **settings):
+        settings = EngineSettings(scheduling_policy=policy, **settings)
+        tables = BlockTables(BlockPool(blocks, blocks), 1, 16, True)
+        limits, capacity = Limits(1000, 2048, blocks * 16), settings.capacity(Capacity(256, 512))
+        self.now = self._free_at = 0.0
+        self.scheduler = Scheduler(settings, capacity, limits, tables, b"", lambda: self.now)
+        self.engine = Engine(self.scheduler, self)
+        self.random, self.noise, self.slowness = random.Random(0), noise, 1.0
+        self.fates, self.plans, self.seconds = [], [], {}
+        if self.scheduler.policy.needs_costs:
+            Probes(self.engine).calibrate()
+            self.plans.clear()
+
+    def forward(self, plan):
+        ends = self.scheduler.table.computed[plan.slots]
+        arithmetic = 1.3e-3 * plan.counts.sum() + 4e-4 * len(plan) + 8e-7 * plan.counts @ ends
+        seconds = math.hypot(0.014, arithmetic) + 3e-6 * ends.sum()
+        seconds *= self.slowness * self.random.lognormvariate(0, self.noise)
+        self._free_at = max(self._free_at, self.now) + seconds
+        self.plans.append(plan)
+        self.seconds[plan.number] = seconds
+
+    def sample(self, plan, masks):
+        def wait(end=self._free_at):
+            self.now = max(self.now, end)
+            return Result(np.zeros(len(plan), np.int32))
+
+        return wait
+
+    def run(self, until=math.inf):
+        while self.engine.busy and self.now < until:
+            for token in self.engine.step() or ():
+                self.fates[token.request_id].times.append(self.now)
+        self.now = max(self.now, until) if until < math.inf else self.now
+
+    def add(self, prompt, output=64, bounds=UNBOUNDED, at=None):
+        """`prompt` is its tokens, or the length of a new one."""
+        self.run(at := self.now if at is None else at)
+        if isinstance(prompt, int):
+            prompt = np.random.default_rng(len(self.fates)).integers(1000, size=prompt)
+        params = SamplingParams(max_tokens=output)
+        fate = Fate(Request(len(self.fates), np.int32(prompt), params, bounds=bounds), at)
+        self.fates.append(fate)
+        try:
+            self.engine.add_all([fate.request], [None], at)
+        except Unavailable as refusal:
+            fate.refusal = refusal
+        return fate
+
+    def usual_bounds(self, prompt):
+        """3 times its unloaded TTFT, and 5 times its TPOT."""
+        fate = self.add(prompt)
+        self.run()
+        return Bounds(3 * fate.ttft, 5 * fate.tpot)
+
+    def mixed(self, rate, seconds, seed=0):
+        """Short chats, with a long prompt for every four. Returns the fates of each class."""
+        bounds = {length: self.usual_bounds(length) for length in (64, 1000)}
+        rng, at, fates = random.Random(seed), self.now, {64: [], 1000: []}
+        for _ in range(round(rate * seconds)):
+            at += rng.expovariate(rate)
+            length = 1000 if rng.random() < 0.2 else 64
+            fates[length].append(self.add(length, bounds=bounds[length], at=at))
+        self.run()
+        return fates[64], fates[1000]
