@@ -9,6 +9,7 @@ import transformers
 
 from llm_engine import LLM, SamplingParams
 from llm_engine.bench.limits import DeviceLimits
+from llm_engine.bench.steps import ridge, saturation
 from llm_engine.bench.workload import Workload
 from llm_engine.models.base import find_model
 from llm_engine.startup import _count_parameters
@@ -43,6 +44,37 @@ def test_a_benchmark_needs_only_a_config(config_only, command, requests):
 def test_a_workload_that_would_be_cut_short_is_refused(config_only):
     done = bench("throughput", config_only, "--load-format=dummy")
     assert "1,152 tokens, but the context length or the KV pool allows 1,024" in done.stderr
+
+
+def test_steps_are_plotted_as_far_as_the_pool_allows(config_only):
+    path, image = config_only / "out.json", config_only / "steps.png"
+    flags = "--load-format=dummy", "--num-gpu-blocks-override=12", "--input-len=20"
+    sizes = "--batch-sizes", 4, 1, 64
+    done = bench("steps", config_only, *flags, *sizes, "--output-json", path, "--plot", image)
+    one, four = json.loads(path.read_text())["steps"]
+    assert (one["batch_size"], four["batch_size"]) == (1, 4)
+    assert four["arithmetic_ms"] == pytest.approx(4 * one["arithmetic_ms"])
+    assert f"{four['step_ms']:,.2f}" in done.stdout
+    assert "64 sequences of 20 tokens cannot" in done.stderr
+    assert image.read_bytes().startswith(b"\x89PNG")
+
+
+def test_only_steps_of_the_whole_batch_decoding_are_timed(tiny):
+    engine = LLM(tiny(), max_num_seqs=3, max_num_batched_tokens=16)._engine
+    workload, params = Workload(engine, engine.executor, 0), SamplingParams(max_tokens=None)
+    steps = workload.decode(3, 40, params, 5)
+    (_, none), (_, one) = workload.decode_work(1, 40), workload.decode_work(1, 41)
+    assert np.diff([step.flops for step in steps]).tolist() == [3 * (one - none)] * 4
+    assert workload.decode(4, 40, params, 5) == []
+    assert not engine.busy
+
+
+def test_the_ridge_and_the_saturation_point():
+    # The weights take 100 s to read, a sequence's KV 1 s, and its arithmetic 6 s or 0.6 s.
+    assert ridge((202, 60), (204, 120), DeviceLimits(2, 10)) == 20
+    assert ridge((202, 60), (204, 120), DeviceLimits(2, 100)) is None
+    assert saturation([1, 2, 4, 8], [10, 89, 91, 100]) == 4
+    assert saturation([1, 2, 4, 8], [10, 20, 40, 80]) is None
 
 
 def test_the_least_work_is_counted_from_the_steps(tiny):

@@ -29,11 +29,7 @@ def main() -> None:
     ]
     for name, run, groups in own + BENCH_COMMANDS:
         command = commands.add_parser(
-            name,
-            help=run.__doc__,
-            description=run.__doc__,
-            allow_abbrev=False,
-            conflict_handler="resolve",
+            name, help=run.__doc__, description=run.__doc__, allow_abbrev=False
         )
         flags.add_flags(command, groups)
         command.set_defaults(run=run, groups=list(groups.values()))

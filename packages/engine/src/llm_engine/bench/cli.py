@@ -1,12 +1,13 @@
 """The `engine-bench` command."""
 
 import argparse
+import importlib.util
 import json
 import os
 import sys
 from pathlib import Path
 
-from llm_engine.bench.settings import LatencySettings, ThroughputSettings
+from llm_engine.bench.settings import LatencySettings, StepSettings, ThroughputSettings
 from llm_proto import flags
 from llm_proto.errors import InvalidRequest, SetupError
 from llm_proto.logs import configure_logs
@@ -15,7 +16,9 @@ from llm_proto.settings import EngineSettings
 _COMMANDS = {
     "latency": (LatencySettings, "Time one batch of requests, over and over."),
     "throughput": (ThroughputSettings, "Time many requests that arrive at once."),
+    "steps": (StepSettings, "Time a decode step at each batch size, beside the roofline."),
 }
+_IMAGES = (".png", ".svg", ".pdf")
 
 
 def main() -> None:
@@ -36,14 +39,35 @@ def main() -> None:
 def _run(args: argparse.Namespace) -> None:
     values = flags.read_values(args, [args.kind, EngineSettings])
     bench, engine = flags.build(args.kind, values), flags.build(EngineSettings, values)
+    image = bench.plot if isinstance(bench, StepSettings) else None
+    _check_files(bench.output_json, image)
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as in a worker
-    from llm_engine.bench.report import benchmark, describe  # late, since it takes seconds
+    from llm_engine.bench import report, steps  # late, since they take seconds
 
     configure_logs()
-    results = benchmark(values["model"], engine, bench)
-    print(describe(results))
-    if bench.output_json is not None:
-        try:
+    if isinstance(bench, StepSettings):
+        results = steps.measure_steps(values["model"], engine, bench)
+        print(steps.describe_steps(results))
+    else:
+        results = report.benchmark(values["model"], engine, bench)
+        print(report.describe(results))
+    try:
+        if bench.output_json is not None:
             Path(bench.output_json).write_text(json.dumps(results, indent=2) + "\n")
-        except OSError as error:
-            raise SetupError(f"Cannot write {bench.output_json}: {error.strerror}.") from None
+        if image:
+            from llm_engine.bench.plot import plot_steps
+
+            plot_steps(results, image)
+    except OSError as error:
+        raise SetupError(f"Cannot write {error.filename or 'a file'}: {error.strerror}.") from None
+
+
+def _check_files(output: str | None, image: str | None) -> None:
+    """Find out now, and not after a long run."""
+    for name in filter(None, [output, image]):
+        if not Path(name).parent.is_dir():
+            raise SetupError(f"Cannot write {name}: its folder does not exist.")
+    if image and not image.lower().endswith(_IMAGES):
+        raise SetupError(f"--plot: the file's name must end in {', '.join(_IMAGES)}.")
+    if image and importlib.util.find_spec("matplotlib") is None:
+        raise SetupError("--plot needs matplotlib. Install llm-engine[plot].")

@@ -27,6 +27,12 @@ class Run(NamedTuple):
         return float(np.maximum(reading, computing).sum())
 
 
+class TimedStep(NamedTuple):
+    seconds: float
+    bytes: float
+    flops: float
+
+
 class Workload:
     def __init__(self, engine: Engine, runner: Runner, seed: int) -> None:
         self._engine = engine
@@ -42,14 +48,52 @@ class Workload:
         for request in requests:
             engine.add(request)
         while engine.busy:
-            step = engine.step()
-            if step and (step.finishes == Finish.ERROR).any():
-                raise InvalidRequest("The model's scores are not finite. Try --dtype float32.")
+            self._step()
             if engine.in_flight:
                 plan = engine.in_flight[-1][0]
                 steps.append((plan.counts, engine.scheduler.table.computed[plan.slots]))
         seconds = time.perf_counter() - start
         return Run(seconds, *np.array([self._work(*step) for step in steps], np.float64).T)
+
+    def decode(
+        self, count: int, input_len: int, params: SamplingParams, wanted: int
+    ) -> list[TimedStep]:
+        """Times steps in which each of `count` sequences takes one token.
+
+        There are fewer than `wanted` if they cannot all run together for that long.
+        """
+        engine, ones = self._engine, np.ones(count, np.int64)
+        requests = [self._request(input_len, params) for _ in range(count)]
+        for request in requests:
+            engine.add(request)
+        times: list[float] = []
+        ends = []
+        # The first interval may still hold a prompt's work, which a GPU finishes late.
+        while len(times) <= wanted + 1 and len(engine.scheduler.sequences) == count:
+            self._step()
+            now = time.perf_counter()
+            plan = engine.in_flight[-1][0] if engine.in_flight else None
+            reached = engine.scheduler.table.computed[plan.slots] if plan else ones[:0]
+            if len(reached) == count and (reached > input_len).all():
+                times.append(now)
+                ends.append(reached)
+            elif times or not (reached <= input_len).any():
+                break  # one was preempted, or the rest were never let in
+        for request in requests:
+            engine.abort(request.id)
+        while engine.busy:
+            self._step()
+        spans = zip(np.diff(times[1:]).tolist(), ends[1:], strict=False)
+        return [TimedStep(seconds, *self._work(ones, reached)) for seconds, reached in spans]
+
+    def decode_work(self, count: int, context: int) -> tuple[float, float]:
+        """Bytes and FLOPs, for one more token of `count` sequences."""
+        return self._work(np.ones(count, np.int64), np.full(count, context + 1))
+
+    def _step(self) -> None:
+        step = self._engine.step()
+        if step and (step.finishes == Finish.ERROR).any():
+            raise InvalidRequest("The model's scores are not finite. Try --dtype float32.")
 
     def _request(self, input_len: int, params: SamplingParams) -> Request:
         limits = self._engine.limits

@@ -33,6 +33,8 @@ class Benchmark:
         goal: GoalSettings,
     ) -> None:
         self._settings, self._goal = settings, goal
+        if requests.send_slo_headers and not goal.goodput:
+            raise SetupError("--send-slo-headers needs --goodput.")
         self._loads = _loads(settings)
         self._percentiles = _percentiles(settings.metric_percentiles)
         date = time.strftime("%Y%m%d-%H%M%S")
@@ -44,7 +46,7 @@ class Benchmark:
             if not settings.plot.lower().endswith(_IMAGES):
                 raise SetupError(f"--plot: the file's name must end in {', '.join(_IMAGES)}.")
             self._image = writable(Path(settings.plot))
-        client = Client(requests, workload)
+        client = Client(requests, workload, settings.backend)
         urls = filter(None, [settings.base_url, settings.compare_url])
         self._targets = [anyio.run(client.find, url, settings.model) for url in urls]
         if len(set(self._targets)) != 1 + bool(settings.compare_url):

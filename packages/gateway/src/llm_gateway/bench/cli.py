@@ -2,6 +2,8 @@
 
 import importlib.util
 import resource
+import signal
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -10,10 +12,12 @@ from llm_gateway.bench.settings import (
     BenchSettings,
     GoalSettings,
     RequestSettings,
+    TuneSettings,
     WorkloadSettings,
 )
 from llm_proto import flags
 from llm_proto.errors import SetupError
+from llm_proto.settings import EngineSettings
 
 
 def _bench(values: dict[str, Any]) -> None:
@@ -23,6 +27,18 @@ def _bench(values: dict[str, Any]) -> None:
     from llm_gateway.bench.benchmark import Benchmark
 
     Benchmark(settings, *_shared(values)).run()
+
+
+def _tune(values: dict[str, Any]) -> None:
+    """Find the batch limits that sustain the most requests within latency bounds."""
+    settings, engine = flags.build(TuneSettings, values), flags.build(EngineSettings, values)
+    _prepare("aiohttp", "rich")
+    from llm_gateway.bench.tuner import Tuner
+
+    for each in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that the server is ended too
+        if signal.getsignal(each) == signal.SIG_DFL:
+            signal.signal(each, lambda number, _: sys.exit(128 + number))
+    Tuner(values["model"], engine, settings, *_shared(values)).run()
 
 
 def _shared(values: dict[str, Any]) -> tuple[RequestSettings, WorkloadSettings, GoalSettings]:
@@ -47,4 +63,5 @@ _SHARED = {"requests": RequestSettings, "workload": WorkloadSettings, "goal": Go
 # Each command's name, what runs it, and its groups of settings by title.
 COMMANDS: list[tuple[str, Callable[[dict[str, Any]], None], dict[str, type]]] = [
     ("bench", _bench, {"runs": BenchSettings, **_SHARED}),
+    ("tune", _tune, {"search": TuneSettings, **_SHARED, "engine": EngineSettings}),
 ]

@@ -25,10 +25,12 @@ class Target(NamedTuple):
 
 
 class Client:
-    def __init__(self, settings: RequestSettings, workload: WorkloadSettings) -> None:
+    def __init__(
+        self, settings: RequestSettings, workload: WorkloadSettings, backend: str | None = None
+    ) -> None:
         chat_route = (settings.endpoint or "").rstrip("/").endswith("chat/completions")
-        self.is_chat = chat_route or settings.backend == "openai-chat"
-        self.backend = "openai-chat" if self.is_chat else settings.backend or "openai"
+        self.is_chat = chat_route or backend == "openai-chat"
+        self.backend = "openai-chat" if self.is_chat else backend or "openai"
         default = "/v1/chat/completions" if self.is_chat else "/v1/completions"
         self._endpoint = "/" + (settings.endpoint or default).lstrip("/")
         self._settings = settings

@@ -65,6 +65,8 @@ class LoadGenerator:
         revision: str | None = None,
         quiet: bool = False,
     ) -> None:
+        if settings.dataset_path and settings.dataset_name != "sharegpt":
+            raise SetupError("--dataset-path needs --dataset-name sharegpt.")
         try:
             self._writer = Writer(Tokenizer(ModelFiles(tokenizer, revision)))
         except SetupError as error:

@@ -15,11 +15,7 @@ Seconds = Annotated[float, Meta(gt=0, le=1e7)]
 
 @dataclass(frozen=True, kw_only=True)
 class RequestSettings(Settings):
-    backend: Annotated[
-        Literal["openai", "vllm", "openai-chat"] | None,
-        "openai-chat sends chats; the others, completions. Default: by --endpoint.",
-    ] = None
-    endpoint: Annotated[str | None, "Default: /v1/completions or /v1/chat/completions."] = None
+    endpoint: Annotated[str | None, "/v1/completions, the default, or /v1/chat/completions."] = None
     tokenizer: Annotated[str | None, "A hub name or a folder. Default: the model."] = None
     ignore_eos: Annotated[
         bool | None, "Make every reply its full length. Default: on, but for sharegpt."
@@ -77,6 +73,10 @@ class BenchSettings(Settings):
     base_url: Annotated[str, "Of the server."] = "http://127.0.0.1:8000"
     compare_url: Annotated[str | None, "A second server, which takes turns with the first."] = None
     model: Annotated[str | None, "Default: the first that each server lists."] = None
+    backend: Annotated[
+        Literal["openai", "vllm", "openai-chat"] | None,
+        "openai-chat sends chats; the others, completions. Default: by --endpoint.",
+    ] = None
     request_rate: Annotated[tuple[Rate, ...], "Requests a second. Several make a sweep."] = (
         math.inf,
     )
@@ -94,3 +94,20 @@ class BenchSettings(Settings):
     result_dir: Annotated[str, "The folder for that file."] = "."
     plot: Annotated[str | None, "An image file for latency against throughput."] = None
     disable_tqdm: Annotated[bool, "Show no progress bars."] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuneSettings(Settings):
+    search_max_num_seqs: Annotated[
+        tuple[Positive, ...], "The values to try, unless --max-num-seqs fixes it."
+    ] = (8, 32, 256)
+    search_max_num_batched_tokens: Annotated[
+        tuple[Positive, ...], "The values to try, unless --max-num-batched-tokens fixes it."
+    ] = (128, 512, 2048)
+    duration: Annotated[Seconds, "Seconds of arrivals in a trial."] = 30.0
+    min_prompts: Annotated[Positive, "A trial lasts longer if it would have fewer requests."] = 20
+    precision: Annotated[
+        Annotated[float, Meta(ge=0.01, le=1)], "Rates closer than this share are not told apart."
+    ] = 0.1
+    output: Annotated[str, ("-o",), "The file to write for gateway serve --config."] = "tuned.yaml"
+    result_filename: Annotated[str | None, "A JSON file for every trial's figures."] = None

@@ -93,7 +93,8 @@ class Scrape:
                         labels, (beat.total_blocks - beat.free_blocks) / (beat.total_blocks or 1)
                     )
                 config.add_metric([*labels, str(welcome.block_size), str(beat.total_blocks)], 1)
-                error.add_metric(labels, beat.cost_error)
+                if beat.cost_error:  # else it has predicted nothing yet
+                    error.add_metric(labels, beat.cost_error)
                 preempted.add_metric(labels, beat.preemptions)
                 if len(beat.step_sizes) == len(_STEP_SIZES) + 1:
                     sizes.add_metric(labels, cumulative(_STEP_SIZES, beat.step_sizes), beat.tokens)

@@ -46,7 +46,9 @@ class GrammarCompiler:
                 return self._cache[source][0]
             if source not in self._pending:
                 if len(self._pending) >= _MOST_PENDING:
-                    raise Unavailable("Too many grammars wait to be compiled. Try again later.")
+                    raise Unavailable(
+                        "Too many grammars wait to be compiled. Try again later.", "queue_full"
+                    )
                 if self._helper is None or not self._helper.is_alive:
                     self._helper = _Helper()
                 self._pending[source] = self._threads.submit(self._run, source, self._helper)
