@@ -32,6 +32,7 @@ lint: setup
 	$(RUN) clang-format --dry-run --Werror $(CXX_SOURCES)
 	$(RUN) lint-imports
 	$(RUN) tools/generate_proto.py --check
+	$(RUN) tools/check_proto.py
 
 format: setup
 	$(RUN) clang-format -i $(CXX_SOURCES)
@@ -39,6 +40,7 @@ format: setup
 	$(RUN) ruff format
 
 proto: setup
+	$(RUN) tools/check_proto.py --record
 	$(RUN) tools/generate_proto.py
 
 # With pip if this Python has or can make one, and otherwise with uv's own installer.

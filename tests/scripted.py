@@ -19,8 +19,11 @@ class ScriptedWorker:
 
     def __init__(self, vocab_size):
         self.script, self.refusals, self.requests = [], 0, []
-        self._welcome = messages.Welcome(
-            protocol_version=1, vocab_size=vocab_size, max_model_len=8192, pool_tokens=8192
+        self.welcome = messages.Welcome(
+            protocol_version=wire.PROTOCOL_VERSION,
+            vocab_size=vocab_size,
+            max_model_len=8192,
+            pool_tokens=8192,
         )
         self._listener = Address("127.0.0.1", 0).listen()
         self.address = Address.of(self._listener)
@@ -41,10 +44,10 @@ class ScriptedWorker:
 
         async def beat():
             while True:
-                await asyncio.sleep(channel.HEARTBEAT_SECONDS)
                 await send(heartbeat=messages.Heartbeat(steps=1))
+                await asyncio.sleep(channel.HEARTBEAT_SECONDS)
 
-        await send(welcome=self._welcome)
+        await send(welcome=self.welcome)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(beat())
             async for message in stream:

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import http.client
 import json
+import os
 import re
 import subprocess
 import sys
@@ -23,6 +24,7 @@ from llm_proto.addresses import Address
 from llm_proto.wire import messages
 
 PATIENCE = 180  # seconds; it only keeps a failure from becoming a hang
+ADMIN, ADMIN_HEADERS = "--admin-key=root", {"authorization": "Bearer root"}
 
 
 def wait_for(condition):
@@ -42,13 +44,14 @@ def is_gone(process):
 class Server:
     """A command in a process group of its own, as a terminal would start it."""
 
-    def __init__(self, module, *args):
+    def __init__(self, module, *args, env=None):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self.process = psutil.Popen(
             [sys.executable, "-m", module, *map(str, args)],
             stdout=self._log,
             stderr=subprocess.STDOUT,
             start_new_session=True,
+            env=os.environ | (env or {}),
         )
 
     def __enter__(self):
@@ -73,9 +76,9 @@ class Server:
 
         return wait_for(found)
 
-    def events(self, name):
-        """The lines of the log, so far, for this kind of event."""
-        lines = [line for line in self.log.splitlines(keepends=True) if line.endswith("}\n")]
+    def events(self, name, start=0):
+        """The lines of the log, so far, for this kind of event; from the character `start`."""
+        lines = re.findall(r'^{".*}\n', self.log[start:], re.MULTILINE)
         return [event for event in map(json.loads, lines) if event["event"] == name]
 
     def event(self, name):
@@ -84,8 +87,8 @@ class Server:
 
 
 class Worker(Server):
-    def __init__(self, model, *flags, listen="127.0.0.1:0"):
-        super().__init__("llm_engine.worker", model, "--listen", listen, *flags)
+    def __init__(self, model, *flags, listen="127.0.0.1:0", env=None):
+        super().__init__("llm_engine.worker", model, "--listen", listen, *flags, env=env)
 
     @property
     def address(self):
@@ -110,8 +113,9 @@ class Worker(Server):
 
 
 class Gateway(Server):
-    def __init__(self, model, *flags):
-        super().__init__("llm_gateway", "serve", model, "--port", 0, "--grpc-port", 0, *flags)
+    def __init__(self, model, *flags, others=(), env=None):
+        ports = "--port=0", "--grpc-port=0"
+        super().__init__("llm_gateway", "serve", model, *others, *ports, *flags, env=env)
         self.model = str(model)
 
     @functools.cached_property
@@ -140,6 +144,23 @@ class Gateway(Server):
                     found[key] += value
         connection.close()
         return found
+
+    def admin(self, action="", address=None):
+        """The list of workers, after the action. It needs the flag `ADMIN`."""
+        body = {"address": str(address)} if action else None
+        status, reply = self.call(f"/admin/workers/{action}".rstrip("/"), body, ADMIN_HEADERS)
+        assert status == 200, reply
+        return reply["workers"]
+
+    def workers_when_idle(self, count):
+        """Waits for so many workers that are ready, with every block free."""
+
+        def found():
+            workers = [w for w in self.admin() if w["state"] == "ready" and w["total_blocks"]]
+            idle = all(w["free_blocks"] == w["total_blocks"] and not w["waiting"] for w in workers)
+            return len(workers) == count and idle and workers
+
+        return wait_for(found)
 
     def send(self, path, body=None, headers=None):
         """Starts a request, and returns its connection."""

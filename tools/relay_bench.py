@@ -39,9 +39,13 @@ class Worker:
     ) -> None:
         self.stream = stream
         welcome = messages.Welcome(
-            vocab_size=self.vocab_size, max_model_len=2**20, pool_tokens=2**20
+            protocol_version=wire.PROTOCOL_VERSION,
+            vocab_size=self.vocab_size,
+            max_model_len=2**20,
+            pool_tokens=2**20,
         )
         await stream.send_message(messages.WorkerMessage(welcome=welcome))
+        await stream.send_message(messages.WorkerMessage(heartbeat=messages.Heartbeat(steps=1)))
         async for message in stream:
             if message.submit is not None:
                 verdict = messages.Verdict(request_id=wire.decode_submit(message.submit)[0].id)

@@ -4,9 +4,8 @@ import pytest
 from llm_gateway import stalls
 
 
-def test_only_a_write_that_never_ends_is_a_stall(monkeypatch):
-    monkeypatch.setattr(stalls, "STALL_SECONDS", 0.01)
-    watch, passed = stalls.StallWatch(), []
+def test_only_a_write_that_never_ends_is_a_stall():
+    watch, passed = stalls.StallWatch(0.01), []
 
     async def stream():
         async with watch.guarding():

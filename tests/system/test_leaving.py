@@ -73,5 +73,7 @@ def test_a_worker_refuses_another_protocol(worker):
         async with connect(worker.address, version=99) as stream:
             await stream.recv_message()
 
-    with pytest.raises(GRPCError, match="speaks protocol 1, and the gateway 99"):
+    with pytest.raises(
+        GRPCError, match=f"speaks protocol {wire.PROTOCOL_VERSION}, and the gateway 99"
+    ):
         asyncio.run(greet())

@@ -1,6 +1,7 @@
 """How the processes start, fail and end."""
 
 import os
+import re
 import signal
 import socket
 
@@ -25,7 +26,7 @@ def start_stream(gateway):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_an_ended_gateway_leaves_no_process(tiny, number):
-    with Gateway(tiny(), SLOW) as gateway:
+    with Gateway(tiny(), SLOW, "--drain-timeout=0") as gateway:
         stream = start_stream(gateway.ready())
         (worker,) = gateway.process.children(recursive=True)
         assert any("libtorch" in mapped.path for mapped in worker.memory_maps())
@@ -52,25 +53,19 @@ def test_ctrl_c_while_the_model_loads(tiny):
         assert "Traceback" not in gateway.log
 
 
-def test_a_local_worker_that_dies_ends_the_gateway_with_errors(tiny):
-    with Gateway(tiny(), SLOW) as gateway:
-        stream = start_stream(gateway.ready())
-        gateway.process.children()[0].kill()
-        with pytest.raises(openai.APIError, match="worker"):
-            list(stream)
-        assert gateway.process.wait(PATIENCE) == 1
-        assert gateway.log.splitlines()[-1].startswith("gateway: The engine worker was killed")
-
-
 @pytest.mark.parametrize(
-    ("number", "cause"), [(signal.SIGKILL, "was lost"), (signal.SIGSTOP, "silent")]
+    ("number", "cause"), [(signal.SIGKILL, "lost|reset|closed"), (signal.SIGSTOP, "silent")]
 )
-def test_a_remote_worker_is_lost_and_comes_back(tiny, number, cause):
-    with Worker(tiny(), SLOW) as worker, Gateway(tiny(), "--worker", worker.address) as gateway:
+def test_the_wait_for_a_lost_worker_is_bounded_and_it_can_come_back(tiny, number, cause):
+    with (
+        Worker(tiny(), SLOW) as worker,
+        Gateway(tiny(), "--worker", worker.address, "--handoff-timeout=1") as gateway,
+    ):
         stream = start_stream(gateway.ready())
         worker.process.send_signal(number)
-        with pytest.raises(openai.APIError, match=cause):
+        with pytest.raises(openai.APIError, match="no other took the request within 1 s"):
             list(stream)
+        assert re.search(cause, gateway.events("worker unavailable")[0]["cause"], re.I)
         assert gateway.call("/health")[0] == 503
         assert gateway.call("/v1/completions", {"prompt": "Hi"})[0] == 503
         worker.process.kill()

@@ -37,7 +37,7 @@ def promtool(*args, text=None):
 
 
 def use(gateway):
-    body = {"prompt": "word " * 20, "max_tokens": 8, "ignore_eos": True}
+    body = {"prompt": "word " * 20, "max_tokens": 99, "ignore_eos": True}
     assert gateway.call("/v1/completions", body)[0] == 200
 
 

@@ -1,5 +1,9 @@
 """How the stream between a gateway and a worker is set up."""
 
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from grpclib import GRPCError, Status
 from grpclib.config import Configuration
 
 CONNECT_ROUTE = "/llm.worker.v1.Worker/Connect"
@@ -16,3 +20,18 @@ CONFIGURATION = Configuration(
     http2_connection_window_size=2**30,
     http2_stream_window_size=2**22,
 )
+
+
+class SizeLimit:
+    """grpclib has no limit. It asks for a whole message at once, so this sees the size first."""
+
+    def __init__(self, stream: Any, size: int) -> None:
+        self.size = size
+        self._receive: Callable[[int], Awaitable[bytes]] = stream._stream.recv_data
+        stream._stream.recv_data = self._receive_within
+
+    async def _receive_within(self, size: int) -> bytes:
+        if size > self.size:
+            message = f"The message is over the limit of {self.size:,} bytes."
+            raise GRPCError(Status.RESOURCE_EXHAUSTED, message)
+        return await self._receive(size)

@@ -19,12 +19,15 @@ from llm_proto.settings import EngineSettings, Settings
 S = TypeVar("S", bound=Settings)
 
 
-def add_flags(parser: argparse.ArgumentParser, groups: dict[str, type]) -> None:
+def add_flags(
+    parser: argparse.ArgumentParser, groups: dict[str, type], several_models: bool = False
+) -> None:
     """Add `--config`, a flag for each setting under its group's title, and an engine's model."""
+    parser.set_defaults(several_models=several_models)
     if EngineSettings in groups.values():
         parser.add_argument(
             "model",
-            nargs="?",
+            nargs="*" if several_models else "?",
             default=argparse.SUPPRESS,
             help="A Hugging Face hub name, or a folder.",
         )
@@ -45,12 +48,16 @@ def add_flags(parser: argparse.ArgumentParser, groups: dict[str, type]) -> None:
 
 
 def read_values(args: argparse.Namespace, groups: Sequence[type]) -> dict[str, Any]:
-    """The model and the settings that the user gave, by field name."""
+    """The model and the settings that the user gave, by field name; or several `models`."""
     known = {"model", *(name for group in groups for name in field_types(group))}
     values = _read_config(args.config, known) if args.config else {}
     values |= {k: v for k, v in vars(args).items() if k in known and v is not None}
-    if EngineSettings in groups and not isinstance(values.get("model"), str):
-        raise SetupError("Name a model, such as HuggingFaceTB/SmolLM2-135M-Instruct.")
+    if EngineSettings in groups:
+        given = values.get("model")
+        models = given if args.several_models and isinstance(given, list) else [given]
+        if not models or not all(isinstance(model, str) for model in models):
+            raise SetupError("Name a model, such as HuggingFaceTB/SmolLM2-135M-Instruct.")
+        values |= {"models": models} if args.several_models else {}
     return values
 
 

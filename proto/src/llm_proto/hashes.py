@@ -2,6 +2,8 @@
 
 import hashlib
 
+import numpy as np
+
 from llm_proto.request import Tokens
 
 
@@ -15,7 +17,20 @@ def root_hash(fingerprint: bytes, **extras: str | None) -> bytes:
 
 
 def block_hash(parent: bytes, tokens: Tokens) -> bytes:
-    return hashlib.sha256(b"next" + parent + tokens.astype("<i4", copy=False).tobytes()).digest()
+    return hashlib.sha256(parent + tokens.astype("<i4", copy=False).tobytes()).digest()
+
+
+def block_hashes(parent: bytes, tokens: Tokens, block_size: int) -> list[bytes]:
+    """Of each full block, as `block_hash` chains them."""
+    whole = tokens[: len(tokens) // block_size * block_size]
+    blocks = np.ascontiguousarray(whole, "<i4").view(f"V{4 * block_size}").tolist()
+    sha256 = hashlib.sha256
+    return [parent := sha256(parent + block).digest() for block in blocks]
+
+
+def split_hashes(data: bytes) -> list[bytes]:
+    """Raises `ValueError` if there is part of one."""
+    return list(np.frombuffer(data, "V32").tolist())
 
 
 def _framed(data: bytes) -> bytes:

@@ -41,6 +41,10 @@ class ModelFiles:
             )
         return paths
 
+    def weight_files(self) -> list[str]:
+        index = self.read_json("model.safetensors.index.json").get("weight_map")
+        return sorted(set(index.values())) if index else ["model.safetensors"]
+
     def read_json(self, name: str) -> dict[str, Any]:
         """The object in a JSON file, or an empty one if the model has no such file."""
         path = self.folder / name

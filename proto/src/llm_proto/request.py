@@ -43,6 +43,14 @@ class Request:
     grammar: str | None = None  # one of xgrammar's structural tags, as JSON
     bad_words: tuple[tuple[int, ...], ...] = ()
     bounds: Bounds = UNBOUNDED  # like `priority`, it decides only when the tokens come
+    output: Tokens | None = None  # so far, if it was accepted by another worker
+
+    @property
+    def tokens(self) -> Tokens:
+        """All that it has. Until it has output, that is the very array that is its prompt."""
+        if self.output is None or not len(self.output):
+            return self.prompt
+        return np.concatenate([self.prompt, self.output])
 
     @property
     def is_guided(self) -> bool:
@@ -96,6 +104,10 @@ class Limits:
         if len(request.eos_token_ids) > MAX_EOS_TOKEN_IDS:
             raise InvalidRequest(f"The model has over {MAX_EOS_TOKEN_IDS} EOS tokens.", "model")
         self._check_ids("prompt", (int(request.prompt.min()), int(request.prompt.max())))
+        if request.output is not None and len(request.output):
+            self._check_ids("output", (int(request.output.min()), int(request.output.max())))
+            if len(request.output) >= room:
+                raise InvalidRequest(f"output: at most {room:,} tokens fit after the prompt.")
         self._check_ids("logit_bias", params.logit_bias or ())
         self._check_ids("stop_token_ids", request.stop_token_ids)
         self._check_ids("allowed_token_ids", params.allowed_token_ids or ())

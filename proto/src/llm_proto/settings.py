@@ -10,6 +10,7 @@ from llm_proto.fields import check_fields
 
 Positive = Annotated[int, Meta(ge=1, le=2**30)]
 Bytes = Annotated[int, Meta(ge=0)]
+Seconds = Annotated[float, Meta(gt=0, le=1e7)]
 
 
 class Capacity(NamedTuple):
@@ -88,6 +89,11 @@ class EngineSettings(Settings):
     max_num_queued_reqs: Annotated[
         Positive, "The most requests that a worker lets wait; it refuses more."
     ] = 8192
+
+    step_timeout: Annotated[
+        Seconds,
+        "A worker exits once a step has taken so many seconds, and 10 times its predicted time.",
+    ] = 30.0
 
     block_size: Annotated[
         Annotated[int, Meta(ge=16, le=1024, multiple_of=16)], "Tokens in a KV block."

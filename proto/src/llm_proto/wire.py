@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from llm_proto.errors import InvalidRequest, Unavailable
+from llm_proto.fields import checked
 from llm_proto.generated.llm.worker import v1 as messages
-from llm_proto.request import Bounds, Request
+from llm_proto.request import Bounds, Priority, Request
 from llm_proto.sampling import SamplingParams
 from llm_proto.step import Logprobs, Step
 
@@ -31,7 +32,7 @@ __all__ = [
     "messages",
 ]
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 REQUEST_ID_BITS = 40
 
 _SCALARS = [
@@ -42,7 +43,7 @@ _SCALARS = [
 
 
 def encode_submit(requests: Sequence[Request]) -> messages.Submit:
-    """All but the ids, seeds and prompts is taken from the first. A shared prompt is sent once."""
+    """All but ids, seeds, prompts and outputs is the first's. A shared prompt is sent once."""
     first, prompts = requests[0], {id(request.prompt): request.prompt for request in requests}
     numbers, bias = {key: i for i, key in enumerate(prompts)}, first.params.logit_bias or {}
     return messages.Submit(
@@ -62,6 +63,7 @@ def encode_submit(requests: Sequence[Request]) -> messages.Submit:
         cache_salt=first.cache_salt or "",
         grammar=first.grammar or "",
         bad_words=[_pack(word, "<i4") for word in first.bad_words],
+        outputs=[_pack(r.output, "<i4") for r in requests if r.output is not None],
         ttft=first.bounds.ttft if math.isfinite(first.bounds.ttft) else None,
         tpot=first.bounds.tpot if math.isfinite(first.bounds.tpot) else None,
     )
@@ -74,7 +76,8 @@ def decode_submit(message: messages.Submit) -> list[Request]:
         prompts = dict(enumerate(np.frombuffer(prompt, "<i4") for prompt in message.prompts))
         own = [prompts[number] for number in _list(message.prompt_numbers, "<i4")]
         ids, seeds = _list(message.request_ids, "<u8"), _list(message.seeds, "<i8")
-        rows = list(zip(ids, own, seeds, strict=True))
+        outputs = [np.frombuffer(output, "<i4") for output in message.outputs]
+        rows = list(zip(ids, own, seeds, outputs or itertools.repeat(None, len(ids)), strict=True))
         biases = _list(sampling.bias_ids, "<i4"), _list(sampling.bias_values, "<f8")
         bias, stop_ids = dict(zip(*biases, strict=True)), _list(sampling.stop_token_ids, "<i4")
         eos = tuple(_list(message.eos_token_ids, "<i4"))
@@ -88,15 +91,20 @@ def decode_submit(message: messages.Submit) -> list[Request]:
     params = SamplingParams(
         **scalars, logit_bias=bias, stop_token_ids=stop_ids, allowed_token_ids=allowed
     )
-    bounds = Bounds(
-        *(math.inf if bound is None else bound for bound in (message.ttft, message.tpot))
-    )
+    given = checked("bounds", [message.ttft, message.tpot], list[float | None])
+    bounds = Bounds(*(math.inf if bound is None else bound for bound in given))
     if not (bounds.ttft >= 0 and bounds.tpot > 0):
         raise InvalidRequest("A submission has a latency bound that is not a positive number.")
-    shared = eos, message.priority, message.cache_salt or None, message.grammar or None, words
+    shared = (
+        eos,
+        checked("priority", message.priority, Priority),
+        message.cache_salt or None,
+        message.grammar or None,
+        words,
+    )
     return [
-        Request(number, prompt, params.for_choice(seed), *shared, bounds)
-        for number, prompt, seed in rows
+        Request(number, prompt, params.for_choice(seed), *shared, bounds, output)
+        for number, prompt, seed, output in rows
     ]
 
 

@@ -14,7 +14,10 @@ from llm_proto.step import Step
 class Engine:
     """Token ids in, token ids out. One thread at a time may use it."""
 
-    def __init__(self, scheduler: Scheduler, executor: Executor) -> None:
+    def __init__(
+        self, scheduler: Scheduler, executor: Executor, weights_digest: bytes = b""
+    ) -> None:
+        self.weights_digest = weights_digest
         self.scheduler = scheduler
         self.executor = executor
         self.limits = scheduler.limits
@@ -23,7 +26,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.sequences or self.in_flight)
+        return bool(self.in_flight or self.scheduler.table.sequences or self.scheduler.waiting)
 
     def add(self, request: Request, matcher: Matcher | None = None) -> None:
         """Queue a request that has passed `limits.check`, under an id that is not in use."""
@@ -34,9 +37,10 @@ class Engine:
         requests: Sequence[Request],
         matchers: Sequence[Matcher | None],
         arrived: float | None = None,
+        alone: bool = False,
     ) -> None:
         """Raises `Unavailable`, and queues none, if the policy refuses them."""
-        self.scheduler.add(requests, arrived)
+        self.scheduler.add(requests, arrived, alone)
         for request, matcher in zip(requests, matchers, strict=True):
             self.guides.add(request, matcher)
 

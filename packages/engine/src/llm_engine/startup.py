@@ -78,7 +78,9 @@ def start_engine(files: ModelFiles, settings: EngineSettings) -> Engine:
     )
     identity = [version("llm-engine"), backend.identity, str(backend.dtype), settings.block_size]
     fingerprint = hashlib.sha256(msgspec.json.encode([*identity, config, weights_digest])).digest()
-    return Engine(Scheduler(settings, backend.capacity, limits, tables, fingerprint), runner)
+    return Engine(
+        Scheduler(settings, backend.capacity, limits, tables, fingerprint), runner, weights_digest
+    )
 
 
 def _count_parameters(model_type: type[Model], config: ModelConfig) -> int:

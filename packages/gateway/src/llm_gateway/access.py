@@ -13,6 +13,10 @@ WRONG_KEY = "The API key is missing or wrong."
 
 
 class Keys:
+    """With no key set, everyone is let in."""
+
+    refusal = WRONG_KEY
+
     def __init__(self, settings: GatewaySettings) -> None:
         variables = (os.environ.get(name) for name in ("THROUGHLINE_API_KEY", "VLLM_API_KEY"))
         keys = settings.api_key or tuple(filter(None, variables))
@@ -31,6 +35,20 @@ class Keys:
             hmac.compare_digest(ours, theirs) for ours in self._digests for theirs in offered
         ]
         return not self._digests or any(matches)
+
+
+class AdminKey(Keys):
+    """With none set, nobody is: whoever can add a worker can read the prompts that go to it."""
+
+    def __init__(self, settings: GatewaySettings) -> None:
+        key = settings.admin_key or os.environ.get("THROUGHLINE_ADMIN_KEY")
+        self._digests = [_digest(key)] if key else []
+        self.refusal = "The admin key is missing or wrong."
+        if not key:
+            self.refusal = "The admin routes are off. Start the gateway with --admin-key."
+
+    def admit(self, headers: Iterable[tuple[str, str | bytes]]) -> bool:
+        return bool(self._digests) and super().admit(headers)
 
 
 def tls_context(settings: GatewaySettings, protocols: list[str]) -> ssl.SSLContext | None:

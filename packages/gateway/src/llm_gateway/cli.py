@@ -2,12 +2,12 @@
 
 import argparse
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 from llm_gateway.bench.cli import COMMANDS as BENCH_COMMANDS
-from llm_gateway.fleet.local import LocalWorker, RemoteWorkers
+from llm_gateway.fleet.local import LocalWorkers
 from llm_gateway.ports import listen
 from llm_gateway.settings import BatchSettings, ChatSettings, GatewaySettings, ModelSettings
 from llm_proto import flags
@@ -31,7 +31,7 @@ def main() -> None:
         command = commands.add_parser(
             name, help=run.__doc__, description=run.__doc__, allow_abbrev=False
         )
-        flags.add_flags(command, groups)
+        flags.add_flags(command, groups, several_models=run is _serve)
         command.set_defaults(run=run, groups=list(groups.values()))
     args = parser.parse_args()
     try:
@@ -45,32 +45,35 @@ def main() -> None:
 
 
 def _serve(values: dict[str, Any]) -> None:
-    """Serve a model over OpenAI's and Anthropic's APIs, and over gRPC."""
+    """Serve models over OpenAI's and Anthropic's APIs, and over gRPC."""
     settings = flags.build(GatewaySettings, values)
     find_collector(collector := values.get("otlp_traces_endpoint"))  # so that a mistake shows now
     listeners = listen(settings)
-    with _workers(values, settings) as workers:
+    with _start_workers(values["models"], values, settings) as workers:
         from llm_gateway.commands.serve import serve
-        from llm_gateway.running import load_model
+        from llm_gateway.models import load_models
+        from llm_gateway.running import Setup
 
-        model = load_model(values["model"], values.get("revision"), settings)
-        serve(model, settings, listeners, workers, collector)
+        models = load_models(values["models"], values.get("revision"), settings)
+        serve(Setup(models, settings, workers, len(listeners)), settings, listeners, collector)
 
 
 def _batch(values: dict[str, Any]) -> None:
     """Answer a file of requests in OpenAI's batch format."""
     from llm_gateway.commands.batch import Batch
-    from llm_gateway.running import load_model
+    from llm_gateway.models import load_models
+    from llm_gateway.running import Setup
 
     settings = flags.build(BatchSettings, values)
     batch = Batch(values["model"], settings)
     values.setdefault("log_level", "warning")  # a line for each request would bury the progress bar
     configure_logs(telemetry := flags.build(TelemetrySettings, values))
     with (
-        _workers(values, settings) as workers,
+        _start_workers([values["model"]], values, settings) as workers,
         closing(Tracer("gateway", telemetry.otlp_traces_endpoint)) as tracer,
     ):
-        batch.run(load_model(values["model"], values.get("revision"), settings), workers, tracer)
+        models = load_models([values["model"]], values.get("revision"), settings)
+        batch.run(Setup(models, settings, workers), tracer)
 
 
 def _chat(values: dict[str, Any]) -> None:
@@ -80,15 +83,17 @@ def _chat(values: dict[str, Any]) -> None:
     chat(flags.build(ChatSettings, values))
 
 
-@contextmanager
-def _workers(
-    values: dict[str, Any], settings: ModelSettings
-) -> Iterator[LocalWorker | RemoteWorkers]:
-    engine = flags.build(EngineSettings, values)
-    if not settings.worker:
-        with LocalWorker(values["model"], engine, flags.build(TelemetrySettings, values)) as worker:
-            yield worker
-        return
-    if unused := [flag for flag in flags.to_flags(engine) if not flag.startswith("--revision")]:
+def _start_workers(
+    models: list[str], values: dict[str, Any], settings: ModelSettings
+) -> LocalWorkers:
+    """None, if there are others to use."""
+    engine, telemetry = flags.build(EngineSettings, values), flags.build(TelemetrySettings, values)
+    settings.names(models)
+    for address in settings.worker:
+        Address.parse(address)
+    unused = [flag for flag in flags.to_flags(engine) if not flag.startswith("--revision")]
+    unused += ["--data-parallel-size"] * (settings.data_parallel_size > 1)
+    if settings.worker and unused:
         raise SetupError(f"{unused[0]} has no effect with --worker. Give it to engine-worker.")
-    yield RemoteWorkers([Address.parse(address) for address in settings.worker])
+    local = [] if settings.worker else models
+    return LocalWorkers(local, settings.data_parallel_size, engine, telemetry)

@@ -1,19 +1,21 @@
 """One API call's choices, from submission to the last event. It is the same for every dialect."""
 
 import time
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, closing
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from llm_gateway.fleet.fleet import Fleet
-from llm_gateway.fleet.link import Inbox, WorkerLink
+import structlog
+
+from llm_gateway.fleet.job import Job
+from llm_gateway.fleet.pool import Poisonous, Pool
+from llm_gateway.telemetry import series
 from llm_gateway.telemetry.metrics import Meters
-from llm_gateway.telemetry.tally import Row
 from llm_gateway.telemetry.timing import Timing, count_whole
-from llm_proto.request import Bounds
 from llm_proto.step import Finish
-from llm_proto.traces import TraceContext
+from llm_proto.traces import Tracer
 from llm_text import ChoiceDecoder, Delta
+
+log = structlog.get_logger()
 
 _NOT_FINITE = "The model produced scores that are not finite. Try --dtype float32."
 _NO_WAY_ON = (
@@ -37,14 +39,28 @@ class Usage:
 class Generation:
     """Iterating gives the deltas that have arrived since the last time, until all choices end."""
 
-    def __init__(self, timings: Sequence[Timing], link: WorkerLink, inbox: Inbox, row: Row) -> None:
-        self.timings = timings
+    def __init__(
+        self,
+        choices: Sequence[ChoiceDecoder],
+        job: Job,
+        pool: Pool,
+        meters: Meters,
+        tracer: Tracer,
+    ) -> None:
+        self.timings = [Timing(choice, job.arrived, time.monotonic()) for choice in choices]
         self.failure: Exception | None = None
-        self._choices = [timing.choice for timing in timings]
-        self._link = link
-        self._inbox = inbox
-        self._row = row
-        self._open = {timing.choice.request.id: timing for timing in timings}
+        self.handoffs = 0
+        self._choices = choices
+        self._job = job
+        self._pool = pool
+        self._meters = meters
+        self._tracer = tracer
+        self._open: dict[int, Timing] = {}
+
+    async def start(self) -> None:
+        """Returns once a worker has accepted every choice. `close` must follow, in any case."""
+        await self._place()
+        self._open = dict(enumerate(self.timings))
 
     @property
     def is_complete(self) -> bool:
@@ -66,21 +82,48 @@ class Generation:
         if not self._open:
             raise StopAsyncIteration
         try:
-            while not self._inbox.tokens:
-                await self._inbox.wait()
+            while not self._job.tokens:
+                await (self._job.wait() if self._job.loss is None else self._hand_off())
             return self._decode()
         except Exception as error:
             self.failure = error
             raise
 
+    async def _place(self) -> None:
+        try:
+            await self._pool.place(self._job)
+        except Poisonous as error:
+            raise GenerationFailed(str(error)) from None
+        assert self._job.link is not None
+        self._row = self._meters.engine(self._job.link.engine)
+
+    async def _hand_off(self) -> None:
+        job, began = self._job, time.monotonic()
+        assert job.loss is not None
+        assert job.link is not None
+        details: dict[str, str | int] = {
+            "cause": job.loss.cause,
+            "from_engine": job.link.engine,
+            "output_tokens": sum(map(len, job.outputs)),
+        }
+        span, error = self._tracer.start("handoff", job.trace, began), "unfinished"
+        try:
+            await self._place()
+            details["to_engine"], error = job.link.engine, ""
+        finally:
+            span.end({f"throughline.{key}": value for key, value in details.items()}, error or None)
+        self.handoffs += 1
+        self._meters.model().add(series.HANDOFFS)
+        log.info("handed off", waited_ms=round((time.monotonic() - began) * 1e3, 1), **details)
+
     def _decode(self) -> list[Delta]:
-        tokens, self._inbox.tokens = self._inbox.tokens, []
+        tokens, self._job.tokens = self._job.tokens, []
         deltas: list[Delta] = []
-        for i, token in enumerate(tokens):
+        for i, (index, token) in enumerate(tokens):
             if token.finish == Finish.ERROR and deltas:  # what came before it goes out first
-                self._inbox.tokens = tokens[i:]
+                self._job.tokens = tokens[i:]
                 break
-            if timing := self._open.get(token.request_id):
+            if timing := self._open.get(index):
                 choice = timing.choice
                 deltas.append(delta := choice.feed(token))
                 if delta.finish_reason == "error":
@@ -88,12 +131,14 @@ class Generation:
                 timing.token(self._row, token)
                 if delta.finish_reason:
                     timing.finish(self._row, token, delta.finish_reason)
-                    del self._open[token.request_id]
-                    self._link.abort([token.request_id])  # a worker knows nothing of stop strings
+                    del self._open[index]
+                    self._job.stop(index)  # a worker knows nothing of stop strings
         return deltas
 
     def close(self) -> None:
-        if self.is_complete:
+        """Aborts what is left."""
+        self._job.stop()
+        if all(timing.reason for timing in self.timings):
             count_whole(self._row, self.timings)
         for timing in self._open.values():
             timing.end(self._row, "abort" if self.failure is None else "error")
@@ -105,27 +150,3 @@ class Generation:
             for delta in deltas:
                 replies[delta.index].merge(delta)
         return replies
-
-
-@asynccontextmanager
-async def generate(
-    fleet: Fleet,
-    meters: Meters,
-    choices: Sequence[ChoiceDecoder],
-    arrived: float,
-    bounds: Bounds,
-    trace: TraceContext,
-) -> AsyncIterator[Generation]:
-    """Enters once a worker has accepted every choice. Leaving, in any way, aborts what is left."""
-    now = time.monotonic()
-    left = bounds._replace(ttft=max(bounds.ttft - (now - arrived), 0))
-    requests = [replace(choice.request, bounds=left) for choice in choices]
-    link = fleet.choose()
-    inbox = link.submit(requests, trace)
-    timings = [Timing(choice, arrived, now) for choice in choices]
-    try:
-        await inbox.until_accepted()
-        with closing(Generation(timings, link, inbox, meters.engine(link.engine))) as generation:
-            yield generation
-    finally:
-        link.abort(request.id for request in requests)

@@ -1,114 +1,134 @@
-"""Keeps a fleet connected for as long as a command needs it."""
+"""Keeps a fleet connected for as long as a command needs it, and drains on SIGTERM."""
 
-import asyncio
 import signal
-import threading
-from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
-from pathlib import Path
-from typing import Protocol, TypeVar
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Protocol
 
 import anyio
 import structlog
-from anyio.abc import TaskGroup
 
 from llm_gateway.dialects.base import ServedModel
-from llm_gateway.fleet.link import WorkerLink
-from llm_gateway.service import Service
+from llm_gateway.fleet.discovery import discover
+from llm_gateway.fleet.fleet import Fleet
+from llm_gateway.fleet.local import LocalWorkers
+from llm_gateway.fleet.roster import Member, Roster, State
+from llm_gateway.fleet.supervisor import supervise
+from llm_gateway.service import SHUTTING_DOWN, Service
 from llm_gateway.settings import ModelSettings
-from llm_proto.addresses import Address
+from llm_gateway.telemetry.metrics import MAX_WORKERS, Meters
 from llm_proto.errors import SetupError
-from llm_proto.model_files import ModelFiles
-from llm_text import TextModel
+from llm_proto.traces import Tracer
 
 log = structlog.get_logger()
-T = TypeVar("T")
+
+_POLL_SECONDS = 0.2
 
 
-class Workers(Protocol):
-    """Where the workers come from. Both methods block."""
+class Peers(Protocol):
+    """The gateway's other processes."""
 
-    def wait_until_ready(self) -> list[Address]: ...
+    def is_over(self, closing: bool) -> bool:
+        """Whether this process should end now. Raises `SetupError` if one has crashed."""
 
-    def wait_until_ended(self) -> str | None:
-        """Returns what went wrong, if anything."""
-
-
-def load_model(name: str, revision: str | None, settings: ModelSettings) -> ServedModel:
-    path = settings.chat_template
-    try:
-        template = None if path is None else Path(path).read_text("utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        if path is None or "{{" not in path:  # else it is the template itself
-            raise SetupError(f"Cannot read the chat template {path!r}: {error}.") from None
-        template = path
-    reasoning = {"auto": "auto", "none": "none"}.get(settings.reasoning_parser, "think")
-    text = TextModel(
-        ModelFiles(name, revision),
-        template,
-        call_format=settings.tool_call_parser,
-        reasoning=reasoning,
-    )
-    return ServedModel(settings.served_model_name or [name], name, text)
+    def are_done(self) -> bool:
+        """Whether none needs this process any more."""
 
 
-async def run_with_workers(
-    service: Service, workers: Workers, job: Callable[[], Awaitable[None]]
+class Setup:
+    """What a gateway's processes share. Make it before they fork."""
+
+    def __init__(
+        self,
+        models: Sequence[ServedModel],
+        settings: ModelSettings,
+        local: LocalWorkers,
+        processes: int = 1,
+    ) -> None:
+        if len(local.workers) > MAX_WORKERS:
+            raise SetupError(f"A gateway has at most {MAX_WORKERS:,} workers.")
+        self.models = models
+        self.local = local
+        self._settings = settings
+        self._meters = [Meters(model.names[0], processes) for model in models]
+        members = [Member(i, "", model=worker.model) for i, worker in enumerate(local.workers)]
+        self._roster = Roster(State(list(dict.fromkeys(settings.worker)), members))
+
+    def service(self, tracer: Tracer, process: int = 0) -> Service:
+        """Call it in the event loop."""
+        for meters in self._meters:
+            meters.process = process
+        fleet = Fleet(self.models, self._settings, self._roster, self.local.token)
+        return Service(self.models, self._settings, fleet, self._meters, tracer)
+
+
+async def run_with_fleet(
+    service: Service,
+    local: LocalWorkers | None,
+    job: Callable[[], Awaitable[None]],
+    peers: Peers | None = None,
+    drain_seconds: float = 0.0,
 ) -> SetupError | None:
-    """Starts the job once a worker is connected. Ends with it, with the workers or on a signal."""
-    connected, errors = anyio.Event(), []
+    """Starts the job once each model has a worker. Ends with it, on a signal, or on an error.
 
-    async def supervise() -> None:
+    The one process that is given `local` looks after those workers, and resolves the others' names.
+    """
+    fleet, errors = service.fleet, []
+
+    async def end_after(work: Callable[..., Awaitable[None]], *arguments: object) -> None:
         try:
-            for engine, address in enumerate(await in_thread(workers.wait_until_ready)):
-                link = WorkerLink(address, engine, connected.set, vocabulary)
-                service.fleet.links.append(link)
-                tasks.start_soon(link.run)
-            if cause := await in_thread(workers.wait_until_ended):
-                errors.append(SetupError(cause))
+            await work(*arguments)
         except SetupError as error:
             errors.append(error)
+        fleet.close(str(errors[0]) if errors else SHUTTING_DOWN)
         tasks.cancel_scope.cancel()
 
     async def work() -> None:
-        await connected.wait()
-        try:
-            await job()
-        except SetupError as error:
-            errors.append(error)
-        tasks.cancel_scope.cancel()
+        for pool in fleet.pools:
+            await pool.until_ready()
+        await job()
 
-    vocabulary = service.model.text.vocabulary
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(_wait_for_signal, tasks)
-        tasks.start_soon(supervise)
-        tasks.start_soon(work)
-    service.fleet.close(str(errors[0]) if errors else "The gateway is shutting down.")
+        fleet.start(tasks)
+        tasks.start_soon(end_after, _take_signals, fleet)
+        tasks.start_soon(end_after, _follow, service, peers, drain_seconds)
+        tasks.start_soon(end_after, work)
+        if local is not None:
+            tasks.start_soon(discover, fleet.roster, fleet.sync)
+            for engine, worker in enumerate(local.workers):
+                tasks.start_soon(end_after, supervise, fleet, engine, worker, local.step_timeout)
     return errors[0] if errors else None
 
 
-async def in_thread(wait: Callable[[], T]) -> T:
-    """On a thread that cannot keep the process from exiting."""
-    future: Future[T] = Future()
+async def _follow(service: Service, peers: Peers | None, drain_seconds: float) -> None:
+    """Follows the roster, until the process should end."""
+    fleet, deadline = service.fleet, None
+    while True:
+        fleet.sync()
+        if peers is not None and peers.is_over(fleet.is_closing):
+            return
+        if fleet.is_closing:
+            deadline = deadline or anyio.current_time() + drain_seconds
+            # Peers have the same deadline, and need the workers until their streams end.
+            is_done = not service.active or anyio.current_time() >= deadline
+            if is_done and (
+                peers is None or peers.are_done() or anyio.current_time() > deadline + 1
+            ):
+                return
+        await anyio.sleep(_POLL_SECONDS)
 
-    def run() -> None:
-        try:
-            future.set_result(wait())
-        except Exception as error:
-            future.set_exception(error)
 
-    future.set_running_or_notify_cancel()
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(future)
-
-
-async def _wait_for_signal(tasks: TaskGroup) -> None:
+async def _take_signals(fleet: Fleet) -> None:
+    """SIGTERM begins a drain of all the processes. Ctrl-C ends this one now."""
     try:
         with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-            await anext(signals)
+            while await anext(signals) == signal.SIGTERM:
+                with fleet.roster.edit() as state:
+                    if not state.closing:
+                        log.info("draining")
+                    state.closing = True
+                fleet.sync()
+        log.info("shutting down")
     finally:
         # A wrapper such as uv passes on the Ctrl-C that the terminal has already sent.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
-    log.info("shutting down")
-    tasks.cancel_scope.cancel()

@@ -1,9 +1,10 @@
 """What every transport asks of the gateway."""
 
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import anyio
@@ -11,19 +12,23 @@ import structlog
 
 from llm_gateway.caller import Caller
 from llm_gateway.dialects.anthropic import MessagesCall
-from llm_gateway.dialects.base import Call, Json, ServedModel, naming
+from llm_gateway.dialects.base import Call, Json, ServedModel, UnknownModel, naming
 from llm_gateway.dialects.openai_chat import ChatCall
 from llm_gateway.dialects.openai_completions import CompletionCall
 from llm_gateway.dialects.openai_responses import ResponsesCall
 from llm_gateway.fleet.fleet import Fleet
-from llm_gateway.generation import Generation, generate
+from llm_gateway.fleet.job import Job
+from llm_gateway.fleet.pool import NO_WORKER
+from llm_gateway.generation import Generation
 from llm_gateway.settings import ModelSettings
 from llm_gateway.telemetry.metrics import Meters, Scrape
 from llm_gateway.telemetry.record import Record
+from llm_proto.errors import Unavailable
 from llm_proto.traces import Tracer
 
 log = structlog.get_logger()
 T = TypeVar("T")
+Read = Callable[[], Json]  # gives a request's body
 
 DIALECTS: dict[str, type[Call]] = {
     "/v1/chat/completions": ChatCall,
@@ -33,63 +38,126 @@ DIALECTS: dict[str, type[Call]] = {
 }
 MAX_REQUEST_BYTES = 8 * 2**20
 _INLINE_BYTES = 4096  # a larger request is parsed and tokenized off the event loop
+SHUTTING_DOWN = "The gateway is shutting down."
 _LOGGED_TOKENS = 4096
 
 
 class Service:
+    """A request's `model` chooses among the models. With none, it gets the first."""
+
     def __init__(
-        self, model: ServedModel, settings: ModelSettings, meters: Meters, tracer: Tracer
+        self,
+        models: Sequence[ServedModel],
+        settings: ModelSettings,
+        fleet: Fleet,
+        meters: Sequence[Meters],
+        tracer: Tracer,
     ) -> None:
-        self.fleet = Fleet()
-        self.model = model
-        self._settings = settings
+        self.models = models
+        self.fleet = fleet
+        self.active = 0  # generations under way
+        self.settings = settings
         self._meters = meters
         self._tracer = tracer
+        self._indices = {name: i for i, model in enumerate(models) for name in model.names}
         self._created = int(time.time())
         self._threads = anyio.CapacityLimiter(4)
         self._scraper = anyio.CapacityLimiter(1)
 
-    async def parse(self, size: int, work: Callable[[ServedModel], T]) -> T:
-        """Does the work on a request of `size` bytes."""
-        model = replace(self.model, max_model_len=self.fleet.choose().limits.max_model_len)
-        if size <= _INLINE_BYTES:
-            return work(model)
-        return await anyio.to_thread.run_sync(work, model, limiter=self._threads)
+    @property
+    def is_ready(self) -> bool:
+        return self.fleet.is_ready and not self.fleet.is_closing
+
+    def check_ready(self) -> None:
+        if not self.is_ready:
+            raise Unavailable(SHUTTING_DOWN if self.fleet.is_closing else NO_WORKER)
+
+    def find(self, name: object) -> int:
+        """A name that is no string is left for the dialect to refuse."""
+        if not name or not isinstance(name, str):
+            return 0
+        if name not in self._indices:
+            known = " or ".join(repr(model.names[0]) for model in self.models)
+            raise UnknownModel(f"model: {name[:200]!r} is not served here. Use {known}.")
+        return self._indices[name]
+
+    async def compute(self, size: int, read: Read, work: Callable[[Json, ServedModel], T]) -> T:
+        """Reads a request of `size` bytes, and does the work on it."""
+        body = await self._run(size, read)
+        return await self._run(size, partial(work, body, self._model(self.find(body.get("model")))))
 
     @asynccontextmanager
     async def generate(
-        self, caller: Caller, size: int, make: Callable[[ServedModel], Call]
+        self, caller: Caller, size: int, read: Read, dialect: type[Call]
     ) -> AsyncIterator[tuple[Call, Generation]]:
-        """Parses a request of `size` bytes, and enters once a worker has accepted it."""
-        with Record(caller, self._tracer, self._meters) as record:
-            record.bounds = bounds = caller.bounds(self._settings.bounds)
-            record.call = call = await self.parse(size, make)
-            if self._settings.enable_log_requests:
-                prompt = call.choices[0].request.prompt[:_LOGGED_TOKENS].tolist()
-                log.info("prompt", text=self.model.text.tokenizer.decode(prompt))
-            with naming(call.names):
-                async with generate(
-                    self.fleet,
-                    self._meters,
-                    call.choices,
-                    caller.arrived,
-                    bounds,
-                    record.span.context,
-                ) as record.generation:
-                    yield call, record.generation
+        """Enters once a worker has accepted the request. Leaving, in any way, aborts the rest."""
+        with self._counted(), Record(caller, self._tracer, self._meters[0]) as record:
+            if self.fleet.is_closing:
+                raise Unavailable(SHUTTING_DOWN)
+            record.bounds = caller.bounds(self.settings.bounds)
+            index, call = await self._parse(size, read, dialect, record)
+            requests = [choice.request for choice in call.choices]
+            job = Job(requests, caller.arrived, record.bounds, record.span.context)
+            pool = self.fleet.pools[index]
+            generation = Generation(call.choices, job, pool, record.meters, self._tracer)
+            with naming(call.names), closing(generation):
+                await generation.start()
+                record.generation = generation
+                yield call, generation
+
+    async def reset_prefix_cache(self) -> None:
+        self.check_ready()
+        for link in [link for link in self.fleet.links.values() if link.welcome]:
+            await link.reset_prefix_cache()
 
     async def metrics(self) -> bytes:
-        scrape = Scrape([(self._meters, [link.report for link in self.fleet.links])])
+        scrape = Scrape([(meters, self.fleet.reports(i)) for i, meters in enumerate(self._meters)])
         return await anyio.to_thread.run_sync(scrape.text, limiter=self._scraper)
 
+    def cards(self) -> list[Json]:
+        """Of the models that have had a worker."""
+        pools = self.fleet.pools
+        names = [name for name, index in self._indices.items() if pools[index].max_model_len]
+        return [self.card(name) for name in names or self._indices]
+
     def card(self, name: str) -> Json:
-        self.model.check_name(name)
+        model = self._model(self.find(name or " "))
         return {
             "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "throughline",
-            "root": self.model.root,
+            "root": model.root,
             "parent": None,
-            "max_model_len": self.fleet.choose().limits.max_model_len,
+            "max_model_len": model.max_model_len,
         }
+
+    async def _parse(
+        self, size: int, read: Read, dialect: type[Call], record: Record
+    ) -> tuple[int, Call]:
+        body = await self._run(size, read)
+        index = self.find(body.get("model"))
+        record.meters, model = self._meters[index], self._model(index)
+        record.call = call = await self._run(size, partial(dialect, body, model))
+        if self.settings.enable_log_requests:
+            prompt = call.choices[0].request.prompt[:_LOGGED_TOKENS].tolist()
+            log.info("prompt", text=model.text.tokenizer.decode(prompt))
+        return index, call
+
+    def _model(self, index: int) -> ServedModel:
+        if not (longest := self.fleet.pools[index].max_model_len):
+            raise Unavailable(NO_WORKER)
+        return replace(self.models[index], max_model_len=longest)
+
+    async def _run(self, size: int, work: Callable[[], T]) -> T:
+        if size <= _INLINE_BYTES:
+            return work()
+        return await anyio.to_thread.run_sync(work, limiter=self._threads)
+
+    @contextmanager
+    def _counted(self) -> Iterator[None]:
+        self.active += 1
+        try:
+            yield
+        finally:
+            self.active -= 1

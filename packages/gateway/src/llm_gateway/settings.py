@@ -1,13 +1,15 @@
 """The settings of the gateway's commands."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from llm_proto.errors import SetupError
 from llm_proto.request import Bounds
-from llm_proto.settings import Positive, Settings
+from llm_proto.settings import Positive, Seconds, Settings
 
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Milliseconds = Annotated[float, Meta(gt=0)]
@@ -16,10 +18,36 @@ Milliseconds = Annotated[float, Meta(gt=0)]
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings(Settings):
     worker: Annotated[
-        tuple[str, ...], "The HOST:PORT of each running worker to use, in place of a local one."
+        tuple[str, ...],
+        "The HOST:PORT of running workers to use, in place of local ones. A name may stand for "
+        "many, and is looked up again every few seconds.",
     ] = ()
+    data_parallel_size: Annotated[
+        Annotated[int, Meta(ge=1, le=256)], ("-dp",), "Local workers for each model."
+    ] = 1
+    routing_policy: Annotated[
+        Literal["prefix", "load", "round-robin"], "prefix goes by load and by what is cached."
+    ] = "prefix"
+    handoff_timeout: Annotated[
+        Seconds, "Seconds that a request may wait for another worker, when its own is lost."
+    ] = 120.0
+    client_write_timeout: Annotated[
+        Seconds, "A client that takes no data for once to twice these seconds is dropped."
+    ] = 60.0
+    worker_token: Annotated[
+        str | None, "A secret that the workers have too. Default: THROUGHLINE_WORKER_TOKEN."
+    ] = None
+    worker_ca_certs: Annotated[
+        str | None, "The authorities that sign workers' certificates; it turns TLS to them on."
+    ] = None
+    worker_certfile: Annotated[str | None, "A PEM certificate chain to show to workers."] = None
+    worker_keyfile: Annotated[str | None, "Its private key, if that is not in the same file."] = (
+        None
+    )
     served_model_name: Annotated[
-        tuple[str, ...], "The names that requests may give as their model. Default: MODEL."
+        tuple[str, ...],
+        "The names that requests may give as their model. Default: MODEL. "
+        "With several models, one for each.",
     ] = ()
     chat_template: Annotated[str | None, "A Jinja file or text, in place of the model's."] = None
     tool_call_parser: Annotated[
@@ -37,6 +65,18 @@ class ModelSettings(Settings):
     def bounds(self) -> Bounds:
         return Bounds()
 
+    def names(self, models: Sequence[str]) -> list[Sequence[str]]:
+        """Those that each model is served under."""
+        names = self.served_model_name or models
+        if len(models) == 1:
+            return [names]
+        if not len(set(names)) == len(names) == len(models):
+            raise SetupError(
+                f"Each of the {len(models)} models needs a name of its own. Give "
+                "--served-model-name one for each, in their order."
+            )
+        return [[name] for name in names]
+
 
 @dataclass(frozen=True, kw_only=True)
 class GatewaySettings(ModelSettings):
@@ -50,6 +90,12 @@ class GatewaySettings(ModelSettings):
         tuple[Annotated[str, Meta(min_length=1)], ...],
         "Callers must give one of these. Default: THROUGHLINE_API_KEY or VLLM_API_KEY, if set.",
     ] = ()
+    admin_key: Annotated[
+        str | None, "It turns the /admin routes on. Default: THROUGHLINE_ADMIN_KEY, if set."
+    ] = None
+    drain_timeout: Annotated[
+        Annotated[float, Meta(ge=0, le=1e7)], "Seconds that streams get to finish after SIGTERM."
+    ] = 25.0
     slo_ttft_ms: Annotated[
         Milliseconds | None, "The bound on time to first token, where x-slo-ttft-ms gives none."
     ] = None

@@ -1,42 +1,37 @@
 """The further processes of --api-server-count. Each has its own links to the same workers."""
 
 import os
-import queue
 import select
 import socket
-import threading
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Self
 
+import structlog
+
 from llm_gateway.ports import Listeners
-from llm_gateway.running import Workers
-from llm_proto.addresses import Address
+from llm_gateway.running import Peers
+from llm_proto.errors import SetupError
+
+log = structlog.get_logger()
 
 
 class Siblings:
-    """Forks them, and stands for the workers in this process: the end of either ends it.
+    """Forks them. The end of any ends this process too, unless they are all draining.
 
-    A sibling reads the workers' addresses from a socket, and shuts down when that closes. So it
-    cannot outlive this process, even a killed one.
+    A sibling shuts down when its socket to this process closes, so it cannot outlive even a killed
+    one.
     """
 
-    def __init__(
-        self,
-        listeners: list[Listeners],
-        workers: Workers,
-        run: Callable[[Listeners, Workers], None],
-    ) -> None:
-        self._workers = workers
+    def __init__(self, listeners: list[Listeners], run: Callable[[int, Peers], None]) -> None:
         self._links: dict[int, socket.socket] = {}
-        for own in listeners[1:]:
+        for number, own in enumerate(listeners[1:], 1):
             ours, theirs = socket.socketpair()
             if (pid := os.fork()) == 0:
                 others = [listener for pair in listeners if pair is not own for listener in pair]
                 others += [ours, *self._links.values()]
-                _be_sibling(partial(run, own, _Parent(theirs)), theirs, others)
+                _be_sibling(partial(run, number, _Parent(theirs)), theirs, others)
             self._links[pid] = ours
             for unused in (theirs, *own):
                 unused.close()
@@ -52,36 +47,29 @@ class Siblings:
             with suppress(ChildProcessError):
                 os.waitpid(pid, 0)
 
-    def wait_until_ready(self) -> list[Address]:
-        addresses = self._workers.wait_until_ready()
-        for link in self._links.values():
-            with suppress(OSError):
-                link.sendall(" ".join(map(str, addresses)).encode() + b"\n")
-        return addresses
+    def is_over(self, closing: bool) -> bool:
+        ended = _readable(*self._links.values())
+        if not all(link.recv(1, socket.MSG_PEEK) for link in ended):
+            raise SetupError("One of the API server processes ended.")
+        return bool(ended) and not closing
 
-    def wait_until_ended(self) -> str | None:
-        ends: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        for wait in (self._workers.wait_until_ended, self._wait_for_sibling):
-            threading.Thread(target=lambda wait=wait: ends.put(wait()), daemon=True).start()
-        return ends.get()
-
-    def _wait_for_sibling(self) -> str | None:
-        ended = select.select(list(self._links.values()), [], [])[0][0]
-        return None if ended.recv(1) else "One of the API server processes ended."
+    def are_done(self) -> bool:
+        return len(_readable(*self._links.values())) == len(self._links)
 
 
 class _Parent:
     def __init__(self, link: socket.socket) -> None:
         self._link = link
 
-    def wait_until_ready(self) -> list[Address]:
-        with self._link.makefile() as lines:
-            return list(map(Address.parse, lines.readline().split()))
+    def is_over(self, closing: bool) -> bool:
+        return bool(_readable(self._link))
 
-    def wait_until_ended(self) -> str | None:
-        with suppress(OSError):
-            self._link.recv(1)
-        return None
+    def are_done(self) -> bool:
+        return True
+
+
+def _readable(*links: socket.socket) -> list[socket.socket]:
+    return select.select(links, [], [], 0)[0] if links else []
 
 
 def _be_sibling(run: Callable[[], None], link: socket.socket, unused: list[socket.socket]) -> None:
@@ -93,6 +81,6 @@ def _be_sibling(run: Callable[[], None], link: socket.socket, unused: list[socke
         with suppress(OSError):
             link.send(b".")  # it was asked to end, as by a Ctrl-C for them all
     except BaseException:
-        traceback.print_exc()
+        log.exception("an API server process has failed")
     finally:
         os._exit(0)

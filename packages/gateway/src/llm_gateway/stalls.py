@@ -11,8 +11,6 @@ from llm_proto.errors import Unavailable
 
 log = structlog.get_logger()
 
-STALL_SECONDS = 60.0
-
 
 class Stalled(Unavailable):
     pass
@@ -21,7 +19,8 @@ class Stalled(Unavailable):
 class StallWatch:
     """Enter it around each write."""
 
-    def __init__(self) -> None:
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
         self._edges = 0  # odd during a write
 
     def __enter__(self) -> None:
@@ -41,9 +40,9 @@ class StallWatch:
             if before == self._edges and before % 2:
                 scope.cancel()
             else:
-                timer = loop.call_later(STALL_SECONDS, check, self._edges)
+                timer = loop.call_later(self._seconds, check, self._edges)
 
-        timer = loop.call_later(STALL_SECONDS, check, 0)
+        timer = loop.call_later(self._seconds, check, 0)
         try:
             with anyio.CancelScope() as scope:
                 yield

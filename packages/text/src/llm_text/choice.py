@@ -97,7 +97,8 @@ class ChoiceDecoder:
             return Delta(self.index, finish_reason="error")
         params = self.request.params
         self.output_tokens += 1
-        self.cached_tokens = token.cached_tokens
+        if self.output_tokens == 1:  # later ones may come from another worker
+            self.cached_tokens = token.cached_tokens
         piece = self._utf8.decode(self._shown_bytes(token), final=bool(token.finish))
         text, stop = self._stops.feed(piece, may_stop=self.output_tokens > params.min_tokens)
         delta = Delta(self.index, text, [token.id])

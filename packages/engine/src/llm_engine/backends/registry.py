@@ -12,13 +12,16 @@ from llm_proto.settings import EngineSettings
 log = structlog.get_logger()
 
 
-def create_backend(settings: EngineSettings, dtype: torch.dtype) -> Backend:
+def backend_name(settings: EngineSettings) -> str:
     """The named backend; or the one named like the device, and failing that the reference."""
-    installed = entry_points(group="llm_engine.backends")
-    name = settings.backend
-    if name == "auto":
-        name = _best_device() if settings.device == "auto" else settings.device.partition(":")[0]
-        name = name if name in installed.names else "reference"
+    if settings.backend != "auto":
+        return settings.backend
+    name = _best_device() if settings.device == "auto" else settings.device.partition(":")[0]
+    return name if name in entry_points(group="llm_engine.backends").names else "reference"
+
+
+def create_backend(settings: EngineSettings, dtype: torch.dtype) -> Backend:
+    installed, name = entry_points(group="llm_engine.backends"), backend_name(settings)
     if name not in installed.names:
         known = ", ".join(sorted(installed.names))
         raise SetupError(f"There is no backend {name!r}. These are installed: {known}.")

@@ -24,7 +24,7 @@ class Matcher(Protocol):
 
 
 class Guide:
-    """It works from the output so far, so it needs no notice of preemption."""
+    """It works from the output so far, so it needs no notice of preemption or handoff."""
 
     def __init__(self, request: Request, matcher: Matcher | None, words: int) -> None:
         self.request = request
@@ -58,7 +58,7 @@ class Guide:
             matcher.fill_next_token_bitmask(masks, row)
         except RuntimeError:
             return False
-        self._seconds_left += _TOKEN_SECONDS - (time.thread_time() - start)
+        self._seconds_left += _TOKEN_SECONDS * max(len(new), 1) - (time.thread_time() - start)
         return self._seconds_left > 0
 
 

@@ -16,10 +16,9 @@ from llm_proto.model_files import ModelFiles
 
 class Checkpoint:
     def __init__(self, files: ModelFiles) -> None:
-        index = files.read_json("model.safetensors.index.json").get("weight_map")
         self._paths: dict[str, Path] = {}
         self.elements = 0
-        for path in files.fetch(sorted(set(index.values())) if index else ["model.safetensors"]):
+        for path in files.fetch(files.weight_files()):
             with _open(path) as shard:
                 for name in shard.offset_keys():
                     self._paths[name] = path

@@ -24,6 +24,10 @@ class StepMeter:
             end = max(end, plan.planned_at) + plan.seconds
         return max(end, self.clock())
 
+    def longest_prediction(self) -> float:
+        """Of the steps in flight; 0 if nothing is known. Any thread may ask."""
+        return max((plan.seconds for plan in self._in_flight.copy()), default=0.0)
+
     def planned(self, plan: Plan) -> None:
         plan.planned_at, plan.seconds = self.clock(), self.cost.predict(plan.work)
         self._in_flight.append(plan)

@@ -50,7 +50,7 @@ class Fcfs:
 
     def rank(self, request: Request, arrived: float) -> float:
         """Lower is served first and preempted last. Equals go by arrival."""
-        return 0
+        return 0 if request.output is None else -0.5  # a stream should not pause for newcomers
 
     def check(self, sequences: abc.Sequence[Sequence], start: float) -> None:
         """Raise `Unavailable` to refuse a submission. The device is free from the time `start`."""
@@ -68,4 +68,4 @@ class Fcfs:
 
 class Priority(Fcfs):
     def rank(self, request: Request, arrived: float) -> float:
-        return request.priority
+        return request.priority + super().rank(request, arrived)

@@ -1,7 +1,9 @@
 """The KV blocks: who holds them, and which cached prefix each one stores."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
+
+Key = tuple[int, bytes]  # a group of layers, and a block's hash
 
 
 class BlockPool:
@@ -17,8 +19,9 @@ class BlockPool:
         self.holders: list[int] = []  # for each block touched so far
         self._empty: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._blocks: dict[Hashable, int] = {}
-        self._keys: dict[int, Hashable] = {}
+        self._blocks: dict[Key, int] = {}
+        self._keys: dict[int, Key] = {}
+        self._changes: dict[Key, bool] | None = None  # once watched: whether each is now there
 
     @property
     def free(self) -> int:
@@ -51,21 +54,38 @@ class BlockPool:
     def forget(self) -> None:
         """Make every block unfindable."""
         self._empty += self._idle
+        if self._changes is not None:
+            self._changes |= dict.fromkeys(self._blocks, False)
         for table in (self._idle, self._blocks, self._keys):
             table.clear()
 
     def count_idle(self, blocks: Iterable[int]) -> int:
         return sum(block in self._idle for block in blocks)
 
-    def find(self, key: Hashable) -> int | None:
+    def find(self, key: Key) -> int | None:
         return self._blocks.get(key)
 
-    def publish(self, block: int, key: Hashable) -> None:
+    def publish(self, block: int, key: Key) -> None:
         """Make a held block findable, unless another has the same content."""
         if self._blocks.setdefault(key, block) == block:
             self._keys[block] = key
+            if self._changes is not None:
+                self._changes[key] = True
 
     def unpublish(self, block: int) -> None:
         """Make a block that is not idle unfindable."""
         if block in self._keys:
-            del self._blocks[self._keys.pop(block)]
+            del self._blocks[key := self._keys.pop(block)]
+            if self._changes is not None:
+                self._changes[key] = False
+
+    def watch(self) -> dict[Key, bool]:
+        """All that is findable. From now on, call `take_changes` often."""
+        self._changes = self._changes or {}
+        return dict.fromkeys(self._blocks, True)
+
+    def take_changes(self) -> dict[Key, bool]:
+        if not self._changes:
+            return {}
+        changes, self._changes = self._changes, {}
+        return changes

@@ -36,6 +36,7 @@ class Stats:
     tokens: int
     step_sizes: list[int]
     cost_error: float
+    isolated: bool
 
 
 class Scheduler:
@@ -62,6 +63,7 @@ class Scheduler:
         self.table = SlotTable(capacity.sequences, limits.max_model_len)
         self.sequences: dict[int, Sequence] = {}  # those that have not ended, by request id
         self.waiting = WaitingQueue()
+        self.aside: WaitingQueue | None = None  # during an isolation, all but those that run alone
         self.running: Indices = np.empty(0, np.int64)  # slots, in order of admission
         self.leaving: list[int] = []
         self.meter = StepMeter(clock)
@@ -77,33 +79,37 @@ class Scheduler:
         return Stats(
             self._collected,
             len(self.table.sequences),
-            len(self.waiting),
+            len(self.waiting) + len(self.aside or ()),
             pool.free,
             pool.size,
             self._preemptions,
             meter.tokens,
             meter.sizes.copy(),
             meter.cost.error,
+            self.aside is not None,
         )
 
-    def add(self, requests: abc.Sequence[Request], arrived: float | None = None) -> None:
+    def add(
+        self, requests: abc.Sequence[Request], arrived: float | None = None, alone: bool = False
+    ) -> None:
         """Queue them all, unless the policy raises `Unavailable`."""
         arrived = self.meter.clock() if arrived is None else arrived
         sequences = [
             Sequence(
                 request,
-                request.prompt,
+                request.tokens,
                 self.limits.max_length(request),
                 rank=(self.policy.rank(request, arrived), next(self._arrivals)),
                 hashes=[root_hash(self.fingerprint, cache_salt=request.cache_salt)],
                 arrived=arrived,
+                alone=alone,
             )
             for request in requests
         ]
         self.policy.check(sequences, self.meter.free_at())
         for sequence in sequences:
             self.sequences[sequence.request.id] = sequence
-            self.waiting.add(sequence)
+            self._queue_of(sequence).add(sequence)
 
     def abort(self, request_id: int) -> None:
         sequence = self.sequences.get(request_id)
@@ -111,7 +117,22 @@ class Scheduler:
             self._end(sequence.slot)
             self._release_leaving()
         elif sequence is not None:
-            self.waiting.remove(self.sequences.pop(request_id))
+            self._queue_of(sequence).remove(self.sequences.pop(request_id))
+
+    def isolate(self) -> None:
+        """Preempt everything, and from now on run only what is added as `alone`."""
+        self.aside = self.aside or WaitingQueue()
+        self.waiting.move_to(self.aside)
+        for sequence in self.sequences.values():
+            sequence.alone = False
+        for slot in self.running.tolist():
+            self._stop_running(slot)
+        self._release_leaving()
+
+    def end_isolation(self) -> None:
+        if self.aside is not None:
+            self.aside.move_to(self.waiting)
+            self.aside = None
 
     def schedule(self) -> Plan:
         """Plan the next step: a token for each that is one behind, then the others by rank."""
@@ -162,6 +183,9 @@ class Scheduler:
         self._collected = plan.number
         self._release_leaving()
         return step
+
+    def _queue_of(self, sequence: Sequence) -> WaitingQueue:
+        return self.waiting if self.aside is None or sequence.alone else self.aside
 
     def _grow_running(self, plan: Plan) -> bool:
         """Give a block to each sequence that has filled its last. False if any had to go short."""
@@ -289,4 +313,4 @@ class Scheduler:
             self._scoring.discard(slot)
             table.vacate(slot)
             if not table.ended[slot]:
-                self.waiting.add(sequence)
+                self._queue_of(sequence).add(sequence)

@@ -18,6 +18,7 @@ class Sequence:
     arrived: float
     queued: float | None = None  # seconds from then until it first ran
     preemptions: int = 0
+    alone: bool = False  # it runs during the present isolation
     cached_tokens: int = 0
     slot: int | None = None
     blocks: list[list[int]] = field(default_factory=list)  # [position // block_size][group]

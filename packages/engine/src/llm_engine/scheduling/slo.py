@@ -41,7 +41,7 @@ class Slo(Fcfs):
         self._usual_output = math.inf  # of those that stop before their limit
 
     def rank(self, request: Request, arrived: float) -> float:
-        return arrived + min(request.bounds.ttft, _PATIENCE)
+        return arrived + min(request.bounds.ttft, _PATIENCE) * (request.output is None)
 
     def runs_ahead(self, seconds: float) -> bool:
         return seconds < _LONG_STEP  # running ahead makes a newcomer wait for two steps
@@ -61,7 +61,7 @@ class Slo(Fcfs):
 
     def check(self, sequences: abc.Sequence[Sequence], start: float) -> None:
         first, view = sequences[0], self.view
-        if (bounds := first.request.bounds) == UNBOUNDED:
+        if (bounds := first.request.bounds) == UNBOUNDED or first.request.output is not None:
             return
         grace = 1.0 if view.table.sequences or view.waiting else _IDLE_GRACE
         # Choices of one prompt compute it once.

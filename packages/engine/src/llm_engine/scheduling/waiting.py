@@ -25,5 +25,8 @@ class WaitingQueue:
     def add(self, sequence: Sequence) -> None:
         bisect.insort(self._sequences, sequence)
 
+    def move_to(self, other: "WaitingQueue") -> None:
+        other._sequences, self._sequences = sorted(other._sequences + self._sequences), []
+
     def remove(self, sequence: Sequence) -> None:
         del self._sequences[bisect.bisect_left(self._sequences, sequence)]

@@ -1,5 +1,6 @@
 """Runs the engine on a thread of its own, so that the network never waits for a step."""
 
+import itertools
 import math
 import queue
 import time
@@ -8,6 +9,7 @@ from functools import partial
 
 from llm_engine.decoding.guides import Matcher
 from llm_engine.engine import Engine
+from llm_engine.scheduling.pool import Key
 from llm_engine.worker.probes import Probes
 from llm_proto.errors import Unavailable
 from llm_proto.request import Request
@@ -16,6 +18,7 @@ from llm_proto.step import Step
 _PROBE_SECONDS = 2.0
 
 Decided = Callable[[Unavailable | None], object]
+CacheChanged = Callable[[dict[Key, bool]], object]
 
 
 class EngineLoop:
@@ -27,9 +30,11 @@ class EngineLoop:
         if engine.scheduler.policy.needs_costs:
             self._probes.calibrate()
         self.stats = engine.scheduler.stats
+        self.turn: int | None = None  # of the loop; None while it sleeps
+        self._emit: Callable[[Step], object]
         self._max_waiting = max_waiting
-        # What to do between steps, or None to stop. `submit` bounds it.
-        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        # What to do between steps. `submit` bounds it.
+        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._submitted = self._added = self._counted = 0
 
     def submit(
@@ -37,6 +42,7 @@ class EngineLoop:
         requests: Sequence[Request],
         matchers: Sequence[Matcher | None],
         arrived: float,
+        alone: bool,
         decided: Decided,
     ) -> None:
         """Raises what can be known at once. Else the engine's thread calls `decided`, before any
@@ -44,14 +50,16 @@ class EngineLoop:
         for request in requests:
             self.engine.limits.check(request)
         waiting = self.stats.waiting + self._submitted - self._counted
-        if waiting + len(requests) > self._max_waiting:
+        # Those from a lost worker were accepted once, and must not compete with new ones for room.
+        most = self._max_waiting * (1 if requests[0].output is None else 2)
+        if waiting + len(requests) > most and not alone:
             raise Unavailable(
                 f"The worker's queue is full: {waiting:,} requests wait, and --max-num-queued-reqs "
                 f"is {self._max_waiting:,}. Try again later.",
                 "queue_full",
             )
         self._submitted += len(requests)
-        self._inbox.put(partial(self._add, requests, matchers, arrived, decided))
+        self._inbox.put(partial(self._add, requests, matchers, arrived, alone, decided))
 
     def abort(self, request_id: int) -> None:
         self._inbox.put(partial(self.engine.abort, request_id))
@@ -59,32 +67,50 @@ class EngineLoop:
     def reset_prefix_cache(self) -> None:
         self._inbox.put(self.engine.scheduler.blocks.pool.forget)
 
-    def stop(self) -> None:
-        self._inbox.put(None)
+    def watch_cache(self, tell: CacheChanged) -> None:
+        """Tells all that the prefix cache has. From then on, `run` reports its changes."""
+        self._inbox.put(lambda: tell(self.engine.scheduler.blocks.pool.watch()))
 
-    def run(self, emit: Callable[[Step], None]) -> None:
-        """Step until stopped. With nothing to do, it sleeps."""
-        engine = self.engine
-        while True:
-            self.stats, self._counted = engine.scheduler.stats, self._added
+    def isolate(self, done: Callable[[], object]) -> None:
+        self._inbox.put(partial(self._isolate, done))
+
+    def end_isolation(self) -> None:
+        self._inbox.put(self.engine.scheduler.end_isolation)
+
+    def run(self, emit: Callable[[Step], object], changed: CacheChanged) -> None:
+        """Step for ever. With nothing to do, it sleeps."""
+        engine, self._emit, step = self.engine, emit, None
+        for turn in itertools.count():
+            # Before the step's tokens: by the time that a reply ends, its prefix can be found.
+            if changes := engine.scheduler.blocks.pool.take_changes():
+                changed(changes)
+            if step:
+                emit(step)
+            self.stats, self._counted, step = engine.scheduler.stats, self._added, None
+            self.turn = turn if engine.busy else None
             if engine.busy and self._inbox.empty():
-                if step := engine.step():
-                    emit(step)
-            elif command := self._inbox.get():
-                command()
+                step = engine.step()
             else:
-                return
+                self._inbox.get()()
+
+    def _isolate(self, done: Callable[[], object]) -> None:
+        self.engine.scheduler.isolate()
+        while self.engine.in_flight:
+            if step := self.engine.step():
+                self._emit(step)
+        done()
 
     def _add(
         self,
         requests: Sequence[Request],
         matchers: Sequence[Matcher | None],
         arrived: float,
+        alone: bool,
         decided: Decided,
     ) -> None:
         self._added += len(requests)
         try:
-            self.engine.add_all(requests, matchers, arrived)
+            self.engine.add_all(requests, matchers, arrived, alone)
         except Unavailable as refusal:
             decided(refusal)
             # A model that a slow spell has made gloomy would refuse all, and so never learn better.

@@ -3,193 +3,191 @@
 import asyncio
 import dataclasses
 import itertools
-import socket
-import time
-from dataclasses import dataclass, field
+import signal
+from collections.abc import Callable
+from functools import partial
+from typing import cast
 
 import anyio
-import numpy as np
 import structlog
-from anyio.abc import TaskGroup, TaskStatus
-from anyio.streams.memory import MemoryObjectSendStream
+from anyio.abc import TaskGroup
 from grpclib import GRPCError, Status
 from grpclib.const import Cardinality, Handler
-from grpclib.server import Server, Stream
+from grpclib.server import Server
 
 from llm_engine.decoding.grammar.compiler import GrammarCompiler
-from llm_engine.decoding.guides import Matcher
+from llm_engine.scheduling.pool import Key
+from llm_engine.worker.door import Door, GatewayStream
+from llm_engine.worker.gateway import Gateway
 from llm_engine.worker.loop import EngineLoop
 from llm_engine.worker.spans import Spans
+from llm_engine.worker.watchdog import Watchdog
 from llm_proto import channel, wire
-from llm_proto.errors import InvalidRequest, Unavailable
-from llm_proto.request import Request
+from llm_proto.errors import InvalidRequest
 from llm_proto.step import Step
-from llm_proto.traces import TraceContext, Tracer
+from llm_proto.traces import Tracer
 from llm_proto.wire import REQUEST_ID_BITS, messages
 
 log = structlog.get_logger()
 
 _OUTBOX_MESSAGES = 16384
-GatewayStream = Stream[messages.GatewayMessage, messages.WorkerMessage]
-
-
-@dataclass
-class _Gateway:
-    """In the engine, a request's id is its gateway's `base` plus the id that the gateway chose."""
-
-    base: int
-    outbox: MemoryObjectSendStream[messages.WorkerMessage]
-    scope: anyio.CancelScope
-    live: set[int] = field(default_factory=set)
-    compiler: GrammarCompiler | None = None  # for its vocabulary
-
-    def send(self, message: messages.WorkerMessage) -> None:
-        try:
-            self.outbox.send_nowait(message)
-        except anyio.WouldBlock:
-            log.warning("dropping a gateway that has stopped reading")
-            self.scope.cancel()
-        except (anyio.ClosedResourceError, anyio.BrokenResourceError):
-            pass  # it has left
+_LEAVING_SECONDS = 5.0  # for the gateways to hear of it
+# What the codec raises for bytes that are no message, or what a field of the wrong type leads to.
+_DAMAGE = (ValueError, TypeError, EOFError, AttributeError, AssertionError, OverflowError)
 
 
 class WorkerService:
-    def __init__(self, loop: EngineLoop, welcome: messages.Welcome, tracer: Tracer) -> None:
-        self._spans = Spans(tracer)
+    def __init__(
+        self, loop: EngineLoop, welcome: messages.Welcome, door: Door, tracer: Tracer
+    ) -> None:
         self._loop = loop
         self._welcome = welcome
-        self._gateways: dict[int, _Gateway] = {}
+        self._door = door
+        self._spans = Spans(tracer)
+        self._gateways: dict[int, Gateway] = {}
         self._numbers = itertools.count()
         self._compiler: GrammarCompiler | None = None  # gateways with one vocabulary share it
+        self._isolators: dict[Gateway, int] = {}  # with their requests' ids; the first has its turn
+        self._is_leaving = False
 
     def __mapping__(self) -> dict[str, Handler]:
         types = messages.GatewayMessage, messages.WorkerMessage
         return {channel.CONNECT_ROUTE: Handler(self._connect, Cardinality.STREAM_STREAM, *types)}
 
-    async def serve(self, listener: socket.socket) -> None:
-        """Serve until the loop is stopped, or fails."""
+    async def serve(self, step_timeout: float, on_ready: Callable[[], None]) -> None:
+        """Serve until a signal, or raise if the loop fails or stalls. Its thread is left behind."""
         call_soon = asyncio.get_running_loop().call_soon_threadsafe
-
-        def emit(step: Step) -> None:
-            call_soon(self._deliver, step)
-
+        self._call_soon = cast(Callable[..., object], call_soon)
+        emit = partial(self._call_soon, self._deliver)
+        run = partial(self._loop.run, emit, partial(self._call_soon, self._tell_of_cache))
         server = Server([self], config=channel.CONFIGURATION)
-        await server.start(sock=listener, backlog=2048)
-        try:
-            await anyio.to_thread.run_sync(self._loop.run, emit, abandon_on_cancel=True)
-        finally:
-            self._loop.stop()
-            server.close()
+        await server.start(sock=self._door.listener, backlog=2048, ssl=self._door.tls)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(partial(anyio.to_thread.run_sync, run, abandon_on_cancel=True))
+            tasks.start_soon(self._beat, Watchdog(step_timeout))
+            with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+                on_ready()
+                await anext(signals)
+                await self._leave()
+            tasks.cancel_scope.cancel()
+
+    async def _leave(self) -> None:
+        log.info("handing off", requests=sum(len(g.live) for g in self._gateways.values()))
+        self._is_leaving = True
+        for gateway in self._gateways.values():
+            gateway.send(messages.WorkerMessage(leaving=messages.Leaving()))
+        with anyio.move_on_after(_LEAVING_SECONDS):
+            while self._gateways:  # noqa: ASYNC110
+                await anyio.sleep(0.01)
+
+    async def _beat(self, watchdog: Watchdog) -> None:
+        loop, tick = self._loop, channel.HEARTBEAT_SECONDS
+        while True:
+            await anyio.sleep(tick)
+            predicted = loop.engine.scheduler.meter.longest_prediction()
+            if watchdog.is_stalled(tick, loop.turn, predicted if loop.stats.steps else None):
+                raise TimeoutError(
+                    f"A step has stalled: it has taken {watchdog.seconds:.0f} s, where "
+                    f"{predicted:.2f} s was predicted. See --step-timeout."
+                )
+            for gateway in self._gateways.values():
+                gateway.send(self._heartbeat())
+
+    def _heartbeat(self) -> messages.WorkerMessage:
+        beat = messages.Heartbeat(**dataclasses.asdict(self._loop.stats))
+        return messages.WorkerMessage(heartbeat=beat)
 
     async def _connect(self, stream: GatewayStream) -> None:
-        first = await stream.recv_message()
-        version = first.hello.protocol_version if first and first.hello else None
-        if version != wire.PROTOCOL_VERSION:
-            raise GRPCError(
-                Status.FAILED_PRECONDITION,
-                f"the worker speaks protocol {wire.PROTOCOL_VERSION}, and the gateway {version}",
-            )
-        await stream.send_message(messages.WorkerMessage(welcome=self._welcome))
+        try:
+            hello = await self._door.greet(stream, self._welcome)
+            await self._join(stream, hello.link_id)
+        except* _DAMAGE as group:
+            log.warning("dropping a gateway that sent a damaged message")
+            cause = f"a message is damaged ({type(group.exceptions[0]).__name__})"
+            raise GRPCError(Status.INVALID_ARGUMENT, cause) from None
+        except* GRPCError as group:  # grpclib does not look inside a group
+            raise group.exceptions[0] from None
+
+    async def _join(self, stream: GatewayStream, link_id: bytes) -> None:
+        for other in self._gateways.values():
+            if link_id and other.link_id == link_id:  # it was cut off, and we never heard
+                other.scope.cancel()
         number = next(self._numbers)
         outbox, pending = anyio.create_memory_object_stream[messages.WorkerMessage](
             _OUTBOX_MESSAGES
         )
         with outbox, pending:
             async with anyio.create_task_group() as tasks:
-                gateway = _Gateway(number << REQUEST_ID_BITS, outbox, tasks.cancel_scope)
-                self._gateways[number] = gateway
+                gateway = self._gateways[number] = Gateway(
+                    number << REQUEST_ID_BITS,
+                    link_id,
+                    self._loop,
+                    self._spans,
+                    outbox,
+                    tasks.cancel_scope,
+                )
                 try:
-                    tasks.start_soon(self._beat, gateway)
+                    leaving = messages.WorkerMessage(leaving=messages.Leaving())
+                    gateway.send(leaving if self._is_leaving else self._heartbeat())
                     tasks.start_soon(self._read, stream, gateway, tasks)
                     async for message in pending:
                         await stream.send_message(message)
                 finally:  # it must not await: grpclib's cancellation passes through shields
                     del self._gateways[number]
-                    self._abort(gateway, gateway.live.copy())
+                    gateway.abort(gateway.live)
+                    self._end_isolation(gateway)
 
-    async def _beat(self, gateway: _Gateway) -> None:
-        while True:
-            heartbeat = messages.Heartbeat(**dataclasses.asdict(self._loop.stats))
-            gateway.send(messages.WorkerMessage(heartbeat=heartbeat))
-            await anyio.sleep(channel.HEARTBEAT_SECONDS)
-
-    async def _read(self, stream: GatewayStream, gateway: _Gateway, tasks: TaskGroup) -> None:
+    async def _read(self, stream: GatewayStream, gateway: Gateway, tasks: TaskGroup) -> None:
         async for message in stream:
             if message.submit is not None:
-                await tasks.start(self._submit, message.submit, gateway)
+                await tasks.start(gateway.submit, message.submit)
             elif message.abort is not None:
-                self._abort(gateway, gateway.live.intersection(wire.decode_abort(message.abort)))
+                gateway.abort(set(wire.decode_abort(message.abort)))
             elif message.vocabulary is not None:
                 tokens = wire.decode_vocabulary(message.vocabulary, self._welcome.vocab_size)
                 if self._compiler is None or self._compiler.tokens != tokens:
                     self._compiler = GrammarCompiler(tokens)
+                    self._compiler.warm_up()
                 gateway.compiler = self._compiler
             elif message.reset_prefix_cache is not None:
                 self._loop.reset_prefix_cache()
-                verdict = messages.Verdict(request_id=message.reset_prefix_cache.request_id)
-                gateway.send(messages.WorkerMessage(verdict=verdict))
+                gateway.answer(message.reset_prefix_cache.request_id)
+            elif message.watch_cache is not None:
+                self._loop.watch_cache(partial(self._call_soon, gateway.tell_of_cache))
+            elif message.isolate is not None:
+                self._isolate(gateway, message.isolate.request_id)
+            elif message.end_isolation is not None:
+                self._end_isolation(gateway)
         gateway.scope.cancel()
 
-    async def _submit(
-        self, submit: messages.Submit, gateway: _Gateway, task_status: TaskStatus[None]
-    ) -> None:
-        """Later messages are read while its grammar compiles."""
-        task_status.started()
-        arrived, call_soon = time.monotonic(), asyncio.get_running_loop().call_soon_threadsafe
-        ids: set[int] = set()
+    def _isolate(self, gateway: Gateway, request_id: int) -> None:
+        if gateway in self._isolators:
+            gateway.answer(request_id, InvalidRequest("It has already asked for an isolation."))
+            return
+        self._isolators[gateway] = request_id
+        if len(self._isolators) == 1:
+            self._begin_isolation()
 
-        def decided(error: InvalidRequest | Unavailable | None) -> None:
-            verdict = messages.Verdict(request_id=int.from_bytes(submit.request_ids[:8], "little"))
-            if error is not None:
-                gateway.live -= ids
-                self._spans.close((gateway.base + i for i in ids), "refused")
-                verdict.rejection = wire.encode_rejection(error)
-            gateway.send(messages.WorkerMessage(verdict=verdict))
+    def _begin_isolation(self) -> None:
+        gateway, request_id = next(iter(self._isolators.items()))
+        self._loop.isolate(partial(self._call_soon, gateway.answer, request_id))
 
-        try:
-            requests = wire.decode_submit(submit)
-            new = {request.id for request in requests}
-            if len(new) < len(requests) or new & gateway.live:
-                raise InvalidRequest("A request's id is already in use.")
-            gateway.live |= (ids := new)
-            own = [dataclasses.replace(r, id=gateway.base + r.id) for r in requests]
-            parent = TraceContext(submit.traceparent, submit.tracestate)
-            self._spans.open([r.id for r in own], parent, arrived, len(own[0].prompt))
-            matchers = await _matchers(requests, gateway.compiler)
-            if ids <= gateway.live:
-                self._loop.submit(own, matchers, arrived, lambda error: call_soon(decided, error))
-            else:  # they were aborted meanwhile
-                decided(None)
-        except (InvalidRequest, Unavailable) as error:
-            decided(error)
-
-    def _abort(self, gateway: _Gateway, ids: set[int]) -> None:
-        gateway.live -= ids
-        for request_id in ids:
-            self._loop.abort(gateway.base + request_id)
-        self._spans.close(gateway.base + request_id for request_id in ids)
+    def _end_isolation(self, gateway: Gateway) -> None:
+        had_turn = gateway is next(iter(self._isolators), None)
+        self._isolators.pop(gateway, None)
+        if had_turn:
+            self._loop.end_isolation()
+            if self._isolators:
+                self._begin_isolation()
 
     def _deliver(self, step: Step) -> None:
         self._spans.follow(step)
         numbers = step.request_ids >> REQUEST_ID_BITS
         for number, gateway in self._gateways.items():
-            rows = numbers == number
-            if not rows.any():
-                continue
-            part = step if rows.all() else step.take(rows)
-            part.request_ids = part.request_ids - np.uint64(gateway.base)
-            part.prompt_logprobs = {i - gateway.base: v for i, v in part.prompt_logprobs.items()}
-            gateway.live.difference_update(part.request_ids[part.finishes != 0].tolist())
-            gateway.send(messages.WorkerMessage(step=wire.encode_step(part)))
+            if (rows := numbers == number).any():
+                gateway.deliver(step, rows)
 
-
-async def _matchers(
-    requests: list[Request], compiler: GrammarCompiler | None
-) -> list[Matcher | None]:
-    if (source := requests[0].grammar) is None:
-        return [None] * len(requests)
-    if compiler is None or not requests[0].stop_token_ids:
-        raise InvalidRequest("A grammar needs a vocabulary and a stop token.")
-    # Shielded, since other requests may be waiting for the same grammar.
-    compiled = await asyncio.shield(asyncio.wrap_future(compiler.compile(source)))
-    return [compiler.matcher(compiled, request) for request in requests]
+    def _tell_of_cache(self, changes: dict[Key, bool]) -> None:
+        for gateway in self._gateways.values():
+            if gateway.watches_cache:
+                gateway.tell_of_cache(changes)

@@ -3,7 +3,6 @@
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -12,13 +11,12 @@ import msgspec
 from tqdm import tqdm
 
 from llm_gateway.caller import Caller
-from llm_gateway.dialects.base import Json, ServedModel
+from llm_gateway.dialects.base import Json
 from llm_gateway.errors import failure
 from llm_gateway.http.bodies import decode_json, encode_json
-from llm_gateway.running import Workers, run_with_workers
+from llm_gateway.running import Setup, run_with_fleet
 from llm_gateway.service import DIALECTS, MAX_REQUEST_BYTES, Service
 from llm_gateway.settings import BatchSettings
-from llm_gateway.telemetry.metrics import Meters
 from llm_proto.errors import InvalidRequest, SetupError, Unavailable
 from llm_proto.traces import Tracer
 
@@ -48,16 +46,15 @@ class Batch:
         self._failed = sum(done.values())
         self._left = len(self._todo)
 
-    def run(self, model: ServedModel, workers: Workers, tracer: Tracer) -> None:
-        service = Service(model, self._settings, Meters(model.names[0]), tracer)
-        if self._todo and (error := anyio.run(self._run, service, workers)):
+    def run(self, setup: Setup, tracer: Tracer) -> None:
+        if self._todo and (error := anyio.run(self._run, setup, tracer)):
             raise SetupError(f"{error} Run the same command to resume.")
         if self._left:
             raise SetupError(f"{self._left:,} requests are left. Run the same command to resume.")
         print(f"{len(self._lines):,} rows are in {self._output}; {self._failed:,} are errors.")
 
-    async def _run(self, service: Service, workers: Workers) -> SetupError | None:
-        lines, errors = iter(self._todo), []
+    async def _run(self, setup: Setup, tracer: Tracer) -> SetupError | None:
+        service, lines, errors = setup.service(tracer), iter(self._todo), []
 
         async def answer_lines(
             output: BinaryIO, bar: "tqdm[Any]", scope: anyio.CancelScope
@@ -85,7 +82,7 @@ class Batch:
             if errors:
                 raise errors[0]
 
-        return await run_with_workers(service, workers, job)
+        return await run_with_fleet(service, setup.local, job)
 
 
 async def _answer(service: Service, line: _Line) -> Json:
@@ -116,7 +113,7 @@ async def _generate(service: Service, request: Json, size: int, retries: int = _
     whole = body | {"stream": False, "stream_options": None}
     caller = Caller(url, {"x-request-id": request["custom_id"]})
     try:
-        async with service.generate(caller, size, partial(DIALECTS[url], whole)) as (call, replies):
+        async with service.generate(caller, size, lambda: whole, DIALECTS[url]) as (call, replies):
             return call.whole(await replies.whole(), replies)
     except Unavailable:
         if not retries:

@@ -3,21 +3,20 @@
 import asyncio
 import gc
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import anyio
 import structlog
 
 from llm_gateway.access import tls_context
-from llm_gateway.dialects.base import ServedModel
+from llm_gateway.fleet.dial import worker_tls
 from llm_gateway.http.server import serve_http
 from llm_gateway.ports import Listeners
 from llm_gateway.rpc.server import serve_rpc
-from llm_gateway.running import Workers, run_with_workers
-from llm_gateway.service import Service
+from llm_gateway.running import Peers, Setup, run_with_fleet
 from llm_gateway.settings import GatewaySettings
 from llm_gateway.siblings import Siblings
-from llm_gateway.telemetry.metrics import Meters
 from llm_proto.addresses import Address
 from llm_proto.errors import SetupError
 from llm_proto.traces import Tracer
@@ -28,49 +27,48 @@ _CLOSING_SECONDS = 2.0  # for the streams' last events to be written
 
 
 def serve(
-    model: ServedModel,
-    settings: GatewaySettings,
-    listeners: list[Listeners],
-    workers: Workers,
-    collector: str | None,
+    setup: Setup, settings: GatewaySettings, listeners: list[Listeners], collector: str | None
 ) -> None:
     """Serve until a signal. Raises `SetupError` if it cannot start, or a process of it ends."""
 
-    def run(own: Listeners, source: Workers, speaks: bool = False) -> None:
-        meters.process = listeners.index(own)
+    def run(process: int, peers: Peers) -> None:
         with closing(Tracer("gateway", collector)) as tracer:
-            service = Service(model, settings, meters, tracer)
-            options = {"use_uvloop": True}
-            if error := anyio.run(
-                _run, service, settings, own, source, speaks, backend_options=options
-            ):
+            main = partial(_run, setup, settings, listeners[process], tracer, process, peers)
+            if error := anyio.run(main, backend_options={"use_uvloop": True}):
                 raise error
 
     tls_context(settings, ["h2"])  # so that a bad file is reported once, and early
-    meters = Meters(model.names[0], len(listeners))
+    worker_tls(settings)
     gc.freeze()
-    with Siblings(listeners, workers, run) as siblings:
-        run(listeners[0], siblings, speaks=True)
+    with Siblings(listeners, run) as siblings:
+        run(0, siblings)
 
 
 async def _run(
-    service: Service, settings: GatewaySettings, own: Listeners, workers: Workers, speaks: bool
+    setup: Setup,
+    settings: GatewaySettings,
+    own: Listeners,
+    tracer: Tracer,
+    process: int,
+    peers: Peers,
 ) -> SetupError | None:
-    stopping = anyio.Event()
+    service, stopping, is_first = setup.service(tracer, process), anyio.Event(), process == 0
     url = f"{'https' if settings.ssl_certfile else 'http'}://{Address.of(own.http)}"
     grpc = str(Address.of(own.grpc))
 
     async def announce() -> None:
-        if speaks:
-            log.info("ready", url=f"{url}/v1", grpc=grpc, model=service.model.names[0])
+        if is_first:
+            names = ", ".join(model.names[0] for model in service.models)
+            log.info("ready", url=f"{url}/v1", grpc=grpc, model=names)
         await anyio.sleep_forever()
 
     async with anyio.create_task_group() as servers:
         servers.start_soon(serve_http, service, settings, own.http, stopping, _CLOSING_SECONDS)
         servers.start_soon(serve_rpc, service, settings, own.grpc, stopping, _CLOSING_SECONDS)
-        if speaks:
+        if is_first:
             log.info("listening", url=url, grpc=grpc)
-        error = await run_with_workers(service, workers, announce)
+        local = setup.local if is_first else None
+        error = await run_with_fleet(service, local, announce, peers, settings.drain_timeout)
         asyncio.get_running_loop().set_exception_handler(_ignore_cancellation)
         stopping.set()
         servers.cancel_scope.deadline = anyio.current_time() + _CLOSING_SECONDS + 1

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from llm_gateway.generation import Generation
 from llm_proto.errors import InvalidRequest
+from llm_proto.identity import Identity
 from llm_text import ChoiceDecoder, Delta, TextModel
 
 Json = dict[str, Any]
@@ -22,18 +23,14 @@ class ServedModel:
     names: Sequence[str]
     root: str  # the hub name or folder
     text: TextModel
+    identity: Identity
     max_model_len: int = 0  # known once a worker is connected
-
-    def check_name(self, name: str) -> None:
-        if name not in self.names:
-            raise UnknownModel(f"model: {name[:200]!r} is not served here. Use {self.names[0]!r}.")
 
 
 class Call(ABC):
     """One request, parsed, with the means to write its reply.
 
-    Making one raises `InvalidRequest` or `UnknownModel`. It may tokenize, and so may be done on
-    another thread.
+    Making one raises `InvalidRequest`. It may tokenize, and so may be done on another thread.
     """
 
     fields: ClassVar[tuple[type, ...]]  # the dataclasses that describe its body

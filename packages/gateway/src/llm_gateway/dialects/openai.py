@@ -68,8 +68,6 @@ class OpenAICall(Call):
         """Read the route's own options, `_begin` with them, and `_lower` its prompts."""
 
     def _begin(self, body: Json, options: Options, model: ServedModel) -> None:
-        if options.model:
-            model.check_name(options.model)
         for name, harmless in _UNSUPPORTED.items():
             if body.get(name) is not None and body[name] not in harmless:
                 raise InvalidRequest(f"{name}: not supported.", name, "unsupported_parameter")

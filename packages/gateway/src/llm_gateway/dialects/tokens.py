@@ -29,7 +29,6 @@ class DetokenizeOptions:
 def tokenize(body: Json, model: ServedModel) -> Json:
     """The token ids of a prompt, or of messages in the chat template."""
     options = parse_fields(TokenizeOptions, body)
-    model.check_name(options.model or model.names[0])
     prompt, special = options.prompt, options.add_special_tokens is not False
     if prompt is None:
         conversation = parse_fields(Conversation, body)
@@ -44,7 +43,6 @@ def tokenize(body: Json, model: ServedModel) -> Json:
 def detokenize(body: Json, model: ServedModel) -> Json:
     """The text of token ids."""
     options, tokenizer = parse_fields(DetokenizeOptions, body), model.text.tokenizer
-    model.check_name(options.model or model.names[0])
     if options.tokens and tokenizer.token_name(highest := max(options.tokens)) is None:
         raise InvalidRequest(f"tokens: token id {highest} is outside the vocabulary.", "tokens")
     return {"prompt": tokenizer.decode(options.tokens)}

@@ -1,29 +1,129 @@
-"""The set of workers, and the choice of one for a request."""
+"""This process's links to the workers on the roster, sorted into a pool for each model."""
 
+from collections.abc import Sequence
+
+import anyio
+import structlog
+from anyio.abc import TaskGroup
+
+from llm_gateway.dialects.base import ServedModel
+from llm_gateway.fleet.connection import Connection
+from llm_gateway.fleet.dial import Dialer, Refused, worker_tls
 from llm_gateway.fleet.link import WorkerLink
-from llm_proto.errors import Unavailable
+from llm_gateway.fleet.pool import Pool
+from llm_gateway.fleet.roster import Member, Roster
+from llm_gateway.settings import ModelSettings
+from llm_gateway.telemetry.metrics import Report
+from llm_proto import trust
+from llm_proto.addresses import Address
+from llm_proto.identity import Identity
+from llm_proto.wire import messages
+
+log = structlog.get_logger()
 
 
 class Fleet:
-    def __init__(self) -> None:
-        self.links: list[WorkerLink] = []
+    def __init__(
+        self,
+        models: Sequence[ServedModel],
+        settings: ModelSettings,
+        roster: Roster,
+        local_token: str,
+    ) -> None:
+        self.roster = roster
+        self.pools = [Pool(settings) for _ in models]
+        self.members: dict[int, Member] = {}  # these three, by engine
+        self.links: dict[int, WorkerLink] = {}
+        self._scopes: dict[int, anyio.CancelScope] = {}
+        self.is_closing = False
+        self._models = models
+        self._tokens = local_token, trust.find_token(settings.worker_token)
+        self._tls = worker_tls(settings)
+        self._tasks: TaskGroup | None = None
 
     @property
-    def ready(self) -> bool:
-        return any(link.welcome for link in self.links)
+    def is_ready(self) -> bool:
+        return any(pool.links for pool in self.pools)
 
-    def choose(self) -> WorkerLink:
-        """The connected worker with the fewest of this gateway's requests."""
-        if not self.ready:
-            raise Unavailable("No worker is ready. The model may still be loading.")
-        return min((link for link in self.links if link.welcome), key=lambda link: link.load)
+    def start(self, tasks: TaskGroup) -> None:
+        self._tasks = tasks
+        self.sync()
 
-    async def reset_prefix_cache(self) -> None:
-        self.choose()
-        for inbox in [link.reset_prefix_cache() for link in self.links if link.welcome]:
-            await inbox.until_accepted()
+    def sync(self) -> None:
+        """Bring the links into line with the roster. Call it often, and after each edit."""
+        state = self.roster.read()
+        self.is_closing, members = state.closing, {m.engine: m for m in state.members}
+        if members == self.members or self._tasks is None:
+            return
+        for engine, old in self.members.items():
+            if engine not in members or members[engine].address != old.address:
+                self._scopes.pop(engine).cancel()
+                self.links.pop(engine).close()
+        self.members = members
+        for engine, member in members.items():
+            if engine not in self.links:
+                link = self.links[engine] = WorkerLink(engine, self._update_pools)
+                link.model, self._scopes[engine] = member.model, anyio.CancelScope()
+                if member.address:
+                    self._tasks.start_soon(self._connect, member, link, self._scopes[engine])
+            self.links[engine].is_draining = member.draining
+        self._update_pools()
+
+    def reports(self, model: int) -> list[Report]:
+        """A worker that has never been reached counts for the first model."""
+        return [link.report for link in self.links.values() if (link.model or 0) == model]
 
     def close(self, reason: str) -> None:
-        for link in self.links:
-            link.disconnect(reason)
-        self.links.clear()
+        """Fail every job, and take no more."""
+        self._tasks = None
+        for pool in self.pools:
+            pool.close(reason)
+        for link in self.links.values():
+            link.release(reason)
+
+    async def _connect(self, member: Member, link: WorkerLink, scope: anyio.CancelScope) -> None:
+        address = Address.parse(member.address)
+        dialer = Dialer(address, self._tokens[0])
+        if member.source:
+            dialer = Dialer(address, self._tokens[1], self._tls, Address.parse(member.source).host)
+        with scope:
+            await Connection(link, dialer, self._admit).run()
+
+    def _update_pools(self) -> None:
+        if self._tasks is None:
+            return
+        for model, pool in enumerate(self.pools):
+            pool.update([k for k in self.links.values() if k.welcome and k.model == model])
+        for member in self.members.values():
+            if member.model is not None and self.is_ready:
+                self.pools[member.model].is_restarting = True
+
+    def _admit(self, link: WorkerLink, welcome: messages.Welcome) -> None:
+        if (member := self.members.get(link.engine)) is None:
+            raise Refused("it has been removed")
+        for other in self.links.values():
+            if welcome.worker_id and other.worker_id == welcome.worker_id:
+                raise Refused(f"it is worker {other.engine}, under another address")
+        index = self._identify(welcome) if member.model is None else member.model
+        model = self._models[index]
+        if welcome.weights_digest:
+            with self.roster.edit() as state:
+                if not state.set_weights(link.engine, index, welcome.weights_digest):
+                    raise Refused(f"its weights differ from those of {model.root}'s other workers")
+        link.model, link.vocabulary = index, model.text.vocabulary
+        link.worker_id = welcome.worker_id
+        log.info("worker connected", engine=link.engine, address=member.address, model=model.root)
+
+    def _identify(self, welcome: messages.Welcome) -> int:
+        """By its files; and among models that are alike in those, by its name."""
+        theirs = Identity(welcome.config_digest, welcome.tokenizer_digest, welcome.weights_sample)
+        differences = [model.identity.difference(theirs) for model in self._models]
+        alike = [index for index, difference in enumerate(differences) if difference is None]
+        named = [index for index in alike if self._models[index].root == welcome.model]
+        if named or len(alike) == 1:
+            return (named or alike)[0]
+        if alike:
+            raise Refused(f"its model {welcome.model!r} could be several; use the gateway's name")
+        found = zip(self._models, differences, strict=True)
+        causes = "; ".join(f"from {model.root} in its {difference}" for model, difference in found)
+        raise Refused(f"its model {welcome.model!r} differs {causes}")

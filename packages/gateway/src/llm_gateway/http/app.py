@@ -12,13 +12,15 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from llm_gateway.access import WRONG_KEY, Keys
+from llm_gateway.access import AdminKey, Keys
 from llm_gateway.caller import Caller
 from llm_gateway.dialects import tokens
 from llm_gateway.dialects.anthropic import MessagesOptions
 from llm_gateway.dialects.base import Call, Json, ServedModel, UnknownModel
 from llm_gateway.dialects.openai_chat import Conversation
 from llm_gateway.errors import error_json, failure, retry_after
+from llm_gateway.http import admin
+from llm_gateway.http.admin import Admin
 from llm_gateway.http.bodies import (
     Refusal,
     TooLarge,
@@ -56,6 +58,7 @@ class Api:
             Endpoint("GET", "/v1/models/{name}", "One served name.", self._one_model),
             Endpoint("GET", "/tokenizer_info", "Special tokens and template.", self._tokenizer),
             Endpoint("POST", "/reset_prefix_cache", "Forget all prefixes.", self._reset),
+            *Admin(service.fleet).endpoints,
             *(
                 Endpoint("POST", path, generate, partial(self._generate, dialect), dialect.fields)
                 for path, dialect in DIALECTS.items()
@@ -76,7 +79,9 @@ class Api:
         inner = Starlette(routes=routes, exception_handlers=dict.fromkeys(_EXPECTED, _refuse))
         open_paths = {endpoint.path for endpoint in self._endpoints if endpoint.is_open}
         return CORSMiddleware(
-            partial(_guard, inner, Keys(settings), open_paths.union(page.paths)),
+            partial(
+                _guard, inner, Keys(settings), AdminKey(settings), open_paths.union(page.paths)
+            ),
             allow_origins=settings.allowed_origins,
             allow_methods=settings.allowed_methods,
             allow_headers=settings.allowed_headers,
@@ -85,7 +90,7 @@ class Api:
         )
 
     async def _health(self, request: Request) -> Response:
-        self._service.fleet.choose()
+        self._service.check_ready()
         return Response()
 
     async def _metrics(self, request: Request) -> Response:
@@ -98,18 +103,19 @@ class Api:
         return json_response(document(self._endpoints))
 
     async def _models(self, request: Request) -> Response:
-        cards = list(map(self._service.card, self._service.model.names))
+        cards = self._service.cards()
         return json_response({"object": "list", "data": cards})
 
     async def _one_model(self, request: Request) -> Response:
         return json_response(self._service.card(request.path_params["name"]))
 
     async def _tokenizer(self, request: Request) -> Response:
-        return json_response(tokens.tokenizer_info(self._service.model))
+        model = self._service.models[self._service.find(request.query_params.get("model"))]
+        return json_response(tokens.tokenizer_info(model))
 
     async def _reset(self, request: Request) -> Response:
         await read_body(request)
-        await self._service.fleet.reset_prefix_cache()
+        await self._service.reset_prefix_cache()
         return json_response({"success": True})
 
     async def _generate(self, dialect: type[Call], request: Request) -> Response:
@@ -121,20 +127,24 @@ class Api:
         self, work: Callable[[Json, ServedModel], Json], request: Request
     ) -> Response:
         body = await read_body(request)
-        return await self._service.parse(
-            len(body), lambda model: json_response(work(decode_json(body), model))
+        return await self._service.compute(
+            len(body), partial(decode_json, body), lambda *given: json_response(work(*given))
         )
 
 
 async def _guard(
-    app: ASGIApp, keys: Keys, open_paths: set[str], scope: Scope, receive: Receive, send: Send
+    app: ASGIApp,
+    keys: Keys,
+    admin_key: AdminKey,
+    open_paths: set[str],
+    scope: Scope,
+    receive: Receive,
+    send: Send,
 ) -> None:
-    if scope["type"] == "http" and scope["path"] not in open_paths:
-        request = Request(scope, receive)
-        if not keys.admit(request.headers.items()):
-            app = error_response(
-                scope["path"], 401, error_json(WRONG_KEY, 401, code="invalid_api_key")
-            )
+    if scope["type"] == "http" and (path := scope["path"]) not in open_paths:
+        needed = admin_key if path.startswith(admin.PREFIX) else keys
+        if not needed.admit(Request(scope, receive).headers.items()):
+            app = error_response(path, 401, error_json(needed.refusal, 401, code="invalid_api_key"))
             app.headers["WWW-Authenticate"] = "Bearer"
             app = Refusal(app)
     await app(scope, receive, send)

@@ -7,7 +7,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from llm_gateway.caller import Caller
-from llm_gateway.dialects.base import Call, Json, ServedModel
+from llm_gateway.dialects.base import Call, Json
 from llm_gateway.errors import failure, retry_after
 from llm_gateway.generation import Generation
 from llm_gateway.http import shortcut
@@ -30,7 +30,7 @@ class Exchange(Response):
         self._caller = caller
         self._id = (b"x-request-id", caller.request_id.encode())
         self._service = service
-        self._watch = StallWatch()
+        self._watch = StallWatch(service.settings.client_write_timeout)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def watch_client() -> None:
@@ -48,7 +48,9 @@ class Exchange(Response):
 
     async def _run(self, scope: Scope, send: Send) -> Response | None:
         """Returns the response, unless it has streamed one."""
-        generating = self._service.generate(self._caller, len(self._request), self._parse)
+        generating = self._service.generate(
+            self._caller, len(self._request), self._read, self._dialect
+        )
         try:
             async with generating as (call, generation):
                 if not call.stream:
@@ -64,9 +66,9 @@ class Exchange(Response):
             response.headers.update(retry_after(error))
             return response
 
-    def _parse(self, model: ServedModel) -> Call:
+    def _read(self) -> Json:
         body, self._request = self._request, bytearray()  # a stream should not hold on to it
-        return self._dialect(decode_json(body), model)
+        return decode_json(body)
 
     async def _stream(self, call: Call, generation: Generation, scope: Scope, send: Send) -> None:
         async def write(body: bytes, more: bool = True) -> None:

@@ -65,9 +65,7 @@ class GatewayHandlers:
         self, dialect: type[Call], body: Callable[[Any], Json], request: Any, stream: AnyStream
     ) -> AbstractAsyncContextManager[tuple[Call, Generation]]:
         caller = Caller(stream._method_name, stream.metadata or {})
-        return self._service.generate(
-            caller, request.ByteSize(), lambda model: dialect(body(request), model)
-        )
+        return self._service.generate(caller, request.ByteSize(), partial(body, request), dialect)
 
     async def _whole(
         self, dialect: type[Call], body: Callable[[Any], Json], request: Any, stream: AnyStream
@@ -80,7 +78,8 @@ class GatewayHandlers:
     async def _streamed(
         self, dialect: type[Call], body: Callable[[Any], Json], request: Any, stream: AnyStream
     ) -> None:
-        generating, watch = self._generate(dialect, body, request, stream), StallWatch()
+        generating = self._generate(dialect, body, request, stream)
+        watch = StallWatch(self._service.settings.client_write_timeout)
         async with generating as (call, generation), watch.guarding():
             async for deltas in generation:
                 for delta in deltas:
@@ -91,19 +90,17 @@ class GatewayHandlers:
                 await stream.send_message(pb.Reply(usage=usage))
 
     async def _tokenize(self, request: pb.TokenizeRequest, stream: AnyStream) -> None:
-        found = await self._service.parse(
-            request.ByteSize(),
-            lambda model: tokens.tokenize(translate.tokenize_body(request), model),
-        )
+        read = partial(translate.tokenize_body, request)
+        found = await self._service.compute(request.ByteSize(), read, tokens.tokenize)
         await stream.send_message(pb.Tokens(token_ids=found["tokens"]))
 
     async def _detokenize(self, request: pb.DetokenizeRequest, stream: AnyStream) -> None:
         body = {"model": request.model, "tokens": list(request.token_ids)}
-        found = await self._service.parse(request.ByteSize(), partial(tokens.detokenize, body))
+        found = await self._service.compute(request.ByteSize(), lambda: body, tokens.detokenize)
         await stream.send_message(pb.Text(text=found["prompt"]))
 
     async def _models(self, request: pb.ListModelsRequest, stream: AnyStream) -> None:
-        cards = map(self._service.card, self._service.model.names)
+        cards = self._service.cards()
         models = [pb.Model(id=card["id"], max_model_len=card["max_model_len"]) for card in cards]
         await stream.send_message(pb.Models(models=models))
 

@@ -36,21 +36,12 @@ class _Guarded:
         is_health = route.startswith("/grpc.health.")
         if not is_health and not self._keys.admit((stream.metadata or {}).items()):
             raise GRPCError(Status.UNAUTHENTICATED, WRONG_KEY)
-        transport: Any = stream._stream
-        transport.recv_data = partial(_receive_within_limit, transport.recv_data)
+        channel.SizeLimit(stream, MAX_REQUEST_BYTES)
         self.calls += not is_health
         try:
             await handler.func(stream)
         finally:
             self.calls -= not is_health
-
-
-async def _receive_within_limit(receive: Any, size: int) -> Any:
-    """grpclib has no limit. It asks for a whole message at once, so this sees the size first."""
-    if size > MAX_REQUEST_BYTES:
-        message = f"The message is over the limit of {MAX_REQUEST_BYTES:,} bytes."
-        raise GRPCError(Status.RESOURCE_EXHAUSTED, message)
-    return await receive(size)
 
 
 async def serve_rpc(
@@ -61,7 +52,7 @@ async def serve_rpc(
     closing_seconds: float,
 ) -> None:
     async def is_ready() -> bool:
-        return service.fleet.ready
+        return service.is_ready
 
     handlers = GatewayHandlers(service)
     health = Health({handlers: [ServiceCheck(is_ready, check_ttl=0.2)]})

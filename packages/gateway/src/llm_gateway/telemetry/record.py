@@ -53,6 +53,7 @@ class Record:
         if self.generation is not None:
             usage = self.generation.usage(self.call.choices_per_prompt if self.call else 1)
             line |= {name: getattr(usage, name) for name in _USAGE}
+            line["handoffs"] = self.generation.handoffs or ""
         if timings := [t for t in self.generation.timings if t.first] if self.generation else []:
             ttft, tpot = max(t.ttft for t in timings), max(t.tpot for t in timings)
             line |= {"ttft_ms": round(ttft * 1e3, 1), "tpot_ms": round(tpot * 1e3, 2)}

@@ -24,6 +24,7 @@ from llm_proto.request import Request
 _CACHE_BYTES = 2**28
 _MOST_PENDING = 256
 _FIELD = "structured_outputs"
+_TRIVIAL = '{"type": "structural_tag", "format": {"type": "const_string", "value": "a"}}'
 
 
 class GrammarCompiler:
@@ -53,6 +54,10 @@ class GrammarCompiler:
                     self._helper = _Helper()
                 self._pending[source] = self._threads.submit(self._run, source, self._helper)
             return self._pending[source]
+
+    def warm_up(self) -> None:
+        """The imports take seconds, for which a stream that is handed over should not wait."""
+        self.compile(_TRIVIAL)
 
     def matcher(self, compiled: Any, request: Request) -> Matcher:
         import xgrammar

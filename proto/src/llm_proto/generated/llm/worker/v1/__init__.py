@@ -5,10 +5,16 @@
 
 __all__ = (
     "Abort",
+    "CacheChanges",
+    "Challenge",
+    "EndIsolation",
     "GatewayMessage",
     "Heartbeat",
     "Hello",
+    "Isolate",
+    "Leaving",
     "Logprobs",
+    "Proof",
     "Rejection",
     "ResetPrefixCache",
     "Sampling",
@@ -16,6 +22,7 @@ __all__ = (
     "Submit",
     "Verdict",
     "Vocabulary",
+    "WatchCache",
     "Welcome",
     "WorkerMessage",
 )
@@ -39,6 +46,36 @@ class Abort(betterproto2.Message):
 
 
 default_message_pool.register_message("llm.worker.v1", "Abort", Abort)
+
+
+@dataclass(eq=False, repr=False)
+class CacheChanges(betterproto2.Message):
+    """
+    The hashes of blocks, of 32 bytes each.
+    """
+
+    stored: "bytes" = betterproto2.field(1, betterproto2.TYPE_BYTES)
+
+    removed: "bytes" = betterproto2.field(2, betterproto2.TYPE_BYTES)
+
+
+default_message_pool.register_message("llm.worker.v1", "CacheChanges", CacheChanges)
+
+
+@dataclass(eq=False, repr=False)
+class Challenge(betterproto2.Message):
+    nonce: "bytes" = betterproto2.field(1, betterproto2.TYPE_BYTES)
+
+
+default_message_pool.register_message("llm.worker.v1", "Challenge", Challenge)
+
+
+@dataclass(eq=False, repr=False)
+class EndIsolation(betterproto2.Message):
+    pass
+
+
+default_message_pool.register_message("llm.worker.v1", "EndIsolation", EndIsolation)
 
 
 @dataclass(eq=False, repr=False)
@@ -68,6 +105,22 @@ class GatewayMessage(betterproto2.Message):
 
     reset_prefix_cache: "ResetPrefixCache | None" = betterproto2.field(
         5, betterproto2.TYPE_MESSAGE, optional=True, group="kind"
+    )
+
+    proof: "Proof | None" = betterproto2.field(
+        6, betterproto2.TYPE_MESSAGE, optional=True, group="kind"
+    )
+
+    watch_cache: "WatchCache | None" = betterproto2.field(
+        7, betterproto2.TYPE_MESSAGE, optional=True, group="kind"
+    )
+
+    isolate: "Isolate | None" = betterproto2.field(
+        8, betterproto2.TYPE_MESSAGE, optional=True, group="kind"
+    )
+
+    end_isolation: "EndIsolation | None" = betterproto2.field(
+        9, betterproto2.TYPE_MESSAGE, optional=True, group="kind"
     )
 
 
@@ -106,6 +159,8 @@ class Heartbeat(betterproto2.Message):
     The step-cost model's median relative error on recent steps, before it had seen each.
     """
 
+    isolated: "bool" = betterproto2.field(10, betterproto2.TYPE_BOOL)
+
 
 default_message_pool.register_message("llm.worker.v1", "Heartbeat", Heartbeat)
 
@@ -114,8 +169,41 @@ default_message_pool.register_message("llm.worker.v1", "Heartbeat", Heartbeat)
 class Hello(betterproto2.Message):
     protocol_version: "int" = betterproto2.field(1, betterproto2.TYPE_UINT32)
 
+    nonce: "bytes" = betterproto2.field(2, betterproto2.TYPE_BYTES)
+
+    link_id: "bytes" = betterproto2.field(3, betterproto2.TYPE_BYTES)
+    """
+    The same each time that a gateway's link reconnects, so that the worker can drop the old stream.
+    """
+
 
 default_message_pool.register_message("llm.worker.v1", "Hello", Hello)
+
+
+@dataclass(eq=False, repr=False)
+class Isolate(betterproto2.Message):
+    """
+    Set every request aside, until EndIsolation or the end of the stream. A Verdict answers it once
+    the device is idle. So if the worker then crashes, the request that ran alone is to blame.
+    Gateways take turns.
+    """
+
+    request_id: "int" = betterproto2.field(1, betterproto2.TYPE_UINT64)
+
+
+default_message_pool.register_message("llm.worker.v1", "Isolate", Isolate)
+
+
+@dataclass(eq=False, repr=False)
+class Leaving(betterproto2.Message):
+    """
+    The worker is about to exit, and sends no more tokens.
+    """
+
+    pass
+
+
+default_message_pool.register_message("llm.worker.v1", "Leaving", Leaving)
 
 
 @dataclass(eq=False, repr=False)
@@ -144,6 +232,18 @@ class Logprobs(betterproto2.Message):
 
 
 default_message_pool.register_message("llm.worker.v1", "Logprobs", Logprobs)
+
+
+@dataclass(eq=False, repr=False)
+class Proof(betterproto2.Message):
+    """
+    HMAC-SHA256 under the token, of the sender's role and both nonces. The token is never sent.
+    """
+
+    digest: "bytes" = betterproto2.field(1, betterproto2.TYPE_BYTES)
+
+
+default_message_pool.register_message("llm.worker.v1", "Proof", Proof)
 
 
 @dataclass(eq=False, repr=False)
@@ -367,6 +467,19 @@ class Submit(betterproto2.Message):
 
     tracestate: "str" = betterproto2.field(14, betterproto2.TYPE_STRING)
 
+    outputs: "list[bytes]" = betterproto2.field(
+        15, betterproto2.TYPE_BYTES, repeated=True
+    )
+    """
+    Only if the requests come from another worker: each one's output so far (int32). They go on
+    from there, ahead of new requests, and no policy refuses them.
+    """
+
+    alone: "bool" = betterproto2.field(16, betterproto2.TYPE_BOOL)
+    """
+    They run during this gateway's isolation.
+    """
+
 
 default_message_pool.register_message("llm.worker.v1", "Submit", Submit)
 
@@ -410,6 +523,18 @@ default_message_pool.register_message("llm.worker.v1", "Vocabulary", Vocabulary)
 
 
 @dataclass(eq=False, repr=False)
+class WatchCache(betterproto2.Message):
+    """
+    Asks for CacheChanges: first all that the prefix cache has, and then each change.
+    """
+
+    pass
+
+
+default_message_pool.register_message("llm.worker.v1", "WatchCache", WatchCache)
+
+
+@dataclass(eq=False, repr=False)
 class Welcome(betterproto2.Message):
     protocol_version: "int" = betterproto2.field(1, betterproto2.TYPE_UINT32)
 
@@ -430,6 +555,29 @@ class Welcome(betterproto2.Message):
     """
 
     block_size: "int" = betterproto2.field(7, betterproto2.TYPE_UINT32)
+
+    proof: "Proof | None" = betterproto2.field(
+        8, betterproto2.TYPE_MESSAGE, optional=True
+    )
+
+    worker_id: "bytes" = betterproto2.field(9, betterproto2.TYPE_BYTES)
+    """
+    Random, and new for each process.
+    """
+
+    config_digest: "bytes" = betterproto2.field(10, betterproto2.TYPE_BYTES)
+    """
+    Of the model's files. One is empty if the worker has no such file.
+    """
+
+    tokenizer_digest: "bytes" = betterproto2.field(11, betterproto2.TYPE_BYTES)
+
+    weights_sample: "bytes" = betterproto2.field(12, betterproto2.TYPE_BYTES)
+
+    weights_digest: "bytes" = betterproto2.field(13, betterproto2.TYPE_BYTES)
+    """
+    Of every weight that it loaded.
+    """
 
 
 default_message_pool.register_message("llm.worker.v1", "Welcome", Welcome)
@@ -458,6 +606,18 @@ class WorkerMessage(betterproto2.Message):
 
     heartbeat: "Heartbeat | None" = betterproto2.field(
         4, betterproto2.TYPE_MESSAGE, optional=True, group="kind"
+    )
+
+    challenge: "Challenge | None" = betterproto2.field(
+        5, betterproto2.TYPE_MESSAGE, optional=True, group="kind"
+    )
+
+    cache_changes: "CacheChanges | None" = betterproto2.field(
+        6, betterproto2.TYPE_MESSAGE, optional=True, group="kind"
+    )
+
+    leaving: "Leaving | None" = betterproto2.field(
+        7, betterproto2.TYPE_MESSAGE, optional=True, group="kind"
     )
 
 

@@ -1,0 +1,31 @@
+"""The settings of `engine-worker` itself."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from msgspec import Meta
+
+from llm_proto.settings import Positive, Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings(Settings):
+    listen: Annotated[str, "The HOST:PORT that gateways connect to."] = "127.0.0.1:50100"
+    worker_token: Annotated[
+        str | None, "A secret that its gateways have too. Default: THROUGHLINE_WORKER_TOKEN."
+    ] = None
+    allow_unauthenticated: Annotated[bool, "Listen beyond loopback even with no token."] = False
+    ssl_certfile: Annotated[str | None, "A PEM certificate chain; it turns TLS on."] = None
+    ssl_keyfile: Annotated[str | None, "Its private key, if that is not in the same file."] = None
+    ssl_ca_certs: Annotated[str | None, "Gateways need a certificate from these authorities."] = (
+        None
+    )
+    data_parallel_size: Annotated[Positive, "The replicas that share this machine's cores."] = 1
+    data_parallel_rank: Annotated[
+        Annotated[int, Meta(ge=0, le=2**30)], "Which GPU, or which share of the cores, is its own."
+    ] = 0
+    supervised: Annotated[
+        bool,
+        "Report the address, or why it cannot start, as a JSON line on standard output; "
+        "and exit when standard input closes.",
+    ] = False

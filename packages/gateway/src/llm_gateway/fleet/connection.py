@@ -1,0 +1,138 @@
+"""Keeps a link connected to its worker, and finds out why when it is not."""
+
+import secrets
+from collections.abc import Awaitable, Callable
+
+import anyio
+import structlog
+from grpclib.exceptions import GRPCError, StreamTerminatedError
+
+from llm_gateway.fleet.dial import Dialer, Refused, WorkerStream
+from llm_gateway.fleet.job import Crash
+from llm_gateway.fleet.link import OUTBOX_MESSAGES, WorkerLink
+from llm_proto.wire import messages
+
+log = structlog.get_logger()
+
+FROZEN_SECONDS = 3.0
+_TICK = 0.25
+_RETRY_SECONDS = 0.5
+_INQUEST_SECONDS = 0.4
+
+
+class _Orderly(OSError):
+    """The connection ends, but not by a crash."""
+
+
+class Connection:
+    def __init__(
+        self,
+        link: WorkerLink,
+        dialer: Dialer,
+        admit: Callable[[WorkerLink, messages.Welcome], None],
+    ) -> None:
+        """`admit` raises `Refused`, or gives the link to its model's pool."""
+        self._link = link
+        self._dialer = dialer
+        self._admit = admit
+        self._link_id = secrets.token_bytes(16)
+        self._silent_ticks = 0
+        self._crash: Crash | None = None  # the last, until it is settled
+
+    async def run(self) -> None:
+        """Until cancelled."""
+        link = self._link
+        try:
+            while True:
+                await self._mourn(await _failure_of(self._serve))
+        finally:
+            link.close()
+            link.release("the worker was removed")
+            self._settle(None)
+
+    def _settle(self, worker_id: bytes | None) -> None:
+        if self._crash is not None:
+            self._crash.settle(worker_id)
+            self._crash = None
+
+    async def _mourn(self, error: Exception) -> None:
+        link, welcome = self._link, self._link.welcome
+        cause = (error.message if isinstance(error, GRPCError) else str(error)) or repr(error)
+        if welcome is not None or cause != link.cause:
+            is_refusal = isinstance(error, Refused | GRPCError) and welcome is None
+            event = "worker refused" if is_refusal else "worker unavailable"
+            log.warning(event, engine=link.engine, address=str(self._dialer.address), cause=cause)
+        link.cause = cause
+        link.close()
+        if welcome is None:
+            await anyio.sleep(_RETRY_SECONDS)
+            return
+        is_sudden = not isinstance(error, _Orderly | TimeoutError)
+        if is_sudden and link.has_jobs and await self._has_crashed(welcome):
+            self._crash = Crash(welcome.worker_id)
+        link.release(cause, self._crash)
+        if not is_sudden:
+            await anyio.sleep(_RETRY_SECONDS)
+
+    async def _has_crashed(self, before: messages.Welcome) -> bool:
+        """It has if its port is shut or has another process. Silence may be the network's fault."""
+
+        async def compare() -> None:
+            async with self._dialer.connect(_INQUEST_SECONDS) as (_, welcome):
+                is_new = welcome.worker_id != before.worker_id
+                raise ConnectionError("it is another process") if is_new else _Orderly("it lives")
+
+        error = await _failure_of(compare)
+        return isinstance(error, ConnectionError | StreamTerminatedError)
+
+    async def _serve(self) -> None:
+        """It ends only by raising."""
+        async with self._dialer.connect(FROZEN_SECONDS, self._link_id) as (stream, welcome):
+            self._settle(welcome.worker_id)
+            self._admit(self._link, welcome)
+            outbox, pending = anyio.create_memory_object_stream[messages.GatewayMessage](
+                OUTBOX_MESSAGES
+            )
+            with outbox, pending:
+                # It is used from its first heartbeat, which one that is leaving never sends.
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(self._read, stream, lambda: self._link.open(welcome, outbox))
+                    tasks.start_soon(self._watch)
+                    async for message in pending:
+                        await stream.send_message(message)
+                    raise _Orderly("it has stopped reading")
+
+    async def _watch(self) -> None:
+        """Ticks are counted, so that a pause of the gateway's own is not taken for silence."""
+        self._silent_ticks = 0
+        while self._silent_ticks * _TICK <= FROZEN_SECONDS:
+            await anyio.sleep(_TICK)
+            self._silent_ticks += 1
+        raise _Orderly(f"it has been silent for {FROZEN_SECONDS:.0f} s")
+
+    async def _read(self, stream: WorkerStream, begin: Callable[[], None]) -> None:
+        async for message in stream:
+            self._silent_ticks = 0
+            if message.leaving is not None:
+                raise _Orderly("it is shutting down")
+            if self._link.welcome is None:
+                begin()
+            self._link.receive(message)
+        raise ConnectionError("the worker closed the stream")
+
+
+async def _failure_of(work: Callable[[], Awaitable[None]]) -> Exception:
+    """It runs in a task of its own. grpclib interrupts a task by cancelling it, and never takes
+    that back; from then on no cancel scope of that task would hold a cancellation in."""
+    errors: list[Exception] = []
+
+    async def run() -> None:
+        try:
+            await work()
+        except* Exception as group:  # whatever a peer sends, it ends only its own link
+            errors.extend(group.exceptions)
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(run)
+    orderly = [error for error in errors if isinstance(error, _Orderly)]
+    return (orderly or errors or [ConnectionError("the connection was lost")])[0]

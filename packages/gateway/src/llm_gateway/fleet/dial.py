@@ -1,0 +1,91 @@
+"""Opens a stream to a worker, and makes sure who is at its other end."""
+
+import dataclasses
+import secrets
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import anyio
+import grpclib.client
+from grpclib.const import Cardinality
+
+from llm_gateway.settings import ModelSettings
+from llm_proto import channel, trust, wire
+from llm_proto.addresses import Address
+from llm_proto.errors import SetupError
+from llm_proto.wire import messages
+
+WorkerStream = grpclib.client.Stream[messages.GatewayMessage, messages.WorkerMessage]
+
+
+class Refused(Exception):
+    """The worker is there, but it is not one to use."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Dialer:
+    address: Address
+    token: str | None
+    tls: ssl.SSLContext | None = None
+    name: str | None = None  # that its certificate must have
+
+    @asynccontextmanager
+    async def connect(
+        self, seconds: float, link_id: bytes = b""
+    ) -> AsyncIterator[tuple[WorkerStream, messages.Welcome]]:
+        """Raises `TimeoutError` unless the worker has answered within `seconds`."""
+        types = messages.GatewayMessage, messages.WorkerMessage
+        config = dataclasses.replace(channel.CONFIGURATION, ssl_target_name_override=self.name)
+        async with (
+            grpclib.client.Channel(*self.address, ssl=self.tls, config=config) as connection,
+            connection.request(channel.CONNECT_ROUTE, Cardinality.STREAM_STREAM, *types) as stream,
+        ):
+            welcome = None
+            with anyio.move_on_after(seconds):
+                welcome = await self._greet(stream, link_id)
+            if welcome is None:
+                raise TimeoutError("it did not answer")
+            yield stream, welcome
+            await stream.cancel()
+
+    async def _greet(self, stream: WorkerStream, link_id: bytes) -> messages.Welcome:
+        nonces = secrets.token_bytes(trust.NONCE_BYTES), b""
+        hello = messages.Hello(wire.PROTOCOL_VERSION, nonces[0], link_id)
+        reply = await _ask(stream, messages.GatewayMessage(hello=hello))
+        if reply.challenge is not None:
+            if self.token is None:
+                raise Refused(f"it has a token, so set {trust.TOKEN_VARIABLE} or --worker-token")
+            nonces = nonces[0], reply.challenge.nonce
+            proof = trust.prove(self.token, "gateway", nonces)
+            reply = await _ask(stream, messages.GatewayMessage(proof=proof))
+        if (welcome := reply.welcome) is None or welcome.protocol_version != wire.PROTOCOL_VERSION:
+            theirs = welcome.protocol_version if welcome else "another"
+            raise Refused(f"it speaks protocol {theirs}, and the gateway {wire.PROTOCOL_VERSION}")
+        if self.token and not trust.is_proved(welcome.proof, self.token, "worker", nonces):
+            raise Refused("it does not have the gateway's token")
+        return welcome
+
+
+async def _ask(stream: WorkerStream, message: messages.GatewayMessage) -> messages.WorkerMessage:
+    await stream.send_message(message)
+    if (reply := await stream.recv_message()) is None:
+        await stream.end()
+        await stream.recv_trailing_metadata()  # raises the worker's reason
+        raise ConnectionResetError("it closed the stream")
+    return reply
+
+
+def worker_tls(settings: ModelSettings) -> ssl.SSLContext | None:
+    if settings.worker_ca_certs is None:
+        if settings.worker_certfile or settings.worker_keyfile:
+            raise SetupError("--worker-certfile and --worker-keyfile need --worker-ca-certs.")
+        return None
+    try:
+        context = ssl.create_default_context(cafile=settings.worker_ca_certs)
+        if settings.worker_certfile:
+            context.load_cert_chain(settings.worker_certfile, settings.worker_keyfile, password="")
+    except OSError as error:
+        raise SetupError(f"Cannot load the files of the --worker TLS flags: {error}.") from None
+    context.set_alpn_protocols(["h2"])
+    return context

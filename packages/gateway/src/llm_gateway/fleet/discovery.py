@@ -1,0 +1,52 @@
+"""Resolves the names of workers, again and again."""
+
+import socket
+from collections.abc import Callable
+
+import anyio
+import structlog
+
+from llm_gateway.fleet.roster import Roster
+from llm_proto.addresses import Address
+
+log = structlog.get_logger()
+
+_AGAIN_SECONDS = 2.0
+_LOOKUP_SECONDS = 5.0
+
+
+async def resolve(source: str) -> list[str]:
+    """Raises `OSError`. A host with both kinds of address is one worker, so IPv4 wins."""
+    host, port = Address.parse(source)
+    try:
+        with anyio.fail_after(_LOOKUP_SECONDS):
+            found = await anyio.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except UnicodeError as error:
+        raise OSError(str(error)) from None
+    found = [entry for entry in found if entry[0] == socket.AF_INET] or found
+    return sorted({str(Address(str(entry[4][0]), port)) for entry in found})
+
+
+async def discover(roster: Roster, changed: Callable[[], None]) -> None:
+    """While a name does not resolve, its workers stay: the name server may be all that is down."""
+    failing: set[str] = set()
+
+    async def look_up(source: str) -> None:
+        try:
+            addresses = await resolve(source)
+        except OSError as error:
+            if source not in failing:
+                log.warning("cannot resolve a worker", name=source, cause=str(error) or "no answer")
+            failing.add(source)
+            return
+        failing.discard(source)
+        with roster.edit() as state:
+            if source in state.sources:
+                state.set_addresses(source, addresses)
+        changed()
+
+    while True:
+        async with anyio.create_task_group() as tasks:
+            for source in roster.read().sources:
+                tasks.start_soon(look_up, source)
+        await anyio.sleep(_AGAIN_SECONDS)

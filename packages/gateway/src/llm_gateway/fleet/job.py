@@ -1,0 +1,120 @@
+"""One API call's requests, with all that another worker needs to go on with them."""
+
+import asyncio
+import time
+from array import array
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from llm_proto.request import Bounds, Request
+from llm_proto.step import Token
+from llm_proto.traces import TraceContext
+
+if TYPE_CHECKING:
+    from llm_gateway.fleet.link import WorkerLink
+    from llm_gateway.fleet.trial import Trial
+
+
+class Crash:
+    """What looks like one. A firewall or a tunnel can too, and then the same worker comes back."""
+
+    def __init__(self, worker_id: bytes) -> None:
+        self.is_real = True
+        self.settled = asyncio.Event()
+        self._worker_id = worker_id
+
+    def settle(self, worker_id: bytes | None) -> None:
+        """With whoever is at its address next."""
+        self.is_real = worker_id != self._worker_id
+        self.settled.set()
+
+
+class Loss(NamedTuple):
+    """How a job came off its worker."""
+
+    cause: str
+    crash: Crash | None  # a drain, a freeze or a partition is none
+    alone: bool  # nothing else ran there
+
+
+class Job:
+    """A link fills it, and never waits for its reader.
+
+    It is bounded by the requests' `max_tokens`, and in time by the deadline on writes to clients.
+    """
+
+    def __init__(
+        self, requests: Sequence[Request], arrived: float, bounds: Bounds, trace: TraceContext
+    ) -> None:
+        self.requests = requests
+        self.arrived = arrived
+        self.deadline = arrived + bounds.ttft
+        self.trace = trace
+        self.outputs = [array("i") for _ in requests]
+        self.open = set(range(len(requests)))  # the indices of those that have not ended
+        self.tokens: list[tuple[int, Token]] = []  # not yet read, each with its request's index
+        self.link: WorkerLink | None = None  # the last that it was sent on
+        self.fingerprint = b""  # of that worker
+        self.loss: Loss | None = None  # set from when it comes off that, until it is placed again
+        self.is_resumed = False
+        self.max_length = 0  # that its first worker would have let it reach
+        self.suspicions: list[Crash] = []  # that it may have caused
+        self.trial: Trial | None = None
+        self.acquittals = 0
+        self._bounds = bounds
+        self._loop = asyncio.get_running_loop()  # each lookup is a system call
+        self._waiter: asyncio.Future[None] | None = None  # far cheaper than an event a token
+
+    @property
+    def crashes(self) -> int:
+        return sum(crash.is_real for crash in self.suspicions)
+
+    def remaining(self) -> dict[int, Request]:
+        """The open requests by index, as they stand now."""
+        bounds = self._bounds._replace(ttft=max(self.deadline - time.monotonic(), 0))
+        return {
+            index: replace(
+                self.requests[index],
+                bounds=bounds,
+                output=np.array(self.outputs[index], np.int32) if self.is_resumed else None,
+            )
+            for index in sorted(self.open)
+        }
+
+    def receive(self, index: int, token: Token) -> None:
+        self.tokens.append((index, token))
+        self.outputs[index].append(token.id)
+        if token.finish:
+            self.open.remove(index)
+        if self.trial is not None:
+            self.trial.review()
+        self._notify()
+
+    def lose(self, cause: str, crash: Crash | None) -> None:
+        alone = self.trial is not None and self.trial.is_under_way
+        self.loss, self.is_resumed = Loss(cause, crash, alone), True
+        self.suspicions += [crash] if crash else []
+        if self.trial is not None:
+            self.trial.end()
+        self._notify()
+
+    def stop(self, *indices: int) -> None:
+        """End these requests, or all. It never waits, so that a cancelled task can call it."""
+        stopped = self.open.intersection(indices or self.open)
+        self.open -= stopped
+        if self.link is not None:
+            self.link.abort(self, stopped)
+        if self.trial is not None:
+            self.trial.review()
+
+    async def wait(self) -> None:
+        """For a token or a loss."""
+        self._waiter = self._loop.create_future()
+        await self._waiter
+
+    def _notify(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)

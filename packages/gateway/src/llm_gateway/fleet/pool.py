@@ -1,0 +1,173 @@
+"""One model's workers: places a job on one, and on another when that one is lost."""
+
+import math
+import time
+
+import anyio
+import structlog
+
+from llm_gateway.fleet.job import Job, Loss
+from llm_gateway.fleet.link import WorkerLink
+from llm_gateway.fleet.router import Router
+from llm_gateway.fleet.trial import CRASHES_BEFORE_TRIAL, Trial
+from llm_gateway.settings import ModelSettings
+from llm_proto.errors import InvalidRequest, Unavailable
+
+log = structlog.get_logger()
+
+NO_WORKER = "No worker is ready. The model may still be loading."
+_ATTEMPTS = 3  # workers that a job is offered to in one round
+_AGAIN_SECONDS = 0.25  # between rounds
+_APPEAL_SECONDS = 10.0  # for a worker that seems to have crashed to turn up unharmed
+_MOST_PARKED = 8192  # new jobs that wait for a restart
+
+
+class Poisonous(Exception):
+    """The job crashed a worker that ran nothing else."""
+
+
+class Pool:
+    def __init__(self, settings: ModelSettings) -> None:
+        self.links: list[WorkerLink] = []  # those that take jobs now
+        self.max_model_len = 0  # the last that was known
+        self.is_restarting = False  # whether a worker is sure to be on its way when there is none
+        self._timeout = settings.handoff_timeout
+        self._router = Router[WorkerLink](settings.routing_policy)
+        self._by_prefix = settings.routing_policy == "prefix"
+        self._trials = anyio.Semaphore(1)
+        self._court: WorkerLink | None = None  # where one is under way
+        self._changed = anyio.Event()
+        self._empty_since = time.monotonic()
+        self._parked = self._least_room = 0
+        self._closed: str | None = None
+        self._has_grammars = False  # once there was one, every worker gets ready for them
+
+    def update(self, connected: list[WorkerLink]) -> None:
+        links = [link for link in connected if not link.is_draining]
+        if self.links and not links:
+            self._empty_since = time.monotonic()
+        self.links = links
+        self.max_model_len = max(
+            (k.limits.max_model_len for k in links), default=self.max_model_len
+        )
+        self._least_room = min((_room(link) for link in links), default=0)
+        for link in connected:
+            if link.is_draining and links:  # with nowhere to go, its jobs finish where they are
+                link.release("the worker is draining")
+            elif self._by_prefix and len(links) > 1:
+                link.watch_cache()
+        self._prepare_grammars()
+        self._changed.set()
+        self._changed = anyio.Event()
+
+    async def until_ready(self) -> None:
+        while not self.links:
+            await self._changed.wait()
+
+    def close(self, reason: str) -> None:
+        self._closed = reason
+        self.update([])
+
+    async def place(self, job: Job) -> None:
+        """Returns once a worker has accepted it. A job that has lost one waits for the next."""
+        if job.requests[0].grammar and not self._has_grammars:
+            self._has_grammars = True
+            self._prepare_grammars()
+        since = math.inf  # when its wait began
+        while self._closed is None:
+            if job.loss is not None:
+                await _judge(job.loss)
+                job.loss, since = None, math.inf
+            if not job.open or (refusal := await self._offer(job)) is None:
+                return
+            if job.loss is None and self._closed is None:
+                # Each time that the last worker is lost, as in another's trial, it begins anew.
+                since = max(min(since, time.monotonic()), self._empty_since)
+                await self._wait(job, refusal, since + self._timeout)
+        raise Unavailable(self._closed)
+
+    def _prepare_grammars(self) -> None:
+        for link in self.links if self._has_grammars else ():
+            link.expect_grammars()
+
+    async def _offer(self, job: Job) -> Exception | None:
+        """Returns the last refusal, unless a worker has accepted it."""
+        refusal: Exception = Unavailable(NO_WORKER)
+        tried: list[WorkerLink] = []
+        while len(tried) < _ATTEMPTS and job.loss is None:
+            try:
+                if job.crashes >= CRASHES_BEFORE_TRIAL and await self._try_alone(job, tried):
+                    return None
+                if job.crashes >= CRASHES_BEFORE_TRIAL or not (links := self._fitting(job, tried)):
+                    break
+                tried.append(self._router.choose(links, job.requests[0]))
+                await tried[-1].submit(job)
+                return None
+            except (Unavailable, InvalidRequest) as error:
+                if isinstance(error, InvalidRequest) and job.is_resumed and any(job.outputs):
+                    error = Unavailable(f"No worker can go on with it: {error}")
+                if isinstance(refusal := error, InvalidRequest):
+                    raise
+        return refusal
+
+    async def _try_alone(self, job: Job, tried: list[WorkerLink]) -> bool:
+        """False if there is no worker for it. Only one job is on trial at a time."""
+        await self._trials.acquire()
+        if not (links := self._fitting(job, tried)):
+            self._trials.release()
+            return False
+        tried.append(link := min(links, key=lambda link: link.standing.load))
+        log.warning("running a request alone", engine=link.engine, crashes=job.crashes)
+        self._court = link
+        await Trial(job, link, self._end_trial).begin(len(self.links) > 1)
+        return True
+
+    def _end_trial(self) -> None:
+        self._court = None
+        self._trials.release()
+
+    def _fitting(self, job: Job, tried: list[WorkerLink]) -> list[WorkerLink]:
+        """It prefers those that have room, and those that would give the same tokens."""
+        links = [link for link in self.links if link not in tried] if tried else self.links
+        length = max(len(job.requests[i].prompt) + len(job.outputs[i]) for i in job.open)
+        if length >= self._least_room:
+            links = [link for link in links if length < _room(link)] or links
+        if self._court is not None:
+            links = [link for link in links if link is not self._court] or links
+        if job.is_resumed:
+            links = [link for link in links if job.max_length <= _room(link)] or links
+            links = [k for k in links if k.standing.fingerprint == job.fingerprint] or links
+        return links
+
+    async def _wait(self, job: Job, refusal: Exception, deadline: float) -> None:
+        """Until it is worth another round; or raises, if the job should wait no more."""
+        if not job.is_resumed:
+            if self.links or not self.is_restarting or self._parked >= _MOST_PARKED:
+                raise refusal
+            deadline = min(self._empty_since + self._timeout, job.deadline)
+        if (left := deadline - time.monotonic()) <= 0:
+            if not job.is_resumed:
+                raise refusal
+            raise Unavailable(
+                f"The worker was lost, and no other took the request within {self._timeout:g} s."
+                + (f" {refusal}" if self.links else "")
+            )
+        self._parked += 1
+        try:
+            with anyio.move_on_after(min(left, _AGAIN_SECONDS) if self.links else left):
+                await self._changed.wait()
+        finally:
+            self._parked -= 1
+
+
+async def _judge(loss: Loss) -> None:
+    if loss.crash is not None and loss.alone:
+        with anyio.move_on_after(_APPEAL_SECONDS):
+            await loss.crash.settled.wait()
+        if loss.crash.is_real:
+            log.error("a request crashes workers")
+            raise Poisonous("This request crashes workers, even when it runs alone.")
+
+
+def _room(link: WorkerLink) -> int:
+    return min(link.limits.max_model_len, link.limits.pool_tokens)

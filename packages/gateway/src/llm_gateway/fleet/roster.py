@@ -1,0 +1,83 @@
+"""Which workers there are. All of a gateway's processes read it, and any may change it."""
+
+import fcntl
+import itertools
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import msgspec
+
+from llm_gateway.telemetry.metrics import MAX_WORKERS
+
+
+class Member(msgspec.Struct):
+    engine: int  # its number, in metrics too
+    address: str  # IP:PORT; empty while a local worker starts
+    source: str = ""  # the HOST:PORT that it was found by, unless it is local
+    model: int | None = None  # which one it runs, if it is local
+    pid: int | None = None
+    draining: bool = False
+    weights: tuple[int, bytes] | None = None  # its model and their digest, once it was admitted
+
+
+class State(msgspec.Struct):
+    sources: list[str] = []
+    members: list[Member] = []
+    closing: bool = False
+
+    def set_weights(self, engine: int, model: int, digest: bytes) -> bool:
+        """False if any member has, or had before it went down, others for that model."""
+        known = [member.weights for member in self.members if member.weights]
+        if any(theirs != digest for of, theirs in known if of == model):
+            return False
+        for member in self.members:
+            if member.engine == engine:
+                member.weights = model, digest
+        return True
+
+    def set_addresses(self, source: str, addresses: list[str]) -> None:
+        """What a source resolves to now. A new member takes the lowest number that is free."""
+        self.members = [m for m in self.members if m.source != source or m.address in addresses]
+        known, used = {m.address for m in self.members}, {m.engine for m in self.members}
+        free = itertools.filterfalse(used.__contains__, range(MAX_WORKERS))
+        new = [address for address in addresses if address not in known]
+        self.members += [
+            Member(engine, address, source) for address, engine in zip(new, free, strict=False)
+        ]
+
+
+class Roster:
+    """The state, in a file with no name. Make it before the processes fork."""
+
+    def __init__(self, state: State) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._write(state)
+
+    def read(self) -> State:
+        with self._locked():
+            return self._read()
+
+    @contextmanager
+    def edit(self) -> Iterator[State]:
+        """Do not await inside it: the lock is the process's, and not a task's."""
+        with self._locked():
+            yield (state := self._read())
+            self._write(state)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        fcntl.lockf(self._file, fcntl.LOCK_EX)  # the kernel frees it if its holder dies
+        try:
+            yield
+        finally:
+            fcntl.lockf(self._file, fcntl.LOCK_UN)
+
+    def _read(self) -> State:
+        size = int.from_bytes(os.pread(self._file.fileno(), 4, 0))
+        return msgspec.msgpack.decode(os.pread(self._file.fileno(), size, 4), type=State)
+
+    def _write(self, state: State) -> None:
+        data = msgspec.msgpack.encode(state)
+        os.pwrite(self._file.fileno(), len(data).to_bytes(4) + data, 0)

@@ -1,0 +1,115 @@
+"""Chooses a worker for a prompt. It does no I/O."""
+
+import bisect
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, Protocol, TypeVar
+
+from llm_proto.hashes import block_hashes, root_hash
+from llm_proto.request import Request
+from llm_proto.wire import messages
+
+# Loads are counted in running requests.
+_WAITING = 3.0  # for one that waits
+_FULL_POOL = 8.0  # for a full KV pool; it goes with the square of the share in use
+_ISOLATED = 1e6  # while a suspect has the worker to itself
+_TOKENS = 16  # so many cached tokens are worth one
+_SPREAD, _SPREAD_SHARE = 4.0, 0.25  # how far above the least load a prefix may draw a request
+
+
+@dataclass(eq=False)
+class Standing:
+    """What is known of one worker's load and prefix cache."""
+
+    fingerprint: bytes = b""
+    block_size: int = 16
+    prefixes: set[bytes] = field(default_factory=set)  # block hashes
+    load: float = 0.0
+    turn: int = 0  # when it was last chosen
+    _own: int = 0  # this gateway's requests there
+    _others: float = 0.0
+
+    def hear(self, beat: messages.Heartbeat) -> None:
+        usage = 1 - beat.free_blocks / beat.total_blocks if beat.total_blocks else 0
+        others = max(beat.running + beat.waiting - self._own, 0) + (_WAITING - 1) * beat.waiting
+        self._others = others + _FULL_POOL * usage**2 + _ISOLATED * beat.isolated
+        self.count(self._own)
+
+    def count(self, own: int) -> None:
+        """Heartbeats are too rare for a burst, so the gateway's own requests count at once."""
+        self._own, self.load = own, own + self._others
+
+
+class Candidate(Protocol):
+    standing: Standing
+
+
+C = TypeVar("C", bound=Candidate)
+
+
+class Router(Generic[C]):
+    def __init__(self, policy: str) -> None:
+        self._choose: Callable[[Sequence[C], Request], C] = {
+            "prefix": _by_prefix,
+            "load": _by_load,
+            "round-robin": _by_turn,
+        }[policy]
+        self._turns = itertools.count(1)
+
+    def choose(self, workers: Sequence[C], request: Request) -> C:
+        chosen = self._choose(workers, request) if len(workers) > 1 else workers[0]
+        chosen.standing.turn = next(self._turns)
+        return chosen
+
+
+def _by_turn(workers: Sequence[C], request: Request) -> C:
+    return min(workers, key=lambda worker: worker.standing.turn)
+
+
+def _by_load(workers: Sequence[C], request: Request) -> C:
+    return min(workers, key=lambda worker: (worker.standing.load, worker.standing.turn))
+
+
+def _by_prefix(workers: Sequence[C], request: Request) -> C:
+    best = _by_load(workers, request)
+    least, most = best.standing.load, best.standing.load * (1 + _SPREAD_SHARE) + _SPREAD
+    lowest, chains = (least, best.standing.turn), dict[bytes, _Chain]()
+    for worker in workers:
+        standing = worker.standing
+        if standing.load > most or not standing.prefixes:
+            continue
+        if (chain := chains.get(standing.fingerprint)) is None:
+            chain = chains[standing.fingerprint] = _Chain(request, standing)
+        if chain.may_have(standing.prefixes, (standing.load - lowest[0]) * _TOKENS):
+            cost = standing.load - chain.tokens_in(standing.prefixes) / _TOKENS, standing.turn
+            if cost < lowest:
+                best, lowest = worker, cost
+    return best
+
+
+class _Chain:
+    """A prompt's block hashes, for workers of one fingerprint. It hashes no more than it must."""
+
+    def __init__(self, request: Request, standing: Standing) -> None:
+        self._prompt, self._size = request.prompt[:-1], standing.block_size  # the last is computed
+        root = root_hash(standing.fingerprint, cache_salt=request.cache_salt)
+        self._hashes = block_hashes(root, self._prompt[: 8 * self._size], self._size)
+        self._backwards: list[bytes] = self._hashes[::-1]
+        self._is_whole = len(self._hashes) < 8
+
+    def may_have(self, prefixes: set[bytes], tokens: float) -> bool:
+        """Whether so many may be cached. This one lookup rules most workers out."""
+        blocks = max(int(tokens // self._size), 1)
+        if blocks > len(self._hashes):
+            return not self._is_whole
+        return self._hashes[blocks - 1] in prefixes
+
+    def tokens_in(self, prefixes: set[bytes]) -> int:
+        if not self._is_whole and self._hashes[-1] in prefixes:
+            rest = self._prompt[len(self._hashes) * self._size :]
+            self._hashes += block_hashes(self._hashes[-1], rest, self._size)
+            self._backwards, self._is_whole = self._hashes[::-1], True
+        # Tails are evicted first, so what a worker has of a chain is its head.
+        missing = bisect.bisect_left(self._backwards, True, key=prefixes.__contains__)
+        return (len(self._backwards) - missing) * self._size

@@ -1,0 +1,100 @@
+"""The routes that list, add, drain and remove workers."""
+
+from dataclasses import dataclass
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from llm_gateway.dialects.base import Json
+from llm_gateway.fleet.discovery import resolve
+from llm_gateway.fleet.fleet import Fleet
+from llm_gateway.fleet.roster import Member, State
+from llm_gateway.http.bodies import decode_json, json_response, read_body
+from llm_gateway.http.openapi import Endpoint
+from llm_proto.errors import InvalidRequest, SetupError
+from llm_proto.fields import parse_fields
+
+PREFIX = "/admin/"
+_OF_HEARTBEATS = ("running", "waiting", "free_blocks", "total_blocks", "isolated")
+
+
+@dataclass(kw_only=True)
+class WorkerAddress:
+    address: str  # HOST:PORT
+
+
+class Admin:
+    """Each route answers with the list."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        path, fields = f"{PREFIX}workers", (WorkerAddress,)
+        self.endpoints = [
+            Endpoint("GET", path, "The workers.", self._list),
+            Endpoint("POST", f"{path}/add", "Use a worker, or end its drain.", self._add, fields),
+            Endpoint("POST", f"{path}/drain", "Move a worker's requests off.", self._drain, fields),
+            Endpoint("POST", f"{path}/remove", "Forget an address or name.", self._remove, fields),
+        ]
+
+    async def _list(self, request: Request) -> Response:
+        self._fleet.sync()
+        members = self._fleet.members
+        return json_response({"workers": [self._describe(members[i]) for i in sorted(members)]})
+
+    async def _add(self, request: Request) -> Response:
+        address = await _address(request)
+        try:
+            found = await resolve(address)
+        except (OSError, SetupError) as error:
+            raise InvalidRequest(f"address: cannot resolve it: {error}", "address") from None
+        with self._fleet.roster.edit() as state:
+            if not _members(state, address):
+                state.sources = list(dict.fromkeys([*state.sources, address]))
+                state.set_addresses(address, found)
+            for member in _members(state, address):
+                member.draining = False
+        return await self._list(request)
+
+    async def _drain(self, request: Request) -> Response:
+        address = await _address(request)
+        with self._fleet.roster.edit() as state:
+            if not (members := _members(state, address)):
+                raise InvalidRequest(f"address: no worker has {address[:200]!r}.", "address")
+            for member in members:
+                member.draining = True
+        return await self._list(request)
+
+    async def _remove(self, request: Request) -> Response:
+        address = await _address(request)
+        with self._fleet.roster.edit() as state:
+            if address not in state.sources:
+                raise InvalidRequest(
+                    f"address: {address[:200]!r} was not given to --worker or added. A local "
+                    "worker, or one that a name resolves to, can only be drained.",
+                    "address",
+                )
+            state.sources.remove(address)
+            state.set_addresses(address, [])
+        return await self._list(request)
+
+    def _describe(self, member: Member) -> Json:
+        link = self._fleet.links[member.engine]
+        beat = link.heartbeat
+        return {
+            "engine": member.engine,
+            "address": member.address or None,
+            "source": member.source or "local",
+            "pid": member.pid,
+            "state": link.report.state,
+            "cause": link.cause or None,
+            "model": getattr(link.welcome, "model", None),
+            **{name: getattr(beat, name, None) for name in _OF_HEARTBEATS},
+        }
+
+
+async def _address(request: Request) -> str:
+    return parse_fields(WorkerAddress, decode_json(await read_body(request))).address
+
+
+def _members(state: State, address: str) -> list[Member]:
+    return [m for m in state.members if address and address in (m.address, m.source)]

@@ -1,0 +1,117 @@
+"""The fleet's decisions, with no model or socket."""
+
+import asyncio
+import socket
+from types import SimpleNamespace
+
+import anyio
+import numpy as np
+import pytest
+
+from llm_gateway.fleet import discovery
+from llm_gateway.fleet.job import Job
+from llm_gateway.fleet.link import WorkerLink
+from llm_gateway.fleet.roster import Roster, State
+from llm_gateway.fleet.router import Router, Standing
+from llm_proto import SamplingParams, wire
+from llm_proto.hashes import block_hash, root_hash
+from llm_proto.request import UNBOUNDED, Request
+from llm_proto.step import Step
+from llm_proto.traces import TraceContext
+from llm_proto.wire import messages
+
+PROMPT = np.arange(2000, dtype=np.int32)
+
+
+def worker(cached=0, salt=None, **beat):
+    standing, digest = Standing(b"model"), root_hash(b"model", cache_salt=salt)
+    for start in range(0, cached, 16):
+        standing.prefixes.add(digest := block_hash(digest, PROMPT[start : start + 16]))
+    standing.hear(messages.Heartbeat(**{"total_blocks": 100, "free_blocks": 100} | beat))
+    return SimpleNamespace(standing=standing)
+
+
+@pytest.mark.parametrize(
+    ("better", "worse"),
+    [
+        ({"running": 3}, {"running": 1, "waiting": 1}),
+        ({"running": 3}, {"running": 2, "free_blocks": 5}),
+        ({"running": 99}, {"isolated": True}),
+        ({"cached": 64, "running": 2}, {}),
+        ({"cached": 1600, "running": 2}, {"cached": 800}),
+        ({}, {"cached": 1600, "running": 9}),
+        ({}, {"cached": 16, "running": 3}),
+        ({}, {"cached": 1600, "running": 1, "salt": "another"}),
+    ],
+)
+def test_the_router_weighs_load_against_prefixes(better, worse):
+    for order in (1, -1):
+        workers = [worker(**better), worker(**worse)]
+        request = Request(1, PROMPT, SamplingParams())
+        assert Router("prefix").choose(workers[::order], request) is workers[0]
+
+
+def test_a_burst_with_one_prefix_makes_no_hot_spot():
+    workers, router, counts = [worker(1600), worker(), worker()], Router("prefix"), [0, 0, 0]
+    for _ in range(60):
+        index = workers.index(router.choose(workers, Request(1, PROMPT, SamplingParams())))
+        counts[index] += 1
+        workers[index].standing.count(counts[index])
+    assert min(counts) < counts[0] <= 1.25 * min(counts) + 5
+
+
+def test_late_tokens_are_ignored_even_when_a_job_returns():
+    async def run():
+        link = WorkerLink(0, lambda: None)
+        outbox, sent = anyio.create_memory_object_stream(9)
+        link.open(messages.Welcome(vocab_size=9, max_model_len=99, pool_tokens=99), outbox)
+        request = Request(0, PROMPT[:3], SamplingParams(seed=1))
+        job = Job([request], 0, UNBOUNDED, TraceContext("", ""))
+
+        async def place():
+            task = asyncio.create_task(link.submit(job))
+            while (submit := (await sent.receive()).submit) is None:
+                pass
+            (request,) = wire.decode_submit(submit)
+            link.receive(messages.WorkerMessage(verdict=messages.Verdict(request.id)))
+            await task
+            return request
+
+        def say(request, token):
+            step = Step(np.uint64([request.id]), np.int32([token]), np.uint8([0]), np.int32([0]))
+            link.receive(messages.WorkerMessage(step=wire.encode_step(step)))
+
+        say(old := await place(), 5)
+        link.release("a drain")
+        say(old, 6)
+        new = await place()
+        say(old, 7)
+        say(new, 8)
+        return new.output.tolist(), job.outputs[0].tolist()
+
+    assert asyncio.run(run()) == ([5], [5, 8])
+
+
+def test_a_name_is_followed_as_it_changes(monkeypatch):
+    answers = [["127.0.0.1", "127.0.0.2"], None, ["127.0.0.2", "127.0.0.3", "127.0.0.4"]]
+    roster, seen = Roster(State(["workers.test:7"])), []
+
+    async def look_up(host, port, type):
+        seen.append({member.engine: member.address for member in roster.read().members})
+        if not answers:
+            scope.cancel()
+        elif found := answers.pop(0):
+            return [(socket.AF_INET, type, 0, "", (ip, port)) for ip in found]
+        raise socket.gaierror("no such name")
+
+    async def run():
+        nonlocal scope
+        with anyio.CancelScope() as scope:
+            await discovery.discover(roster, lambda: None)
+
+    scope = None
+    monkeypatch.setattr(anyio, "getaddrinfo", look_up)
+    monkeypatch.setattr(discovery, "_AGAIN_SECONDS", 0)
+    anyio.run(run)
+    first = {0: "127.0.0.1:7", 1: "127.0.0.2:7"}
+    assert seen == [{}, first, first, {0: "127.0.0.3:7", 1: "127.0.0.2:7", 2: "127.0.0.4:7"}]

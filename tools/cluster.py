@@ -1,0 +1,108 @@
+"""Real workers behind a real gateway, for the scripts that do things to them."""
+
+import json
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SECRET = secrets.token_hex(16)
+
+
+def wait_for(condition: Callable[[], T | None], seconds: float = 300) -> T:
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError("gave up waiting")
+        time.sleep(0.05)
+    return result
+
+
+class Process:
+    def __init__(self, command: Sequence[str], log: Path) -> None:
+        self._command, self._log = command, log
+        log.write_text("")
+        self.start()
+
+    def start(self) -> None:
+        secret = dict.fromkeys(["THROUGHLINE_WORKER_TOKEN", "THROUGHLINE_ADMIN_KEY"], _SECRET)
+        with self._log.open("a") as log:
+            self.process = subprocess.Popen(self._command, stderr=log, env=os.environ | secret)
+
+    def signal(self, number: int) -> None:
+        self.process.send_signal(number)
+
+    def end(self) -> None:
+        self.signal(signal.SIGKILL)
+        self.process.wait()
+
+    def events(self, name: str) -> list[Json]:
+        lines = self._log.read_text().splitlines()
+        return [json.loads(line) for line in lines if f'"event": "{name}"' in line]
+
+
+class Gateway(Process):
+    def __init__(self, model: str, flags: Sequence[str], log: Path) -> None:
+        command = "serve", model, "--port=0", "--grpc-port=0", *flags
+        super().__init__([sys.executable, "-m", "llm_gateway", *command], log)
+        self.url: str = wait_for(lambda: self.events("listening"))[0]["url"]
+
+    def admin(self, action: str = "", address: str = "") -> list[Json]:
+        request = urllib.request.Request(
+            f"{self.url}/admin/workers/{action}".rstrip("/"),
+            json.dumps({"address": address}).encode() if action else None,
+            {"authorization": f"Bearer {_SECRET}"},
+        )
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
+            return list(json.load(reply)["workers"])
+
+    def wait_for_workers(self, count: int) -> None:
+        wait_for(lambda: sum(worker["state"] == "ready" for worker in self.admin()) == count)
+
+
+@contextmanager
+def gateway(model: str, flags: Sequence[str], workers: int, log: Path) -> Iterator[Gateway]:
+    started = Gateway(model, flags, log)
+    try:
+        started.wait_for_workers(workers)
+        yield started
+    finally:
+        started.end()
+
+
+@contextmanager
+def namespace(number: int) -> Iterator[tuple[list[str], str, Callable[[bool], None]]]:
+    """Gives the words that run a command in it, its address, and a switch for its cable."""
+
+    def ip(*words: str) -> None:
+        subprocess.run(["ip", *words], check=True)
+
+    def plug(is_in: bool) -> None:
+        # Its end goes down, so that ours keeps its route, and packets vanish with no error.
+        ip("-n", name, "link", "set", "cable", "up" if is_in else "down")
+
+    name, net = f"chaos{os.getpid()}-{number}", f"198.18.{number}"  # reserved for benchmarks
+    with ExitStack() as stack:
+        ip("netns", "add", name)
+        stack.callback(ip, "netns", "delete", name)
+        ip("link", "add", name, "type", "veth", "peer", "name", "cable", "netns", name)
+        ip("address", "add", f"{net}.1/24", "dev", name)
+        ip("-n", name, "address", "add", f"{net}.2/24", "dev", "cable")
+        ip("link", "set", name, "up")
+        plug(True)
+        try:
+            yield ["ip", "netns", "exec", name], f"{net}.2", plug
+        finally:
+            with suppress(subprocess.CalledProcessError):
+                ip("link", "delete", name)
