@@ -6,15 +6,19 @@ import http.client
 import json
 import os
 import re
+import shutil
+import socket
 import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from collections import Counter
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import psutil
+import pytest
 from grpclib.client import Channel
 from grpclib.const import Cardinality
 from prometheus_client.parser import text_string_to_metric_families
@@ -110,6 +114,33 @@ class Worker(Server):
         beat = self.stats_when(lambda beat: beat.running == beat.waiting == 0)
         assert beat.free_blocks == beat.total_blocks
         return beat
+
+
+class Store(Server):
+    def __init__(self, *flags, listen="127.0.0.1:0", env=None):
+        addresses = "--listen", listen, "--metrics-listen=127.0.0.1:0"
+        super().__init__("llm_kvstore", *addresses, *flags, env=env)
+
+    @property
+    def address(self):
+        return self.event("store ready")["address"]
+
+    def count(self, event, tier=""):
+        with urllib.request.urlopen(f"http://{self.event('store ready')['metrics']}") as reply:
+            pattern = f'blocks_total{{event="{event}",tier="{tier}"}} (.*)'
+            return sum(map(float, re.findall(pattern, reply.read().decode())))
+
+
+def program(*names):
+    """The first of these that is installed. Outside CI, a test that lacks them all is skipped."""
+    if not (paths := list(filter(None, map(shutil.which, names)))):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{names[0]} is not on PATH")
+    return paths[0]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
 
 
 class Gateway(Server):

@@ -1,13 +1,16 @@
 """Real workers behind a real gateway, for the scripts that do things to them."""
 
+import argparse
 import json
 import os
 import secrets
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -17,7 +20,7 @@ T = TypeVar("T")
 Json = dict[str, Any]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_SECRET = secrets.token_hex(16)
+SECRET = secrets.token_hex(16)
 
 
 def wait_for(condition: Callable[[], T | None], seconds: float = 300) -> T:
@@ -36,7 +39,7 @@ class Process:
         self.start()
 
     def start(self) -> None:
-        secret = dict.fromkeys(["THROUGHLINE_WORKER_TOKEN", "THROUGHLINE_ADMIN_KEY"], _SECRET)
+        secret = dict.fromkeys(["THROUGHLINE_WORKER_TOKEN", "THROUGHLINE_ADMIN_KEY"], SECRET)
         with self._log.open("a") as log:
             self.process = subprocess.Popen(self._command, stderr=log, env=os.environ | secret)
 
@@ -62,7 +65,7 @@ class Gateway(Process):
         request = urllib.request.Request(
             f"{self.url}/admin/workers/{action}".rstrip("/"),
             json.dumps({"address": address}).encode() if action else None,
-            {"authorization": f"Bearer {_SECRET}"},
+            {"authorization": f"Bearer {SECRET}"},
         )
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
             return list(json.load(reply)["workers"])
@@ -78,7 +81,8 @@ def gateway(model: str, flags: Sequence[str], workers: int, log: Path) -> Iterat
         started.wait_for_workers(workers)
         yield started
     finally:
-        started.end()
+        started.signal(signal.SIGINT)
+        started.process.wait()
 
 
 @contextmanager
@@ -106,3 +110,15 @@ def namespace(number: int) -> Iterator[tuple[list[str], str, Callable[[bool], No
         finally:
             with suppress(subprocess.CalledProcessError):
                 ip("link", "delete", name)
+
+
+def run_one_of(about: str | None, *measures: Callable[[str, Path], None]) -> None:
+    """The command line chooses. Each is given a model and a temporary folder."""
+    by_name = {measure.__name__: measure for measure in measures}
+    parser = argparse.ArgumentParser(description=about)
+    parser.add_argument("measure", choices=by_name)
+    parser.add_argument("model", nargs="?", default=MODEL)
+    args = parser.parse_args()
+    warnings.filterwarnings("ignore", "deprecated$")  # the openai SDK, of its completions route
+    with tempfile.TemporaryDirectory() as folder:
+        by_name[args.measure](args.model, Path(folder))

@@ -1,20 +1,18 @@
 """Measures the pause of a handoff, the cache hits of each router, or a routing decision."""
 
-import argparse
 import json
 import os
 import signal
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import openai
-from cluster import MODEL, Gateway, gateway, wait_for
+from cluster import Gateway, gateway, run_one_of, wait_for
 
 from llm_gateway.fleet.router import Router, Standing
 from llm_proto import SamplingParams
@@ -98,15 +96,5 @@ def decision(model: str, folder: Path) -> None:
         print(f"{holders} have its prefix: {statistics.median(seconds) * 1e6:.0f} µs")
 
 
-def main() -> None:
-    measures = {measure.__name__: measure for measure in (pause, hits, decision)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measure", choices=measures)
-    parser.add_argument("model", nargs="?", default=MODEL)
-    args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        measures[args.measure](args.model, Path(folder))
-
-
 if __name__ == "__main__":
-    main()
+    run_one_of(__doc__, pause, hits, decision)

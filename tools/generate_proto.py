@@ -16,7 +16,11 @@ BETTERPROTO = [
     "--python_betterproto2_opt=client_generation=none,server_generation=none",
 ]
 TARGETS = {
-    "proto/src/llm_proto/generated": [*BETTERPROTO, f"{PROTO}/llm/worker/v1/worker.proto"],
+    "proto/src/llm_proto/generated": [
+        *BETTERPROTO,
+        f"{PROTO}/llm/kvstore/v1/kvstore.proto",
+        f"{PROTO}/llm/worker/v1/worker.proto",
+    ],
     "packages/client/src/llm_client/_generated": [*BETTERPROTO, f"{PUBLIC}/gateway.proto"],
     # A public port needs a native parser, and reflection needs protobuf's descriptors.
     "packages/gateway/src/llm_gateway/rpc/generated": [

@@ -103,6 +103,10 @@ class EmulatedDriver:
         return lambda: (arrived(), data.numpy().copy())[1]  # as late as it could happen
 
     @contextmanager
+    def beside(self):
+        yield
+
+    @contextmanager
     def capturing(self):
         yield Recorder
 

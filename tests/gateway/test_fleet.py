@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 
 from llm_gateway.fleet import discovery
+from llm_gateway.fleet.demand import Demand
 from llm_gateway.fleet.job import Job
 from llm_gateway.fleet.link import WorkerLink
 from llm_gateway.fleet.roster import Roster, State
 from llm_gateway.fleet.router import Router, Standing
 from llm_proto import SamplingParams, wire
 from llm_proto.hashes import block_hash, root_hash
-from llm_proto.request import UNBOUNDED, Request
+from llm_proto.request import UNBOUNDED, Bounds, Request
 from llm_proto.step import Step
 from llm_proto.traces import TraceContext
 from llm_proto.wire import messages
@@ -115,3 +116,25 @@ def test_a_name_is_followed_as_it_changes(monkeypatch):
     anyio.run(run)
     first = {0: "127.0.0.1:7", 1: "127.0.0.2:7"}
     assert seen == [{}, first, first, {0: "127.0.0.3:7", 1: "127.0.0.2:7", 2: "127.0.0.4:7"}]
+
+
+def test_the_workers_wanted_follow_the_mix_and_the_bounds():
+    beat = messages.Heartbeat(step_seconds=0.01, row_seconds=0.001, token_seconds=0.001)
+
+    def wanted(long, short, bounds=UNBOUNDED):
+        """For so many requests each second, of which none is served any more."""
+        demand = Demand(10, 256)
+        demand.ended(1, 100)
+        demand.update(0, [beat])
+        demand.ended(1, 100)
+        for second in range(1, 30):
+            for tokens in [1000] * long + [50] * short:
+                demand.arrived(1, tokens, bounds)
+            demand.update(second, [beat])
+        return demand.wanted["prefill"], demand.wanted["decode"]
+
+    assert wanted(2, 0) == pytest.approx((2 / 0.8, 0.2 / 0.75 / 0.8))
+    assert wanted(0, 8) == pytest.approx((0, (0.8 + 0.4) / 0.75 / 0.8))
+    assert wanted(2, 0, Bounds(ttft=2.5))[0] == pytest.approx(2 / 0.5)
+    assert wanted(2, 0, Bounds(ttft=0.1))[0] == pytest.approx(2 / 0.3)
+    assert wanted(0, 8, Bounds(tpot=0.02 / 0.9))[1] == pytest.approx(1.2 / 0.5 / 0.8)

@@ -1,7 +1,6 @@
 """/metrics, the alert rules and the dashboard, as Prometheus's own programs judge them."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -12,7 +11,7 @@ import httpx2
 import pytest
 import yaml
 
-from tests.servers import Gateway, wait_for
+from tests.servers import Gateway, program, wait_for
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 CONFIG, ALERTS, CASES = (
@@ -21,12 +20,6 @@ CONFIG, ALERTS, CASES = (
 DASHBOARD = json.loads((DEPLOY / "grafana/dashboard.json").read_text())
 RULES = [rule for group in yaml.safe_load(ALERTS.read_text())["groups"] for rule in group["rules"]]
 SELECTOR = re.compile(r"(?:vllm:\w+|throughline_\w+|\bup\b)(?:\{.*?\})?")
-
-
-def program(name):
-    if not (path := shutil.which(name)):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not on PATH")
-    return path
 
 
 def promtool(*args, text=None):

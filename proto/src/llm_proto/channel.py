@@ -1,4 +1,4 @@
-"""How the stream between a gateway and a worker is set up."""
+"""How the fleet's gRPC connections are set up."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -8,6 +8,8 @@ from grpclib.config import Configuration
 
 CONNECT_ROUTE = "/llm.worker.v1.Worker/Connect"
 HEARTBEAT_SECONDS = 0.5
+# What the codec raises for bytes that are no message, or what a field of the wrong type leads to.
+DAMAGE = (ValueError, TypeError, EOFError, AttributeError, AssertionError, OverflowError)
 
 # Keepalive needs all five options, or it never fires.
 CONFIGURATION = Configuration(

@@ -44,6 +44,8 @@ class Request:
     bad_words: tuple[tuple[int, ...], ...] = ()
     bounds: Bounds = UNBOUNDED  # like `priority`, it decides only when the tokens come
     output: Tokens | None = None  # so far, if it was accepted by another worker
+    stored_blocks: int = 0  # leading ones, that a worker has found in its KV store
+    trace: str = ""  # W3C's traceparent, for their loading
 
     @property
     def tokens(self) -> Tokens:

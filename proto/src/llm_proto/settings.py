@@ -1,5 +1,6 @@
 """A worker's settings. They live here because the gateway offers them for its local worker."""
 
+import re
 from dataclasses import dataclass
 from typing import Annotated, Literal, NamedTuple
 
@@ -11,6 +12,17 @@ from llm_proto.fields import check_fields
 Positive = Annotated[int, Meta(ge=1, le=2**30)]
 Bytes = Annotated[int, Meta(ge=0)]
 Seconds = Annotated[float, Meta(gt=0, le=1e7)]
+Role = Literal["both", "prefill", "decode"]
+Port = Annotated[int, Meta(ge=0, le=65535)]
+
+
+def in_bytes(size: str | int) -> int:
+    """From such as 4GiB, 4Gi, 1.5GB or 1000."""
+    match = re.fullmatch(r"(\d+\.?\d*) ?(?:([kmgt])(i?))?b?", str(size).strip().lower())
+    if not match or not float(match[1]):
+        raise SetupError(f"{size!r} is not a size. Write such as 512MiB or 4GiB.")
+    power = "kmgt".index(match[2]) + 1 if match[2] else 0
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
 class Capacity(NamedTuple):
@@ -114,6 +126,10 @@ class EngineSettings(Settings):
         "How much of the pool may keep prefixes that no request is using. "
         "Default: on a CPU, as much as the weights take; otherwise all of it.",
     ] = None
+
+    kvstore_timeout: Annotated[
+        Seconds, "Seconds to wait for a KV store's answer. A load may take as long as computing."
+    ] = 0.5
 
     def capacity(self, default: Capacity) -> Capacity:
         return Capacity(

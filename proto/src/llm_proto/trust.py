@@ -1,30 +1,40 @@
-"""How a gateway and a worker show each other that they have the same token."""
+"""How the fleet's processes show each other that they have the same token."""
 
 import hmac
+import ipaddress
 import os
+import socket
 from typing import Literal
 
-from llm_proto.wire import messages
+from llm_proto.addresses import Address
+from llm_proto.errors import SetupError
 
 TOKEN_VARIABLE = "THROUGHLINE_WORKER_TOKEN"
+STORE_TOKEN_VARIABLE = "THROUGHLINE_KVSTORE_TOKEN"  # if set, a worker uses it for its store
 NONCE_BYTES = 32
 
-Role = Literal["gateway", "worker"]
+Party = Literal["gateway", "worker", "client", "store"]
 
 
 def find_token(given: str | None) -> str | None:
     return (given or os.environ.get(TOKEN_VARIABLE, "")).strip() or None
 
 
-def prove(token: str, role: Role, nonces: tuple[bytes, bytes]) -> messages.Proof:
-    text = b"%s %s %s" % (role.encode(), nonces[0].hex().encode(), nonces[1].hex().encode())
-    return messages.Proof(digest=hmac.digest(os.fsencode(token), text, "sha256"))
+def prove(token: str, party: Party, nonces: tuple[bytes, bytes]) -> bytes:
+    text = b"%s %s %s" % (party.encode(), nonces[0].hex().encode(), nonces[1].hex().encode())
+    return hmac.digest(os.fsencode(token), text, "sha256")
 
 
-def is_proved(
-    proof: messages.Proof | None, token: str, role: Role, nonces: tuple[bytes, bytes]
-) -> bool:
-    digest = proof and proof.digest  # the codec leaves a field of the wrong type as it is
-    return isinstance(digest, bytes) and hmac.compare_digest(
-        digest, prove(token, role, nonces).digest
-    )
+def is_proved(proof: object, token: str, party: Party, nonces: tuple[bytes, bytes]) -> bool:
+    """The codec leaves a field of the wrong type as it is, so `proof` may be anything."""
+    return isinstance(proof, bytes) and hmac.compare_digest(proof, prove(token, party, nonces))
+
+
+def listen(address: str, is_guarded: bool) -> socket.socket:
+    listener = Address.parse(address).listen()
+    if not is_guarded and not ipaddress.ip_address(Address.of(listener).host).is_loopback:
+        raise SetupError(
+            f"Anyone who reaches {Address.of(listener)} could use this. Give the fleet's processes "
+            f"a secret in {TOKEN_VARIABLE}, or use --allow-unauthenticated."
+        )
+    return listener

@@ -92,8 +92,6 @@ def _start_workers(
     for address in settings.worker:
         Address.parse(address)
     unused = [flag for flag in flags.to_flags(engine) if not flag.startswith("--revision")]
-    unused += ["--data-parallel-size"] * (settings.data_parallel_size > 1)
     if settings.worker and unused:
         raise SetupError(f"{unused[0]} has no effect with --worker. Give it to engine-worker.")
-    local = [] if settings.worker else models
-    return LocalWorkers(local, settings.data_parallel_size, engine, telemetry)
+    return LocalWorkers(models, settings, engine, telemetry)

@@ -8,6 +8,7 @@ import structlog
 
 from llm_gateway.fleet.job import Job
 from llm_gateway.fleet.pool import Poisonous, Pool
+from llm_gateway.fleet.roles import PREFILLED
 from llm_gateway.telemetry import series
 from llm_gateway.telemetry.metrics import Meters
 from llm_gateway.telemetry.timing import Timing, count_whole
@@ -112,6 +113,9 @@ class Generation:
             details["to_engine"], error = job.link.engine, ""
         finally:
             span.end({f"throughline.{key}": value for key, value in details.items()}, error or None)
+        if details["cause"] == PREFILLED:
+            self._meters.model().add(series.SPLITS)
+            return
         self.handoffs += 1
         self._meters.model().add(series.HANDOFFS)
         log.info("handed off", waited_ms=round((time.monotonic() - began) * 1e3, 1), **details)
@@ -140,6 +144,7 @@ class Generation:
         self._job.stop()
         if all(timing.reason for timing in self.timings):
             count_whole(self._row, self.timings)
+            self._pool.demand.ended(len(self._choices), sum(map(len, self._job.outputs)))
         for timing in self._open.values():
             timing.end(self._row, "abort" if self.failure is None else "error")
 

@@ -8,11 +8,12 @@ import anyio
 import structlog
 
 from llm_gateway.dialects.base import ServedModel
+from llm_gateway.fleet.demand import Demand
 from llm_gateway.fleet.discovery import discover
 from llm_gateway.fleet.fleet import Fleet
 from llm_gateway.fleet.local import LocalWorkers
 from llm_gateway.fleet.roster import Member, Roster, State
-from llm_gateway.fleet.supervisor import supervise
+from llm_gateway.fleet.supervisor import keep_running, supervise
 from llm_gateway.service import SHUTTING_DOWN, Service
 from llm_gateway.settings import ModelSettings
 from llm_gateway.telemetry.metrics import MAX_WORKERS, Meters
@@ -50,14 +51,19 @@ class Setup:
         self.local = local
         self._settings = settings
         self._meters = [Meters(model.names[0], processes) for model in models]
-        members = [Member(i, "", model=worker.model) for i, worker in enumerate(local.workers)]
+        scaling = settings.scaling_window, settings.prefill_threshold, processes
+        self._demands = [Demand(*scaling) for _ in models]
+        members = [
+            Member(engine, "", model=worker.model, is_off=not worker.post.is_fixed)
+            for engine, worker in enumerate(local.workers)
+        ]
         self._roster = Roster(State(list(dict.fromkeys(settings.worker)), members))
 
     def service(self, tracer: Tracer, process: int = 0) -> Service:
         """Call it in the event loop."""
-        for meters in self._meters:
-            meters.process = process
-        fleet = Fleet(self.models, self._settings, self._roster, self.local.token)
+        for meters, demand in zip(self._meters, self._demands, strict=True):
+            meters.process = demand.process = process
+        fleet = Fleet(self.models, self._settings, self._roster, self.local.token, self._demands)
         return Service(self.models, self._settings, fleet, self._meters, tracer)
 
 
@@ -94,6 +100,8 @@ async def run_with_fleet(
         tasks.start_soon(end_after, work)
         if local is not None:
             tasks.start_soon(discover, fleet.roster, fleet.sync)
+            if local.store is not None:
+                tasks.start_soon(end_after, keep_running, local.store)
             for engine, worker in enumerate(local.workers):
                 tasks.start_soon(end_after, supervise, fleet, engine, worker, local.step_timeout)
     return errors[0] if errors else None
@@ -104,6 +112,8 @@ async def _follow(service: Service, peers: Peers | None, drain_seconds: float) -
     fleet, deadline = service.fleet, None
     while True:
         fleet.sync()
+        for pool in fleet.pools:
+            pool.update_demand()
         if peers is not None and peers.is_over(fleet.is_closing):
             return
         if fleet.is_closing:

@@ -111,7 +111,8 @@ class Service:
             await link.reset_prefix_cache()
 
     async def metrics(self) -> bytes:
-        scrape = Scrape([(meters, self.fleet.reports(i)) for i, meters in enumerate(self._meters)])
+        models = [(meters, self.fleet.reports(i)) for i, meters in enumerate(self._meters)]
+        scrape = Scrape(models, [pool.demand.wanted for pool in self.fleet.pools])
         return await anyio.to_thread.run_sync(scrape.text, limiter=self._scraper)
 
     def cards(self) -> list[Json]:

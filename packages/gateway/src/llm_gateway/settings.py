@@ -9,9 +9,9 @@ from msgspec import Meta
 
 from llm_proto.errors import SetupError
 from llm_proto.request import Bounds
-from llm_proto.settings import Positive, Seconds, Settings
+from llm_proto.settings import Port, Positive, Seconds, Settings
 
-Port = Annotated[int, Meta(ge=0, le=65535)]
+Workers = Annotated[int, Meta(ge=0, le=256)]
 Milliseconds = Annotated[float, Meta(gt=0)]
 
 
@@ -25,6 +25,21 @@ class ModelSettings(Settings):
     data_parallel_size: Annotated[
         Annotated[int, Meta(ge=1, le=256)], ("-dp",), "Local workers for each model."
     ] = 1
+    kvstore: Annotated[
+        str | None, "For local workers: a KV store's HOST:PORT, or local to start one."
+    ] = None
+    kvstore_memory: Annotated[str | None, "The --memory of a local store."] = None
+    kvstore_dir: Annotated[str | None, "The --dir of a local store."] = None
+    prefill_workers: Annotated[Workers, "Local workers for long prompts, for each model."] = 0
+    decode_workers: Annotated[Workers, "And for all the rest."] = 0
+    max_prefill_workers: Annotated[Workers, "Start up to so many, as the load calls for."] = 0
+    max_decode_workers: Annotated[Workers, "The same."] = 0
+    prefill_threshold: Annotated[
+        Positive, "A prompt with so many tokens that are not cached goes to a prefill worker."
+    ] = 256
+    scaling_window: Annotated[
+        Annotated[float, Meta(ge=1, le=3600)], "Seconds of load that decide the workers wanted."
+    ] = 60.0
     routing_policy: Annotated[
         Literal["prefix", "load", "round-robin"], "prefix goes by load and by what is cached."
     ] = "prefix"

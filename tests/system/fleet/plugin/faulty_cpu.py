@@ -5,20 +5,24 @@ A `cache_salt` of `crash` ends the process at that request's eighth token, every
 """
 
 import os
+import signal
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from llm_engine.backends.cpu import CpuBackend
 from llm_engine.engine import Engine
+from llm_engine.execution.runner import Runner
+from llm_kvstore.lane import Lane
 
 __all__ = ["CpuBackend"]
 
-_step = Engine.step
+_step, _forward, _expect_yes = Engine.step, Runner.forward, Lane._expect_yes
+_TOKEN_SECONDS = float(os.environ.get("TOKEN_SECONDS", 0))
 
 
 def _faulty_step(engine):
-    time.sleep(0.01)
     table = engine.scheduler.table
     for slot in engine.scheduler.running.tolist():
         fault, _, file = (table.sequences[slot].request.cache_salt or "").partition(":")
@@ -31,4 +35,19 @@ def _faulty_step(engine):
     return _step(engine)
 
 
-Engine.step = _faulty_step
+def _slow_forward(runner, plan):
+    time.sleep(0.01 + _TOKEN_SECONDS * int(plan.counts.sum()))
+    _forward(runner, plan)
+
+
+def _faulty_yes(lane, deadline):
+    """Kills a process in mid-transfer, if `FAULT_FILE` names it and this kind of thread."""
+    _expect_yes(lane, deadline)
+    with suppress(KeyError, FileNotFoundError):
+        kind, pid = (path := Path(os.environ["FAULT_FILE"])).read_text().split()
+        if threading.current_thread().name.startswith(kind):
+            path.unlink()
+            os.kill(int(pid), signal.SIGKILL)
+
+
+Engine.step, Runner.forward, Lane._expect_yes = _faulty_step, _slow_forward, _faulty_yes

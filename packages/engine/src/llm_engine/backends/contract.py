@@ -107,6 +107,20 @@ class Backend(ABC):
         if self.device.type != "cpu":
             torch.accelerator.synchronize(self.device)
 
+    def read_blocks(self, pools: Sequence[Tensor], blocks: list[int], into: NDArray[Any]) -> None:
+        """into[i, d] = pools[d][blocks[i]], from any thread and beside the queued ops.
+
+        It returns when it is done. No op in flight may write these blocks.
+        """
+        index = torch.tensor(blocks, device=self.device)
+        torch.from_numpy(into).copy_(torch.stack([pool[index] for pool in pools], 1))
+
+    def write_blocks(self, pools: Sequence[Tensor], blocks: list[int], data: NDArray[Any]) -> None:
+        """The reverse. No op in flight may read these blocks, either."""
+        index = torch.tensor(blocks, device=self.device)
+        for pool, rows in zip(pools, torch.from_numpy(data).to(self.device).unbind(1), strict=True):
+            pool.index_copy_(0, index, rows)
+
     @abstractmethod
     def pack(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Matrix:
         """Store a weight of [outputs, inputs], in `dtype`."""

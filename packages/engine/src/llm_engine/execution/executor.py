@@ -3,13 +3,23 @@
 from collections.abc import Callable
 from typing import Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from llm_engine.scheduling.plan import Masks, Plan, Result
 
 
 class Executor(Protocol):
     """Submissions return at once and run in order. A plan's `sample` follows its `forward`."""
 
+    block_bytes: int
+
     def forward(self, plan: Plan) -> None: ...
 
     def sample(self, plan: Plan, masks: Masks | None) -> Callable[[], Result]:
         """Returns a function that waits for the step's result."""
+
+    def read_blocks(self, blocks: list[int], into: NDArray[np.uint8]) -> NDArray[np.bool_]:
+        """From any thread, beside the steps. Returns which of them are finite."""
+
+    def write_blocks(self, blocks: list[int], data: NDArray[np.uint8]) -> None: ...

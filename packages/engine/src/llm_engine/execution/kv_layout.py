@@ -38,12 +38,14 @@ class KVLayout:
     def tokens_in(self, blocks: int) -> int:
         return blocks // len(self.groups) * self.block_size
 
-    def allocate(self, blocks: int, block_tables: Tensor) -> tuple[LayerCache, ...]:
-        """Each layer's view of a new pool. `block_tables` is [groups, slots, blocks]."""
-        tensors = [
+    def allocate(self, blocks: int) -> list[Tensor]:
+        return [
             self.backend.allocate_kv(self.shapes[0], blocks, self.block_size)
             for _ in range(self.depth)
         ]
+
+    def caches(self, tensors: list[Tensor], block_tables: Tensor) -> tuple[LayerCache, ...]:
+        """Each layer's view of a pool. `block_tables` is [groups, slots, blocks]."""
         caches = {
             layer: LayerCache(self.shapes[layer], self.block_size, tensor, table)
             for layers, table in zip(self.groups, block_tables, strict=True)

@@ -1,6 +1,7 @@
 """Carries out plans on one device: fills the fixed buffers, and replays the captured step."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,6 +35,8 @@ class Runner:
 
         self.backend = backend
         self.model = model
+        self.block_bytes = layout.block_bytes
+        self._pools = layout.allocate(blocks)
         slots, tokens = backend.capacity
         self.state = allocate_state(backend, slots, max_model_len)
         self.block_tables = ints(len(layout.groups), slots, -(-max_model_len // layout.block_size))
@@ -49,7 +52,7 @@ class Runner:
             positions=ints(tokens),
             token_slots=ints(tokens),
             last_rows=ints(slots),
-            caches=layout.allocate(blocks, self.block_tables),
+            caches=layout.caches(self._pools, self.block_tables),
         )
         self._graph = eager(self._forward, self.batch)
         self._outputs: tuple[Tensor, ...] = ()
@@ -101,6 +104,27 @@ class Runner:
             return Result(ids, logprobs, tuple(wait() for wait in spans))
 
         return result
+
+    def read_blocks(self, blocks: list[int], into: NDArray[np.uint8]) -> NDArray[np.bool_]:
+        values = self._as_blocks(into)
+        self.backend.read_blocks(self._pools, blocks, values)
+        # As integers, those that are not finite are the greatest of each sign. That is far faster.
+        limits = np.array([np.inf, -np.inf], values.dtype)
+        rows, signed, unsigned = (
+            values.reshape(len(blocks), -1),
+            f"i{values.itemsize}",
+            f"u{values.itemsize}",
+        )
+        finite: NDArray[np.bool_] = rows.view(signed).max(axis=1) < limits.view(signed)[0]
+        finite &= rows.view(unsigned).max(axis=1) < limits.view(unsigned)[1]
+        return finite
+
+    def write_blocks(self, blocks: list[int], data: NDArray[np.uint8]) -> None:
+        self.backend.write_blocks(self._pools, blocks, self._as_blocks(data))
+
+    def _as_blocks(self, data: NDArray[np.uint8]) -> NDArray[Any]:
+        values = data.view(f"f{self.backend.kv_dtype.itemsize}")
+        return values.reshape(-1, len(self._pools), self._pools[0].shape[1])
 
     def _choose(self, sequences: int, logprobs: int, masks: Masks | None) -> Download:
         backend, logits = self.backend, self._outputs[1][:sequences]

@@ -43,19 +43,30 @@ class BlockTables:
         """Offer the full blocks from index `begin` to `end` to other sequences."""
         if self.caching:
             for index in range(begin, end):
-                digest = self._hash(sequence, tokens, index)
-                for group, block in enumerate(sequence.blocks[index]):
-                    self.pool.publish(block, (group, digest))
+                self.publish_as(self._hash(sequence, tokens, index), sequence.blocks[index])
+
+    def publish_as(self, digest: bytes, blocks: list[int]) -> None:
+        for group, block in enumerate(blocks):
+            self.pool.publish(block, (group, digest))
+
+    def hashes(self, sequence: Sequence, begin: int, end: int) -> list[bytes]:
+        """Of blocks that were published, or are among the tokens that it came with."""
+        return [self._hash(sequence, sequence.tokens, index) for index in range(begin, end)]
+
+    def share(self, blocks: list[int]) -> list[int]:
+        for block in blocks:
+            self.pool.share(block)
+        return blocks
 
     def unpublish(self, sequence: Sequence) -> None:
         for blocks in sequence.blocks:
             for block in blocks:
                 self.pool.unpublish(block)
 
-    def release(self, sequence: Sequence) -> None:
+    def release(self, table: list[list[int]]) -> None:
         # Free the tail first, so that the shared head of a prompt is evicted last.
-        while sequence.blocks:
-            for block in sequence.blocks.pop():
+        while table:
+            for block in table.pop():
                 self.pool.release(block)
 
     def _allocate(self) -> list[int]:

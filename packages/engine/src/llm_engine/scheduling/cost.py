@@ -17,6 +17,7 @@ _PACE_RATE = 0.2
 _OUTLIER = 3.0  # a step counts as at most this many times longer or shorter than predicted
 _YOUNG = 32  # so many first steps are taken as they are, and each is fitted at once
 _REFIT = 32
+_USUAL = 256  # tokens of context
 _WINDOW = 1024  # steps over which the error is reported
 
 
@@ -59,6 +60,12 @@ class StepCost:
     def predict(self, work: Work) -> float:
         """In seconds; 0 before any step."""
         return self._pace * self._fitted(work)
+
+    def prices(self) -> tuple[float, float, float]:
+        """Of any step, of one more stream in it, and of a prompt's token; for usual lengths."""
+        one, many = (self.predict(Work(n, n, n * _USUAL, n * _USUAL)) for n in (1, 17))
+        row, chunk = (many - one) / 16, self.predict(Work().plus(_USUAL, 256))
+        return one - row, row, chunk / 256
 
     def most_tokens(self, work: Work, start: int, most: int, seconds: float) -> int:
         """The longest chunk from position `start` that can join `work` within `seconds`."""

@@ -16,6 +16,7 @@ from llm_engine.scheduling.policy import Allowance, Fcfs, Priority, View
 from llm_engine.scheduling.sequence import Sequence
 from llm_engine.scheduling.slo import Slo
 from llm_engine.scheduling.slots import Indices, SlotTable
+from llm_engine.scheduling.transfers import Transfers
 from llm_engine.scheduling.waiting import WaitingQueue
 from llm_proto.hashes import root_hash
 from llm_proto.request import Limits, Request
@@ -37,6 +38,9 @@ class Stats:
     step_sizes: list[int]
     cost_error: float
     isolated: bool
+    loaded_tokens: int
+    saved_tokens: int
+    unsaved_tokens: int
 
 
 class Scheduler:
@@ -67,6 +71,7 @@ class Scheduler:
         self.running: Indices = np.empty(0, np.int64)  # slots, in order of admission
         self.leaving: list[int] = []
         self.meter = StepMeter(clock)
+        self.transfers = Transfers(blocks, self.meter.cost, self._queue)
         view = View(self.table, self.waiting, blocks, self.meter.cost, self.budget, self.chunk)
         self.policy = POLICIES[settings.scheduling_policy](view)
         self._arrivals = itertools.count()
@@ -79,7 +84,7 @@ class Scheduler:
         return Stats(
             self._collected,
             len(self.table.sequences),
-            len(self.waiting) + len(self.aside or ()),
+            len(self.waiting) + len(self.aside or ()) + len(self.transfers.held),
             pool.free,
             pool.size,
             self._preemptions,
@@ -87,6 +92,9 @@ class Scheduler:
             meter.sizes.copy(),
             meter.cost.error,
             self.aside is not None,
+            self.transfers.loaded,
+            self.transfers.saved,
+            self.transfers.unsaved,
         )
 
     def add(
@@ -103,19 +111,22 @@ class Scheduler:
                 hashes=[root_hash(self.fingerprint, cache_salt=request.cache_salt)],
                 arrived=arrived,
                 alone=alone,
+                stored=request.stored_blocks,
             )
             for request in requests
         ]
         self.policy.check(sequences, self.meter.free_at())
         for sequence in sequences:
             self.sequences[sequence.request.id] = sequence
-            self._queue_of(sequence).add(sequence)
+            self._queue(sequence)
 
     def abort(self, request_id: int) -> None:
         sequence = self.sequences.get(request_id)
         if sequence is not None and sequence.slot is not None:
             self._end(sequence.slot)
             self._release_leaving()
+        elif sequence in self.transfers.held:
+            self.transfers.held.remove(self.sequences.pop(request_id))
         elif sequence is not None:
             self._queue_of(sequence).remove(self.sequences.pop(request_id))
 
@@ -182,7 +193,11 @@ class Scheduler:
             self._end(slot)
         self._collected = plan.number
         self._release_leaving()
+        self.transfers.collected(plan.number)
         return step
+
+    def _queue(self, sequence: Sequence) -> None:
+        self._queue_of(sequence).add(sequence)
 
     def _queue_of(self, sequence: Sequence) -> WaitingQueue:
         return self.waiting if self.aside is None or sequence.alone else self.aside
@@ -197,7 +212,7 @@ class Scheduler:
                     self._map_new_blocks(sequence.slot, plan)
                     break
                 roomy = False
-                if self.leaving:  # blocks are on their way back, so it only sits this step out
+                if self.leaving or self.transfers.will_free():  # it only sits this step out
                     break
                 self._preempt()
         return roomy
@@ -215,8 +230,11 @@ class Scheduler:
         while allowance.tokens > 0:
             if admitting and self.waiting and not (behind and behind[0] < self.waiting.first):
                 sequence = self.waiting.first
-                admitting = allowance.admits(sequence) and self._admit(sequence, plan)
-                if admitting:
+                has_slot = len(self.table.vacant) > len(self.transfers.held)
+                admitting = has_slot and allowance.admits(sequence)
+                if admitting and self.transfers.holds(sequence):
+                    self.waiting.remove(sequence)
+                elif admitting := admitting and self._admit(sequence, plan):
                     self._extend(plan, sequence, allowance)
             elif behind:
                 self._extend(plan, behind.pop(0), allowance)
@@ -224,7 +242,8 @@ class Scheduler:
                 break
 
     def _admit(self, sequence: Sequence, plan: Plan) -> bool:
-        if not self.table.vacant or (cached := self.blocks.reserve(sequence)) is None:
+        if (cached := self.blocks.reserve(sequence)) is None:
+            self.transfers.will_free()
             return False
         self.waiting.remove(sequence)
         if not sequence.has_output:
@@ -271,6 +290,7 @@ class Scheduler:
         for slot, end in zip(slots[due].tolist(), full[due].tolist(), strict=True):
             begin, table.published[slot] = int(table.published[slot]), end
             self.blocks.publish(table.sequences[slot], table.tokens[slot], begin, end)
+            self.transfers.offer(table.sequences[slot], end, int(table.last_step[slot]))
 
     def _distrust(self, slot: int) -> None:
         """Keep the KV of a sequence whose logits were not finite from everyone else, for good."""
@@ -308,9 +328,10 @@ class Scheduler:
         for slot in [slot for slot in self.leaving if table.last_step[slot] <= self._collected]:
             sequence = table.sequences[slot]
             self._publish(np.array([slot]))
-            self.blocks.release(sequence)
+            self.blocks.release(sequence.blocks)
             self.leaving.remove(slot)
             self._scoring.discard(slot)
             table.vacate(slot)
             if not table.ended[slot]:
-                self._queue_of(sequence).add(sequence)
+                sequence.may_load = True
+                self._queue(sequence)

@@ -20,12 +20,19 @@ class Sequence:
     preemptions: int = 0
     alone: bool = False  # it runs during the present isolation
     cached_tokens: int = 0
+    stored: int = 0  # leading blocks that a KV store has, or has been offered
+    may_load: bool = True  # once each time that it queues
     slot: int | None = None
     blocks: list[list[int]] = field(default_factory=list)  # [position // block_size][group]
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
 
     def __lt__(self, other: "Sequence") -> bool:
         return self.rank < other.rank
+
+    def loadable(self, block_size: int) -> int:
+        """Leading blocks. Its last token is always computed."""
+        is_wanted = self.may_load and not self.scores_prompt
+        return min(self.stored, (len(self.tokens) - 1) // block_size) if is_wanted else 0
 
     @property
     def deadline(self) -> float:

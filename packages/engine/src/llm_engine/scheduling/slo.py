@@ -64,9 +64,10 @@ class Slo(Fcfs):
         if (bounds := first.request.bounds) == UNBOUNDED or first.request.output is not None:
             return
         grace = 1.0 if view.table.sequences or view.waiting else _IDLE_GRACE
+        size = view.blocks.block_size
         # Choices of one prompt compute it once.
         own = {id(sequence.tokens): sequence for sequence in reversed(sequences)}.values()
-        starts = {sequence: view.blocks.cached_tokens(sequence) for sequence in own}
+        starts = {s: max(view.blocks.cached_tokens(s), s.loadable(size) * size) for s in own}
         self._remember(first, starts[first], start)
         step, tpot = self._all_decoding(sequences)
         if step > grace * self.pace(tpot):

@@ -4,13 +4,11 @@ import argparse
 import dataclasses
 import faulthandler
 import gc
-import json
 import os
 import resource
 import secrets
 import signal
-import sys
-import threading
+from functools import partial
 from typing import NoReturn
 
 import anyio
@@ -18,7 +16,9 @@ import structlog
 
 from llm_engine.worker.door import Door
 from llm_engine.worker.settings import WorkerSettings
-from llm_proto import flags
+from llm_kvstore.client import StoreClient
+from llm_proto import flags, supervision, trust
+from llm_proto.addresses import Address
 from llm_proto.errors import SetupError
 from llm_proto.identity import Identity
 from llm_proto.logs import configure_logs
@@ -47,22 +47,21 @@ def main() -> None:
         configure_logs(telemetry := flags.build(TelemetrySettings, values))
         door, tracer = Door(worker), Tracer("engine-worker", telemetry.otlp_traces_endpoint)
         if worker.supervised:
-            threading.Thread(target=_exit_with_supervisor, args=[tracer], daemon=True).start()
+            supervision.end_with_supervisor(partial(_exit, tracer))
         _run(values["model"], engine, worker, door, tracer)
     except SetupError as error:
-        if not args.supervised:
-            sys.exit(f"engine-worker: {error}")
-        print(json.dumps({"error": str(error)}), flush=True)
-        sys.exit(1)
+        supervision.fail("engine-worker", error, args.supervised)
 
 
 def _run(
     model: str, settings: EngineSettings, worker: WorkerSettings, door: Door, tracer: Tracer
 ) -> None:
+    store = _store_client(worker, settings)
     # Torch's idle threads would otherwise spin on the cores that the kernels need.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # The imports come late: they take seconds, and a mistake in the flags should not wait for them.
     from llm_engine.startup import start_engine
+    from llm_engine.worker.connector import StoreConnector
     from llm_engine.worker.loop import EngineLoop
     from llm_engine.worker.placement import place
     from llm_engine.worker.service import WorkerService
@@ -79,15 +78,20 @@ def _run(
         block_size=settings.block_size,
         worker_id=secrets.token_bytes(16),
         weights_digest=engine.weights_digest,
+        role=worker.role,
         **identity._asdict(),
         **dataclasses.asdict(engine.limits),
     )
-    service = WorkerService(EngineLoop(engine, settings.max_num_queued_reqs), welcome, door, tracer)
+    loop, connector = EngineLoop(engine, settings.max_num_queued_reqs, bool(store)), None
+    if store is not None:
+        connector = StoreConnector(store, engine, loop.post, settings.kvstore_timeout, tracer)
+        engine.scheduler.transfers.connector = connector
+    service = WorkerService(loop, welcome, door, tracer, connector)
     gc.freeze()  # or each full collection would walk all of torch, in the middle of a step
 
     def announce() -> None:
         if worker.supervised:
-            print(json.dumps({"address": str(door.address)}), flush=True)
+            supervision.announce(door.address)
         else:
             log.info("worker ready", address=str(door.address))
 
@@ -98,15 +102,22 @@ def _run(
         except Exception:
             log.exception("the engine has failed")
             os._exit(1)
-        tracer.close()
-        os._exit(0)
+        _exit(tracer)
 
     anyio.run(serve)
 
 
-def _exit_with_supervisor(tracer: Tracer) -> None:
-    """The pipe closes however the supervisor ends, SIGKILL included."""
-    while os.read(sys.stdin.fileno(), 1024):
-        pass
+def _store_client(worker: WorkerSettings, settings: EngineSettings) -> StoreClient | None:
+    if worker.kvstore is None:
+        if worker.role != "both":
+            raise SetupError(f"--role {worker.role} needs a --kvstore, for the KV to pass through.")
+        return None
+    if not settings.enable_prefix_caching:
+        raise SetupError("--kvstore loads into the prefix cache, so it needs prefix caching.")
+    token = os.environ.get(trust.STORE_TOKEN_VARIABLE, trust.find_token(worker.worker_token))
+    return StoreClient(Address.parse(worker.kvstore), (token or "").strip() or None)
+
+
+def _exit(tracer: Tracer) -> NoReturn:
     tracer.close()
     os._exit(0)

@@ -1,7 +1,6 @@
 """Who may use a worker: where it listens, its TLS, and the opening of a gateway's stream."""
 
 import dataclasses
-import ipaddress
 import secrets
 import ssl
 
@@ -27,14 +26,9 @@ class Door:
     def __init__(self, settings: WorkerSettings) -> None:
         self._token = trust.find_token(settings.worker_token)
         self.tls = _tls_context(settings)
-        self.listener = Address.parse(settings.listen).listen()
-        self.address = Address.of(self.listener)
         is_guarded = self._token or settings.ssl_ca_certs or settings.allow_unauthenticated
-        if not is_guarded and not ipaddress.ip_address(self.address.host).is_loopback:
-            raise SetupError(
-                f"Anyone who reaches {self.address} could use this worker. Give it and its "
-                f"gateways a secret in {trust.TOKEN_VARIABLE}, or use --allow-unauthenticated."
-            )
+        self.listener = trust.listen(settings.listen, bool(is_guarded))
+        self.address = Address.of(self.listener)
 
     async def greet(self, stream: GatewayStream, welcome: messages.Welcome) -> messages.Hello:
         """Raises `GRPCError` unless the gateway is let in."""
@@ -62,9 +56,9 @@ async def _exchange_proofs(stream: GatewayStream, token: str, theirs: bytes) -> 
     nonces = theirs, secrets.token_bytes(trust.NONCE_BYTES)
     await stream.send_message(messages.WorkerMessage(challenge=messages.Challenge(nonces[1])))
     reply = await stream.recv_message()
-    if not trust.is_proved(reply.proof if reply else None, token, "gateway", nonces):
+    if not trust.is_proved(reply and reply.proof and reply.proof.digest, token, "gateway", nonces):
         raise GRPCError(Status.UNAUTHENTICATED, "the worker has another token")
-    return trust.prove(token, "worker", nonces)
+    return messages.Proof(trust.prove(token, "worker", nonces))
 
 
 def _tls_context(settings: WorkerSettings) -> ssl.SSLContext | None:

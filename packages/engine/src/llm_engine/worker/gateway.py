@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from llm_engine.decoding.grammar.compiler import GrammarCompiler
 from llm_engine.decoding.guides import Matcher
 from llm_engine.scheduling.pool import Key
+from llm_engine.worker.connector import StoreConnector
 from llm_engine.worker.loop import EngineLoop
 from llm_engine.worker.spans import Spans
 from llm_proto import wire
@@ -38,6 +39,7 @@ class Gateway:
     spans: Spans
     outbox: MemoryObjectSendStream[messages.WorkerMessage]
     scope: anyio.CancelScope
+    connector: StoreConnector | None
     live: set[int] = dataclasses.field(default_factory=set)
     compiler: GrammarCompiler | None = None  # for its vocabulary
     watches_cache: bool = False
@@ -56,7 +58,7 @@ class Gateway:
         self.send(messages.WorkerMessage(verdict=messages.Verdict(request_id, rejection)))
 
     async def submit(self, submit: messages.Submit, task_status: TaskStatus[None]) -> None:
-        """Later messages are read while its grammar compiles."""
+        """Later messages are read while its grammar compiles, and the store is asked."""
         task_status.started()
         arrived, call_soon = time.monotonic(), asyncio.get_running_loop().call_soon_threadsafe
         ids: set[int] = set()
@@ -77,6 +79,10 @@ class Gateway:
             parent = TraceContext(submit.traceparent, submit.tracestate)
             self.spans.open([r.id for r in own], parent, arrived, len(own[0].tokens))
             matchers = await self._matchers(requests)
+            if self.connector is not None:
+                own = await self.connector.find(
+                    own, parent.traceparent, submit.kv_is_coming is True
+                )
             if ids <= self.live:
                 alone = submit.alone is True
                 self.loop.submit(own, matchers, arrived, alone, lambda e: call_soon(decided, e))

@@ -24,10 +24,10 @@ CacheChanged = Callable[[dict[Key, bool]], object]
 class EngineLoop:
     """`run` is for the engine's thread, and the other methods for one other thread."""
 
-    def __init__(self, engine: Engine, max_waiting: int) -> None:
+    def __init__(self, engine: Engine, max_waiting: int, needs_costs: bool = False) -> None:
         self.engine = engine
         self._probes, self._probed_at = Probes(engine), -math.inf
-        if engine.scheduler.policy.needs_costs:
+        if needs_costs or engine.scheduler.policy.needs_costs:
             self._probes.calibrate()
         self.stats = engine.scheduler.stats
         self.turn: int | None = None  # of the loop; None while it sleeps
@@ -61,6 +61,10 @@ class EngineLoop:
         self._submitted += len(requests)
         self._inbox.put(partial(self._add, requests, matchers, arrived, alone, decided))
 
+    def post(self, work: Callable[[], object]) -> None:
+        """From any thread."""
+        self._inbox.put(work)
+
     def abort(self, request_id: int) -> None:
         self._inbox.put(partial(self.engine.abort, request_id))
 
@@ -79,7 +83,7 @@ class EngineLoop:
 
     def run(self, emit: Callable[[Step], object], changed: CacheChanged) -> None:
         """Step for ever. With nothing to do, it sleeps."""
-        engine, self._emit, step = self.engine, emit, None
+        engine, self._emit, step, is_stuck = self.engine, emit, None, False
         for turn in itertools.count():
             # Before the step's tokens: by the time that a reply ends, its prefix can be found.
             if changes := engine.scheduler.blocks.pool.take_changes():
@@ -87,11 +91,16 @@ class EngineLoop:
             if step:
                 emit(step)
             self.stats, self._counted, step = engine.scheduler.stats, self._added, None
-            self.turn = turn if engine.busy else None
-            if engine.busy and self._inbox.empty():
+            self.turn = turn if engine.busy and not is_stuck else None
+            if engine.busy and not is_stuck and self._inbox.empty():
                 step = engine.step()
+                # Only the end of a transfer can then let anything run.
+                is_stuck = (
+                    step is None and not engine.in_flight and engine.scheduler.transfers.is_busy
+                )
             else:
                 self._inbox.get()()
+                is_stuck = False
 
     def _isolate(self, done: Callable[[], object]) -> None:
         self.engine.scheduler.isolate()

@@ -13,10 +13,12 @@ import structlog
 from anyio.abc import TaskGroup
 from grpclib import GRPCError, Status
 from grpclib.const import Cardinality, Handler
+from grpclib.health.service import Health
 from grpclib.server import Server
 
 from llm_engine.decoding.grammar.compiler import GrammarCompiler
 from llm_engine.scheduling.pool import Key
+from llm_engine.worker.connector import StoreConnector
 from llm_engine.worker.door import Door, GatewayStream
 from llm_engine.worker.gateway import Gateway
 from llm_engine.worker.loop import EngineLoop
@@ -32,17 +34,21 @@ log = structlog.get_logger()
 
 _OUTBOX_MESSAGES = 16384
 _LEAVING_SECONDS = 5.0  # for the gateways to hear of it
-# What the codec raises for bytes that are no message, or what a field of the wrong type leads to.
-_DAMAGE = (ValueError, TypeError, EOFError, AttributeError, AssertionError, OverflowError)
 
 
 class WorkerService:
     def __init__(
-        self, loop: EngineLoop, welcome: messages.Welcome, door: Door, tracer: Tracer
+        self,
+        loop: EngineLoop,
+        welcome: messages.Welcome,
+        door: Door,
+        tracer: Tracer,
+        connector: StoreConnector | None,
     ) -> None:
         self._loop = loop
         self._welcome = welcome
         self._door = door
+        self._connector = connector
         self._spans = Spans(tracer)
         self._gateways: dict[int, Gateway] = {}
         self._numbers = itertools.count()
@@ -60,7 +66,7 @@ class WorkerService:
         self._call_soon = cast(Callable[..., object], call_soon)
         emit = partial(self._call_soon, self._deliver)
         run = partial(self._loop.run, emit, partial(self._call_soon, self._tell_of_cache))
-        server = Server([self], config=channel.CONFIGURATION)
+        server = Server([self, Health()], config=channel.CONFIGURATION)
         await server.start(sock=self._door.listener, backlog=2048, ssl=self._door.tls)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(partial(anyio.to_thread.run_sync, run, abandon_on_cancel=True))
@@ -94,14 +100,17 @@ class WorkerService:
                 gateway.send(self._heartbeat())
 
     def _heartbeat(self) -> messages.WorkerMessage:
+        scheduler = self._loop.engine.scheduler
         beat = messages.Heartbeat(**dataclasses.asdict(self._loop.stats))
+        beat.store_failures = self._connector.failures if self._connector else 0
+        beat.step_seconds, beat.row_seconds, beat.token_seconds = scheduler.meter.cost.prices()
         return messages.WorkerMessage(heartbeat=beat)
 
     async def _connect(self, stream: GatewayStream) -> None:
         try:
             hello = await self._door.greet(stream, self._welcome)
             await self._join(stream, hello.link_id)
-        except* _DAMAGE as group:
+        except* channel.DAMAGE as group:
             log.warning("dropping a gateway that sent a damaged message")
             cause = f"a message is damaged ({type(group.exceptions[0]).__name__})"
             raise GRPCError(Status.INVALID_ARGUMENT, cause) from None
@@ -125,6 +134,7 @@ class WorkerService:
                     self._spans,
                     outbox,
                     tasks.cancel_scope,
+                    self._connector,
                 )
                 try:
                     leaving = messages.WorkerMessage(leaving=messages.Leaving())

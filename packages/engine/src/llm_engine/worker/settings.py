@@ -5,7 +5,8 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from llm_proto.settings import Positive, Settings
+from llm_proto import supervision
+from llm_proto.settings import Positive, Role, Settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,8 +25,6 @@ class WorkerSettings(Settings):
     data_parallel_rank: Annotated[
         Annotated[int, Meta(ge=0, le=2**30)], "Which GPU, or which share of the cores, is its own."
     ] = 0
-    supervised: Annotated[
-        bool,
-        "Report the address, or why it cannot start, as a JSON line on standard output; "
-        "and exit when standard input closes.",
-    ] = False
+    kvstore: Annotated[str | None, "The HOST:PORT of a KV store to share prefixes through."] = None
+    role: Annotated[Role, "What gateways should use it for; it can do either."] = "both"
+    supervised: Annotated[bool, supervision.HELP] = False

@@ -57,12 +57,13 @@ class Dialer:
             if self.token is None:
                 raise Refused(f"it has a token, so set {trust.TOKEN_VARIABLE} or --worker-token")
             nonces = nonces[0], reply.challenge.nonce
-            proof = trust.prove(self.token, "gateway", nonces)
+            proof = messages.Proof(trust.prove(self.token, "gateway", nonces))
             reply = await _ask(stream, messages.GatewayMessage(proof=proof))
         if (welcome := reply.welcome) is None or welcome.protocol_version != wire.PROTOCOL_VERSION:
             theirs = welcome.protocol_version if welcome else "another"
             raise Refused(f"it speaks protocol {theirs}, and the gateway {wire.PROTOCOL_VERSION}")
-        if self.token and not trust.is_proved(welcome.proof, self.token, "worker", nonces):
+        given = welcome.proof and welcome.proof.digest
+        if self.token and not trust.is_proved(given, self.token, "worker", nonces):
             raise Refused("it does not have the gateway's token")
         return welcome
 

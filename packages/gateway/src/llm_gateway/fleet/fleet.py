@@ -8,6 +8,7 @@ from anyio.abc import TaskGroup
 
 from llm_gateway.dialects.base import ServedModel
 from llm_gateway.fleet.connection import Connection
+from llm_gateway.fleet.demand import Demand
 from llm_gateway.fleet.dial import Dialer, Refused, worker_tls
 from llm_gateway.fleet.link import WorkerLink
 from llm_gateway.fleet.pool import Pool
@@ -29,9 +30,10 @@ class Fleet:
         settings: ModelSettings,
         roster: Roster,
         local_token: str,
+        demands: Sequence[Demand],
     ) -> None:
         self.roster = roster
-        self.pools = [Pool(settings) for _ in models]
+        self.pools = [Pool(settings, demand) for demand in demands]
         self.members: dict[int, Member] = {}  # these three, by engine
         self.links: dict[int, WorkerLink] = {}
         self._scopes: dict[int, anyio.CancelScope] = {}
@@ -52,7 +54,8 @@ class Fleet:
     def sync(self) -> None:
         """Bring the links into line with the roster. Call it often, and after each edit."""
         state = self.roster.read()
-        self.is_closing, members = state.closing, {m.engine: m for m in state.members}
+        self.is_closing = state.closing
+        members = {member.engine: member for member in state.members if not member.is_off}
         if members == self.members or self._tasks is None:
             return
         for engine, old in self.members.items():

@@ -1,9 +1,10 @@
 """One API call's requests, with all that another worker needs to go on with them."""
 
 import asyncio
+import math
 import time
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -60,11 +61,14 @@ class Job:
         self.fingerprint = b""  # of that worker
         self.loss: Loss | None = None  # set from when it comes off that, until it is placed again
         self.is_resumed = False
+        self.on_prefilled: Callable[[Job], None] | None = None  # once each request has a token
+        self.kv_is_coming = False  # from a prefill worker, to the store
+        self.uncached = 0  # tokens of its prompts, when it arrived
         self.max_length = 0  # that its first worker would have let it reach
         self.suspicions: list[Crash] = []  # that it may have caused
         self.trial: Trial | None = None
         self.acquittals = 0
-        self._bounds = bounds
+        self.bounds = bounds
         self._loop = asyncio.get_running_loop()  # each lookup is a system call
         self._waiter: asyncio.Future[None] | None = None  # far cheaper than an event a token
 
@@ -74,7 +78,8 @@ class Job:
 
     def remaining(self) -> dict[int, Request]:
         """The open requests by index, as they stand now."""
-        bounds = self._bounds._replace(ttft=max(self.deadline - time.monotonic(), 0))
+        tpot = math.inf if self.on_prefilled else self.bounds.tpot
+        bounds = Bounds(max(self.deadline - time.monotonic(), 0), tpot)
         return {
             index: replace(
                 self.requests[index],
@@ -91,11 +96,14 @@ class Job:
             self.open.remove(index)
         if self.trial is not None:
             self.trial.review()
+        if self.on_prefilled is not None and all(self.outputs[i] for i in self.open):
+            self.on_prefilled(self)
         self._notify()
 
     def lose(self, cause: str, crash: Crash | None) -> None:
         alone = self.trial is not None and self.trial.is_under_way
         self.loss, self.is_resumed = Loss(cause, crash, alone), True
+        self.on_prefilled, self.kv_is_coming = None, False
         self.suspicions += [crash] if crash else []
         if self.trial is not None:
             self.trial.end()

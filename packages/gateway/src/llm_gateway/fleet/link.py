@@ -30,6 +30,7 @@ class WorkerLink:
         self.model: int | None = None  # known once it has been connected
         self.vocabulary: Callable[[int], list[bytes]]
         self.worker_id = b""  # from its admission until it is closed
+        self.role = "both"
         self.is_draining = False
         self.cause = "it has not yet been reached"  # why it is not connected
         self.welcome: messages.Welcome | None = None  # set while it is connected
@@ -61,6 +62,7 @@ class WorkerLink:
         self, welcome: messages.Welcome, outbox: MemoryObjectSendStream[messages.GatewayMessage]
     ) -> None:
         self.welcome, self._outbox, self.cause = welcome, outbox, ""
+        self.role = welcome.role
         self.limits = Limits(welcome.vocab_size, welcome.max_model_len, welcome.pool_tokens)
         self.standing = Standing(welcome.fingerprint, welcome.block_size or 16)
         self._has_vocabulary = self._tells_of_cache = self._is_isolated = False
@@ -96,6 +98,7 @@ class WorkerLink:
         if self.requests + len(requests) > OUTBOX_MESSAGES // 2:
             raise Unavailable("The worker takes no more requests. Try again later.", "queue_full")
         submit = wire.encode_submit([*requests.values()])
+        submit.kv_is_coming = job.kv_is_coming
         submit.alone, (submit.traceparent, submit.tracestate) = alone, job.trace
         ids = self._jobs[job] = {index: request.id for index, request in requests.items()}
         self._requests |= {request_id: (job, index) for index, request_id in ids.items()}

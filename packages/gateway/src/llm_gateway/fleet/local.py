@@ -1,43 +1,51 @@
-"""The workers that a gateway starts as subprocesses."""
+"""The workers and the KV store that a gateway starts as subprocesses."""
 
 import importlib.util
+import itertools
 import json
 import os
 import secrets
 import signal
+import socket
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Self
+from typing import NamedTuple, Self
 
+from llm_gateway.fleet.staffing import Post, posts, store_of
+from llm_gateway.settings import ModelSettings
 from llm_proto import flags
+from llm_proto.addresses import Address
 from llm_proto.errors import SetupError
 from llm_proto.settings import EngineSettings, TelemetrySettings
-from llm_proto.trust import TOKEN_VARIABLE
+from llm_proto.trust import STORE_TOKEN_VARIABLE, TOKEN_VARIABLE, find_token
 
-_EXIT_SECONDS = 2.0
+_EXIT_SECONDS, _STORE_EXIT_SECONDS = 2.0, 20.0  # a store first writes what is left to its disk
 
 
-class LocalWorker:
+class LocalProcess:
     """It exits when its standard input closes, so it cannot outlive even a killed gateway."""
 
-    def __init__(self, model: int, arguments: list[str], token: str) -> None:
-        self.model = model
-        self._command = [sys.executable, "-P", "-m", "llm_engine.worker", *arguments]
-        self._token = token
-        self.start()
+    def __init__(
+        self, name: str, module: str, arguments: list[str], tokens: dict[str, str]
+    ) -> None:
+        self.name = name
+        self.is_started = False
+        self._command = [sys.executable, "-P", "-m", module, "--supervised", *arguments]
+        self._tokens = tokens
 
     def start(self) -> None:
         self.process = subprocess.Popen(
             self._command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | {TOKEN_VARIABLE: self._token},  # others could read it in a flag
+            env=os.environ | self._tokens,  # others could read them in a flag
             bufsize=0,  # a buffer's lock could be held by a thread that is left behind at exit
             start_new_session=True,  # Ctrl-C is for the gateway, which ends its streams first
         )
+        self.is_started = True
 
     def ask_to_exit(self) -> None:
         assert self.process.stdin is not None
@@ -62,40 +70,71 @@ class LocalWorker:
         code = self.process.wait()
         self.ask_to_exit()
         if code == -signal.SIGKILL:
-            return "The engine worker was killed, perhaps because there is too little memory."
-        return f"The engine worker ended with status {code}."
+            return f"The {self.name} was killed, perhaps because there is too little memory."
+        return f"The {self.name} ended with status {code}."
+
+
+class LocalWorker(NamedTuple):
+    model: int
+    post: Post
+    process: LocalProcess
 
 
 class LocalWorkers:
-    """So many replicas of each model. It starts them at once, and ends them on leaving."""
+    """It starts those of the fixed posts at once, and ends all on leaving."""
 
     def __init__(
         self,
         models: Sequence[str],
-        replicas: int,
+        settings: ModelSettings,
         engine: EngineSettings,
         telemetry: TelemetrySettings,
     ) -> None:
-        if models and importlib.util.find_spec("llm_engine") is None:
+        if (each := posts(settings)) and importlib.util.find_spec("llm_engine") is None:
             raise SetupError("No engine is installed. Install llm-gateway[local], or use --worker.")
         self.token = secrets.token_hex(32)
         self.step_timeout = engine.step_timeout
+        self.store: LocalProcess | None = None
         self.workers: list[LocalWorker] = []
-        options = ["--supervised", "--listen=127.0.0.1:0", f"--data-parallel-size={replicas}"]
+        tokens = {TOKEN_VARIABLE: self.token}
+        options = ["--listen=127.0.0.1:0", f"--data-parallel-size={len(each)}"]
         options += [*flags.to_flags(engine), *flags.to_flags(telemetry)]
-        for rank in range(len(models) * replicas):
-            own = [f"--data-parallel-rank={rank}", "--", models[rank // replicas]]
-            self.workers.append(LocalWorker(rank // replicas, options + own, self.token))
+        if (store := store_of(settings)) == "local":
+            store, tokens[STORE_TOKEN_VARIABLE] = self._start_store(settings, telemetry), self.token
+        elif store and STORE_TOKEN_VARIABLE not in os.environ:
+            tokens[STORE_TOKEN_VARIABLE] = find_token(settings.worker_token) or ""
+        options += [f"--kvstore={Address.parse(store)}"] if store else []
+        for rank, ((index, model), post) in enumerate(itertools.product(enumerate(models), each)):
+            own = [f"--data-parallel-rank={rank}", f"--role={post.role}", "--", model]
+            process = LocalProcess("engine worker", "llm_engine.worker", options + own, tokens)
+            self.workers.append(LocalWorker(index, post, process))
+            if post.is_fixed:
+                process.start()
+
+    def _start_store(self, settings: ModelSettings, telemetry: TelemetrySettings) -> str:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = str(Address.of(free))  # it keeps this over restarts
+        given = {"listen": address, "memory": settings.kvstore_memory, "dir": settings.kvstore_dir}
+        options = [f"--{name}={value}" for name, value in given.items() if value]
+        options += flags.to_flags(telemetry)
+        self.store = LocalProcess("KV store", "llm_kvstore", options, {TOKEN_VARIABLE: self.token})
+        self.store.start()
+        return address
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for worker in self.workers:
-            worker.ask_to_exit()  # it sends its last spans first
-        deadline = time.monotonic() + _EXIT_SECONDS
-        for worker in self.workers:
-            with suppress(subprocess.TimeoutExpired):
-                worker.process.wait(max(deadline - time.monotonic(), 0))
-            worker.process.kill()
-            worker.process.wait()
+        _end([worker.process for worker in self.workers], _EXIT_SECONDS)
+        _end([self.store] if self.store else [], _STORE_EXIT_SECONDS)
+
+
+def _end(processes: list[LocalProcess], seconds: float) -> None:
+    started, deadline = [each for each in processes if each.is_started], time.monotonic() + seconds
+    for each in started:
+        each.ask_to_exit()  # it sends its last spans first
+    for each in started:
+        with suppress(subprocess.TimeoutExpired):
+            each.process.wait(max(deadline - time.monotonic(), 0))
+        each.process.kill()
+        each.process.wait()

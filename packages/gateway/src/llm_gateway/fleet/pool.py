@@ -6,6 +6,8 @@ import time
 import anyio
 import structlog
 
+from llm_gateway.fleet import roles
+from llm_gateway.fleet.demand import Demand
 from llm_gateway.fleet.job import Job, Loss
 from llm_gateway.fleet.link import WorkerLink
 from llm_gateway.fleet.router import Router
@@ -27,13 +29,16 @@ class Poisonous(Exception):
 
 
 class Pool:
-    def __init__(self, settings: ModelSettings) -> None:
+    def __init__(self, settings: ModelSettings, demand: Demand) -> None:
+        self.demand = demand
         self.links: list[WorkerLink] = []  # those that take jobs now
         self.max_model_len = 0  # the last that was known
         self.is_restarting = False  # whether a worker is sure to be on its way when there is none
         self._timeout = settings.handoff_timeout
         self._router = Router[WorkerLink](settings.routing_policy)
         self._by_prefix = settings.routing_policy == "prefix"
+        self._threshold = settings.prefill_threshold
+        self._has_roles = False
         self._trials = anyio.Semaphore(1)
         self._court: WorkerLink | None = None  # where one is under way
         self._changed = anyio.Event()
@@ -50,15 +55,19 @@ class Pool:
         self.max_model_len = max(
             (k.limits.max_model_len for k in links), default=self.max_model_len
         )
+        self._has_roles = any(link.role != "both" for link in links)
         self._least_room = min((_room(link) for link in links), default=0)
         for link in connected:
             if link.is_draining and links:  # with nowhere to go, its jobs finish where they are
                 link.release("the worker is draining")
-            elif self._by_prefix and len(links) > 1:
+            elif (self._by_prefix or self._has_roles) and len(links) > 1:
                 link.watch_cache()
         self._prepare_grammars()
         self._changed.set()
         self._changed = anyio.Event()
+
+    def update_demand(self) -> None:
+        self.demand.update(time.monotonic(), [k.heartbeat for k in self.links if k.heartbeat])
 
     async def until_ready(self) -> None:
         while not self.links:
@@ -73,6 +82,9 @@ class Pool:
         if job.requests[0].grammar and not self._has_grammars:
             self._has_grammars = True
             self._prepare_grammars()
+        if not job.is_resumed:
+            job.uncached = roles.uncached_tokens(job, self.links if self._has_roles else [])
+            self.demand.arrived(len(job.requests), job.uncached, job.bounds)
         since = math.inf  # when its wait began
         while self._closed is None:
             if job.loss is not None:
@@ -101,6 +113,8 @@ class Pool:
                 if job.crashes >= CRASHES_BEFORE_TRIAL or not (links := self._fitting(job, tried)):
                     break
                 tried.append(self._router.choose(links, job.requests[0]))
+                is_split = roles.will_pass_on(job, tried[-1], self.links)
+                job.on_prefilled = self._pass_on if is_split else None
                 await tried[-1].submit(job)
                 return None
             except (Unavailable, InvalidRequest) as error:
@@ -110,6 +124,10 @@ class Pool:
                     raise
         return refusal
 
+    def _pass_on(self, job: Job) -> None:
+        job.on_prefilled = None
+        roles.pass_on(job, self.links)
+
     async def _try_alone(self, job: Job, tried: list[WorkerLink]) -> bool:
         """False if there is no worker for it. Only one job is on trial at a time."""
         await self._trials.acquire()
@@ -118,7 +136,7 @@ class Pool:
             return False
         tried.append(link := min(links, key=lambda link: link.standing.load))
         log.warning("running a request alone", engine=link.engine, crashes=job.crashes)
-        self._court = link
+        self._court, job.on_prefilled = link, None
         await Trial(job, link, self._end_trial).begin(len(self.links) > 1)
         return True
 
@@ -128,7 +146,10 @@ class Pool:
 
     def _fitting(self, job: Job, tried: list[WorkerLink]) -> list[WorkerLink]:
         """It prefers those that have room, and those that would give the same tokens."""
-        links = [link for link in self.links if link not in tried] if tried else self.links
+        links = self.links
+        if self._has_roles and not job.is_resumed:  # a refusal must not push it to the other role
+            links = roles.suited(job, links, self._threshold)
+        links = [link for link in links if link not in tried] if tried else links
         length = max(len(job.requests[i].prompt) + len(job.outputs[i]) for i in job.open)
         if length >= self._least_room:
             links = [link for link in links if length < _room(link)] or links
@@ -137,7 +158,7 @@ class Pool:
         if job.is_resumed:
             links = [link for link in links if job.max_length <= _room(link)] or links
             links = [k for k in links if k.standing.fingerprint == job.fingerprint] or links
-        return links
+        return roles.suited(job, links, self._threshold) if self._has_roles else links
 
     async def _wait(self, job: Job, refusal: Exception, deadline: float) -> None:
         """Until it is worth another round; or raises, if the job should wait no more."""

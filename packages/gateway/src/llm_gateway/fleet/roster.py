@@ -19,6 +19,7 @@ class Member(msgspec.Struct):
     model: int | None = None  # which one it runs, if it is local
     pid: int | None = None
     draining: bool = False
+    is_off: bool = False  # a local worker that the load does not call for
     weights: tuple[int, bytes] | None = None  # its model and their digest, once it was admitted
 
 

@@ -4,6 +4,7 @@ import bisect
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
 from llm_proto.hashes import block_hashes, root_hash
@@ -63,12 +64,23 @@ class Router(Generic[C]):
         return chosen
 
 
+def cached_tokens(workers: Sequence[Candidate], request: Request) -> int:
+    """The most of its prompt that any of them has."""
+    most, chains = 0, dict[bytes, _Chain]()
+    for standing in (worker.standing for worker in workers if worker.standing.prefixes):
+        if (chain := chains.get(standing.fingerprint)) is None:
+            chain = chains[standing.fingerprint] = _Chain(request, standing)
+        if chain.may_have(standing.prefixes, most + standing.block_size):
+            most = max(most, chain.tokens_in(standing.prefixes))
+    return most
+
+
 def _by_turn(workers: Sequence[C], request: Request) -> C:
     return min(workers, key=lambda worker: worker.standing.turn)
 
 
 def _by_load(workers: Sequence[C], request: Request) -> C:
-    return min(workers, key=lambda worker: (worker.standing.load, worker.standing.turn))
+    return min(workers, key=attrgetter("standing.load", "standing.turn"))
 
 
 def _by_prefix(workers: Sequence[C], request: Request) -> C:

@@ -1,16 +1,17 @@
-"""Keeps a local worker running."""
+"""Keeps local processes running, and as many workers as the load calls for."""
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import anyio
 import structlog
 
 from llm_gateway.fleet.fleet import Fleet
-from llm_gateway.fleet.local import LocalWorker
+from llm_gateway.fleet.local import LocalProcess, LocalWorker
 from llm_proto.errors import SetupError
 
 log = structlog.get_logger()
@@ -21,42 +22,80 @@ _STABLE_SECONDS = 60.0  # a worker that lasted so long starts that row anew
 
 
 async def supervise(fleet: Fleet, engine: int, worker: LocalWorker, patience: float) -> None:
-    """Raises `SetupError` if its very first start fails. It is killed if mute for `patience`."""
+    """Raises `SetupError` if the first start of a fixed worker fails."""
+    process, demand = worker.process, fleet.pools[worker.model].demand
 
-    def publish(address: str) -> None:
+    def publish(address: str | None) -> None:
         with fleet.roster.edit() as state:
             (member,) = [member for member in state.members if member.engine == engine]
-            member.address, member.pid = address, worker.process.pid
+            member.address, member.is_off = address or "", address is None
+            member.pid = process.process.pid
         fleet.sync()
 
-    async def kill_if_frozen() -> None:
+    async def attend(address: str) -> None:
+        """Kills it if it is mute for `patience`."""
+        publish(address)
         mute = 0
         while mute < patience:
             await anyio.sleep(1)
             mute = 0 if fleet.links[engine].welcome else mute + 1
         log.warning("killing a worker that does not answer", engine=engine)
-        worker.process.kill()
+        process.process.kill()
 
-    address, failures = await _in_thread(worker.wait_until_ready), 0
+    async def until_wanted(is_wanted: bool, seconds: float) -> None:
+        """Until it has been so for that long."""
+        ticks = 0
+        while ticks <= seconds:
+            await anyio.sleep(1)
+            wanted = demand.wanted.get(worker.post.role, 0) > worker.post.number
+            ticks = ticks + 1 if wanted == is_wanted else 0
+
+    if worker.post.is_fixed:
+        await keep_running(process, attend, engine=engine)
     while True:
-        publish(address)
-        began = anyio.current_time()
+        await until_wanted(True, 0)
+        log.info("starting a worker for the load", engine=engine, role=worker.post.role)
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(kill_if_frozen)
-            cause = await _in_thread(worker.wait_until_ended)
+            tasks.start_soon(partial(keep_running, process, attend, is_new=True, engine=engine))
+            await until_wanted(False, demand.window)
             tasks.cancel_scope.cancel()
-        failures *= anyio.current_time() - began < _STABLE_SECONDS
-        address = ""
-        while not address:
-            pause = _PAUSES[min(failures, len(_PAUSES) - 1)]
-            failures += 1
-            log.warning("restarting a worker", engine=engine, cause=cause, after_seconds=pause)
+        log.info("ending a worker that is not needed", engine=engine, role=worker.post.role)
+        if process.is_started:
+            process.process.terminate()  # it hands its streams off
+            with anyio.move_on_after(patience):
+                await _in_thread(process.process.wait)
+            process.process.kill()
+            publish(None)
+
+
+async def keep_running(
+    process: LocalProcess,
+    attend: Callable[[str], Coroutine[Any, Any, None]] | None = None,
+    is_new: bool = False,
+    engine: int | None = None,
+) -> None:
+    """`attend` runs with its address each time that it is up. A new one is first started."""
+    address, failures = "" if is_new else await _in_thread(process.wait_until_ready), 0
+    cause = ""
+    while True:
+        if address:
+            began = anyio.current_time()
+            async with anyio.create_task_group() as tasks:
+                if attend is not None:
+                    tasks.start_soon(attend, address)
+                cause = await _in_thread(process.wait_until_ended)
+                tasks.cancel_scope.cancel()
+            failures *= anyio.current_time() - began < _STABLE_SECONDS
+        if cause:
+            pause, failures = _PAUSES[min(failures, len(_PAUSES) - 1)], failures + 1
+            event = "restarting the store" if engine is None else "restarting a worker"
+            log.warning(event, engine=engine, cause=cause, after_seconds=pause)
             await anyio.sleep(pause)
-            try:
-                worker.start()
-                address = await _in_thread(worker.wait_until_ready)
-            except (SetupError, OSError) as error:
-                cause = str(error)
+        try:
+            process.start()
+            address = await _in_thread(process.wait_until_ready)
+        except (SetupError, OSError) as error:
+            address, cause = "", str(error)
 
 
 async def _in_thread(wait: Callable[[], T]) -> T:

@@ -87,7 +87,7 @@ class Admin:
             "pid": member.pid,
             "state": link.report.state,
             "cause": link.cause or None,
-            "model": getattr(link.welcome, "model", None),
+            **{name: getattr(link.welcome, name, None) for name in ("model", "role")},
             **{name: getattr(beat, name, None) for name in _OF_HEARTBEATS},
         }
 

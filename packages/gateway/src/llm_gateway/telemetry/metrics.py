@@ -18,6 +18,12 @@ from llm_proto.wire import messages
 MAX_WORKERS = 1024  # of one model
 CONTENT_TYPE = "text/plain; version=0.0.4"
 _STEP_SIZES = [2**power for power in range(15)]
+_OF_STORES = {  # by a heartbeat's field
+    "loaded_tokens": ("vllm:external_prefix_cache_hits", "Tokens loaded from the KV store."),
+    "saved_tokens": ("throughline_kv_saved_tokens", "Tokens saved to the KV store."),
+    "unsaved_tokens": ("throughline_kv_unsaved_tokens", "Tokens that could not be."),
+    "store_failures": ("throughline_kv_failures", "Lookups, loads and saves that fell short."),
+}
 
 
 class Report(NamedTuple):
@@ -47,8 +53,11 @@ class Meters:
 
 
 class Scrape:
-    def __init__(self, models: Sequence[tuple[Meters, Sequence[Report]]]) -> None:
+    def __init__(
+        self, models: Sequence[tuple[Meters, Sequence[Report]]], wanted: Sequence[dict[str, float]]
+    ) -> None:
         self._models = models
+        self._wanted = wanted  # workers, by model and role
 
     def text(self) -> bytes:
         return generate_latest(self)
@@ -62,8 +71,22 @@ class Scrape:
             engines += [(name | {"engine": str(i)}, row) for i, row in meters.by_engine.totals()]
             models += [(name, row) for _, row in meters.by_model.totals()]
         yield from self._workers()
+        yield from self._splitting()
         yield from families(series.BY_ENGINE, engines)
         yield from families(series.BY_MODEL, models)
+
+    def _splitting(self) -> Iterator[Metric]:
+        text, names = "The workers that the load calls for.", ["model_name", "engine"]
+        wanted = GaugeMetricFamily("throughline_workers_wanted", text, labels=[names[0], "role"])
+        counters = {f: CounterMetricFamily(*about, labels=names) for f, about in _OF_STORES.items()}
+        for (meters, reports), roles in zip(self._models, self._wanted, strict=True):
+            for role, count in roles.items():
+                wanted.add_metric([meters.name, role], count)
+            for report in reports:
+                for field, family in counters.items() if report.heartbeat else ():
+                    labels = [meters.name, str(report.engine)]
+                    family.add_metric(labels, getattr(report.heartbeat, field))
+        yield from (wanted, *counters.values())
 
     def _workers(self) -> Iterator[Metric]:
         def gauge(name: str, text: str, *more: str) -> GaugeMetricFamily:

@@ -50,3 +50,4 @@ REFUSALS = BY_MODEL.counter(
     "vllm:admission_rejections", "Refused requests.", "reason", "queue_full", "slo", "no_worker"
 )
 HANDOFFS = BY_MODEL.counter("throughline_handoffs", "Times that a request went on elsewhere.")
+SPLITS = BY_MODEL.counter("throughline_split_requests", "Those passed on by a prefill worker.")

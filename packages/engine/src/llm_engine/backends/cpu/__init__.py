@@ -68,6 +68,14 @@ class CpuBackend(Backend):
         self._stream.wait(self._stream.last_ticket)
         self._queued_bytes = 0
 
+    def read_blocks(self, pools: Sequence[Tensor], blocks: list[int], into: NDArray[Any]) -> None:
+        for depth, pool in enumerate(pools):  # torch would wake its threads, on the kernels' cores
+            into[:, depth] = pool.numpy()[blocks]
+
+    def write_blocks(self, pools: Sequence[Tensor], blocks: list[int], data: NDArray[Any]) -> None:
+        for depth, pool in enumerate(pools):
+            pool.numpy()[blocks] = data[:, depth]
+
     def pack(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Matrix:
         return self._packer.pack(weight, bias, activation)
 

@@ -89,6 +89,14 @@ class CudaBackend(Backend):
     def download(self, tensors: Sequence[Tensor]) -> Download:
         return self._transfers.download(tensors)
 
+    def read_blocks(self, pools: Sequence[Tensor], blocks: list[int], into: NDArray[Any]) -> None:
+        with self._driver.beside():
+            super().read_blocks(pools, blocks, into)
+
+    def write_blocks(self, pools: Sequence[Tensor], blocks: list[int], data: NDArray[Any]) -> None:
+        with self._driver.beside():
+            super().write_blocks(pools, blocks, data)
+
     def pack(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Matrix:
         def padded(tensor: Tensor) -> Tensor:
             copy = self.zeros(_aligned(len(tensor)), *tensor.shape[1:], dtype=self.dtype)

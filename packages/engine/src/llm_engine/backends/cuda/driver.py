@@ -43,6 +43,7 @@ class Driver:
         )
         self._results = torch.cuda.Stream(self.device)
         self._captures = torch.cuda.Stream(self.device)
+        self._blocks = torch.cuda.Stream(self.device)
 
     def activate(self) -> None:
         torch.cuda.set_device(self.device)
@@ -85,6 +86,14 @@ class Driver:
             return host.numpy().copy()
 
         return wait
+
+    @contextmanager
+    def beside(self) -> Iterator[None]:
+        """For any thread: its work neither waits for steps nor delays them, and is then done."""
+        self.activate()
+        with torch.cuda.stream(self._blocks):
+            yield
+            self.mark()()
 
     @contextmanager
     def capturing(self) -> Iterator[Callable[[], "Recorder"]]:

@@ -161,6 +161,26 @@ class Heartbeat(betterproto2.Message):
 
     isolated: "bool" = betterproto2.field(10, betterproto2.TYPE_BOOL)
 
+    loaded_tokens: "int" = betterproto2.field(11, betterproto2.TYPE_UINT64)
+    """
+    Tokens whose KV came from the store, went there, or could not go; and calls that fell short.
+    """
+
+    saved_tokens: "int" = betterproto2.field(12, betterproto2.TYPE_UINT64)
+
+    unsaved_tokens: "int" = betterproto2.field(13, betterproto2.TYPE_UINT64)
+
+    store_failures: "int" = betterproto2.field(14, betterproto2.TYPE_UINT64)
+
+    step_seconds: "float" = betterproto2.field(15, betterproto2.TYPE_DOUBLE)
+    """
+    From the step-cost model: the price of any step, of a stream in it, and of a prompt's token.
+    """
+
+    row_seconds: "float" = betterproto2.field(16, betterproto2.TYPE_DOUBLE)
+
+    token_seconds: "float" = betterproto2.field(17, betterproto2.TYPE_DOUBLE)
+
 
 default_message_pool.register_message("llm.worker.v1", "Heartbeat", Heartbeat)
 
@@ -480,6 +500,11 @@ class Submit(betterproto2.Message):
     They run during this gateway's isolation.
     """
 
+    kv_is_coming: "bool" = betterproto2.field(17, betterproto2.TYPE_BOOL)
+    """
+    A prefill worker is saving their KV to the store, so it is worth a short wait.
+    """
+
 
 default_message_pool.register_message("llm.worker.v1", "Submit", Submit)
 
@@ -577,6 +602,11 @@ class Welcome(betterproto2.Message):
     weights_digest: "bytes" = betterproto2.field(13, betterproto2.TYPE_BYTES)
     """
     Of every weight that it loaded.
+    """
+
+    role: "str" = betterproto2.field(14, betterproto2.TYPE_STRING)
+    """
+    "both", "prefill" or "decode".
     """
 
 

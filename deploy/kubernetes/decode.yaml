@@ -1,0 +1,52 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: decode
+spec:
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  selector:
+    matchLabels: {app: throughline, part: decode}
+  template:
+    metadata:
+      labels: {app: throughline, part: decode}
+    spec:
+      terminationGracePeriodSeconds: 15
+      enableServiceLinks: false
+      securityContext: {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000}
+      containers:
+        - name: decode
+          image: throughline
+          command:
+            - engine-worker
+            - $(MODEL)
+            - --listen=0.0.0.0:50101
+            - --role=decode
+            - --kvstore=kvstore:50200
+            - --scheduling-policy=slo
+            - --batch-invariant
+          envFrom:
+            - configMapRef: {name: throughline}
+            - secretRef: {name: throughline}
+          ports:
+            - {name: grpc, containerPort: 50101}
+          startupProbe:
+            grpc: {port: 50101}
+            periodSeconds: 2
+            failureThreshold: 900
+          livenessProbe:
+            grpc: {port: 50101}
+            timeoutSeconds: 5
+          resources:
+            requests: {cpu: "4", memory: 16Gi}
+            limits: {nvidia.com/gpu: 1}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: decode
+spec:
+  clusterIP: None  # so that the name gives each worker's address
+  selector: {app: throughline, part: decode}
+  ports:
+    - {name: grpc, port: 50101}

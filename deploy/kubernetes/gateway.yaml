@@ -1,0 +1,60 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: gateway
+spec:
+  replicas: 2
+  selector:
+    matchLabels: {app: throughline, part: gateway}
+  template:
+    metadata:
+      labels: {app: throughline, part: gateway}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8000"}
+    spec:
+      terminationGracePeriodSeconds: 130
+      enableServiceLinks: false
+      securityContext: {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000}
+      containers:
+        - name: gateway
+          image: throughline
+          command:
+            - gateway
+            - serve
+            - $(MODEL)
+            - --host=0.0.0.0
+            - --port=8000
+            - --grpc-port=50051
+            - --worker=prefill:50100
+            - --worker=decode:50101
+            - --slo-ttft-ms=$(SLO_TTFT_MS)
+            - --slo-tpot-ms=$(SLO_TPOT_MS)
+            - --drain-timeout=120
+          envFrom:
+            - configMapRef: {name: throughline}
+            - secretRef: {name: throughline}
+          ports:
+            - {name: http, containerPort: 8000}
+            - {name: grpc, containerPort: 50051}
+          readinessProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 2
+          # Not /health: a restart would not bring workers back, and would end the waiting streams.
+          livenessProbe:
+            httpGet: {path: /, port: http}
+            initialDelaySeconds: 60
+            timeoutSeconds: 5
+          lifecycle:
+            preStop:
+              sleep: {seconds: 5}  # until the Service has stopped sending it new requests
+          resources:
+            requests: {cpu: "1", memory: 512Mi}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: gateway
+spec:
+  selector: {app: throughline, part: gateway}
+  ports:
+    - {name: http, port: 8000}
+    - {name: grpc, port: 50051}

@@ -1,0 +1,30 @@
+# Each gateway reports the workers that its own share of the load calls for, so they add up.
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata:
+  name: prefill
+spec:
+  scaleTargetRef: {name: prefill}
+  minReplicaCount: 1
+  maxReplicaCount: 8
+  triggers:
+    - type: prometheus
+      metadata:
+        serverAddress: http://prometheus.monitoring:9090
+        query: sum(throughline_workers_wanted{role="prefill"})
+        threshold: "1"
+---
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata:
+  name: decode
+spec:
+  scaleTargetRef: {name: decode}
+  minReplicaCount: 1
+  maxReplicaCount: 8
+  triggers:
+    - type: prometheus
+      metadata:
+        serverAddress: http://prometheus.monitoring:9090
+        query: sum(throughline_workers_wanted{role="decode"})
+        threshold: "1"

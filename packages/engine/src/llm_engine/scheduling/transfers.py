@@ -1,0 +1,142 @@
+"""Decides which blocks are loaded from elsewhere or saved there, and holds them meanwhile."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, Protocol
+
+from llm_engine.scheduling.blocks import BlockTables
+from llm_engine.scheduling.cost import StepCost, Work
+from llm_engine.scheduling.sequence import Sequence
+
+_MOST_SAVING = 0.5  # of the pool
+
+
+class Span(NamedTuple):
+    """Full blocks: the hash of each, and its block in each group of layers."""
+
+    hashes: list[bytes]
+    blocks: list[list[int]]
+
+
+class Connector(Protocol):
+    """Moves KV beside the step loop. No method waits or raises.
+
+    `done` is called once, on the engine's thread, in bounded time, and when nothing will touch the
+    blocks again. It is told how many were moved; of a load, those are the first.
+    """
+
+    def is_faster(self, blocks: int, seconds: float) -> bool:
+        """Whether loading so many should take less than that."""
+
+    def load(self, span: Span, seconds: float, trace: str, done: Callable[[int], None]) -> None:
+        """It gives up after about `seconds`."""
+
+    def save(self, span: Span, done: Callable[[int], None]) -> None: ...
+
+    def hurry(self) -> None:
+        """The pool is short of blocks, so saves should end soon, done or not."""
+
+
+class Transfers:
+    """A load goes into the prefix cache. Its sequence then queues again, and holds nothing.
+
+    So loads cannot deadlock, and what fails to load is simply computed.
+    """
+
+    def __init__(
+        self, blocks: BlockTables, cost: StepCost, requeue: Callable[[Sequence], None]
+    ) -> None:
+        self.connector: Connector | None = None
+        self.held: set[Sequence] = set()  # they wait for a load
+        self.loaded = self.saved = self.unsaved = 0  # tokens
+        self._blocks = blocks
+        self._cost = cost
+        self._requeue = requeue
+        self._loads: dict[bytes, list[Sequence]] = {}  # those that wait, by its first hash
+        self._planned: list[tuple[int, Span]] = []  # saves, by the step that computes them
+        self._saving: set[bytes] = set()
+        self._collected = 0
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._loads or self._saving)
+
+    def will_free(self) -> bool:
+        """Call it when the pool is short. Whether some blocks are on their way back."""
+        if self.connector is not None and self._saving:
+            self.connector.hurry()
+        return self.is_busy
+
+    def holds(self, sequence: Sequence) -> bool:
+        """Whether a sequence that is next to run should first wait for a load."""
+        if self.connector is None or not sequence.may_load:
+            return False
+        size = self._blocks.block_size
+        begin, end = self._blocks.cached_tokens(sequence) // size, sequence.loadable(size)
+        if begin >= end:
+            return False
+        if (first := sequence.hashes[begin + 1]) not in self._loads:
+            after = self._cost.predict(Work().plus(end * size, 1))
+            seconds = (
+                self._cost.predict(Work().plus(begin * size, (end - begin) * size + 1)) - after
+            )
+            if after and not self.connector.is_faster(end - begin, seconds):
+                sequence.may_load = False
+                return False
+            if self._blocks.reserve(sequence) is None:
+                return False
+            blocks, sequence.blocks = sequence.blocks, []
+            span = Span(self._blocks.hashes(sequence, begin, end), blocks[begin:end])
+            self._loads[first], sequence.may_load = [], False
+            self.connector.load(
+                span, seconds, sequence.request.trace, partial(self._loaded, span, blocks)
+            )
+        self._loads[first].append(sequence)
+        self.held.add(sequence)
+        return True
+
+    def offer(self, sequence: Sequence, end: int, step: int) -> None:
+        """Its blocks up to `end` are published, and will be computed once that step is."""
+        if self.connector is None or end <= (begin := sequence.stored):
+            return
+        sequence.stored, pool, span = end, self._blocks.pool, Span([], [])
+        room = _MOST_SAVING * pool.size / self._blocks.groups - len(self._saving)
+        for index, digest in enumerate(self._blocks.hashes(sequence, begin, end), begin):
+            if len(span.hashes) >= room:
+                self.unsaved += self._blocks.block_size
+            elif digest not in self._saving:
+                self._saving.add(digest)
+                span.hashes.append(digest)
+                span.blocks.append(self._blocks.share(sequence.blocks[index]))
+        self._planned.append((step, span))
+        if step <= self._collected:  # no later step may ever come
+            self.collected(self._collected)
+
+    def collected(self, step: int) -> None:
+        self._collected = step
+        if self.connector is None or not self._planned:
+            return
+        due = [span for number, span in self._planned if number <= step]
+        self._planned = [(number, span) for number, span in self._planned if number > step]
+        whole = Span([h for span in due for h in span.hashes], [b for s in due for b in s.blocks])
+        if whole.hashes:
+            self.connector.save(whole, partial(self._saved, whole))
+
+    def _loaded(self, span: Span, reserved: list[list[int]], count: int) -> None:
+        self.loaded += count * self._blocks.block_size
+        for digest, blocks in zip(span.hashes[:count], span.blocks, strict=False):
+            self._blocks.publish_as(digest, blocks)
+        self._blocks.release(reserved)
+        for sequence in self._loads.pop(span.hashes[0]):
+            if count < len(span.hashes):  # it will compute the rest, and save it again
+                sequence.may_load = False
+                sequence.stored = sequence.hashes.index(span.hashes[0]) - 1 + count
+            if sequence in self.held:
+                self.held.remove(sequence)
+                self._requeue(sequence)
+
+    def _saved(self, span: Span, count: int) -> None:
+        self.saved += count * self._blocks.block_size
+        self.unsaved += (len(span.hashes) - count) * self._blocks.block_size
+        self._saving.difference_update(span.hashes)
+        self._blocks.release(span.blocks)

@@ -1,0 +1,160 @@
+"""Loads and saves KV blocks in a `kvstore`, on threads beside the engine's."""
+
+import asyncio
+import itertools
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import structlog
+
+from llm_engine.engine import Engine
+from llm_engine.scheduling.transfers import Span
+from llm_kvstore.client import StoreClient, StoreError
+from llm_kvstore.lane import Lane
+from llm_kvstore.protocol import Deadline
+from llm_proto.hashes import block_hashes, root_hash
+from llm_proto.request import Request
+from llm_proto.traces import TraceContext, Tracer
+
+log = structlog.get_logger()
+
+_LATENCY = 0.002  # seconds, of a load of nothing
+_FIRST_RATE = 1e9  # bytes a second, until loads have been timed
+_SAVE_SECONDS = 10.0  # its time in the queue included
+_POLL_SECONDS = 0.005
+
+
+class StoreConnector:
+    """A stored block is all groups' blocks for one hash, one after the other."""
+
+    def __init__(
+        self,
+        client: StoreClient,
+        engine: Engine,
+        post: Callable[[Callable[[], object]], None],
+        timeout: float,
+        tracer: Tracer,
+    ) -> None:
+        """`post` has the engine's thread call something."""
+        self.client = client
+        self.failures = 0
+        self._executor, self._blocks = engine.executor, engine.scheduler.blocks
+        self._fingerprint = engine.scheduler.fingerprint
+        self._post = post
+        self._timeout = timeout
+        self._tracer = tracer
+        self._size = self._executor.block_bytes * self._blocks.groups
+        self._block_seconds = self._size / _FIRST_RATE
+        self._loaders = ThreadPoolExecutor(2, "kv-load")
+        self._savers = ThreadPoolExecutor(1, "kv-save")  # one, so that heads are stored first
+        self._saves = weakref.WeakSet[Deadline]()  # of those that have not ended
+        self._own = threading.local()
+
+    async def find(self, requests: list[Request], trace: str, is_coming: bool) -> list[Request]:
+        """With what the store has of each. `is_coming` if another worker is saving it just now."""
+        deadline, size, found = Deadline(self._timeout), self._blocks.block_size, []
+        counts: dict[bytes, int] = {}  # by the last hash, since choices share their prompt
+        for request in requests:
+            root = root_hash(self._fingerprint, cache_salt=request.cache_salt)
+            keys = block_hashes(root, request.tokens[:-1], size)
+            if keys and keys[-1] not in counts:
+                counts[keys[-1]] = await self._count(keys, deadline, trace, is_coming)
+            found.append(
+                replace(request, stored_blocks=counts[keys[-1]] if keys else 0, trace=trace)
+            )
+        return found
+
+    async def _count(self, keys: list[bytes], until: Deadline, trace: str, waits: bool) -> int:
+        count = 0
+        try:
+            while time.monotonic() < until.at:
+                grant = self.client.lookup(keys[count:], Deadline(self._timeout), trace)
+                count, trace = count + (await asyncio.wrap_future(grant)).count, ""
+                if count == len(keys) or not waits:
+                    break
+                await asyncio.sleep(_POLL_SECONDS)
+        except StoreError:
+            self.failures += 1
+        return count
+
+    def is_faster(self, blocks: int, seconds: float) -> bool:
+        if _LATENCY + blocks * self._block_seconds < seconds:
+            return self.client.is_up
+        # Or one slow spell would rule loads out for good.
+        self._block_seconds -= 0.05 * max(self._block_seconds - self._size / _FIRST_RATE, 0)
+        return False
+
+    def load(self, span: Span, seconds: float, trace: str, done: Callable[[int], None]) -> None:
+        work = partial(self._load, span, Deadline(max(seconds, self._timeout)), trace)
+        self._loaders.submit(self._run, work, span, done)
+
+    def save(self, span: Span, done: Callable[[int], None]) -> None:
+        self._saves.add(deadline := Deadline(_SAVE_SECONDS))
+        work = partial(self._save, span, deadline)
+        self._savers.submit(self._run, work, span, done)
+
+    def hurry(self) -> None:
+        for deadline in list(self._saves):
+            deadline.at = min(deadline.at, time.monotonic() + self._timeout)
+
+    def _for_batch(self, deadline: Deadline) -> Deadline:
+        """Time that was lost in our own queue is not the store's failure."""
+        return Deadline(max(deadline.left(), self._timeout))
+
+    def _run(
+        self, work: Callable[[Lane], Iterator[int]], span: Span, done: Callable[[int], None]
+    ) -> None:
+        moved = 0
+        try:
+            if not hasattr(self._own, "lane"):
+                self._own.lane = Lane(self.client, self._size)
+            for count in work(self._own.lane):
+                moved += count
+        except (StoreError, TimeoutError):
+            pass  # the client logs why
+        except Exception:
+            log.exception("a transfer of KV has failed")
+        self.failures += moved < len(span.hashes)
+        self._post(partial(done, moved))
+
+    def _load(self, span: Span, deadline: Deadline, trace: str, lane: Lane) -> Iterator[int]:
+        began, moved = time.monotonic(), 0
+        own = (self._tracer if trace else Tracer()).start("kv_load", TraceContext(trace), began)
+        try:
+            for keys, blocks in _batches(span, lane.capacity, deadline):
+                if count := lane.get(keys, self._for_batch(deadline), own.context.traceparent):
+                    groups = self._blocks.groups
+                    self._executor.write_blocks(blocks[: count * groups], lane.blocks[:count])
+                moved += count
+                yield count
+                if count < len(keys):
+                    return
+        finally:
+            own.end(
+                {"throughline.blocks.asked": len(span.hashes), "throughline.blocks.loaded": moved}
+            )
+            if (seconds := time.monotonic() - began - _LATENCY) > 0 and moved:
+                weight = min(moved / 64, 0.5)  # a short load is mostly latency
+                self._block_seconds += weight * (seconds / moved - self._block_seconds)
+
+    def _save(self, span: Span, deadline: Deadline, lane: Lane) -> Iterator[int]:
+        for keys, blocks in _batches(span, lane.capacity, deadline):
+            self.client.session()  # it raises if there is none
+            finite = self._executor.read_blocks(blocks, data := lane.blocks[: len(keys)])
+            if not (kept := finite.reshape(len(keys), -1).all(axis=1)).all():
+                keys = list(itertools.compress(keys, np.ravel(kept)))
+                data[: len(keys)] = data[kept]
+            yield lane.put(keys, Deadline(4 * self._timeout)) if keys else 0
+
+
+def _batches(span: Span, most: int, deadline: Deadline) -> Iterator[tuple[list[bytes], list[int]]]:
+    for start in range(0, len(span.hashes), most):
+        deadline.left()  # it raises once that has passed
+        rows = span.blocks[start : start + most]
+        yield span.hashes[start : start + most], [block for row in rows for block in row]

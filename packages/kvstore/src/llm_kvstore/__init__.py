@@ -1,0 +1,3 @@
+"""The KV store. Its public surface is the `kvstore` command."""
+
+__all__: list[str] = []

@@ -1,0 +1,107 @@
+"""The `kvstore` command."""
+
+import argparse
+import os
+import signal
+import sys
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import anyio
+import structlog
+from grpclib.server import Server
+
+from llm_kvstore.bulk import BulkServer
+from llm_kvstore.disk import Disk
+from llm_kvstore.memory import Memory
+from llm_kvstore.metrics import serve_metrics
+from llm_kvstore.service import StoreService
+from llm_kvstore.store import Store
+from llm_kvstore.tier import Tier
+from llm_proto import channel, flags, supervision, trust
+from llm_proto.addresses import Address
+from llm_proto.errors import SetupError
+from llm_proto.logs import configure_logs
+from llm_proto.settings import Port, Positive, Seconds, Settings, TelemetrySettings, in_bytes
+from llm_proto.traces import Tracer
+
+log = structlog.get_logger()
+
+_FLUSH_SECONDS = 20.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoreSettings(Settings):
+    listen: Annotated[str, "The HOST:PORT that workers connect to."] = "127.0.0.1:50200"
+    bulk_port: Annotated[Port, "The port on that host for the blocks' bytes; 0 is any."] = 0
+    metrics_listen: Annotated[str | None, "A HOST:PORT to serve /metrics on."] = None
+    memory: Annotated[str, "For blocks in memory, as in 512MiB."] = "4GiB"
+    dir: Annotated[str | None, "A folder that keeps blocks over restarts."] = None
+    disk: Annotated[str, "The most that the folder takes."] = "32GiB"
+    valkey: Annotated[
+        str | None, "The URL of a Valkey or Redis to share blocks in. Default: THROUGHLINE_VALKEY."
+    ] = None
+    valkey_ttl: Annotated[Positive, "Seconds that an unused block stays there."] = 86400
+    lease_timeout: Annotated[Seconds, "Seconds that a transfer may take."] = 30.0
+    worker_token: Annotated[
+        str | None, "The fleet's secret. Default: THROUGHLINE_WORKER_TOKEN."
+    ] = None
+    allow_unauthenticated: Annotated[bool, "Listen beyond loopback even with no token."] = False
+    supervised: Annotated[bool, supervision.HELP] = False
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="kvstore", description="Keep KV blocks for workers.", allow_abbrev=False
+    )
+    flags.add_flags(parser, {"store": StoreSettings, "telemetry": TelemetrySettings})
+    args = parser.parse_args()
+    try:
+        values = flags.read_values(args, [StoreSettings, TelemetrySettings])
+        configure_logs(telemetry := flags.build(TelemetrySettings, values))
+        with closing(Tracer("kvstore", telemetry.otlp_traces_endpoint)) as tracer:
+            anyio.run(_serve, flags.build(StoreSettings, values), tracer)
+    except SetupError as error:
+        supervision.fail("kvstore", error, args.supervised)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    os._exit(0)  # a thread may be stuck in a tier
+
+
+async def _serve(settings: StoreSettings, tracer: Tracer) -> None:
+    token = trust.find_token(settings.worker_token)
+    listener = trust.listen(settings.listen, bool(token or settings.allow_unauthenticated))
+    address = Address.of(listener)
+    disk = Disk(Path(settings.dir), in_bytes(settings.disk)) if settings.dir else None
+    tiers: list[Tier] = [disk] if disk else []
+    if url := settings.valkey or os.environ.get("THROUGHLINE_VALKEY"):
+        from llm_kvstore.shared import Shared
+
+        tiers.append(Shared(url, settings.valkey_ttl))
+    store = Store(Memory(in_bytes(settings.memory)), tiers, settings.lease_timeout)
+    bulk = BulkServer(store, Address(address.host, settings.bulk_port).listen())
+    metrics = None
+    if settings.metrics_listen:
+        metrics = str(serve_metrics(Address.parse(settings.metrics_listen), store, disk))
+    server = Server([StoreService(store, bulk, token, tracer)], config=channel.CONFIGURATION)
+    await server.start(sock=listener)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(_expire, store)
+        with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+            if settings.supervised:
+                supervision.end_with_supervisor(lambda: os.kill(os.getpid(), signal.SIGTERM))
+                supervision.announce(address)
+            log.info("store ready", address=str(address), metrics=metrics)
+            await anext(signals)
+            server.close()
+            with anyio.move_on_after(_FLUSH_SECONDS):
+                await anyio.to_thread.run_sync(store.flush, abandon_on_cancel=True)
+        tasks.cancel_scope.cancel()
+
+
+async def _expire(store: Store) -> None:
+    while True:
+        await anyio.sleep(1)
+        store.expire()

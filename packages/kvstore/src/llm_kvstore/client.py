@@ -1,0 +1,145 @@
+"""A client's control connection, which keeps itself open on a thread of its own."""
+
+import asyncio
+import secrets
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import structlog
+from grpclib import GRPCError
+from grpclib.client import Channel, UnaryUnaryMethod
+
+from llm_kvstore import protocol
+from llm_kvstore.protocol import Deadline, messages
+from llm_proto import channel, trust
+from llm_proto.addresses import Address
+
+log = structlog.get_logger()
+
+_MOST_CALLS = 64  # a connection has 100 streams
+_PING_SECONDS, _OPEN_SECONDS = 0.5, 3.0
+
+
+class StoreError(Exception):
+    """The store is down or slow, or its answer is damaged."""
+
+
+@dataclass(eq=False)
+class Session:
+    """It lasts until its first failure."""
+
+    connection: Channel
+    caller: messages.Caller
+    welcome: messages.Welcome
+    failure: "Future[str]" = field(default_factory=Future)
+
+    def fail(self, error: Exception) -> StoreError:
+        with suppress(Exception):  # it has failed before
+            self.failure.set_result(_cause(error))
+        return StoreError(_cause(error))
+
+
+class StoreClient:
+    """Any thread may call it. While the store is not known to answer, every call fails at once."""
+
+    def __init__(self, address: Address, token: str | None) -> None:
+        self.address = address
+        self._token = token
+        self._session: Session | None = None
+        self._calls = asyncio.Semaphore(_MOST_CALLS)
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="kvstore", daemon=True).start()
+        self._keeper = asyncio.run_coroutine_threadsafe(self._keep_open(), self._loop)
+
+    def close(self) -> None:
+        self._keeper.cancel()
+
+    @property
+    def is_up(self) -> bool:
+        return self._session is not None and not self._session.failure.done()
+
+    def session(self) -> Session:
+        if (session := self._session) is None or session.failure.done():
+            raise StoreError("it is not connected")
+        return session
+
+    def lookup(
+        self, keys: Sequence[bytes], deadline: Deadline, trace: str = ""
+    ) -> Future[messages.Grant]:
+        """Its `count` is how many of the keys are there, from the first on."""
+        ask = messages.Ask(keys=b"".join(keys[: protocol.MOST_KEYS]), traceparent=trace)
+        return self.call(self.session(), "Lookup", ask, deadline)
+
+    def call(
+        self, session: Session, method: str, ask: messages.Ask, deadline: Deadline
+    ) -> Future[messages.Grant]:
+        """The future raises only `StoreError`."""
+        return asyncio.run_coroutine_threadsafe(
+            self._ask(session, method, ask, deadline), self._loop
+        )
+
+    async def _ask(
+        self, session: Session, method: str, ask: messages.Ask, deadline: Deadline
+    ) -> messages.Grant:
+        ask.caller = session.caller
+        try:
+            async with asyncio.timeout(deadline.left()), self._calls:
+                grant: messages.Grant = await _call(session.connection, method, ask, messages.Grant)
+            if not 0 <= grant.count <= len(ask.keys) // protocol.KEY_BYTES:
+                raise ValueError("it granted more than was asked")
+        except Exception as error:
+            raise session.fail(error) from None
+        return grant
+
+    async def _keep_open(self) -> None:
+        cause = None
+        while True:
+            connection = Channel(*self.address, config=channel.CONFIGURATION)
+            try:  # in a task of its own, since grpclib leaves a task that it interrupts cancelled
+                await asyncio.create_task(self._use(connection))
+            except Exception as error:
+                if cause is None or self._session is not None:
+                    cause = _cause(error)
+                    log.warning("kv store unavailable", address=str(self.address), cause=cause)
+            finally:
+                self._session = None
+                connection.close()
+            await asyncio.sleep(_PING_SECONDS)
+
+    async def _use(self, connection: Channel) -> None:
+        async with asyncio.timeout(_OPEN_SECONDS):
+            self._session = session = await self._open(connection)
+        log.info("kv store connected", address=str(self.address))
+        while not session.failure.done():
+            await asyncio.sleep(_PING_SECONDS)
+            with suppress(StoreError):
+                await self._ask(session, "Lookup", messages.Ask(), Deadline(_OPEN_SECONDS))
+        raise StoreError(session.failure.result())
+
+    async def _open(self, connection: Channel) -> Session:
+        caller = messages.Caller(secrets.token_bytes(trust.NONCE_BYTES))
+        greeting = await _call(connection, "Greet", caller, messages.Greeting)
+        if (version := greeting.protocol_version) != protocol.VERSION:
+            raise StoreError(f"it speaks protocol {version}, and the worker {protocol.VERSION}")
+        nonces = caller.nonce, greeting.nonce
+        caller.proof = trust.prove(self._token, "client", nonces) if self._token else b""
+        welcome = await _call(connection, "Open", caller, messages.Welcome)
+        if self._token and not trust.is_proved(welcome.proof, self._token, "store", nonces):
+            raise StoreError("it does not have the worker's token")
+        return Session(connection, caller, welcome)
+
+
+async def _call(connection: Channel, method: str, request: Any, reply: type) -> Any:
+    return await UnaryUnaryMethod(connection, protocol.ROUTE + method, type(request), reply)(
+        request
+    )
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, TimeoutError):
+        return "it took too long"
+    return (error.message if isinstance(error, GRPCError) else str(error)) or repr(error)

@@ -1,0 +1,80 @@
+"""The memory tier."""
+
+import mmap
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+_BOOKKEEPING = 512  # bytes of Python objects for each block
+_MAP = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_POPULATE", 0)
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    key: bytes
+    data: mmap.mmap  # a mapping of its own, so that what is freed leaves the process
+    digest: bytes = b""
+    due: float = 0.0  # from then on, a lookup has it offered to the other tiers again
+    pins: int = 1  # it is neither evicted nor reused while it has any
+
+
+class Memory:
+    """The least recently used go first. Blocks that are being written count too."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.used = self.evictions = 0
+        self._blocks: OrderedDict[bytes, Block] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._blocks
+
+    def touch(self, keys: Iterable[bytes]) -> None:
+        with self._lock:
+            for key in filter(self._blocks.__contains__, keys):
+                self._blocks.move_to_end(key)
+
+    def due(self, keys: Iterable[bytes], now: float) -> list[Block]:
+        with self._lock:
+            return [block for key in keys if (block := self._blocks.get(key)) and block.due <= now]
+
+    def pin(self, key: bytes) -> Block | None:
+        with self._lock:
+            if block := self._blocks.get(key):
+                block.pins += 1
+            return block
+
+    def allocate(self, key: bytes, size: int) -> Block | None:
+        """A pinned block to fill, unless all the rest is pinned."""
+        with self._lock:
+            spare = None
+            while self.used + _cost(size) > self.capacity:
+                victim = next((block for block in self._blocks.values() if not block.pins), None)
+                if victim is None or _cost(size) > self.capacity:
+                    return None
+                del self._blocks[victim.key]
+                self.used, self.evictions = self.used - _cost(len(victim.data)), self.evictions + 1
+                spare = victim.data if len(victim.data) == size else spare
+            try:
+                block = Block(key, spare or mmap.mmap(-1, size, _MAP))
+            except OSError:
+                return None
+            self.used += _cost(size)
+            return block
+
+    def commit(self, block: Block) -> None:
+        with self._lock:
+            self._blocks.setdefault(block.key, block)
+
+    def release(self, blocks: Iterable[Block]) -> None:
+        with self._lock:
+            for block in blocks:
+                block.pins -= 1
+                if not block.pins and self._blocks.get(block.key) is not block:
+                    self.used -= _cost(len(block.data))
+
+
+def _cost(size: int) -> int:
+    return -(-size // mmap.PAGESIZE) * mmap.PAGESIZE + _BOOKKEEPING

@@ -1,0 +1,101 @@
+"""The store's gRPC service."""
+
+import secrets
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import anyio
+from grpclib import GRPCError, Status
+from grpclib.const import Cardinality, Handler
+from grpclib.server import Stream
+
+from llm_kvstore import protocol
+from llm_kvstore.bulk import BulkServer
+from llm_kvstore.protocol import messages, split
+from llm_kvstore.store import Store
+from llm_proto import channel, trust
+from llm_proto.traces import TraceContext, Tracer
+
+_MESSAGE_BYTES = 2**22
+_REQUEST_SECONDS = 10.0
+
+
+class StoreService:
+    def __init__(self, store: Store, bulk: BulkServer, token: str | None, tracer: Tracer) -> None:
+        self._store = store
+        self._bulk = bulk
+        self._token = token
+        self._tracer = tracer
+        self._nonce = secrets.token_bytes(trust.NONCE_BYTES)
+
+    def __mapping__(self) -> dict[str, Handler]:
+        methods: list[tuple[str, Callable[[Any], object], type, type]] = [
+            ("Greet", self._greet, messages.Caller, messages.Greeting),
+            ("Open", self._open, messages.Caller, messages.Welcome),
+        ]
+        for name, grant in (("Lookup", self._lookup), ("Get", self._get), ("Put", self._put)):
+            methods.append((name, partial(self._grant, name, grant), messages.Ask, messages.Grant))
+        return {
+            protocol.ROUTE + name: Handler(partial(_handle, run), Cardinality.UNARY_UNARY, *types)
+            for name, run, *types in methods
+        }
+
+    def _greet(self, _: messages.Caller) -> messages.Greeting:
+        return messages.Greeting(protocol.VERSION, self._nonce)
+
+    def _open(self, caller: messages.Caller) -> messages.Welcome:
+        self._check(caller)
+        proof = self._token and trust.prove(self._token, "store", (caller.nonce, self._nonce))
+        return messages.Welcome(proof or b"", self._bulk.port, self._bulk.name)
+
+    def _check(self, caller: messages.Caller) -> None:
+        nonces = caller.nonce, self._nonce
+        if self._token and not trust.is_proved(caller.proof, self._token, "client", nonces):
+            raise GRPCError(Status.UNAUTHENTICATED, "the store has another token")
+
+    def _grant(
+        self,
+        name: str,
+        grant: Callable[[list[bytes], messages.Ask], messages.Grant],
+        ask: messages.Ask,
+    ) -> messages.Grant:
+        self._check(ask.caller or messages.Caller())
+        began, keys = time.monotonic(), split(ask.keys, protocol.KEY_BYTES)
+        if len(keys) > protocol.MOST_KEYS:
+            raise ValueError(f"it has over {protocol.MOST_KEYS:,} keys")
+        if name != "Lookup" and not 0 < ask.size * len(keys) <= protocol.MOST_LEASED_BYTES:
+            raise ValueError(f"a lease is for 1 to {protocol.MOST_LEASED_BYTES:,} bytes")
+        granted = grant(keys, ask)
+        if (parent := TraceContext(ask.traceparent)).trace_id:
+            counts = {
+                "throughline.blocks.asked": len(keys),
+                "throughline.blocks.granted": granted.count,
+            }
+            self._tracer.start(f"kvstore_{name.lower()}", parent, began, is_server=True).end(counts)
+        return granted
+
+    def _lookup(self, keys: list[bytes], _: messages.Ask) -> messages.Grant:
+        return messages.Grant(self._store.lookup(keys))
+
+    def _get(self, keys: list[bytes], ask: messages.Ask) -> messages.Grant:
+        lease = self._store.get(keys, ask.size)
+        return messages.Grant(len(lease.blocks), lease.id, b"".join(b.digest for b in lease.blocks))
+
+    def _put(self, keys: list[bytes], ask: messages.Ask) -> messages.Grant:
+        if len(digests := split(ask.digests, protocol.DIGEST_BYTES)) != len(keys):
+            raise ValueError("it has not one digest for each key")
+        lease = self._store.put(keys, digests, ask.size)
+        return messages.Grant(len(lease.blocks), lease.id)
+
+
+async def _handle(run: Callable[[Any], object], stream: Stream[Any, Any]) -> None:
+    channel.SizeLimit(stream, _MESSAGE_BYTES)
+    try:
+        with anyio.fail_after(_REQUEST_SECONDS):
+            request = await stream.recv_message()
+        reply = await anyio.to_thread.run_sync(run, request)  # a tier may be slow
+    except (*channel.DAMAGE, TimeoutError) as error:
+        raise GRPCError(Status.INVALID_ARGUMENT, f"the message is damaged: {error}") from None
+    await stream.send_message(reply)

@@ -1,0 +1,24 @@
+"""What lies behind memory."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from llm_kvstore.memory import Block
+
+
+class Tier(Protocol):
+    """Any thread may call it. It raises `OSError` for a failure, and checks no digests."""
+
+    name: str
+
+    def has(self, keys: Sequence[bytes]) -> list[bool]: ...
+
+    def touch(self, keys: Sequence[bytes]) -> None:
+        """Count these as used, in this order. It never fails."""
+
+    def read(self, block: Block) -> bool:
+        """Fills in its data and digest. False if there is no such block."""
+
+    def write(self, block: Block) -> None: ...
+
+    def drop(self, key: bytes) -> None: ...
