@@ -57,7 +57,8 @@ def single(tiny):
 @pytest.fixture(scope="module")
 def shared_split(tiny, tmp_path_factory):
     env = SLOW | {"FAULT_FILE": str(tmp_path_factory.mktemp("faults") / "next")}
-    with Gateway(tiny(), *SPLIT, FAULTY, PATIENT, ADMIN, env=env) as gateway:
+    roomy = f"--prefix-cache-memory-bytes={2**26}"  # this model's default holds only two prompts
+    with Gateway(tiny(), *SPLIT, roomy, FAULTY, PATIENT, ADMIN, env=env) as gateway:
         gateway.fault_file = Path(env["FAULT_FILE"])
         until_connected(gateway.ready())
         yield gateway
