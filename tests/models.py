@@ -36,6 +36,7 @@ FAMILIES = {
             "original_max_position_embeddings": 64,
         },
     ),
+    "deep": lambda: transformers.LlamaConfig(**_LLAMA | {"num_hidden_layers": 6}),
     "qwen2": lambda: transformers.Qwen2Config(**_LLAMA),
     "qwen2-sliding": lambda: transformers.Qwen2Config(
         **_LLAMA | {"num_hidden_layers": 3},
@@ -73,6 +74,8 @@ def save_random(family, folder):
         for name, parameter in model.named_parameters():
             is_scale = parameter.dim() == 1 and name.endswith("weight")
             parameter.normal_(1.0 if is_scale else 0.0, 0.15)
+            if family == "deep" and name.endswith(("o_proj.weight", "down_proj.weight")):
+                parameter *= 0.04  # its next token is then mostly a matter of the last few
     model.save_pretrained(folder, max_shard_size="200KB" if family == "llama" else "1GB")
     save_tokenizer(folder)
 

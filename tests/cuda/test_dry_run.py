@@ -54,11 +54,11 @@ def test_every_kernel_compiles_within_shared_memory_and_with_wide_loads(
     report, capability, invariant
 ):
     found = report(capability, invariant)
-    own = {"_matmul" if invariant else "_activate", "_prepare"}
+    own = {"_matmul" if invariant else "_activate", "_prepare", "_commit"}
     assert {kernel["name"] for kernel in found["kernels"]} == ROW_KERNELS | ATTENTION | own
     for kernel in found["kernels"]:
         assert kernel["shared"] <= found["chip"]["shared_memory"], kernel
-        assert kernel["wide_loads"] or kernel["name"] == "_prepare", kernel
+        assert kernel["wide_loads"] or kernel["name"] in {"_prepare", "_commit"}, kernel
         if kernel["name"] in {*ATTENTION, "_matmul"}:
             assert kernel["async_loads"], kernel
             assert kernel["wgmma"] or kernel["mma"], kernel
@@ -90,7 +90,7 @@ def test_serving_compiles_nothing_and_makes_no_blocking_copy(report, capability,
 def test_a_steady_step_is_one_graph_and_the_sampler_with_no_upload_or_wait(report):
     prefill, _, *steady = report(90, False)["steps"][:8]
     assert prefill["replays"] == 3  # around the attention of two layers
-    expected = {"tokens": 1, "sequences": 1, "replays": 1, "launches": 2, "results": 1}
+    expected = {"tokens": 1, "sequences": 1, "replays": 1, "launches": 3, "results": 1}
     assert steady == [expected | {"compiles": 0}] * 6
 
 

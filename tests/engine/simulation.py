@@ -8,7 +8,7 @@ import numpy as np
 
 from llm_engine.engine import Engine
 from llm_engine.scheduling.blocks import BlockTables
-from llm_engine.scheduling.plan import Result
+from llm_engine.scheduling.plan import Result, Verdicts
 from llm_engine.scheduling.pool import BlockPool
 from llm_engine.scheduling.scheduler import Scheduler
 from llm_engine.worker.probes import Probes
@@ -42,14 +42,17 @@ class Fate:
 class Simulation:
     """The device is like two CPU cores. Its costs have a form that the model's features lack."""
 
-    def __init__(self, policy="slo", blocks=10**5, noise=0.07, **settings):
+    def __init__(self, policy="slo", blocks=10**5, noise=0.07, drafter=None, **settings):
         settings = EngineSettings(scheduling_policy=policy, **settings)
         tables = BlockTables(BlockPool(blocks, blocks), 1, 16, True)
         limits, capacity = Limits(1000, 2048, blocks * 16), settings.capacity(Capacity(256, 512))
         self.now = self._free_at = 0.0
-        self.scheduler = Scheduler(settings, capacity, limits, tables, b"", lambda: self.now)
+        self.scheduler = Scheduler(
+            settings, capacity, limits, tables, b"", lambda: self.now, drafter
+        )
         self.engine = Engine(self.scheduler, self)
         self.random, self.noise, self.slowness = random.Random(0), noise, 1.0
+        self.acceptance = lambda request: 0.0  # the chance of each draft token
         self.fates, self.plans, self.seconds = [], [], {}
         if self.scheduler.policy.needs_costs:
             Probes(self.engine).calibrate()
@@ -57,7 +60,13 @@ class Simulation:
 
     def forward(self, plan):
         ends = self.scheduler.table.computed[plan.slots]
-        arithmetic = 1.3e-3 * plan.counts.sum() + 4e-4 * len(plan) + 8e-7 * plan.counts @ ends
+        drafts = plan.drafts.most.sum() if plan.drafts else 0
+        arithmetic = (
+            1.3e-3 * plan.counts.sum()
+            + 1.7e-3 * drafts
+            + 4e-4 * len(plan)
+            + 8e-7 * plan.counts @ ends
+        )
         seconds = math.hypot(0.014, arithmetic) + 3e-6 * ends.sum()
         seconds *= self.slowness * self.random.lognormvariate(0, self.noise)
         self._free_at = max(self._free_at, self.now) + seconds
@@ -65,11 +74,24 @@ class Simulation:
         self.seconds[plan.number] = seconds
 
     def sample(self, plan, masks):
+        result = Result(np.zeros(len(plan), np.int32))
+        if plan.drafts:
+            drafted = plan.drafts.most
+            accepted = np.array(
+                [self._accept(*pair) for pair in zip(plan.slots, drafted, strict=True)]
+            )
+            verdicts = Verdicts(drafted, accepted, np.zeros_like(drafted))
+            result = Result(np.zeros(len(plan) + accepted.sum(), np.int32), verdicts=verdicts)
+
         def wait(end=self._free_at):
             self.now = max(self.now, end)
-            return Result(np.zeros(len(plan), np.int32))
+            return result
 
         return wait
+
+    def _accept(self, slot, drafted):
+        chance = self.acceptance(self.scheduler.table.sequences[slot].request)
+        return next((i for i in range(drafted) if self.random.random() >= chance), drafted)
 
     def run(self, until=math.inf):
         while self.engine.busy and self.now < until:

@@ -15,7 +15,7 @@ from llm_proto.settings import EngineSettings
 @pytest.fixture
 def setup():
     backend = create_backend(EngineSettings(backend="cpu"), torch.float32)
-    batch = Batch(*(torch.zeros(size, dtype=torch.int32) for size in (2, 4, 5, 8, 8, 8, 4)))
+    batch = Batch(*(torch.zeros(size, dtype=torch.int32) for size in (2, 4, 5, 4, 8, 8, 8, 4)))
     weight = torch.randn(20, 20) / 4
     return backend, batch, weight, backend.pack(weight, None, Activation.NONE)
 
@@ -64,14 +64,14 @@ def test_a_stray_torch_op_fails_the_capture(setup, stray):
 def test_a_captured_forward_pass_is_one_native_call(tiny, monkeypatch):
     def submissions(**settings):
         runner = (llm := LLM(tiny(), **settings))._engine.executor
-        counts, graph, submit = [], runner._graph, Stream.submit
+        counts, graph, submit = [], runner._pass.graph, Stream.submit
 
         def counted(*sizes):
             with monkeypatch.context() as patch:
                 patch.setattr(Stream, "submit", lambda *a: (counts.append(1), submit(*a)))
                 return graph(*sizes)
 
-        runner._graph = counted
+        runner._pass.graph = counted
         llm.generate([1, 2, 3], SamplingParams(max_tokens=1), use_tqdm=False)
         return len(counts)
 

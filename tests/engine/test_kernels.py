@@ -88,15 +88,15 @@ def test_prepare(backends, put):
         state = allocate_state(backend, 4, 400)
         backend.write(state.tokens, tokens)
         backend.write(state.computed, np.int32([7, 100, 0]), np.array([0, 3, 1]))
-        given = [ints([306, 3]), ints([3, 0, 1]), ints([0, 300, 301, 306])]
+        given = [ints([306, 3]), ints([3, 0, 1]), ints([0, 300, 301, 306]), ints([300, 3, 5])]
         batch = Batch(
             *(put(backend, t) for t in given + [ints([9] * n) for n in (306,) * 3 + (3,)])
         )
         backend.prepare(batch, state)
         filled = batch.token_ids, batch.positions, batch.token_slots, batch.last_rows
-        results.append([a.tolist() for a in backend.download([*filled, state.computed])()])
+        results.append([a.tolist() for a in backend.download(filled)()])
     assert results[0] == results[1]
-    assert results[0][-1] == [8, 5, 0, 400]
+    assert results[0][1] == [*range(100, 400), 9, *range(5)]
 
 
 def attend(backend, put, shape, block_size, qkv, steps, rotary=None, norms=None):
@@ -112,7 +112,7 @@ def attend(backend, put, shape, block_size, qkv, steps, rotary=None, norms=None)
         owners = ints([slot for slot, count in step.items() for _ in range(count)])
         positions = ints([done[slot] + i for slot, count in step.items() for i in range(count)])
         starts = ints([0, *itertools.accumulate(step.values())])
-        columns = None, ints(list(step)), starts, None, positions, owners, None
+        columns = None, ints(list(step)), starts, None, None, positions, owners, None
         batch = Batch(*(put(backend, column) for column in columns))
         rows = put(backend, qkv[owners, positions], backend.activation_dtype)
         queries = backend.rotate_and_store(rows, batch, cache, *extras)

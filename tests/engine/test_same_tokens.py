@@ -29,7 +29,9 @@ def run(llm, prompts=PROMPTS, params=PARAMS):
 
 @pytest.fixture(scope="module", params=[SMOL, "qwen2-sliding"])
 def load(request, tiny):
-    return functools.partial(LLM, SMOL if request.param == SMOL else tiny(request.param))
+    """Drafts would change the number of steps, which shows here that a feature was used."""
+    model = SMOL if request.param == SMOL else tiny(request.param)
+    return functools.partial(LLM, model, speculative_config="none")
 
 
 @pytest.fixture(scope="module")

@@ -3,24 +3,33 @@ import pytest
 import torch
 import transformers
 
+from llm_engine.backends.buffers import Batch
 from llm_engine.decoding.sampler import allocate_state, load_arrivals
 from llm_engine.scheduling.plan import Arrival
 from llm_proto import SamplingParams
 from llm_proto.request import Request
 
 
-def draw(backend, logits, prompt=(0,), output=(), **params):
-    """One token for each row of `logits`, with the row's number as its seed."""
+def sequences(backend, count, prompt=(0,), output=(), **params):
+    """A state whose sequences have their slots as seeds; and the slots and ends of a step."""
     tokens = np.int32([*prompt, *output])
-    state = allocate_state(backend, len(logits), len(tokens) + 1)
+    state = allocate_state(backend, count, len(tokens) + 4)
     requests = [
-        Request(i, np.int32(prompt), SamplingParams(seed=i, **params)) for i in range(len(logits))
+        Request(i, np.int32(prompt), SamplingParams(seed=i, **params)) for i in range(count)
     ]
-    load_arrivals(backend, state, [Arrival(r.id, r, tokens, len(tokens)) for r in requests])
+    load_arrivals(backend, state, [Arrival(r.id, r, tokens, len(tokens) - 1) for r in requests])
+    return state, *map(backend.upload, [np.arange(count, dtype=np.int32), np.ones(count, np.int32)])
+
+
+def draw(backend, logits, *history, **params):
+    """One token for each row of `logits`."""
+    state, slots, ends = sequences(backend, len(logits), *history, **params)
     given = logits.to(backend.device, backend.activation_dtype, copy=True)
-    chosen = backend.sample(given, backend.upload(np.arange(len(logits), dtype=np.int32)), state)
+    chosen = backend.sample(given, slots, ends, state)
+    batch = Batch(None, slots, None, ends, None, None, None, torch.zeros_like(ends))
+    backend.commit(chosen, batch, len(logits), state)
     chosen, history = backend.download([chosen, state.tokens])()
-    assert history[:, -1].tolist() == chosen.clip(0).tolist()
+    assert history[:, -4].tolist() == chosen.clip(0).tolist()
     assert torch.equal(given.cpu().float().nan_to_num(), logits.nan_to_num())
     return chosen.tolist()
 

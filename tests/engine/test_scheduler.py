@@ -9,9 +9,10 @@ import pytest
 
 from llm_engine.engine import Engine
 from llm_engine.scheduling.blocks import BlockTables
-from llm_engine.scheduling.plan import Result
+from llm_engine.scheduling.plan import Result, Verdicts
 from llm_engine.scheduling.pool import BlockPool
 from llm_engine.scheduling.scheduler import Scheduler
+from llm_engine.scheduling.steering import Traits
 from llm_proto import SamplingParams
 from llm_proto.request import Limits, Request
 from llm_proto.settings import Capacity, EngineSettings
@@ -30,44 +31,76 @@ class Device:
     def __init__(self, groups):
         self.groups, self.plans, self.named = groups, [], {}
         self.tokens, self.computed, self.tables, self.kv = {}, {}, {}, {}
+        self.random, self.draft_kv = random.Random(0), {}
+        self.misread = 0  # times that a draft model found the wrong KV
 
     def entries(self, slot, position):
         blocks = self.tables[slot, position // BLOCK]
         prefix = bytes(self.tokens[slot][: position + 1])
         return [((block, position % BLOCK), (g, prefix)) for g, block in enumerate(blocks)]
 
+    def run(self, kv, slot, begin, end):
+        """Writes those positions. Returns what is then read."""
+        for position in range(begin, end):
+            kv.update(self.entries(slot, position))
+        return [entry for position in range(end) for entry in self.entries(slot, position)]
+
+    def draft(self, plan, row, slot):
+        """Mostly right, and of any grade."""
+        drafts, tokens, computed = plan.drafts, self.tokens[slot], self.computed[slot]
+        grade = self.random.randrange(drafts.widths.shape[1])
+        for _ in range(count := int(drafts.widths[row, grade])):
+            tokens.append(max(next_token(tokens), 0) if self.random.random() < 0.8 else 1)
+        if drafts.feeds is not None and drafts.feeds[row]:
+            begin = computed - drafts.lags[row]
+            end = begin + drafts.feeds[row] + max(count - 1, 0)
+            reads = self.run(self.draft_kv, slot, begin, end)
+            self.misread += any(self.draft_kv.get(place) != content for place, content in reads)
+        return count, grade
+
     def forward(self, plan):
         self.plans.append(plan)
         for arrival in plan.arrivals:
             self.tokens[arrival.slot] = arrival.tokens.tolist()
             self.computed[arrival.slot] = arrival.computed
+            self.tables = {key: v for key, v in self.tables.items() if key[0] != arrival.slot}
         self.tables |= {(slot, index): blocks for slot, index, *blocks in plan.new_blocks}
-        for slot, count in zip(plan.slots.tolist(), plan.counts.tolist(), strict=True):
-            for position in range(self.computed[slot], self.computed[slot] + count):
-                self.kv.update(self.entries(slot, position))
+        self.drafted, reads = [], []
+        for row, (slot, count) in enumerate(zip(plan.slots, plan.counts.tolist(), strict=True)):
+            self.drafted.append(self.draft(plan, row, slot) if plan.drafts else (0, 0))
+            begin = self.computed[slot]
+            reads += self.run(self.kv, slot, begin, begin + count + self.drafted[-1][0])
             self.computed[slot] += count
-        reads = [e for s in plan.slots for p in range(self.computed[s]) for e in self.entries(s, p)]
         assert all(self.kv[place] == content for place, content in reads)
         self.named[plan.number] = {block for (block, _), _ in reads}
 
     def sample(self, plan, masks):
-        ids = np.zeros(len(plan), np.int32)
-        for row, slot in enumerate(plan.slots):
-            assert plan.samples[row] == (self.computed[slot] == len(self.tokens[slot]))
+        ids, verdicts = [], []
+        for row, (slot, (drafted, grade)) in enumerate(zip(plan.slots, self.drafted, strict=True)):
+            tokens, length, kept = self.tokens[slot], self.computed[slot], 0
+            assert plan.samples[row] == (length == len(tokens) - drafted)
+            while kept < drafted and next_token(tokens[: length + kept]) == tokens[length + kept]:
+                kept += 1
+            last = next_token(tokens[: length + kept]) if plan.samples[row] else 0
+            ids += [*tokens[length : length + kept], last]
             if plan.samples[row]:
-                ids[row] = next_token(self.tokens[slot])
-                self.tokens[slot].append(max(int(ids[row]), 0))
-        return lambda: (self.named.pop(plan.number), Result(ids))[1]
+                tokens[length + kept :] = [max(last, 0)]
+            self.computed[slot] += kept
+            verdicts.append((drafted, kept, grade))
+        result = Result(np.int32(ids), verdicts=plan.drafts and Verdicts(*np.int32(verdicts).T))
+        return lambda: (self.named.pop(plan.number), result)[1]
 
 
 class Rig:
-    def __init__(self, blocks=64, groups=1, max_idle=10**6, **settings):
+    def __init__(self, blocks=64, groups=1, max_idle=10**6, drafter=None, **settings):
         settings = EngineSettings(**settings)
         self.capacity = settings.capacity(Capacity(256, 512))
         self.pool, self.device = BlockPool(blocks, max_idle), Device(groups)
         tables = BlockTables(self.pool, groups, BLOCK, settings.enable_prefix_caching)
         limits = Limits(VOCAB, 120, blocks // groups * BLOCK)
-        self.scheduler = Scheduler(settings, self.capacity, limits, tables, b"model")
+        self.scheduler = Scheduler(
+            settings, self.capacity, limits, tables, b"model", drafter=drafter
+        )
         self.engine = Engine(self.scheduler, self.device)
         self.requests, self.outputs, self.finishes, self.cached = [], defaultdict(list), {}, {}
 
@@ -114,7 +147,15 @@ class Rig:
         return tokens[len(request.prompt) :]
 
 
-def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends():
+DRAFTERS = {
+    "none": None,
+    "graded": Traits(20, (0.0, 0.5, 0.9), adaptive=False, entries=40, pads=False),
+    "lagging": Traits(3, has_passes=True, lags=True, context=90, adaptive=False, entries=12),
+}
+
+
+@pytest.mark.parametrize("drafter", DRAFTERS)
+def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends(drafter):
     seen = Counter()
     for seed in range(60):
         rng = random.Random(seed)
@@ -122,6 +163,7 @@ def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends():
         rig = Rig(
             blocks=rng.randint(5, 16) * groups + rng.randrange(groups),
             groups=groups,
+            drafter=DRAFTERS[drafter],
             max_idle=rng.choice([0, 3, 1000]),
             max_num_seqs=rng.randint(1, 8),
             max_num_batched_tokens=rng.choice([3, 17, 64, 200]),
@@ -147,7 +189,10 @@ def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends():
         assert rig.pool.free == rig.pool.size
         assert len(rig.scheduler.table.vacant) == rig.capacity.sequences
         budget = rig.capacity.tokens
-        assert all(plan.counts.sum() <= budget for plan in rig.device.plans)
+        for plan in rig.device.plans:
+            assert plan.counts.sum() + (plan.drafts.most.sum() if plan.drafts else 0) <= budget
+        assert not rig.device.misread
+        seen.update(accepted=sum(rig.scheduler.stats.accepted_tokens))
         for request in rig.requests:
             got, expected = rig.outputs[request.id], rig.expected(request)
             aborted = rig.finishes[request.id] == "aborted"
@@ -158,6 +203,7 @@ def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends():
         )
     kinds = ["aborted", "preempted", "hit", Finish.STOP, Finish.LENGTH, Finish.ERROR]
     assert all(seen[kind] > 30 for kind in kinds), seen
+    assert (seen["accepted"] > 3000) == (drafter != "none")
 
 
 def test_the_next_step_is_launched_before_the_last_is_collected():
@@ -168,6 +214,31 @@ def test_the_next_step_is_launched_before_the_last_is_collected():
     assert (len(rig.device.plans), len(rig.outputs[0])) == (3, 2)
     rig.run()
     assert len(rig.device.plans) == 5  # and none is wasted on a request that is at its limit
+
+
+def test_with_drafts_the_loop_still_runs_ahead_and_nobody_sits_a_step_out():
+    rig = Rig(drafter=DRAFTERS["graded"])
+    for prompt in ([1, 2, 3], [4, 5]):
+        rig.add(prompt, max_tokens=100)
+    while not rig.finishes:
+        rig.step()
+        assert len(rig.device.named) == 1 or rig.finishes
+    assert all(len(plan) == 2 for plan in rig.device.plans[:-1])
+    assert len(rig.device.plans) < 60
+
+
+def test_a_draft_model_catches_up_bit_by_bit_and_only_on_what_it_has_not_seen():
+    rig = Rig(drafter=DRAFTERS["lagging"], max_num_batched_tokens=16)
+
+    def feeds(prompt):
+        rig.device.plans.clear()
+        rig.add(prompt, max_tokens=20)
+        rig.run()
+        return [int(plan.drafts.feeds[0]) for plan in rig.device.plans if plan.drafts]
+
+    assert feeds([1] * 50)[:5] == [16, 16, 16, 6, 2]
+    assert feeds([1] * 50)[:2] == [3, 2]
+    assert not rig.device.misread
 
 
 def test_prefill_is_chunked_and_shares_steps_with_decode():

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import NoneType
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
+import msgspec
 import yaml
 
 from llm_proto.errors import SetupError
@@ -106,6 +107,8 @@ def _flag_options(kind: Any) -> dict[str, Any]:
         return {"action": "extend", "nargs": "+", **_flag_options(parts[0])}
     if origin is Annotated or NoneType in parts:
         return _flag_options(parts[0])
+    if isinstance(kind, type) and issubclass(kind, msgspec.Struct):
+        return {"metavar": "JSON"}
     if kind is bool:
         return {"action": argparse.BooleanOptionalAction}
     return {"type": kind, "metavar": "TEXT" if kind is str else "N"}

@@ -31,6 +31,12 @@ class ModelFiles:
         if not (self.folder / "config.json").is_file():
             raise SetupError(f"{name!r} has no config.json, so it is not a transformers model.")
 
+    def has(self, name: str) -> bool:
+        """It fetches the file, if there is one."""
+        if not self._is_local and not (self.folder / name).is_file():
+            self._download([name], self.folder.name)
+        return (self.folder / name).is_file()
+
     def fetch(self, names: Sequence[str]) -> list[Path]:
         paths = [self.folder / name for name in names]
         if not self._is_local and not all(path.is_file() for path in paths):

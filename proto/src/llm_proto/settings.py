@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from llm_proto.errors import InvalidRequest, SetupError
 from llm_proto.fields import check_fields
+from llm_proto.speculation import SpeculativeConfig, read_text
 
 Positive = Annotated[int, Meta(ge=1, le=2**30)]
 Bytes = Annotated[int, Meta(ge=0)]
@@ -127,9 +128,21 @@ class EngineSettings(Settings):
         "Default: on a CPU, as much as the weights take; otherwise all of it.",
     ] = None
 
+    speculative_config: Annotated[
+        SpeculativeConfig | None,
+        'How to draft tokens, as in {"method": "eagle", "model": NAME}; or none. '
+        "Default: ngram on the cpu backend, and otherwise none.",
+    ] = None
+
     kvstore_timeout: Annotated[
         Seconds, "Seconds to wait for a KV store's answer. A load may take as long as computing."
     ] = 0.5
+
+    def __post_init__(self) -> None:
+        given: object = self.speculative_config
+        if isinstance(given, str):
+            object.__setattr__(self, "speculative_config", read_text(given))
+        super().__post_init__()
 
     def capacity(self, default: Capacity) -> Capacity:
         return Capacity(

@@ -5,7 +5,7 @@
 
 namespace {
 
-enum Activation { kNone, kGelu, kGatedSilu };  // as `Activation` in contract.py
+enum Activation { kNone, kGelu, kGatedSilu, kSilu };  // as `Activation` in contract.py
 
 // Every output is one chain of FMAs over the inputs, whichever tile it falls in.
 template <class Weight>
@@ -81,10 +81,14 @@ struct Linear : Op {
       if (activation == kGatedSilu) {  // the panel holds a vector of gates and its vector of values
         put(row + r, panel * kLanes, silu(low) * high);
       } else {
-        put(row + r, panel * kPanel, activation == kGelu ? gelu_tanh(low) : low);
-        put(row + r, panel * kPanel + kLanes, activation == kGelu ? gelu_tanh(high) : high);
+        put(row + r, panel * kPanel, activate(low));
+        put(row + r, panel * kPanel + kLanes, activate(high));
       }
     }
+  }
+
+  INLINE Vec activate(Vec sum) const {
+    return activation == kGelu ? gelu_tanh(sum) : activation == kSilu ? silu(sum) : sum;
   }
 
   INLINE void put(int row, int column, Vec value) const {

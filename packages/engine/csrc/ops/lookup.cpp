@@ -6,20 +6,20 @@ namespace {
 
 struct Prepare : RowOp {
   using RowOp::RowOp;
-  const int32_t *slots = args["slots"], *starts = args["starts"];
+  const int32_t *slots = args["slots"], *starts = args["starts"], *ends = args["ends"];
   Matrix<const int32_t> tokens = args["tokens"];
-  int32_t* computed = args["computed"];
+  const int32_t* computed = args["computed"];
   int32_t *token_ids = args["token_ids"], *positions = args["positions"];
   int32_t *token_slots = args["token_slots"], *last_rows = args["last_rows"];
 
-  void run_row(int sequence) const override {
-    int slot = slots[sequence];
-    for (int row = starts[sequence]; row < starts[sequence + 1]; ++row) {
-      positions[row] = computed[slot]++;
+  void run_row(int entry) const override {
+    int slot = slots[entry];
+    for (int row = starts[entry]; row < starts[entry + 1]; ++row) {
+      positions[row] = computed[slot] + ends[entry] - (starts[entry + 1] - row);
       token_ids[row] = tokens[slot][positions[row]];
       token_slots[row] = slot;
     }
-    last_rows[sequence] = starts[sequence + 1] - 1;
+    last_rows[entry] = starts[entry + 1] - 1;
   }
 };
 
@@ -47,7 +47,21 @@ struct Gather : RowOp {
   Matrix<const float> x = args["x"];
   const int32_t* indices = args["indices"];
 
-  void run_row(int row) const override { std::copy_n(x[indices[row]], x.columns, out[row]); }
+  void run_row(int row) const override {
+    std::copy_n(x[std::max(indices[row], 0)], x.columns, out[row]);
+  }
+};
+
+struct Put : RowOp {
+  using RowOp::RowOp;
+  Matrix<float> out = args["out"];
+  Matrix<const float> x = args["x"];
+  const int32_t* indices = args["indices"];  // may be null
+
+  void run_row(int row) const override {
+    const int index = indices ? indices[row] : row;
+    if (index >= 0) std::copy_n(x[row], x.columns, out[index]);
+  }
 };
 
 // out[indices] = x, or without indices out = x. Both are given as bytes.
@@ -69,6 +83,7 @@ struct Copy : Op {
 const Registration copy_op("copy", make_op<Copy>);
 const Registration prepare_op("prepare", make_op<Prepare>);
 const Registration gather_op("gather", make_op<Gather>);
+const Registration put_op("put", make_op<Put>);
 const Registration embed_op("embed", [](const Arguments& args) {
   return make_op_for<Embed, float, Half, BFloat>(args, "panels");
 });

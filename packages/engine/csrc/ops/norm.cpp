@@ -1,4 +1,4 @@
-// The residual addition, fused with the norm that follows it.
+// The residual addition: fused with the norm that follows it, or alone.
 #include "ops/norm.h"
 
 #include "op.h"
@@ -21,6 +21,17 @@ struct Norm : RowOp {
   }
 };
 
+struct Add : RowOp {
+  using RowOp::RowOp;
+  Matrix<float> residual = args["residual"];
+  Matrix<const float> update = args["update"];
+
+  void run_row(int row) const override {
+    for (int i = 0; i < residual.columns; ++i) residual[row][i] += update[row][i];
+  }
+};
+
 const Registration norm_op("norm", make_op<Norm>);
+const Registration add_op("add", make_op<Add>);
 
 }  // namespace

@@ -18,6 +18,7 @@ struct RotateAndStore : RowOp {
 
   void run_row(int row) const override {
     const int size = cache.head_size, position = positions[row], slot = token_slots[row];
+    if (slot < 0) return;
     for (int head = 0; head < heads; ++head) rotate(qkv[row] + head * size, query_norm, position);
     for (int head = 0; head < cache.kv_heads; ++head) {
       float* key = qkv[row] + (heads + head) * size;

@@ -1,148 +1,54 @@
-// Choosing each sequence's next token: bias, penalties, filters and the draw, with no sort.
-#include <cmath>
-
-#include "op.h"
-#include "ops/noise.h"
+// Choosing each entry's next token, and ending a step with those that count.
+#include "ops/choice.h"
 
 namespace {
 
-constexpr int kChains = 4;  // independent sums, to hide the latency of an addition
-constexpr int kNoToken = -1;
-
-// The total weight, or with `Count` the number, of the tokens that weigh at least `floor`.
-template <bool Count>
-float measure(const float* weights, int size, float floor) {
-  Vec sums[kChains] = {};
-  for (int i = 0; i < size; i += kChains * kLanes) {
-    UNROLL for (int c = 0; c < kChains; ++c) {
-      Vec weight = load(weights + i + c * kLanes);
-      sums[c] += select(weight >= floor, Count ? splat(1) : weight, Vec{});
-    }
-  }
-  return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
-}
-
-// The highest floor, from `floor` to 1, that keeps a measure of at least `wanted`. Positive floats
-// are ordered like their bits, so a bisection of the bits finds it exactly.
-template <bool Count>
-float raise_floor(const float* weights, int size, float floor, float wanted) {
-  const float one = 1;
-  uint32_t low = read_as<uint32_t>(&floor), high = read_as<uint32_t>(&one) + 1;
-  while (high - low > 1) {
-    uint32_t middle = low + (high - low) / 2;
-    (measure<Count>(weights, size, read_as<float>(&middle)) >= wanted ? low : high) = middle;
-  }
-  return read_as<float>(&low);
-}
-
-int first_equal(const float* values, float wanted) {
-  int i = 0;
-  while (!any(load(values + i) == wanted)) i += kLanes;
-  while (values[i] != wanted) ++i;
-  return i;
-}
-
-struct Sample : Op {
-  using Op::Op;
+struct Sample : Choice {
+  using Choice::Choice;
   int32_t* out = args["out"];
-  Matrix<const float> logits = args["logits"];
-  const int32_t *slots = args["slots"], *computed = args["computed"];
-  Matrix<int32_t> tokens = args["tokens"];
-  int32_t* lengths = args["lengths"];
-  const int32_t *prompt_lengths = args["prompt_lengths"], *min_lengths = args["min_lengths"];
-  const int64_t* seed = args["seed"];
-  const int32_t* top_k = args["top_k"];
-  const float *temperature = args["temperature"], *top_p = args["top_p"], *min_p = args["min_p"];
-  const float* repetition_penalty = args["repetition_penalty"];
-  const float* frequency_penalty = args["frequency_penalty"];
-  const float* presence_penalty = args["presence_penalty"];
-  Matrix<const int32_t> stop_ids = args["stop_ids"], bias_ids = args["bias_ids"];
-  Matrix<const float> bias_values = args["bias_values"];
-
-  int size = round_up(logits.columns, kChains* kLanes);
-
-  int tasks(int rows) const override { return rows; }
-  size_t scratch_size() const override { return 2 * size; }
 
   void run(Task& task) const override {
-    const int row = task.index, slot = slots[row];
-    float* scores = task.scratch;
-    out[row] = 0;
-    if (computed[slot] < lengths[slot]) return;  // in the middle of its prompt
-    std::fill(std::copy_n(logits[row], logits.columns, scores), scores + size, -kInfinity);
-    adjust(scores, slot);
-    penalize(scores, slot, scores + size);
-    out[row] = choose(scores, slot);
-    // The next step may already be queued, and must find a real token.
-    tokens[slot][lengths[slot]++] = std::max(out[row], 0);
+    const int position = position_of(task.index);
+    out[task.index] = position ? choose(task.scratch, task.index, position) : 0;
   }
 
-  void adjust(float* scores, int slot) const {
-    for (int i = 0; i < bias_ids.columns && bias_ids[slot][i] >= 0; ++i) {
-      scores[bias_ids[slot][i]] += bias_values[slot][i];
-    }
-    if (lengths[slot] >= min_lengths[slot]) return;
-    for (int i = 0; i < stop_ids.columns && stop_ids[slot][i] >= 0; ++i) {
-      scores[stop_ids[slot][i]] = -kInfinity;
-    }
-  }
-
-  // Counts from the token history, so that there is no state to rebuild or roll back.
-  void penalize(float* scores, int slot, float* counts) const {
-    const float repetition = repetition_penalty[slot];
-    if (repetition == 1 && frequency_penalty[slot] == 0 && presence_penalty[slot] == 0) return;
-    const int32_t* history = tokens[slot];
-    for (int i = 0; i < lengths[slot]; ++i) counts[history[i]] = 0;
-    for (int i = prompt_lengths[slot]; i < lengths[slot]; ++i) ++counts[history[i]];
-    for (int i = 0; i < lengths[slot]; ++i) {
-      float &score = scores[history[i]], count = std::exchange(counts[history[i]], -1.f);
-      if (count < 0) continue;  // already done
-      score = score > 0 ? score / repetition : score * repetition;
-      score -= frequency_penalty[slot] * count;
-      if (count > 0) score -= presence_penalty[slot];
-    }
-  }
-
-  int choose(float* scores, int slot) const {
-    Vec peaks = splat(-kInfinity);
-    Ints broken{};
-    for (int i = 0; i < size; i += kLanes) {
-      Vec score = load(scores + i);
-      peaks = max(peaks, score);
-      broken |= score != score;
-    }
-    const float peak = max_lanes(peaks);
-    if (any(broken) || !std::isfinite(peak)) return kNoToken;
+  int choose(float* scores, int row, int position) const {
+    const int slot = slots[row];
+    const float peak = score(scores, row, position);
+    if (!std::isfinite(peak)) return kNoToken;
     if (temperature[slot] == 0) return first_equal(scores, peak);
-
-    float* weights = scores;  // probabilities over that of the likeliest token
-    const float sharpness = 1 / temperature[slot];
-    for (int i = 0; i < size; i += kLanes) {
-      store(weights + i, exp((load(scores + i) - peak) * sharpness));
-    }
-    float floor = std::max(min_p[slot], std::numeric_limits<float>::min());
-    if (top_k[slot] > 0) floor = raise_floor<true>(weights, size, floor, top_k[slot]);
-    if (top_p[slot] < 1) {
-      float wanted = top_p[slot] * measure<false>(weights, size, floor);
-      floor = raise_floor<false>(weights, size, floor, wanted);
-    }
-    return draw(weights, floor, Noise(seed[slot], lengths[slot]));
+    const float floor = filter(scores, slot, peak);
+    return draw(scores, size, floor, Noise(seed[slot], position));
   }
+};
 
-  // The token with the highest weight over noise is distributed as the weights are.
-  int draw(float* weights, float floor, const Noise& noise) const {
-    Vec peaks{};
-    for (int i = 0; i < size; i += kLanes) {
-      Vec weight = load(weights + i);
-      Ints kept = weight >= floor;
-      Vec speed = any(kept) ? select(kept, weight / noise(i), Vec{}) : Vec{};
-      store(weights + i, speed);
-      peaks = max(peaks, speed);
+struct Commit : RowOp {
+  using RowOp::RowOp;
+  Matrix<int32_t> out = args["out"], tokens = args["tokens"];
+  const int32_t *chosen = args["chosen"], *slots = args["slots"], *ends = args["ends"];
+  const int32_t *grades = args["grades"], *draft_entries = args["draft_entries"];
+  int32_t *lengths = args["lengths"], *computed = args["computed"], *drafted = args["drafted"];
+  int32_t* last_rows = args["last_rows"];
+
+  void run_row(int sequence) const override {
+    const int slot = slots[sequence], length = computed[slot] + ends[sequence];
+    int entry = sequence, kept = 0;
+    while (kept < drafted[slot] && chosen[entry] == tokens[slot][length + kept]) {
+      entry = draft_entries[slot] + kept++;
     }
-    return first_equal(weights, max_lanes(peaks));
+    if (length >= lengths[slot]) {
+      tokens[slot][length + kept] = std::max(chosen[entry], 0);
+      lengths[slot] = length + kept + 1;
+    }
+    computed[slot] = length + kept;
+    last_rows[sequence] = last_rows[entry];
+    out[sequence][0] = std::exchange(drafted[slot], 0);
+    out[sequence][1] = kept;
+    out[sequence][2] = grades[slot];
   }
 };
 
 const Registration sample_op("sample", make_op<Sample>);
+const Registration commit_op("commit", make_op<Commit>);
 
 }  // namespace

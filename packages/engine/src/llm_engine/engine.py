@@ -54,12 +54,11 @@ class Engine:
         if self.in_flight and not self.scheduler.policy.runs_ahead(self.in_flight[0][0].seconds):
             return self._collect_oldest()
         plan = self.scheduler.schedule()
-        if plan:
-            self.executor.forward(plan)
+        drafts = self.executor.forward(plan) if plan else None
         step = self._collect_oldest()
         # Only now are the previous tokens known on the host, and the masks depend on them.
         if plan:
-            masks = self.guides.masks(plan, self.scheduler.table)
+            masks = self.guides.masks(plan, self.scheduler.table, drafts)
             self.in_flight.append((plan, self.executor.sample(plan, masks)))
         return step
 

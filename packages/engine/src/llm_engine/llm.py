@@ -202,7 +202,8 @@ class LLM:
         with tqdm(total=len(decoders), desc="Generating", unit="seq", disable=not use_tqdm) as bar:
             while engine.busy and not abandoned.is_set():
                 for token in engine.step() or ():
-                    decoder = decoders[token.request_id]
+                    if (decoder := decoders[token.request_id]).finished:
+                        continue  # on a stop string, within a draft
                     replies[token.request_id].merge(decoder.feed(token))
                     if decoder.finished:
                         engine.abort(token.request_id)

@@ -11,6 +11,8 @@ import torch
 
 from llm_engine.backends.contract import Backend
 from llm_engine.backends.registry import create_backend
+from llm_engine.decoding.drafters.base import Target
+from llm_engine.decoding.drafters.registry import load_drafter
 from llm_engine.engine import Engine
 from llm_engine.execution.kv_layout import KVLayout
 from llm_engine.execution.memory import MemoryBudget, out_of_memory
@@ -26,6 +28,7 @@ from llm_proto.errors import SetupError
 from llm_proto.model_files import ModelFiles
 from llm_proto.request import Limits
 from llm_proto.settings import EngineSettings
+from llm_proto.speculation import SpeculativeConfig
 
 log = structlog.get_logger()
 
@@ -52,8 +55,21 @@ def start_engine(files: ModelFiles, settings: EngineSettings) -> Engine:
     try:
         model = model_type(config, Weights(checkpoint, backend), max_model_len)
         weights_digest = checkpoint.finish()
+        drafter = load_drafter(
+            Target(
+                settings.speculative_config or SpeculativeConfig(backend.default_drafter),
+                backend,
+                model,
+                files,
+                max_model_len,
+                settings.load_format == "dummy",
+                lambda more: memory.check_weights(parameters + more),
+            )
+        )
         layout = KVLayout(backend, model.attention_shapes, settings.block_size)
-        build = partial(Runner, backend, model, layout, max_model_len)
+        if drafter and drafter.shapes:
+            layout.add_drafter(drafter.shapes, is_stored=bool(drafter.digest))
+        build = partial(Runner, backend, model, drafter, layout, max_model_len)
         blocks = memory.count_blocks(layout, max_model_len, build)
         runner = build(blocks)
         if backend.device_memory:
@@ -75,12 +91,14 @@ def start_engine(files: ModelFiles, settings: EngineSettings) -> Engine:
         dtype=str(backend.dtype).removeprefix("torch."),
         max_model_len=max_model_len,
         kv_pool_tokens=limits.pool_tokens,
+        drafter=drafter.name if drafter else "none",
     )
     identity = [version("llm-engine"), backend.identity, str(backend.dtype), settings.block_size]
+    identity += [drafter.digest] if drafter and drafter.digest else []
     fingerprint = hashlib.sha256(msgspec.json.encode([*identity, config, weights_digest])).digest()
-    return Engine(
-        Scheduler(settings, backend.capacity, limits, tables, fingerprint), runner, weights_digest
-    )
+    traits = drafter.traits if drafter else None
+    scheduler = Scheduler(settings, backend.capacity, limits, tables, fingerprint, drafter=traits)
+    return Engine(scheduler, runner, weights_digest)
 
 
 def _count_parameters(model_type: type[Model], config: ModelConfig) -> int:

@@ -26,32 +26,44 @@ class LayerCache:
 
 @dataclass(frozen=True)
 class Batch:
-    """One step, as a flat list of tokens with no gaps. Every tensor is int32.
+    """One step, as a flat list of tokens with no gaps. Every tensor but `features` is int32.
 
-    A graph may have rows to spare. Beyond `sizes`, the host's tensors hold zeros.
+    An entry is a run of one sequence's tokens, and gets one row of logits. Each sequence has one,
+    and after all of those comes one more for each draft token. So verifying looks like decoding.
+
+    There may be rows to spare, beyond `sizes`. Such an entry has no tokens and an end of 0, and
+    such a token has the slot -1.
     """
 
-    # From the host.
-    sizes: Tensor  # [2]: tokens and sequences in this step
-    slots: Tensor  # [sequences]
-    starts: Tensor  # [sequences + 1]: sequence i has the rows from starts[i] to starts[i + 1]
+    # From the host, and from `DraftOps.append`.
+    sizes: Tensor  # [2]: tokens and entries in this step
+    slots: Tensor  # [entries]
+    starts: Tensor  # [entries + 1]: entry i has the rows from starts[i] to starts[i + 1]
+    ends: Tensor  # [entries]: the position after its last token, less its sequence's `computed`
     # Filled by `prepare`.
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     token_slots: Tensor  # [tokens]
-    last_rows: Tensor  # [sequences]
+    last_rows: Tensor  # [entries]
     caches: tuple[LayerCache, ...] = ()  # one for each layer
+    # The decoder copies the inputs of these layers to `features`, side by side. The layer after the
+    # last stands for the final hidden state.
+    taps: tuple[int, ...] = ()
+    features: Tensor | None = None  # [tokens, taps * hidden size]
+    singles: bool = False  # no entry ever has more than one token
 
-    def first(self, tokens: int, sequences: int) -> "Batch":
+    def first(self, tokens: int, entries: int) -> "Batch":
         """Views of the rows in use."""
         return replace(
             self,
-            slots=self.slots[:sequences],
-            starts=self.starts[: sequences + 1],
+            slots=self.slots[:entries],
+            starts=self.starts[: entries + 1],
+            ends=self.ends[:entries],
             token_ids=self.token_ids[:tokens],
             positions=self.positions[:tokens],
             token_slots=self.token_slots[:tokens],
-            last_rows=self.last_rows[:sequences],
+            last_rows=self.last_rows[:entries],
+            features=None if self.features is None else self.features[:tokens],
         )
 
 
@@ -60,9 +72,12 @@ class SlotState:
     """What the device knows of each running sequence. The first dimension is the slot."""
 
     # These advance on the device, so that a step can be queued before the last one's tokens are in.
-    tokens: Tensor  # int32 [slots, max_model_len]: prompt and output
-    lengths: Tensor  # int32: entries of `tokens`
-    computed: Tensor  # int32: tokens whose KV is written
+    tokens: Tensor  # int32 [slots, max_model_len]: prompt and output, and then drafts
+    lengths: Tensor  # int32: of prompt and output
+    computed: Tensor  # int32: tokens whose KV was written before this step
+    drafted: Tensor  # int32: draft tokens in this step
+    grades: Tensor  # int32: how good the drafter thinks that they are
+    draft_entries: Tensor  # int32: the batch's entry of the first of them
     # These are set when a sequence arrives.
     prompt_lengths: Tensor  # int32
     min_lengths: Tensor  # int32: below this length, `stop_ids` cannot be chosen

@@ -11,11 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache, SlotState
+from llm_engine.backends.drafting import DraftOps
 from llm_engine.backends.host import free_host_memory
 from llm_proto.settings import Capacity, EngineSettings
+from llm_proto.speculation import MAX_DRAFT_TOKENS, Method
 
-# Runs a step of so many tokens and sequences. Its results may have rows to spare, and hold only
-# until it runs again.
+# Runs a step of at most so many tokens and entries. Its results may have rows to spare, and hold
+# only until it runs again.
 Graph = Callable[[int, int], tuple[Tensor, ...]]
 # Waits for a copy from the device.
 Download = Callable[[], list[NDArray[Any]]]
@@ -25,6 +27,7 @@ class Activation(IntEnum):
     NONE = 0
     GELU_TANH = 1
     GATED_SILU = 2  # silu(first half of the outputs) * second half
+    SILU = 3
 
 
 @dataclass(frozen=True)
@@ -63,12 +66,24 @@ class Backend(ABC):
     activation_dtype = torch.float32  # except for the residual stream, which is always fp32
     # The bytes of a device that has memory of its own. Such a device is warmed up and measured.
     device_memory: int | None = None
+    drafting: DraftOps
+    pads = True  # whether rows to spare take as long as the others
+    default_drafter: Method = "none"  # one that has been measured not to slow this backend down
 
     def __init__(self, settings: EngineSettings, dtype: torch.dtype) -> None:
         self.dtype = dtype
         # Keys and values are small numbers, which fp16 keeps eight times more exactly than bf16.
         self.kv_dtype = torch.float32 if dtype == torch.float32 else torch.float16
         self.capacity = settings.capacity(Capacity(sequences=256, tokens=512))
+        self._speculation = settings.speculative_config
+
+    @property
+    def most_entries(self) -> int:
+        """In a batch. Drafts pay only while steps are small, so they get few beyond the slots."""
+        (sequences, tokens), config = self.capacity, self._speculation
+        if (self.default_drafter if config is None else config.method) == "none":
+            return sequences
+        return max(sequences, min(sequences * (1 + MAX_DRAFT_TOKENS), tokens, 256))
 
     def activate(self) -> None:  # noqa: B027
         """Send the calling thread's ops to this backend's device."""
@@ -138,7 +153,7 @@ class Backend(ABC):
 
     @abstractmethod
     def prepare(self, batch: Batch, state: SlotState) -> None:
-        """Fill in the batch from the sequences' next tokens, and count those as computed."""
+        """Fill in the batch from the sequences' tokens."""
 
     @abstractmethod
     def embed(self, ids: Tensor, table: Matrix) -> Tensor:
@@ -146,7 +161,19 @@ class Backend(ABC):
 
     @abstractmethod
     def gather(self, x: Tensor, indices: Tensor) -> Tensor:
-        """The rows `indices` of `x`."""
+        """The rows `indices` of `x`. A negative index counts as 0."""
+
+    @abstractmethod
+    def put(self, into: Tensor, x: Tensor, indices: Tensor | None = None) -> None:
+        """into[indices] = x, or its first rows, in its own type. A negative index drops its row."""
+
+    @abstractmethod
+    def join(self, parts: Sequence[Tensor], is_residual: bool = False) -> Tensor:
+        """A copy of them side by side: as activations, or as a residual stream."""
+
+    @abstractmethod
+    def add(self, residual: Tensor, update: Tensor) -> None:
+        """In place, exactly as `norm` does."""
 
     @abstractmethod
     def norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
@@ -184,12 +211,21 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def sample(self, logits: Tensor, slots: Tensor, state: SlotState) -> Tensor:
-        """Choose and append a token for each sequence that has computed all of its own.
+    def sample(self, logits: Tensor, slots: Tensor, ends: Tensor, state: SlotState) -> Tensor:
+        """Choose the token that follows each entry, given all of `state.tokens` before it.
 
         The order is bias, minimum length, penalties, temperature, min-p, top-k, top-p, and a draw
-        with the noise of `noise.py`. Returns int32 ids: 0 for a sequence that is still behind, and
-        -1 (with 0 appended) where the scores are not finite. `logits` is left as it is.
+        with the noise of `noise.py`. Returns int32 ids: 0 for an entry that is spare or within its
+        prompt, and -1 where the scores are not finite. `logits` is left as it is.
+        """
+
+    @abstractmethod
+    def commit(self, chosen: Tensor, batch: Batch, sequences: int, state: SlotState) -> Tensor:
+        """End the step: keep each sequence's drafts while they equal `chosen`, and then one token.
+
+        A token of -1 is stored as 0, since the next step may already be queued. A sequence's place
+        in `last_rows` gets the last of its rows that was kept. Returns int32 [sequences, 3]: the
+        drafts that each had, those that it kept, and their grade.
         """
 
     @abstractmethod
@@ -198,4 +234,4 @@ class Backend(ABC):
 
 
 def eager(step: Callable[[Batch], tuple[Tensor, ...]], batch: Batch) -> Graph:
-    return lambda tokens, sequences: step(batch.first(tokens, sequences))
+    return lambda tokens, entries: step(batch.first(tokens, entries))

@@ -1,13 +1,13 @@
 """Works out which tokens each constrained request may take next, while the forward pass runs."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from llm_engine.scheduling.plan import Masks, Plan
+from llm_engine.scheduling.plan import Drafted, Masks, Plan
 from llm_engine.scheduling.slots import SlotTable
 from llm_proto.request import Request, Tokens
 
@@ -20,6 +20,8 @@ class Matcher(Protocol):
 
     def accept_token(self, token_id: int) -> bool: ...
 
+    def rollback(self, count: int) -> None: ...
+
     def fill_next_token_bitmask(self, bitmask: NDArray[np.int32], index: int) -> bool: ...
 
 
@@ -30,7 +32,7 @@ class Guide:
         self.request = request
         self._matcher = matcher
         self._accepted = 0
-        self._seconds_left = _FIRST_SECONDS
+        self._seconds_left = self._ahead_left = _FIRST_SECONDS
         self._allowed = None
         if ids := request.params.allowed_token_ids:
             self._allowed = _bits(ids, words)
@@ -49,12 +51,31 @@ class Guide:
             if going_on.any():  # otherwise the constraint wins
                 mask[:] = going_on
 
+    def look_ahead(self, masks: NDArray[np.int32], row: int, output: Tokens, draft: Tokens) -> bool:
+        """Fill the rows after `row`, as far as the draft is allowed. Then forget the draft.
+
+        This has a time budget of its own, so that a rejected draft cannot fail a request. Returns
+        False once that is spent.
+        """
+        accepted, seconds, start = self._accepted, self._seconds_left, time.thread_time()
+        whole, stops = np.concatenate([output, draft]), self.request.stop_token_ids
+        for depth, token in enumerate(draft.tolist()):
+            if token in stops or not masks[row + depth, token // 32] >> token % 32 & 1:
+                break
+            self.fill(masks, row + depth + 1, whole[: len(output) + depth + 1])
+        if self._matcher is not None and self._accepted > accepted:
+            self._matcher.rollback(self._accepted - accepted)
+        self._accepted, self._seconds_left = accepted, seconds
+        self._ahead_left += _TOKEN_SECONDS - (time.thread_time() - start)
+        return self._ahead_left > 0
+
     def _follow(self, matcher: Matcher, masks: NDArray[np.int32], row: int, output: Tokens) -> bool:
         start, new = time.thread_time(), output[self._accepted :].tolist()
-        self._accepted = len(output)
         try:
-            if not all(map(matcher.accept_token, new)):
-                return False
+            for token in new:
+                if not matcher.accept_token(token):
+                    return False
+                self._accepted += 1
             matcher.fill_next_token_bitmask(masks, row)
         except RuntimeError:
             return False
@@ -78,20 +99,30 @@ class Guides:
         for request_id in request_ids:
             self._guides.pop(request_id, None)
 
-    def masks(self, plan: Plan, table: SlotTable) -> Masks | None:
+    def masks(
+        self, plan: Plan, table: SlotTable, drafts: Callable[[], Drafted] | None = None
+    ) -> Masks | None:
         """Every step before this plan must have been collected."""
         if not self._guides:
             return None
-        sampling = np.flatnonzero(plan.samples & ~table.ended[plan.slots])
-        owners = table.request_ids[plan.slots[sampling]].tolist()
-        guided = {r: g for r, i in zip(sampling, owners, strict=True) if (g := self._guides.get(i))}
-        allowed = np.full((len(guided), self._words), -1, np.int32)
-        for i, (row, guide) in enumerate(guided.items()):
-            slot = plan.slots[row]
-            guide.fill(
-                allowed, i, table.tokens[slot, len(guide.request.prompt) : table.known[slot]]
+        drafted = drafts() if drafts else Drafted(*np.empty((2, 0), np.int32))
+        is_guided = plan.samples & ~table.ended[plan.slots] & table.guided[plan.slots]
+        shape = np.count_nonzero(is_guided) + len(drafted.slots), self._words
+        entries, allowed = list[int](), np.full(shape, -1, np.int32)
+        for entry in np.flatnonzero(is_guided).tolist():
+            slot, row = plan.slots[entry], len(entries)
+            guide, own = (
+                self._guides[int(table.request_ids[slot])],
+                (drafted.slots == slot).nonzero()[0],
             )
-        return Masks(np.array(list(guided), np.int32), allowed) if guided else None
+            output = table.tokens[slot, len(guide.request.prompt) : table.known[slot]]
+            guide.fill(allowed, row, output)
+            if len(own):
+                table.may_draft[slot] = guide.look_ahead(
+                    allowed, row, output, drafted.token_ids[own]
+                )
+            entries += [entry, *(len(plan) + own).tolist()]
+        return Masks(np.array(entries, np.int32), allowed[: len(entries)]) if entries else None
 
 
 def _bits(token_ids: list[int], words: int) -> NDArray[np.int32]:

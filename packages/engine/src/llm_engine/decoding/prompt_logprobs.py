@@ -17,8 +17,7 @@ def score_span(
 ) -> Callable[[], Logprobs]:
     """Returns a function that waits for the scores."""
     targets, rows = backend.upload(span.targets), hidden[span.row : span.row + len(span.targets)]
-    # With no targets, one empty slice gives the result its shape.
-    parts = [slice(i, i + SLICE_ROWS) for i in range(0, len(targets) or 1, SLICE_ROWS)]
+    parts = [slice(i, i + SLICE_ROWS) for i in range(0, len(targets), SLICE_ROWS)]
     slices = [
         backend.download(backend.logprobs(head(rows[part]), targets[part], span.width))
         for part in parts

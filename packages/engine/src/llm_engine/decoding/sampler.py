@@ -24,13 +24,14 @@ _FLOATS = (
 
 def allocate_state(backend: Backend, slots: int, max_model_len: int) -> SlotState:
     counts = ("lengths", "computed", "prompt_lengths", "min_lengths", "top_k")
+    of_drafts = ("drafted", "grades", "draft_entries")
     return SlotState(
         tokens=backend.zeros(slots, max_model_len, dtype=torch.int32),
         seed=backend.zeros(slots, dtype=torch.int64),
         stop_ids=backend.zeros(slots, MAX_STOP_IDS, dtype=torch.int32),
         bias_ids=backend.zeros(slots, MAX_LOGIT_BIAS, dtype=torch.int32),
         bias_values=backend.zeros(slots, MAX_LOGIT_BIAS, dtype=torch.float32),
-        **{name: backend.zeros(slots, dtype=torch.int32) for name in counts},
+        **{name: backend.zeros(slots, dtype=torch.int32) for name in counts + of_drafts},
         **{name: backend.zeros(slots, dtype=torch.float32) for name in _FLOATS},
     )
 

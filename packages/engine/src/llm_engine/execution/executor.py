@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from llm_engine.scheduling.plan import Masks, Plan, Result
+from llm_engine.scheduling.plan import Drafted, Masks, Plan, Result
 
 
 class Executor(Protocol):
@@ -14,7 +14,8 @@ class Executor(Protocol):
 
     block_bytes: int
 
-    def forward(self, plan: Plan) -> None: ...
+    def forward(self, plan: Plan) -> Callable[[], Drafted] | None:
+        """If the plan's drafts are masked, returns a function that waits for them."""
 
     def sample(self, plan: Plan, masks: Masks | None) -> Callable[[], Result]:
         """Returns a function that waits for the step's result."""

@@ -19,21 +19,32 @@ class KVLayout:
     there is one pool, however the model mixes its kinds of layer.
     """
 
-    def __init__(self, backend: Backend, shapes: Sequence[AttentionShape], block_size: int) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        shapes: Sequence[AttentionShape],
+        block_size: int,
+        groups: list[list[int]] | None = None,
+        is_stored: bool = True,
+    ) -> None:
         self.backend = backend
         self.shapes = shapes
         self.block_size = block_size
+        self.is_stored = is_stored  # with a block, in a KV store
+        self.drafter: KVLayout | None = None
         widths = {shape.kv_heads * shape.head_size for shape in shapes}
         if len(widths) > 1:
             raise SetupError("Models whose layers keep KV of different sizes are not supported.")
-        kinds = defaultdict(list)
-        for layer, shape in enumerate(shapes):
-            kinds[shape.window].append(layer)
-        self.depth = depth = _group_depth([len(layers) for layers in kinds.values()])
-        self.groups = [
-            layers[i : i + depth] for layers in kinds.values() for i in range(0, len(layers), depth)
-        ]
-        self.block_bytes = depth * 2 * widths.pop() * block_size * backend.kv_dtype.itemsize
+        self.groups = groups or _group(shapes)
+        self.depth = max(map(len, self.groups))
+        self.block_bytes = self.depth * 2 * widths.pop() * block_size * backend.kv_dtype.itemsize
+
+    def add_drafter(self, shapes: Sequence[AttentionShape], is_stored: bool) -> None:
+        """Its layers are dealt out among the groups, and make each block larger."""
+        count = len(self.groups)
+        groups = [list(range(first, len(shapes), count)) for first in range(count)]
+        self.drafter = KVLayout(self.backend, shapes, self.block_size, groups, is_stored)
+        self.block_bytes += self.drafter.block_bytes
 
     def tokens_in(self, blocks: int) -> int:
         return blocks // len(self.groups) * self.block_size
@@ -52,6 +63,16 @@ class KVLayout:
             for layer, tensor in zip(layers, tensors, strict=False)
         }
         return tuple(caches[layer] for layer in range(len(self.shapes)))
+
+
+def _group(shapes: Sequence[AttentionShape]) -> list[list[int]]:
+    kinds = defaultdict(list)
+    for layer, shape in enumerate(shapes):
+        kinds[shape.window].append(layer)
+    depth = _group_depth([len(layers) for layers in kinds.values()])
+    return [
+        layers[i : i + depth] for layers in kinds.values() for i in range(0, len(layers), depth)
+    ]
 
 
 def _group_depth(counts: list[int]) -> int:

@@ -48,6 +48,19 @@ class Decoder:
         )
 
     def __call__(self, residual: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
-        for block in self.blocks:
+        for layer, block in enumerate(self.blocks):
+            if layer in batch.taps:
+                if update is not None:
+                    self.final_norm.backend.add(residual, update)
+                update = None
+                self._tap(batch, layer, residual)
             update = block(residual, update, batch)
-        return self.final_norm(residual, update)
+        hidden = self.final_norm(residual, update)
+        self._tap(batch, len(self.blocks), hidden)
+        return hidden
+
+    def _tap(self, batch: Batch, layer: int, x: Tensor) -> None:
+        if batch.features is not None:
+            for tap, into in zip(batch.taps, batch.features.split(x.shape[1], dim=1), strict=True):
+                if tap == layer:
+                    self.final_norm.backend.put(into, x)

@@ -8,7 +8,7 @@ import msgspec
 from torch import Tensor
 
 from llm_engine.backends.buffers import AttentionShape, Batch
-from llm_engine.layers.basic import Linear
+from llm_engine.layers.basic import Embedding, Linear
 from llm_engine.layers.decoder import Decoder
 from llm_engine.models.weights import Weights
 from llm_proto.errors import SetupError
@@ -30,6 +30,7 @@ class Model(ABC):
     """Found through the `llm_engine.models` entry points, by the config's `architectures`."""
 
     config_type: ClassVar[type[ModelConfig]]
+    embedding: Embedding
     decoder: Decoder
     head: Linear  # from hidden states to logits
 

@@ -29,6 +29,10 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._paths
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        with _open(self._paths[name]) as shard:
+            return tuple(shard.get_slice(name).get_shape())
+
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if name not in self._paths:
             raise SetupError(f"The checkpoint has no tensor {name!r}, which its config calls for.")

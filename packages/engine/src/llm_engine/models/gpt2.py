@@ -37,18 +37,18 @@ class Gpt2(Model):
         self.config = config
         hidden = config.n_embd
         body = weights if "wte.weight" in weights else weights / "transformer"
-        self.tokens = body.embedding("wte", config.vocab_size, hidden)
+        self.embedding = body.embedding("wte", config.vocab_size, hidden)
         self.positions = body.embedding("wpe", config.n_positions, hidden)
         self.decoder = Decoder(
             [self.block(body / f"h.{i}", i) for i in range(config.n_layer)],
             body.add_norm("ln_f", hidden, config.layer_norm_epsilon, layer_norm=True),
         )
-        self.head = self.tokens
+        self.head = self.embedding
         if not config.tie_word_embeddings:
             self.head = weights.linear(hidden, {"lm_head": config.vocab_size})
 
     def forward(self, batch: Batch) -> Tensor:
-        tokens = self.tokens.lookup(batch.token_ids)
+        tokens = self.embedding.lookup(batch.token_ids)
         return self.decoder(tokens, self.positions.lookup(batch.positions), batch)
 
     def block(self, weights: Weights, index: int) -> Block:

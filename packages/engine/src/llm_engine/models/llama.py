@@ -42,28 +42,17 @@ class LlamaConfig(ModelConfig, kw_only=True):
         return None
 
 
-class Llama(Model):
-    config_type: ClassVar[type[LlamaConfig]] = LlamaConfig
+class LlamaLayers:
+    """Builds the parts of a block. Draft heads are made of them too."""
+
     always_qkv_bias: ClassVar[bool] = False
 
     def __init__(self, config: LlamaConfig, weights: Weights, max_model_len: int) -> None:
         self.config = config
-        hidden, body = config.hidden_size, weights / "model"
         rope = config.rope_scaling or config.rope_parameters or Rope()
         self.rotary = weights.on_device(
             rotary_table(rope, config.rope_theta, config.head_size, max_model_len)
         )
-        self.embedding = body.embedding("embed_tokens", config.vocab_size, hidden)
-        self.decoder = Decoder(
-            [self.block(body / f"layers.{i}", i) for i in range(config.num_hidden_layers)],
-            body.add_norm("norm", hidden, config.rms_norm_eps),
-        )
-        self.head = self.embedding
-        if not config.tie_word_embeddings:
-            self.head = weights.linear(hidden, {"lm_head": config.vocab_size})
-
-    def forward(self, batch: Batch) -> Tensor:
-        return self.decoder(self.embedding.lookup(batch.token_ids), None, batch)
 
     def block(self, weights: Weights, index: int) -> Block:
         hidden, eps = self.config.hidden_size, self.config.rms_norm_eps
@@ -74,7 +63,7 @@ class Llama(Model):
             self.mlp(weights / "mlp"),
         )
 
-    def attention(self, weights: Weights, index: int) -> Attention:
+    def attention(self, weights: Weights, index: int, inputs: int | None = None) -> Attention:
         config = self.config
         hidden, size, heads = config.hidden_size, config.head_size, config.num_attention_heads
         kv_heads = config.num_key_value_heads or heads
@@ -83,7 +72,9 @@ class Llama(Model):
             weights.backend,
             index,
             AttentionShape(heads, kv_heads, size, size**-0.5, config.window(index)),
-            weights.linear(hidden, qkv, bias=config.attention_bias or self.always_qkv_bias),
+            weights.linear(
+                inputs or hidden, qkv, bias=config.attention_bias or self.always_qkv_bias
+            ),
             weights.linear(heads * size, {"o_proj": hidden}, bias=config.attention_bias),
             self.rotary,
             self.head_norms(weights),
@@ -99,3 +90,22 @@ class Llama(Model):
             weights.linear(hidden, up, Activation.GATED_SILU, bias=bias),
             weights.linear(inner, {"down_proj": hidden}, bias=bias),
         )
+
+
+class Llama(LlamaLayers, Model):
+    config_type: ClassVar[type[LlamaConfig]] = LlamaConfig
+
+    def __init__(self, config: LlamaConfig, weights: Weights, max_model_len: int) -> None:
+        super().__init__(config, weights, max_model_len)
+        hidden, body = config.hidden_size, weights / "model"
+        self.embedding = body.embedding("embed_tokens", config.vocab_size, hidden)
+        self.decoder = Decoder(
+            [self.block(body / f"layers.{i}", i) for i in range(config.num_hidden_layers)],
+            body.add_norm("norm", hidden, config.rms_norm_eps),
+        )
+        self.head = self.embedding
+        if not config.tie_word_embeddings:
+            self.head = weights.linear(hidden, {"lm_head": config.vocab_size})
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.decoder(self.embedding.lookup(batch.token_ids), None, batch)

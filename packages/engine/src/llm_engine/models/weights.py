@@ -1,21 +1,26 @@
 """Builds layers from a checkpoint's tensors."""
 
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from llm_engine.backends.contract import Activation, Backend, Norm
 from llm_engine.layers.basic import AddNorm, Embedding, Linear
-from llm_engine.models.checkpoint import Checkpoint
-from llm_engine.models.dummy import DummyCheckpoint
+
+
+class Source(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
 
 
 @dataclass(frozen=True)
 class Weights:
     """The tensors under a prefix. `weights / "mlp"` goes one level down."""
 
-    checkpoint: Checkpoint | DummyCheckpoint
+    checkpoint: Source
     backend: Backend
     prefix: str = ""
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 # A step is bound by memory when small and by arithmetic when large, so the price of a token may
 # rise at each of these counts.
 _KNOTS = (4, 8, 16, 64, 256)
-_FEATURES = 5 + len(_KNOTS)
+_FEATURES = 7 + len(_KNOTS)
 _SIZES = 16  # classes of steps, by the power of two of their tokens
 _MEMORY = 0.995  # what a step leaves of the weight of the earlier ones of its class
 _PACE_RATE = 0.2
@@ -25,9 +25,11 @@ class Work(NamedTuple):
     """What a step computes."""
 
     tokens: int = 0
-    rows: int = 0  # sequences
+    rows: int = 0  # of logits: one for each sequence, and for each draft token
     keys: int = 0  # their contexts' lengths, together
     pairs: float = 0  # of a new token and one that it attends to
+    passes: int = 0  # of a drafter's network
+    fed: int = 0  # tokens that those take
 
     @classmethod
     def of(cls, counts: NDArray[np.int64], ends: NDArray[np.int64]) -> Self:
@@ -38,7 +40,12 @@ class Work(NamedTuple):
     def plus(self, start: int, count: int) -> "Work":
         """With one more sequence, which computes `count` tokens from position `start`."""
         pairs = self.pairs + count * (start + count / 2)
-        return Work(self.tokens + count, self.rows + 1, self.keys + start + count, pairs)
+        keys = self.keys + start + count
+        return Work(self.tokens + count, self.rows + 1, keys, pairs, self.passes, self.fed)
+
+    def drafting(self, tokens: int, context: int, passes: int = 0, fed: int = 0) -> "Work":
+        """With draft tokens. Each is like one more stream, whose keys have just been read."""
+        return Work(*map(operator.add, self, (tokens, tokens, 0, tokens * context, passes, fed)))
 
 
 class StepCost:
@@ -80,7 +87,7 @@ class StepCost:
         """`predicted` is what was said of the step before it ran."""
         seconds, fitted = max(seconds, 1e-6), self._fitted(work)
         moments = self._moments[min(work.tokens.bit_length(), _SIZES - 1)]
-        is_new = self._steps < _YOUNG or not moments[-1, -1]
+        is_new = self._steps < _YOUNG or not (moments[-1, -1] and predicted and fitted)
         self._steps += 1
         if not is_new:
             self._ratios.append(seconds / predicted)

@@ -30,6 +30,20 @@ class PromptSpan(NamedTuple):
 
 
 @dataclass(eq=False)
+class Drafts:
+    """What a step asks of the drafter. Each array has a row for each of the plan's sequences."""
+
+    widths: NDArray[np.int32]  # [sequences, grades]: a draft's length, by its grade
+    most: NDArray[np.int64]  # the longest of those; the scheduler has reserved for that
+    are_masked: bool  # some are constrained, so the host must see them before they are verified
+    # For a drafter that may fall behind: the tokens that it lacks, and how many it takes now.
+    lags: NDArray[np.int64] | None = None
+    feeds: NDArray[np.int64] | None = None
+    plain: Work = field(default_factory=Work)  # the step's, without them
+    context: int = 0  # the mean of their sequences'
+
+
+@dataclass(eq=False)
 class Plan:
     """One step: `counts[i]` tokens of the sequence in `slots[i]`, and what changed before it."""
 
@@ -41,6 +55,7 @@ class Plan:
     new_blocks: list[tuple[int, ...]] = field(default_factory=list)  # slot, index, block per group
     logprobs: int = -1  # the most alternatives that any sequence wants; -1 is no logprobs at all
     prompt_spans: list[PromptSpan] = field(default_factory=list)
+    drafts: Drafts | None = None
     work: Work = field(default_factory=Work)
     planned_at: float = 0.0
     seconds: float = 0.0  # as predicted
@@ -50,13 +65,30 @@ class Plan:
 
 
 class Masks(NamedTuple):
-    """The tokens that some of a plan's sequences may take, as `Backend.restrict` reads them."""
+    """The tokens that some of a step's entries may choose, as `Backend.restrict` reads them."""
 
     rows: NDArray[np.int32]
     allowed: NDArray[np.int32]
 
 
+class Drafted(NamedTuple):
+    """A step's draft tokens, in the order of their entries."""
+
+    slots: NDArray[np.int32]
+    token_ids: Tokens
+
+
+class Verdicts(NamedTuple):
+    """What became of the drafts. Each array has a number for each of the plan's sequences."""
+
+    drafted: NDArray[np.int32]
+    accepted: NDArray[np.int32]
+    grades: NDArray[np.int32]
+
+
 class Result(NamedTuple):
-    token_ids: Tokens  # one for each slot of the plan; -1 if its logits were not finite
+    # For each slot of the plan, its accepted drafts and one more; -1 if the logits were not finite.
+    token_ids: Tokens
     logprobs: Logprobs | None = None
     prompt_logprobs: tuple[Logprobs, ...] = ()  # one for each span of the plan
+    verdicts: Verdicts | None = None  # if the plan has drafts

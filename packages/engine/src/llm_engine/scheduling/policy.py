@@ -1,5 +1,6 @@
 """What a scheduling policy decides, and the two plain ones."""
 
+import math
 from collections import abc
 from dataclasses import dataclass
 
@@ -24,7 +25,9 @@ class View:
 
 
 class Allowance:
-    """What is left of a step for prompts, once each stream has its token."""
+    """What is left of a step for prompts and then drafts, once each stream has its token."""
+
+    seconds = math.inf  # that the whole step may take
 
     def __init__(self, tokens: int) -> None:
         self.tokens = tokens

@@ -3,7 +3,6 @@
 import itertools
 import time
 from collections import abc
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,36 +10,24 @@ from numpy.typing import NDArray
 from llm_engine.scheduling.blocks import BlockTables
 from llm_engine.scheduling.cost import Work
 from llm_engine.scheduling.meter import StepMeter
-from llm_engine.scheduling.plan import Arrival, Plan, PromptSpan, Result
+from llm_engine.scheduling.plan import Arrival, Plan, Result
 from llm_engine.scheduling.policy import Allowance, Fcfs, Priority, View
+from llm_engine.scheduling.resources import Resource
+from llm_engine.scheduling.scoring import Scoring
 from llm_engine.scheduling.sequence import Sequence
 from llm_engine.scheduling.slo import Slo
 from llm_engine.scheduling.slots import Indices, SlotTable
+from llm_engine.scheduling.speculation import Speculation
+from llm_engine.scheduling.stats import Stats
+from llm_engine.scheduling.steering import Traits
 from llm_engine.scheduling.transfers import Transfers
 from llm_engine.scheduling.waiting import WaitingQueue
 from llm_proto.hashes import root_hash
 from llm_proto.request import Limits, Request
 from llm_proto.settings import Capacity, EngineSettings
-from llm_proto.step import Finish, Logprobs, Step
+from llm_proto.step import Finish, Step
 
 POLICIES: dict[str, type[Fcfs]] = {"fcfs": Fcfs, "priority": Priority, "slo": Slo}
-
-
-@dataclass(frozen=True)
-class Stats:
-    steps: int
-    running: int
-    waiting: int
-    free_blocks: int
-    total_blocks: int
-    preemptions: int
-    tokens: int
-    step_sizes: list[int]
-    cost_error: float
-    isolated: bool
-    loaded_tokens: int
-    saved_tokens: int
-    unsaved_tokens: int
 
 
 class Scheduler:
@@ -58,6 +45,7 @@ class Scheduler:
         blocks: BlockTables,
         fingerprint: bytes,
         clock: abc.Callable[[], float] = time.monotonic,
+        drafter: Traits | None = None,
     ) -> None:
         self.limits = limits
         self.blocks = blocks
@@ -67,15 +55,15 @@ class Scheduler:
         self.table = SlotTable(capacity.sequences, limits.max_model_len)
         self.sequences: dict[int, Sequence] = {}  # those that have not ended, by request id
         self.waiting = WaitingQueue()
-        self.aside: WaitingQueue | None = None  # during an isolation, all but those that run alone
         self.running: Indices = np.empty(0, np.int64)  # slots, in order of admission
         self.leaving: list[int] = []
         self.meter = StepMeter(clock)
-        self.transfers = Transfers(blocks, self.meter.cost, self._queue)
+        self.transfers = Transfers(blocks, self.meter.cost, self.waiting.add)
         view = View(self.table, self.waiting, blocks, self.meter.cost, self.budget, self.chunk)
         self.policy = POLICIES[settings.scheduling_policy](view)
+        self.speculation = Speculation(drafter or Traits(), view, self._grow)
+        self.resources: list[Resource] = [self.transfers, Scoring(self.table), self.speculation]
         self._arrivals = itertools.count()
-        self._scoring: set[int] = set()  # slots that owe prompt logprobs
         self._scheduled = self._collected = self._preemptions = 0
 
     @property
@@ -84,17 +72,20 @@ class Scheduler:
         return Stats(
             self._collected,
             len(self.table.sequences),
-            len(self.waiting) + len(self.aside or ()) + len(self.transfers.held),
+            len(self.waiting) + len(self.waiting.aside) + self._held(),
             pool.free,
             pool.size,
             self._preemptions,
             meter.tokens,
             meter.sizes.copy(),
             meter.cost.error,
-            self.aside is not None,
+            self.waiting.chosen is not None,
             self.transfers.loaded,
             self.transfers.saved,
             self.transfers.unsaved,
+            self.speculation.drafts,
+            self.speculation.draft_tokens,
+            self.speculation.accepted_tokens.tolist(),
         )
 
     def add(
@@ -110,40 +101,34 @@ class Scheduler:
                 rank=(self.policy.rank(request, arrived), next(self._arrivals)),
                 hashes=[root_hash(self.fingerprint, cache_salt=request.cache_salt)],
                 arrived=arrived,
-                alone=alone,
                 stored=request.stored_blocks,
             )
             for request in requests
         ]
         self.policy.check(sequences, self.meter.free_at())
+        self.waiting.choose(sequences if alone else ())
         for sequence in sequences:
             self.sequences[sequence.request.id] = sequence
-            self._queue(sequence)
+            self.waiting.add(sequence)
 
     def abort(self, request_id: int) -> None:
         sequence = self.sequences.get(request_id)
         if sequence is not None and sequence.slot is not None:
             self._end(sequence.slot)
             self._release_leaving()
-        elif sequence in self.transfers.held:
-            self.transfers.held.remove(self.sequences.pop(request_id))
         elif sequence is not None:
-            self._queue_of(sequence).remove(self.sequences.pop(request_id))
+            if not any(sequence in resource.held for resource in self.resources):
+                self.waiting.remove(sequence)
+            for resource in self.resources:
+                resource.release(sequence)
+            del self.sequences[request_id]
 
     def isolate(self) -> None:
-        """Preempt everything, and from now on run only what is added as `alone`."""
-        self.aside = self.aside or WaitingQueue()
-        self.waiting.move_to(self.aside)
-        for sequence in self.sequences.values():
-            sequence.alone = False
+        """Preempt everything, and run only what is added as `alone` until the queue is told."""
+        self.waiting.isolate()
         for slot in self.running.tolist():
             self._stop_running(slot)
         self._release_leaving()
-
-    def end_isolation(self) -> None:
-        if self.aside is not None:
-            self.aside.move_to(self.waiting)
-            self.aside = None
 
     def schedule(self) -> Plan:
         """Plan the next step: a token for each that is one behind, then the others by rank."""
@@ -156,51 +141,40 @@ class Scheduler:
         plan.samples = self._advance(plan.slots, plan.counts, plan)
         plan.work = Work.of(plan.counts, table.computed[plan.slots])
         behind = sorted(table.sequences[slot] for slot in slots[wanted > 1].tolist())
+        allowance = self.policy.allowance(plan.work, self.meter.free_at())
         if behind or self.waiting:
             # A preempted sequence that is still leaving must not lose its place in the queue.
-            self._catch_up(plan, behind, admitting=roomy and bool(table.ended[self.leaving].all()))
+            admitting = roomy and bool(table.ended[self.leaving].all())
+            self._catch_up(plan, behind, allowance, admitting)
         if plan:
+            plan.logprobs = int(table.logprobs[plan.slots].max())
+            for resource in self.resources:
+                resource.planned(plan)
+            self.speculation.extend(plan, allowance)
             self.meter.planned(plan)
             self._scheduled += 1
-            plan.logprobs = int(table.logprobs[plan.slots].max())
-            plan.prompt_spans = [span for slot in self._scoring for span in self._spans(plan, slot)]
         return plan
 
     def update(self, plan: Plan, result: Result) -> Step:
         """Take in the result of the oldest step in flight."""
-        table = self.table
+        self.speculation.settle(plan, result)
         self.meter.collected(plan)
-        for span, part in zip(plan.prompt_spans, result.prompt_logprobs, strict=True):
-            table.sequences[span.slot].prompt_logprobs.append(part)
-        rows = plan.samples & ~table.ended[plan.slots]
-        slots, token_ids = plan.slots[rows], result.token_ids[rows]
-        step = Step(
-            table.request_ids[slots],
-            token_ids,
-            table.append(slots, token_ids),
-            table.cached_tokens[slots],
-            result.logprobs and result.logprobs.take(rows),
-            queued=table.queued[slots],
-            preemptions=table.preemptions[slots],
-        )
-        for slot in [slot for slot in self._scoring if slot in slots]:
-            self._scoring.remove(slot)
-            sequence = table.sequences[slot]
-            step.prompt_logprobs[sequence.request.id] = Logprobs.join(sequence.prompt_logprobs)
+        slots, step = self.table.append(plan, result)
         for slot in slots[step.finishes == Finish.ERROR].tolist():
             self._distrust(slot)
+        for resource in self.resources:
+            resource.collected(plan, result, step)
         for slot in slots[step.finishes != Finish.NONE].tolist():
             self._end(slot)
         self._collected = plan.number
         self._release_leaving()
-        self.transfers.collected(plan.number)
         return step
 
-    def _queue(self, sequence: Sequence) -> None:
-        self._queue_of(sequence).add(sequence)
+    def _held(self) -> int:
+        return sum(len(resource.held) for resource in self.resources)
 
-    def _queue_of(self, sequence: Sequence) -> WaitingQueue:
-        return self.waiting if self.aside is None or sequence.alone else self.aside
+    def _reclaim(self) -> bool:
+        return sum(resource.reclaim() for resource in self.resources) > 0
 
     def _grow_running(self, plan: Plan) -> bool:
         """Give a block to each sequence that has filled its last. False if any had to go short."""
@@ -208,14 +182,18 @@ class Scheduler:
         full = (table.computed[slots] == table.capacity[slots]) & (table.behind(slots) > 0)
         for sequence in sorted(table.sequences[slot] for slot in slots[full].tolist()):
             while sequence.slot is not None and sequence.slot not in self.leaving:
-                if self.blocks.grow(sequence):
-                    self._map_new_blocks(sequence.slot, plan)
+                if self._grow(sequence.slot, plan):
                     break
                 roomy = False
-                if self.leaving or self.transfers.will_free():  # it only sits this step out
+                if self.leaving or self._reclaim():  # it only sits this step out
                     break
                 self._preempt()
         return roomy
+
+    def _grow(self, slot: int, plan: Plan) -> bool:
+        has_grown = self.blocks.grow(self.table.sequences[slot])
+        self._map_new_blocks(slot, plan)
+        return has_grown
 
     def _preempt(self) -> None:
         slot = max(self.running.tolist(), key=self.table.sequences.__getitem__)
@@ -224,15 +202,15 @@ class Scheduler:
         self._stop_running(slot)
         self._release_leaving()
 
-    def _catch_up(self, plan: Plan, behind: list[Sequence], admitting: bool) -> None:
+    def _catch_up(
+        self, plan: Plan, behind: list[Sequence], allowance: Allowance, admitting: bool
+    ) -> None:
         """Share the rest of the step among those that run behind and those that wait."""
-        allowance = self.policy.allowance(plan.work, self.meter.free_at())
         while allowance.tokens > 0:
             if admitting and self.waiting and not (behind and behind[0] < self.waiting.first):
                 sequence = self.waiting.first
-                has_slot = len(self.table.vacant) > len(self.transfers.held)
-                admitting = has_slot and allowance.admits(sequence)
-                if admitting and self.transfers.holds(sequence):
+                admitting = len(self.table.vacant) > self._held() and allowance.admits(sequence)
+                if admitting and not all(resource.ready(sequence) for resource in self.resources):
                     self.waiting.remove(sequence)
                 elif admitting := admitting and self._admit(sequence, plan):
                     self._extend(plan, sequence, allowance)
@@ -243,7 +221,7 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence, plan: Plan) -> bool:
         if (cached := self.blocks.reserve(sequence)) is None:
-            self.transfers.will_free()
+            self._reclaim()
             return False
         self.waiting.remove(sequence)
         if not sequence.has_output:
@@ -252,9 +230,8 @@ class Scheduler:
             sequence.queued = self.meter.free_at() - sequence.arrived
         slot = self.table.occupy(sequence, cached)
         self.running = np.append(self.running, slot)
-        if sequence.scores_prompt:
-            sequence.prompt_logprobs.clear()
-            self._scoring.add(slot)
+        for resource in self.resources:
+            resource.reserve(sequence, slot)
         plan.arrivals.append(Arrival(slot, sequence.request, sequence.tokens, cached))
         self._map_new_blocks(slot, plan)
         return True
@@ -290,26 +267,14 @@ class Scheduler:
         for slot, end in zip(slots[due].tolist(), full[due].tolist(), strict=True):
             begin, table.published[slot] = int(table.published[slot]), end
             self.blocks.publish(table.sequences[slot], table.tokens[slot], begin, end)
-            self.transfers.offer(table.sequences[slot], end, int(table.last_step[slot]))
+            for resource in self.resources:
+                resource.published(table.sequences[slot], end, int(table.last_step[slot]))
 
     def _distrust(self, slot: int) -> None:
         """Keep the KV of a sequence whose logits were not finite from everyone else, for good."""
         sequence = self.table.sequences[slot]
         self.blocks.unpublish(sequence)
         self.table.published[slot] = len(sequence.blocks)
-
-    def _spans(self, plan: Plan, slot: int) -> list[PromptSpan]:
-        """The rows of the plan, if any, that predict tokens of this sequence's prompt."""
-        request, end = self.table.sequences[slot].request, self.table.computed[slot]
-        return [
-            PromptSpan(
-                slot,
-                int(plan.counts[:i].sum()),
-                request.prompt[end - plan.counts[i] + 1 : end + 1],
-                request.params.prompt_logprobs or 0,
-            )
-            for i in np.flatnonzero(plan.slots == slot)
-        ]
 
     def _end(self, slot: int) -> None:
         del self.sequences[self.table.sequences[slot].request.id]
@@ -330,8 +295,9 @@ class Scheduler:
             self._publish(np.array([slot]))
             self.blocks.release(sequence.blocks)
             self.leaving.remove(slot)
-            self._scoring.discard(slot)
+            for resource in self.resources:
+                resource.release(sequence)
             table.vacate(slot)
             if not table.ended[slot]:
                 sequence.may_load = True
-                self._queue(sequence)
+                self.waiting.add(sequence)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 
 from llm_proto.request import Request, Tokens
-from llm_proto.step import Logprobs
 
 
 @dataclass(eq=False)
@@ -18,13 +17,11 @@ class Sequence:
     arrived: float
     queued: float | None = None  # seconds from then until it first ran
     preemptions: int = 0
-    alone: bool = False  # it runs during the present isolation
     cached_tokens: int = 0
     stored: int = 0  # leading blocks that a KV store has, or has been offered
     may_load: bool = True  # once each time that it queues
     slot: int | None = None
     blocks: list[list[int]] = field(default_factory=list)  # [position // block_size][group]
-    prompt_logprobs: list[Logprobs] = field(default_factory=list)
 
     def __lt__(self, other: "Sequence") -> bool:
         return self.rank < other.rank

@@ -197,7 +197,7 @@ class _Timed(Allowance):
         self._cost = policy.view.cost
         self._work = self._streams = streams
         self._start = start
-        self._seconds = seconds
+        self.seconds = seconds
         self._tpot = tpot
 
     def admits(self, sequence: Sequence) -> bool:
@@ -209,14 +209,14 @@ class _Timed(Allowance):
 
     def take(self, sequence: Sequence, start: int, wanted: int) -> int:
         most = min(wanted, self.tokens)
-        count = max(self._cost.most_tokens(self._work, start, most, self._seconds), 1)
+        count = max(self._cost.most_tokens(self._work, start, most, self.seconds), 1)
         self._work = self._work.plus(start, count)
         self._streams = self._streams.plus(len(sequence.tokens), 1)
         self._tpot = min(self._tpot, sequence.request.bounds.tpot)
         if start + count == len(sequence.tokens) and not sequence.has_output:
             # Its first token comes when the step ends, so those behind it must not draw that out.
-            self._seconds = min(self._seconds, (sequence.deadline - self._start) / 2)
-        is_full = count < wanted or self._cost.predict(self._work.plus(0, 1)) > self._seconds
+            self.seconds = min(self.seconds, (sequence.deadline - self._start) / 2)
+        is_full = count < wanted or self._cost.predict(self._work.plus(0, 1)) > self.seconds
         self.tokens = 0 if is_full else self.tokens - count
         return count
 

@@ -3,9 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from llm_engine.scheduling.plan import Plan, Result
 from llm_engine.scheduling.sequence import Sequence
 from llm_proto.request import MAX_STOP_IDS
-from llm_proto.step import Finish
+from llm_proto.step import Finish, Step
 
 Indices = NDArray[np.int64]
 
@@ -13,7 +14,8 @@ Indices = NDArray[np.int64]
 class SlotTable:
     """A sequence has the same slot here and on the device, from admission until it is released.
 
-    The counts run ahead of the results: `computed` and `length` include the steps in flight.
+    The counts run ahead of the results: `computed` and `length` include the steps in flight, as
+    if every draft that those may have were accepted.
     """
 
     def __init__(self, size: int, max_model_len: int) -> None:
@@ -37,6 +39,8 @@ class SlotTable:
         self.queued = np.zeros(size, np.float32)
         self.preemptions = np.zeros(size, np.int32)
         self.tpot = np.zeros(size)  # its bound
+        self.guided = np.zeros(size, np.bool_)
+        self.may_draft = np.zeros(size, np.bool_)
         self.logprobs = column()  # how many alternatives it wants; -1 is no logprobs at all
         self.stop_ids = np.zeros((size, MAX_STOP_IDS), np.int32)
 
@@ -57,6 +61,7 @@ class SlotTable:
         self.preemptions[slot] = sequence.preemptions
         self.tpot[slot] = request.bounds.tpot
         self.logprobs[slot] = -1 if request.params.logprobs is None else request.params.logprobs
+        self.guided[slot], self.may_draft[slot] = request.is_guided, True
         stop_ids = request.stop_token_ids
         self.stop_ids[slot] = -1
         self.stop_ids[slot, : len(stop_ids)] = stop_ids
@@ -86,13 +91,35 @@ class SlotTable:
         self.length[slots] += samples
         return samples
 
-    def append(self, slots: Indices, token_ids: NDArray[np.int32]) -> NDArray[np.uint8]:
-        """Record one new token for each slot. Returns a `Finish` for each."""
-        known = self.known[slots]
-        self.tokens[slots, known] = token_ids
-        self.known[slots] = known + 1
-        finishes = np.zeros(len(slots), np.uint8)
-        finishes[known + 1 == self.max_length[slots]] = Finish.LENGTH
-        finishes[(self.stop_ids[slots] == token_ids[:, None]).any(axis=1)] = Finish.STOP
-        finishes[token_ids < 0] = Finish.ERROR
-        return finishes
+    def expect(self, slots: Indices, drafts: Indices) -> None:
+        """Count so many more draft tokens as accepted; or if negative, fewer."""
+        self.computed[slots] += drafts
+        self.length[slots] += drafts
+
+    def append(self, plan: Plan, result: Result) -> tuple[Indices, Step]:
+        """Record a step's tokens, up to each sequence's end. Returns them, and the slot of each."""
+        slots, is_live = plan.slots, plan.samples & ~self.ended[plan.slots]
+        depths = np.zeros_like(slots)
+        if len(result.token_ids) > len(slots):
+            assert result.verdicts is not None
+            counts = result.verdicts.accepted + 1
+            slots, is_live = slots.repeat(counts), is_live.repeat(counts)
+            depths = np.arange(len(slots)) - (counts.cumsum() - counts).repeat(counts)
+        positions, finishes = self.known[slots] + depths, np.zeros(len(slots), np.uint8)
+        finishes[positions + 1 == self.max_length[slots]] = Finish.LENGTH
+        finishes[(self.stop_ids[slots] == result.token_ids[:, None]).any(axis=1)] = Finish.STOP
+        finishes[result.token_ids < 0] = Finish.ERROR
+        for row in finishes.nonzero()[0].tolist():  # the device goes on past a stop in a draft
+            is_live[row + 1 :] &= slots[row + 1 :] != slots[row]
+        slots, positions, token_ids = slots[is_live], positions[is_live], result.token_ids[is_live]
+        self.tokens[slots, positions] = token_ids
+        np.maximum.at(self.known, slots, positions + 1)
+        return slots, Step(
+            self.request_ids[slots],
+            token_ids,
+            finishes[is_live],
+            self.cached_tokens[slots],
+            result.logprobs and result.logprobs.take(is_live),
+            queued=self.queued[slots],
+            preemptions=self.preemptions[slots],
+        )

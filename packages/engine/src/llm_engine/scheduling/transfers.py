@@ -6,7 +6,10 @@ from typing import NamedTuple, Protocol
 
 from llm_engine.scheduling.blocks import BlockTables
 from llm_engine.scheduling.cost import StepCost, Work
+from llm_engine.scheduling.plan import Plan, Result
+from llm_engine.scheduling.resources import Resource
 from llm_engine.scheduling.sequence import Sequence
+from llm_proto.step import Step
 
 _MOST_SAVING = 0.5  # of the pool
 
@@ -37,7 +40,7 @@ class Connector(Protocol):
         """The pool is short of blocks, so saves should end soon, done or not."""
 
 
-class Transfers:
+class Transfers(Resource):
     """A load goes into the prefix cache. Its sequence then queues again, and holds nothing.
 
     So loads cannot deadlock, and what fails to load is simply computed.
@@ -61,14 +64,19 @@ class Transfers:
     def is_busy(self) -> bool:
         return bool(self._loads or self._saving)
 
-    def will_free(self) -> bool:
-        """Call it when the pool is short. Whether some blocks are on their way back."""
+    def reclaim(self) -> bool:
         if self.connector is not None and self._saving:
             self.connector.hurry()
         return self.is_busy
 
-    def holds(self, sequence: Sequence) -> bool:
-        """Whether a sequence that is next to run should first wait for a load."""
+    def ready(self, sequence: Sequence) -> bool:
+        return not self._holds(sequence)
+
+    def release(self, sequence: Sequence) -> None:
+        self.held.discard(sequence)
+
+    def _holds(self, sequence: Sequence) -> bool:
+        """Whether it should first wait for a load."""
         if self.connector is None or not sequence.may_load:
             return False
         size = self._blocks.block_size
@@ -95,8 +103,7 @@ class Transfers:
         self.held.add(sequence)
         return True
 
-    def offer(self, sequence: Sequence, end: int, step: int) -> None:
-        """Its blocks up to `end` are published, and will be computed once that step is."""
+    def published(self, sequence: Sequence, end: int, step: int) -> None:
         if self.connector is None or end <= (begin := sequence.stored):
             return
         sequence.stored, pool, span = end, self._blocks.pool, Span([], [])
@@ -110,9 +117,12 @@ class Transfers:
                 span.blocks.append(self._blocks.share(sequence.blocks[index]))
         self._planned.append((step, span))
         if step <= self._collected:  # no later step may ever come
-            self.collected(self._collected)
+            self._save_up_to(self._collected)
 
-    def collected(self, step: int) -> None:
+    def collected(self, plan: Plan, result: Result, step: Step) -> None:
+        self._save_up_to(plan.number)
+
+    def _save_up_to(self, step: int) -> None:
         self._collected = step
         if self.connector is None or not self._planned:
             return

@@ -79,7 +79,7 @@ class EngineLoop:
         self._inbox.put(partial(self._isolate, done))
 
     def end_isolation(self) -> None:
-        self._inbox.put(self.engine.scheduler.end_isolation)
+        self._inbox.put(self.engine.scheduler.waiting.end_isolation)
 
     def run(self, emit: Callable[[Step], object], changed: CacheChanged) -> None:
         """Step for ever. With nothing to do, it sleeps."""

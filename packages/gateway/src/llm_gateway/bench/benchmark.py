@@ -9,6 +9,7 @@ from pathlib import Path
 import anyio
 
 from llm_gateway.bench import results, tables
+from llm_gateway.bench.acceptance import acceptance, read_counts
 from llm_gateway.bench.client import Client, Target
 from llm_gateway.bench.files import writable, writing
 from llm_gateway.bench.load import Load, LoadGenerator, Run
@@ -46,7 +47,7 @@ class Benchmark:
             if not settings.plot.lower().endswith(_IMAGES):
                 raise SetupError(f"--plot: the file's name must end in {', '.join(_IMAGES)}.")
             self._image = writable(Path(settings.plot))
-        client = Client(requests, workload, settings.backend)
+        self._client = client = Client(requests, workload, settings.backend)
         urls = filter(None, [settings.base_url, settings.compare_url])
         self._targets = [anyio.run(client.find, url, settings.model) for url in urls]
         if len(set(self._targets)) != 1 + bool(settings.compare_url):
@@ -82,7 +83,9 @@ class Benchmark:
                 draw = generator.draw(round_)
                 # Each goes first in turn, so that a drift in the machine's speed favours neither.
                 for target in self._targets[:: -1 if round_ % 2 else 1]:
+                    before = anyio.run(read_counts, self._client, target)
                     figures = self._figures(target, load, generator.run(target, load, draw))
+                    figures |= acceptance(before, anyio.run(read_counts, self._client, target))
                     self._runs.setdefault((load, target), []).append(figures)
                     runs.append(self._about | figures | {"round": round_})
                     tables.show_run(f"{target.url}, {load}", figures)

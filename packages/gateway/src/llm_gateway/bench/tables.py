@@ -66,6 +66,12 @@ def show_run(title: str, figures: Figures) -> None:
         for key, (label, form) in labels.items()
     ]
     show(f"{title}: {figures['duration']:,.1f} s", ["", *columns], rows)
+    if figures.get("spec_decode_num_drafts"):
+        print(
+            "Speculation: {spec_decode_acceptance_rate:.1f}% of {spec_decode_draft_tokens:,} draft "
+            "tokens were accepted; a step with a draft gave {spec_decode_acceptance_length:.2f} "
+            "tokens.".format_map(figures)
+        )
     for error, count in list(figures["error_counts"].items())[:_MOST_ERRORS]:
         print(f"{count:,} not served: {error}")
     if count := figures["short_replies"]:

@@ -72,6 +72,7 @@ class Scrape:
             models += [(name, row) for _, row in meters.by_model.totals()]
         yield from self._workers()
         yield from self._splitting()
+        yield from self._speculation()
         yield from families(series.BY_ENGINE, engines)
         yield from families(series.BY_MODEL, models)
 
@@ -87,6 +88,27 @@ class Scrape:
                     labels = [meters.name, str(report.engine)]
                     family.add_metric(labels, getattr(report.heartbeat, field))
         yield from (wanted, *counters.values())
+
+    def _speculation(self) -> Iterator[Metric]:
+        def counter(name: str, text: str, *more: str) -> CounterMetricFamily:
+            labels = ["model_name", "engine", *more]
+            return CounterMetricFamily(f"vllm:spec_decode_num_{name}", text, labels=labels)
+
+        drafts = counter("drafts", "Drafts that were verified.")
+        tokens = counter("draft_tokens", "Their tokens.")
+        accepted = counter("accepted_tokens", "Those that were accepted.")
+        by_place = counter("accepted_tokens_per_pos", "The same, by place in a draft.", "position")
+        for meters, reports in self._models:
+            for engine, _, _, beat in reports:
+                if beat is None or not beat.accepted_tokens:  # it has no drafter
+                    continue
+                labels = [meters.name, str(engine)]
+                drafts.add_metric(labels, beat.drafts)
+                tokens.add_metric(labels, beat.draft_tokens)
+                accepted.add_metric(labels, sum(beat.accepted_tokens))
+                for place, count in enumerate(beat.accepted_tokens):
+                    by_place.add_metric([*labels, str(place)], count)
+        yield from (drafts, tokens, accepted, by_place)
 
     def _workers(self) -> Iterator[Metric]:
         def gauge(name: str, text: str, *more: str) -> GaugeMetricFamily:

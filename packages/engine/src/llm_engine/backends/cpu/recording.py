@@ -32,10 +32,11 @@ class Recording(TorchFunctionMode):
         self._spare: defaultdict[int, list[Tensor]] = defaultdict(list)  # buffers, by size
         self._intermediates: set[int] = set()
         # By address: the number that says how many of a tensor's rows are in use.
-        tokens, sequences = batch.sizes.split(1)
+        tokens, entries = batch.sizes.split(1)
+        by_token = batch.token_ids, batch.positions, batch.token_slots, batch.features
         self._counts: dict[int, Tensor] = {
-            **{t.data_ptr(): tokens for t in (batch.token_ids, batch.positions)},
-            **{t.data_ptr(): sequences for t in (batch.slots, batch.last_rows)},
+            **{t.data_ptr(): tokens for t in by_token if t is not None},
+            **{t.data_ptr(): entries for t in (batch.slots, batch.last_rows)},
         }
 
     def allocate(self, elements: int, dtype: torch.dtype, rows_of: Tensor) -> Tensor:

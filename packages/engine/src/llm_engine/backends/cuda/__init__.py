@@ -16,10 +16,12 @@ from torch.nn import functional
 
 from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache, SlotState
 from llm_engine.backends.contract import Activation, Backend, Download, Graph, Matrix, Norm
+from llm_engine.backends.cuda.drafting import CudaDraftOps
 from llm_engine.backends.cuda.driver import Driver
 from llm_engine.backends.cuda.graphs import Graphs, Pieces
-from llm_engine.backends.cuda.kernels import adjust, linear, logprobs, lookup, sample
+from llm_engine.backends.cuda.kernels import adjust, aligned, linear, logprobs, lookup, sample
 from llm_engine.backends.cuda.kernels.attention import PagedAttention
+from llm_engine.backends.cuda.kernels.commit import commit
 from llm_engine.backends.cuda.kernels.norm import add_norm
 from llm_engine.backends.cuda.kernels.rotary import rotate_and_store
 from llm_engine.backends.cuda.transfers import Transfers
@@ -29,7 +31,6 @@ from llm_proto.settings import Capacity, EngineSettings
 __all__ = ["CudaBackend"]
 
 _LARGE_DEVICE_BYTES = 70 * 2**30
-_ALIGNMENT = 16  # elements between rows, for wide loads and cuBLAS's fast kernels
 
 
 class CudaBackend(Backend):
@@ -56,6 +57,7 @@ class CudaBackend(Backend):
         self._workspaces: dict[tuple[str, int], Tensor] = {}
         self._attentions: dict[AttentionShape, PagedAttention] = {}
         self._pieces: Pieces | None = None
+        self.drafting = CudaDraftOps(self._empty, self._choose)
 
     def activate(self) -> None:
         self._driver.activate()
@@ -99,7 +101,7 @@ class CudaBackend(Backend):
 
     def pack(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Matrix:
         def padded(tensor: Tensor) -> Tensor:
-            copy = self.zeros(_aligned(len(tensor)), *tensor.shape[1:], dtype=self.dtype)
+            copy = self.zeros(aligned(len(tensor)), *tensor.shape[1:], dtype=self.dtype)
             copy[: len(tensor)].copy_(tensor)
             return copy
 
@@ -125,6 +127,22 @@ class CudaBackend(Backend):
         lookup.gather(out, x, indices)
         return out
 
+    def put(self, into: Tensor, x: Tensor, indices: Tensor | None = None) -> None:
+        lookup.put(into, x, indices)
+
+    def join(self, parts: Sequence[Tensor], is_residual: bool = False) -> Tensor:
+        widths, dtype = (
+            [part.shape[1] for part in parts],
+            torch.float32 if is_residual else self.dtype,
+        )
+        out = self._empty(len(parts[0]), sum(widths), dtype=dtype)
+        for into, part in zip(out.split(widths, dim=1), parts, strict=True):
+            lookup.put(into, part)
+        return out
+
+    def add(self, residual: Tensor, update: Tensor) -> None:
+        lookup.put(residual, update, adds=True)
+
     def norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         out = self._empty(*residual.shape, dtype=self.dtype)
         add_norm(out, residual, update, norm)
@@ -134,7 +152,7 @@ class CudaBackend(Backend):
         width = matrix.outputs
         if not self._invariant and matrix.activation is Activation.NONE:
             return functional.linear(x, matrix.weight, matrix.bias)[:, :width]
-        out = self._empty(len(x), _aligned(width), dtype=self.dtype)[:, :width]
+        out = self._empty(len(x), aligned(width), dtype=self.dtype)[:, :width]
         if self._invariant:
             linear.matmul(out, x, matrix, self._driver.chip)
         else:
@@ -172,12 +190,14 @@ class CudaBackend(Backend):
     def restrict(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
         adjust.restrict(logits, rows, allowed)
 
-    def sample(self, logits: Tensor, slots: Tensor, state: SlotState) -> Tensor:
-        width = _aligned(logits.shape[1])
-        scores = self._workspace("scores", self.capacity.sequences, width, torch.float32)
-        out, adjusted = (self._empty(len(slots), dtype=torch.int32) for _ in range(2))
-        adjust.adjust(scores, adjusted, logits, slots, state)
-        sample.choose(out, logits, scores, adjusted, slots, state)
+    def sample(self, logits: Tensor, slots: Tensor, ends: Tensor, state: SlotState) -> Tensor:
+        out = self._empty(len(slots), dtype=torch.int32)
+        self._choose(out, logits, slots, ends, state)
+        return out
+
+    def commit(self, chosen: Tensor, batch: Batch, sequences: int, state: SlotState) -> Tensor:
+        out = self._empty(sequences, 3, dtype=torch.int32)
+        commit(out, chosen, batch, state)
         return out
 
     def logprobs(self, logits: Tensor, targets: Tensor, width: int) -> tuple[Tensor, ...]:
@@ -191,6 +211,15 @@ class CudaBackend(Backend):
         logprobs.logprobs(columns, logits, targets)
         return columns
 
+    def _choose(
+        self, out: Tensor, logits: Tensor, slots: Tensor, ends: Tensor, state: SlotState
+    ) -> None:
+        width = aligned(logits.shape[1])
+        scores = self._workspace("scores", self.most_entries, width, torch.float32)
+        adjusted = self._empty(len(slots), dtype=torch.int32)
+        adjust.adjust(scores, adjusted, logits, slots, ends, state)
+        sample.choose(out, logits, scores, adjusted, slots, ends, state)
+
     def _empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
@@ -199,7 +228,3 @@ class CudaBackend(Backend):
         if (name, width) not in self._workspaces:
             self._workspaces[name, width] = self._empty(rows, width, dtype=dtype)
         return self._workspaces[name, width]
-
-
-def _aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT

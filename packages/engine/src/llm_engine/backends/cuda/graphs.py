@@ -65,7 +65,8 @@ class Graphs:
         self._step = step
         self._batch = batch
         self._launches: dict[Bucket, list[Launch]] = {}
-        self._buckets = buckets(len(batch.token_ids), len(batch.slots))
+        every = buckets(len(batch.token_ids), len(batch.slots))
+        self._buckets = [bucket for bucket in every if not (bucket.mixed and batch.singles)]
         _, tokens, sequences = map(max, zip(*self._buckets, strict=True))
         self._results = step(batch.first(tokens, sequences))
 

@@ -33,16 +33,21 @@ class StrictMatcher:
         self._masks = masks
         self._word, self._bit = placeholder // 32, np.uint32(1 << placeholder % 32).view(np.int32)
         self._placeholder_stops = placeholder in stops
-        self._last = -1
+        self._tokens: list[int] = []
 
     def accept_token(self, token_id: int) -> bool:
-        self._last = token_id
-        return bool(self._inner.accept_token(token_id))
+        if is_accepted := bool(self._inner.accept_token(token_id)):
+            self._tokens.append(token_id)
+        return is_accepted
+
+    def rollback(self, count: int) -> None:
+        self._inner.rollback(count)
+        del self._tokens[len(self._tokens) - count :]
 
     def fill_next_token_bitmask(self, bitmask: NDArray[np.int32], index: int) -> bool:
         self._inner.fill_next_token_bitmask(bitmask, index)
         if not (self._placeholder_stops and self._inner.is_completed()):
             bitmask[index, self._word] &= ~self._bit
-        if self._last in self._masks:
-            bitmask[index] &= self._masks[self._last]
+        if self._tokens and self._tokens[-1] in self._masks:
+            bitmask[index] &= self._masks[self._tokens[-1]]
         return True

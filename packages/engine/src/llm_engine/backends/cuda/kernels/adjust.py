@@ -35,7 +35,7 @@ def _restrict(
 
 
 def adjust(
-    scores: Tensor, adjusted: Tensor, logits: Tensor, slots: Tensor, state: SlotState
+    scores: Tensor, adjusted: Tensor, logits: Tensor, slots: Tensor, ends: Tensor, state: SlotState
 ) -> None:
     """Write the scores of the rows that differ from their logits, and flag them in `adjusted`."""
     _adjust[(len(slots),)](
@@ -43,8 +43,9 @@ def adjust(
         adjusted,
         logits,
         slots,
+        ends,
         state.tokens,
-        state.lengths,
+        state.computed,
         state.prompt_lengths,
         state.min_lengths,
         state.repetition_penalty,
@@ -71,8 +72,9 @@ def _adjust(
     adjusted: tl.tensor,
     logits: tl.tensor,
     slots: tl.tensor,
+    ends: tl.tensor,
     tokens: tl.tensor,
-    lengths: tl.tensor,
+    computed: tl.tensor,
     prompt_lengths: tl.tensor,
     min_lengths: tl.tensor,
     repetition_penalty: tl.tensor,
@@ -92,11 +94,13 @@ def _adjust(
     tl.static_assert(STOPS <= TILE and BIASES <= TILE)
     row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
     slot = tl.load(slots + row).to(tl.int64)
-    length, repetition = tl.load(lengths + slot), tl.load(repetition_penalty + slot)
+    length = tl.load(computed + slot) + tl.load(ends + row)
+    repetition = tl.load(repetition_penalty + slot)
     frequency, presence = tl.load(frequency_penalty + slot), tl.load(presence_penalty + slot)
     too_short = length < tl.load(min_lengths + slot)
     penalized = (repetition != 1) | (frequency != 0) | (presence != 0)
     needed = penalized | too_short | (tl.load(bias_ids + slot * BIASES) >= 0)
+    needed &= tl.load(ends + row) != 0
     tl.store(adjusted + row, needed.to(tl.int32))
     if not needed:
         return

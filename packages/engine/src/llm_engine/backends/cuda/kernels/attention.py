@@ -246,7 +246,8 @@ def _attend_spans(
     start = tl.min(tl.where(shared, token, tokens))
     while start < tokens:
         slot, position = tl.load(token_slots + start), tl.load(positions + start)
-        count, row = tl.sum((slots == slot).to(tl.int32)), tl.arange(0, T.rows)
+        # A sequence's drafts look like a span too, and its own token may lie earlier in the tile.
+        count, row = tl.sum(((slots == slot) & (token >= start)).to(tl.int32)), tl.arange(0, T.rows)
         own = row < count * T.group
         head = (row // T.group * T.kv_heads + kv_head) * T.group + row % T.group
         tile = tl.load(_places(queries, start, head, T), _inside(own, T), 0.0)

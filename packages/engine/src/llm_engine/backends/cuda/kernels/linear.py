@@ -11,6 +11,7 @@ from llm_engine.backends.cuda.driver import Chip
 from llm_engine.backends.cuda.kernels import EXACT
 
 _GELU = tl.constexpr(Activation.GELU_TANH.value)
+_SILU = tl.constexpr(Activation.SILU.value)
 _GATED = tl.constexpr(Activation.GATED_SILU.value)
 
 
@@ -48,7 +49,7 @@ def _activate(
 
 @triton.jit
 def _nonlinearity(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION == _GATED:
+    if (ACTIVATION == _GATED) | (ACTIVATION == _SILU):
         x *= tl.sigmoid(x)
     if ACTIVATION == _GELU:  # (1 + tanh(z)) / 2 is sigmoid(2z)
         x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))

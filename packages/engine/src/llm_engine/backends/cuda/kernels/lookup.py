@@ -15,6 +15,7 @@ def prepare(batch: Batch, state: SlotState) -> None:
         batch.sizes,
         batch.slots,
         batch.starts,
+        batch.ends,
         batch.token_ids,
         batch.positions,
         batch.token_slots,
@@ -33,6 +34,7 @@ def _prepare(
     sizes: tl.tensor,
     slots: tl.tensor,
     starts: tl.tensor,
+    ends: tl.tensor,
     token_ids: tl.tensor,
     positions: tl.tensor,
     token_slots: tl.tensor,
@@ -43,38 +45,47 @@ def _prepare(
     rows: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
-    sequence, lanes = tl.program_id(0), tl.arange(0, TILE)
-    if sequence == 0:  # a graph's rows to spare belong to no slot
+    entry, lanes = tl.program_id(0), tl.arange(0, TILE)
+    if entry == 0:  # a graph's rows to spare belong to no slot
         for base in range(tl.load(sizes), rows, TILE):
             spare = base + lanes
             tl.store(token_ids + spare, 0, spare < rows)
             tl.store(positions + spare, 0, spare < rows)
             tl.store(token_slots + spare, -1, spare < rows)
-    if sequence >= tl.load(sizes + 1):
-        tl.store(last_rows + sequence, 0)
+    if entry >= tl.load(sizes + 1):
+        tl.store(last_rows + entry, 0)
         return
-    slot = tl.load(slots + sequence)
-    start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
-    done = tl.load(computed + slot)
+    slot = tl.load(slots + entry)
+    start, end = tl.load(starts + entry), tl.load(starts + entry + 1)
+    first = tl.load(computed + slot) + tl.load(ends + entry) - (end - start)
     history = tokens + slot.to(tl.int64) * tokens_stride
     for base in range(start, end, TILE):
         row = base + lanes
-        position = done + row - start
+        position = first + row - start
         tl.store(token_ids + row, tl.load(history + position, row < end), row < end)
         tl.store(positions + row, position, row < end)
         tl.store(token_slots + row, slot, row < end)
-    tl.debug_barrier()  # every warp has read the old count
-    tl.store(computed + slot, done + end - start)
-    tl.store(last_rows + sequence, end - 1)
+    tl.store(last_rows + entry, end - 1)
 
 
 def gather(out: Tensor, x: Tensor, indices: Tensor) -> None:
     """out = x[indices], in out's type."""
-    rows, width = out.shape
+    grid, tile = _tiles(out)
+    _gather[grid](out, x, indices, *out.shape, x.stride(0), *tile, **EXACT)
+
+
+def put(out: Tensor, x: Tensor, indices: Tensor | None = None, adds: bool = False) -> None:
+    """out[indices] = x, or += x, in out's type."""
+    grid, tile = _tiles(x)
+    _put[grid](out, x, indices, *x.shape, out.stride(0), x.stride(0), adds, *tile, **EXACT)
+
+
+def _tiles(matrix: Tensor) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The grid, and a tile's rows and columns."""
+    rows, width = matrix.shape
     columns = min(triton.next_power_of_2(width), _TILE)
     height = _TILE // columns
-    grid = triton.cdiv(rows, height), triton.cdiv(width, columns)
-    _gather[grid](out, x, indices, rows, width, x.stride(0), height, columns, **EXACT)
+    return (triton.cdiv(rows, height), triton.cdiv(width, columns)), (height, columns)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -91,5 +102,28 @@ def _gather(
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = (row < rows) & (column < WIDTH)
-    source = tl.load(indices + row, row < rows, 0).to(tl.int64)
+    source = tl.maximum(tl.load(indices + row, row < rows, 0), 0).to(tl.int64)
     tl.store(out + row * WIDTH + column, tl.load(x + source * STRIDE + column, inside), inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _put(
+    out: tl.tensor,
+    x: tl.tensor,
+    indices: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    STRIDE: tl.constexpr,
+    ADDS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    target = row if indices is None else tl.load(indices + row, row < rows, -1).to(tl.int64)
+    inside = (row < rows) & (target >= 0) & (column < WIDTH)
+    values = tl.load(x + row * STRIDE + column, inside, 0.0).to(tl.float32)
+    if ADDS:
+        values += tl.load(out + target * OUT_STRIDE + column, inside, 0.0)
+    tl.store(out + target * OUT_STRIDE + column, values, inside)

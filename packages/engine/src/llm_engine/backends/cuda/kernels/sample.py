@@ -29,15 +29,22 @@ def row_options(vocab: int) -> dict[str, int]:
 
 
 def choose(
-    out: Tensor, logits: Tensor, scores: Tensor, adjusted: Tensor, slots: Tensor, state: SlotState
+    out: Tensor,
+    logits: Tensor,
+    scores: Tensor,
+    adjusted: Tensor,
+    slots: Tensor,
+    ends: Tensor,
+    state: SlotState,
 ) -> None:
+    """`out` gets each row's token; or if it is a matrix of zeros, every token's probability."""
     _choose[(len(slots),)](
         out,
         logits,
         scores,
         adjusted,
         slots,
-        state.tokens,
+        ends,
         state.lengths,
         state.computed,
         state.seed,
@@ -45,7 +52,7 @@ def choose(
         state.min_p,
         state.top_k,
         state.top_p,
-        state.tokens.stride(0),
+        out.stride(0) if out.dim() == 2 else 0,
         logits.stride(0),
         scores.stride(0),
         **row_options(logits.shape[1]),
@@ -59,7 +66,7 @@ def _choose(
     scores: tl.tensor,
     adjusted: tl.tensor,
     slots: tl.tensor,
-    tokens: tl.tensor,
+    ends: tl.tensor,
     lengths: tl.tensor,
     computed: tl.tensor,
     seed: tl.tensor,
@@ -67,17 +74,18 @@ def _choose(
     min_p: tl.tensor,
     top_k: tl.tensor,
     top_p: tl.tensor,
-    tokens_stride: tl.tensor,
+    WEIGHTS_STRIDE: tl.constexpr,
     STRIDE: tl.constexpr,
     SCORES_STRIDE: tl.constexpr,
     VOCAB: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    slot = tl.load(slots + row)
-    length = tl.load(lengths + slot)
-    if tl.load(computed + slot) < length:  # in the middle of its prompt
-        tl.store(out + row, 0)
+    slot, end = tl.load(slots + row), tl.load(ends + row)
+    position = tl.load(computed + slot) + end
+    if (end == 0) | (position < tl.load(lengths + slot)):  # spare, or in the middle of its prompt
+        if not WEIGHTS_STRIDE:
+            tl.store(out + row, 0)
         return
     source = (logits + row * STRIDE, scores + row * SCORES_STRIDE, tl.load(adjusted + row) != 0)
 
@@ -96,17 +104,19 @@ def _choose(
     elif heat > 0:
         curve = (peak, 1 / heat)
         floor = tl.maximum(_bits(tl.load(min_p + slot)), _SMALLEST)
-        k = tl.load(top_k + slot)
+        k, p = tl.load(top_k + slot), tl.load(top_p + slot)
         if (k > 0) & (k < VOCAB):
             floor = _top_k_floor(source, curve, _weigh(best, curve), floor, k, VOCAB, LANES)
-        key = noise_key(tl.load(seed + slot), length)
-        chosen = _draw_in_nucleus(source, curve, floor, tl.load(top_p + slot), key, VOCAB, LANES)
+        if WEIGHTS_STRIDE:
+            _store_nucleus(out + row * WEIGHTS_STRIDE, source, curve, floor, p, VOCAB, LANES)
+        else:
+            key = noise_key(tl.load(seed + slot), position)
+            chosen = _draw_in_nucleus(source, curve, floor, p, key, VOCAB, LANES)
 
-    tl.debug_barrier()  # every warp has read the old length
-    tl.store(out + row, chosen)
-    # The next step may already be queued, and must find a real token.
-    tl.store(tokens + slot.to(tl.int64) * tokens_stride + length, tl.maximum(chosen, 0))
-    tl.store(lengths + slot, length + 1)
+    if WEIGHTS_STRIDE:
+        tl.store(out + row * WEIGHTS_STRIDE + chosen, 1.0, (heat == 0) & (chosen >= 0))
+    else:
+        tl.store(out + row, chosen)
 
 
 @triton.jit
@@ -167,6 +177,42 @@ def _top_k_floor(
 
 
 @triton.jit
+def _mass(
+    source: "Source", curve: "Curve", floor: tl.tensor, VOCAB: tl.constexpr, LANES: tl.constexpr
+) -> tl.tensor:
+    masses = tl.zeros((LANES,), tl.float32)
+    for base in tl.range(0, VOCAB, LANES, loop_unroll_factor=4):
+        weights = _weigh(_scores(source, base, VOCAB, LANES), curve)
+        masses += tl.where(_bits(weights) >= floor, weights, 0.0)
+    return tl.sum(masses)
+
+
+@triton.jit
+def _store_nucleus(
+    out: tl.tensor,
+    source: "Source",
+    curve: "Curve",
+    floor: tl.tensor,
+    top_p: tl.tensor,
+    VOCAB: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    total = _mass(source, curve, floor, VOCAB, LANES)
+    wanted, high = top_p * total, tl.where(top_p < 1, _ONE, floor)
+    while floor < high:
+        probe = (floor + high + 1) // 2
+        mass = _mass(source, curve, probe, VOCAB, LANES)
+        if mass >= wanted:
+            floor, total = probe, mass
+        else:
+            high = probe - 1
+    for base in range(0, VOCAB, LANES):
+        token = base + tl.arange(0, LANES)
+        weights = _weigh(_scores(source, base, VOCAB, LANES), curve)
+        tl.store(out + token, weights / total, (token < VOCAB) & (_bits(weights) >= floor))
+
+
+@triton.jit
 def _draw_in_nucleus(
     source: "Source",
     curve: "Curve",
@@ -186,11 +232,7 @@ def _draw_in_nucleus(
         chosen, weight, mass = _draw(source, curve, floor, key, VOCAB, LANES)
         if top_p < 1:
             total, floor = tl.maximum(total, mass), _bits(weight) + 1
-            masses = tl.zeros((LANES,), tl.float32)
-            for base in tl.range(0, VOCAB, LANES, loop_unroll_factor=4):
-                weights = _weigh(_scores(source, base, VOCAB, LANES), curve)
-                masses += tl.where(weights > weight, weights, 0.0)
-            heavier = tl.sum(masses)
+            heavier = _mass(source, curve, floor, VOCAB, LANES)
             chosen = tl.where((heavier > 0) & (heavier >= top_p * total), -1, chosen)
     return chosen
 

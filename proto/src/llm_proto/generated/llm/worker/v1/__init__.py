@@ -181,6 +181,17 @@ class Heartbeat(betterproto2.Message):
 
     token_seconds: "float" = betterproto2.field(17, betterproto2.TYPE_DOUBLE)
 
+    drafts: "int" = betterproto2.field(18, betterproto2.TYPE_UINT64)
+    """
+    The drafts so far, their tokens, and how many were accepted at each place in a draft.
+    """
+
+    draft_tokens: "int" = betterproto2.field(19, betterproto2.TYPE_UINT64)
+
+    accepted_tokens: "list[int]" = betterproto2.field(
+        20, betterproto2.TYPE_UINT64, repeated=True
+    )
+
 
 default_message_pool.register_message("llm.worker.v1", "Heartbeat", Heartbeat)
 
@@ -361,7 +372,7 @@ default_message_pool.register_message("llm.worker.v1", "Sampling", Sampling)
 @dataclass(eq=False, repr=False)
 class Step(betterproto2.Message):
     """
-    The tokens of one engine step, one a row.
+    The tokens of one engine step, one a row. A request with several has them in order.
     """
 
     request_ids: "bytes" = betterproto2.field(1, betterproto2.TYPE_BYTES)

@@ -1,6 +1,6 @@
 """The ops in plain torch, on any device: slow, obvious, and the oracle for every kernel."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -9,13 +9,16 @@ from torch.nn import functional
 from llm_engine.backends.buffers import Batch, LayerCache, SlotState
 from llm_engine.backends.contract import Activation, Backend, Matrix, Norm
 from llm_engine.backends.host import lazy_zeros
-from llm_engine.backends.noise import exponential_noise
+from llm_engine.backends.reference.drafting import ReferenceDraftOps
+from llm_engine.backends.reference.sampling import choices, draw, weights_of
 from llm_proto.errors import SetupError
 from llm_proto.settings import EngineSettings
 
 
 class ReferenceBackend(Backend):
     """Weights and KV are stored in their own formats, and all arithmetic is fp32."""
+
+    drafting = ReferenceDraftOps()
 
     def __init__(self, settings: EngineSettings, dtype: torch.dtype) -> None:
         super().__init__(settings, dtype)
@@ -48,9 +51,9 @@ class ReferenceBackend(Backend):
         )
 
     def prepare(self, batch: Batch, state: SlotState) -> None:
-        for slot, rows in _sequences(batch):
-            begin = int(state.computed[slot])
-            state.computed[slot] = end = begin + rows.stop - rows.start
+        for (slot, rows), reach in zip(_entries_of(batch), batch.ends.tolist(), strict=False):
+            end = int(state.computed[slot]) + reach
+            begin = end - (rows.stop - rows.start)
             batch.positions[rows] = torch.arange(begin, end)
             batch.token_ids[rows] = state.tokens[slot, begin:end]
             batch.token_slots[rows] = slot
@@ -60,7 +63,17 @@ class ReferenceBackend(Backend):
         return table.weight[ids].float()
 
     def gather(self, x: Tensor, indices: Tensor) -> Tensor:
-        return x[indices]
+        return x[indices.clamp(min=0)]
+
+    def put(self, into: Tensor, x: Tensor, indices: Tensor | None = None) -> None:
+        rows = torch.arange(len(x), device=self.device) if indices is None else indices
+        into[rows[rows >= 0]] = x[rows >= 0]
+
+    def join(self, parts: Sequence[Tensor], is_residual: bool = False) -> Tensor:
+        return torch.cat(list(parts), dim=1)
+
+    def add(self, residual: Tensor, update: Tensor) -> None:
+        residual += update
 
     def norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         if update is not None:
@@ -75,7 +88,7 @@ class ReferenceBackend(Backend):
             return functional.silu(y[:, : matrix.outputs]) * y[:, matrix.outputs :]
         if matrix.activation is Activation.GELU_TANH:
             return functional.gelu(y, approximate="tanh")
-        return y
+        return functional.silu(y) if matrix.activation is Activation.SILU else y
 
     def rotate_and_store(
         self,
@@ -95,12 +108,15 @@ class ReferenceBackend(Backend):
                 heads.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1))
         largest = torch.finfo(self.kv_dtype).max
         entries = torch.stack([keys, values], dim=1).clamp(-largest, largest).to(self.kv_dtype)
-        _entries(cache)[_locate(cache, batch.token_slots, batch.positions)] = entries
+        used = batch.token_slots >= 0
+        _entries(cache)[_locate(cache, batch.token_slots[used], batch.positions[used])] = entries[
+            used
+        ]
         return queries
 
     def attention(self, queries: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        shape, outputs = cache.shape, []
-        for slot, rows in _sequences(batch):
+        shape, outputs = cache.shape, torch.zeros_like(queries)
+        for slot, rows in _entries_of(batch):
             positions = torch.arange(int(batch.positions[rows.stop - 1]) + 1, device=self.device)
             entries = _entries(cache)[_locate(cache, slot, positions)].float()
             keys, values = entries.repeat_interleave(shape.heads // shape.kv_heads, 2).unbind(1)
@@ -108,23 +124,36 @@ class ReferenceBackend(Backend):
             distance = batch.positions[rows, None] - positions
             seen = (distance >= 0) & (distance < (shape.window or len(positions)))
             weights = scores.masked_fill(~seen, -torch.inf).softmax(dim=-1)
-            outputs.append(torch.einsum("hqk,khd->qhd", weights, values).flatten(1))
-        return torch.cat(outputs)
+            outputs[rows] = torch.einsum("hqk,khd->qhd", weights, values)
+        return outputs.flatten(1)
 
     def restrict(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
         tokens = torch.arange(logits.shape[1], device=self.device)
         kept = (allowed[:, tokens // 32] >> tokens % 32 & 1).bool()
         logits[rows] = logits[rows].where(kept, -torch.inf)
 
-    def sample(self, logits: Tensor, slots: Tensor, state: SlotState) -> Tensor:
+    def sample(self, logits: Tensor, slots: Tensor, ends: Tensor, state: SlotState) -> Tensor:
         chosen = torch.zeros_like(slots)
-        for row, slot in enumerate(slots.tolist()):
-            length = int(state.lengths[slot])
-            if state.computed[slot] == length:
-                chosen[row] = token = _choose(_scores(logits[row], state, slot), state, slot)
-                state.tokens[slot, length] = max(token, 0)
-                state.lengths[slot] += 1
+        for row, slot, position in choices(slots, ends, state):
+            weights = weights_of(logits[row], state, slot, position)
+            chosen[row] = -1 if weights is None else draw(weights, int(state.seed[slot]), position)
         return chosen
+
+    def commit(self, chosen: Tensor, batch: Batch, sequences: int, state: SlotState) -> Tensor:
+        outcomes = []
+        for row, slot in enumerate(batch.slots[:sequences].tolist()):
+            length = int(state.computed[slot] + batch.ends[row])
+            drafted, first, kept = int(state.drafted[slot]), int(state.draft_entries[slot]), 0
+            entries = [row, *range(first, first + drafted)]
+            while kept < drafted and chosen[entries[kept]] == state.tokens[slot, length + kept]:
+                kept += 1
+            if length >= state.lengths[slot]:
+                state.tokens[slot, length + kept] = chosen[entries[kept]].clamp(min=0)
+                state.lengths[slot] = length + kept + 1
+            state.computed[slot], state.drafted[slot] = length + kept, 0
+            batch.last_rows[row] = batch.last_rows[entries[kept]]
+            outcomes.append([drafted, kept, int(state.grades[slot])])
+        return torch.tensor(outcomes, dtype=torch.int32, device=self.device)
 
     def logprobs(self, logits: Tensor, targets: Tensor, width: int) -> tuple[Tensor, ...]:
         logprobs, index = logits.log_softmax(dim=-1), targets.clamp(min=0).long()[:, None]
@@ -133,9 +162,11 @@ class ReferenceBackend(Backend):
         return logprobs.gather(1, index)[:, 0], ranks.int(), top_ids.int(), top
 
 
-def _sequences(batch: Batch) -> Iterator[tuple[int, slice]]:
+def _entries_of(batch: Batch) -> Iterator[tuple[int, slice]]:
+    """The slot and rows of each that is not spare."""
     starts = batch.starts.tolist()
-    return zip(batch.slots.tolist(), map(slice, starts, starts[1:]), strict=True)
+    entries = zip(batch.slots.tolist(), map(slice, starts, starts[1:]), strict=True)
+    return ((slot, rows) for slot, rows in entries if rows.stop > rows.start)
 
 
 def _split_heads(qkv: Tensor, cache: LayerCache) -> tuple[Tensor, ...]:
@@ -152,34 +183,3 @@ def _entries(cache: LayerCache) -> Tensor:
 def _locate(cache: LayerCache, slots: Tensor | int, positions: Tensor) -> Tensor:
     size = cache.block_size
     return cache.block_table[slots, positions // size].long() * size + positions % size
-
-
-def _scores(logits: Tensor, state: SlotState, slot: int) -> Tensor:
-    scores, history = logits.clone(), state.tokens[slot, : int(state.lengths[slot])]
-    biased = state.bias_ids[slot] >= 0
-    scores[state.bias_ids[slot, biased]] += state.bias_values[slot, biased]
-    if len(history) < state.min_lengths[slot]:
-        scores[state.stop_ids[slot, state.stop_ids[slot] >= 0]] = -torch.inf
-    seen, penalty = scores[history], state.repetition_penalty[slot]
-    scores[history] = torch.where(seen > 0, seen / penalty, seen * penalty)
-    counts = history[int(state.prompt_lengths[slot]) :].bincount(minlength=len(scores))
-    scores -= state.frequency_penalty[slot] * counts
-    scores -= state.presence_penalty[slot] * (counts > 0)
-    return scores
-
-
-def _choose(scores: Tensor, state: SlotState, slot: int) -> int:
-    if not scores.max().isfinite():
-        return -1
-    if state.temperature[slot] == 0:
-        return int(scores.argmax())
-    weights = ((scores - scores.max()) / state.temperature[slot]).exp()
-    weights[weights < state.min_p[slot]] = 0
-    if 0 < (k := int(state.top_k[slot])) < len(weights):
-        weights[weights < weights.topk(k).values[-1]] = 0
-    if state.top_p[slot] < 1:
-        ordered = weights.sort(descending=True).values
-        mass = ordered.cumsum(0)
-        weights[weights < ordered[int((mass < state.top_p[slot] * mass[-1]).sum())]] = 0
-    noise = exponential_noise(int(state.seed[slot]), int(state.lengths[slot]), len(weights))
-    return int((weights / torch.from_numpy(noise).to(weights.device)).argmax())

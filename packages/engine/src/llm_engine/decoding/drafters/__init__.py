@@ -1,0 +1,1 @@
+"""The drafters: each guesses a sequence's next tokens, on the device."""

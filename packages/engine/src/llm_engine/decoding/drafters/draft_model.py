@@ -1,0 +1,106 @@
+"""Drafts with a smaller model that has the target's tokenizer."""
+
+from functools import partial
+
+import msgspec
+import numpy as np
+from torch import Tensor
+from torch.nn import functional
+
+from llm_engine.backends.buffers import Batch
+from llm_engine.backends.feed import Feed, Pass
+from llm_engine.decoding.drafters.base import Blueprint, Buffers, Target
+from llm_engine.decoding.drafters.network import NetworkDrafter
+from llm_engine.models.base import Model, find_model
+from llm_engine.models.checkpoint import Checkpoint
+from llm_engine.models.dummy import DummyCheckpoint
+from llm_engine.models.weights import Source, Weights
+from llm_engine.scheduling.plan import Drafts, Plan
+from llm_engine.scheduling.slots import Indices
+from llm_engine.scheduling.steering import Traits
+from llm_proto.errors import SetupError
+from llm_proto.model_files import ModelFiles
+from llm_proto.speculation import SpeculativeConfig
+
+_LONGEST = 7
+
+
+def load(target: Target, files: ModelFiles) -> Blueprint:
+    _check_tokens(target.files, files)
+    model_type, config = find_model(files.read_json("config.json"))
+    backend, vocab = target.backend, target.model.head.matrix.outputs
+    source: Source = DummyCheckpoint(backend.device, backend.dtype)
+    if not target.is_dummy:
+        source = checkpoint = _Resized(files, config.vocab_size, vocab)
+        target.check_memory(checkpoint.elements)
+    context = min(config.context_length, target.max_model_len)
+    model = model_type(
+        msgspec.structs.replace(config, vocab_size=vocab), Weights(source, backend), context
+    )
+    if isinstance(source, Checkpoint):
+        source.finish()
+    longest = target.config.num_speculative_tokens or _LONGEST
+    traits = Traits(longest, has_passes=True, lags=True, context=context)
+    return Blueprint(
+        "draft_model", traits, partial(DraftModel, model, target.config), model.attention_shapes
+    )
+
+
+class DraftModel(NetworkDrafter):
+    def __init__(self, model: Model, config: SpeculativeConfig, buffers: Buffers) -> None:
+        super().__init__(config, buffers)
+        self._model = model
+        sizes = buffers.backend.capacity
+        self._feed = Feed(buffers.backend, sizes.tokens, sizes.sequences, caches=buffers.caches)
+        self.passes = [Pass(buffers.backend, self._forward, self._feed.batch)]
+
+    def logits(
+        self, depth: int, rows: Indices, plan: Plan, drafts: Drafts
+    ) -> tuple[Tensor, Tensor]:
+        counts = np.ones_like(rows)
+        ends = counts + depth
+        if depth == 0:  # it also takes what it has missed, even of those that cannot draft yet
+            assert drafts.lags is not None
+            assert drafts.feeds is not None
+            rows = np.append(rows, np.flatnonzero((drafts.feeds > 0) & (drafts.most == 0)))
+            counts, ends = drafts.feeds[rows], (drafts.feeds - drafts.lags)[rows]
+        sizes = self._feed.fill(plan.slots[rows], counts, ends)
+        return self.passes[0].graph(*sizes)[0], self._feed.batch.slots
+
+    def _forward(self, batch: Batch) -> tuple[Tensor, ...]:
+        backend = self.buffers.backend
+        backend.prepare(batch, self.buffers.state)
+        return (self._model.head(backend.gather(self._model.forward(batch), batch.last_rows)),)
+
+
+class _Resized(Checkpoint):
+    """The models of a family pad their one vocabulary to different sizes."""
+
+    def __init__(self, files: ModelFiles, stored: int, wanted: int) -> None:
+        super().__init__(files)
+        self._stored, self._wanted = stored, wanted
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        stored = self._stored, *shape[1:]
+        if (
+            len(shape) != 2
+            or shape[0] != self._wanted
+            or name not in self
+            or self.shape(name) != stored
+        ):
+            return super().read(name, shape)
+        return functional.pad(super().read(name, stored), (0, 0, 0, self._wanted - self._stored))
+
+
+def _check_tokens(target: ModelFiles, draft: ModelFiles) -> None:
+    """Either may have added tokens of its own."""
+    ours, theirs = (
+        files.read_json("tokenizer.json").get("model", {}).get("vocab") for files in (target, draft)
+    )
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        shared = sum(theirs.get(token) == number for token, number in ours.items())
+        if shared < 0.9 * min(len(ours), len(theirs)):
+            raise SetupError(
+                f"The draft model {draft.name!r} has another tokenizer: only {shared:,} of the "
+                f"target's {len(ours):,} tokens have the same id in it."
+            )

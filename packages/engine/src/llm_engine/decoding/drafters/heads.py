@@ -1,0 +1,132 @@
+"""Drafts with Medusa or EAGLE heads, from the target's hidden states."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+
+from llm_engine.backends.buffers import Batch
+from llm_engine.backends.feed import Feed, Pass
+from llm_engine.decoding.drafters.base import Blueprint, Buffers, Target
+from llm_engine.decoding.drafters.network import NetworkDrafter
+from llm_engine.models.eagle import EagleHead, load_eagle
+from llm_engine.models.head_checkpoint import HeadCheckpoint
+from llm_engine.models.medusa import Medusa
+from llm_engine.scheduling.plan import Drafts, Plan
+from llm_engine.scheduling.slots import Indices
+from llm_engine.scheduling.steering import Traits
+from llm_proto.model_files import ModelFiles
+from llm_proto.speculation import SpeculativeConfig
+
+_LONGEST = 5
+
+
+def medusa(target: Target, files: ModelFiles) -> Blueprint:
+    target.check_memory((checkpoint := HeadCheckpoint(files)).elements)
+    heads = Medusa(
+        checkpoint, target.backend, target.model, target.config.num_speculative_tokens or _LONGEST
+    )
+    traits, taps = (
+        Traits(len(heads.heads), (0.4,), has_passes=True),
+        (len(target.model.decoder.blocks),),
+    )
+    return Blueprint("medusa", traits, partial(MedusaDrafter, heads, target.config), taps=taps)
+
+
+def eagle(target: Target, files: ModelFiles) -> Blueprint:
+    target.check_memory((checkpoint := HeadCheckpoint(files)).elements)
+    head = load_eagle(
+        files.read_json("config.json"),
+        checkpoint,
+        target.backend,
+        target.model,
+        target.max_model_len,
+    )
+    traits = Traits(target.config.num_speculative_tokens or _LONGEST, has_passes=True)
+    build = partial(EagleDrafter, head, target.config)
+    return Blueprint(
+        type(head).__name__.lower(), traits, build, head.attention_shapes, head.taps, head.digest
+    )
+
+
+class HeadDrafter(NetworkDrafter):
+    """It carries a hidden state for each slot from the end of one step to the next one's draft."""
+
+    def __init__(self, size: int, config: SpeculativeConfig, buffers: Buffers) -> None:
+        super().__init__(config, buffers)
+        backend, slots = buffers.backend, len(buffers.state.lengths)
+        self.feed = Feed(backend, slots, slots, caches=buffers.caches, singles=True)
+        self.carried = backend.zeros(slots, size, dtype=backend.activation_dtype)
+
+    def logits(
+        self, depth: int, rows: Indices, plan: Plan, drafts: Drafts
+    ) -> tuple[Tensor, Tensor]:
+        ones = np.ones_like(rows)
+        sizes = self.feed.fill(plan.slots[rows], ones, ones * depth)
+        graph = self.passes[min(depth, len(self.passes) - 1)].graph
+        return graph(*sizes)[0], self.feed.batch.slots
+
+    def carry(self, hidden: Tensor, sequences: int) -> None:
+        """From the last row of each sequence that the target kept."""
+        backend, batch = self.buffers.backend, self.buffers.batch
+        last = backend.gather(hidden, batch.last_rows[:sequences])
+        backend.put(self.carried, last, batch.slots[:sequences])
+
+
+class MedusaDrafter(HeadDrafter):
+    def __init__(self, heads: Medusa, config: SpeculativeConfig, buffers: Buffers) -> None:
+        assert buffers.batch.features is not None
+        self._heads, self._features = heads, buffers.batch.features
+        super().__init__(self._features.shape[1], config, buffers)
+        steps = [partial(self._guess, head) for head in range(len(heads.heads))]
+        self.passes = [Pass(buffers.backend, step, self.feed.batch) for step in steps]
+
+    def follow(self, tokens: int, entries: int, sequences: int) -> None:
+        self.carry(self._features, sequences)
+
+    def _guess(self, head: int, batch: Batch) -> tuple[Tensor, ...]:
+        return (self._heads.logits(head, self.buffers.backend.gather(self.carried, batch.slots)),)
+
+
+class EagleDrafter(HeadDrafter):
+    """Its KV at a position is of the target's state there and the token after it.
+
+    So the last position of a shared prefix may be of another request's next token. That can only
+    make a draft a little worse.
+    """
+
+    def __init__(self, head: EagleHead, config: SpeculativeConfig, buffers: Buffers) -> None:
+        super().__init__(head.size, config, buffers)
+        self._head = head
+        self.passes = [
+            Pass(buffers.backend, step, self.feed.batch) for step in (self._first, self._next)
+        ]
+        self._following = Pass(
+            buffers.backend, self._follow, replace(buffers.batch, caches=buffers.caches)
+        )
+
+    def follow(self, tokens: int, entries: int, sequences: int) -> None:
+        self.carry(self._following.graph(tokens, entries)[0], sequences)
+
+    def capture(self) -> None:
+        super().capture()
+        self._following.capture()
+
+    def _follow(self, batch: Batch) -> tuple[Tensor, ...]:
+        assert batch.features is not None
+        return (self._advance(self._head.fuse(batch.features), batch),)
+
+    def _first(self, batch: Batch) -> tuple[Tensor, ...]:
+        return (self._head.logits(self.buffers.backend.gather(self.carried, batch.slots)),)
+
+    def _next(self, batch: Batch) -> tuple[Tensor, ...]:
+        backend = self.buffers.backend
+        backend.prepare(batch, self.buffers.state)
+        hidden = self._advance(backend.gather(self.carried, batch.token_slots), batch)
+        backend.put(self.carried, hidden, batch.token_slots)
+        return (self._head.logits(hidden),)
+
+    def _advance(self, hidden: Tensor, batch: Batch) -> Tensor:
+        next_ids = self.buffers.backend.drafting.successors(batch, self.buffers.state)
+        return self._head.forward(hidden, next_ids, batch)

@@ -1,0 +1,48 @@
+"""Finds and loads the drafter that a config asks for."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from llm_engine.decoding.drafters import draft_model, heads, ngram
+from llm_engine.decoding.drafters.base import Blueprint, Target
+from llm_proto.errors import SetupError
+from llm_proto.model_files import ModelFiles
+
+WITH_WEIGHTS: dict[str, Callable[[Target, ModelFiles], Blueprint]] = {
+    "draft_model": draft_model.load,
+    "eagle": heads.eagle,
+    "eagle3": heads.eagle,
+    "medusa": heads.medusa,
+}
+
+
+def load_drafter(target: Target) -> Blueprint | None:
+    config, backend = target.config, target.backend
+    if config.method == "none":
+        return None
+    if config.model is None:
+        found = ngram.load(target)
+    else:
+        try:
+            files = ModelFiles(config.model, config.revision)
+            found = WITH_WEIGHTS[config.method or _guess_method(files)](target, files)
+        except SetupError as error:
+            raise SetupError(f"--speculative-config: {error}") from None
+    traits = replace(
+        found.traits, adaptive=config.adaptive, entries=backend.most_entries, pads=backend.pads
+    )
+    return replace(found, traits=traits)
+
+
+def _guess_method(files: ModelFiles) -> str:
+    config = files.read_json("config.json")
+    signs = " ".join(
+        [*config, str(config.get("architectures")), str(config.get("model_type"))]
+    ).lower()
+    if "medusa" in signs:
+        return "medusa"
+    # The first EAGLE's config is a Llama's, with one layer.
+    is_eagle = (
+        "eagle" in signs or "draft_vocab_size" in config or config.get("num_hidden_layers") == 1
+    )
+    return "eagle" if is_eagle else "draft_model"

@@ -1,0 +1,72 @@
+"""Puts drafts into the target's step, and keeps those that the target itself chooses."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from llm_engine.decoding.drafters.base import Blueprint, Buffers
+from llm_engine.scheduling.plan import Drafted, Plan, Verdicts
+
+
+class Verifier:
+    """Only the device knows how long the drafts are, so the loop can go on running ahead."""
+
+    def __init__(self, buffers: Buffers, blueprint: Blueprint | None) -> None:
+        self._backend, self._state, self._batch = buffers.backend, buffers.state, buffers.batch
+        self.drafter = blueprint.build(buffers) if blueprint else None
+
+    def warm_up(self) -> None:
+        if self.drafter is not None:
+            self.drafter.warm_up()
+            self._backend.drafting.append(self._batch.first(0, 0), 0, 0, self._state)
+
+    def capture(self) -> None:
+        if self.drafter is not None:
+            self.drafter.capture()
+
+    def draft(self, plan: Plan, tokens: int, room: int) -> Callable[[], Drafted] | None:
+        """The batch has the plan's `tokens`, and `room` for more. See `Executor.forward`."""
+        if self.drafter is None or plan.drafts is None:
+            return None
+        self.drafter.draft(plan, plan.drafts)
+        if not room:
+            return None
+        batch = self._batch.first(tokens + room, len(plan) + room)
+        self._backend.drafting.append(batch, tokens, len(plan), self._state)
+        if not plan.drafts.are_masked:
+            return None
+        wait = self._backend.download(
+            [batch.ends[-room:], batch.slots[-room:], batch.token_ids[-room:]]
+        )
+
+        def drafted() -> Drafted:
+            ends, slots, token_ids = wait()
+            return Drafted(slots[ends > 0], token_ids[ends > 0])
+
+        return drafted
+
+    def commit(
+        self, chosen: Tensor, logits: Tensor, tokens: int, sequences: int, has_drafts: bool
+    ) -> Tensor:
+        """Returns what `Backend.commit` does."""
+        if self.drafter is not None and has_drafts:
+            self.drafter.judge(chosen, logits)
+        verdicts = self._backend.commit(chosen, self._batch, sequences, self._state)
+        if self.drafter is not None:
+            self.drafter.follow(tokens, len(chosen), sequences)
+        return verdicts
+
+
+def kept_entries(verdicts: Verdicts) -> NDArray[np.int64]:
+    """Sequence by sequence: its own entry, and those of its accepted drafts."""
+    drafted, accepted, _ = verdicts
+    own = np.arange(len(drafted))
+    if not accepted.any():
+        return own
+    counts, firsts = accepted + 1, len(own) + drafted.cumsum() - drafted
+    starts = counts.cumsum() - counts
+    entries: NDArray[np.int64] = np.arange(counts.sum()) + (firsts - starts - 1).repeat(counts)
+    entries[starts] = own
+    return entries

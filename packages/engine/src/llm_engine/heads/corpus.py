@@ -1,0 +1,79 @@
+"""The text that heads learn from: a model's own answers, to given prompts or to its own."""
+
+from collections.abc import Iterator, Sequence
+from itertools import count, islice
+from pathlib import Path
+
+import msgspec
+from tqdm import tqdm
+
+from llm_engine.llm import LLM
+from llm_proto.errors import SetupError
+from llm_proto.sampling import SamplingParams
+
+_AT_ONCE = 96
+_MARK = "\u2063"  # stands for the user's words in a chat template
+_LONGEST_QUESTION = 64
+_TEMPERATURES = (0.0, 0.7)
+
+
+class Sample(msgspec.Struct):
+    prompt: list[int]
+    answer: list[int]
+
+
+def read_corpus(path: Path) -> list[Sample]:
+    try:
+        return msgspec.json.Decoder(Sample).decode_lines(path.read_bytes())
+    except (OSError, msgspec.DecodeError) as error:
+        raise SetupError(f"Cannot read the corpus {path}: {error}.") from None
+
+
+def read_questions(path: Path) -> Iterator[str]:
+    """One to a line. Each is taken once, so that none is both learnt and held out."""
+    try:
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"Cannot read the prompts in {path}: {error}.") from None
+    return filter(None, dict.fromkeys(line.strip() for line in text.splitlines()))
+
+
+def write_corpus(
+    llm: LLM, questions: Iterator[str], tokens: int, longest: int, seed: int, path: Path
+) -> None:
+    """Answers until there are so many `tokens`, or no more questions."""
+    samples: list[Sample] = []
+    with tqdm(total=tokens, desc="Answering", unit="tokens", unit_scale=True, disable=None) as bar:
+        while tokens > 0 and (some := list(islice(questions, _AT_ONCE))):
+            new = _answer(llm, some, longest, seed + len(samples))
+            samples, made = samples + new, sum(len(sample.answer) for sample in new)
+            tokens -= made
+            bar.update(made)
+    path.write_bytes(msgspec.json.Encoder().encode_lines(samples))
+
+
+def own_questions(llm: LLM, seed: int) -> Iterator[str]:
+    """A chat model that is given the opening of a user's turn writes that turn itself."""
+    turn, one = [{"role": "user", "content": _MARK}], SamplingParams(max_tokens=1)
+    chat = llm.chat(turn, one, use_tqdm=False)[0].prompt or ""
+    opening = llm.get_tokenizer().encode(chat.partition(_MARK)[0], add_special_tokens=False)
+    seen: set[str] = set()
+    for first in count(seed, _AT_ONCE):
+        params = SamplingParams(n=_AT_ONCE, seed=first, top_p=0.95, max_tokens=_LONGEST_QUESTION)
+        written = llm.generate(opening, params, use_tqdm=False)[0].outputs
+        new = dict.fromkeys(said for out in written if (said := out.text.strip()) not in seen)
+        if not any(new):
+            return
+        seen.update(new)
+        yield from filter(None, new)
+
+
+def _answer(llm: LLM, questions: Sequence[str], longest: int, seed: int) -> list[Sample]:
+    params = [
+        SamplingParams(temperature=_TEMPERATURES[i % 2], seed=seed + i, max_tokens=longest)
+        for i in range(len(questions))
+    ]
+    chats = [[{"role": "user", "content": question}] for question in questions]
+    results = llm.chat(chats, params, use_tqdm=False)
+    return [Sample(result.prompt_token_ids, result.outputs[0].token_ids) for result in results]

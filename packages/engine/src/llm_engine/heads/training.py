@@ -1,0 +1,153 @@
+"""From a model to saved heads, and their acceptance on prompts that they have not seen."""
+
+import dataclasses
+import json
+import random
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import structlog
+import torch
+from safetensors.torch import save_file
+from tqdm import tqdm
+
+from llm_engine.heads import corpus
+from llm_engine.heads.corpus import Sample
+from llm_engine.heads.settings import Kind, TrainingSettings
+from llm_engine.heads.students import Eagle3Student, EagleStudent, MedusaStudent, Student
+from llm_engine.heads.teacher import Lesson, Teacher
+from llm_engine.llm import LLM
+from llm_engine.startup import start_engine
+from llm_proto.errors import SetupError
+from llm_proto.model_files import ModelFiles
+from llm_proto.request import Request
+from llm_proto.sampling import SamplingParams
+from llm_proto.settings import EngineSettings
+from llm_proto.speculation import SpeculativeConfig
+
+log = structlog.get_logger()
+
+_TEMPERATURES = (0.0, 0.7)
+_WARM_UP = 0.05  # of the steps
+
+
+def train_heads(
+    model: str, engine: EngineSettings, settings: TrainingSettings
+) -> Iterator[dict[str, Any]]:
+    """Yields the acceptance of each kind of head, at each temperature."""
+    files, folder = ModelFiles(model, engine.revision), Path(settings.output_dir)
+    samples = _corpus(files, engine, settings, path := folder / "corpus.jsonl")
+    if len(samples) <= settings.held_out:
+        raise SetupError(
+            f"There are {len(samples):,} prompts, and --held-out keeps {settings.held_out:,}. Give "
+            f"more with --prompts, or hold out fewer. To start again, delete {path}."
+        )
+    seen, unseen = samples[: -settings.held_out], samples[-settings.held_out :]
+    usual = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(usual if engine.device == "auto" else engine.device)
+    files.fetch(files.weight_files())
+    teacher = Teacher(files, seen, settings.draft_vocab_size, "eagle3" in settings.method, device)
+    for kind in dict.fromkeys(settings.method):
+        torch.manual_seed(settings.seed)
+        _fit(student := _student(kind, teacher, settings).to(device), kind, settings)
+        _save(student, folder / kind)
+        config = SpeculativeConfig(
+            kind, str(folder / kind), num_speculative_tokens=settings.depth, adaptive=False
+        )
+        for temperature in _TEMPERATURES:
+            drafting = dataclasses.replace(engine, speculative_config=config)
+            yield {"method": kind, "temperature": temperature} | _acceptance(
+                files, drafting, unseen, temperature
+            )
+
+
+def _corpus(
+    files: ModelFiles, engine: EngineSettings, settings: TrainingSettings, path: Path
+) -> list[Sample]:
+    if not path.exists():
+        given = settings.prompts and corpus.read_questions(Path(settings.prompts))
+        llm = LLM(files.name, **vars(engine))
+        questions = given or corpus.own_questions(llm, settings.seed)
+        corpus.write_corpus(
+            llm, questions, settings.num_tokens, settings.output_len, settings.seed, path
+        )
+    samples, vocab = (
+        corpus.read_corpus(path),
+        files.read_json("config.json").get("vocab_size", 2**31),
+    )
+    if not all(
+        s.prompt and s.answer and all(0 <= t < vocab for t in s.prompt + s.answer) for s in samples
+    ):
+        raise SetupError(
+            f"The corpus {path} is not this model's. Delete it, or use another --output-dir."
+        )
+    log.info(
+        "corpus", path=str(path), prompts=len(samples), tokens=sum(len(s.answer) for s in samples)
+    )
+    return samples
+
+
+def _student(kind: Kind, teacher: Teacher, settings: TrainingSettings) -> Student:
+    if kind == "medusa":
+        return MedusaStudent(teacher, settings.depth)
+    return EagleStudent(teacher) if kind == "eagle" else Eagle3Student(teacher)
+
+
+def _fit(student: Student, kind: Kind, settings: TrainingSettings) -> None:
+    teacher, order = student.teacher, random.Random(settings.seed)
+    steps, device = settings.epochs * len(teacher.lessons), teacher.device
+    optimizer = torch.optim.AdamW(
+        student.parameters(), settings.learning_rate, (0.9, 0.95), fused=True
+    )
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / (_WARM_UP * steps), 1 - step / steps)
+    )
+    for epoch in range(1, settings.epochs + 1):
+        total, lessons = 0.0, order.sample(teacher.lessons, len(teacher.lessons))
+        for lesson in tqdm(lessons, f"Training {kind}, epoch {epoch}", leave=False, disable=None):
+            tokens, is_answer, *states = (tensor.to(device) for tensor in lesson)
+            with torch.autocast(device.type, torch.bfloat16, teacher.dtype == torch.bfloat16):
+                loss = student.loss(
+                    Lesson(tokens, is_answer, *(x.to(teacher.dtype) for x in states))
+                )
+            optimizer.zero_grad()
+            torch.autograd.backward(loss)
+            torch.nn.utils.clip_grad_norm_(student.parameters(), 1.0)
+            optimizer.step()
+            schedule.step()
+            total += loss.item()
+        log.info("trained", method=kind, epoch=epoch, loss=round(total / len(lessons), 3))
+
+
+def _save(student: Student, folder: Path) -> None:
+    config, tensors = student.published()
+    folder.mkdir(exist_ok=True)
+    stored = {
+        name: tensor.detach()
+        .to("cpu", torch.bfloat16 if tensor.is_floating_point() else None)
+        .contiguous()
+        for name, tensor in tensors.items()
+    }
+    save_file(stored, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(
+        json.dumps(config | {"torch_dtype": "bfloat16"}, indent=2) + "\n"
+    )
+
+
+def _acceptance(
+    files: ModelFiles, settings: EngineSettings, samples: Sequence[Sample], temperature: float
+) -> dict[str, Any]:
+    """In the real engine, over answers as long as those of the corpus."""
+    engine = start_engine(files, settings)
+    eos = files.read_json("config.json").get("eos_token_id")
+    stops = () if eos is None else tuple(np.ravel(eos).tolist())
+    for number, sample in enumerate(samples):
+        params = SamplingParams(temperature=temperature, seed=number, max_tokens=len(sample.answer))
+        engine.add(Request(number, np.array(sample.prompt, np.int32), params, stops))
+    while engine.busy:
+        engine.step()
+    stats = engine.scheduler.stats
+    accepted = [count / max(stats.drafts, 1) for count in stats.accepted_tokens]
+    return {"tokens_per_step": 1 + sum(accepted), "accepted": accepted}

@@ -1,0 +1,147 @@
+"""Adds drafts to a plan, from the tokens, time and blocks that nothing else wants."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from llm_engine.scheduling.lags import Lags
+from llm_engine.scheduling.plan import Drafts, Plan, Result, Verdicts
+from llm_engine.scheduling.policy import Allowance, View
+from llm_engine.scheduling.resources import Resource
+from llm_engine.scheduling.sequence import Sequence
+from llm_engine.scheduling.slots import Indices
+from llm_engine.scheduling.steering import Steering, Traits
+from llm_proto.step import Step
+
+_STALE = 16  # steps after which lengths are chosen anew, though nothing was learnt
+
+
+class Speculation(Resource):
+    def __init__(self, traits: Traits, view: View, grow: Callable[[int, Plan], bool]) -> None:
+        """`grow` gives a slot one more block."""
+        self.drafts = self.draft_tokens = 0
+        self.accepted_tokens = np.zeros(traits.longest, np.int64)
+        self._traits = traits
+        self._view = view
+        self._grow = grow
+        self._steering = Steering(traits, view.cost, len(view.table.known))
+        self._lags = Lags(view) if traits.lags else None
+        self._is_graded = np.array(traits.priors) > 0
+        self._choice: tuple[object, Indices] | None = None  # with what it was made for
+
+    def reserve(self, sequence: Sequence, slot: int) -> None:
+        self._steering.acceptance.forget(slot)
+        self._choice = None
+        if self._lags is not None:
+            self._lags.reserve(slot)
+
+    def extend(self, plan: Plan, allowance: Allowance) -> None:
+        """The last addition to a plan."""
+        if self._traits.longest:
+            self._steering.tick()
+            if plan.number % _STALE == 0:
+                self._steering.acceptance.fade()
+                self._choice = None
+            if (room := min(allowance.tokens, self._traits.entries - len(plan))) > 0:
+                self._draft(plan, room, allowance.seconds)
+        if self._lags is not None:
+            self._lags.planned(plan)
+
+    def settle(self, plan: Plan, result: Result) -> None:
+        """Replace what was expected of a step's drafts with what happened."""
+        if (drafts := plan.drafts) is None or (verdicts := result.verdicts) is None:
+            return
+        self._view.table.expect(plan.slots, verdicts.accepted - drafts.most)
+        drafted = int(verdicts.drafted.sum())
+        plan.work = self._steering.work(
+            drafts.plain,
+            drafts.context,
+            int(drafts.most.sum()) if self._traits.pads else drafted,
+            plan.work.passes,
+        )
+        plan.seconds = self._view.cost.predict(plan.work)
+
+    def collected(self, plan: Plan, result: Result, step: Step) -> None:
+        if (drafts := plan.drafts) is None or (verdicts := result.verdicts) is None:
+            return
+        if len(asked := drafts.most.nonzero()[0]):
+            own = Verdicts(*(column[asked] for column in verdicts))
+            self._steering.acceptance.observe(plan.slots[asked], own)
+        if drafted := int(verdicts.drafted.sum()):
+            self._choice = None
+            self._steering.observe(drafts.plain, plan.work, int(verdicts.accepted.sum()))
+            self.drafts += int(np.count_nonzero(verdicts.drafted))
+            self.draft_tokens += drafted
+            self.accepted_tokens += (
+                verdicts.accepted[:, None] > np.arange(self._traits.longest)
+            ).sum(axis=0)
+
+    def _draft(self, plan: Plan, room: int, seconds: float) -> None:
+        table, slots = self._view.table, plan.slots
+        # A first token should not wait for a draft.
+        is_stream = (plan.counts == 1) & (table.length[slots] > table.prompt_length[slots] + 1)
+        is_stream &= plan.samples & table.may_draft[slots]
+        if not len(streams := slots[is_stream]):
+            return
+        context, purpose = (
+            int(table.length[streams].sum()) // len(streams),
+            (streams.tobytes(), plan.work.tokens, seconds),
+        )
+        if self._choice is None or self._choice[0] != purpose:
+            chosen = self._steering.widths(streams, context, plan.work, seconds)
+            self._choice = purpose, chosen * self._is_graded
+        if not self._choice[1].any():
+            return
+        widths = np.zeros((len(plan), len(self._traits.priors)), np.int32)
+        widths[is_stream] = self._choice[1]
+        most = self._reserve(plan, widths.max(axis=1), room)
+        drafts = Drafts(
+            widths,
+            most,
+            bool(table.guided[slots[most > 0]].any()),
+            plain=plan.work,
+            context=context,
+        )
+        if self._lags is not None:
+            self._catch_up(self._lags, plan, drafts, seconds)
+        if most.any() or (drafts.feeds is not None and drafts.feeds.any()):
+            np.minimum(widths, most[:, None], out=widths, casting="unsafe")
+            table.expect(slots, most)
+            likely = (
+                most.sum()
+                if self._traits.pads
+                else widths.sum(axis=0) @ self._steering.acceptance.shares
+            )
+            plan.drafts = drafts
+            plan.work = self._steering.work(drafts.plain, context, round(likely), int(most.max()))
+
+    def _reserve(self, plan: Plan, wanted: Indices, room: int) -> Indices:
+        """As much as fits each sequence's length, the batch and the pool."""
+        table, slots, blocks = self._view.table, plan.slots, self._view.blocks
+        # One token is left over, so that the next step can be planned before this one is known.
+        left = np.minimum(table.max_length[slots], self._traits.context) - table.length[slots] - 1
+        most = np.maximum(np.minimum(wanted, left), 0)
+        while (excess := most.sum() - room) > 0:
+            most[np.flatnonzero(most == most.max())[-excess:]] -= 1
+        ends = table.computed[slots] + most
+        for row in (ends > table.capacity[slots]).nonzero()[0].tolist():
+            slot = int(slots[row])
+            # Every running sequence keeps the next block that it will need for itself.
+            while (
+                ends[row] > table.capacity[slot]
+                and blocks.pool.free > len(table.sequences) * blocks.groups
+            ):
+                self._grow(slot, plan)
+            most[row] = min(most[row], table.capacity[slot] - table.computed[slot])
+        return most
+
+    def _catch_up(self, lags: Lags, plan: Plan, drafts: Drafts, seconds: float) -> None:
+        budget, least = self._view.budget, 2 * np.count_nonzero(drafts.most) + 8
+        work = self._steering.work(
+            plan.work, drafts.context, int(drafts.most.sum()), int(drafts.most.max())
+        )
+        while budget // 2 >= least and self._view.cost.predict(work._replace(fed=budget)) > seconds:
+            budget //= 2
+        drafts.lags, drafts.feeds = lags.catch_up(plan, drafts.most, budget)
+        drafts.most *= drafts.feeds > drafts.lags
+        drafts.plain = plan.work._replace(fed=int(np.minimum(drafts.feeds, drafts.lags).sum()))

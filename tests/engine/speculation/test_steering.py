@@ -1,0 +1,68 @@
+"""Draft lengths, on a simulated device whose arithmetic is the limit from about 8 tokens a step."""
+
+import numpy as np
+import pytest
+
+from llm_engine.scheduling.steering import Traits
+from llm_proto.request import Bounds
+from tests.engine.simulation import Simulation
+
+
+def simulate(streams, acceptance, longest=11, adaptive=True, pads=False, tokens=600):
+    device = Simulation("fcfs", drafter=Traits(longest, adaptive=adaptive, entries=256, pads=pads))
+    device.acceptance = acceptance if callable(acceptance) else lambda request: acceptance
+    for _ in range(streams):
+        device.add(8, tokens)
+    device.run()
+    return device
+
+
+def lengths(plans):
+    return np.array([plan.drafts.most.mean() if plan.drafts else 0 for plan in plans])
+
+
+@pytest.mark.parametrize("pads", [False, True])
+@pytest.mark.parametrize("streams", [1, 4, 32])
+@pytest.mark.parametrize("acceptance", [0.0, 0.3, 0.7, 0.95])
+def test_it_is_never_slower_than_none_and_near_the_best_fixed_length(streams, acceptance, pads):
+    steered = simulate(streams, acceptance, pads=pads).now
+    none, *fixed = (simulate(streams, acceptance, n, False).now for n in (0, 1, 3, 11))
+    assert steered < none / 0.97
+    assert steered < min(fixed) / 0.85
+
+
+def test_there_are_no_drafts_while_the_batch_is_bound_by_arithmetic_and_some_after():
+    device = simulate(48, 0.7, tokens=200)
+    assert lengths(plan for plan in device.plans if len(plan) == 48).mean() < 0.05
+    device.plans.clear()
+    device.add(8, 200)
+    device.run()
+    assert lengths(device.plans).mean() > 2
+
+
+def test_each_request_gets_its_own_length():
+    device = simulate(2, lambda request: 0.95 * request.id)
+    poor, good = np.mean(
+        [p.drafts.most for p in device.plans[20:] if p.drafts and len(p) == 2], axis=0
+    )
+    assert poor < 1 < 4 < good
+
+
+def test_a_request_that_becomes_predictable_is_tried_again():
+    device = Simulation("fcfs", drafter=Traits(11, entries=256, pads=False))
+    fate = device.add(8, 2000)
+    device.acceptance = lambda request: 0.95 * (len(fate.times) > 500)
+    device.run()
+    assert lengths(device.plans[100:450]).mean() < 0.5
+    assert len(device.plans) < 900
+
+
+def test_drafts_leave_a_stream_its_tpot_bound():
+    def steps(tpot):
+        device = Simulation("slo", noise=0, drafter=Traits(11, entries=256, pads=False))
+        device.acceptance = lambda request: 0.97
+        device.add(8, 600, Bounds(9, tpot))
+        device.run()
+        return [device.seconds[plan.number] for plan in device.plans[10:] if plan.drafts]
+
+    assert max(steps(0.02)) <= 0.02 < max(steps(1))
