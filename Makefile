@@ -4,7 +4,8 @@ PYTHON ?= python3
 UV ?= $(shell command -v uv || echo .tools/bin/uv)
 RUN = $(UV) run --no-sync
 OLDEST = 'torch==2.11.*' 'triton==3.6.*' 'transformers==5.17.*'
-CUDA_TESTS = tests/cuda tests/engine/test_kernels.py tests/engine/test_sampler.py
+CUDA_TESTS = tests/cuda tests/engine/test_kernels.py tests/engine/test_sampler.py \
+  tests/engine/speculation/test_ops.py
 CXX_SOURCES = $(shell find packages/engine/csrc -name '*.cpp' -o -name '*.h')
 
 .PHONY: serve setup test test-oldest lint format proto

@@ -13,6 +13,7 @@ from pathlib import Path
 ONLY = os.environ.get("THROUGHLINE_TEST_BACKEND")
 CUDA = ONLY or ("emulated" if importlib.util.find_spec("triton") else None)
 ON_GPU = CUDA == "cuda"
+HOST = "reference" if ONLY else "cpu"  # to compare the others with
 
 if not ON_GPU:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -30,6 +30,7 @@ def main() -> None:
     with (
         mock.patch.object(CpuBackend, "capture", return_value=lambda *_: (tokens, tokens)),
         mock.patch.object(CpuBackend, "sample", lambda _, logits, *rest: logits),
+        mock.patch.object(CpuBackend, "commit", return_value=torch.zeros(args.requests, 3).int()),
     ):
         times = sorted(_time_steps(args.model, args.requests, args.steps))
     print(

@@ -62,9 +62,12 @@ def test_the_limits_with_the_most_capacity_win(tiny, serve, tmp_path, monkeypatc
 def test_the_file_that_it_writes_can_be_served(tiny, bench, tmp_path):
     path = tmp_path / "tuned.yaml"
     search = "--max-num-seqs=2", "--duration=1", "--min-prompts=4", "--precision=1"
-    with tune(tiny(), *search, "--max-model-len=100", "-o", path) as command:
+    with tune(
+        tiny(), *search, "--max-model-len=100", "--speculative-config=none", "-o", path
+    ) as command:
         assert command.process.wait() == 0
-    assert yaml.safe_load(path.read_text())["slo-ttft-ms"] == 60000
+    written = yaml.safe_load(path.read_text())
+    assert (written["slo-ttft-ms"], written["speculative-config"]) == (60000, {"method": "none"})
     with Gateway(tiny(), "--config", path) as gateway:
         assert gateway.ready().call("/v1/models")[1]["data"][0]["max_model_len"] == 100
         options = "--dataset-name shared-prefix --prefix-len 40 --num-prefixes 1 --num-prompts 4"

@@ -8,6 +8,7 @@ its own, since Triton either interprets or compiles.
 
 import dataclasses
 import gc
+import hashlib
 import json
 import re
 import subprocess
@@ -30,6 +31,8 @@ from triton.runtime.jit import JITFunction
 from llm_engine import SamplingParams, startup
 from llm_engine.backends.cuda import CudaBackend
 from llm_engine.backends.cuda.driver import Chip
+from llm_engine.decoding.drafters import heads
+from llm_engine.models.head_checkpoint import HeadCheckpoint
 from llm_proto.logs import configure_logs
 from llm_proto.model_files import ModelFiles
 from llm_proto.request import Request
@@ -113,6 +116,22 @@ class FakeDriver(TorchDispatchMode):
         self.kernels[kernel.hash] = kernel
 
 
+class FakeHead(HeadCheckpoint):
+    """Its config.json lists the shapes of its tensors."""
+
+    def __init__(self, files):
+        shapes = files.read_json("config.json")["shapes"]
+        self.name, self.elements, self._unread, self._digest = "", 0, set(), hashlib.sha256()
+        self._tensors = {name: torch.empty(shape) for name, shape in shapes.items()}
+
+    def read(self, name, shape):
+        assert self.shape(name) == shape
+        return self._tensors[name]
+
+    def columns(self, token_ids, vocab_size):
+        return torch.zeros(vocab_size, dtype=torch.int32)
+
+
 @contextmanager
 def fake_gpu(capability):
     driver, run = FakeDriver(*CHIPS[capability]), JITFunction.run
@@ -132,6 +151,7 @@ def fake_gpu(capability):
     with (
         mock.patch.object(JITFunction, "run", new=lambda *a, **k: driver.launch(run, *a, **k)),
         mock.patch.object(startup, "create_backend", create_backend),
+        mock.patch.object(heads, "HeadCheckpoint", FakeHead),
         FakeTensorMode(),
         mock.patch.object(torch, "Generator", return_value=mock.Mock(manual_seed=lambda _: None)),
         driver,
@@ -145,6 +165,7 @@ def serve(engine, driver):
     sequences, tokens = engine.executor.backend.capacity
     for count, length, options in [
         (1, 17, {"max_tokens": 8}),
+        *[(5, 9, {"max_tokens": 9, "logprobs": 1})] * bool(engine.scheduler.stats.accepted_tokens),
         (3, 49, {"prompt_logprobs": 3, "logprobs": 1, "top_k": 5, "presence_penalty": 1}),
         (1, 1, {"prompt_logprobs": 0, "logprobs": 0}),
         (37, 3, {"logit_bias": {1: 1}, "logprobs": 16}),

@@ -11,6 +11,26 @@ import pytest
 ROW_KERNELS = {"_gather", "_add_norm", "_rotate_and_store", "_restrict", "_adjust", "_choose"}
 ROW_KERNELS |= {"_logprobs", "_merge"}
 ATTENTION = {"_attend_single", "_attend_spans"}
+SIZE, INNER, COMMON = 4096, 14336, 32000
+HEADS = {
+    "medusa": {f"{head}.0.linear.weight": (SIZE, SIZE) for head in range(2)},
+    "eagle3": {
+        "fc.weight": (SIZE, 3 * SIZE),
+        "norm.weight": (SIZE,),
+        "lm_head.weight": (COMMON, SIZE),
+        "d2t": (COMMON,),
+        "midlayer.input_layernorm.weight": (SIZE,),
+        "midlayer.hidden_norm.weight": (SIZE,),
+        "midlayer.post_attention_layernorm.weight": (SIZE,),
+        "midlayer.self_attn.q_proj.weight": (SIZE, 2 * SIZE),
+        "midlayer.self_attn.k_proj.weight": (SIZE // 4, 2 * SIZE),
+        "midlayer.self_attn.v_proj.weight": (SIZE // 4, 2 * SIZE),
+        "midlayer.self_attn.o_proj.weight": (SIZE, SIZE),
+        "midlayer.mlp.gate_proj.weight": (INNER, SIZE),
+        "midlayer.mlp.up_proj.weight": (INNER, SIZE),
+        "midlayer.mlp.down_proj.weight": (SIZE, INNER),
+    },
+}
 RUNS = [(capability, invariant) for capability in (90, 80, 89) for invariant in (False, True)]
 
 
@@ -85,6 +105,34 @@ def test_serving_compiles_nothing_and_makes_no_blocking_copy(report, capability,
     steps = report(capability, invariant)["steps"]
     assert sum(step.get("launches", 0) for step in steps) > 100
     assert not any(step.get("compiles") or step.get("blocking copies") for step in steps)
+
+
+@pytest.mark.parametrize(
+    ("method", "acceptance", "kernels"),
+    [
+        ("ngram", "match", {"_match"}),
+        ("draft_model", "ratio", {"_propose", "_settle"}),
+        ("medusa", "match", {"_propose", "_put"}),
+        ("eagle3", "match", {"_successors", "_spread"}),
+    ],
+)
+def test_nor_does_serving_with_drafts(start, pytestconfig, tmp_path, method, acceptance, kernels):
+    config = json.loads((pytestconfig.rootpath / "configs/llama-8b/config.json").read_text())
+    config |= {"num_hidden_layers": 1, "eagle_aux_hidden_state_layer_ids": [0, 1, 1]}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"shapes": HEADS.get(method)}))
+    given = {"method": method, "acceptance": acceptance, "adaptive": False}
+    given |= {"num_speculative_tokens": 2} | ({} if method == "ngram" else {"model": str(tmp_path)})
+    done = start(90, {"num_hidden_layers": 2}, speculative_config=given)
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    assert kernels | {"_append"} <= {kernel["name"] for kernel in found["kernels"]}
+    assert not any(kernel["stack"] for kernel in found["kernels"])
+    assert not any(step.get("compiles") or step.get("blocking copies") for step in found["steps"])
+    assert found["memory_share"] <= 0.92
+    # One stream with its drafts: the target's step is one graph, and the host does not wait.
+    steady = found["steps"][3]
+    passes = {"ngram": 0, "medusa": 2, "draft_model": 4, "eagle3": 3}[method]
+    assert (steady["replays"], steady["results"], steady.get("waits")) == (1 + passes, 1, None)
 
 
 def test_a_steady_step_is_one_graph_and_the_sampler_with_no_upload_or_wait(report):

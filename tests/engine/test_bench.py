@@ -46,6 +46,11 @@ def test_a_workload_that_would_be_cut_short_is_refused(config_only):
     assert "1,152 tokens, but the context length or the KV pool allows 1,024" in done.stderr
 
 
+def test_steps_with_drafts_are_refused(config_only):
+    done = bench("steps", config_only, "--load-format=dummy", "--speculative-config=ngram")
+    assert "steps times plain steps" in done.stderr
+
+
 def test_steps_are_plotted_as_far_as_the_pool_allows(config_only):
     path, image = config_only / "out.json", config_only / "steps.png"
     flags = "--load-format=dummy", "--num-gpu-blocks-override=12", "--input-len=20"
@@ -60,7 +65,9 @@ def test_steps_are_plotted_as_far_as_the_pool_allows(config_only):
 
 
 def test_only_steps_of_the_whole_batch_decoding_are_timed(tiny):
-    engine = LLM(tiny(), max_num_seqs=3, max_num_batched_tokens=16)._engine
+    engine = LLM(
+        tiny(), max_num_seqs=3, max_num_batched_tokens=16, speculative_config="none"
+    )._engine
     workload, params = Workload(engine, engine.executor, 0), SamplingParams(max_tokens=None)
     steps = workload.decode(3, 40, params, 5)
     (_, none), (_, one) = workload.decode_work(1, 40), workload.decode_work(1, 41)

@@ -5,6 +5,7 @@ import pytest
 from llm_gateway.settings import GatewaySettings
 from llm_proto import SetupError, flags
 from llm_proto.settings import EngineSettings
+from llm_proto.speculation import SpeculativeConfig
 
 
 def parse(*words):
@@ -19,6 +20,21 @@ def test_settings_survive_being_passed_on_as_flags():
         enable_prefix_caching=False, enforce_eager=True, max_model_len=64, revision="--odd name"
     )
     assert parse("m", *flags.to_flags(settings)) == ("m", settings)
+
+
+def test_a_speculative_config_is_the_same_as_a_flag_and_in_a_file(tmp_path):
+    (config := tmp_path / "serve.yaml").write_text(
+        "speculative-config:\n  model: my model\n  adaptive: false"
+    )
+    expected = (
+        "m",
+        EngineSettings(speculative_config=SpeculativeConfig(model="my model", adaptive=False)),
+    )
+    assert parse("m", "--config", config) == expected
+    assert (
+        parse("m", "--speculative-config", '{"model": "my model", "adaptive": false}') == expected
+    )
+    assert parse("m", *flags.to_flags(expected[1])) == expected
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -10,5 +10,5 @@ def test_a_failed_stage_does_not_hide_the_later_ones(pytestconfig, tmp_path):
     command = [sys.executable, "tools/gpu-check", "--only=8B, one stream", "--out", tmp_path]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1
-    assert done.stdout.count("FAILED") == done.stdout.count("cannot use the device") == 2
-    assert len(list(tmp_path.glob("*.log"))) == 2
+    assert done.stdout.count("FAILED") == done.stdout.count("cannot use the device") == 3
+    assert len(list(tmp_path.glob("*.log"))) == 3

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,6 @@ from torch.testing import assert_close
 
 from llm_engine import LLM, SamplingParams, SetupError
 from llm_engine.heads.corpus import own_questions, read_corpus
-from tests.engine.speculation.conftest import TRAIN
 from tests.engine.speculation.truth import Truth
 from tests.models import GPT2, random_prompts
 
@@ -85,7 +85,13 @@ def test_a_model_writes_its_own_prompts(target):
     ],
 )
 def test_the_command_says_what_is_wrong(target, tmp_path, flag, message):
-    command = [TRAIN, target, flag, "--held-out=999", "--output-len=4"]
+    command = [
+        Path(sys.executable).with_name("engine-train-heads"),
+        target,
+        flag,
+        "--held-out=999",
+        "--output-len=4",
+    ]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1
     assert message in done.stderr.splitlines()[-1]

@@ -68,7 +68,7 @@ def test_each_backend_draws_the_same_under_it(tiny, backend):
     }
     both = [
         LLM(tiny(), backend=b, speculative_config=config, num_gpu_blocks_override=9, **settings)
-        for b in (backend, "cpu")
+        for b in (backend, devices.HOST)
     ]
     assert outputs(both[0], 3) == outputs(both[1], 3)
     assert sum(both[0]._engine.scheduler.stats.accepted_tokens) > 0

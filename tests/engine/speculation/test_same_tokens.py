@@ -96,7 +96,8 @@ def load(request, target, plain, config_of):
     ids=str,
 )
 def test_with_penalties_logprobs_stops_and_constraints(load, expected, settings):
-    assert run(llm := load(**settings)) == expected
+    llm = load(**settings)
+    assert run(llm) == expected
     assert_drafts_were_kept_and_rejected(llm)
 
 
@@ -212,13 +213,11 @@ def test_on_the_other_backends(target, config_of, backend, method):
     settings |= {"max_num_seqs": 2, "max_num_batched_tokens": 8, "num_gpu_blocks_override": 12}
     params = [
         SamplingParams(temperature=0, max_tokens=9, allowed_token_ids=[64, 65]),
-        SamplingParams(temperature=0.2, seed=1, max_tokens=10),
+        SamplingParams(temperature=20, seed=1, max_tokens=10),  # where any drafter is often right
     ]
     prompts = [[64, 65, 65, 64, 64], PROMPTS[2][:9]]
     llm = LLM(target, speculative_config=config_of(method), **settings)
-    ours = LLM(
-        target, dtype="float32", speculative_config=config_of(method), max_num_batched_tokens=8
-    )
+    ours = LLM(target, speculative_config=config_of(method), **settings | {"backend": devices.HOST})
     assert run(llm, prompts, params) == run(ours, prompts, params)
     assert stats(llm).accepted_tokens == stats(ours).accepted_tokens != [0] * 3
 

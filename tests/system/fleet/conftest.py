@@ -7,7 +7,7 @@ from tests.system.fleet.streams import FAULTY, PLUGIN, Streams, warm_up
 @pytest.fixture(scope="session")
 def undisturbed(tiny):
     """What a lone, plain worker gives for each kind of stream."""
-    with Gateway(tiny()) as gateway:
+    with Gateway(tiny(), "--speculative-config=none") as gateway:
         replies = Streams(gateway.ready()).replies()
     assert not any("error" in reply for reply in replies.values())
     assert (len(replies["stop"][0]["text"]), len(replies["characters"][0]["text"])) == (20, 49)

@@ -1,6 +1,7 @@
 """Whatever becomes of a worker, its streams go on as if nothing had happened."""
 
 import itertools
+import json
 import os
 import signal
 import time
@@ -11,7 +12,7 @@ import pytest
 
 from tests.servers import ADMIN, PATIENCE, Gateway, Worker, wait_for
 from tests.system.fleet.proxy import Proxy
-from tests.system.fleet.streams import FAULTY, KINDS, LONG, PLUGIN, Streams
+from tests.system.fleet.streams import FAULTY, KINDS, LONG, PLUGIN, Streams, warm_up
 
 
 def all_on_one(gateway, bodies=KINDS):
@@ -50,6 +51,25 @@ def test_streams_survive_a_signal(replicas, undisturbed, number, cause):
     wait_for(lambda: replicas.admin()[0]["pid"] != victim["pid"])
     # It starts its grammar compiler at once, so that the next handoff need not wait for that.
     wait_for(psutil.Process(replicas.admin()[0]["pid"]).children)
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+def test_streams_that_get_drafts_survive_a_kill(tiny, undisturbed, method):
+    config = {"method": method, "adaptive": False, "num_speculative_tokens": 2}
+    config |= {"prompt_lookup_min": 1} if method == "ngram" else {"model": str(tiny())}
+    flags = "--data-parallel-size=2", f"--speculative-config={json.dumps(config)}", FAULTY, ADMIN
+    with Gateway(tiny(), *flags, env=PLUGIN | {"TOKEN_SECONDS": "0.001"}) as gateway:
+        for other in gateway.ready().workers_when_idle(2):
+            gateway.admin("drain", other["address"])
+            warm_up(gateway).admin("add", other["address"])
+        streams, victim = all_on_one(gateway)
+        os.kill(victim["pid"], signal.SIGKILL)
+        assert streams.replies() == undisturbed
+        assert sorted(event["request_id"] for event in gateway.events("handed off")) == sorted(
+            KINDS
+        )
+        wait_for(lambda: gateway.metrics()["vllm:spec_decode_num_accepted_tokens_total"] > 100)
+        gateway.workers_when_idle(2)
 
 
 def test_streams_survive_a_drain_at_any_token_and_it_never_counts(replicas, undisturbed):

@@ -37,7 +37,7 @@ def _faulty_step(engine):
 
 def _slow_forward(runner, plan):
     time.sleep(0.01 + _TOKEN_SECONDS * int(plan.counts.sum()))
-    _forward(runner, plan)
+    return _forward(runner, plan)
 
 
 def _faulty_yes(lane, deadline):
@@ -50,4 +50,5 @@ def _faulty_yes(lane, deadline):
             os.kill(int(pid), signal.SIGKILL)
 
 
+CpuBackend.default_drafter = "none"  # so that a stream lasts as long as its tokens say
 Engine.step, Runner.forward, Lane._expect_yes = _faulty_step, _slow_forward, _faulty_yes

@@ -38,6 +38,7 @@ def main() -> None:
 
 def _run(args: argparse.Namespace) -> None:
     values = flags.read_values(args, [args.kind, EngineSettings])
+    values.setdefault("speculative_config", "none")  # random prompts make models repeat themselves
     bench, engine = flags.build(args.kind, values), flags.build(EngineSettings, values)
     image = bench.plot if isinstance(bench, StepSettings) else None
     _check_files(bench.output_json, image)

@@ -28,6 +28,8 @@ def measure_steps(model: str, settings: EngineSettings, bench: StepSettings) -> 
     sizes = sorted(set(bench.batch_sizes))
     if not sizes:
         raise SetupError("--batch-sizes: give one or more.")
+    if settings.speculative_config and settings.speculative_config.method != "none":
+        raise SetupError("--speculative-config: steps times plain steps. Use latency to try it.")
     # Prompts then take few steps, so the first sequences are not far ahead of the last.
     settings = dataclasses.replace(
         settings,

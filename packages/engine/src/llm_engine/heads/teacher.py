@@ -37,7 +37,7 @@ class Teacher:
         device: torch.device,
     ) -> None:
         self.device, self.dtype = device, _faster_dtype(device)
-        transformers.logging.disable_progress_bar()
+        transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(
             files.folder, dtype=self.dtype, use_safetensors=True
         )

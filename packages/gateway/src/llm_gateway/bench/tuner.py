@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 import yaml
 
 from llm_gateway.bench import results, tables
@@ -129,7 +130,7 @@ class Tuner:
             if len(each) == 1 and None not in each:
                 values[f"slo_{metric}_ms"] = each.pop()
         changed = {k.replace("_", "-"): v for k, v in values.items() if v != defaults.get(k)}
-        return yaml.safe_dump(changed, sort_keys=False)
+        return yaml.safe_dump(msgspec.to_builtins(changed), sort_keys=False)
 
     def _save(self) -> None:
         bounds, best = self._generator.bounds, None

@@ -1,0 +1,5 @@
+"""`python -m llm_engine.heads` is the `engine-train-heads` command."""
+
+from llm_engine.heads.cli import main
+
+main()
