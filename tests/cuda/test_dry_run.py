@@ -122,7 +122,7 @@ def test_nor_does_serving_with_drafts(start, pytestconfig, tmp_path, method, acc
     (tmp_path / "config.json").write_text(json.dumps(config | {"shapes": HEADS.get(method)}))
     given = {"method": method, "acceptance": acceptance, "adaptive": False}
     given |= {"num_speculative_tokens": 2} | ({} if method == "ngram" else {"model": str(tmp_path)})
-    done = start(90, {"num_hidden_layers": 2}, speculative_config=given)
+    done = start(90, {"num_hidden_layers": 2}, speculative_config=given, max_num_batched_tokens=512)
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
     assert kernels | {"_append"} <= {kernel["name"] for kernel in found["kernels"]}

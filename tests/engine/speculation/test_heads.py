@@ -13,7 +13,8 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from llm_engine import LLM, SamplingParams, SetupError
-from llm_engine.heads.corpus import own_questions, read_corpus
+from llm_engine.heads.corpus import own_questions, read_corpus, write_corpus
+from tests.engine.speculation.conftest import TRAIN
 from tests.engine.speculation.truth import Truth
 from tests.models import GPT2, random_prompts
 
@@ -72,6 +73,32 @@ def test_the_command_reports_heads_that_have_learnt(trained):
     assert len(read_corpus(folder / "corpus.jsonl")) == 140
 
 
+def test_a_corpus_outlives_an_interruption_and_a_prompt_that_is_too_long(target, tmp_path):
+    llm, questions = LLM(target), [f"Why {n}?" for n in range(120)]
+    questions[3] *= 999
+
+    def interrupted():
+        yield from questions[:100]
+        raise KeyboardInterrupt
+
+    def write(given, name):
+        write_corpus(llm, iter(given), 10**6, 4, 0, tmp_path / name)
+        return read_corpus(tmp_path / name)
+
+    with pytest.raises(KeyboardInterrupt):
+        write(interrupted(), "resumed.jsonl")
+    assert not (tmp_path / "resumed.jsonl").exists()
+    questions[:96], whole = [""] * 96, write(questions, "whole.jsonl")  # those are not asked again
+    assert write(questions, "resumed.jsonl") == whole
+    assert len(whole) == 119
+
+
+def test_another_models_corpus_is_refused(trained, tiny):
+    command = [*TRAIN, tiny(), f"--output-dir={trained[0]}"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert "was made with another model or other prompts" in done.stderr.splitlines()[-1]
+
+
 def test_a_model_writes_its_own_prompts(target):
     questions = own_questions(LLM(target), seed=0)
     assert len({next(questions) for _ in range(120)}) == 120
@@ -81,6 +108,7 @@ def test_a_model_writes_its_own_prompts(target):
     ("flag", "message"),
     [
         ("--prompts=absent.txt", "Cannot read the prompts in"),
+        ("--device=gpu", "gpu"),
         ("--num-tokens=1", "--held-out keeps 999"),
     ],
 )
@@ -146,6 +174,27 @@ def test_eagles_original_pickle_with_biases(target, trained, saved):
         )
     tensors["layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(32)
     assert_true(drafts_of(target, save(config, tensors, "pytorch_model.bin")), truth.eagle)
+
+
+def test_eagle_as_speculators_saves_it(target, trained, saved):
+    layer, tensors, save = saved("eagle")
+    config = {"speculators_model_type": "eagle", "transformer_layer_config": layer}
+    names = {n: n.replace("layers.0", "transformer").replace("fc.", "fusion_fc.") for n in tensors}
+    given = save(config, {names[name]: tensor for name, tensor in tensors.items()})
+    assert_true(drafts_of(target, given), Truth(target, trained[0] / "eagle").eagle)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"norm_output": True}, "norm_output cannot"),
+        ({"vocab_size": 9000}, "9,000 tokens, not 301"),
+    ],
+)
+def test_an_eagle_whose_config_does_not_fit_is_refused(target, saved, changes, message):
+    config, tensors, save = saved("eagle3")
+    with pytest.raises(SetupError, match=message):
+        LLM(target, speculative_config=save(config | changes, tensors))
 
 
 def test_eagle3_as_speculators_saves_it(target, trained, saved):

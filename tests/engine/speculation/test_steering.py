@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from llm_engine.scheduling.acceptance import Acceptance
+from llm_engine.scheduling.plan import Verdicts
 from llm_engine.scheduling.steering import Traits
 from llm_proto.request import Bounds
 from tests.engine.simulation import Simulation
@@ -57,12 +59,23 @@ def test_a_request_that_becomes_predictable_is_tried_again():
     assert len(device.plans) < 900
 
 
-def test_drafts_leave_a_stream_its_tpot_bound():
+@pytest.mark.parametrize("streams", [1, 4])
+def test_drafts_leave_a_stream_its_tpot_bound(streams):
     def steps(tpot):
         device = Simulation("slo", noise=0, drafter=Traits(11, entries=256, pads=False))
         device.acceptance = lambda request: 0.97
-        device.add(8, 600, Bounds(9, tpot))
+        for _ in range(streams):
+            device.add(8, 600, Bounds(9, tpot))
         device.run()
         return [device.seconds[plan.number] for plan in device.plans[10:] if plan.drafts]
 
     assert max(steps(0.02)) <= 0.02 < max(steps(1))
+
+
+def test_a_long_time_with_no_match_does_not_rule_out_the_next_request():
+    acceptance, no_match = Acceptance(1, (0.0, 0.9)), Verdicts(*np.zeros((3, 1), np.int32))
+    for _ in range(200):
+        acceptance.observe(np.array([0]), no_match)
+    assert acceptance.shares[1] < 0.001
+    acceptance.forget(0)
+    assert acceptance.shares[1] > 0.05

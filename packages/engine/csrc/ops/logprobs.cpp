@@ -8,6 +8,7 @@ struct Logprobs : Op {
   using Op::Op;
   Matrix<const float> logits = args["logits"];
   const int32_t* targets = args["targets"];
+  const int32_t* ends = args["ends"];  // may be null
   float* chosen = args["chosen"];
   int32_t* ranks = args["ranks"];
   Matrix<int32_t> top_ids = args["top_ids"];
@@ -17,6 +18,7 @@ struct Logprobs : Op {
 
   void run(Task& task) const override {
     const int row = task.index, size = logits.columns;
+    if (ends && !ends[row]) return;
     const float target = logits[row][std::max(targets[row], 0)];
     Vec peaks = splat(-kInfinity), totals{};
     Ints higher{};

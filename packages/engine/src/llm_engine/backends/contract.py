@@ -229,8 +229,13 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def logprobs(self, logits: Tensor, targets: Tensor, width: int) -> tuple[Tensor, ...]:
-        """The columns of a `Logprobs`, with `width` alternatives. A negative target counts as 0."""
+    def logprobs(
+        self, logits: Tensor, targets: Tensor, width: int, ends: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
+        """The columns of a `Logprobs`, with `width` alternatives. A negative target counts as 0.
+
+        It may skip the rows that `ends` shows to be spare.
+        """
 
 
 def eager(step: Callable[[Batch], tuple[Tensor, ...]], batch: Batch) -> Graph:

@@ -20,7 +20,7 @@ class Verifier:
     def warm_up(self) -> None:
         if self.drafter is not None:
             self.drafter.warm_up()
-            self._backend.drafting.append(self._batch.first(0, 0), 0, 0, self._state)
+            self._backend.drafting.append(self._batch.first(1, 1), 0, 0, self._state)
 
     def capture(self) -> None:
         if self.drafter is not None:

@@ -117,9 +117,10 @@ class Runner:
         logits = self._outputs[1][:entries]
         if masks is not None:
             backend.restrict(logits, *map(backend.upload, masks))
-        chosen = backend.sample(logits, batch.slots[:entries], batch.ends[:entries], self.state)
+        ends = batch.ends[:entries]
+        chosen = backend.sample(logits, batch.slots[:entries], ends, self.state)
         verdicts = self._verifier.commit(chosen, logits, self._sizes[0], sequences, has_drafts)
-        scored = backend.logprobs(logits, chosen, logprobs) if logprobs >= 0 else ()
+        scored = backend.logprobs(logits, chosen, logprobs, ends) if logprobs >= 0 else ()
         return backend.download([chosen, *scored, *([verdicts] if has_drafts else [])])
 
     def _forward(self, batch: Batch) -> tuple[Tensor, ...]:

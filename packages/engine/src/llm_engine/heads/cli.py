@@ -26,7 +26,7 @@ def main() -> None:
 def _run(args: argparse.Namespace) -> None:
     values = flags.read_values(args, [TrainingSettings, EngineSettings])
     settings, engine = flags.build(TrainingSettings, values), flags.build(EngineSettings, values)
-    Path(settings.output_dir).mkdir(parents=True, exist_ok=True)
+    Path(settings.output_dir).expanduser().mkdir(parents=True, exist_ok=True)
     from llm_engine.heads.training import train_heads  # late, since it takes seconds
 
     configure_logs()

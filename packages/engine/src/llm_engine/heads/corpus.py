@@ -5,11 +5,14 @@ from itertools import count, islice
 from pathlib import Path
 
 import msgspec
+import structlog
 from tqdm import tqdm
 
 from llm_engine.llm import LLM
-from llm_proto.errors import SetupError
+from llm_proto.errors import InvalidRequest, SetupError
 from llm_proto.sampling import SamplingParams
+
+log = structlog.get_logger()
 
 _AT_ONCE = 96
 _MARK = "\u2063"  # stands for the user's words in a chat template
@@ -42,15 +45,25 @@ def read_questions(path: Path) -> Iterator[str]:
 def write_corpus(
     llm: LLM, questions: Iterator[str], tokens: int, longest: int, seed: int, path: Path
 ) -> None:
-    """Answers until there are so many `tokens`, or no more questions."""
+    """Answers until there are so many `tokens`, or no more questions. A later call resumes."""
+    journal = path.with_suffix(".partial")  # a line for each batch of questions
+    lines = journal.read_bytes().split(b"\n")[:-1] if journal.exists() else []
+    journal.write_bytes(b"".join(line + b"\n" for line in lines))
     samples: list[Sample] = []
     with tqdm(total=tokens, desc="Answering", unit="tokens", unit_scale=True, disable=None) as bar:
         while tokens > 0 and (some := list(islice(questions, _AT_ONCE))):
-            new = _answer(llm, some, longest, seed + len(samples))
+            if lines:
+                new = msgspec.json.decode(lines.pop(0), type=list[Sample])
+            else:
+                new = _answer(llm, some, longest, seed + len(samples))
+                with journal.open("ab") as file:
+                    file.write(msgspec.json.encode(new) + b"\n")
             samples, made = samples + new, sum(len(sample.answer) for sample in new)
             tokens -= made
             bar.update(made)
-    path.write_bytes(msgspec.json.Encoder().encode_lines(samples))
+    (whole := path.with_suffix(".new")).write_bytes(msgspec.json.Encoder().encode_lines(samples))
+    whole.replace(path)
+    journal.unlink()
 
 
 def own_questions(llm: LLM, seed: int) -> Iterator[str]:
@@ -71,9 +84,18 @@ def own_questions(llm: LLM, seed: int) -> Iterator[str]:
 
 def _answer(llm: LLM, questions: Sequence[str], longest: int, seed: int) -> list[Sample]:
     params = [
-        SamplingParams(temperature=_TEMPERATURES[i % 2], seed=seed + i, max_tokens=longest)
+        SamplingParams(temperature=_TEMPERATURES[(seed + i) % 2], seed=seed + i, max_tokens=longest)
         for i in range(len(questions))
     ]
     chats = [[{"role": "user", "content": question}] for question in questions]
-    results = llm.chat(chats, params, use_tqdm=False)
+    try:
+        results = llm.chat(chats, params, use_tqdm=False)
+    except InvalidRequest as error:
+        if error.code != "context_length_exceeded":
+            raise
+        if (half := len(questions) // 2) == 0:
+            log.warning("a prompt is left out", start=questions[0][:60], cause=str(error))
+            return []
+        first = _answer(llm, questions[:half], longest, seed)
+        return first + _answer(llm, questions[half:], longest, seed + half)
     return [Sample(result.prompt_token_ids, result.outputs[0].token_ids) for result in results]

@@ -17,6 +17,7 @@ class TrainingSettings(Settings):
     prompts: Annotated[
         str | None, "A text file of users' messages, one to a line. Default: the model writes them."
     ] = None
+    chat_template: Annotated[str | None, "Its text, for a model that has none."] = None
     num_tokens: Annotated[
         Positive, "Of answers to learn from. A corpus that is already there is used as it is."
     ] = 500_000

@@ -1,7 +1,9 @@
 """From a model to saved heads, and their acceptance on prompts that they have not seen."""
 
 import dataclasses
+import hashlib
 import json
+import math
 import random
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,6 +15,7 @@ import torch
 from safetensors.torch import save_file
 from tqdm import tqdm
 
+from llm_engine.backends.registry import create_backend
 from llm_engine.heads import corpus
 from llm_engine.heads.corpus import Sample
 from llm_engine.heads.settings import Kind, TrainingSettings
@@ -37,7 +40,8 @@ def train_heads(
     model: str, engine: EngineSettings, settings: TrainingSettings
 ) -> Iterator[dict[str, Any]]:
     """Yields the acceptance of each kind of head, at each temperature."""
-    files, folder = ModelFiles(model, engine.revision), Path(settings.output_dir)
+    files, folder = ModelFiles(model, engine.revision), Path(settings.output_dir).expanduser()
+    device = create_backend(engine, torch.float32).device
     samples = _corpus(files, engine, settings, path := folder / "corpus.jsonl")
     if len(samples) <= settings.held_out:
         raise SetupError(
@@ -45,8 +49,8 @@ def train_heads(
             f"more with --prompts, or hold out fewer. To start again, delete {path}."
         )
     seen, unseen = samples[: -settings.held_out], samples[-settings.held_out :]
-    usual = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device(usual if engine.device == "auto" else engine.device)
+    if max(len(s.prompt) for s in unseen) >= (engine.max_model_len or math.inf):
+        raise SetupError("--max-model-len is too short for the prompts of the corpus.")
     files.fetch(files.weight_files())
     teacher = Teacher(files, seen, settings.draft_vocab_size, "eagle3" in settings.method, device)
     for kind in dict.fromkeys(settings.method):
@@ -66,10 +70,19 @@ def train_heads(
 def _corpus(
     files: ModelFiles, engine: EngineSettings, settings: TrainingSettings, path: Path
 ) -> list[Sample]:
+    given = settings.prompts and list(corpus.read_questions(Path(settings.prompts).expanduser()))
+    origin = [str(files.folder.resolve()), engine.load_format == "dummy", given]
+    stamp, digest = path.with_suffix(".origin"), hashlib.sha256(repr(origin).encode()).hexdigest()
+    is_begun = path.exists() or path.with_suffix(".partial").exists()
+    if is_begun and stamp.exists() and stamp.read_text() != digest:
+        raise SetupError(
+            f"The corpus in {path.parent} was made with another model or other prompts. Use "
+            "another --output-dir."
+        )
     if not path.exists():
-        given = settings.prompts and corpus.read_questions(Path(settings.prompts))
-        llm = LLM(files.name, **vars(engine))
-        questions = given or corpus.own_questions(llm, settings.seed)
+        llm = LLM(files.name, chat_template=settings.chat_template, **vars(engine))
+        questions = corpus.own_questions(llm, settings.seed) if given is None else iter(given)
+        stamp.write_text(digest)
         corpus.write_corpus(
             llm, questions, settings.num_tokens, settings.output_len, settings.seed, path
         )
@@ -144,8 +157,14 @@ def _acceptance(
     eos = files.read_json("config.json").get("eos_token_id")
     stops = () if eos is None else tuple(np.ravel(eos).tolist())
     for number, sample in enumerate(samples):
-        params = SamplingParams(temperature=temperature, seed=number, max_tokens=len(sample.answer))
-        engine.add(Request(number, np.array(sample.prompt, np.int32), params, stops))
+        params = SamplingParams(
+            temperature=temperature,
+            seed=number,
+            max_tokens=min(len(sample.answer), engine.limits.max_model_len),
+        )
+        request = Request(number, np.array(sample.prompt, np.int32), params, stops)
+        engine.limits.check(request)
+        engine.add(request)
     while engine.busy:
         engine.step()
     stats = engine.scheduler.stats

@@ -16,11 +16,18 @@ from llm_engine.models.llama import LlamaConfig, LlamaLayers
 from llm_engine.models.weights import Weights
 from llm_proto.errors import SetupError
 
+_MOST_PADDING = 1024  # of a vocabulary
+
 
 class _Options(msgspec.Struct):
     eagle_aux_hidden_state_layer_ids: tuple[int, ...] | None = None
     norm_before_residual: bool = False
+    norm_output: bool = False
     eagle_config: "_Options | None" = None
+
+    def __post_init__(self) -> None:
+        if self.norm_output:
+            raise ValueError("norm_output cannot be true")
 
 
 class _BiasedLayers(LlamaLayers):
@@ -55,6 +62,11 @@ def load_eagle(
         raise SetupError(
             f"The config.json of {checkpoint.name!r} is not supported: {error}."
         ) from None
+    if abs(config.vocab_size - (vocab := target.head.matrix.outputs)) > _MOST_PADDING:
+        raise SetupError(
+            f"The draft head {checkpoint.name!r} does not fit this model: it is for a vocabulary "
+            f"of {config.vocab_size:,} tokens, not {vocab:,}."
+        )
     weights = Weights(checkpoint, backend)
     block = weights / ("midlayer" if "midlayer.hidden_norm.weight" in weights else "layers.0")
     is_biased = "self_attn.q_proj.bias" in block
@@ -166,8 +178,7 @@ def usual_taps(depth: int) -> tuple[int, ...]:
 
 def _taps(options: _Options, depth: int, name: str) -> tuple[int, ...]:
     nested = (options.eagle_config or options).eagle_aux_hidden_state_layer_ids or ()
-    if nested[:1] == (1,):  # SpecForge's way: the layers whose outputs are read
-        nested = tuple(layer + 1 for layer in nested)
+    nested = tuple(layer + 1 for layer in nested)  # SpecForge names those whose outputs are read
     taps = options.eagle_aux_hidden_state_layer_ids or nested or usual_taps(depth)
     if not all(0 <= tap < depth for tap in taps):
         raise SetupError(

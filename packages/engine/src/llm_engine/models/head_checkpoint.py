@@ -10,7 +10,8 @@ from torch import Tensor
 from llm_proto.errors import SetupError
 from llm_proto.model_files import ModelFiles
 
-_PREFIX = re.compile(r"^(model|medusa_heads?)\.")
+_PREFIX = re.compile(r"^(?:(?:model|medusa_heads?)\.|fusion_)")
+_BLOCK = re.compile(r"^transformer\.")  # Speculators' name for the first EAGLE's
 _PICKLES = ("medusa_lm_head.pt", "pytorch_model.bin")
 
 
@@ -22,7 +23,9 @@ class HeadCheckpoint:
         found = _load(files)
         if any(name.startswith("medusa_head.") for name in found):  # beside a whole model
             found = {k: v for k, v in found.items() if k.startswith("medusa_head.")}
-        self._tensors = {_PREFIX.sub("", name): tensor for name, tensor in found.items()}
+        self._tensors = {
+            _BLOCK.sub("layers.0.", _PREFIX.sub("", name)): tensor for name, tensor in found.items()
+        }
         self._unread = {name for name in self._tensors if not name.endswith("inv_freq")}
         self._digest = xxhash.xxh3_128()
         self.elements = sum(tensor.numel() for tensor in self._tensors.values())

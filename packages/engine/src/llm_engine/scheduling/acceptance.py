@@ -11,6 +11,7 @@ from llm_engine.scheduling.slots import Indices
 _PRIOR, _MOST_COMMON, _COMMON = 8.0, 32.0, 4.0
 _MEMORY = 0.9  # what a draft leaves of the weight of its request's earlier ones
 _FADING = 0.97
+_NEWCOMER = 0.2  # how much less is known of the grades once a request arrives
 
 
 class Acceptance:
@@ -42,8 +43,14 @@ class Acceptance:
 
     def forget(self, slot: int) -> None:
         self._own[slot] = 0
+        self._doubt_shares(_NEWCOMER)
 
     def fade(self) -> None:
         """Call it as time passes, so that what was given up is tried again."""
         self._own *= _FADING
         self._common *= _FADING
+        self._doubt_shares(1 - _FADING)
+
+    def _doubt_shares(self, weight: float) -> None:
+        """They are seen only in steps that ask for drafts."""
+        self.shares += weight * (1 / len(self.shares) - self.shares)

@@ -8,6 +8,7 @@ from llm_engine.scheduling.slots import Indices
 
 # Catching up on more tokens than this, for each that is left to generate, would not pay.
 _WORTH = 16
+_AHEAD = 4
 
 
 class Lags:
@@ -33,6 +34,8 @@ class Lags:
         for slot in slots[(wanted > 0) & (self._lags[slots] > self._block_size)].tolist():
             self._skip_written(slot)
         lags, left = self._lags[slots], table.max_length[slots] - table.length[slots]
+        # Few requests reach their limit, so only one that has gone on for long is expected to.
+        left = np.minimum(left, _AHEAD * (table.length[slots] - table.prompt_length[slots]))
         needs = np.where((wanted > 0) & (lags <= _WORTH * left), lags + 1, 0)
         order, feeds = needs.argsort(kind="stable"), np.zeros_like(needs)
         feeds[order] = np.diff(np.minimum(needs[order].cumsum(), budget), prepend=0)

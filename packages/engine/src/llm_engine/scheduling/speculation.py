@@ -1,9 +1,12 @@
 """Adds drafts to a plan, from the tokens, time and blocks that nothing else wants."""
 
+import bisect
+import math
 from collections.abc import Callable
 
 import numpy as np
 
+from llm_engine.scheduling.cost import Work
 from llm_engine.scheduling.lags import Lags
 from llm_engine.scheduling.plan import Drafts, Plan, Result, Verdicts
 from llm_engine.scheduling.policy import Allowance, View
@@ -94,6 +97,8 @@ class Speculation(Resource):
             return
         widths = np.zeros((len(plan), len(self._traits.priors)), np.int32)
         widths[is_stream] = self._choice[1]
+        if seconds < math.inf:
+            room = self._within(seconds, plan.work, context, room, int(widths.max()))
         most = self._reserve(plan, widths.max(axis=1), room)
         drafts = Drafts(
             widths,
@@ -115,6 +120,15 @@ class Speculation(Resource):
             plan.drafts = drafts
             plan.work = self._steering.work(drafts.plain, context, round(likely), int(most.max()))
 
+    def _within(self, seconds: float, plain: Work, context: int, room: int, longest: int) -> int:
+        """The most draft tokens that keep the step that short, even if all are used."""
+
+        def predicted(count: int) -> float:
+            work = self._steering.work(plain, context, count, min(count, longest))
+            return self._view.cost.predict(work)
+
+        return bisect.bisect_right(range(1, room + 1), seconds, key=predicted)
+
     def _reserve(self, plan: Plan, wanted: Indices, room: int) -> Indices:
         """As much as fits each sequence's length, the batch and the pool."""
         table, slots, blocks = self._view.table, plan.slots, self._view.blocks
@@ -123,8 +137,9 @@ class Speculation(Resource):
         most = np.maximum(np.minimum(wanted, left), 0)
         while (excess := most.sum() - room) > 0:
             most[np.flatnonzero(most == most.max())[-excess:]] -= 1
-        ends = table.computed[slots] + most
-        for row in (ends > table.capacity[slots]).nonzero()[0].tolist():
+        # The next step's token needs a place too, or it would preempt another for a mere guess.
+        ends = table.computed[slots] + most + 1
+        for row in ((ends > table.capacity[slots]) & (most > 0)).nonzero()[0].tolist():
             slot = int(slots[row])
             # Every running sequence keeps the next block that it will need for itself.
             while (
@@ -132,7 +147,7 @@ class Speculation(Resource):
                 and blocks.pool.free > len(table.sequences) * blocks.groups
             ):
                 self._grow(slot, plan)
-            most[row] = min(most[row], table.capacity[slot] - table.computed[slot])
+            most[row] = max(most[row] - max(ends[row] - table.capacity[slot], 0), 0)
         return most
 
     def _catch_up(self, lags: Lags, plan: Plan, drafts: Drafts, seconds: float) -> None:

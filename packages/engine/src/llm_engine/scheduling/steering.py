@@ -65,7 +65,8 @@ class Steering:
         is_due = len(streams) > _TRIAL_STREAMS and self._steps >= self._probed_at + _PROBE_EVERY
         if is_due and not widths.any() and not traits.lags and seconds == math.inf:
             self._probed_at = self._steps
-            widths[self._steps // _PROBE_EVERY % len(streams), -1] = min(_PROBE, traits.longest)
+            stream = self._steps // _PROBE_EVERY % len(streams)
+            widths[stream, np.argmax(traits.priors)] = min(_PROBE, traits.longest)
         return widths
 
     def work(self, plain: Work, context: int, drafts: int, longest: int) -> Work:

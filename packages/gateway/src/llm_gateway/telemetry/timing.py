@@ -37,9 +37,9 @@ class Timing:
         """After the choice has been fed it."""
         now = token.step.received
         row.add(series.OUTPUT_TOKENS)
-        if self.first:
+        if self.first and now > self.last:  # the tokens of one step count as one, as in vLLM
             row.observe(series.ITL, now - self.last)
-        else:
+        elif not self.first:
             self.first = now
             self.queued = 0.0 if token.step.queued is None else float(token.step.queued[token.row])
             row.observe(series.TTFT, self.ttft)

@@ -174,7 +174,9 @@ class CpuBackend(Backend):
         self._launcher.launch("commit", out, out=out, chosen=chosen, **fields_of(batch, state))
         return out
 
-    def logprobs(self, logits: Tensor, targets: Tensor, width: int) -> tuple[Tensor, ...]:
+    def logprobs(
+        self, logits: Tensor, targets: Tensor, width: int, ends: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
         rows = len(targets)
         columns = {
             "chosen": torch.empty(rows, dtype=torch.float32),
@@ -182,7 +184,9 @@ class CpuBackend(Backend):
             "top_ids": torch.empty(rows, width, dtype=torch.int32),
             "top": torch.empty(rows, width, dtype=torch.float32),
         }
-        self._launcher.launch("logprobs", targets, logits=logits, targets=targets, **columns)
+        self._launcher.launch(
+            "logprobs", targets, logits=logits, targets=targets, ends=ends, **columns
+        )
         return tuple(columns.values())
 
     def _copy(self, out: Tensor, x: Tensor, indices: Tensor | None) -> None:

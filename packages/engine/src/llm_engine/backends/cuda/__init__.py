@@ -200,7 +200,9 @@ class CudaBackend(Backend):
         commit(out, chosen, batch, state)
         return out
 
-    def logprobs(self, logits: Tensor, targets: Tensor, width: int) -> tuple[Tensor, ...]:
+    def logprobs(
+        self, logits: Tensor, targets: Tensor, width: int, ends: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
         rows = len(targets)
         columns = (
             self._empty(rows, dtype=torch.float32),

@@ -155,7 +155,9 @@ class ReferenceBackend(Backend):
             outcomes.append([drafted, kept, int(state.grades[slot])])
         return torch.tensor(outcomes, dtype=torch.int32, device=self.device)
 
-    def logprobs(self, logits: Tensor, targets: Tensor, width: int) -> tuple[Tensor, ...]:
+    def logprobs(
+        self, logits: Tensor, targets: Tensor, width: int, ends: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
         logprobs, index = logits.log_softmax(dim=-1), targets.clamp(min=0).long()[:, None]
         ranks = (logits > logits.gather(1, index)).sum(dim=-1) + 1
         top, top_ids = logprobs.topk(width)

@@ -56,7 +56,8 @@ class HeadDrafter(NetworkDrafter):
     def __init__(self, size: int, config: SpeculativeConfig, buffers: Buffers) -> None:
         super().__init__(config, buffers)
         backend, slots = buffers.backend, len(buffers.state.lengths)
-        self.feed = Feed(backend, slots, slots, caches=buffers.caches, singles=True)
+        rows = min(slots, backend.capacity.tokens)
+        self.feed = Feed(backend, rows, rows, caches=buffers.caches, singles=True)
         self.carried = backend.zeros(slots, size, dtype=backend.activation_dtype)
 
     def logits(
