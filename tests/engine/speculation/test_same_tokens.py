@@ -101,14 +101,23 @@ def test_with_penalties_logprobs_stops_and_constraints(load, expected, settings)
     assert_drafts_were_kept_and_rejected(llm)
 
 
-def test_each_kind_of_request_gains_steps_by_itself(load, expected):
-    llm, saved = load(), []
+def steps_saved(llm, expected):
+    """By each kind of request, when it runs alone."""
     for prompt, params, result in zip(PROMPTS, PARAMS, expected, strict=True):
         before = stats(llm)
         assert run(llm, [prompt], params) == [result]
         assert stats(llm).draft_tokens > before.draft_tokens
-        saved.append(len(result[0][0].token_ids) - (stats(llm).steps - before.steps))
-    assert sum(count > 0 for count in saved) >= 3, saved
+        yield len(result[0][0].token_ids) - (stats(llm).steps - before.steps)
+
+
+def test_each_kind_of_request_gets_drafts_by_itself(load, expected):
+    assert sum(steps_saved(load(), expected)) > 0
+
+
+def test_each_kind_of_request_gains_steps_from_a_good_drafter(target, plain, expected):
+    llm = LLM(target, speculative_config={"model": str(target), "adaptive": False})
+    llm._compiler = plain._compiler
+    assert min(steps_saved(llm, expected)) > 0
 
 
 @pytest.mark.parametrize("caching", [True, False])
@@ -213,7 +222,7 @@ def test_on_the_other_backends(target, config_of, backend, method):
     settings |= {"max_num_seqs": 2, "max_num_batched_tokens": 8, "num_gpu_blocks_override": 12}
     params = [
         SamplingParams(temperature=0, max_tokens=9, allowed_token_ids=[64, 65]),
-        SamplingParams(temperature=20, seed=1, max_tokens=10),  # where any drafter is often right
+        SamplingParams(temperature=2, seed=1, max_tokens=10),  # where any drafter is often right
     ]
     prompts = [[64, 65, 65, 64, 64], PROMPTS[2][:9]]
     llm = LLM(target, speculative_config=config_of(method), **settings)
