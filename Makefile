@@ -5,10 +5,10 @@ UV ?= $(shell command -v uv || echo .tools/bin/uv)
 RUN = $(UV) run --no-sync
 OLDEST = 'torch==2.11.*' 'triton==3.6.*' 'transformers==5.17.*'
 CUDA_TESTS = tests/cuda tests/engine/test_kernels.py tests/engine/test_sampler.py \
-  tests/engine/speculation/test_ops.py
+  tests/engine/speculation/test_ops.py tests/families/test_kernels.py
 CXX_SOURCES = $(shell find packages/engine/csrc -name '*.cpp' -o -name '*.h')
 
-.PHONY: serve setup test test-oldest lint format proto
+.PHONY: serve setup test test-large test-oldest lint format proto
 
 serve: | $(UV)
 	exec $(UV) run --no-dev gateway serve "$(MODEL)" $(ARGS)
@@ -18,6 +18,9 @@ setup: | $(UV)
 
 test: setup
 	$(RUN) pytest $(ARGS)
+
+test-large: setup
+	$(RUN) pytest -m large $(ARGS)
 
 # The cuda backend's tests, on the oldest versions that it supports.
 test-oldest: | $(UV)

@@ -10,6 +10,7 @@ from llm_engine import LLM
 from llm_proto.model_files import ModelFiles
 from llm_text import TextModel
 from tests import models
+from tests.families.checkpoints import SAVERS
 from tests.scripted import ScriptedWorker
 from tests.servers import Gateway, Worker
 
@@ -23,7 +24,7 @@ def tiny(tmp_path_factory):
     @functools.cache
     def folder_of(family="llama"):
         folder = tmp_path_factory.mktemp(family)
-        models.save_random(family, folder)
+        SAVERS.get(family, models.save_random)(family, folder)
         return folder
 
     return folder_of

@@ -10,7 +10,7 @@ GPT2 = "openai-community/gpt2"
 # No size is a multiple of a vector, so that every kernel's edges are used.
 VOCAB = 301
 EOS = 256
-_LLAMA = {
+LLAMA = {
     "vocab_size": VOCAB,
     "hidden_size": 72,
     "intermediate_size": 100,
@@ -22,10 +22,37 @@ _LLAMA = {
     "eos_token_id": EOS,
     "bos_token_id": None,
 }
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e3,
+    "factor": 8.0,
+    "original_max_position_embeddings": 128,
+}
+_GRANITE = {
+    "attention_multiplier": 0.2,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 1.5,
+}
+_DEEPSEEK = {key: value for key, value in LLAMA.items() if key != "head_dim"} | {
+    "num_key_value_heads": 6,
+    "kv_lora_rank": 48,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 20,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 40,
+    "n_routed_experts": 12,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.5,
+}
 FAMILIES = {
-    "llama": lambda: transformers.LlamaConfig(**_LLAMA, attention_bias=True, mlp_bias=True),
+    "llama": lambda: transformers.LlamaConfig(**LLAMA, attention_bias=True, mlp_bias=True),
     "llama3": lambda: transformers.LlamaConfig(
-        **_LLAMA | {"head_dim": 80},
+        **LLAMA | {"head_dim": 80},
         tie_word_embeddings=True,
         rope_parameters={
             "rope_type": "llama3",
@@ -36,17 +63,57 @@ FAMILIES = {
             "original_max_position_embeddings": 64,
         },
     ),
-    "deep": lambda: transformers.LlamaConfig(**_LLAMA | {"num_hidden_layers": 6}),
-    "qwen2": lambda: transformers.Qwen2Config(**_LLAMA),
+    "deep": lambda: transformers.LlamaConfig(**LLAMA | {"num_hidden_layers": 6}),
+    "qwen2": lambda: transformers.Qwen2Config(**LLAMA),
     "qwen2-sliding": lambda: transformers.Qwen2Config(
-        **_LLAMA | {"num_hidden_layers": 3},
+        **LLAMA | {"num_hidden_layers": 3},
         use_sliding_window=True,
         sliding_window=37,
         max_window_layers=1,
     ),
-    "qwen3": lambda: transformers.Qwen3Config(**_LLAMA | {"head_dim": 32}),
+    "qwen3": lambda: transformers.Qwen3Config(**LLAMA | {"head_dim": 32}),
     "gpt2": lambda: transformers.GPT2Config(
         vocab_size=VOCAB, n_embd=48, n_head=3, n_layer=2, eos_token_id=EOS, bos_token_id=EOS
+    ),
+    "mistral": lambda: transformers.MistralConfig(**LLAMA, sliding_window=37),
+    "yarn": lambda: transformers.Qwen3Config(**LLAMA, rope_parameters={**_YARN}),
+    "gemma3": lambda: transformers.Gemma3TextConfig(
+        **LLAMA | {"num_hidden_layers": 3, "pad_token_id": None},
+        layer_types=["sliding_attention", "sliding_attention", "full_attention"],
+        sliding_window=37,
+        query_pre_attn_scalar=24,
+        rope_parameters={
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e3},
+        },
+    ),
+    "phi3": lambda: transformers.Phi3Config(
+        **LLAMA | {"hidden_size": 96, "pad_token_id": None},
+        original_max_position_embeddings=1024,
+        rope_parameters={
+            "rope_type": "longrope",
+            "rope_theta": 1e4,
+            "partial_rotary_factor": 0.75,
+            "attention_factor": 1.1,
+            "short_factor": [1.0, 1.1, 1.2, 1.5, 2.0, 2.5],
+            "long_factor": [1.0, 2.0, 4.0, 8.0, 16.0, 32.0],
+        },
+    ),
+    "granite": lambda: transformers.GraniteConfig(**LLAMA, **_GRANITE),
+    "granite-moe": lambda: transformers.GraniteMoeConfig(
+        **LLAMA, **_GRANITE, num_local_experts=11, num_experts_per_tok=3
+    ),
+    "mixtral": lambda: transformers.MixtralConfig(**LLAMA, num_local_experts=4),
+    "qwen3-moe": lambda: transformers.Qwen3MoeConfig(
+        **LLAMA, moe_intermediate_size=40, num_experts=6, num_experts_per_tok=2, mlp_only_layers=[0]
+    ),
+    "deepseek2": lambda: transformers.DeepseekV2Config(
+        **_DEEPSEEK, q_lora_rank=None, topk_method="group_limited_greedy", norm_topk_prob=False
+    ),
+    "deepseek3": lambda: transformers.DeepseekV3Config(
+        **_DEEPSEEK,
+        q_lora_rank=40,
+        rope_parameters=_YARN | {"mscale": 1.0, "mscale_all_dim": 0.7},
     ),
 }
 TEMPLATE = (
@@ -55,27 +122,39 @@ TEMPLATE = (
 )
 
 
-def save_tokenizer(folder):
-    """One token for each byte, and EOS."""
+def save_tokenizer(folder, template=TEMPLATE, marks=(), frame=None):
+    """One token for each byte, EOS, and the special tokens `marks`."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     inner = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, []))
     inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     inner.decoder = tokenizers.decoders.ByteLevel()
+    inner.add_special_tokens(["<eos>", *marks])
+    if frame:
+        ids = [(mark, inner.token_to_id(mark)) for mark in marks]
+        inner.post_processor = tokenizers.processors.TemplateProcessing(frame, special_tokens=ids)
     transformers.PreTrainedTokenizerFast(
-        tokenizer_object=inner, eos_token="<eos>", chat_template=TEMPLATE
+        tokenizer_object=inner, eos_token="<eos>", chat_template=template
     ).save_pretrained(folder)
+
+
+@torch.no_grad()
+def randomize(model):
+    """The usual initialization has zero biases and unit norms, which would hide mistakes."""
+    for name, parameter in model.named_parameters():
+        is_scale = parameter.dim() == 1 and name.endswith("weight")
+        parameter.normal_(1.0 if is_scale and "gemma" not in model.config.model_type else 0.0, 0.15)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0.0, 0.15)
+    return model
 
 
 def save_random(family, folder):
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(FAMILIES[family]())
-    with torch.no_grad():
-        # The usual initialization has zero biases and unit norms, which would hide mistakes.
-        for name, parameter in model.named_parameters():
-            is_scale = parameter.dim() == 1 and name.endswith("weight")
-            parameter.normal_(1.0 if is_scale else 0.0, 0.15)
-            if family == "deep" and name.endswith(("o_proj.weight", "down_proj.weight")):
-                parameter *= 0.04  # its next token is then mostly a matter of the last few
+    model = randomize(transformers.AutoModelForCausalLM.from_config(FAMILIES[family]()))
+    for name, parameter in model.named_parameters():
+        if family == "deep" and name.endswith(("o_proj.weight", "down_proj.weight")):
+            parameter.data *= 0.04  # its next token is then mostly a matter of the last few
     model.save_pretrained(folder, max_shard_size="200KB" if family == "llama" else "1GB")
     save_tokenizer(folder)
 

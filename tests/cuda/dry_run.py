@@ -33,6 +33,7 @@ from llm_engine.backends.cuda import CudaBackend
 from llm_engine.backends.cuda.driver import Chip
 from llm_engine.decoding.drafters import heads
 from llm_engine.models.head_checkpoint import HeadCheckpoint
+from llm_proto.images import Image
 from llm_proto.logs import configure_logs
 from llm_proto.model_files import ModelFiles
 from llm_proto.request import Request
@@ -174,7 +175,11 @@ def serve(engine, driver):
     ]:
         for _ in range(count):
             prompt = random.integers(engine.limits.vocab_size, size=length, dtype=np.int32)
-            engine.add(Request(next(ids), prompt, SamplingParams(**{"max_tokens": 3} | options)))
+            params, images = SamplingParams(**{"max_tokens": 3} | options), ()
+            if (encoder := engine.executor.model.images) and length >= 49:
+                sides = np.array([5, 9]) * encoder.patch * encoder.merge
+                images = (Image.of(random.integers(256, size=(*sides, 3), dtype=np.uint8), 2, 45),)
+            engine.add(Request(next(ids), prompt, params, images=images))
         while engine.busy:
             driver.counts.clear()
             engine.step()

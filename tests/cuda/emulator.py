@@ -19,6 +19,7 @@ from llm_engine.backends.cuda import CudaBackend
 from llm_engine.backends.cuda.driver import Chip
 
 aten = torch.ops.aten
+COMPUTING = {aten.mm, aten.addmm, aten.add, aten.clamp, aten.index, aten.gather, aten._to_copy}
 _pool = weakref.WeakSet()  # the storages that were allocated during a capture
 
 
@@ -40,13 +41,13 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), options=None):
         result = op(*args, **options or {})
-        if op is aten.copy_.default:
+        if op in (aten.copy_.default, aten.mul_.Tensor):
             self.launches.append(partial(op, *args))
         elif op is aten.empty.memory_format:
             self.launches.append(partial(poison, result))
             _pool.add(result.untyped_storage())
-        elif op in (aten.mm.default, aten.addmm.default):
-            self.launches.append(lambda: result.copy_(op(*args)))
+        elif op.overloadpacket in COMPUTING:
+            self.launches.append(lambda: result.copy_(op(*args, **options or {})))
             _pool.add(result.untyped_storage())
         else:
             assert op.is_view, f"{op} ran during a capture"

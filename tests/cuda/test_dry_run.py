@@ -135,6 +135,36 @@ def test_nor_does_serving_with_drafts(start, pytestconfig, tmp_path, method, acc
     assert (steady["replays"], steady["results"], steady.get("waits")) == (1 + passes, 1, None)
 
 
+DEEPSEEK = {"architectures": ["DeepseekV3ForCausalLM"], "num_attention_heads": 128}
+DEEPSEEK |= {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "v_head_dim": 128}
+DEEPSEEK |= {"qk_rope_head_dim": 64, "moe_intermediate_size": 512, "n_routed_experts": 256}
+DEEPSEEK |= {"num_experts_per_tok": 8, "n_group": 8, "topk_group": 4, "n_shared_experts": 1}
+QWEN_VL = {"architectures": ["Qwen2_5_VLForConditionalGeneration"]}
+QWEN_VL |= {"vision_config": {"hidden_size": 1280, "depth": 2, "fullatt_block_indexes": [1]}}
+EXPERTS = {"_route", "_list_pairs", "_grouped", "_combine"}
+
+
+@pytest.mark.parametrize(
+    ("capability", "changes", "settings", "kernels"),
+    [
+        (90, DEEPSEEK, {}, EXPERTS | {"_store_latent", "_attend_latent"}),
+        (89, DEEPSEEK, {}, EXPERTS | {"_store_latent", "_attend_latent"}),
+        (90, QWEN_VL, {"enable_lora": True}, {"_shrink", "_expand", "_put"}),
+    ],
+)
+def test_nor_do_experts_latents_adapters_and_images(start, capability, changes, settings, kernels):
+    done = start(capability, changes | {"num_hidden_layers": 1}, **settings)
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    assert kernels <= {kernel["name"] for kernel in found["kernels"]}
+    for kernel in found["kernels"]:
+        assert kernel["shared"] <= found["chip"]["shared_memory"], kernel
+        assert not (kernel["stack"] and capability == 90), kernel
+    assert not any(step.get("compiles") or step.get("blocking copies") for step in found["steps"])
+    assert found["memory_share"] <= 0.92
+    assert (found["steps"][3]["replays"], found["steps"][3].get("waits")) == (1, None)
+
+
 def test_a_steady_step_is_one_graph_and_the_sampler_with_no_upload_or_wait(report):
     prefill, _, *steady = report(90, False)["steps"][:8]
     assert prefill["replays"] == 3  # around the attention of two layers

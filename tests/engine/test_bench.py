@@ -12,7 +12,7 @@ from llm_engine.bench.limits import DeviceLimits
 from llm_engine.bench.steps import ridge, saturation
 from llm_engine.bench.workload import Workload
 from llm_engine.models.base import find_model
-from llm_engine.startup import _count_parameters
+from llm_engine.models.loading import count_parameters
 
 
 def bench(*arguments):
@@ -102,5 +102,5 @@ def test_the_configs_have_the_sizes_of_the_real_models(pytestconfig, name, param
     folder = pytestconfig.rootpath / f"configs/llama-{name}"
     with torch.device("meta"):
         theirs = transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained(folder))
-    ours = _count_parameters(*find_model(json.loads((folder / "config.json").read_text())))
+    ours = count_parameters(*find_model(json.loads((folder / "config.json").read_text())))
     assert ours == theirs.num_parameters() == parameters

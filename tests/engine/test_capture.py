@@ -6,8 +6,8 @@ import torch
 
 from llm_engine import LLM, SamplingParams
 from llm_engine.backends.buffers import Batch
-from llm_engine.backends.contract import Activation
 from llm_engine.backends.cpu.native import Stream
+from llm_engine.backends.parameters import Activation
 from llm_engine.backends.registry import create_backend
 from llm_proto.settings import EngineSettings
 

@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache
-from llm_engine.backends.contract import Activation, Norm
+from llm_engine.backends.parameters import Activation, Norm
 from llm_engine.decoding.sampler import allocate_state
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]

@@ -15,7 +15,7 @@ from llm_gateway.fleet.link import WorkerLink
 from llm_gateway.fleet.roster import Roster, State
 from llm_gateway.fleet.router import Router, Standing
 from llm_proto import SamplingParams, wire
-from llm_proto.hashes import block_hash, root_hash
+from llm_proto.hashes import block_hashes, root_hash
 from llm_proto.request import UNBOUNDED, Bounds, Request
 from llm_proto.step import Step
 from llm_proto.traces import TraceContext
@@ -26,8 +26,7 @@ PROMPT = np.arange(2000, dtype=np.int32)
 
 def worker(cached=0, salt=None, **beat):
     standing, digest = Standing(b"model"), root_hash(b"model", cache_salt=salt)
-    for start in range(0, cached, 16):
-        standing.prefixes.add(digest := block_hash(digest, PROMPT[start : start + 16]))
+    standing.prefixes.update(block_hashes(digest, PROMPT[:cached], 16))
     standing.hear(messages.Heartbeat(**{"total_blocks": 100, "free_blocks": 100} | beat))
     return SimpleNamespace(standing=standing)
 

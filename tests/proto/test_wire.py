@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from llm_proto import InvalidRequest, SamplingParams, wire
-from llm_proto.hashes import block_hash, root_hash
+from llm_proto.hashes import block_hashes, root_hash
 from llm_proto.request import Request
 from llm_proto.step import Logprobs, Step
 
@@ -72,10 +72,11 @@ def test_a_step_with_a_short_column_is_refused():
 def test_block_hashes_are_the_same_in_another_process():
     code = (
         "import numpy; from llm_proto.hashes import *; "
-        "print(block_hash(root_hash(b'm', cache_salt='s'), numpy.arange(16)).hex())"
+        "print(block_hashes(root_hash(b'm', cache_salt='s'), numpy.arange(16), 16)[0].hex())"
     )
     theirs = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
-    assert theirs.strip() == block_hash(root_hash(b"m", cache_salt="s"), np.arange(16)).hex()
+    (ours,) = block_hashes(root_hash(b"m", cache_salt="s"), np.arange(16), 16)
+    assert theirs.strip() == ours.hex()
 
 
 def test_one_extra_cannot_pose_as_another():

@@ -114,6 +114,10 @@ INLINE void store_some(float* to, int count, Vec x) {
   if (count > 0) std::memcpy(to, &x, count * sizeof(float));
 }
 
+INLINE Vec load(const BFloat* from) {
+  return (Vec)(__builtin_convertvector(read_as<Shorts>(from), Bits) << 16);
+}
+
 INLINE Vec load(const Half* from) {
 #if defined(__AVX512F__)
   return _mm512_maskz_cvtph_ps(0xffff, read_as<__m256i>(from));

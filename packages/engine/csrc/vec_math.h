@@ -44,3 +44,14 @@ INLINE Vec log(Vec x) {
 INLINE Vec times_sigmoid(Vec x, Vec gate) { return x / (1.f + exp(-gate)); }
 INLINE Vec silu(Vec x) { return times_sigmoid(x, x); }
 INLINE Vec gelu_tanh(Vec x) { return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x)); }
+
+// x times the normal distribution's integral, by formula 7.1.26 of Abramowitz and Stegun.
+INLINE Vec gelu(Vec x) {
+  Vec z = max(x, -x) * 0.70710678f, t = 1.f / fma(z, splat(0.3275911f), splat(1.f));
+  Vec series = splat(1.061405429f);
+  for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) {
+    series = fma(series, t, splat(term));
+  }
+  Vec tail = 0.5f * series * t * exp(-z * z);
+  return x * select(x < 0.f, tail, 1.f - tail);
+}

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from types import NoneType
+from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
@@ -105,7 +105,7 @@ def _flag_options(kind: Any) -> dict[str, Any]:
         return {"choices": parts}
     if origin is tuple:
         return {"action": "extend", "nargs": "+", **_flag_options(parts[0])}
-    if origin is Annotated or NoneType in parts:
+    if origin in (Annotated, UnionType) or NoneType in parts:
         return _flag_options(parts[0])
     if isinstance(kind, type) and issubclass(kind, msgspec.Struct):
         return {"metavar": "JSON"}

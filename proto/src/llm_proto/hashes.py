@@ -1,10 +1,12 @@
 """Block hashes: the same in every process, so that any of them can name a cached prefix."""
 
 import hashlib
+from collections.abc import Sequence
 
 import numpy as np
 
-from llm_proto.request import Tokens
+from llm_proto.images import Image
+from llm_proto.request import Request, Tokens
 
 
 def root_hash(fingerprint: bytes, **extras: str | None) -> bytes:
@@ -16,14 +18,23 @@ def root_hash(fingerprint: bytes, **extras: str | None) -> bytes:
     return digest.digest()
 
 
-def block_hash(parent: bytes, tokens: Tokens) -> bytes:
-    return hashlib.sha256(parent + tokens.astype("<i4", copy=False).tobytes()).digest()
+def request_root(fingerprint: bytes, request: Request) -> bytes:
+    adapter = request.adapter.digest if request.adapter else None
+    return root_hash(fingerprint, cache_salt=request.cache_salt, adapter=adapter)
 
 
-def block_hashes(parent: bytes, tokens: Tokens, block_size: int) -> list[bytes]:
-    """Of each full block, as `block_hash` chains them."""
+def block_hashes(
+    parent: bytes, tokens: Tokens, block_size: int, images: Sequence[Image] = (), start: int = 0
+) -> list[bytes]:
+    """Of each full block. Each chains its parent's, its tokens, and the images that begin in it.
+
+    `tokens` begin at the position `start`.
+    """
     whole = tokens[: len(tokens) // block_size * block_size]
     blocks = np.ascontiguousarray(whole, "<i4").view(f"V{4 * block_size}").tolist()
+    for image in images:
+        if 0 <= (place := image.position - start) < len(whole):
+            blocks[place // block_size] += _framed(b"image %d " % image.position + image.digest)
     sha256 = hashlib.sha256
     return [parent := sha256(parent + block).digest() for block in blocks]
 

@@ -15,21 +15,41 @@ _SMALL_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "adapter_config.json",
 )
 
 
 class ModelFiles:
     """A model's folder. Its settings and tokenizer are there at once; weights come by `fetch`."""
 
-    def __init__(self, name: str, revision: str | None = None) -> None:
+    def __init__(self, name: str, revision: str | None = None, config: str = "config.json") -> None:
         self.name = name
         self._is_local = Path(name).expanduser().is_dir()
         if self._is_local:
             self.folder = Path(name).expanduser()
         else:
             self.folder = self._download(_SMALL_FILES, revision)
-        if not (self.folder / "config.json").is_file():
-            raise SetupError(f"{name!r} has no config.json, so it is not a transformers model.")
+        if not (self.folder / config).is_file():
+            kind = "transformers model" if config == "config.json" else "PEFT adapter"
+            raise SetupError(f"{name!r} has no {config}, so it is not a {kind}.")
+
+    @property
+    def pinned(self) -> tuple[str, str | None]:
+        """A name and a revision that lead another process to the same files."""
+        return (
+            (str(self.folder.resolve()), None) if self._is_local else (self.name, self.folder.name)
+        )
+
+    @property
+    def preprocessor(self) -> dict[str, Any]:
+        """The settings for images, which transformers has saved in either of two files."""
+        nested = self.read_json("processor_config.json").get("image_processor")
+        return nested if isinstance(nested, dict) else self.read_json("preprocessor_config.json")
 
     def has(self, name: str) -> bool:
         """It fetches the file, if there is one."""

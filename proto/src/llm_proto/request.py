@@ -9,7 +9,9 @@ import numpy as np
 from msgspec import Meta
 from numpy.typing import NDArray
 
+from llm_proto.adapters import Adapter
 from llm_proto.errors import InvalidRequest
+from llm_proto.images import Image
 from llm_proto.sampling import INT32_MAX, MAX_STOP_TOKEN_IDS, SamplingParams
 
 MAX_EOS_TOKEN_IDS = 16
@@ -46,6 +48,8 @@ class Request:
     output: Tokens | None = None  # so far, if it was accepted by another worker
     stored_blocks: int = 0  # leading ones, that a worker has found in its KV store
     trace: str = ""  # W3C's traceparent, for their loading
+    adapter: Adapter | None = None
+    images: tuple[Image, ...] = ()  # in the order of the prompt
 
     @property
     def tokens(self) -> Tokens:
@@ -71,9 +75,12 @@ class Limits:
     vocab_size: int
     max_model_len: int
     pool_tokens: int
+    embeds: bool = False  # each request then gets one token, which only carries its embedding
 
     def max_length(self, request: Request) -> int:
         """The length, prompt included, at which the request must end."""
+        if self.embeds:
+            return len(request.prompt) + 1
         room = min(self.max_model_len, self.pool_tokens)
         return min(room, len(request.prompt) + (request.params.max_tokens or room))
 
@@ -82,7 +89,14 @@ class Limits:
         params, length = request.params, len(request.prompt)
         if length == 0:
             raise InvalidRequest("prompt: it has no tokens; at least one is needed.", "prompt")
-        if length >= self.max_model_len:
+        if self.embeds and length > self.max_model_len:
+            raise InvalidRequest(
+                f"context_length_exceeded: an input has {length:,} tokens, but this model takes "
+                f"{self.max_model_len:,}. Shorten it, or set truncate_prompt_tokens.",
+                "prompt",
+                "context_length_exceeded",
+            )
+        if length >= self.max_model_len + self.embeds:
             raise prompt_too_long(f"{length:,}", self.max_model_len)
         if length >= self.pool_tokens:
             raise InvalidRequest(

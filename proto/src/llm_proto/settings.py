@@ -1,10 +1,11 @@
 """A worker's settings. They live here because the gateway offers them for its local worker."""
 
+import json
 import re
 from dataclasses import dataclass
 from typing import Annotated, Literal, NamedTuple
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 
 from llm_proto.errors import InvalidRequest, SetupError
 from llm_proto.fields import check_fields
@@ -64,6 +65,14 @@ class EngineSettings(Settings):
     revision: Annotated[str | None, "The hub branch, tag or commit of the model."] = None
     load_format: Annotated[
         Literal["auto", "safetensors", "dummy"], "dummy makes random weights, for benchmarks."
+    ] = "auto"
+    model_impl: Annotated[
+        Literal["auto", "transformers"], "auto uses transformers only for what we do not define."
+    ] = "auto"
+    trust_remote_code: Annotated[bool, "Run the Python files that come with a model."] = False
+    runner: Annotated[
+        Literal["auto", "generate", "pooling"],
+        "pooling gives embeddings. auto does so for encoders and sentence-transformers models.",
     ] = "auto"
     device: Annotated[str, "Such as cpu or cuda:1. auto is the first GPU, if there is one."] = (
         "auto"
@@ -134,6 +143,21 @@ class EngineSettings(Settings):
         "Default: ngram on the cpu backend, and otherwise none.",
     ] = None
 
+    enable_lora: Annotated[bool, "Make room for LoRA adapters. --lora-modules turns it on."] = False
+    max_loras: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)], "The most adapters in one batch; other requests wait."
+    ] = 8
+    max_lora_rank: Annotated[Annotated[int, Meta(ge=1, le=512)], "The highest rank of one."] = 16
+
+    max_num_encoder_patches: Annotated[
+        Positive | None,
+        "The most patches of images to encode in one step, but always one image. "
+        "Default: twice --max-num-batched-tokens.",
+    ] = None
+    encoder_cache_tokens: Annotated[
+        Annotated[int, Meta(ge=0, le=2**30)], "Tokens' worth of encoded images to keep."
+    ] = 16384
+
     kvstore_timeout: Annotated[
         Seconds, "Seconds to wait for a KV store's answer. A load may take as long as computing."
     ] = 0.5
@@ -148,3 +172,44 @@ class EngineSettings(Settings):
         return Capacity(
             self.max_num_seqs or default.sequences, self.max_num_batched_tokens or default.tokens
         )
+
+
+class ImageCount(Struct, frozen=True, forbid_unknown_fields=True):
+    image: Annotated[int, Meta(ge=0, le=1024)] = 8
+    video: Literal[0] = 0
+    audio: Literal[0] = 0
+
+
+class Edge(Struct, frozen=True, forbid_unknown_fields=True):
+    longest_edge: Annotated[int, Meta(ge=1, le=4096)]
+
+
+class ImageSizes(Struct, frozen=True, forbid_unknown_fields=True):
+    """In place of those in preprocessor_config.json: two for Idefics3, and two for Qwen."""
+
+    size: Edge | None = None
+    do_image_splitting: bool | None = None
+    min_pixels: Positive | None = None
+    max_pixels: Positive | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class MediaSettings(Settings):
+    allowed_media_domains: Annotated[
+        tuple[str, ...], "The hosts that images may be fetched from. Default: none."
+    ] = ()
+    limit_mm_per_prompt: Annotated[
+        ImageCount | None, 'The most images in a prompt. Default: {"image": 8}.'
+    ] = None
+    mm_processor_kwargs: Annotated[
+        ImageSizes | None, 'How images are sized, as in {"size": {"longest_edge": 1024}}.'
+    ] = None
+
+    def __post_init__(self) -> None:
+        for name in ("limit_mm_per_prompt", "mm_processor_kwargs"):
+            if isinstance(given := getattr(self, name), str):
+                try:
+                    object.__setattr__(self, name, json.loads(given))
+                except ValueError as error:
+                    raise SetupError(f"{name}: it is not valid JSON ({error}).") from None
+        super().__post_init__()

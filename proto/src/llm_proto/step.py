@@ -55,6 +55,7 @@ class Step:
     queued: NDArray[np.float32] | None = None  # seconds from its arrival until it first ran
     preemptions: NDArray[np.int32] | None = None
     received: float = 0.0  # by a gateway, on its monotonic clock
+    embeddings: NDArray[np.float32] | None = None  # [rows, size], from a model that embeds
 
     def __len__(self) -> int:
         return len(self.request_ids)
@@ -75,4 +76,5 @@ class Step:
             {key: scores for key, scores in self.prompt_logprobs.items() if key in ids},
             None if self.queued is None else self.queued[rows],
             None if self.preemptions is None else self.preemptions[rows],
+            embeddings=None if self.embeddings is None else self.embeddings[rows],
         )

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from llm_proto.adapters import Adapter
 from llm_proto.errors import InvalidRequest, Unavailable
 from llm_proto.fields import checked
 from llm_proto.generated.llm.worker import v1 as messages
+from llm_proto.images import Image
 from llm_proto.request import Bounds, Priority, Request
 from llm_proto.sampling import SamplingParams
 from llm_proto.step import Logprobs, Step
@@ -20,11 +22,13 @@ __all__ = [
     "PROTOCOL_VERSION",
     "REQUEST_ID_BITS",
     "decode_abort",
+    "decode_adapter",
     "decode_rejection",
     "decode_step",
     "decode_submit",
     "decode_vocabulary",
     "encode_abort",
+    "encode_adapter",
     "encode_rejection",
     "encode_step",
     "encode_submit",
@@ -66,6 +70,11 @@ def encode_submit(requests: Sequence[Request]) -> messages.Submit:
         outputs=[_pack(r.output, "<i4") for r in requests if r.output is not None],
         ttft=first.bounds.ttft if math.isfinite(first.bounds.ttft) else None,
         tpot=first.bounds.tpot if math.isfinite(first.bounds.tpot) else None,
+        adapter=encode_adapter(first.adapter) if first.adapter else None,
+        images=[
+            messages.Image(i.pixels.tobytes(), i.pixels.shape[1], i.position, i.tokens, i.digest)
+            for i in first.images
+        ],
     )
 
 
@@ -83,6 +92,15 @@ def decode_submit(message: messages.Submit) -> list[Request]:
         eos = tuple(_list(message.eos_token_ids, "<i4"))
         allowed = _list(sampling.allowed_token_ids, "<i4") or None
         words = tuple(tuple(_list(word, "<i4")) for word in message.bad_words if word)
+        images = tuple(
+            Image(
+                _unpack(i.pixels, "u1", -1, i.width, 3),
+                int(i.position),
+                int(i.tokens),
+                bytes(i.digest),
+            )
+            for i in message.images
+        )
     except (ValueError, KeyError):
         raise InvalidRequest("The columns of a submission do not match.") from None
     if not ids or max(ids) >> REQUEST_ID_BITS:
@@ -102,10 +120,28 @@ def decode_submit(message: messages.Submit) -> list[Request]:
         message.grammar or None,
         words,
     )
+    adapter = None if message.adapter is None else decode_adapter(message.adapter)
     return [
-        Request(number, prompt, params.for_choice(seed), *shared, bounds, output)
+        Request(
+            number,
+            prompt,
+            params.for_choice(seed),
+            *shared,
+            bounds,
+            output,
+            adapter=adapter,
+            images=images,
+        )
         for number, prompt, seed, output in rows
     ]
+
+
+def encode_adapter(adapter: Adapter) -> messages.Adapter:
+    return messages.Adapter(adapter.digest, adapter.source, adapter.revision or "")
+
+
+def decode_adapter(message: messages.Adapter) -> Adapter:
+    return Adapter(message.digest, message.source, message.revision or None)
 
 
 def encode_vocabulary(tokens: Sequence[bytes]) -> messages.Vocabulary:
@@ -153,6 +189,7 @@ def encode_step(step: Step) -> messages.Step:
         prompt_logprobs={key: _encode_logprobs(v) for key, v in step.prompt_logprobs.items()},
         queued=b"" if step.queued is None else _pack(step.queued, "<f4"),
         preemptions=b"" if step.preemptions is None else _pack(step.preemptions, "<i4"),
+        embeddings=b"" if step.embeddings is None else _pack(step.embeddings, "<f4"),
     )
 
 
@@ -169,6 +206,7 @@ def decode_step(message: messages.Step) -> Step:
         {key: _decode_logprobs(v, len(v.ranks) // 4) for key, v in message.prompt_logprobs.items()},
         _unpack(message.queued, "<f4", rows) if message.queued else None,
         _unpack(message.preemptions, "<i4", rows) if message.preemptions else None,
+        embeddings=_unpack(message.embeddings, "<f4", rows, -1) if message.embeddings else None,
     )
 
 

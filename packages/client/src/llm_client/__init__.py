@@ -16,6 +16,7 @@ from llm_client._stream import Stream
 from llm_client._types import (
     ChatOptions,
     Choice,
+    Image,
     Logprob,
     Message,
     Model,
@@ -35,6 +36,7 @@ __all__ = [
     "ClientError",
     "ContextLengthExceeded",
     "DeadlineExceeded",
+    "Image",
     "IncompleteOutput",
     "InvalidRequest",
     "Logprob",

@@ -2,6 +2,7 @@
 
 import os
 import ssl
+import struct
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any, Protocol, Self, TypeVar, Unpack
 
@@ -88,6 +89,24 @@ class AsyncClient:
         if reply.finish_reason == "length":
             raise IncompleteOutput(reply.text)
         return into.model_validate_json(reply.text)
+
+    async def embed(
+        self,
+        texts: Sequence[str],
+        *,
+        model: str = "",
+        dimensions: int | None = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[list[float]]:
+        """A vector for each text."""
+
+        def request() -> pb.EmbedRequest:
+            return _convert.embed_request(
+                texts, model, dimensions=dimensions, truncate_prompt_tokens=truncate_prompt_tokens
+            )
+
+        vectors = pb.Embeddings.parse(await self._one("Embed", request, {})).vectors
+        return [list(struct.unpack(f"<{len(data) // 4}f", data)) for data in vectors]
 
     async def tokenize(
         self, prompt: str | Sequence[Message], *, add_special_tokens: bool | None = None

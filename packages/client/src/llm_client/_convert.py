@@ -9,7 +9,7 @@ import betterproto2
 
 from llm_client._errors import InvalidRequest
 from llm_client._generated.llm.gateway import v1 as pb
-from llm_client._types import Choice, Logprob, Message, Tool, ToolCall, Usage
+from llm_client._types import Choice, Image, Logprob, Message, Tool, ToolCall, Usage
 
 
 def encode(build: Callable[[], betterproto2.Message]) -> bytes:
@@ -53,7 +53,20 @@ def token_ids(name: str, ids: Iterable[int]) -> list[int]:
 def message(given: Message) -> pb.Message:
     fields: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
     calls = [pb.ToolCall(**vars(call)) for call in fields.pop("tool_calls", ())]
+    if not isinstance(fields.get("content", ""), str):
+        fields["parts"] = list(map(_part, fields.pop("content")))
     return pb.Message(**fields, tool_calls=calls)
+
+
+def embed_request(texts: Sequence[str], model: str, **numbers: int | None) -> pb.EmbedRequest:
+    if isinstance(texts, str):
+        raise TypeError("texts must be a list, even of one")
+    given: dict[str, Any] = {
+        name: _in_range(name, [value], -(2**63), 2**63)[0]
+        for name, value in numbers.items()
+        if value is not None
+    }
+    return pb.EmbedRequest(model=model, input=list(texts), **given)
 
 
 def choice(got: pb.Choice) -> Choice:
@@ -71,6 +84,17 @@ def choice(got: pb.Choice) -> Choice:
 def usage(got: pb.Usage | None) -> Usage:
     got = got or pb.Usage()
     return Usage(got.prompt_tokens, got.cached_tokens, got.output_tokens)
+
+
+def _part(part: str | Image) -> pb.Part:
+    match part:
+        case str():
+            return pb.Part(text=part)
+        case Image(str(url)):
+            return pb.Part(image_url=url)
+        case Image(bytes(data)):
+            return pb.Part(image=data)
+    raise TypeError("a part of a message must be text, or an Image of bytes or of a URL")
 
 
 def _logprob(got: pb.Logprob) -> Logprob:

@@ -19,9 +19,14 @@ class ToolCall:
         return json.loads(self.arguments)
 
 
+@dataclass(frozen=True)
+class Image:
+    source: bytes | str  # the bytes of its file, or a URL
+
+
 class Message(TypedDict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str
+    content: str | Sequence[str | Image]
     tool_calls: NotRequired[Sequence[ToolCall]]
     tool_call_id: NotRequired[str]
     reasoning: NotRequired[str]

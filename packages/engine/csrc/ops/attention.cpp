@@ -1,4 +1,4 @@
-// Paged causal attention for prefill and decode alike.
+// Paged attention for prefill and decode alike.
 //
 // Keys are taken in segments aligned to absolute positions. A query's result for each segment is
 // computed from nothing and folded into its total in order, and a masked key adds an exact zero.
@@ -128,6 +128,7 @@ struct Attention : Op {
   Matrix<float> out = args["out"];
   Matrix<const float> qkv = args["qkv"];
   const int32_t *slots = args["slots"], *starts = args["starts"], *positions = args["positions"];
+  const int32_t* key_counts = args["key_counts"];      // by slot; null if attention is causal
   int heads = args["heads"], window = args["window"];  // 0 is no window
   float scale = args["scale"];
   KVCache<Element> cache{args};
@@ -164,7 +165,8 @@ struct Attention : Op {
 
     for (int q = 0; q < count; ++q) {
       const int position = positions[row + q / group];
-      new (softmax + q) Softmax{window ? std::max(0, position - window + 1) : 0, position};
+      const int last_key = key_counts ? key_counts[slot] - 1 : position;
+      new (softmax + q) Softmax{window ? std::max(0, position - window + 1) : 0, last_key};
       for (int i = 0; i < size; i += kLanes) {
         store(queries + q * size + i, load(qkv[row + q / group] + column(q) + i) * scale);
         store(outputs + q * size + i, Vec{});

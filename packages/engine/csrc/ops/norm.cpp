@@ -1,4 +1,4 @@
-// The residual addition: fused with the norm that follows it, or alone.
+// The residual addition, fused with the norm that follows it or alone; and scaling an update.
 #include "ops/norm.h"
 
 #include "op.h"
@@ -31,6 +31,17 @@ struct Add : RowOp {
   }
 };
 
+struct Scale : RowOp {
+  using RowOp::RowOp;
+  Matrix<float> x = args["x"];
+  float factor = args["factor"];
+
+  void run_row(int row) const override {
+    for (int i = 0; i < x.columns; ++i) x[row][i] *= factor;
+  }
+};
+
+const Registration scale_op("scale", make_op<Scale>);
 const Registration norm_op("norm", make_op<Norm>);
 const Registration add_op("add", make_op<Add>);
 

@@ -11,6 +11,7 @@ struct RotateAndStore : RowOp {
   Matrix<float> qkv = args["qkv"];
   const int32_t *positions = args["positions"], *token_slots = args["token_slots"];
   Matrix<const float> rotary = args["rotary"];  // [position][cosines, sines]; may be null
+  Matrix<const float> angles = args["angles"];  // the same by row, in its place; may be null
   const float *query_norm = args["query_norm"], *key_norm = args["key_norm"];
   float eps = args["eps"];
   int heads = args["heads"];
@@ -19,11 +20,12 @@ struct RotateAndStore : RowOp {
   void run_row(int row) const override {
     const int size = cache.head_size, position = positions[row], slot = token_slots[row];
     if (slot < 0) return;
-    for (int head = 0; head < heads; ++head) rotate(qkv[row] + head * size, query_norm, position);
+    const float* turn = angles.data ? angles[row] : rotary.data ? rotary[position] : nullptr;
+    for (int head = 0; head < heads; ++head) rotate(qkv[row] + head * size, query_norm, turn);
     for (int head = 0; head < cache.kv_heads; ++head) {
       float* key = qkv[row] + (heads + head) * size;
       const float* value = key + cache.kv_heads * size;
-      rotate(key, key_norm, position);
+      rotate(key, key_norm, turn);
       Element* cached_key = cache.key(slot, head, position);
       Element* cached_value = cache.value(slot, head, position);
       const int step = cache.block_size;
@@ -36,14 +38,14 @@ struct RotateAndStore : RowOp {
     }
   }
 
-  void rotate(float* head, const float* norm, int position) const {
+  void rotate(float* head, const float* norm, const float* turn) const {
     if (norm) normalize(head, head, cache.head_size, norm, nullptr, eps);
-    if (!rotary.data) return;
-    const int half = rotary.columns / 2;
+    if (!turn) return;
+    const int half = (angles.data ? angles : rotary).columns / 2;
     for (int i = 0; i < half; i += kLanes) {
       int count = half - i;
-      Vec cos = load_some(rotary[position] + i, count);
-      Vec sin = load_some(rotary[position] + half + i, count);
+      Vec cos = load_some(turn + i, count);
+      Vec sin = load_some(turn + half + i, count);
       Vec a = load_some(head + i, count), b = load_some(head + half + i, count);
       store_some(head + i, count, a * cos - b * sin);
       store_some(head + half + i, count, b * cos + a * sin);
@@ -51,6 +53,22 @@ struct RotateAndStore : RowOp {
   }
 };
 
+struct Angles : RowOp {
+  using RowOp::RowOp;
+  Matrix<float> out = args["out"];
+  Matrix<const float> rotary = args["rotary"];
+  Matrix<const int32_t> offsets = args["offsets"];
+  const int32_t *axes = args["axes"], *shifts = args["shifts"];
+  const int32_t *positions = args["positions"], *token_slots = args["token_slots"];
+
+  void run_row(int row) const override {
+    if (token_slots[row] < 0) return;
+    const int place = positions[row] + shifts[token_slots[row]];
+    for (int i = 0; i < out.columns; ++i) out[row][i] = rotary[place + offsets[row][axes[i]]][i];
+  }
+};
+
+const Registration angles_op("angles", make_op<Angles>);
 const Registration rotate_and_store_op("rotate_and_store", [](const Arguments& args) {
   return make_op_for<RotateAndStore, float, Half>(args, "blocks");
 });

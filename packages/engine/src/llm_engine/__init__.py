@@ -1,16 +1,28 @@
 """Throughline's inference engine."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from llm_proto import InvalidRequest, SamplingParams, SetupError, StructuredOutputsParams
 
 if TYPE_CHECKING:
-    from llm_engine.llm import LLM, CompletionOutput, Logprob, RequestOutput
+    from llm_engine.llm import LLM
+    from llm_engine.outputs import (
+        CompletionOutput,
+        EmbeddingOutput,
+        EmbeddingRequestOutput,
+        Logprob,
+        LoRARequest,
+        RequestOutput,
+    )
 
 __all__ = [
     "LLM",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "InvalidRequest",
+    "LoRARequest",
     "Logprob",
     "RequestOutput",
     "SamplingParams",
@@ -22,7 +34,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # On demand, so that the worker can check its flags before it spends seconds importing torch.
     if name in __all__:
-        from llm_engine import llm
-
-        return getattr(llm, name)
+        return getattr(import_module(f"llm_engine.{'llm' if name == 'LLM' else 'outputs'}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

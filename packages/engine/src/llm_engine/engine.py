@@ -5,6 +5,9 @@ from collections.abc import Callable, Sequence
 
 from llm_engine.decoding.guides import Guides, Matcher
 from llm_engine.execution.executor import Executor
+from llm_engine.execution.inputs import check_images
+from llm_engine.models.base import ImageEncoder
+from llm_engine.models.lora import AdapterLibrary
 from llm_engine.scheduling.plan import Plan, Result
 from llm_engine.scheduling.scheduler import Scheduler
 from llm_proto.request import Request
@@ -15,8 +18,14 @@ class Engine:
     """Token ids in, token ids out. One thread at a time may use it."""
 
     def __init__(
-        self, scheduler: Scheduler, executor: Executor, weights_digest: bytes = b""
+        self,
+        scheduler: Scheduler,
+        executor: Executor,
+        weights_digest: bytes = b"",
+        adapters: AdapterLibrary | None = None,
+        images: ImageEncoder | None = None,
     ) -> None:
+        self._adapters, self._images = adapters, images
         self.weights_digest = weights_digest
         self.scheduler = scheduler
         self.executor = executor
@@ -28,8 +37,19 @@ class Engine:
     def busy(self) -> bool:
         return bool(self.in_flight or self.scheduler.table.sequences or self.scheduler.waiting)
 
+    def check(self, request: Request) -> None:
+        """Raise `InvalidRequest` unless it can be served. Any thread may ask."""
+        self.limits.check(request)
+        check_images(self._images, request)
+
+    @property
+    def adapters(self) -> AdapterLibrary:
+        """A request's adapter must come from here."""
+        assert self._adapters is not None
+        return self._adapters
+
     def add(self, request: Request, matcher: Matcher | None = None) -> None:
-        """Queue a request that has passed `limits.check`, under an id that is not in use."""
+        """Queue a request that has passed `check`, under an id that is not in use."""
         self.add_all([request], [matcher])
 
     def add_all(

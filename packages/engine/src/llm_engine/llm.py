@@ -15,51 +15,40 @@ from tqdm import tqdm
 
 from llm_engine.decoding.grammar.compiler import GrammarCompiler
 from llm_engine.decoding.guides import Matcher
+from llm_engine.outputs import (
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    LoRARequest,
+    RequestOutput,
+    request_output,
+)
 from llm_engine.startup import start_engine
+from llm_proto.adapters import Adapter, AdapterFiles
 from llm_proto.errors import InvalidRequest
-from llm_proto.fields import checked
+from llm_proto.fields import checked, field_types
 from llm_proto.model_files import ModelFiles
 from llm_proto.request import Request
 from llm_proto.sampling import SamplingParams
-from llm_proto.settings import EngineSettings
-from llm_text import ChoiceDecoder, Delta, TextModel, Tokenizer, TokenLogprob, Toolbox
+from llm_proto.settings import EngineSettings, MediaSettings
+from llm_text import (
+    ChoiceDecoder,
+    Delta,
+    ImageSource,
+    TextModel,
+    Tokenizer,
+    Toolbox,
+    embedding_params,
+    find_images,
+    shortened,
+)
 
 T = TypeVar("T")
-# Text, token ids, or a mapping with "prompt" or "prompt_token_ids", and perhaps "cache_salt".
+# Text, token ids, or a mapping with "prompt" or "prompt_token_ids", and perhaps "cache_salt" and
+# "multi_modal_data".
 Prompt = str | list[int] | Mapping[str, Any]
 _MANY = (list, tuple, np.ndarray)
 Conversation = Sequence[Mapping[str, Any]]
-
-
-@dataclass(frozen=True)
-class Logprob:
-    logprob: float
-    rank: int
-    decoded_token: str
-
-
-@dataclass(frozen=True)
-class CompletionOutput:
-    index: int
-    text: str
-    token_ids: list[int]
-    cumulative_logprob: float | None
-    logprobs: list[dict[int, Logprob]] | None
-    finish_reason: str | None  # "stop", "length", or "error" if no token was possible
-    stop_reason: str | int | None
-
-
-@dataclass(frozen=True)
-class RequestOutput:
-    request_id: str
-    prompt: str | None
-    prompt_token_ids: list[int]
-    prompt_logprobs: list[dict[int, Logprob] | None] | None
-    outputs: list[CompletionOutput]
-    num_cached_tokens: int
-    finished: bool = True
-    metrics: None = None
-    lora_request: None = None
+Loras = LoRARequest | Sequence[LoRARequest | None] | None  # one for all prompts, or one for each
 
 
 @dataclass(frozen=True)
@@ -67,6 +56,7 @@ class _Input:
     content: Any  # text, or token ids
     cache_salt: str | None = None
     add_special_tokens: bool = True
+    images: Sequence[ImageSource] = ()
 
 
 class LLM:
@@ -75,12 +65,16 @@ class LLM:
     def __init__(
         self, model: str | os.PathLike[str], *, chat_template: str | None = None, **settings: Any
     ) -> None:
+        media = {
+            name: settings.pop(name) for name in field_types(MediaSettings) if name in settings
+        }
         engine_settings = EngineSettings(**settings)
         files = ModelFiles(os.fspath(model), engine_settings.revision)
-        self._text = TextModel(files, chat_template)
+        self._text = TextModel(files, chat_template, media=MediaSettings(**media))
         self._engine = start_engine(files, engine_settings)
         # Ctrl-C must not land in the middle of a step, so steps run off the main thread.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="engine")
+        self._adapters: dict[LoRARequest, Adapter] = {}
 
     def get_tokenizer(self) -> Tokenizer:
         return self._text.tokenizer
@@ -99,12 +93,10 @@ class LLM:
         *,
         use_tqdm: bool = True,
         priority: Sequence[int] | None = None,
+        lora_request: Loras = None,
     ) -> list[RequestOutput]:
         """Complete each prompt. Results are in the order of the prompts."""
-        many: Any = prompts
-        if not isinstance(many, _MANY) or (len(many) and isinstance(many[0], Integral)):
-            many = [prompts]
-        return self._run([self._read(p) for p in many], sampling_params, use_tqdm, priority)
+        return self._generate(_read_all(prompts), sampling_params, use_tqdm, priority, lora_request)
 
     def chat(
         self,
@@ -116,6 +108,7 @@ class LLM:
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        lora_request: Loras = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of several. Tool calls are left in the text."""
         many: Any = checked("messages", messages, list[Any])
@@ -130,54 +123,110 @@ class LLM:
             )
             for conversation in many
         ]
-        inputs = [_Input(text, add_special_tokens=False) for text in texts]
-        return self._run(inputs, sampling_params, use_tqdm, None)
+        inputs = [
+            _Input(text, add_special_tokens=False, images=list(find_images(conversation)))
+            for text, conversation in zip(texts, many, strict=True)
+        ]
+        return self._generate(inputs, sampling_params, use_tqdm, None, lora_request)
 
-    def _read(self, prompt: Prompt) -> _Input:
-        fields: Mapping[str, Any] = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
-        if unknown := fields.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
-            raise InvalidRequest(f"prompt: {min(unknown)!r} is not supported.", "prompt")
-        content: Any = fields.get("prompt_token_ids", fields.get("prompt"))
-        return _Input(content, fields.get("cache_salt"))
+    def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        dimensions: int | None = None,
+        use_tqdm: bool = True,
+        lora_request: Loras = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """An embedding for each prompt, pooled as the checkpoint says."""
+        if not self._engine.limits.embeds:
+            raise InvalidRequest('This model generates text. Load it with runner="pooling".')
+        inputs, params = _read_all(prompts), embedding_params(truncate_prompt_tokens)
+        loras = _one_each("lora_request", lora_request, len(inputs))
+        decoders = [
+            self._thread.submit(self._lower, given, params, 0, lora).result()[0]
+            for given, lora in zip(inputs, loras, strict=True)
+        ]
+        replies, outputs = self._run(decoders, use_tqdm), []
+        for decoder in decoders:
+            request = decoder.request
+            if (vector := replies[request.id].embedding) is None:
+                raise FloatingPointError('An embedding is not finite. Try dtype="float32".')
+            output = EmbeddingOutput(shortened(vector, dimensions).tolist())
+            ids = str(request.id), request.prompt.tolist()
+            outputs.append(EmbeddingRequestOutput(*ids, output, decoder.cached_tokens))
+        return outputs
 
-    def _run(
+    def _generate(
         self,
         inputs: list[_Input],
         params: SamplingParams | Sequence[SamplingParams] | None,
         use_tqdm: bool,
         priorities: Sequence[int] | None,
+        lora_request: Loras,
     ) -> list[RequestOutput]:
+        if self._engine.limits.embeds:
+            raise InvalidRequest("This model gives only embeddings. Call embed.")
         params = self.get_default_sampling_params() if params is None else params
+        loras = _one_each("lora_request", lora_request, len(inputs))
         groups = [
             # `replace` checks the parameters again, since the caller may have changed them.
-            self._lower(given, dataclasses.replace(own), rank)
-            for given, own, rank in zip(
+            self._thread.submit(self._lower, given, dataclasses.replace(own), rank, lora).result()
+            for given, own, rank, lora in zip(
                 inputs,
                 _one_each("sampling_params", params, len(inputs)),
                 _one_each("priority", 0 if priorities is None else priorities, len(inputs)),
+                loras,
                 strict=True,
             )
         ]
-        decoders = {decoder.request.id: decoder for group in groups for decoder in group}
-        for decoder in decoders.values():
-            self._engine.limits.check(decoder.request)
+        replies = self._run([decoder for group in groups for decoder in group], use_tqdm)
+        return [
+            request_output(given.content, lora, group, [replies[d.request.id] for d in group])
+            for given, lora, group in zip(inputs, loras, groups, strict=True)
+        ]
+
+    def _lower(
+        self, given: _Input, params: SamplingParams, priority: int, lora: LoRARequest | None
+    ) -> list[ChoiceDecoder]:
+        """On the engine's thread, since the caller's may have an event loop."""
+        text, limits = self._text, self._engine.limits
+        rest = given.add_special_tokens, params, limits.max_model_len
+        tokens, images = (
+            (text.encode_to_embed(given.content, *rest), ())
+            if limits.embeds and not given.images
+            else text.encode_with_images(given.content, given.images, *rest)
+        )
+        return text.lower(
+            [tokens],
+            params,
+            priority=priority,
+            cache_salt=given.cache_salt,
+            adapter=None if lora is None else self._adapter(lora),
+            images=images,
+        )
+
+    def _adapter(self, lora: LoRARequest) -> Adapter:
+        if lora not in self._adapters:
+            self._adapters[lora] = AdapterFiles(os.fspath(lora.lora_path)).adapter
+        try:
+            return self._engine.adapters.load(self._adapters[lora])
+        except InvalidRequest:
+            del self._adapters[lora]  # so that its files can be put right
+            raise
+
+    def _run(self, listed: list[ChoiceDecoder], use_tqdm: bool) -> dict[int, Delta]:
+        decoders = {decoder.request.id: decoder for decoder in listed}
+        for decoder in listed:
+            self._engine.check(decoder.request)
         matchers = {key: self._matcher(decoder.request) for key, decoder in decoders.items()}
         abandoned = threading.Event()
         try:
-            replies = self._thread.submit(
+            return self._thread.submit(
                 self._decode, decoders, matchers, use_tqdm, abandoned
             ).result()
         finally:
             abandoned.set()
-        return [
-            _request_output(given, group, [replies[decoder.request.id] for decoder in group])
-            for given, group in zip(inputs, groups, strict=True)
-        ]
-
-    def _lower(self, given: _Input, params: SamplingParams, priority: int) -> list[ChoiceDecoder]:
-        longest = self._engine.limits.max_model_len
-        tokens = self._text.encode_within(given.content, given.add_special_tokens, params, longest)
-        return self._text.lower([tokens], params, priority=priority, cache_salt=given.cache_salt)
 
     @cached_property
     def _compiler(self) -> GrammarCompiler:
@@ -213,39 +262,29 @@ class LLM:
         return replies
 
 
+def _read_all(prompts: Any) -> list[_Input]:
+    is_one = not isinstance(prompts, _MANY) or (len(prompts) and isinstance(prompts[0], Integral))
+    return [_read(prompt) for prompt in ([prompts] if is_one else prompts)]
+
+
+def _read(prompt: Prompt) -> _Input:
+    fields: Mapping[str, Any] = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
+    media = fields.get("multi_modal_data") or {}
+    known = {"prompt", "prompt_token_ids", "cache_salt", "multi_modal_data"}
+    if unknown := (fields.keys() - known) or (media.keys() - {"image"}):
+        raise InvalidRequest(f"prompt: {min(unknown)!r} is not supported.", "prompt")
+    given = media.get("image", [])
+    images = [
+        ImageSource(image, f"multi_modal_data[{i}]")
+        for i, image in enumerate(given if isinstance(given, list | tuple) else [given])
+    ]
+    content = fields.get("prompt_token_ids", fields.get("prompt"))
+    return _Input(content, fields.get("cache_salt"), images=images)
+
+
 def _one_each(name: str, values: T | Sequence[T], count: int) -> Sequence[T]:
     if not isinstance(values, Sequence):
         return [values] * count
     if len(values) != count:
         raise InvalidRequest(f"{name}: there are {len(values)} for {count} prompts.", name)
     return values
-
-
-def _request_output(
-    given: _Input, decoders: list[ChoiceDecoder], replies: list[Delta]
-) -> RequestOutput:
-    first, prompt_logprobs = decoders[0], replies[0].prompt_logprobs
-    scored = first.request.params.logprobs is not None
-    return RequestOutput(
-        request_id=str(first.request.id),
-        prompt=given.content if isinstance(given.content, str) else None,
-        prompt_token_ids=first.request.prompt.tolist(),
-        prompt_logprobs=None if prompt_logprobs is None else [None, *map(_by_id, prompt_logprobs)],
-        outputs=[
-            CompletionOutput(
-                reply.index,
-                reply.text,
-                reply.token_ids,
-                sum(entry.chosen.logprob for entry in reply.logprobs) if scored else None,
-                [_by_id(entry) for entry in reply.logprobs] if scored else None,
-                reply.finish_reason,
-                reply.stop_reason,
-            )
-            for reply in replies
-        ],
-        num_cached_tokens=first.cached_tokens,
-    )
-
-
-def _by_id(entry: TokenLogprob) -> dict[int, Logprob]:
-    return {c.token_id: Logprob(c.logprob, c.rank, c.text) for c in entry.candidates}

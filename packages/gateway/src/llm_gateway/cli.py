@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 from llm_gateway.bench.cli import COMMANDS as BENCH_COMMANDS
@@ -94,4 +95,5 @@ def _start_workers(
     unused = [flag for flag in flags.to_flags(engine) if not flag.startswith("--revision")]
     if settings.worker and unused:
         raise SetupError(f"{unused[0]} has no effect with --worker. Give it to engine-worker.")
+    engine = replace(engine, enable_lora=engine.enable_lora or bool(settings.lora_modules))
     return LocalWorkers(models, settings, engine, telemetry)

@@ -19,7 +19,11 @@ def load_models(
     for root, names in zip(roots, settings.names(roots), strict=True):
         files = ModelFiles(root, revision)
         text = TextModel(
-            files, template, call_format=settings.tool_call_parser, reasoning=reasoning
+            files,
+            template,
+            call_format=settings.tool_call_parser,
+            reasoning=reasoning,
+            media=settings,
         )
         models.append(ServedModel(names, root, text, Identity.of(files)))
     return models

@@ -7,6 +7,7 @@ from typing import Protocol
 import anyio
 import structlog
 
+from llm_gateway.adapters import read_modules
 from llm_gateway.dialects.base import ServedModel
 from llm_gateway.fleet.demand import Demand
 from llm_gateway.fleet.discovery import discover
@@ -57,7 +58,8 @@ class Setup:
             Member(engine, "", model=worker.model, is_off=not worker.post.is_fixed)
             for engine, worker in enumerate(local.workers)
         ]
-        self._roster = Roster(State(list(dict.fromkeys(settings.worker)), members))
+        adapters = read_modules(settings.lora_modules, models)
+        self._roster = Roster(State([*dict.fromkeys(settings.worker)], members, adapters=adapters))
 
     def service(self, tracer: Tracer, process: int = 0) -> Service:
         """Call it in the event loop."""
@@ -91,6 +93,8 @@ async def run_with_fleet(
     async def work() -> None:
         for pool in fleet.pools:
             await pool.until_ready()
+        if local is not None:
+            await service.adapters.check_all()
         await job()
 
     async with anyio.create_task_group() as tasks:

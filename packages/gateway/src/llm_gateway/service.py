@@ -10,20 +10,24 @@ from typing import TypeVar
 import anyio
 import structlog
 
+from llm_gateway.adapters import Adapters
 from llm_gateway.caller import Caller
 from llm_gateway.dialects.anthropic import MessagesCall
 from llm_gateway.dialects.base import Call, Json, ServedModel, UnknownModel, naming
 from llm_gateway.dialects.openai_chat import ChatCall
 from llm_gateway.dialects.openai_completions import CompletionCall
+from llm_gateway.dialects.openai_embeddings import EmbeddingsCall
 from llm_gateway.dialects.openai_responses import ResponsesCall
 from llm_gateway.fleet.fleet import Fleet
 from llm_gateway.fleet.job import Job
 from llm_gateway.fleet.pool import NO_WORKER
 from llm_gateway.generation import Generation
+from llm_gateway.pixels import Pixels, has_images
 from llm_gateway.settings import ModelSettings
 from llm_gateway.telemetry.metrics import Meters, Scrape
 from llm_gateway.telemetry.record import Record
-from llm_proto.errors import Unavailable
+from llm_proto.adapters import Adapter
+from llm_proto.errors import InvalidRequest, Unavailable
 from llm_proto.traces import Tracer
 
 log = structlog.get_logger()
@@ -35,8 +39,10 @@ DIALECTS: dict[str, type[Call]] = {
     "/v1/completions": CompletionCall,
     "/v1/responses": ResponsesCall,
     "/v1/messages": MessagesCall,
+    "/v1/embeddings": EmbeddingsCall,
 }
 MAX_REQUEST_BYTES = 8 * 2**20
+_MAX_BYTES_WITH_IMAGES = 64 * 2**20
 _INLINE_BYTES = 4096  # a larger request is parsed and tokenized off the event loop
 SHUTTING_DOWN = "The gateway is shutting down."
 _LOGGED_TOKENS = 4096
@@ -55,6 +61,9 @@ class Service:
     ) -> None:
         self.models = models
         self.fleet = fleet
+        self.adapters = Adapters(models, fleet)
+        has_images = any(model.text.vision for model in models)
+        self.max_request_bytes = _MAX_BYTES_WITH_IMAGES if has_images else MAX_REQUEST_BYTES
         self.active = 0  # generations under way
         self.settings = settings
         self._meters = meters
@@ -62,6 +71,7 @@ class Service:
         self._indices = {name: i for i, model in enumerate(models) for name in model.names}
         self._created = int(time.time())
         self._threads = anyio.CapacityLimiter(4)
+        self._pixels = Pixels(settings.max_image_memory_bytes)
         self._scraper = anyio.CapacityLimiter(1)
 
     @property
@@ -72,19 +82,22 @@ class Service:
         if not self.is_ready:
             raise Unavailable(SHUTTING_DOWN if self.fleet.is_closing else NO_WORKER)
 
-    def find(self, name: object) -> int:
-        """A name that is no string is left for the dialect to refuse."""
+    def find(self, name: object) -> tuple[int, Adapter | None]:
+        """A model's index, and an adapter. A name that is no string is the dialect's to refuse."""
         if not name or not isinstance(name, str):
-            return 0
-        if name not in self._indices:
+            return 0, None
+        if name in self._indices:
+            return self._indices[name], None
+        if (named := self.adapters.named.get(name)) is None:
             known = " or ".join(repr(model.names[0]) for model in self.models)
             raise UnknownModel(f"model: {name[:200]!r} is not served here. Use {known}.")
-        return self._indices[name]
+        return named.model, named.adapter
 
     async def compute(self, size: int, read: Read, work: Callable[[Json, ServedModel], T]) -> T:
         """Reads a request of `size` bytes, and does the work on it."""
         body = await self._run(size, read)
-        return await self._run(size, partial(work, body, self._model(self.find(body.get("model")))))
+        model = self._model(*self.find(body.get("model")))
+        return await self._lower(size, work, body, model)
 
     @asynccontextmanager
     async def generate(
@@ -100,7 +113,7 @@ class Service:
             job = Job(requests, caller.arrived, record.bounds, record.span.context)
             pool = self.fleet.pools[index]
             generation = Generation(call.choices, job, pool, record.meters, self._tracer)
-            with naming(call.names), closing(generation):
+            with naming(call.names), closing(generation), self._pixels.holding(requests[0].images):
                 await generation.start()
                 record.generation = generation
                 yield call, generation
@@ -119,17 +132,24 @@ class Service:
         """Of the models that have had a worker."""
         pools = self.fleet.pools
         names = [name for name, index in self._indices.items() if pools[index].max_model_len]
-        return [self.card(name) for name in names or self._indices]
+        cards = [self.card(name) for name in names or self._indices]
+        return cards + [
+            self._card(name, self._model(named.model, named.adapter))
+            for name, named in self.adapters.named.items()
+            if pools[named.model].max_model_len
+        ]
 
     def card(self, name: str) -> Json:
-        model = self._model(self.find(name or " "))
+        return self._card(name, self._model(*self.find(name or " ")))
+
+    def _card(self, name: str, model: ServedModel) -> Json:
         return {
             "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "throughline",
-            "root": model.root,
-            "parent": None,
+            "root": model.adapter.source if model.adapter else model.root,
+            "parent": model.names[0] if model.adapter else None,
             "max_model_len": model.max_model_len,
         }
 
@@ -137,18 +157,32 @@ class Service:
         self, size: int, read: Read, dialect: type[Call], record: Record
     ) -> tuple[int, Call]:
         body = await self._run(size, read)
-        index = self.find(body.get("model"))
-        record.meters, model = self._meters[index], self._model(index)
-        record.call = call = await self._run(size, partial(dialect, body, model))
+        index, adapter = self.find(body.get("model"))
+        record.meters, model = self._meters[index], self._model(index, adapter)
+        if self.fleet.pools[index].embeds != dialect.embeds:
+            cause = (
+                "generates text. To get embeddings from it, start it with --runner pooling"
+                if dialect.embeds
+                else "gives only embeddings. Use /v1/embeddings"
+            )
+            raise InvalidRequest(f"model: {model.names[0]!r} {cause}.", "model")
+        record.call = call = await self._lower(size, dialect, body, model)
         if self.settings.enable_log_requests:
             prompt = call.choices[0].request.prompt[:_LOGGED_TOKENS].tolist()
             log.info("prompt", text=model.text.tokenizer.decode(prompt))
         return index, call
 
-    def _model(self, index: int) -> ServedModel:
+    def _model(self, index: int, adapter: Adapter | None) -> ServedModel:
         if not (longest := self.fleet.pools[index].max_model_len):
             raise Unavailable(NO_WORKER)
-        return replace(self.models[index], max_model_len=longest)
+        return replace(self.models[index], max_model_len=longest, adapter=adapter)
+
+    async def _lower(
+        self, size: int, work: Callable[[Json, ServedModel], T], body: Json, model: ServedModel
+    ) -> T:
+        if model.text.vision is not None and await self._run(size, partial(has_images, body)):
+            return await self._pixels.run(partial(work, body, model))
+        return await self._run(size, partial(work, body, model))
 
     async def _run(self, size: int, work: Callable[[], T]) -> T:
         if size <= _INLINE_BYTES:

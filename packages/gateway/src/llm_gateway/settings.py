@@ -9,14 +9,14 @@ from msgspec import Meta
 
 from llm_proto.errors import SetupError
 from llm_proto.request import Bounds
-from llm_proto.settings import Port, Positive, Seconds, Settings
+from llm_proto.settings import MediaSettings, Port, Positive, Seconds, Settings
 
 Workers = Annotated[int, Meta(ge=0, le=256)]
 Milliseconds = Annotated[float, Meta(gt=0)]
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelSettings(Settings):
+class ModelSettings(MediaSettings):
     worker: Annotated[
         tuple[str, ...],
         "The HOST:PORT of running workers to use, in place of local ones. A name may stand for "
@@ -64,6 +64,13 @@ class ModelSettings(Settings):
         "The names that requests may give as their model. Default: MODEL. "
         "With several models, one for each.",
     ] = ()
+    lora_modules: Annotated[
+        tuple[str | dict[str, str | None], ...],
+        'LoRA adapters, each as NAME=PATH or {"name": …, "path": …, "base_model_name": …}.',
+    ] = ()
+    max_image_memory_bytes: Annotated[
+        Annotated[int, Meta(ge=1)], "With so many pixels' bytes under way, more images get a 503."
+    ] = 2**31
     chat_template: Annotated[str | None, "A Jinja file or text, in place of the model's."] = None
     tool_call_parser: Annotated[
         Literal["auto", "hermes", "llama3_json", "mistral", "granite"],
@@ -106,7 +113,8 @@ class GatewaySettings(ModelSettings):
         "Callers must give one of these. Default: THROUGHLINE_API_KEY or VLLM_API_KEY, if set.",
     ] = ()
     admin_key: Annotated[
-        str | None, "It turns the /admin routes on. Default: THROUGHLINE_ADMIN_KEY, if set."
+        str | None,
+        "It turns on the routes for workers and adapters. Default: THROUGHLINE_ADMIN_KEY, if set.",
     ] = None
     drain_timeout: Annotated[
         Annotated[float, Meta(ge=0, le=1e7)], "Seconds that streams get to finish after SIGTERM."

@@ -1,6 +1,9 @@
 """Text to token ids and back."""
 
 from llm_text.choice import Candidate, ChoiceDecoder, Delta, TokenLogprob
+from llm_text.embeddings import embedding_params, shortened
+from llm_text.images.parts import Source as ImageSource
+from llm_text.images.parts import find_images
 from llm_text.model import TextModel
 from llm_text.replies.parser import CallDelta, ReplyForm
 from llm_text.replies.tools import Toolbox
@@ -11,9 +14,13 @@ __all__ = [
     "Candidate",
     "ChoiceDecoder",
     "Delta",
+    "ImageSource",
     "ReplyForm",
     "TextModel",
     "TokenLogprob",
     "Tokenizer",
     "Toolbox",
+    "embedding_params",
+    "find_images",
+    "shortened",
 ]

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from llm_proto.request import Request
 from llm_proto.step import Finish, Logprobs, Token
 from llm_text.replies.parser import CallDelta, ReplyParser
@@ -51,6 +54,7 @@ class Delta:
     stop_reason: str | int | None = None  # the stop string or stop id; None for EOS
     reasoning: str = ""
     calls: Sequence[CallDelta] = ()
+    embedding: NDArray[np.float32] | None = None
 
     def merge(self, later: "Delta") -> None:
         self.text += later.text
@@ -65,6 +69,7 @@ class Delta:
         if later.prompt_logprobs is not None:
             self.prompt_logprobs = later.prompt_logprobs
         self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
+        self.embedding = later.embedding
 
 
 class ChoiceDecoder:
@@ -95,6 +100,11 @@ class ChoiceDecoder:
         if token.finish == Finish.ERROR:
             self.finished = True
             return Delta(self.index, finish_reason="error")
+        if token.step.embeddings is not None:
+            self.finished, self.cached_tokens = True, token.cached_tokens
+            return Delta(
+                self.index, finish_reason="stop", embedding=token.step.embeddings[token.row]
+            )
         params = self.request.params
         self.output_tokens += 1
         if self.output_tokens == 1:  # later ones may come from another worker

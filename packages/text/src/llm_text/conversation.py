@@ -12,16 +12,19 @@ from typing import Any
 
 from llm_proto.errors import InvalidRequest
 from llm_text.chat import ChatTemplate
+from llm_text.images.layouts import Layout
+from llm_text.images.parts import image_in
 from llm_text.replies.tools import CallFormat, Toolbox
 
 Message = dict[str, Any]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _CUT = "\ue000continue here\ue000"
+_IMAGE = "\ue000image\ue000"  # stands in the text until the template is called
 
 
 class Conversations:
-    def __init__(self, template: ChatTemplate, calls: CallFormat) -> None:
+    def __init__(self, template: ChatTemplate, calls: CallFormat, images: Layout | None) -> None:
         self._template = template
         self._calls = calls
         self._knows_developer = any(f"{q}developer{q}" in template.source for q in "'\"")
@@ -30,6 +33,12 @@ class Conversations:
         calling = {"role": "assistant", "content": ""}
         asked = {"tool_calls": [{"id": "a" * 9, "type": "function", "function": call}]}
         result = {"role": "tool", "content": "sample result", "tool_call_id": "a" * 9}
+        self._image = _IMAGE if images else None
+        self._needs_parts = False
+        if images is not None:
+            self._needs_parts = "sample user" not in self._sample(user)
+            if images.token not in self._sample(user | {"content": _IMAGE}):
+                self._image, self._needs_parts = images.written, False
         self._lists_tools = "sample_tool" in self._sample(user)
         self._writes_calls = "sample argument" in self._sample(user, calling | asked, result)
         self._keeps_results = self._lists_tools and "sample result" in self._sample(
@@ -57,9 +66,9 @@ class Conversations:
             plain = self._with_tools(plain, tools)
         variables = {"tools": tools.described or None, "documents": None, **options}
         if not continue_final_message:
-            return self._template.render(plain, add_generation_prompt, variables)
+            return self._render(plain, add_generation_prompt, variables)
         plain[-1]["content"] += _CUT
-        prompt, cut, _ = self._template.render(plain, False, variables).rpartition(_CUT)
+        prompt, cut, _ = self._render(plain, False, variables).rpartition(_CUT)
         if not cut:
             raise InvalidRequest(
                 "continue_final_message: the chat template drops that message.",
@@ -67,10 +76,25 @@ class Conversations:
             )
         return prompt
 
+    def _render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        starts_reply: bool,
+        variables: Mapping[str, Any],
+    ) -> str:
+        if self._image == _IMAGE:
+            messages = [
+                {**m, "content": _parts(m["content"])}
+                if self._needs_parts or _IMAGE in m["content"]
+                else m
+                for m in messages
+            ]
+        return self._template.render(messages, starts_reply, variables)
+
     def _sample(self, *messages: Mapping[str, Any]) -> str:
         tools = Toolbox.parse([{"function": {"name": "sample_tool"}}]).described
         with suppress(InvalidRequest):
-            return self._template.render(messages, True, {"tools": tools, "documents": None})
+            return self._render(messages, True, {"tools": tools, "documents": None})
         return ""
 
     def _with_tools(self, messages: list[Message], tools: Toolbox) -> list[Message]:
@@ -100,7 +124,8 @@ class Conversations:
             raise InvalidRequest(f"{place}.role: expected one of {', '.join(_ROLES)}.", "messages")
         if plain.get("function_call"):
             raise InvalidRequest(f"{place}.function_call: use tool_calls.", "messages")
-        plain["content"] = "" if content is None and role == "assistant" else _text(content, place)
+        content = "" if content is None and role == "assistant" else content
+        plain["content"] = _text(content, place, self._image)
         if role == "developer" and not self._knows_developer:
             plain["role"] = "system"
         if "reasoning" in plain:
@@ -148,17 +173,33 @@ def _call(call: Any, place: str) -> tuple[str, Any]:
     raise InvalidRequest(f"{place}: expected a function with a name and arguments.", "messages")
 
 
-def _text(content: Any, place: str) -> str:
+def _text(content: Any, place: str, image: str | None) -> str:
+    """`image` is written for each, if the model takes them."""
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
         raise InvalidRequest(f"{place}.content: expected text, or a list of parts.", "messages")
+    pieces: list[str] = []
+    joint = ""
     for i, part in enumerate(content):
         match part:
-            case {"type": "text", "text": str()} | {"type": "refusal", "refusal": str()}:
-                continue
-        raise InvalidRequest(
-            f"{place}.content[{i}]: this model takes only text parts.",
-            "messages",
-        )
-    return "\n".join(part[part["type"]] for part in content)
+            case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+                pieces += joint, text
+                joint = "\n"
+            case _ if image is not None and image_in(part) is not None:
+                pieces.append(image)
+                joint = ""
+            case _:
+                kinds = "text parts" if image is None else "text parts, and images with a URL"
+                raise InvalidRequest(
+                    f"{place}.content[{i}]: this model takes only {kinds}.", "messages"
+                )
+    return "".join(pieces)
+
+
+def _parts(text: str) -> list[Message]:
+    parts: list[Message] = []
+    for i, piece in enumerate(text.split(_IMAGE)):
+        parts += [{"type": "image"}] if i else []
+        parts += [{"type": "text", "text": piece}] if piece else []
+    return parts or [{"type": "text", "text": ""}]

@@ -3,19 +3,26 @@
 import itertools
 import secrets
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from llm_proto.adapters import Adapter
 from llm_proto.errors import InvalidRequest, SetupError
 from llm_proto.fields import checked
+from llm_proto.images import Image
 from llm_proto.model_files import ModelFiles
 from llm_proto.request import CacheSalt, Priority, Request, Tokens, prompt_too_long
 from llm_proto.sampling import SamplingParams, TokenId
+from llm_proto.settings import MediaSettings
 from llm_text.chat import ChatTemplate
 from llm_text.choice import ChoiceDecoder
 from llm_text.conversation import Conversations
 from llm_text.grammar import formats
+from llm_text.images.layouts import find_layout
+from llm_text.images.parts import Source
+from llm_text.images.vision import Vision
 from llm_text.replies.parser import END_THINK, THINK, ReplyForm, ReplyParser
 from llm_text.replies.tools import CALL_FORMATS, Toolbox, detect_format
 from llm_text.tokenizer import Tokenizer
@@ -46,6 +53,7 @@ class TextModel:
         *,
         call_format: str = "auto",
         reasoning: str = "auto",
+        media: MediaSettings | None = None,
     ) -> None:
         """`call_format` is a key of `CALL_FORMATS`; `reasoning` is "think" or "none"."""
         self.tokenizer = Tokenizer(files)
@@ -54,8 +62,10 @@ class TextModel:
         self.template = source
         self._calls = CALL_FORMATS.get(call_format) or detect_format(source or "")
         self._thinks = END_THINK in (source or "") if reasoning == "auto" else reasoning == "think"
+        self.vision = _find_vision(files, self.tokenizer, media or MediaSettings())
+        layout = self.vision.layout if self.vision else None
         self._conversations = (
-            Conversations(ChatTemplate(source, named), self._calls) if source else None
+            Conversations(ChatTemplate(source, named), self._calls, layout) if source else None
         )
         # A parser must see the markers, even where they are special tokens.
         markers = (*self._calls.markers, "</tool_call>", "[ARGS]", THINK, END_THINK)
@@ -66,7 +76,8 @@ class TextModel:
             for theirs, ours in _DEFAULTS.items()
             if generation.get(theirs) is not None
         }
-        eos = generation.get("eos_token_id", files.read_json("config.json").get("eos_token_id"))
+        config = files.read_json("config.json")
+        eos = {**(config.get("text_config") or {}), **config, **generation}.get("eos_token_id")
         ids = [*(eos if isinstance(eos, list) else [eos])]
         ids.append(self.tokenizer.token_id(named.get("eos_token", "")))
         self.eos_token_ids = tuple(dict.fromkeys(i for i in ids if i is not None))
@@ -74,6 +85,7 @@ class TextModel:
             SamplingParams(**self._defaults)
         except InvalidRequest as error:
             raise SetupError(f"In the model's generation_config.json, {error}") from None
+        self._lowers_case = files.read_json("sentence_bert_config.json").get("do_lower_case")
         self._request_ids = itertools.count(1)
 
     def defaults(self, max_model_len: int) -> dict[str, Any]:
@@ -137,6 +149,42 @@ class TextModel:
         keep = max_model_len - 1 if keep == -1 else keep
         return tokens[max(len(tokens) - keep, 0) :] if from_end else tokens[:keep]
 
+    def encode_with_images(
+        self,
+        prompt: Any,
+        sources: Sequence[Source],
+        add_special_tokens: bool,
+        params: SamplingParams,
+        max_model_len: int,
+    ) -> tuple[Tokens, tuple[Image, ...]]:
+        """With any images it is slow, and may wait for the network: keep it off an event loop."""
+        if not sources:
+            return self.encode_within(prompt, add_special_tokens, params, max_model_len), ()
+        if self.vision is None:
+            raise sources[0].refusal("this model takes no images")
+        if not isinstance(prompt, str):
+            raise InvalidRequest("prompt: with images it must be text, not token ids.", "prompt")
+        prompt, tiles = self.vision.expand(prompt, sources, max_model_len)
+        tokens = self.encode_within(prompt, add_special_tokens, params, max_model_len)
+        return tokens, self.vision.place(tokens, tiles)
+
+    def encode_to_embed(
+        self, prompt: Any, add_special_tokens: bool, params: SamplingParams, max_model_len: int
+    ) -> Tokens:
+        """Truncation spares the special tokens at its ends, since pooling may depend on them."""
+        is_text, keep = isinstance(prompt, str), params.truncate_prompt_tokens
+        before, after = self.tokenizer.frame if is_text and add_special_tokens else ([], [])
+        if keep is not None:
+            keep = (keep if 0 <= keep < max_model_len else max_model_len) - len(before + after)
+            if keep <= 0:
+                raise InvalidRequest(
+                    "truncate_prompt_tokens: it leaves no room for text.", "truncate_prompt_tokens"
+                )
+            params = replace(params, truncate_prompt_tokens=keep)
+        prompt = prompt.lower() if is_text and self._lowers_case else prompt
+        inner = self.encode_within(prompt, False, params, max_model_len)
+        return np.concatenate([before, inner, after]).astype(np.int32)
+
     def vocabulary(self, size: int) -> list[bytes]:
         """What each token is to a grammar: nothing if it is special, unless it is a marker."""
         hidden = self._unmarked_ids.union(self.eos_token_ids)
@@ -151,6 +199,8 @@ class TextModel:
         priority: int = 0,
         cache_salt: str | None = None,
         form: ReplyForm | None = None,
+        adapter: Adapter | None = None,
+        images: tuple[Image, ...] = (),
     ) -> list[ChoiceDecoder]:
         """A request for each prompt's `n` choices, inside the decoder that will read its tokens."""
         given = params.structured_outputs
@@ -171,7 +221,9 @@ class TextModel:
             seed = secrets.randbits(62) if params.seed is None else params.seed
             for i in range(params.n):
                 own = params.for_choice(_choice_seed(seed, i))
-                request = Request(next(self._request_ids), prompt, own, *shared)
+                request = Request(
+                    next(self._request_ids), prompt, own, *shared, adapter=adapter, images=images
+                )
                 parser = None if form is None else ReplyParser(form)
                 decoders.append(
                     ChoiceDecoder(self.tokenizer, request, len(decoders), hidden, parser)
@@ -190,11 +242,19 @@ def _choice_seed(seed: int, choice: int) -> int:
     return (seed + choice + (seed < -1 <= seed + choice) + 2**63) % 2**64 - 2**63
 
 
-def _find_template(files: ModelFiles, config: Mapping[str, Any]) -> str | None:
+def _find_vision(files: ModelFiles, tokenizer: Tokenizer, media: MediaSettings) -> Vision | None:
+    if (layout := find_layout(files, media.mm_processor_kwargs)) is None:
+        return None
+    if (token_id := tokenizer.token_id(layout.token)) is None:
+        raise SetupError(f"The tokenizer of {files.name!r} lacks the token {layout.token}.")
+    return Vision(layout, token_id, media)
+
+
+def _find_template(files: ModelFiles, config: dict[str, Any]) -> str | None:
     path = files.folder / "chat_template.jinja"
     if path.is_file():
         return path.read_text("utf-8-sig")
-    template = config.get("chat_template")
+    template = (config | files.read_json("chat_template.json")).get("chat_template")
     if isinstance(template, list):
         template = {entry["name"]: entry["template"] for entry in template}.get("default")
     return template

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import tokenizers
@@ -55,6 +56,13 @@ class Tokenizer:
             if name.endswith("_token")
         }
         return {name: value for name, value in values.items() if isinstance(value, str)}
+
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that are added before a text, and after it."""
+        encoding = self._inner.encode("a")
+        own = [i for i, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
 
     def token_id(self, token: str) -> int | None:
         token_id: int | None = self._inner.token_to_id(token)

@@ -1,8 +1,14 @@
 """The tensors that ops share: the step's batch, the sequences' state and the KV cache."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor
+
+_BY_TOKEN = (
+    *("token_ids", "positions", "token_slots", "features"),
+    *("image_states", "image_rows", "offsets", "angles"),
+)
 
 
 @dataclass(frozen=True)
@@ -14,6 +20,12 @@ class AttentionShape:
     head_size: int
     scale: float
     window: int | None = None  # a query sees this many keys, its own included
+    latent: int = 0  # if set, all heads share one key, whose first so many elements are the value
+
+    @property
+    def width(self) -> int:
+        """The elements that it keeps of each token."""
+        return self.head_size if self.latent else 2 * self.kv_heads * self.head_size
 
 
 @dataclass(frozen=True)
@@ -26,7 +38,7 @@ class LayerCache:
 
 @dataclass(frozen=True)
 class Batch:
-    """One step, as a flat list of tokens with no gaps. Every tensor but `features` is int32.
+    """One step, as a flat list of tokens with no gaps. Tensors of indices are int32.
 
     An entry is a run of one sequence's tokens, and gets one row of logits. Each sequence has one,
     and after all of those comes one more for each draft token. So verifying looks like decoding.
@@ -51,19 +63,31 @@ class Batch:
     taps: tuple[int, ...] = ()
     features: Tensor | None = None  # [tokens, taps * hidden size]
     singles: bool = False  # no entry ever has more than one token
+    key_counts: Tensor | None = None  # [slots]: if given, every token sees so many keys
+    adapters: Tensor | None = None  # [slots]: each one's LoRA adapter, or -1
+    # Where `image_rows` has a token's own number and not -1, its row here replaces its embedding.
+    image_states: Tensor | None = None  # [tokens, hidden size]
+    image_rows: Tensor | None = None  # [tokens]
+    # For `Backend.angles`: along each axis, a token is at its position plus both of these.
+    shifts: Tensor | None = None  # [slots]
+    offsets: Tensor | None = None  # [tokens, axes]
+    angles: Tensor | None = None  # [tokens, rotary size]: used in place of a table's rows
+
+    @property
+    def by_token(self) -> dict[str, Tensor]:
+        """The tensors that have a row for each token."""
+        return {name: t for name in _BY_TOKEN if (t := getattr(self, name)) is not None}
 
     def first(self, tokens: int, entries: int) -> "Batch":
         """Views of the rows in use."""
+        views: dict[str, Any] = {name: t[:tokens] for name, t in self.by_token.items()}
         return replace(
             self,
             slots=self.slots[:entries],
             starts=self.starts[: entries + 1],
             ends=self.ends[:entries],
-            token_ids=self.token_ids[:tokens],
-            positions=self.positions[:tokens],
-            token_slots=self.token_slots[:tokens],
             last_rows=self.last_rows[:entries],
-            features=None if self.features is None else self.features[:tokens],
+            **views,
         )
 
 

@@ -2,9 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from numpy.typing import NDArray
@@ -13,6 +11,7 @@ from torch import Tensor
 from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache, SlotState
 from llm_engine.backends.drafting import DraftOps
 from llm_engine.backends.host import free_host_memory
+from llm_engine.backends.parameters import Activation, Adapters, Matrix, Norm, Routing
 from llm_proto.settings import Capacity, EngineSettings
 from llm_proto.speculation import MAX_DRAFT_TOKENS, Method
 
@@ -23,35 +22,12 @@ Graph = Callable[[int, int], tuple[Tensor, ...]]
 Download = Callable[[], list[NDArray[Any]]]
 
 
-class Activation(IntEnum):
-    NONE = 0
-    GELU_TANH = 1
-    GATED_SILU = 2  # silu(first half of the outputs) * second half
-    SILU = 3
+class Latent(NamedTuple):
+    """The queries or the keys of latent attention."""
 
-
-@dataclass(frozen=True)
-class Matrix:
-    """A linear layer's parameters, in the layout of the backend that packed them."""
-
-    weight: Tensor
-    bias: Tensor | None
-    activation: Activation
-    inputs: int
-    outputs: int  # after the activation
-
-    @property
-    def parameters(self) -> int:
-        return self.inputs * self.outputs * (2 if self.activation is Activation.GATED_SILU else 1)
-
-
-@dataclass(frozen=True)
-class Norm:
-    """An RMS norm, or with a bias, a layer norm."""
-
-    weight: Tensor  # float32
-    bias: Tensor | None
-    eps: float
+    latents: Tensor  # for each head of a query; a key has one
+    # What is to be rotated, in pairs of neighbours. A query's head may have more before that.
+    rotary: Tensor
 
 
 class Backend(ABC):
@@ -101,8 +77,7 @@ class Backend(ABC):
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
     def allocate_kv(self, shape: AttentionShape, blocks: int, block_size: int) -> Tensor:
-        elements = 2 * shape.kv_heads * block_size * shape.head_size
-        return self.zeros(blocks, elements, dtype=self.kv_dtype)
+        return self.zeros(blocks, block_size * shape.width, dtype=self.kv_dtype)
 
     def upload(self, values: NDArray[Any]) -> Tensor:
         """A new tensor with the values as they are now."""
@@ -138,7 +113,11 @@ class Backend(ABC):
 
     @abstractmethod
     def pack(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Matrix:
-        """Store a weight of [outputs, inputs], in `dtype`."""
+        """Store a weight in `dtype`: [outputs, inputs], or unbiased [count, outputs, inputs]."""
+
+    def arrange(self, weight: Tensor, activation: Activation) -> Tensor:
+        """An adapter's B, as a vector on the host. Any thread may call it."""
+        return weight.to(self.dtype).flatten()
 
     # Graphs
 
@@ -175,13 +154,44 @@ class Backend(ABC):
     def add(self, residual: Tensor, update: Tensor) -> None:
         """In place, exactly as `norm` does."""
 
+    def scale(self, x: Tensor, factor: float) -> None:
+        """In place."""
+        x.mul_(factor)
+
     @abstractmethod
     def norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
-        """Add `update` to `residual` in place, and return the normalized sum."""
+        """Add `update` to `residual` in place, and return the normalized sum.
+
+        With no update, `residual` may be any activations.
+        """
 
     @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        """activation(x @ weight.T + bias)"""
+        """activation(x @ weight.T + bias)
+
+        Several matrices each take the start of an equal part of `x`, and answer side by side.
+        """
+
+    @abstractmethod
+    def adapted_linear(self, x: Tensor, matrix: Matrix, adapters: Adapters, batch: Batch) -> Tensor:
+        """With scale * x @ A.T @ B.T added before the activation, by each token's own adapter.
+
+        A token that has none gets the very bits of `linear`.
+        """
+
+    @abstractmethod
+    def experts(
+        self, x: Tensor, logits: Tensor, routing: Routing, up: Matrix, down: Matrix
+    ) -> Tensor:
+        """The weighted sum of down(up(x)) over each row's experts, in order of their numbers."""
+
+    def angles(self, rotary: Tensor, axes: Tensor, batch: Batch) -> Tensor:
+        """`Batch.angles`. Column i of `rotary` is read at the token's place along `axes[i]`."""
+        assert batch.shifts is not None
+        assert batch.offsets is not None
+        places = batch.positions + batch.shifts[batch.token_slots.clamp(min=0)]
+        places = places[:, None] + batch.offsets[:, axes]
+        return rotary.gather(0, places.clamp(0, len(rotary) - 1).long())
 
     @abstractmethod
     def rotate_and_store(
@@ -195,13 +205,20 @@ class Backend(ABC):
         """Normalize and rotate each query and key head, and write keys and values to the cache.
 
         A row of `qkv` is the query heads, the key heads and the value heads; it may be overwritten.
-        A row of `rotary` is a position's cosines, then its sines. `norms` are RMS norms. Returns
-        the queries, in the backend's own form. They hold until the next call.
+        A row of `rotary` is a position's cosines, then its sines; a narrow one turns only the
+        start of each head. `norms` are RMS norms. Returns the queries, in the backend's own form.
+        They hold until the next call.
         """
 
     @abstractmethod
     def attention(self, queries: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        """Causal attention over the cache. The result holds until the next call."""
+        """Over the cache; causal, unless the batch has `key_counts`. Holds until the next call."""
+
+    @abstractmethod
+    def latent_attention(
+        self, queries: Latent, keys: Latent, batch: Batch, cache: LayerCache, rotary: Tensor
+    ) -> Tensor:
+        """Rotate and store the keys, and attend. Returns each head's mean of the latents."""
 
     @abstractmethod
     def restrict(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:

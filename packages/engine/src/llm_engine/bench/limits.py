@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from llm_engine.backends.contract import Activation, Backend
+from llm_engine.backends.contract import Backend
+from llm_engine.backends.parameters import Activation
 
 _SECONDS = 0.5  # for each way of measuring
 

@@ -109,14 +109,14 @@ class Workload:
     def _work(self, counts: NDArray[np.int64], ends: NDArray[np.int64]) -> tuple[float, float]:
         """Bytes and FLOPs, for sequences that reach `ends` by `counts` tokens each."""
         backend, model = self._runner.backend, self._runner.model
-        body, head = model.decoder.parameters, model.head.matrix.parameters
+        body, head = model.parameters, model.head.matrix.parameters
         size = (body + head) * backend.dtype.itemsize
         flops = 2 * (body * int(counts.sum()) + head * len(counts))
         for shape in model.attention_shapes:
             window = shape.window or int(ends.max())
             keys = int(np.minimum(ends, window + counts - 1).sum())
             pairs = int((_pairs(ends, window) - _pairs(ends - counts, window)).sum())
-            size += 2 * keys * shape.kv_heads * shape.head_size * backend.kv_dtype.itemsize
+            size += keys * shape.width * backend.kv_dtype.itemsize
             flops += 4 * pairs * shape.heads * shape.head_size
         return size, flops
 

@@ -32,12 +32,12 @@ class KVLayout:
         self.block_size = block_size
         self.is_stored = is_stored  # with a block, in a KV store
         self.drafter: KVLayout | None = None
-        widths = {shape.kv_heads * shape.head_size for shape in shapes}
+        widths = {shape.width for shape in shapes}
         if len(widths) > 1:
             raise SetupError("Models whose layers keep KV of different sizes are not supported.")
         self.groups = groups or _group(shapes)
         self.depth = max(map(len, self.groups))
-        self.block_bytes = self.depth * 2 * widths.pop() * block_size * backend.kv_dtype.itemsize
+        self.block_bytes = self.depth * widths.pop() * block_size * backend.kv_dtype.itemsize
 
     def add_drafter(self, shapes: Sequence[AttentionShape], is_stored: bool) -> None:
         """Its layers are dealt out among the groups, and make each block larger."""
@@ -45,6 +45,11 @@ class KVLayout:
         groups = [list(range(first, len(shapes), count)) for first in range(count)]
         self.drafter = KVLayout(self.backend, shapes, self.block_size, groups, is_stored)
         self.block_bytes += self.drafter.block_bytes
+
+    @property
+    def windows(self) -> list[int | None]:
+        """Of each group. A drafter's layers share the groups' blocks, and need them all."""
+        return [None if self.drafter else self.shapes[layers[0]].window for layers in self.groups]
 
     def tokens_in(self, blocks: int) -> int:
         return blocks // len(self.groups) * self.block_size
@@ -70,9 +75,9 @@ def _group(shapes: Sequence[AttentionShape]) -> list[list[int]]:
     for layer, shape in enumerate(shapes):
         kinds[shape.window].append(layer)
     depth = _group_depth([len(layers) for layers in kinds.values()])
-    return [
-        layers[i : i + depth] for layers in kinds.values() for i in range(0, len(layers), depth)
-    ]
+    # Full attention comes first, since the first group stands for all in what a gateway is told.
+    ordered = [kinds[window] for window in sorted(kinds, key=bool)]
+    return [layers[i : i + depth] for layers in ordered for i in range(0, len(layers), depth)]
 
 
 def _group_depth(counts: list[int]) -> int:

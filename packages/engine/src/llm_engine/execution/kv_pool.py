@@ -36,7 +36,7 @@ class KVPool:
         """Each row is a slot, an index, and a block for each group."""
         groups, slots, width = self._tables.shape
         places = (np.arange(groups) * slots + changes[:, :1]) * width + changes[:, 1:2]
-        blocks = changes[:, 2:].astype(np.int32)
+        blocks = changes[:, 2:].clip(min=0).astype(np.int32)  # one that is gone is never read
         self._backend.write(self._tables.view(-1), blocks.ravel(), places.ravel())
 
     def read_blocks(self, blocks: list[int], into: NDArray[np.uint8]) -> NDArray[np.bool_]:

@@ -13,6 +13,7 @@ from llm_engine.decoding.drafters.base import Blueprint, Buffers
 from llm_engine.decoding.prompt_logprobs import SLICE_ROWS, score_span
 from llm_engine.decoding.sampler import allocate_state, load_arrivals
 from llm_engine.decoding.verifier import Verifier, kept_entries
+from llm_engine.execution.inputs import Input
 from llm_engine.execution.kv_layout import KVLayout
 from llm_engine.execution.kv_pool import KVPool
 from llm_engine.models.base import Model
@@ -31,8 +32,10 @@ class Runner:
         drafter: Blueprint | None,
         layout: KVLayout,
         max_model_len: int,
+        inputs: Callable[[], list[Input]],
         blocks: int,
     ) -> None:
+        self._inputs = inputs()
         self.backend = backend
         self.model = model
         self._pool = pool = KVPool(layout, blocks, max_model_len)
@@ -42,7 +45,14 @@ class Runner:
         taps, dtype = drafter.taps if drafter else (), backend.activation_dtype
         features = backend.zeros(tokens, len(taps) * head.inputs, dtype=dtype) if taps else None
         self._feed = Feed(
-            backend, tokens, backend.most_entries, caches=pool.caches, taps=taps, features=features
+            backend,
+            tokens,
+            backend.most_entries,
+            caches=pool.caches,
+            taps=taps,
+            features=features,
+            key_counts=None if model.is_causal else self.state.lengths,
+            **{name: field for each in self._inputs for name, field in each.fields.items()},
         )
         self.batch = self._feed.batch
         self._pass = Pass(backend, self._forward, self.batch)
@@ -57,20 +67,18 @@ class Runner:
 
         That compiles every kernel, and takes as much memory as any real step will.
         """
-        backend, (slots, tokens) = self.backend, self.backend.capacity
+        backend, slots = self.backend, self.backend.capacity.sequences
         backend.write(self.state.lengths, np.ones(slots, np.int32))  # so that none gets a token
         self._verifier.warm_up()
         for sizes in self._pass.warm_up_sizes():
             self._sizes, self._outputs = sizes, self._pass.graph(*sizes)
-            (hidden, logits), count = self._outputs, self._sizes[1]
-            allowed = np.full((count, -(-logits.shape[1] // 32)), -1, np.int32)
-            masks = Masks(np.arange(count, dtype=np.int32), allowed)
-            self._choose(min(count, slots), MAX_LOGPROBS, masks, True)()
-        targets = np.zeros(min(tokens, 2 * SLICE_ROWS), np.int32)
-        score_span(backend, self.model.head, hidden, PromptSpan(0, 0, targets, MAX_LOGPROBS))()
+            self._warm_up_results(min(sizes[1], slots))
+        for each in self._inputs:
+            each.warm_up()
 
     def capture(self) -> None:
-        self._pass.capture()
+        if self.model.is_capturable:
+            self._pass.capture()
         self._verifier.capture()
 
     def forward(self, plan: Plan) -> Callable[[], Drafted] | None:
@@ -79,6 +87,8 @@ class Runner:
             load_arrivals(self.backend, self.state, plan.arrivals)
         if plan.new_blocks:
             self._pool.map_blocks(np.array(plan.new_blocks, np.int64))
+        for each in self._inputs:
+            each.fill(plan)
         room = int(plan.drafts.most.sum()) if plan.drafts else 0
         tokens, sequences = self._feed.fill(plan.slots, plan.counts, plan.counts, room)
         drafted = self._verifier.draft(plan, tokens, room)
@@ -108,6 +118,16 @@ class Runner:
 
     def write_blocks(self, blocks: list[int], data: NDArray[np.uint8]) -> None:
         self._pool.write_blocks(blocks, data)
+
+    def _warm_up_results(self, sequences: int) -> None:
+        (hidden, logits), (tokens, count) = self._outputs, self._sizes
+        allowed = np.full((count, -(-logits.shape[1] // 32)), -1, np.int32)
+        self._choose(
+            sequences, MAX_LOGPROBS, Masks(np.arange(count, dtype=np.int32), allowed), True
+        )()
+        if tokens == self.backend.capacity.tokens:
+            span = PromptSpan(0, 0, np.zeros(min(tokens, 2 * SLICE_ROWS), np.int32), MAX_LOGPROBS)
+            score_span(self.backend, self.model.head, hidden, span)()
 
     def _choose(
         self, sequences: int, logprobs: int, masks: Masks | None, has_drafts: bool

@@ -98,7 +98,7 @@ class _Block(nn.Module):
         q, k, v = (
             attention[f"{n}_proj"](x).unflatten(2, (-1, _HEAD_SIZE)).transpose(1, 2) for n in "qkv"
         )
-        angles = rotary_table(Rope(), _THETA, _HEAD_SIZE, length).to(q)
+        angles = rotary_table(Rope(rope_theta=_THETA), _HEAD_SIZE, length).to(q)
         earlier.append((_rotate(k, angles), v))
         # As in drafting: the first step's keys up to where the draft began, and then its own.
         back = torch.arange(length, device=x.device)

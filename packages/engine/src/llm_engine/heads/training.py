@@ -163,7 +163,7 @@ def _acceptance(
             max_tokens=min(len(sample.answer), engine.limits.max_model_len),
         )
         request = Request(number, np.array(sample.prompt, np.int32), params, stops)
-        engine.limits.check(request)
+        engine.check(request)
         engine.add(request)
     while engine.busy:
         engine.step()

@@ -1,36 +1,31 @@
 """A stack of pre-norm transformer blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from torch import Tensor
 
 from llm_engine.backends.buffers import Batch
-from llm_engine.layers.attention import Attention
-from llm_engine.layers.basic import AddNorm, Linear
-
-
-@dataclass(frozen=True)
-class Mlp:
-    up: Linear  # with the activation
-    down: Linear
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self.up(x))
+from llm_engine.layers.attention import Attention, LatentAttention
+from llm_engine.layers.basic import AddNorm
+from llm_engine.layers.mlp import Mixture, Mlp
 
 
 @dataclass(frozen=True)
 class Block:
     attention_norm: AddNorm
-    attention: Attention
+    attention: Attention | LatentAttention
     mlp_norm: AddNorm
-    mlp: Mlp
+    mlp: Mlp | Mixture
+    # Some families scale or normalize the two updates.
+    after_attention: Callable[[Tensor], Tensor] = lambda x: x
+    after_mlp: Callable[[Tensor], Tensor] = lambda x: x
 
     def __call__(self, residual: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
         """Returns its update unadded, so that the addition fuses with the next norm."""
-        update = self.attention(self.attention_norm(residual, update), batch)
-        return self.mlp(self.mlp_norm(residual, update))
+        update = self.after_attention(self.attention(self.attention_norm(residual, update), batch))
+        return self.after_mlp(self.mlp(self.mlp_norm(residual, update), batch))
 
 
 @dataclass(frozen=True)
@@ -41,11 +36,7 @@ class Decoder:
     @cached_property
     def parameters(self) -> int:
         """The weights that multiply each token."""
-        return sum(
-            layer.matrix.parameters
-            for block in self.blocks
-            for layer in (block.attention.qkv, block.attention.output, block.mlp.up, block.mlp.down)
-        )
+        return sum(block.attention.parameters + block.mlp.parameters for block in self.blocks)
 
     def __call__(self, residual: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
         for layer, block in enumerate(self.blocks):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Annotated
 
 import msgspec
 import torch
@@ -9,41 +10,118 @@ from torch import Tensor
 
 from llm_proto.errors import SetupError
 
+Positive = Annotated[float, msgspec.Meta(gt=0)]
+LONG_ROPE = "long rope"  # as a model's variant
+
 
 class Rope(msgspec.Struct):
     """`rope_parameters` in a config, or `rope_scaling` in an older one."""
 
     rope_type: str | None = None
     type: str = "default"  # the older name of `rope_type`
-    rope_theta: float | None = None
-    factor: float = 1.0
-    low_freq_factor: float = 1.0
+    rope_theta: Positive | None = None
+    partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
+    factor: Positive | None = None
+    original_max_position_embeddings: Annotated[int, msgspec.Meta(ge=2)] | None = None
+    attention_factor: float | None = None
+    low_freq_factor: float = 1.0  # llama3
     high_freq_factor: float = 4.0
-    original_max_position_embeddings: int = 8192
+    beta_fast: Positive | None = None  # yarn
+    beta_slow: Positive | None = None
+    truncate: bool = True
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    short_factor: tuple[float, ...] = ()  # longrope
+    long_factor: tuple[float, ...] = ()
+    mrope_section: tuple[int, ...] = ()  # the frequencies that go to each axis of an image
+
+    @property
+    def kind(self) -> str:
+        return self.rope_type or self.type
+
+    @property
+    def theta(self) -> float:
+        return self.rope_theta or 10000.0
+
+    @property
+    def stretch(self) -> float:
+        return self.factor or 1.0
+
+    @property
+    def original(self) -> int:
+        return self.original_max_position_embeddings or 8192
+
+    def is_long(self, positions: int) -> bool:
+        """LongRoPE goes by the longest sequence allowed, so that no token depends on later ones."""
+        return bool(self.long_factor) and positions > self.original
+
+    def yarn_scale(self, weight: float = 1.0) -> float:
+        return 1 + 0.1 * weight * math.log(max(self.stretch, 1))
 
 
-def _llama3(frequencies: Tensor, rope: Rope) -> Tensor:
+# Each gives the frequencies, and a factor on the cosines and sines.
+Scaling = Callable[[Tensor, Rope, int], tuple[Tensor, float]]
+
+
+def _plain(frequencies: Tensor, rope: Rope, positions: int) -> tuple[Tensor, float]:
+    return frequencies, 1
+
+
+def _llama3(frequencies: Tensor, rope: Rope, positions: int) -> tuple[Tensor, float]:
     """Slows the long wavelengths by `factor`, keeps the short ones, and blends in between."""
-    turns = rope.original_max_position_embeddings / (2 * math.pi / frequencies)
+    turns = rope.original / (2 * math.pi / frequencies)
     span = rope.high_freq_factor - rope.low_freq_factor
     kept = ((turns - rope.low_freq_factor) / span).clamp(0, 1)
-    return (1 - kept) * frequencies / rope.factor + kept * frequencies
+    return (1 - kept) * frequencies / rope.stretch + kept * frequencies, 1
 
 
-_SCALINGS: dict[str, Callable[[Tensor, Rope], Tensor]] = {
-    "default": lambda frequencies, rope: frequencies,
-    "linear": lambda frequencies, rope: frequencies / rope.factor,
+def _yarn(frequencies: Tensor, rope: Rope, positions: int) -> tuple[Tensor, float]:
+    """The same, but the blend is linear in a frequency's number."""
+    count = len(frequencies)
+    low, high = (
+        count * math.log(rope.original / (2 * math.pi * turns), rope.theta)
+        for turns in (rope.beta_fast or 32, rope.beta_slow or 1)
+    )
+    if rope.truncate:
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * count - 1)
+    slowed = ((torch.arange(count) - low) / (high - low or 0.001)).clamp(0, 1)
+    scale = rope.yarn_scale()
+    if rope.mscale and rope.mscale_all_dim:
+        scale = rope.yarn_scale(rope.mscale) / rope.yarn_scale(rope.mscale_all_dim)
+    blend = slowed * frequencies / rope.stretch + (1 - slowed) * frequencies
+    return blend, rope.attention_factor or scale
+
+
+def _longrope(frequencies: Tensor, rope: Rope, positions: int) -> tuple[Tensor, float]:
+    factors = rope.long_factor if rope.is_long(positions) else rope.short_factor
+    if len(factors) != len(frequencies):
+        raise SetupError(f"LongRoPE needs {len(frequencies)} factors, and has {len(factors)}.")
+    scale = math.sqrt(1 + math.log(max(rope.stretch, 1), rope.original))
+    return frequencies / torch.tensor(factors), rope.attention_factor or scale
+
+
+_SCALINGS: dict[str, Scaling] = {
+    "default": _plain,
+    "dynamic": _plain,  # it scales only beyond the context length
+    "linear": lambda frequencies, rope, _: (frequencies / rope.stretch, 1),
     "llama3": _llama3,
+    "longrope": _longrope,
+    "mrope": _plain,
+    "su": _longrope,
+    "yarn": _yarn,
 }
 
 
-def rotary_table(rope: Rope, theta: float, head_size: int, positions: int) -> Tensor:
-    """[positions, head_size]: cosines, then sines."""
-    kind = rope.rope_type or rope.type
-    if kind not in _SCALINGS:
-        raise SetupError(f"Rope scaling {kind!r} is not supported; {', '.join(_SCALINGS)} are.")
-    exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
-    frequencies = _SCALINGS[kind](1.0 / (rope.rope_theta or theta) ** exponents, rope)
+def rotary_table(rope: Rope, head_size: int, positions: int) -> Tensor:
+    """[positions, the elements that turn]: cosines, then sines."""
+    if rope.kind not in _SCALINGS:
+        raise SetupError(
+            f"Rope scaling {rope.kind!r} is not supported; {', '.join(_SCALINGS)} are."
+        )
+    size = int(head_size * (rope.partial_rotary_factor or 1))
+    exponents = torch.arange(0, size, 2, dtype=torch.float32) / size
+    frequencies, scale = _SCALINGS[rope.kind](1.0 / rope.theta**exponents, rope, positions)
     # The angles are rounded to fp32, as they were in training.
     angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies).double()
-    return torch.cat([angles.cos().float(), angles.sin().float()], dim=1)
+    return torch.cat([(scale * angles.cos()).float(), (scale * angles.sin()).float()], dim=1)

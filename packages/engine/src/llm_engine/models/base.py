@@ -5,6 +5,8 @@ from importlib.metadata import entry_points
 from typing import Annotated, Any, ClassVar
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from llm_engine.backends.buffers import AttentionShape, Batch
@@ -15,24 +17,43 @@ from llm_proto.errors import SetupError
 
 Size = Annotated[int, msgspec.Meta(ge=1)]
 
+_GROUP = "llm_engine.models"
+
 
 class ModelConfig(msgspec.Struct, kw_only=True):
     """The part of config.json that an architecture reads, with the defaults of transformers."""
 
     vocab_size: Size
+    embeds: bool = False  # the engine sets it; the model then needs no output head
 
     @property
     def context_length(self) -> int:
         raise NotImplementedError
 
 
+class ImageEncoder(ABC):
+    """From an image to the embeddings of the tokens that stand for it, row by row."""
+
+    patch: int  # pixels on a side
+    merge: int  # patches on a side of a token
+    side: int | None = None  # of every image in pixels, if it takes only one size
+    has_grid = False  # whether an image's tokens have rotary places in two dimensions
+
+    @abstractmethod
+    def __call__(self, pixels: NDArray[np.uint8]) -> Tensor: ...
+
+
 class Model(ABC):
     """Found through the `llm_engine.models` entry points, by the config's `architectures`."""
 
     config_type: ClassVar[type[ModelConfig]]
+    is_causal: ClassVar[bool] = True  # otherwise it can only embed
+    is_capturable: ClassVar[bool] = True  # it uses nothing but the backend's ops
     embedding: Embedding
     decoder: Decoder
     head: Linear  # from hidden states to logits
+    images: ImageEncoder | None = None
+    variant = ""  # whatever decides its results, beside its config and its weights
 
     @abstractmethod
     def __init__(self, config: Any, weights: Weights, max_model_len: int) -> None: ...
@@ -43,22 +64,33 @@ class Model(ABC):
 
     @property
     def attention_shapes(self) -> list[AttentionShape]:
+        """One for each cache that it needs."""
         return [block.attention.shape for block in self.decoder.blocks]
+
+    @property
+    def parameters(self) -> int:
+        """The weights that multiply each token, less the head's."""
+        return self.decoder.parameters
 
 
 def find_model(config: dict[str, Any]) -> tuple[type[Model], ModelConfig]:
-    installed = entry_points(group="llm_engine.models")
-    names = [str(name) for name in config.get("architectures") or ()]
-    supported = [name for name in names if name in installed.names]
-    if not supported:
-        raise SetupError(
-            f"The architecture {', '.join(names) or '(none in config.json)'} is not supported. "
-            f"These are: {', '.join(sorted(installed.names))}."
-        )
+    if (model := installed_model(config)) is None:
+        names = ", ".join(map(str, config.get("architectures") or ["(none in config.json)"]))
+        known = ", ".join(sorted(entry_points(group=_GROUP).names))
+        raise SetupError(f"The architecture {names} is not supported. These are: {known}.")
     if config.get("quantization_config"):
         raise SetupError("Quantized checkpoints are not supported. Use the unquantized model.")
-    model: type[Model] = installed[supported[0]].load()
+    if isinstance(text := config.get("text_config"), dict):
+        # The two levels often disagree on tying, so the checkpoint decides.
+        config = config | text | {"tie_word_embeddings": None}
     try:
         return model, msgspec.convert(config, model.config_type)
     except msgspec.ValidationError as error:
         raise SetupError(f"This config.json is not supported: {error}.") from None
+
+
+def installed_model(config: dict[str, Any]) -> type[Model] | None:
+    installed = entry_points(group=_GROUP)
+    names = [name for name in config.get("architectures") or () if str(name) in installed.names]
+    model: type[Model] | None = installed[names[0]].load() if names else None
+    return model

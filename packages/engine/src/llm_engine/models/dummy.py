@@ -29,10 +29,10 @@ class DummyCheckpoint:
 
 
 class CountingCheckpoint(DummyCheckpoint):
-    """Gives tensors with no elements, and counts those that were asked for."""
+    """Gives tensors that have no memory, and counts the elements that were asked for."""
 
     elements = 0
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         self.elements += math.prod(shape)
-        return super().read(name, (0,) * len(shape))
+        return torch.empty(shape, dtype=self._dtype, device="meta")

@@ -6,9 +6,10 @@ from typing import Literal
 from torch import Tensor
 
 from llm_engine.backends.buffers import AttentionShape, Batch
-from llm_engine.backends.contract import Activation
+from llm_engine.backends.parameters import Activation
 from llm_engine.layers.attention import Attention
-from llm_engine.layers.decoder import Block, Decoder, Mlp
+from llm_engine.layers.decoder import Block, Decoder
+from llm_engine.layers.mlp import Mlp
 from llm_engine.models.base import Model, ModelConfig, Size
 from llm_engine.models.weights import Weights
 
@@ -36,7 +37,7 @@ class Gpt2(Model):
     def __init__(self, config: Gpt2Config, weights: Weights, max_model_len: int) -> None:
         self.config = config
         hidden = config.n_embd
-        body = weights if "wte.weight" in weights else weights / "transformer"
+        body = weights.find("wte.weight", "transformer", "")
         self.embedding = body.embedding("wte", config.vocab_size, hidden)
         self.positions = body.embedding("wpe", config.n_positions, hidden)
         self.decoder = Decoder(

@@ -2,15 +2,21 @@
 
 from typing import ClassVar, Literal
 
+import msgspec
 from torch import Tensor
 
 from llm_engine.backends.buffers import AttentionShape, Batch
-from llm_engine.backends.contract import Activation, Norm
-from llm_engine.layers.attention import Attention
-from llm_engine.layers.decoder import Block, Decoder, Mlp
-from llm_engine.layers.rotary import Rope, rotary_table
+from llm_engine.backends.parameters import Activation, Norm
+from llm_engine.layers.attention import Attention, LatentAttention
+from llm_engine.layers.basic import AddNorm
+from llm_engine.layers.decoder import Block, Decoder
+from llm_engine.layers.mlp import Mixture, Mlp
+from llm_engine.layers.rotary import LONG_ROPE, Rope, rotary_table
 from llm_engine.models.base import Model, ModelConfig, Size
 from llm_engine.models.weights import Weights
+
+# Where the text model is: under a head, alone, or beside an image encoder.
+_BODIES = ("model", "", "model.text_model", "model.language_model", "language_model.model")
 
 
 class LlamaConfig(ModelConfig, kw_only=True):
@@ -26,13 +32,41 @@ class LlamaConfig(ModelConfig, kw_only=True):
     rope_theta: float = 10000.0
     rope_scaling: Rope | None = None
     rope_parameters: Rope | None = None
+    partial_rotary_factor: float | None = None
+    original_max_position_embeddings: Size | None = None
     attention_bias: bool = False
     mlp_bias: bool = False
-    tie_word_embeddings: bool = False
+    tie_word_embeddings: bool | None = False
 
     @property
     def context_length(self) -> int:
-        return self.max_position_embeddings
+        rope = self.rope  # a config to which YaRN was added keeps its old length
+        stretched = int(rope.original * rope.stretch) if rope.kind == "yarn" else 0
+        return max(self.max_position_embeddings, stretched)
+
+    @property
+    def rope(self) -> Rope:
+        return self.completed(self.rope_scaling or self.rope_parameters or Rope(), self.rope_theta)
+
+    def completed(self, rope: Rope, theta: float) -> Rope:
+        """With what the rest of the config says."""
+        longest = self.max_position_embeddings
+        original = (
+            self.original_max_position_embeddings
+            or rope.original_max_position_embeddings
+            or longest
+        )
+        return msgspec.structs.replace(
+            rope,
+            rope_theta=rope.rope_theta or theta,
+            partial_rotary_factor=rope.partial_rotary_factor or self.partial_rotary_factor,
+            factor=rope.factor or longest / original,
+            original_max_position_embeddings=original,
+        )
+
+    @property
+    def attention_scale(self) -> float:
+        return float(self.head_size**-0.5)
 
     @property
     def head_size(self) -> int:
@@ -46,32 +80,38 @@ class LlamaLayers:
     """Builds the parts of a block. Draft heads are made of them too."""
 
     always_qkv_bias: ClassVar[bool] = False
+    activation: ClassVar[Activation] = Activation.GATED_SILU
 
     def __init__(self, config: LlamaConfig, weights: Weights, max_model_len: int) -> None:
         self.config = config
-        rope = config.rope_scaling or config.rope_parameters or Rope()
-        self.rotary = weights.on_device(
-            rotary_table(rope, config.rope_theta, config.head_size, max_model_len)
-        )
+        self.rotary = weights.on_device(rotary_table(config.rope, config.head_size, max_model_len))
 
     def block(self, weights: Weights, index: int) -> Block:
-        hidden, eps = self.config.hidden_size, self.config.rms_norm_eps
         return Block(
-            weights.add_norm("input_layernorm", hidden, eps),
-            self.attention(weights / "self_attn", index),
-            weights.add_norm("post_attention_layernorm", hidden, eps),
-            self.mlp(weights / "mlp"),
+            self.norm(weights, "input_layernorm"),
+            self.mixer(weights, index),
+            self.norm(weights, "post_attention_layernorm"),
+            self.feed_forward(weights, index),
         )
+
+    def norm(self, weights: Weights, name: str, size: int | None = None) -> AddNorm:
+        return weights.add_norm(name, size or self.config.hidden_size, self.config.rms_norm_eps)
+
+    def mixer(self, block: Weights, index: int) -> Attention | LatentAttention:
+        return self.attention(block / "self_attn", index)
+
+    def feed_forward(self, block: Weights, index: int) -> Mlp | Mixture:
+        return self.mlp(block / "mlp")
 
     def attention(self, weights: Weights, index: int, inputs: int | None = None) -> Attention:
         config = self.config
         hidden, size, heads = config.hidden_size, config.head_size, config.num_attention_heads
         kv_heads = config.num_key_value_heads or heads
-        qkv = {"q_proj": heads * size, "k_proj": kv_heads * size, "v_proj": kv_heads * size}
+        qkv = self.qkv_modules(heads * size, kv_heads * size)
         return Attention(
             weights.backend,
             index,
-            AttentionShape(heads, kv_heads, size, size**-0.5, config.window(index)),
+            AttentionShape(heads, kv_heads, size, config.attention_scale, config.window(index)),
             weights.linear(
                 inputs or hidden, qkv, bias=config.attention_bias or self.always_qkv_bias
             ),
@@ -80,14 +120,20 @@ class LlamaLayers:
             self.head_norms(weights),
         )
 
+    def qkv_modules(self, queries: int, keys: int) -> dict[str, int]:
+        return {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+
+    def up_modules(self, inner: int) -> dict[str, int]:
+        return {"gate_proj": inner, "up_proj": inner}
+
     def head_norms(self, weights: Weights) -> tuple[Norm, Norm] | None:
         return None
 
-    def mlp(self, weights: Weights) -> Mlp:
-        hidden, inner = self.config.hidden_size, self.config.intermediate_size
-        up, bias = {"gate_proj": inner, "up_proj": inner}, self.config.mlp_bias
+    def mlp(self, weights: Weights, inner: int | None = None) -> Mlp:
+        hidden, inner = self.config.hidden_size, inner or self.config.intermediate_size
+        up, bias = self.up_modules(inner), self.config.mlp_bias
         return Mlp(
-            weights.linear(hidden, up, Activation.GATED_SILU, bias=bias),
+            weights.linear(hidden, up, self.activation, bias=bias),
             weights.linear(inner, {"down_proj": hidden}, bias=bias),
         )
 
@@ -97,15 +143,23 @@ class Llama(LlamaLayers, Model):
 
     def __init__(self, config: LlamaConfig, weights: Weights, max_model_len: int) -> None:
         super().__init__(config, weights, max_model_len)
-        hidden, body = config.hidden_size, weights / "model"
-        self.embedding = body.embedding("embed_tokens", config.vocab_size, hidden)
+        self.variant = LONG_ROPE if config.rope.is_long(max_model_len) else ""
+        hidden, body = config.hidden_size, weights.find("embed_tokens.weight", *_BODIES)
+        self.head = self.embedding = body.embedding("embed_tokens", config.vocab_size, hidden)
         self.decoder = Decoder(
             [self.block(body / f"layers.{i}", i) for i in range(config.num_hidden_layers)],
-            body.add_norm("norm", hidden, config.rms_norm_eps),
+            self.norm(body, "norm"),
         )
-        self.head = self.embedding
-        if not config.tie_word_embeddings:
-            self.head = weights.linear(hidden, {"lm_head": config.vocab_size})
+        top = weights.find("lm_head.weight", "", "language_model")
+        is_tied = config.tie_word_embeddings
+        if not config.embeds and ("lm_head.weight" in top if is_tied is None else not is_tied):
+            self.head = top.linear(hidden, {"lm_head": config.vocab_size})
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.decoder(self.embedding.lookup(batch.token_ids), None, batch)
+        return self.decoder(self.embed(batch), None, batch)
+
+    def embed(self, batch: Batch) -> Tensor:
+        states = self.embedding.lookup(batch.token_ids)
+        if batch.image_states is not None:
+            self.embedding.backend.put(states, batch.image_states, batch.image_rows)
+        return states

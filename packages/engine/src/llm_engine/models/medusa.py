@@ -4,7 +4,8 @@ from itertools import count, takewhile
 
 from torch import Tensor
 
-from llm_engine.backends.contract import Activation, Backend
+from llm_engine.backends.contract import Backend
+from llm_engine.backends.parameters import Activation
 from llm_engine.layers.basic import Linear
 from llm_engine.models.base import Model
 from llm_engine.models.head_checkpoint import HeadCheckpoint

@@ -1,6 +1,6 @@
 """Qwen2 and Qwen2.5: Llama with biased queries, keys and values, and sliding-window layers."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from llm_engine.models.base import Size
 from llm_engine.models.llama import Llama, LlamaConfig
@@ -26,5 +26,5 @@ class Qwen2Config(LlamaConfig, kw_only=True):
 
 
 class Qwen2(Llama):
-    config_type = Qwen2Config
+    config_type: ClassVar[type[Qwen2Config]] = Qwen2Config
     always_qkv_bias = True

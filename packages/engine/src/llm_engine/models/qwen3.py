@@ -1,6 +1,7 @@
-"""Qwen3: Llama with a norm on each query and key head."""
+"""Qwen3: Llama with a norm on each query and key head; and its mixture of experts."""
 
-from llm_engine.backends.contract import Norm
+from llm_engine.backends.parameters import Norm, Routing
+from llm_engine.layers.mlp import Mixture, Mlp
 from llm_engine.models.base import Size
 from llm_engine.models.llama import Llama
 from llm_engine.models.qwen2 import Qwen2Config
@@ -17,3 +18,33 @@ class Qwen3(Llama):
     def head_norms(self, weights: Weights) -> tuple[Norm, Norm]:
         size, eps = self.config.head_size, self.config.rms_norm_eps
         return weights.norm("q_norm", size, eps), weights.norm("k_norm", size, eps)
+
+
+class Qwen3MoeConfig(Qwen2Config, kw_only=True):
+    moe_intermediate_size: Size
+    num_experts: Size = 128
+    num_local_experts: Size | None = None  # the newer name
+    num_experts_per_tok: Size = 8
+    norm_topk_prob: bool = False
+    decoder_sparse_step: Size = 1
+    mlp_only_layers: list[int] | None = None
+
+    def window(self, layer: int) -> int | None:
+        return self.sliding_window if self.use_sliding_window else None
+
+
+class Qwen3Moe(Qwen3):
+    config_type = Qwen3MoeConfig  # type: ignore[assignment]
+    config: Qwen3MoeConfig
+
+    def feed_forward(self, block: Weights, index: int) -> Mlp | Mixture:
+        config, weights = self.config, block / "mlp"
+        if index in (config.mlp_only_layers or ()) or (index + 1) % config.decoder_sparse_step:
+            return self.mlp(weights)
+        count, size = config.num_local_experts or config.num_experts, config.hidden_size
+        names = "gate_proj", "up_proj", "down_proj"
+        return Mixture(
+            weights.linear(size, {"gate": count}),
+            Routing(config.num_experts_per_tok, normalizes=config.norm_topk_prob),
+            (weights / "experts").experts(count, size, config.moe_intermediate_size, *names),
+        )

@@ -1,19 +1,28 @@
 """Builds layers from a checkpoint's tensors."""
 
-from dataclasses import dataclass, replace
-from typing import Protocol
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from llm_engine.backends.contract import Activation, Backend, Norm
+from llm_engine.backends.contract import Backend
+from llm_engine.backends.parameters import Activation, Norm
 from llm_engine.layers.basic import AddNorm, Embedding, Linear
+from llm_engine.layers.mlp import Mlp
 
 
 class Source(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
+
+
+class Projections(NamedTuple):
+    """A linear layer, and the checkpoint's modules that it is made of, with their outputs."""
+
+    layer: Linear
+    modules: dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -23,12 +32,18 @@ class Weights:
     checkpoint: Source
     backend: Backend
     prefix: str = ""
+    projections: list[Projections] = field(default_factory=list)  # so far, under any prefix
 
     def __truediv__(self, name: str) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def __contains__(self, name: str) -> bool:
         return self.prefix + name in self.checkpoint
+
+    def find(self, probe: str, *prefixes: str) -> "Weights":
+        """Under whichever prefix has that tensor, since a family is saved in several ways."""
+        choices = [self / prefix if prefix else self for prefix in prefixes]
+        return next((choice for choice in choices if probe in choice), choices[0])
 
     def read(self, name: str, *shape: int) -> Tensor:
         return self.checkpoint.read(self.prefix + name, shape)
@@ -56,11 +71,31 @@ class Weights:
             for name, size in outputs.items()
         ]
         biases = [self.read(f"{name}.bias", size) for name, size in outputs.items() if bias]
-        return Linear(self.backend, _join(weights), _join(biases) if bias else None, activation)
+        layer = Linear(self.backend, _join(weights), _join(biases) if bias else None, activation)
+        self.projections.append(
+            Projections(layer, {self.prefix + k: v for k, v in outputs.items()})
+        )
+        return layer
+
+    def experts(self, count: int, size: int, inner: int, gate: str, up: str, down: str) -> Mlp:
+        """From modules that are numbered under this prefix."""
+
+        def stack(names: list[str], *shape: int) -> Tensor:
+            parts = [
+                self.read(f"{i}.{name}.weight", *shape) for i in range(count) for name in names
+            ]
+            return torch.stack(parts).view(count, -1, shape[1])
+
+        return Mlp(
+            Linear(self.backend, stack([gate, up], inner, size), None, Activation.GATED_SILU),
+            Linear(self.backend, stack([down], size, inner)),
+        )
 
     def norm(self, name: str, size: int, eps: float, *, layer_norm: bool = False) -> Norm:
-        bias = self.on_device(self.read(f"{name}.bias", size)) if layer_norm else None
-        return Norm(self.on_device(self.read(f"{name}.weight", size)), bias, eps)
+        is_old = f"{name}.weight" not in self and f"{name}.gamma" in self  # as the first BERTs are
+        scale, shift = ("gamma", "beta") if is_old else ("weight", "bias")
+        bias = self.on_device(self.read(f"{name}.{shift}", size)) if layer_norm else None
+        return Norm(self.on_device(self.read(f"{name}.{scale}", size)), bias, eps)
 
     def add_norm(self, name: str, size: int, eps: float, *, layer_norm: bool = False) -> AddNorm:
         return AddNorm(self.backend, self.norm(name, size, eps, layer_norm=layer_norm))

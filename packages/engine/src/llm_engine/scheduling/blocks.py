@@ -1,15 +1,28 @@
 """Sequences' block tables, and the prefix cache that they share."""
 
+from collections import abc
+
 from llm_engine.scheduling.pool import BlockPool
 from llm_engine.scheduling.sequence import Sequence
-from llm_proto.hashes import block_hash
+from llm_proto.hashes import block_hashes
 from llm_proto.request import Tokens
+
+GONE = -1  # in place of a block that is behind its group's window
 
 
 class BlockTables:
     """Gives each sequence one block per layer group for every `block_size` of its tokens."""
 
-    def __init__(self, pool: BlockPool, groups: int, block_size: int, caching: bool) -> None:
+    def __init__(
+        self,
+        pool: BlockPool,
+        groups: int,
+        block_size: int,
+        caching: bool,
+        windows: abc.Sequence[int | None] = (),
+    ) -> None:
+        """A group that has a window needs no blocks behind it."""
+        self.windows = windows or [None] * groups
         self.pool = pool
         self.groups = groups
         self.block_size = block_size
@@ -21,7 +34,7 @@ class BlockTables:
         Returns how many of the tokens are cached, or None if there is no room.
         """
         cached = self._find_prefix(sequence)
-        shared = [block for blocks in cached for block in blocks]
+        shared = [block for blocks in cached for block in blocks if block != GONE]
         missing = -(-len(sequence.tokens) // self.block_size) - len(cached)
         if missing * self.groups + self.pool.count_idle(shared) > self.pool.free:
             return None
@@ -47,7 +60,8 @@ class BlockTables:
 
     def publish_as(self, digest: bytes, blocks: list[int]) -> None:
         for group, block in enumerate(blocks):
-            self.pool.publish(block, (group, digest))
+            if block != GONE:
+                self.pool.publish(block, (group, digest))
 
     def hashes(self, sequence: Sequence, begin: int, end: int) -> list[bytes]:
         """Of blocks that were published, or are among the tokens that it came with."""
@@ -59,6 +73,8 @@ class BlockTables:
         return blocks
 
     def unpublish(self, sequence: Sequence) -> None:
+        if any(GONE in blocks for blocks in sequence.blocks):  # those can no longer be named
+            self.pool.forget()
         for blocks in sequence.blocks:
             for block in blocks:
                 self.pool.unpublish(block)
@@ -67,7 +83,16 @@ class BlockTables:
         # Free the tail first, so that the shared head of a prompt is evicted last.
         while table:
             for block in table.pop():
-                self.pool.release(block)
+                if block != GONE:
+                    self.pool.release(block)
+
+    def let_go(self, sequence: Sequence, group: int, begin: int, end: int) -> None:
+        """Of one group's blocks from index `begin` to `end`. They stay in the prefix cache."""
+        for index, blocks in enumerate(sequence.blocks[begin:end], begin):
+            if blocks[group] != GONE:
+                self.pool.release(blocks[group])
+                # A new list, since a transfer may hold the old one.
+                sequence.blocks[index] = [*blocks[:group], GONE, *blocks[group + 1 :]]
 
     def _allocate(self) -> list[int]:
         return [self.pool.allocate() for _ in range(self.groups)]
@@ -76,18 +101,29 @@ class BlockTables:
         found: list[list[int]] = []
         if not self.caching or sequence.scores_prompt:
             return found
+        size, longest = self.block_size, 0
+        until = 0  # a prefix must reach this position, for its windows to have all their blocks
         # The last token is always computed, since its logits give the next one.
-        for index in range((len(sequence.tokens) - 1) // self.block_size):
+        for index in range((len(sequence.tokens) - 1) // size):
             digest = self._hash(sequence, sequence.tokens, index)
-            hits = [self.pool.find((group, digest)) for group in range(self.groups)]
-            if None in hits:
-                break
-            found.append([block for block in hits if block is not None])
-        return found
+            found.append([self.pool.find((group, digest), GONE) for group in range(self.groups)])
+            if GONE in found[-1]:
+                missing = [
+                    w for w, block in zip(self.windows, found[-1], strict=True) if block == GONE
+                ]
+                if None in missing:
+                    break
+                until = max(until, (index + 1) * size + max(filter(None, missing)) - 1)
+            if (index + 1) * size >= until:
+                longest = index + 1
+        for group, window in enumerate(self.windows):
+            for blocks in found[: max(longest * size - window + 1, 0) // size] if window else ():
+                blocks[group] = GONE
+        return found[:longest]
 
     def _hash(self, sequence: Sequence, tokens: Tokens, index: int) -> bytes:
-        hashes = sequence.hashes
-        while len(hashes) <= index + 1:
-            start = (len(hashes) - 1) * self.block_size
-            hashes.append(block_hash(hashes[-1], tokens[start : start + self.block_size]))
+        hashes, size = sequence.hashes, self.block_size
+        if (start := (len(hashes) - 1) * size) <= index * size:
+            new = tokens[start : (index + 1) * size]
+            hashes += block_hashes(hashes[-1], new, size, sequence.request.images, start)
         return hashes[index + 1]

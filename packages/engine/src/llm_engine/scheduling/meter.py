@@ -35,7 +35,8 @@ class StepMeter:
     def collected(self, plan: Plan) -> None:
         # It began when it was planned, or when the step before it ended.
         now, began = self.clock(), max(plan.planned_at, self._collected_at)
-        self.cost.observe(plan.work, plan.seconds, now - began)
+        if plan.is_typical:
+            self.cost.observe(plan.work, plan.seconds, now - began)
         self._collected_at = now
         self._in_flight.remove(plan)
         self.tokens += plan.work.tokens

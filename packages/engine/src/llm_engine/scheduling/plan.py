@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llm_engine.scheduling.cost import Work
+from llm_proto.adapters import Adapter
+from llm_proto.images import Image
 from llm_proto.request import Request, Tokens
 from llm_proto.step import Logprobs
 
@@ -27,6 +29,15 @@ class PromptSpan(NamedTuple):
     row: int
     targets: Tokens
     width: int
+
+
+class Chunk(NamedTuple):
+    """Rows of a step, from `row` on, that are a prompt's tokens from `start` to `end`."""
+
+    row: int
+    start: int
+    end: int
+    images: tuple[Image, ...]  # all of that prompt's
 
 
 @dataclass(eq=False)
@@ -56,6 +67,11 @@ class Plan:
     logprobs: int = -1  # the most alternatives that any sequence wants; -1 is no logprobs at all
     prompt_spans: list[PromptSpan] = field(default_factory=list)
     drafts: Drafts | None = None
+    new_adapters: list[tuple[int, Adapter]] = field(default_factory=list)  # with their places
+    adapter_places: dict[int, int] = field(default_factory=dict)  # of the arrivals, by slot
+    image_chunks: list[Chunk] = field(default_factory=list)  # up to the end of a last image
+    dropped_images: list[bytes] = field(default_factory=list)  # from the encoder's cache
+    is_typical: bool = True  # whether `work` is all that it does
     work: Work = field(default_factory=Work)
     planned_at: float = 0.0
     seconds: float = 0.0  # as predicted
@@ -92,3 +108,4 @@ class Result(NamedTuple):
     logprobs: Logprobs | None = None
     prompt_logprobs: tuple[Logprobs, ...] = ()  # one for each span of the plan
     verdicts: Verdicts | None = None  # if the plan has drafts
+    embeddings: NDArray[np.float32] | None = None  # for each slot, from a model that embeds

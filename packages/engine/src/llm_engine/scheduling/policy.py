@@ -32,6 +32,11 @@ class Allowance:
     def __init__(self, tokens: int) -> None:
         self.tokens = tokens
 
+    @property
+    def spare_seconds(self) -> float:
+        """What the step may take for work that nobody waits for, such as drafts."""
+        return self.seconds
+
     def admits(self, sequence: Sequence) -> bool:
         """Whether a waiting sequence may start now."""
         return True
@@ -72,3 +77,15 @@ class Fcfs:
 class Priority(Fcfs):
     def rank(self, request: Request, arrived: float) -> float:
         return request.priority + super().rank(request, arrived)
+
+
+class Unchunked(Priority):
+    """For embeddings that need all of a prompt's rows in one step."""
+
+    def allowance(self, streams: Work, start: float) -> Allowance:
+        return _Whole(self.view.budget - streams.tokens)
+
+
+class _Whole(Allowance):
+    def admits(self, sequence: Sequence) -> bool:
+        return len(sequence.tokens) <= self.tokens

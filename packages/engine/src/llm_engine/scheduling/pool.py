@@ -62,8 +62,8 @@ class BlockPool:
     def count_idle(self, blocks: Iterable[int]) -> int:
         return sum(block in self._idle for block in blocks)
 
-    def find(self, key: Key) -> int | None:
-        return self._blocks.get(key)
+    def find(self, key: Key, otherwise: int) -> int:
+        return self._blocks.get(key, otherwise)
 
     def publish(self, block: int, key: Key) -> None:
         """Make a held block findable, unless another has the same content."""

@@ -19,6 +19,10 @@ class Resource:
     def reserve(self, sequence: Sequence, slot: int) -> None:
         """It has been admitted."""
 
+    def limit(self, sequence: Sequence, start: int, count: int) -> int:
+        """How many of these tokens may join the step. It allows some to a step's first."""
+        return count
+
     def release(self, sequence: Sequence) -> None:
         """It is about to give up its slot, or was aborted while it had none."""
 

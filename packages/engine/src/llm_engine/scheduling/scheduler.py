@@ -22,7 +22,7 @@ from llm_engine.scheduling.stats import Stats
 from llm_engine.scheduling.steering import Traits
 from llm_engine.scheduling.transfers import Transfers
 from llm_engine.scheduling.waiting import WaitingQueue
-from llm_proto.hashes import root_hash
+from llm_proto.hashes import request_root
 from llm_proto.request import Limits, Request
 from llm_proto.settings import Capacity, EngineSettings
 from llm_proto.step import Finish, Step
@@ -52,14 +52,16 @@ class Scheduler:
         self.fingerprint = fingerprint
         self.budget = capacity.tokens
         self.chunk = settings.long_prefill_token_threshold or self.budget
-        self.table = SlotTable(capacity.sequences, limits.max_model_len)
+        self.table = SlotTable(capacity.sequences, limits.max_model_len + limits.embeds)
         self.sequences: dict[int, Sequence] = {}  # those that have not ended, by request id
         self.waiting = WaitingQueue()
         self.running: Indices = np.empty(0, np.int64)  # slots, in order of admission
         self.leaving: list[int] = []
         self.meter = StepMeter(clock)
         self.transfers = Transfers(blocks, self.meter.cost, self.waiting.add)
-        view = View(self.table, self.waiting, blocks, self.meter.cost, self.budget, self.chunk)
+        self.view = view = View(
+            self.table, self.waiting, blocks, self.meter.cost, self.budget, self.chunk
+        )
         self.policy = POLICIES[settings.scheduling_policy](view)
         self.speculation = Speculation(drafter or Traits(), view, self._grow)
         self.resources: list[Resource] = [self.transfers, Scoring(self.table), self.speculation]
@@ -99,7 +101,7 @@ class Scheduler:
                 request.tokens,
                 self.limits.max_length(request),
                 rank=(self.policy.rank(request, arrived), next(self._arrivals)),
-                hashes=[root_hash(self.fingerprint, cache_salt=request.cache_salt)],
+                hashes=[request_root(self.fingerprint, request)],
                 arrived=arrived,
                 stored=request.stored_blocks,
             )
@@ -209,7 +211,8 @@ class Scheduler:
         while allowance.tokens > 0:
             if admitting and self.waiting and not (behind and behind[0] < self.waiting.first):
                 sequence = self.waiting.first
-                admitting = len(self.table.vacant) > self._held() and allowance.admits(sequence)
+                has_slot = len(self.table.vacant) > len(self.transfers.held)
+                admitting = has_slot and allowance.admits(sequence)
                 if admitting and not all(resource.ready(sequence) for resource in self.resources):
                     self.waiting.remove(sequence)
                 elif admitting := admitting and self._admit(sequence, plan):
@@ -229,6 +232,7 @@ class Scheduler:
         if sequence.queued is None:
             sequence.queued = self.meter.free_at() - sequence.arrived
         slot = self.table.occupy(sequence, cached)
+        self.table.last_step[slot] = plan.number  # even with no tokens: it may fill its prefix
         self.running = np.append(self.running, slot)
         for resource in self.resources:
             resource.reserve(sequence, slot)
@@ -239,7 +243,12 @@ class Scheduler:
     def _extend(self, plan: Plan, sequence: Sequence, allowance: Allowance) -> None:
         slot = np.array([sequence.slot])
         start = int(self.table.computed[slot][0])
-        count = allowance.take(sequence, start, min(len(sequence.tokens) - start, self.chunk))
+        count = min(len(sequence.tokens) - start, self.chunk)
+        for resource in self.resources:
+            count = resource.limit(sequence, start, count)
+        if not count:
+            return
+        count = allowance.take(sequence, start, count)
         samples = self._advance(slot, np.array([count]), plan)
         plan.slots, plan.counts = np.append(plan.slots, slot), np.append(plan.counts, count)
         plan.samples, plan.work = np.append(plan.samples, samples), plan.work.plus(start, count)

@@ -122,4 +122,5 @@ class SlotTable:
             result.logprobs and result.logprobs.take(is_live),
             queued=self.queued[slots],
             preemptions=self.preemptions[slots],
+            embeddings=None if result.embeddings is None else result.embeddings[is_live],
         )

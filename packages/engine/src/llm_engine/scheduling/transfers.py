@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from llm_engine.scheduling.blocks import BlockTables
+from llm_engine.scheduling.blocks import GONE, BlockTables
 from llm_engine.scheduling.cost import StepCost, Work
 from llm_engine.scheduling.plan import Plan, Result
 from llm_engine.scheduling.resources import Resource
@@ -109,7 +109,7 @@ class Transfers(Resource):
         sequence.stored, pool, span = end, self._blocks.pool, Span([], [])
         room = _MOST_SAVING * pool.size / self._blocks.groups - len(self._saving)
         for index, digest in enumerate(self._blocks.hashes(sequence, begin, end), begin):
-            if len(span.hashes) >= room:
+            if len(span.hashes) >= room or GONE in sequence.blocks[index]:
                 self.unsaved += self._blocks.block_size
             elif digest not in self._saving:
                 self._saving.add(digest)

@@ -68,6 +68,8 @@ def _run(
 
     settings = place(settings, worker.data_parallel_rank, worker.data_parallel_size)
     engine = start_engine(files := ModelFiles(model, settings.revision), settings)
+    if worker.kvstore and not engine.scheduler.blocks.caching:
+        raise SetupError("--kvstore is of no use to this model, which takes each input whole.")
     identity = Identity.of(files)
     if settings.load_format == "dummy":
         identity = identity._replace(weights_sample=b"")

@@ -18,7 +18,7 @@ from llm_engine.scheduling.transfers import Span
 from llm_kvstore.client import StoreClient, StoreError
 from llm_kvstore.lane import Lane
 from llm_kvstore.protocol import Deadline
-from llm_proto.hashes import block_hashes, root_hash
+from llm_proto.hashes import block_hashes, request_root
 from llm_proto.request import Request
 from llm_proto.traces import TraceContext, Tracer
 
@@ -61,8 +61,8 @@ class StoreConnector:
         deadline, size, found = Deadline(self._timeout), self._blocks.block_size, []
         counts: dict[bytes, int] = {}  # by the last hash, since choices share their prompt
         for request in requests:
-            root = root_hash(self._fingerprint, cache_salt=request.cache_salt)
-            keys = block_hashes(root, request.tokens[:-1], size)
+            root = request_root(self._fingerprint, request)
+            keys = block_hashes(root, request.tokens[:-1], size, request.images)
             if keys and keys[-1] not in counts:
                 counts[keys[-1]] = await self._count(keys, deadline, trace, is_coming)
             found.append(

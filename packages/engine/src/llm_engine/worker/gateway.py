@@ -18,6 +18,7 @@ from llm_engine.worker.connector import StoreConnector
 from llm_engine.worker.loop import EngineLoop
 from llm_engine.worker.spans import Spans
 from llm_proto import wire
+from llm_proto.adapters import Adapter
 from llm_proto.errors import InvalidRequest, Unavailable
 from llm_proto.request import Request
 from llm_proto.step import Step
@@ -79,6 +80,9 @@ class Gateway:
             parent = TraceContext(submit.traceparent, submit.tracestate)
             self.spans.open([r.id for r in own], parent, arrived, len(own[0].tokens))
             matchers = await self._matchers(requests)
+            if (adapter := own[0].adapter) is not None:
+                adapter = await self._load(adapter)
+                own = [dataclasses.replace(request, adapter=adapter) for request in own]
             if self.connector is not None:
                 own = await self.connector.find(
                     own, parent.traceparent, submit.kv_is_coming is True
@@ -90,6 +94,13 @@ class Gateway:
                 decided(None)
         except (InvalidRequest, Unavailable) as error:
             decided(error)
+
+    async def check_adapter(self, message: messages.CheckAdapter) -> None:
+        try:
+            await self._load(wire.decode_adapter(message.adapter or messages.Adapter()))
+            self.answer(message.request_id)
+        except InvalidRequest as error:
+            self.answer(message.request_id, error)
 
     def abort(self, ids: set[int]) -> None:
         ids = ids & self.live
@@ -116,6 +127,12 @@ class Gateway:
                 removed=b"".join([digest for digest, is_there in part if not is_there]),
             )
             self.send(messages.WorkerMessage(cache_changes=message))
+
+    async def _load(self, adapter: Adapter) -> Adapter:
+        library = self.loop.engine.adapters
+        return library.loaded(adapter) or await anyio.to_thread.run_sync(
+            library.load, adapter, abandon_on_cancel=True
+        )
 
     async def _matchers(self, requests: list[Request]) -> list[Matcher | None]:
         if (source := requests[0].grammar) is None:

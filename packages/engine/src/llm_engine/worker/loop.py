@@ -48,7 +48,7 @@ class EngineLoop:
         """Raises what can be known at once. Else the engine's thread calls `decided`, before any
         step has a token of theirs, with the policy's refusal or None."""
         for request in requests:
-            self.engine.limits.check(request)
+            self.engine.check(request)
         waiting = self.stats.waiting + self._submitted - self._counted
         # Those from a lost worker were accepted once, and must not compete with new ones for room.
         most = self._max_waiting * (1 if requests[0].output is None else 2)

@@ -164,6 +164,8 @@ class WorkerService:
                 gateway.answer(message.reset_prefix_cache.request_id)
             elif message.watch_cache is not None:
                 self._loop.watch_cache(partial(self._call_soon, gateway.tell_of_cache))
+            elif message.check_adapter is not None:
+                tasks.start_soon(gateway.check_adapter, message.check_adapter)
             elif message.isolate is not None:
                 self._isolate(gateway, message.isolate.request_id)
             elif message.end_isolation is not None:

@@ -15,7 +15,7 @@ from llm_gateway.dialects.base import Json
 from llm_gateway.errors import failure
 from llm_gateway.http.bodies import decode_json, encode_json
 from llm_gateway.running import Setup, run_with_fleet
-from llm_gateway.service import DIALECTS, MAX_REQUEST_BYTES, Service
+from llm_gateway.service import DIALECTS, Service
 from llm_gateway.settings import BatchSettings
 from llm_proto.errors import InvalidRequest, SetupError, Unavailable
 from llm_proto.traces import Tracer
@@ -88,8 +88,8 @@ class Batch:
 async def _answer(service: Service, line: _Line) -> Json:
     row: Json = {"id": line.id, "custom_id": None, "response": None, "error": None}
     try:
-        if len(line.data) > MAX_REQUEST_BYTES:
-            raise InvalidRequest(f"It is over the limit of {MAX_REQUEST_BYTES:,} bytes.")
+        if len(line.data) > service.max_request_bytes:
+            raise InvalidRequest(f"It is over the limit of {service.max_request_bytes:,} bytes.")
         request = decode_json(line.data)
         row["custom_id"] = request.get("custom_id")
         status, body = 200, await _generate(service, request, len(line.data))
@@ -102,7 +102,7 @@ async def _answer(service: Service, line: _Line) -> Json:
     return row | {"response": {"status_code": status, "request_id": line.id, "body": body}}
 
 
-async def _generate(service: Service, request: Json, size: int, retries: int = _RETRIES) -> Json:
+async def _generate(service: Service, request: Json, size: int) -> Json:
     url, body = request.get("url"), request.get("body")
     if not isinstance(request.get("custom_id"), str):
         raise InvalidRequest("custom_id: expected a string.", "custom_id")
@@ -111,15 +111,17 @@ async def _generate(service: Service, request: Json, size: int, retries: int = _
     if not isinstance(body, dict):
         raise InvalidRequest("body: expected an object.", "body")
     whole = body | {"stream": False, "stream_options": None}
-    caller = Caller(url, {"x-request-id": request["custom_id"]})
-    try:
-        async with service.generate(caller, size, lambda: whole, DIALECTS[url]) as (call, replies):
-            return call.whole(await replies.whole(), replies)
-    except Unavailable:
-        if not retries:
-            raise
-    await anyio.sleep(1)
-    return await _generate(service, request, size, retries - 1)
+    caller, retries = Caller(url, {"x-request-id": request["custom_id"]}), _RETRIES
+    while True:
+        try:
+            async with service.generate(caller, size, lambda: whole, DIALECTS[url]) as (call, own):
+                return call.whole(await own.whole(), own)
+        except Unavailable as error:
+            # A queue that the file's other lines have filled is sure to have room again.
+            retries -= not (error.reason == "queue_full" and service.active)
+            if retries < 0:
+                raise
+        await anyio.sleep(1)
 
 
 def _read_lines(path: Path, model: str) -> Iterator[_Line]:

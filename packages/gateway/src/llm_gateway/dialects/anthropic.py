@@ -133,8 +133,8 @@ def _messages(turn: Turn, place: str) -> list[Json]:
     own: Json = {"role": turn.role, "content": [], "tool_calls": []}
     for i, block in enumerate(turn.content):
         match block:
-            case {"type": "text"}:
-                own["content"].append(block)
+            case {"type": "text" | "image"}:
+                own["content"].append(_part(block))
             case {"type": "thinking", "thinking": str(thought)}:
                 own["reasoning"] = thought
             case {"type": "redacted_thinking"}:
@@ -143,13 +143,24 @@ def _messages(turn: Turn, place: str) -> list[Json]:
                 own["tool_calls"].append(tool_call(call_id, name, arguments))
             case {"type": "tool_result", "tool_use_id": call_id}:
                 content = block.get("content") or ""
+                content = list(map(_part, content)) if isinstance(content, list) else content
                 results.append({"role": "tool", "tool_call_id": call_id, "content": content})
             case _:
                 raise InvalidRequest(
-                    f"{place}[{i}]: expected a text, thinking, tool_use or tool_result block.",
+                    f"{place}[{i}]: expected a text, image, thinking, tool_use or tool_result "
+                    "block.",
                     "messages",
                 )
     return results if results and not own["content"] else [*results, own]
+
+
+def _part(block: Any) -> Any:
+    match block:
+        case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+            return {"type": "image_url", "image_url": f"data:;base64,{data}"}
+        case {"type": "image", "source": {"type": "url", "url": url}}:
+            return {"type": "image_url", "image_url": url}
+    return block
 
 
 def _tool(tool: Json) -> Json:

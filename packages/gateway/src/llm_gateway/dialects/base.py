@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from llm_gateway.generation import Generation
+from llm_proto.adapters import Adapter
 from llm_proto.errors import InvalidRequest
 from llm_proto.identity import Identity
 from llm_text import ChoiceDecoder, Delta, TextModel
@@ -25,6 +26,7 @@ class ServedModel:
     text: TextModel
     identity: Identity
     max_model_len: int = 0  # known once a worker is connected
+    adapter: Adapter | None = None  # the one that a request names
 
 
 class Call(ABC):
@@ -35,6 +37,7 @@ class Call(ABC):
 
     fields: ClassVar[tuple[type, ...]]  # the dataclasses that describe its body
     named_events: ClassVar[bool] = False  # each event is named for its type, and none says [DONE]
+    embeds: ClassVar[bool] = False  # it is for the models that give embeddings
     operation: ClassVar[str] = "chat"  # as traces name it
     choices: list[ChoiceDecoder]
     choices_per_prompt: int = 1
@@ -44,13 +47,13 @@ class Call(ABC):
     @abstractmethod
     def __init__(self, body: Json, model: ServedModel) -> None: ...
 
-    @abstractmethod
     def events(self, deltas: list[Delta], generation: Generation) -> list[Json]:
-        """The stream's events for these deltas."""
+        """The stream's events for these deltas, in a dialect that can stream."""
+        raise NotImplementedError
 
-    @abstractmethod
     def last_events(self, generation: Generation) -> list[Json]:
         """The stream's events after every choice has ended."""
+        raise NotImplementedError
 
     @abstractmethod
     def whole(self, replies: list[Delta], generation: Generation) -> Json:

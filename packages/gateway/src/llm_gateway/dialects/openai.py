@@ -11,6 +11,8 @@ from llm_gateway.dialects.constraints import find_constraint
 from llm_gateway.generation import Generation
 from llm_proto.errors import InvalidRequest
 from llm_proto.fields import pick_fields
+from llm_proto.images import Image
+from llm_proto.request import Tokens
 from llm_proto.sampling import SamplingParams
 from llm_text import Delta, ReplyForm, TokenLogprob
 
@@ -97,19 +99,20 @@ class OpenAICall(Call):
 
     def _lower(
         self,
-        prompts: list[Any],
-        special: bool,
+        prompts: list[Tokens],
         params: SamplingParams,
         form: ReplyForm | None = None,
+        images: tuple[Image, ...] = (),
     ) -> None:
-        text, longest, options = self._model.text, self._model.max_model_len, self._options
         self.choices_per_prompt = params.n
-        self.choices = text.lower(
-            [text.encode_within(prompt, special, params, longest) for prompt in prompts],
+        self.choices = self._model.text.lower(
+            prompts,
             params,
-            priority=options.priority,
-            cache_salt=options.cache_salt,
+            priority=self._options.priority,
+            cache_salt=self._options.cache_salt,
             form=form,
+            adapter=self._model.adapter,
+            images=images,
         )
 
     @abstractmethod

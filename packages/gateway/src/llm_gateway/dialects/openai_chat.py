@@ -9,7 +9,16 @@ from llm_gateway.generation import Generation
 from llm_proto.errors import InvalidRequest
 from llm_proto.fields import parse_fields
 from llm_proto.sampling import LogprobCount, MaxTokens, SamplingParams
-from llm_text import CallDelta, Candidate, Delta, TextModel, TokenLogprob, Toolbox
+from llm_text import (
+    CallDelta,
+    Candidate,
+    Delta,
+    ImageSource,
+    TextModel,
+    TokenLogprob,
+    Toolbox,
+    find_images,
+)
 
 
 @dataclass(kw_only=True)
@@ -26,6 +35,10 @@ class Conversation:
     chat_template_kwargs: dict[str, Any] | None = None
     documents: list[dict[str, str]] | None = None
     reasoning_effort: str | None = None
+
+    @property
+    def images(self) -> list[ImageSource]:
+        return list(find_images(self.messages))
 
     def render(self, text: TextModel) -> tuple[str, Toolbox]:
         if self.continue_final_message and self.add_generation_prompt:
@@ -80,7 +93,12 @@ class ChatCall(OpenAICall):
         if params.structured_outputs is None:
             self.names["structured_outputs"] = "tools"
         form = model.text.reply_form(prompt, self._tools)
-        self._lower([prompt], options.add_special_tokens, params, form)
+        if body.get(name := "mm_processor_kwargs") and options.images:
+            raise InvalidRequest(f"{name}: only the flag sets them.", name, "unsupported_parameter")
+        tokens, images = model.text.encode_with_images(
+            prompt, options.images, options.add_special_tokens, params, model.max_model_len
+        )
+        self._lower([tokens], params, form, images)
 
     def events(self, deltas: list[Delta], generation: Generation) -> list[Json]:
         starts = not self._started

@@ -62,7 +62,9 @@ class CompletionCall(OpenAICall):
                 "prompt",
             )
         self._offsets: defaultdict[int, _Offsets] = defaultdict(_Offsets)  # by choice
-        self._lower(self._prompts, options.add_special_tokens, params)
+        special, longest = options.add_special_tokens, model.max_model_len
+        encoded = [model.text.encode_within(p, special, params, longest) for p in self._prompts]
+        self._lower(encoded, params)
 
     def _choice(self, delta: Delta) -> Json:
         if self._echo_only:

@@ -221,7 +221,11 @@ def _messages(items: list[Json]) -> list[Json]:
 
 def _parts(content: Any) -> Any:
     def plain(part: Any) -> Any:
-        is_text = isinstance(part, dict) and part.get("type") in ("input_text", "output_text")
-        return part | {"type": "text"} if is_text else part
+        match part:
+            case {"type": "input_text" | "output_text"}:
+                return part | {"type": "text"}
+            case {"type": "input_image"}:
+                return part | {"type": "image_url"}
+        return part
 
     return list(map(plain, content)) if isinstance(content, list) else content

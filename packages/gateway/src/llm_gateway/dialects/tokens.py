@@ -29,12 +29,15 @@ class DetokenizeOptions:
 def tokenize(body: Json, model: ServedModel) -> Json:
     """The token ids of a prompt, or of messages in the chat template."""
     options = parse_fields(TokenizeOptions, body)
-    prompt, special = options.prompt, options.add_special_tokens is not False
+    prompt, special, images = options.prompt, options.add_special_tokens is not False, []
     if prompt is None:
         conversation = parse_fields(Conversation, body)
         prompt, special = conversation.render(model.text)[0], conversation.add_special_tokens
+        images = conversation.images
     longest = max(model.max_model_len, _MOST_TOKENS // 2)
-    ids = model.text.encode_within(prompt, special, SamplingParams(), longest).tolist()
+    ids = model.text.encode_with_images(prompt, images, special, SamplingParams(), longest)[
+        0
+    ].tolist()
     strings = list(map(model.text.tokenizer.token_name, ids)) if options.return_token_strs else None
     counts = {"count": len(ids), "max_model_len": model.max_model_len}
     return {**counts, "tokens": ids, "token_strs": strings}

@@ -109,6 +109,8 @@ class Fleet:
                 raise Refused(f"it is worker {other.engine}, under another address")
         index = self._identify(welcome) if member.model is None else member.model
         model = self._models[index]
+        if self.pools[index].links and self.pools[index].embeds != welcome.embeds:
+            raise Refused(f"its --runner differs from that of {model.root}'s other workers")
         if welcome.weights_digest:
             with self.roster.edit() as state:
                 if not state.set_weights(link.engine, index, welcome.weights_digest):

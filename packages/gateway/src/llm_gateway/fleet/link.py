@@ -13,6 +13,7 @@ from llm_gateway.fleet.job import Crash, Job
 from llm_gateway.fleet.router import Standing
 from llm_gateway.telemetry.metrics import Report
 from llm_proto import wire
+from llm_proto.adapters import Adapter
 from llm_proto.errors import Unavailable
 from llm_proto.hashes import split_hashes
 from llm_proto.request import Limits
@@ -63,7 +64,9 @@ class WorkerLink:
     ) -> None:
         self.welcome, self._outbox, self.cause = welcome, outbox, ""
         self.role = welcome.role
-        self.limits = Limits(welcome.vocab_size, welcome.max_model_len, welcome.pool_tokens)
+        self.limits = Limits(
+            welcome.vocab_size, welcome.max_model_len, welcome.pool_tokens, welcome.embeds
+        )
         self.standing = Standing(welcome.fingerprint, welcome.block_size or 16)
         self._has_vocabulary = self._tells_of_cache = self._is_isolated = False
         self._changed()
@@ -119,6 +122,10 @@ class WorkerLink:
     async def reset_prefix_cache(self) -> None:
         command = messages.ResetPrefixCache(request_id=next(self._ids))
         await self._ask(command.request_id, messages.GatewayMessage(reset_prefix_cache=command))
+
+    async def check_adapter(self, adapter: Adapter) -> None:
+        command = messages.CheckAdapter(next(self._ids), wire.encode_adapter(adapter))
+        await self._ask(command.request_id, messages.GatewayMessage(check_adapter=command))
 
     def expect_grammars(self) -> None:
         """Call it before submitting one."""

@@ -33,6 +33,7 @@ class Pool:
         self.demand = demand
         self.links: list[WorkerLink] = []  # those that take jobs now
         self.max_model_len = 0  # the last that was known
+        self.embeds = False  # the same
         self.is_restarting = False  # whether a worker is sure to be on its way when there is none
         self._timeout = settings.handoff_timeout
         self._router = Router[WorkerLink](settings.routing_policy)
@@ -55,6 +56,7 @@ class Pool:
         self.max_model_len = max(
             (k.limits.max_model_len for k in links), default=self.max_model_len
         )
+        self.embeds = links[0].limits.embeds if links else self.embeds
         self._has_roles = any(link.role != "both" for link in links)
         self._least_room = min((_room(link) for link in links), default=0)
         for link in connected:
@@ -120,6 +122,8 @@ class Pool:
             except (Unavailable, InvalidRequest) as error:
                 if isinstance(error, InvalidRequest) and job.is_resumed and any(job.outputs):
                     error = Unavailable(f"No worker can go on with it: {error}")
+                elif isinstance(error, InvalidRequest) and error.code == "invalid_adapter":
+                    error = Unavailable(str(error))  # it was good when it was loaded
                 if isinstance(refusal := error, InvalidRequest):
                     raise
         return refusal

@@ -1,4 +1,4 @@
-"""Which workers there are. All of a gateway's processes read it, and any may change it."""
+"""Which workers and adapters there are. Each of a gateway's processes may read and change it."""
 
 import fcntl
 import itertools
@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import msgspec
 
 from llm_gateway.telemetry.metrics import MAX_WORKERS
+from llm_proto.adapters import Adapter
 
 
 class Member(msgspec.Struct):
@@ -23,10 +24,24 @@ class Member(msgspec.Struct):
     weights: tuple[int, bytes] | None = None  # its model and their digest, once it was admitted
 
 
+class Named(msgspec.Struct):
+    """An adapter that is served."""
+
+    model: int
+    digest: str
+    source: str
+    revision: str | None
+
+    @property
+    def adapter(self) -> Adapter:
+        return Adapter(self.digest, self.source, self.revision)
+
+
 class State(msgspec.Struct):
     sources: list[str] = []
     members: list[Member] = []
     closing: bool = False
+    adapters: dict[str, Named] = {}
 
     def set_weights(self, engine: int, model: int, digest: bytes) -> bool:
         """False if any member has, or had before it went down, others for that model."""

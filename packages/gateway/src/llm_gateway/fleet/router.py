@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
-from llm_proto.hashes import block_hashes, root_hash
+from llm_proto.hashes import block_hashes, request_root
 from llm_proto.request import Request
 from llm_proto.wire import messages
 
@@ -105,8 +105,9 @@ class _Chain:
 
     def __init__(self, request: Request, standing: Standing) -> None:
         self._prompt, self._size = request.prompt[:-1], standing.block_size  # the last is computed
-        root = root_hash(standing.fingerprint, cache_salt=request.cache_salt)
-        self._hashes = block_hashes(root, self._prompt[: 8 * self._size], self._size)
+        root = request_root(standing.fingerprint, request)
+        self._images = request.images
+        self._hashes = block_hashes(root, self._prompt[: 8 * self._size], self._size, self._images)
         self._backwards: list[bytes] = self._hashes[::-1]
         self._is_whole = len(self._hashes) < 8
 
@@ -119,8 +120,9 @@ class _Chain:
 
     def tokens_in(self, prefixes: set[bytes]) -> int:
         if not self._is_whole and self._hashes[-1] in prefixes:
-            rest = self._prompt[len(self._hashes) * self._size :]
-            self._hashes += block_hashes(self._hashes[-1], rest, self._size)
+            start = len(self._hashes) * self._size
+            rest = self._prompt[start:]
+            self._hashes += block_hashes(self._hashes[-1], rest, self._size, self._images, start)
             self._backwards, self._is_whole = self._hashes[::-1], True
         # Tails are evicted first, so what a worker has of a chain is its head.
         missing = bisect.bisect_left(self._backwards, True, key=prefixes.__contains__)

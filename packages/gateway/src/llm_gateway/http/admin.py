@@ -14,7 +14,6 @@ from llm_gateway.http.openapi import Endpoint
 from llm_proto.errors import InvalidRequest, SetupError
 from llm_proto.fields import parse_fields
 
-PREFIX = "/admin/"
 _OF_HEARTBEATS = ("running", "waiting", "free_blocks", "total_blocks", "isolated")
 
 
@@ -28,7 +27,7 @@ class Admin:
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        path, fields = f"{PREFIX}workers", (WorkerAddress,)
+        path, fields = "/admin/workers", (WorkerAddress,)
         self.endpoints = [
             Endpoint("GET", path, "The workers.", self._list),
             Endpoint("POST", f"{path}/add", "Use a worker, or end its drain.", self._add, fields),

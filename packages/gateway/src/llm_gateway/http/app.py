@@ -19,7 +19,7 @@ from llm_gateway.dialects.anthropic import MessagesOptions
 from llm_gateway.dialects.base import Call, Json, ServedModel, UnknownModel
 from llm_gateway.dialects.openai_chat import Conversation
 from llm_gateway.errors import error_json, failure, retry_after
-from llm_gateway.http import admin
+from llm_gateway.http.adapters import AdapterRoutes
 from llm_gateway.http.admin import Admin
 from llm_gateway.http.bodies import (
     Refusal,
@@ -48,7 +48,8 @@ _TOKENIZING: dict[str, tuple[Callable[[Json, ServedModel], Json], tuple[type, ..
 class Api:
     def __init__(self, service: Service) -> None:
         self._service = service
-        generate = "Generate a reply, whole or as server-sent events."
+        summaries = "Generate a reply, whole or as server-sent events.", "Embed each input."
+        self._admin = [*Admin(service.fleet).endpoints, *AdapterRoutes(service).endpoints]
         self._endpoints = [
             Endpoint("GET", "/health", "200 while a worker can serve.", self._health, is_open=True),
             Endpoint("GET", "/metrics", "For Prometheus.", self._metrics, is_open=True),
@@ -58,9 +59,15 @@ class Api:
             Endpoint("GET", "/v1/models/{name}", "One served name.", self._one_model),
             Endpoint("GET", "/tokenizer_info", "Special tokens and template.", self._tokenizer),
             Endpoint("POST", "/reset_prefix_cache", "Forget all prefixes.", self._reset),
-            *Admin(service.fleet).endpoints,
+            *self._admin,
             *(
-                Endpoint("POST", path, generate, partial(self._generate, dialect), dialect.fields)
+                Endpoint(
+                    "POST",
+                    path,
+                    summaries[dialect.embeds],
+                    partial(self._generate, dialect),
+                    dialect.fields,
+                )
                 for path, dialect in DIALECTS.items()
             ),
             *(
@@ -77,11 +84,11 @@ class Api:
         page = Page()
         routes += [Route(path, page.serve) for path in page.paths]
         inner = Starlette(routes=routes, exception_handlers=dict.fromkeys(_EXPECTED, _refuse))
-        open_paths = {endpoint.path for endpoint in self._endpoints if endpoint.is_open}
+        keys: dict[str, Keys | None] = dict.fromkeys(page.paths)
+        keys |= {endpoint.path: None for endpoint in self._endpoints if endpoint.is_open}
+        keys |= dict.fromkeys([endpoint.path for endpoint in self._admin], AdminKey(settings))
         return CORSMiddleware(
-            partial(
-                _guard, inner, Keys(settings), AdminKey(settings), open_paths.union(page.paths)
-            ),
+            partial(_guard, inner, Keys(settings), keys),
             allow_origins=settings.allowed_origins,
             allow_methods=settings.allowed_methods,
             allow_headers=settings.allowed_headers,
@@ -110,8 +117,8 @@ class Api:
         return json_response(self._service.card(request.path_params["name"]))
 
     async def _tokenizer(self, request: Request) -> Response:
-        model = self._service.models[self._service.find(request.query_params.get("model"))]
-        return json_response(tokens.tokenizer_info(model))
+        index, _ = self._service.find(request.query_params.get("model"))
+        return json_response(tokens.tokenizer_info(self._service.models[index]))
 
     async def _reset(self, request: Request) -> Response:
         await read_body(request)
@@ -119,14 +126,15 @@ class Api:
         return json_response({"success": True})
 
     async def _generate(self, dialect: type[Call], request: Request) -> Response:
-        body = await read_body(request)  # a slow upload is not the server's latency
+        body = await read_body(request, self._service.max_request_bytes)
+        # Only now, since a slow upload is not the server's latency.
         caller = Caller(request.scope["path"], request.headers)
         return Exchange(dialect, body, caller, self._service)
 
     async def _compute(
         self, work: Callable[[Json, ServedModel], Json], request: Request
     ) -> Response:
-        body = await read_body(request)
+        body = await read_body(request, self._service.max_request_bytes)
         return await self._service.compute(
             len(body), partial(decode_json, body), lambda *given: json_response(work(*given))
         )
@@ -134,19 +142,19 @@ class Api:
 
 async def _guard(
     app: ASGIApp,
-    keys: Keys,
-    admin_key: AdminKey,
-    open_paths: set[str],
+    usual: Keys,
+    by_path: dict[str, Keys | None],
     scope: Scope,
     receive: Receive,
     send: Send,
 ) -> None:
-    if scope["type"] == "http" and (path := scope["path"]) not in open_paths:
-        needed = admin_key if path.startswith(admin.PREFIX) else keys
-        if not needed.admit(Request(scope, receive).headers.items()):
-            app = error_response(path, 401, error_json(needed.refusal, 401, code="invalid_api_key"))
-            app.headers["WWW-Authenticate"] = "Bearer"
-            app = Refusal(app)
+    # A route's pattern also matches its path with a line break after it.
+    path = scope.get("path", "").removesuffix("\n")
+    needed = by_path.get(path, usual) if scope["type"] == "http" else None
+    if needed is not None and not needed.admit(Request(scope, receive).headers.items()):
+        app = error_response(path, 401, error_json(needed.refusal, 401, code="invalid_api_key"))
+        app.headers["WWW-Authenticate"] = "Bearer"
+        app = Refusal(app)
     await app(scope, receive, send)
 
 

@@ -60,20 +60,20 @@ class Refusal(Response):
 
 
 class TooLarge(HTTPException):
-    def __init__(self, is_read: bool) -> None:
-        super().__init__(413, f"The body is over the limit of {MAX_REQUEST_BYTES:,} bytes.")
+    def __init__(self, limit: int, is_read: bool) -> None:
+        super().__init__(413, f"The body is over the limit of {limit:,} bytes.")
         self.is_read = is_read
 
 
-async def read_body(request: Request) -> bytearray:
+async def read_body(request: Request, limit: int = MAX_REQUEST_BYTES) -> bytearray:
     body, declared = bytearray(), request.headers.get("content-length", "")
-    if declared.isdecimal() and int(declared) > MAX_REQUEST_BYTES:
-        raise TooLarge(is_read=False)
+    if declared.isdecimal() and int(declared) > limit:
+        raise TooLarge(limit, is_read=False)
     with anyio.move_on_after(_BODY_SECONDS):
         while (message := await request.receive())["type"] == "http.request":
             body += message.get("body", b"")
-            if len(body) > MAX_REQUEST_BYTES:
-                raise TooLarge(is_read=not message.get("more_body"))
+            if len(body) > limit:
+                raise TooLarge(limit, is_read=not message.get("more_body"))
             if not message.get("more_body"):
                 return body
         raise ClientDisconnect

@@ -17,6 +17,7 @@ from llm_gateway.dialects import tokens
 from llm_gateway.dialects.base import Call, Json
 from llm_gateway.dialects.openai_chat import ChatCall
 from llm_gateway.dialects.openai_completions import CompletionCall
+from llm_gateway.dialects.openai_embeddings import EmbeddingsCall
 from llm_gateway.errors import failure, retry_after
 from llm_gateway.generation import Generation
 from llm_gateway.rpc import translate
@@ -46,6 +47,7 @@ class GatewayHandlers:
             "ChatStream": partial(self._streamed, *chat),
             "Complete": partial(self._whole, *complete),
             "CompleteStream": partial(self._streamed, *complete),
+            "Embed": self._embed,
             "Tokenize": self._tokenize,
             "Detokenize": self._detokenize,
             "ListModels": self._models,
@@ -88,6 +90,14 @@ class GatewayHandlers:
             usage = translate.usage(generation.usage(len(call.choices)))
             with watch:
                 await stream.send_message(pb.Reply(usage=usage))
+
+    async def _embed(self, request: pb.EmbedRequest, stream: AnyStream) -> None:
+        generating = self._generate(EmbeddingsCall, translate.embed_body, request, stream)
+        async with generating as (call, generation):
+            assert isinstance(call, EmbeddingsCall)
+            vectors = [call.vector(reply).tobytes() for reply in await generation.whole()]
+        usage = translate.usage(generation.usage(1))
+        await stream.send_message(pb.Embeddings(vectors=vectors, usage=usage))
 
     async def _tokenize(self, request: pb.TokenizeRequest, stream: AnyStream) -> None:
         read = partial(translate.tokenize_body, request)

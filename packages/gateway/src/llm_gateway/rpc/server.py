@@ -14,15 +14,16 @@ from grpclib.server import Server
 
 from llm_gateway.access import WRONG_KEY, Keys, tls_context
 from llm_gateway.rpc.handlers import AnyStream, GatewayHandlers
-from llm_gateway.service import MAX_REQUEST_BYTES, Service
+from llm_gateway.service import Service
 from llm_gateway.settings import GatewaySettings
 from llm_proto import channel
 
 
 class _Guarded:
-    def __init__(self, services: list[Any], keys: Keys) -> None:
+    def __init__(self, services: list[Any], keys: Keys, max_bytes: int) -> None:
         self._services = services
         self._keys = keys
+        self._max_bytes = max_bytes
         self.calls = 0
 
     def __mapping__(self) -> dict[str, Handler]:
@@ -36,7 +37,7 @@ class _Guarded:
         is_health = route.startswith("/grpc.health.")
         if not is_health and not self._keys.admit((stream.metadata or {}).items()):
             raise GRPCError(Status.UNAUTHENTICATED, WRONG_KEY)
-        channel.SizeLimit(stream, MAX_REQUEST_BYTES)
+        channel.SizeLimit(stream, self._max_bytes)
         self.calls += not is_health
         try:
             await handler.func(stream)
@@ -56,7 +57,8 @@ async def serve_rpc(
 
     handlers = GatewayHandlers(service)
     health = Health({handlers: [ServiceCheck(is_ready, check_ttl=0.2)]})
-    guarded = _Guarded(ServerReflection.extend([handlers, health]), Keys(settings))
+    services = ServerReflection.extend([handlers, health])
+    guarded = _Guarded(services, Keys(settings), service.max_request_bytes)
     server = Server([guarded], config=channel.CONFIGURATION)
     await server.start(sock=listener, backlog=2048, ssl=tls_context(settings, ["h2"]))
     try:

@@ -46,11 +46,28 @@ def messages(given: Iterable[pb.Message]) -> list[Json]:
     return [
         _given(message)
         | {
-            "content": message.content,
+            "content": _content(message),
+            "parts": None,
             "tool_calls": [tool_call(c.id, c.name, c.arguments) for c in message.tool_calls],
         }
         for message in given
     ]
+
+
+def embed_body(request: pb.EmbedRequest) -> Json:
+    return _given(request)
+
+
+def _content(message: pb.Message) -> str | list[Json]:
+    if message.parts and message.content:
+        raise InvalidRequest("messages: give content or parts, not both.", "messages")
+    parts = [
+        {"type": "image_url", "image_url": part.image_url or part.image}
+        if part.WhichOneof("kind") in ("image", "image_url")
+        else {"type": "text", "text": part.text}
+        for part in message.parts
+    ]
+    return parts or message.content
 
 
 def choice(delta: Delta) -> pb.Choice:

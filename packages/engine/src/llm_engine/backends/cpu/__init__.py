@@ -1,5 +1,6 @@
 """The backend of C++ kernels, with fp32 arithmetic. Its results never depend on the batch."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,12 +10,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache, SlotState
-from llm_engine.backends.contract import Activation, Backend, Download, Graph, Matrix, Norm
+from llm_engine.backends.contract import Backend, Download, Graph, Latent
 from llm_engine.backends.cpu.drafting import CpuDraftOps
+from llm_engine.backends.cpu.experts import experts
 from llm_engine.backends.cpu.launcher import Launcher, fields_of
 from llm_engine.backends.cpu.native import Kernels
 from llm_engine.backends.cpu.packing import Packer
 from llm_engine.backends.host import lazy_zeros, usable_cores
+from llm_engine.backends.parameters import Activation, Adapters, Matrix, Norm, Routing
 from llm_proto.errors import SetupError
 from llm_proto.settings import EngineSettings
 
@@ -77,6 +80,9 @@ class CpuBackend(Backend):
     def pack(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Matrix:
         return self._packer.pack(weight, bias, activation)
 
+    def arrange(self, weight: Tensor, activation: Activation) -> Tensor:
+        return self._packer.arrange(weight, activation.is_gated)
+
     def capture(self, step: Callable[[Batch], tuple[Tensor, ...]], batch: Batch) -> Graph:
         return self._launcher.capture(step, batch)
 
@@ -110,6 +116,9 @@ class CpuBackend(Backend):
     def add(self, residual: Tensor, update: Tensor) -> None:
         self._launcher.launch("add", residual, residual=residual, update=update)
 
+    def scale(self, x: Tensor, factor: float) -> None:
+        self._launcher.launch("scale", x, x=x, factor=factor)
+
     def norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         out = self._launcher.activations(residual, len(norm.weight))
         self._launcher.launch(
@@ -118,18 +127,35 @@ class CpuBackend(Backend):
         return out
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if x.shape[1] != matrix.inputs:
+        if x.shape[1] < matrix.count * matrix.inputs:
             raise ValueError(f"x has {x.shape[1]} features, but the matrix takes {matrix.inputs}")
+        out = self._launcher.activations(x, matrix.count * matrix.outputs)
+        self._launcher.launch("linear", x, out=out, x=x, **fields_of(matrix))
+        return out
+
+    def adapted_linear(self, x: Tensor, matrix: Matrix, adapters: Adapters, batch: Batch) -> Tensor:
+        launch, sizes = self._launcher.launch, adapters.sizes
+        common = fields_of(adapters) | {
+            "token_slots": batch.token_slots,
+            "adapters": batch.adapters,
+        }
+        shrunk = self._launcher.activations(x, len(sizes) * adapters.rank)
+        launch("shrink", x, out=shrunk, x=x, **common)
+        second, third, *_ = *itertools.accumulate(sizes[:-1]), 2**30, 2**30
+        common |= fields_of(matrix) | {"second": second, "third": third}
         out = self._launcher.activations(x, matrix.outputs)
-        self._launcher.launch(
-            "linear",
-            x,
-            out=out,
-            x=x,
-            panels=matrix.weight,
-            bias=matrix.bias,
-            activation=matrix.activation,
-        )
+        launch("adapted_linear", x, out=out, x=x, shrunk=shrunk, **common)
+        return out
+
+    def experts(
+        self, x: Tensor, logits: Tensor, routing: Routing, up: Matrix, down: Matrix
+    ) -> Tensor:
+        return experts(self._launcher, x, logits, routing, up, down)
+
+    def angles(self, rotary: Tensor, axes: Tensor, batch: Batch) -> Tensor:
+        rows = batch.positions
+        out = self._launcher.activations(rows, rotary.shape[1])
+        self._launcher.launch("angles", rows, out=out, rotary=rotary, axes=axes, **fields_of(batch))
         return out
 
     def rotate_and_store(
@@ -157,6 +183,16 @@ class CpuBackend(Backend):
         self._launcher.launch(
             "attention", batch.slots, out=out, qkv=queries, **fields_of(batch, cache, cache.shape)
         )
+        return out
+
+    def latent_attention(
+        self, queries: Latent, keys: Latent, batch: Batch, cache: LayerCache, rotary: Tensor
+    ) -> Tensor:
+        launch, rows = self._launcher.launch, queries.latents
+        out = self._launcher.activations(rows, rows.shape[1])
+        common = fields_of(batch, cache, cache.shape) | {"rotary": rotary}
+        launch("store_latent", rows, latents=keys.latents, keys=keys.rotary, **common)
+        launch("latent_attention", rows, out=out, absorbed=rows, queries=queries.rotary, **common)
         return out
 
     def restrict(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:

@@ -44,10 +44,11 @@ class Launcher:
 
         return replay
 
-    def activations(self, rows_of: Tensor, features: int) -> Tensor:
+    def activations(self, rows_of: Tensor, features: int, copies: int = 1) -> Tensor:
+        """With `copies` rows for each of those."""
         # Rows are an odd number of cache lines apart, or a tile's would compete for one cache set.
         stride = (-(-features // 16) | 1) * 16
-        return self.allocate(rows_of, stride, torch.float32).view(-1, stride)[:, :features]
+        return self.allocate(rows_of, copies * stride, torch.float32).view(-1, stride)[:, :features]
 
     def allocate(self, rows_of: Tensor, per_row: int, dtype: torch.dtype) -> Tensor:
         if self._recording is not None:

@@ -33,9 +33,8 @@ class Recording(TorchFunctionMode):
         self._intermediates: set[int] = set()
         # By address: the number that says how many of a tensor's rows are in use.
         tokens, entries = batch.sizes.split(1)
-        by_token = batch.token_ids, batch.positions, batch.token_slots, batch.features
         self._counts: dict[int, Tensor] = {
-            **{t.data_ptr(): tokens for t in by_token if t is not None},
+            **{t.data_ptr(): tokens for t in batch.by_token.values()},
             **{t.data_ptr(): entries for t in (batch.slots, batch.last_rows)},
         }
 

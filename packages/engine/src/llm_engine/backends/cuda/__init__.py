@@ -3,6 +3,7 @@
 The residual stream is fp32. Other activations are in the weights' format, and sums are fp32.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -15,16 +16,20 @@ from torch import Tensor
 from torch.nn import functional
 
 from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache, SlotState
-from llm_engine.backends.contract import Activation, Backend, Download, Graph, Matrix, Norm
+from llm_engine.backends.contract import Backend, Download, Graph, Latent
 from llm_engine.backends.cuda.drafting import CudaDraftOps
 from llm_engine.backends.cuda.driver import Driver
 from llm_engine.backends.cuda.graphs import Graphs, Pieces
 from llm_engine.backends.cuda.kernels import adjust, aligned, linear, logprobs, lookup, sample
+from llm_engine.backends.cuda.kernels.adapters import addend
 from llm_engine.backends.cuda.kernels.attention import PagedAttention
 from llm_engine.backends.cuda.kernels.commit import commit
+from llm_engine.backends.cuda.kernels.experts import experts
+from llm_engine.backends.cuda.kernels.latent import latent_attention
 from llm_engine.backends.cuda.kernels.norm import add_norm
 from llm_engine.backends.cuda.kernels.rotary import rotate_and_store
 from llm_engine.backends.cuda.transfers import Transfers
+from llm_engine.backends.parameters import Activation, Adapters, Matrix, Norm, Routing
 from llm_proto.errors import SetupError
 from llm_proto.settings import Capacity, EngineSettings
 
@@ -55,7 +60,7 @@ class CudaBackend(Backend):
         self.identity = f"cuda ({chip.name}, {mode}, triton {triton.__version__})"
         self._transfers = Transfers(driver)
         self._workspaces: dict[tuple[str, int], Tensor] = {}
-        self._attentions: dict[AttentionShape, PagedAttention] = {}
+        self._attentions: dict[tuple[AttentionShape, bool], PagedAttention] = {}
         self._pieces: Pieces | None = None
         self.drafting = CudaDraftOps(self._empty, self._choose)
 
@@ -72,7 +77,7 @@ class CudaBackend(Backend):
         self._driver.synchronize()
 
     def allocate_kv(self, shape: AttentionShape, blocks: int, block_size: int) -> Tensor:
-        if shape.head_size % 2 or shape.head_size > 256:
+        if shape.head_size % 2 or shape.head_size - shape.latent > 256 or shape.latent > 512:
             raise SetupError(
                 f"The cuda backend needs an even head size of at most 256, not {shape.head_size}. "
                 "Use --backend reference."
@@ -105,9 +110,10 @@ class CudaBackend(Backend):
             copy[: len(tensor)].copy_(tensor)
             return copy
 
-        outputs = len(weight) // 2 if activation is Activation.GATED_SILU else len(weight)
+        outputs, inputs = weight.shape[-2] // (2 if activation.is_gated else 1), weight.shape[-1]
         packed_bias = None if bias is None else padded(bias)
-        return Matrix(padded(weight), packed_bias, activation, weight.shape[1], outputs)
+        rows, count = padded(weight.reshape(-1, inputs)), math.prod(weight.shape[:-2])
+        return Matrix(rows, packed_bias, activation, inputs, outputs, count)
 
     def capture(self, step: Callable[[Batch], tuple[Tensor, ...]], batch: Batch) -> Graph:
         graphs = Graphs(step, batch)
@@ -149,16 +155,15 @@ class CudaBackend(Backend):
         return out
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        width = matrix.outputs
-        if not self._invariant and matrix.activation is Activation.NONE:
-            return functional.linear(x, matrix.weight, matrix.bias)[:, :width]
-        out = self._empty(len(x), aligned(width), dtype=self.dtype)[:, :width]
-        if self._invariant:
-            linear.matmul(out, x, matrix, self._driver.chip)
-        else:
-            product = functional.linear(x, matrix.weight, matrix.bias)
-            linear.activate(out, product, matrix.activation)
-        return out
+        return self._linear(x[:, : matrix.inputs] if matrix.count == 1 else x, matrix, None)
+
+    def adapted_linear(self, x: Tensor, matrix: Matrix, adapters: Adapters, batch: Batch) -> Tensor:
+        return self._linear(x, matrix, addend(self._empty, x, adapters, batch))
+
+    def experts(
+        self, x: Tensor, logits: Tensor, routing: Routing, up: Matrix, down: Matrix
+    ) -> Tensor:
+        return experts(self._empty, x, logits, routing, up, down)
 
     def rotate_and_store(
         self,
@@ -169,22 +174,29 @@ class CudaBackend(Backend):
         norms: tuple[Norm, Norm] | None,
     ) -> Tensor:
         width = cache.shape.heads * cache.shape.head_size
-        queries = self._workspace("queries", self.capacity.tokens, width, self.kv_dtype)[: len(qkv)]
+        queries = self._token_rows("queries", len(qkv), width, self.kv_dtype)
         rotate_and_store(queries, qkv, batch, cache, rotary, norms)
         return queries
 
     def attention(self, queries: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        if cache.shape not in self._attentions:
-            self._attentions[cache.shape] = PagedAttention(
+        if (kind := (cache.shape, batch.key_counts is None)) not in self._attentions:
+            self._attentions[kind] = PagedAttention(
                 cache, self._driver.chip, self._invariant, self._empty
             )
         tokens, width = queries.shape
-        out = self._workspace("attention", self.capacity.tokens, width, self.dtype)[:tokens]
-        launch = partial(self._attentions[cache.shape], out, queries, batch, cache)
+        out = self._token_rows("attention", tokens, width, self.dtype)
+        launch = partial(self._attentions[kind], out, queries, batch, cache)
         if self._pieces is not None and self._pieces.bucket.mixed:
             self._pieces.interrupt(launch)  # its grids and splits follow the step's true sizes
         else:
             launch(tokens, len(batch.slots))
+        return out
+
+    def latent_attention(
+        self, queries: Latent, keys: Latent, batch: Batch, cache: LayerCache, rotary: Tensor
+    ) -> Tensor:
+        out = self._empty(*queries.latents.shape, dtype=self.dtype)
+        latent_attention(out, queries, keys, batch, cache, rotary)
         return out
 
     def restrict(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
@@ -213,6 +225,18 @@ class CudaBackend(Backend):
         logprobs.logprobs(columns, logits, targets)
         return columns
 
+    def _linear(self, x: Tensor, matrix: Matrix, more: Tensor | None) -> Tensor:
+        width, is_ours = matrix.count * matrix.outputs, self._invariant or matrix.count > 1
+        if not is_ours and matrix.activation is Activation.NONE and more is None:
+            return functional.linear(x, matrix.weight, matrix.bias)[:, :width]
+        out = self._empty(len(x), aligned(width), dtype=self.dtype)[:, :width]
+        if is_ours:
+            linear.matmul(out, x, matrix, self._driver.chip, more)
+        else:
+            product = functional.linear(x, matrix.weight, matrix.bias)
+            linear.activate(out, product, matrix.activation, more)
+        return out
+
     def _choose(
         self, out: Tensor, logits: Tensor, slots: Tensor, ends: Tensor, state: SlotState
     ) -> None:
@@ -224,6 +248,11 @@ class CudaBackend(Backend):
 
     def _empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def _token_rows(self, name: str, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        if rows > self.capacity.tokens:  # an image's patches, which are in no graph
+            return self._empty(rows, width, dtype=dtype)
+        return self._workspace(name, self.capacity.tokens, width, dtype)[:rows]
 
     def _workspace(self, name: str, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         """A buffer that outlives every graph, and that each layer uses in turn."""

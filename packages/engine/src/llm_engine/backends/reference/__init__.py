@@ -1,5 +1,6 @@
 """The ops in plain torch, on any device: slow, obvious, and the oracle for every kernel."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -7,9 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from llm_engine.backends.buffers import Batch, LayerCache, SlotState
-from llm_engine.backends.contract import Activation, Backend, Matrix, Norm
+from llm_engine.backends.contract import Backend, Latent
 from llm_engine.backends.host import lazy_zeros
+from llm_engine.backends.parameters import Activation, Adapters, Matrix, Norm, Routing
 from llm_engine.backends.reference.drafting import ReferenceDraftOps
+from llm_engine.backends.reference.routing import route
 from llm_engine.backends.reference.sampling import choices, draw, weights_of
 from llm_proto.errors import SetupError
 from llm_proto.settings import EngineSettings
@@ -41,13 +44,14 @@ class ReferenceBackend(Backend):
         return super().zeros(*shape, dtype=dtype)
 
     def pack(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Matrix:
-        outputs, inputs = weight.shape
+        outputs, inputs = weight.shape[-2:]
         return Matrix(
             weight.to(self.device, self.dtype, copy=True),
             None if bias is None else bias.to(self.device, torch.float32, copy=True),
             activation,
             inputs,
-            outputs // 2 if activation is Activation.GATED_SILU else outputs,
+            outputs // 2 if activation.is_gated else outputs,
+            math.prod(weight.shape[:-2]),
         )
 
     def prepare(self, batch: Batch, state: SlotState) -> None:
@@ -83,12 +87,37 @@ class ReferenceBackend(Backend):
         return functional.layer_norm(residual, norm.weight.shape, norm.weight, norm.bias, norm.eps)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        y = functional.linear(x, matrix.weight.float(), matrix.bias)
-        if matrix.activation is Activation.GATED_SILU:
-            return functional.silu(y[:, : matrix.outputs]) * y[:, matrix.outputs :]
-        if matrix.activation is Activation.GELU_TANH:
-            return functional.gelu(y, approximate="tanh")
-        return functional.silu(y) if matrix.activation is Activation.SILU else y
+        if matrix.weight.dim() == 2:
+            return _product(x, matrix.weight, matrix.bias, matrix.activation)
+        parts = zip(x.chunk(matrix.count, dim=1), matrix.weight, strict=True)
+        return torch.cat(
+            [_product(p[:, : matrix.inputs], w, None, matrix.activation) for p, w in parts], dim=1
+        )
+
+    def adapted_linear(self, x: Tensor, matrix: Matrix, adapters: Adapters, batch: Batch) -> Tensor:
+        assert batch.adapters is not None
+        y = _product(x, matrix.weight, matrix.bias, Activation.NONE)
+        own = batch.adapters[batch.token_slots].where(batch.token_slots >= 0, -1)
+        for number in own[own >= 0].unique().tolist():
+            a = adapters.a[number].view(len(adapters.sizes), adapters.rank, -1)[..., : x.shape[1]]
+            b = adapters.b[number].view(-1, adapters.rank).split(list(adapters.sizes))
+            parts = zip(a, b, adapters.scales[number], strict=True)
+            rows = x[own == number]
+            y[own == number] += torch.cat(
+                [scale * rows @ a.float().T @ b.float().T for a, b, scale in parts], dim=1
+            )
+        return _activate(y, matrix.activation)
+
+    def experts(
+        self, x: Tensor, logits: Tensor, routing: Routing, up: Matrix, down: Matrix
+    ) -> Tensor:
+        (ids, weights), out = route(logits, routing), x.new_zeros(len(x), down.outputs)
+        for expert in ids.unique().tolist():
+            rows, places = (ids == expert).nonzero(as_tuple=True)
+            inner = _product(x[rows], up.weight[expert], None, up.activation)
+            own = _product(inner, down.weight[expert], None, down.activation)
+            out[rows] += weights[rows, places, None] * own
+        return out
 
     def rotate_and_store(
         self,
@@ -99,33 +128,50 @@ class ReferenceBackend(Backend):
         norms: tuple[Norm, Norm] | None,
     ) -> Tensor:
         queries, keys, values = _split_heads(qkv, cache)
+        angles = batch.angles
+        if angles is None and rotary is not None:
+            angles = rotary[batch.positions]
         for i, heads in enumerate((queries, keys)):
             if norms is not None:
                 heads.copy_(self.norm(heads, None, norms[i]))
-            if rotary is not None:
-                cos, sin = rotary[batch.positions, None].chunk(2, dim=-1)
-                a, b = heads.chunk(2, dim=-1)
-                heads.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1))
-        largest = torch.finfo(self.kv_dtype).max
-        entries = torch.stack([keys, values], dim=1).clamp(-largest, largest).to(self.kv_dtype)
-        used = batch.token_slots >= 0
-        _entries(cache)[_locate(cache, batch.token_slots[used], batch.positions[used])] = entries[
-            used
-        ]
+            if angles is not None:
+                turned = heads[..., : angles.shape[1]]
+                first, second = turned.chunk(2, dim=-1)
+                turned.copy_(_rotate(first, second, angles))
+        _store(torch.stack([keys, values], dim=1), batch, cache)
         return queries
 
     def attention(self, queries: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        shape, outputs = cache.shape, torch.zeros_like(queries)
+        shape = cache.shape
+        outputs = torch.zeros_like(queries[..., : shape.latent or shape.head_size])
         for slot, rows in _entries_of(batch):
-            positions = torch.arange(int(batch.positions[rows.stop - 1]) + 1, device=self.device)
+            lasts = batch.positions[rows]
+            if batch.key_counts is not None:
+                lasts = torch.full_like(lasts, int(batch.key_counts[slot]) - 1)
+            window = shape.window or int(lasts[-1]) + 1
+            first = max(int(lasts[0]) - window + 1, 0)  # the blocks before it may be gone
+            positions = torch.arange(first, int(lasts[-1]) + 1, device=self.device)
             entries = _entries(cache)[_locate(cache, slot, positions)].float()
-            keys, values = entries.repeat_interleave(shape.heads // shape.kv_heads, 2).unbind(1)
+            entries = entries.repeat_interleave(shape.heads // shape.kv_heads, 2)
+            keys, values = entries[:, 0], entries[:, -1, :, : outputs.shape[-1]]
             scores = torch.einsum("qhd,khd->hqk", queries[rows], keys) * shape.scale
-            distance = batch.positions[rows, None] - positions
-            seen = (distance >= 0) & (distance < (shape.window or len(positions)))
+            distance = lasts[:, None] - positions
+            seen = (distance >= 0) & (distance < window)
             weights = scores.masked_fill(~seen, -torch.inf).softmax(dim=-1)
             outputs[rows] = torch.einsum("hqk,khd->qhd", weights, values)
         return outputs.flatten(1)
+
+    def latent_attention(
+        self, queries: Latent, keys: Latent, batch: Batch, cache: LayerCache, rotary: Tensor
+    ) -> Tensor:
+        def joined(parts: Latent, heads: int) -> Tensor:
+            latents, rest = (part.unflatten(1, (heads, -1)) for part in parts)
+            pairs = rest[..., -rotary.shape[1] :]
+            turned = _rotate(pairs[..., ::2], pairs[..., 1::2], rotary[batch.positions])
+            return torch.cat([latents, turned], dim=2)
+
+        _store(joined(keys, 1)[:, None], batch, cache)
+        return self.attention(joined(queries, cache.shape.heads), batch, cache)
 
     def restrict(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
         tokens = torch.arange(logits.shape[1], device=self.device)
@@ -164,6 +210,31 @@ class ReferenceBackend(Backend):
         return logprobs.gather(1, index)[:, 0], ranks.int(), top_ids.int(), top
 
 
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
+    return _activate(functional.linear(x, weight.float(), bias), activation)
+
+
+def _activate(y: Tensor, activation: Activation) -> Tensor:
+    if activation is Activation.NONE:
+        return y
+    gates, values = y.chunk(2, dim=1) if activation.is_gated else (y, 1)
+    if activation in (Activation.SILU, Activation.GATED_SILU):
+        return functional.silu(gates) * values
+    form = "none" if activation is Activation.GELU else "tanh"
+    return functional.gelu(gates, approximate=form) * values
+
+
+def _rotate(a: Tensor, b: Tensor, angles: Tensor) -> Tensor:
+    cos, sin = angles[:, None].chunk(2, dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+
+
+def _store(entries: Tensor, batch: Batch, cache: LayerCache) -> None:
+    largest, used = torch.finfo(cache.blocks.dtype).max, batch.token_slots >= 0
+    places = _locate(cache, batch.token_slots[used], batch.positions[used])
+    _entries(cache)[places] = entries[used].clamp(-largest, largest).to(cache.blocks.dtype)
+
+
 def _entries_of(batch: Batch) -> Iterator[tuple[int, slice]]:
     """The slot and rows of each that is not spare."""
     starts = batch.starts.tolist()
@@ -179,7 +250,8 @@ def _split_heads(qkv: Tensor, cache: LayerCache) -> tuple[Tensor, ...]:
 
 def _entries(cache: LayerCache) -> Tensor:
     """[blocks * block_size, key or value, kv_heads, head_size]"""
-    return cache.blocks.view(-1, 2, cache.shape.kv_heads, cache.shape.head_size)
+    shape = cache.shape
+    return cache.blocks.view(-1, 1 if shape.latent else 2, shape.kv_heads, shape.head_size)
 
 
 def _locate(cache: LayerCache, slots: Tensor | int, positions: Tensor) -> Tensor:

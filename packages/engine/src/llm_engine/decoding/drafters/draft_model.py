@@ -28,6 +28,8 @@ _LONGEST = 7
 def load(target: Target, files: ModelFiles) -> Blueprint:
     _check_tokens(target.files, files)
     model_type, config = find_model(files.read_json("config.json"))
+    if not model_type.is_causal:
+        raise SetupError(f"The draft model {files.name!r} is an encoder.")
     backend, vocab = target.backend, target.model.head.matrix.outputs
     source: Source = DummyCheckpoint(backend.device, backend.dtype)
     if not target.is_dummy:

@@ -20,6 +20,8 @@ def load_drafter(target: Target) -> Blueprint | None:
     config, backend = target.config, target.backend
     if config.method == "none":
         return None
+    if not target.model.is_capturable:
+        raise SetupError("--speculative-config does not work with a model that transformers runs.")
     if config.model is None:
         found = ngram.load(target)
     else:
@@ -36,9 +38,8 @@ def load_drafter(target: Target) -> Blueprint | None:
 
 def _guess_method(files: ModelFiles) -> str:
     config = files.read_json("config.json")
-    signs = " ".join(
-        [*config, str(config.get("architectures")), str(config.get("model_type"))]
-    ).lower()
+    kinds = ("architectures", "model_type", "speculators_model_type")
+    signs = " ".join([*config, *(str(config.get(key)) for key in kinds)]).lower()
     if "medusa" in signs:
         return "medusa"
     # The first EAGLE's config is a Llama's, with one layer.

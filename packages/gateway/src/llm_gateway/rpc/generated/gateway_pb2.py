@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\rgateway.proto\x12\x0ellm.gateway.v1\"\xb6\x02\n\x0b\x43hatRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12)\n\x08messages\x18\x02 \x03(\x0b\x32\x17.llm.gateway.v1.Message\x12(\n\x07options\x18\x03 \x01(\x0b\x32\x17.llm.gateway.v1.Options\x12#\n\x05tools\x18\x04 \x03(\x0b\x32\x14.llm.gateway.v1.Tool\x12\x13\n\x0btool_choice\x18\x05 \x01(\t\x12\x11\n\ttool_name\x18\x06 \x01(\t\x12 \n\x13parallel_tool_calls\x18\x07 \x01(\x08H\x00\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18\x08 \x01(\x08\x12\x1c\n\x14\x63hat_template_kwargs\x18\t \x01(\tB\x16\n\x14_parallel_tool_calls\"t\n\x0f\x43ompleteRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x03 \x03(\r\x12(\n\x07options\x18\x04 \x01(\x0b\x32\x17.llm.gateway.v1.Options\"\x8d\x01\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12,\n\ntool_calls\x18\x03 \x03(\x0b\x32\x18.llm.gateway.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x04 \x01(\t\x12\x11\n\treasoning\x18\x05 \x01(\t\x12\x0c\n\x04name\x18\x06 \x01(\t\"M\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08\"F\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\x12\r\n\x05index\x18\x04 \x01(\r\"\xc4\x07\n\x07Options\x12\x17\n\nmax_tokens\x18\x01 \x01(\x12H\x00\x88\x01\x01\x12\x17\n\nmin_tokens\x18\x02 \x01(\x12H\x01\x88\x01\x01\x12\x0e\n\x01n\x18\x03 \x01(\x12H\x02\x88\x01\x01\x12\x11\n\x04seed\x18\x04 \x01(\x12H\x03\x88\x01\x01\x12\x18\n\x0btemperature\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x12\n\x05top_p\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x12\n\x05top_k\x18\x07 \x01(\x12H\x06\x88\x01\x01\x12\x12\n\x05min_p\x18\x08 \x01(\x01H\x07\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\t \x01(\x01H\x08\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\n \x01(\x01H\t\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x0b \x01(\x01H\n\x88\x01\x01\x12:\n\nlogit_bias\x18\x0c \x03(\x0b\x32&.llm.gateway.v1.Options.LogitBiasEntry\x12\x0c\n\x04stop\x18\r \x03(\t\x12\x16\n\x0estop_token_ids\x18\x0e \x03(\x12\x12\x19\n\x11\x61llowed_token_ids\x18\x0f \x03(\x12\x12\x11\n\tbad_words\x18\x10 \x03(\t\x12\x17\n\nignore_eos\x18\x11 \x01(\x08H\x0b\x88\x01\x01\x12 \n\x13skip_special_tokens\x18\x12 \x01(\x08H\x0c\x88\x01\x01\x12\x15\n\x08logprobs\x18\x13 \x01(\x12H\r\x88\x01\x01\x12#\n\x16truncate_prompt_tokens\x18\x14 \x01(\x12H\x0e\x88\x01\x01\x12\x15\n\x08priority\x18\x15 \x01(\x12H\x0f\x88\x01\x01\x12\x17\n\ncache_salt\x18\x16 \x01(\tH\x10\x88\x01\x01\x12=\n\x12structured_outputs\x18\x17 \x01(\x0b\x32!.llm.gateway.v1.StructuredOutputs\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x12\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\r\n\x0b_min_tokensB\x04\n\x02_nB\x07\n\x05_seedB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x15\n\x13_repetition_penaltyB\x14\n\x12_frequency_penaltyB\x13\n\x11_presence_penaltyB\r\n\x0b_ignore_eosB\x16\n\x14_skip_special_tokensB\x0b\n\t_logprobsB\x19\n\x17_truncate_prompt_tokensB\x0b\n\t_priorityB\r\n\x0b_cache_salt\"\xd9\x01\n\x11StructuredOutputs\x12\x11\n\x04json\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x18\n\x0bjson_object\x18\x02 \x01(\x08H\x01\x88\x01\x01\x12\x12\n\x05regex\x18\x03 \x01(\tH\x02\x88\x01\x01\x12\x0e\n\x06\x63hoice\x18\x04 \x03(\t\x12\x14\n\x07grammar\x18\x05 \x01(\tH\x03\x88\x01\x01\x12\x1b\n\x0estructural_tag\x18\x06 \x01(\tH\x04\x88\x01\x01\x42\x07\n\x05_jsonB\x0e\n\x0c_json_objectB\x08\n\x06_regexB\n\n\x08_grammarB\x11\n\x0f_structural_tag\"V\n\x05Reply\x12\'\n\x07\x63hoices\x18\x01 \x03(\x0b\x32\x16.llm.gateway.v1.Choice\x12$\n\x05usage\x18\x02 \x01(\x0b\x32\x15.llm.gateway.v1.Usage\"\xbb\x01\n\x06\x43hoice\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x15\n\rfinish_reason\x18\x04 \x01(\t\x12\x11\n\treasoning\x18\x05 \x01(\t\x12,\n\ntool_calls\x18\x06 \x03(\x0b\x32\x18.llm.gateway.v1.ToolCall\x12)\n\x08logprobs\x18\x07 \x03(\x0b\x32\x17.llm.gateway.v1.Logprob\"a\n\x07Logprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\r\n\x05token\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x01\x12$\n\x03top\x18\x04 \x03(\x0b\x32\x17.llm.gateway.v1.Logprob\"L\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12\x15\n\routput_tokens\x18\x03 \x01(\r\"\x93\x01\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12)\n\x08messages\x18\x03 \x03(\x0b\x32\x17.llm.gateway.v1.Message\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x04 \x01(\x08H\x00\x88\x01\x01\x42\x15\n\x13_add_special_tokens\"\x1b\n\x06Tokens\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"5\n\x11\x44\x65tokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\"\x14\n\x04Text\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x13\n\x11ListModelsRequest\"/\n\x06Models\x12%\n\x06models\x18\x01 \x03(\x0b\x32\x15.llm.gateway.v1.Model\"*\n\x05Model\x12\n\n\x02id\x18\x01 \x01(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\r2\xee\x03\n\x07Gateway\x12:\n\x04\x43hat\x12\x1b.llm.gateway.v1.ChatRequest\x1a\x15.llm.gateway.v1.Reply\x12\x42\n\nChatStream\x12\x1b.llm.gateway.v1.ChatRequest\x1a\x15.llm.gateway.v1.Reply0\x01\x12\x42\n\x08\x43omplete\x12\x1f.llm.gateway.v1.CompleteRequest\x1a\x15.llm.gateway.v1.Reply\x12J\n\x0e\x43ompleteStream\x12\x1f.llm.gateway.v1.CompleteRequest\x1a\x15.llm.gateway.v1.Reply0\x01\x12\x43\n\x08Tokenize\x12\x1f.llm.gateway.v1.TokenizeRequest\x1a\x16.llm.gateway.v1.Tokens\x12\x45\n\nDetokenize\x12!.llm.gateway.v1.DetokenizeRequest\x1a\x14.llm.gateway.v1.Text\x12G\n\nListModels\x12!.llm.gateway.v1.ListModelsRequest\x1a\x16.llm.gateway.v1.Modelsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\rgateway.proto\x12\x0ellm.gateway.v1\"\xb6\x02\n\x0b\x43hatRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12)\n\x08messages\x18\x02 \x03(\x0b\x32\x17.llm.gateway.v1.Message\x12(\n\x07options\x18\x03 \x01(\x0b\x32\x17.llm.gateway.v1.Options\x12#\n\x05tools\x18\x04 \x03(\x0b\x32\x14.llm.gateway.v1.Tool\x12\x13\n\x0btool_choice\x18\x05 \x01(\t\x12\x11\n\ttool_name\x18\x06 \x01(\t\x12 \n\x13parallel_tool_calls\x18\x07 \x01(\x08H\x00\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18\x08 \x01(\x08\x12\x1c\n\x14\x63hat_template_kwargs\x18\t \x01(\tB\x16\n\x14_parallel_tool_calls\"t\n\x0f\x43ompleteRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x03 \x03(\r\x12(\n\x07options\x18\x04 \x01(\x0b\x32\x17.llm.gateway.v1.Options\"\xb2\x01\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12,\n\ntool_calls\x18\x03 \x03(\x0b\x32\x18.llm.gateway.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x04 \x01(\t\x12\x11\n\treasoning\x18\x05 \x01(\t\x12\x0c\n\x04name\x18\x06 \x01(\t\x12#\n\x05parts\x18\x07 \x03(\x0b\x32\x14.llm.gateway.v1.Part\"D\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x0f\n\x05image\x18\x02 \x01(\x0cH\x00\x12\x13\n\timage_url\x18\x03 \x01(\tH\x00\x42\x06\n\x04kind\"M\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08\"F\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\x12\r\n\x05index\x18\x04 \x01(\r\"\xc4\x07\n\x07Options\x12\x17\n\nmax_tokens\x18\x01 \x01(\x12H\x00\x88\x01\x01\x12\x17\n\nmin_tokens\x18\x02 \x01(\x12H\x01\x88\x01\x01\x12\x0e\n\x01n\x18\x03 \x01(\x12H\x02\x88\x01\x01\x12\x11\n\x04seed\x18\x04 \x01(\x12H\x03\x88\x01\x01\x12\x18\n\x0btemperature\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x12\n\x05top_p\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x12\n\x05top_k\x18\x07 \x01(\x12H\x06\x88\x01\x01\x12\x12\n\x05min_p\x18\x08 \x01(\x01H\x07\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\t \x01(\x01H\x08\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\n \x01(\x01H\t\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x0b \x01(\x01H\n\x88\x01\x01\x12:\n\nlogit_bias\x18\x0c \x03(\x0b\x32&.llm.gateway.v1.Options.LogitBiasEntry\x12\x0c\n\x04stop\x18\r \x03(\t\x12\x16\n\x0estop_token_ids\x18\x0e \x03(\x12\x12\x19\n\x11\x61llowed_token_ids\x18\x0f \x03(\x12\x12\x11\n\tbad_words\x18\x10 \x03(\t\x12\x17\n\nignore_eos\x18\x11 \x01(\x08H\x0b\x88\x01\x01\x12 \n\x13skip_special_tokens\x18\x12 \x01(\x08H\x0c\x88\x01\x01\x12\x15\n\x08logprobs\x18\x13 \x01(\x12H\r\x88\x01\x01\x12#\n\x16truncate_prompt_tokens\x18\x14 \x01(\x12H\x0e\x88\x01\x01\x12\x15\n\x08priority\x18\x15 \x01(\x12H\x0f\x88\x01\x01\x12\x17\n\ncache_salt\x18\x16 \x01(\tH\x10\x88\x01\x01\x12=\n\x12structured_outputs\x18\x17 \x01(\x0b\x32!.llm.gateway.v1.StructuredOutputs\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x12\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\r\n\x0b_min_tokensB\x04\n\x02_nB\x07\n\x05_seedB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x15\n\x13_repetition_penaltyB\x14\n\x12_frequency_penaltyB\x13\n\x11_presence_penaltyB\r\n\x0b_ignore_eosB\x16\n\x14_skip_special_tokensB\x0b\n\t_logprobsB\x19\n\x17_truncate_prompt_tokensB\x0b\n\t_priorityB\r\n\x0b_cache_salt\"\xd9\x01\n\x11StructuredOutputs\x12\x11\n\x04json\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x18\n\x0bjson_object\x18\x02 \x01(\x08H\x01\x88\x01\x01\x12\x12\n\x05regex\x18\x03 \x01(\tH\x02\x88\x01\x01\x12\x0e\n\x06\x63hoice\x18\x04 \x03(\t\x12\x14\n\x07grammar\x18\x05 \x01(\tH\x03\x88\x01\x01\x12\x1b\n\x0estructural_tag\x18\x06 \x01(\tH\x04\x88\x01\x01\x42\x07\n\x05_jsonB\x0e\n\x0c_json_objectB\x08\n\x06_regexB\n\n\x08_grammarB\x11\n\x0f_structural_tag\"V\n\x05Reply\x12\'\n\x07\x63hoices\x18\x01 \x03(\x0b\x32\x16.llm.gateway.v1.Choice\x12$\n\x05usage\x18\x02 \x01(\x0b\x32\x15.llm.gateway.v1.Usage\"\xbb\x01\n\x06\x43hoice\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x15\n\rfinish_reason\x18\x04 \x01(\t\x12\x11\n\treasoning\x18\x05 \x01(\t\x12,\n\ntool_calls\x18\x06 \x03(\x0b\x32\x18.llm.gateway.v1.ToolCall\x12)\n\x08logprobs\x18\x07 \x03(\x0b\x32\x17.llm.gateway.v1.Logprob\"a\n\x07Logprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\r\n\x05token\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x01\x12$\n\x03top\x18\x04 \x03(\x0b\x32\x17.llm.gateway.v1.Logprob\"L\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12\x15\n\routput_tokens\x18\x03 \x01(\r\"\x94\x01\n\x0c\x45mbedRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05input\x18\x02 \x03(\t\x12\x17\n\ndimensions\x18\x03 \x01(\x12H\x00\x88\x01\x01\x12#\n\x16truncate_prompt_tokens\x18\x04 \x01(\x12H\x01\x88\x01\x01\x42\r\n\x0b_dimensionsB\x19\n\x17_truncate_prompt_tokens\"C\n\nEmbeddings\x12\x0f\n\x07vectors\x18\x01 \x03(\x0c\x12$\n\x05usage\x18\x02 \x01(\x0b\x32\x15.llm.gateway.v1.Usage\"\x93\x01\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12)\n\x08messages\x18\x03 \x03(\x0b\x32\x17.llm.gateway.v1.Message\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x04 \x01(\x08H\x00\x88\x01\x01\x42\x15\n\x13_add_special_tokens\"\x1b\n\x06Tokens\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"5\n\x11\x44\x65tokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\"\x14\n\x04Text\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x13\n\x11ListModelsRequest\"/\n\x06Models\x12%\n\x06models\x18\x01 \x03(\x0b\x32\x15.llm.gateway.v1.Model\"*\n\x05Model\x12\n\n\x02id\x18\x01 \x01(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\r2\xb1\x04\n\x07Gateway\x12:\n\x04\x43hat\x12\x1b.llm.gateway.v1.ChatRequest\x1a\x15.llm.gateway.v1.Reply\x12\x42\n\nChatStream\x12\x1b.llm.gateway.v1.ChatRequest\x1a\x15.llm.gateway.v1.Reply0\x01\x12\x42\n\x08\x43omplete\x12\x1f.llm.gateway.v1.CompleteRequest\x1a\x15.llm.gateway.v1.Reply\x12J\n\x0e\x43ompleteStream\x12\x1f.llm.gateway.v1.CompleteRequest\x1a\x15.llm.gateway.v1.Reply0\x01\x12\x41\n\x05\x45mbed\x12\x1c.llm.gateway.v1.EmbedRequest\x1a\x1a.llm.gateway.v1.Embeddings\x12\x43\n\x08Tokenize\x12\x1f.llm.gateway.v1.TokenizeRequest\x1a\x16.llm.gateway.v1.Tokens\x12\x45\n\nDetokenize\x12!.llm.gateway.v1.DetokenizeRequest\x1a\x14.llm.gateway.v1.Text\x12G\n\nListModels\x12!.llm.gateway.v1.ListModelsRequest\x1a\x16.llm.gateway.v1.Modelsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,39 +38,45 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_COMPLETEREQUEST']._serialized_start=346
   _globals['_COMPLETEREQUEST']._serialized_end=462
   _globals['_MESSAGE']._serialized_start=465
-  _globals['_MESSAGE']._serialized_end=606
-  _globals['_TOOL']._serialized_start=608
-  _globals['_TOOL']._serialized_end=685
-  _globals['_TOOLCALL']._serialized_start=687
-  _globals['_TOOLCALL']._serialized_end=757
-  _globals['_OPTIONS']._serialized_start=760
-  _globals['_OPTIONS']._serialized_end=1724
-  _globals['_OPTIONS_LOGITBIASENTRY']._serialized_start=1412
-  _globals['_OPTIONS_LOGITBIASENTRY']._serialized_end=1460
-  _globals['_STRUCTUREDOUTPUTS']._serialized_start=1727
-  _globals['_STRUCTUREDOUTPUTS']._serialized_end=1944
-  _globals['_REPLY']._serialized_start=1946
-  _globals['_REPLY']._serialized_end=2032
-  _globals['_CHOICE']._serialized_start=2035
-  _globals['_CHOICE']._serialized_end=2222
-  _globals['_LOGPROB']._serialized_start=2224
-  _globals['_LOGPROB']._serialized_end=2321
-  _globals['_USAGE']._serialized_start=2323
-  _globals['_USAGE']._serialized_end=2399
-  _globals['_TOKENIZEREQUEST']._serialized_start=2402
-  _globals['_TOKENIZEREQUEST']._serialized_end=2549
-  _globals['_TOKENS']._serialized_start=2551
-  _globals['_TOKENS']._serialized_end=2578
-  _globals['_DETOKENIZEREQUEST']._serialized_start=2580
-  _globals['_DETOKENIZEREQUEST']._serialized_end=2633
-  _globals['_TEXT']._serialized_start=2635
-  _globals['_TEXT']._serialized_end=2655
-  _globals['_LISTMODELSREQUEST']._serialized_start=2657
-  _globals['_LISTMODELSREQUEST']._serialized_end=2676
-  _globals['_MODELS']._serialized_start=2678
-  _globals['_MODELS']._serialized_end=2725
-  _globals['_MODEL']._serialized_start=2727
-  _globals['_MODEL']._serialized_end=2769
-  _globals['_GATEWAY']._serialized_start=2772
-  _globals['_GATEWAY']._serialized_end=3266
+  _globals['_MESSAGE']._serialized_end=643
+  _globals['_PART']._serialized_start=645
+  _globals['_PART']._serialized_end=713
+  _globals['_TOOL']._serialized_start=715
+  _globals['_TOOL']._serialized_end=792
+  _globals['_TOOLCALL']._serialized_start=794
+  _globals['_TOOLCALL']._serialized_end=864
+  _globals['_OPTIONS']._serialized_start=867
+  _globals['_OPTIONS']._serialized_end=1831
+  _globals['_OPTIONS_LOGITBIASENTRY']._serialized_start=1519
+  _globals['_OPTIONS_LOGITBIASENTRY']._serialized_end=1567
+  _globals['_STRUCTUREDOUTPUTS']._serialized_start=1834
+  _globals['_STRUCTUREDOUTPUTS']._serialized_end=2051
+  _globals['_REPLY']._serialized_start=2053
+  _globals['_REPLY']._serialized_end=2139
+  _globals['_CHOICE']._serialized_start=2142
+  _globals['_CHOICE']._serialized_end=2329
+  _globals['_LOGPROB']._serialized_start=2331
+  _globals['_LOGPROB']._serialized_end=2428
+  _globals['_USAGE']._serialized_start=2430
+  _globals['_USAGE']._serialized_end=2506
+  _globals['_EMBEDREQUEST']._serialized_start=2509
+  _globals['_EMBEDREQUEST']._serialized_end=2657
+  _globals['_EMBEDDINGS']._serialized_start=2659
+  _globals['_EMBEDDINGS']._serialized_end=2726
+  _globals['_TOKENIZEREQUEST']._serialized_start=2729
+  _globals['_TOKENIZEREQUEST']._serialized_end=2876
+  _globals['_TOKENS']._serialized_start=2878
+  _globals['_TOKENS']._serialized_end=2905
+  _globals['_DETOKENIZEREQUEST']._serialized_start=2907
+  _globals['_DETOKENIZEREQUEST']._serialized_end=2960
+  _globals['_TEXT']._serialized_start=2962
+  _globals['_TEXT']._serialized_end=2982
+  _globals['_LISTMODELSREQUEST']._serialized_start=2984
+  _globals['_LISTMODELSREQUEST']._serialized_end=3003
+  _globals['_MODELS']._serialized_start=3005
+  _globals['_MODELS']._serialized_end=3052
+  _globals['_MODEL']._serialized_start=3054
+  _globals['_MODEL']._serialized_end=3096
+  _globals['_GATEWAY']._serialized_start=3099
+  _globals['_GATEWAY']._serialized_end=3660
 # @@protoc_insertion_point(module_scope)

@@ -86,7 +86,7 @@ class PagedAttention:
             tiling = self._spans
             tiles = triton.cdiv(tokens, tiling.rows // tiling.group)
             _attend_spans[(tiles * tiling.kv_heads,)](
-                *common, table_stride, tokens, tiling, **_options(tiling)
+                *common, batch.key_counts, table_stride, tokens, tiling, **_options(tiling)
             )
 
 
@@ -226,6 +226,7 @@ def _attend_spans(
     table: tl.tensor,
     positions: tl.tensor,
     token_slots: tl.tensor,
+    key_counts: tl.tensor,
     table_stride: tl.tensor,
     tokens: tl.tensor,
     T: tl.constexpr,
@@ -253,6 +254,9 @@ def _attend_spans(
         tile = tl.load(_places(queries, start, head, T), _inside(own, T), 0.0)
         sees = tl.where(own, position + row // T.group, -1)
         begin, end = first_key(position, T), position + count
+        if key_counts is not None:
+            end = tl.load(key_counts + slot)
+            sees = tl.where(own, end - 1, -1)
         result = attend(tile, sees, cache, table + slot * table_stride, begin, end, T)
         tl.store(_places(out, start, head, T), result, _inside(own, T))
         start = tl.min(tl.where(shared & (token >= start + count), token, tokens))

@@ -6,22 +6,27 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llm_engine.backends.contract import Activation, Matrix
 from llm_engine.backends.cuda.driver import Chip
 from llm_engine.backends.cuda.kernels import EXACT
+from llm_engine.backends.parameters import Activation, Matrix
 
-_GELU = tl.constexpr(Activation.GELU_TANH.value)
+_GELU_TANH = tl.constexpr(Activation.GELU_TANH.value)
+_GELU = tl.constexpr(Activation.GELU.value)
 _SILU = tl.constexpr(Activation.SILU.value)
-_GATED = tl.constexpr(Activation.GATED_SILU.value)
+_GATED_SILU = tl.constexpr(Activation.GATED_SILU.value)
+_GATED_GELU = tl.constexpr(Activation.GATED_GELU.value)
 
 
-def activate(out: Tensor, x: Tensor, activation: Activation) -> None:
+def activate(out: Tensor, x: Tensor, activation: Activation, addend: Tensor | None) -> None:
+    """`addend` is laid out like `x`."""
     rows, width = out.shape
     columns = min(triton.next_power_of_2(width), 1024)
     height = 1024 // columns
     grid = triton.cdiv(rows, height), triton.cdiv(width, columns)
     _activate[grid](
-        out, x, rows, width, out.stride(0), x.stride(0), activation.value, height, columns, **EXACT
+        *(out, x, addend, rows, width, out.stride(0), x.stride(0)),
+        *(activation.value, activation.is_gated, height, columns),
+        **EXACT,
     )
 
 
@@ -29,30 +34,43 @@ def activate(out: Tensor, x: Tensor, activation: Activation) -> None:
 def _activate(
     out: tl.tensor,
     x: tl.tensor,
+    addend: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
     X_STRIDE: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = (row < rows) & (column < WIDTH)
-    at = x + row * X_STRIDE + column
-    y = _nonlinearity(tl.load(at, inside, 0.0).to(tl.float32), ACTIVATION)
-    if ACTIVATION == _GATED:
-        y *= tl.load(at + WIDTH, inside, 0.0).to(tl.float32)
+    at = row * X_STRIDE + column
+    y = nonlinearity(
+        _plus(tl.load(x + at, inside, 0.0).to(tl.float32), addend, at, inside), ACTIVATION
+    )
+    if GATED:
+        y *= _plus(tl.load(x + at + WIDTH, inside, 0.0).to(tl.float32), addend, at + WIDTH, inside)
     tl.store(out + row * OUT_STRIDE + column, y, inside)
 
 
 @triton.jit
-def _nonlinearity(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if (ACTIVATION == _GATED) | (ACTIVATION == _SILU):
+def _plus(x: tl.tensor, more: tl.tensor, at: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    if more is not None:
+        x += tl.load(more + at, mask, 0.0).to(tl.float32)
+    return x
+
+
+@triton.jit
+def nonlinearity(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if (ACTIVATION == _GATED_SILU) | (ACTIVATION == _SILU):
         x *= tl.sigmoid(x)
-    if ACTIVATION == _GELU:  # (1 + tanh(z)) / 2 is sigmoid(2z)
+    if (ACTIVATION == _GATED_GELU) | (ACTIVATION == _GELU_TANH):  # (1 + tanh(z)) / 2 is sigmoid(2z)
         x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    if ACTIVATION == _GELU:
+        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
     return x
 
 
@@ -66,30 +84,34 @@ class _Tile:
 
 # Largest first. Each has the 64 rows that wgmma needs, so that all use the same instruction.
 _TILES = (_Tile(128, 256, 8, 4), _Tile(128, 128, 8, 4), _Tile(64, 128, 4, 4), _Tile(64, 32, 4, 8))
-_DEPTH_BYTES = 128  # of each row, in one turn of the loop; the same in every tile
+DEPTH_BYTES = 128  # of each row, in one turn of the loop; the same in every tile
 _BAND = tl.constexpr(8)  # rows of tiles that run together, and so share weights in the L2 cache
 
 
-def matmul(out: Tensor, x: Tensor, matrix: Matrix, chip: Chip) -> None:
+def matmul(out: Tensor, x: Tensor, matrix: Matrix, chip: Chip, addend: Tensor | None) -> None:
     """Each output is one running sum over the inputs, in order, whichever tile it falls in."""
-    rows, gated = len(x), matrix.activation is Activation.GATED_SILU
+    rows, gated = len(x), matrix.activation.is_gated
     tile = _choose_tile(rows, len(matrix.weight), x.element_size(), chip)
     columns = tile.columns // 2 if gated else tile.columns
-    stage_bytes = (tile.rows + tile.columns) * _DEPTH_BYTES
-    _matmul[(triton.cdiv(rows, tile.rows) * triton.cdiv(matrix.outputs, columns),)](
+    stage_bytes = (tile.rows + tile.columns) * DEPTH_BYTES
+    _matmul[(triton.cdiv(rows, tile.rows) * triton.cdiv(matrix.outputs, columns), matrix.count)](
         out,
         x,
         matrix.weight,
         matrix.bias,
+        addend,
         rows,
         matrix.inputs,
         matrix.outputs,
         out.stride(0),
         x.stride(0),
+        x.shape[1] // matrix.count,
+        0 if addend is None else addend.stride(0),
         matrix.activation.value,
+        gated,
         tile.rows,
         columns,
-        _DEPTH_BYTES // x.element_size(),
+        DEPTH_BYTES // x.element_size(),
         num_warps=tile.warps,
         num_stages=min(tile.stages, chip.shared_memory // stage_bytes),
         **EXACT,
@@ -112,12 +134,16 @@ def _matmul(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
+    addend: tl.tensor,
     rows: tl.tensor,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
     X_STRIDE: tl.constexpr,
+    X_PART: tl.constexpr,
+    ADDEND_STRIDE: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -128,11 +154,39 @@ def _matmul(
     first_row, first_column = (top + within % height) * ROWS, within // height * COLUMNS
     row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     has_row, has_column = row < rows - first_row, column < OUTPUTS - first_column
-    x += first_row.to(tl.int64) * X_STRIDE
-    weight += first_column.to(tl.int64) * INPUTS
+    matrix = tl.program_id(1).to(tl.int64)
+    x += first_row.to(tl.int64) * X_STRIDE + matrix * X_PART
+    weight += (matrix * (2 * OUTPUTS if GATED else OUTPUTS) + first_column) * INPUTS
+    sums, values = multiply(
+        x, row * X_STRIDE, has_row, weight, has_column, INPUTS, OUTPUTS, GATED, ROWS, COLUMNS, DEPTH
+    )
 
-    depth = tl.arange(0, DEPTH)
-    x_at, weight_at = row * X_STRIDE + depth[None, :], column * INPUTS + depth[:, None]
+    column += first_column
+    at, inside = (first_row.to(tl.int64) + row) * ADDEND_STRIDE + column, has_row & has_column
+    y = nonlinearity(_plus(_plus(sums, bias, column, has_column), addend, at, inside), ACTIVATION)
+    if GATED:
+        y *= _plus(_plus(values, bias, OUTPUTS + column, has_column), addend, at + OUTPUTS, inside)
+    out += first_row.to(tl.int64) * OUT_STRIDE + matrix * OUTPUTS
+    tl.store(out + row * OUT_STRIDE + column, y, inside)
+
+
+@triton.jit
+def multiply(
+    x: tl.tensor,
+    starts: tl.tensor,  # [rows, 1]: where each row begins in `x`
+    has_row: tl.tensor,
+    weight: tl.tensor,  # the tile's first row
+    has_column: tl.tensor,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> "tuple[tl.tensor, tl.tensor]":
+    """One tile of sums; and if it is gated, the tile of values that goes with it."""
+    depth, column = tl.arange(0, DEPTH), tl.arange(0, COLUMNS)[None, :]
+    x_at, weight_at = starts + depth[None, :], column * INPUTS + depth[:, None]
     sums, values = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
     for base in range(0, INPUTS, DEPTH):
         x_mask, weight_mask = has_row, has_column
@@ -141,17 +195,7 @@ def _matmul(
             weight_mask &= depth[:, None] < INPUTS - base
         inputs = tl.load(x + base + x_at, x_mask, 0.0)
         sums = tl.dot(inputs, tl.load(weight + base + weight_at, weight_mask, 0.0), sums, "ieee")
-        if ACTIVATION == _GATED:
+        if GATED:
             second = tl.load(weight + OUTPUTS * INPUTS + base + weight_at, weight_mask, 0.0)
             values = tl.dot(inputs, second, values, "ieee")
-
-    column += first_column
-    if bias is not None:
-        sums += tl.load(bias + column, has_column, 0.0).to(tl.float32)
-        if ACTIVATION == _GATED:
-            values += tl.load(bias + OUTPUTS + column, has_column, 0.0).to(tl.float32)
-    y = _nonlinearity(sums, ACTIVATION)
-    if ACTIVATION == _GATED:
-        y *= values
-    out += first_row.to(tl.int64) * OUT_STRIDE
-    tl.store(out + row * OUT_STRIDE + column, y, has_row & has_column)
+    return sums, values

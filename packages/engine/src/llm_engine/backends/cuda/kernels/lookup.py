@@ -125,5 +125,5 @@ def _put(
     inside = (row < rows) & (target >= 0) & (column < WIDTH)
     values = tl.load(x + row * STRIDE + column, inside, 0.0).to(tl.float32)
     if ADDS:
-        values += tl.load(out + target * OUT_STRIDE + column, inside, 0.0)
+        values += tl.load(out + target * OUT_STRIDE + column, inside, 0.0).to(tl.float32)
     tl.store(out + target * OUT_STRIDE + column, values, inside)

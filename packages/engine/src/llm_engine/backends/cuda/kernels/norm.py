@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llm_engine.backends.contract import Norm
 from llm_engine.backends.cuda.kernels import EXACT
+from llm_engine.backends.parameters import Norm
 
 
 def add_norm(out: Tensor, residual: Tensor, update: Tensor | None, norm: Norm) -> None:
@@ -21,6 +21,7 @@ def add_norm(out: Tensor, residual: Tensor, update: Tensor | None, norm: Norm) -
         norm.eps,
         rows,
         width,
+        residual.stride(0),
         0 if update is None else update.stride(0),
         height,
         columns,
@@ -39,6 +40,7 @@ def _add_norm(
     eps: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
     UPDATE_STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -47,10 +49,10 @@ def _add_norm(
     column = tl.arange(0, COLUMNS)[None, :]
     inside = (row < rows) & (column < WIDTH)
     scale = tl.load(weight + column, column < WIDTH, 0.0)
-    x = tl.load(residual + row * WIDTH + column, inside, 0.0)
+    x = tl.load(residual + row * STRIDE + column, inside, 0.0).to(tl.float32)
     if update is not None:
         x += tl.load(update + row * UPDATE_STRIDE + column, inside, 0.0).to(tl.float32)
-        tl.store(residual + row * WIDTH + column, x, inside)
+        tl.store(residual + row * STRIDE + column, x, inside)
     if bias is not None:
         x = tl.where(inside, x - tl.sum(x, 1, keep_dims=True) / WIDTH, 0.0)
     y = x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps) * scale

@@ -9,8 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from llm_engine.backends.buffers import Batch, LayerCache
-from llm_engine.backends.contract import Norm
 from llm_engine.backends.cuda.kernels import EXACT
+from llm_engine.backends.parameters import Norm
 
 
 def rotate_and_store(
@@ -21,7 +21,7 @@ def rotate_and_store(
     rotary: Tensor | None,
     norms: tuple[Norm, Norm] | None,
 ) -> None:
-    shape = cache.shape
+    shape, rotary = cache.shape, rotary if batch.angles is None else batch.angles
     columns = triton.next_power_of_2(shape.head_size // 2)
     height = max(1, 1024 // columns)
     _rotate_and_store[(triton.cdiv(len(qkv) * (shape.heads + 2 * shape.kv_heads), height),)](
@@ -41,6 +41,8 @@ def rotate_and_store(
         shape.heads,
         shape.kv_heads,
         shape.head_size,
+        shape.head_size if rotary is None else rotary.shape[1],
+        batch.angles is not None,
         cache.block_size,
         torch.finfo(queries.dtype).max,
         height,
@@ -67,6 +69,8 @@ def _rotate_and_store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    TURNED: tl.constexpr,  # the elements of a head that are rotated
+    BY_TOKEN: tl.constexpr,  # are the rows of `rotary`
     BLOCK: tl.constexpr,
     LARGEST: tl.constexpr,
     ROWS: tl.constexpr,
@@ -76,15 +80,18 @@ def _rotate_and_store(
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     token, head = (row // (HEADS + 2 * KV_HEADS)).to(tl.int64), row % (HEADS + 2 * KV_HEADS)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
-    column = tl.arange(0, COLUMNS)[None, :]
-    in_half = column < SIZE // 2
+    pair = tl.arange(0, COLUMNS)[None, :]
+    in_half, column, other = pair < SIZE // 2, pair, pair + SIZE // 2
+    if TURNED < SIZE:  # the rest of the head is taken in pairs too
+        column = tl.where(pair < TURNED // 2, pair, pair + TURNED // 2)
+        other = tl.where(pair < TURNED // 2, pair + TURNED // 2, other)
     slot = tl.load(token_slots + token, token < tokens, -1)
     position = tl.load(positions + token, token < tokens, 0)
     inside = (slot >= 0) & in_half
 
-    at = qkv + token * STRIDE + head * SIZE + column
-    a = tl.load(at, inside, 0.0).to(tl.float32)
-    b = tl.load(at + SIZE // 2, inside, 0.0).to(tl.float32)
+    at = qkv + token * STRIDE + head * SIZE
+    a = tl.load(at + column, inside, 0.0).to(tl.float32)
+    b = tl.load(at + other, inside, 0.0).to(tl.float32)
     if query_norm is not None:
         scale = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / SIZE + eps)
         a = tl.where(
@@ -93,22 +100,22 @@ def _rotate_and_store(
         b = tl.where(
             is_value,
             b,
-            b * scale * _pick(is_query, query_norm, key_norm, column + SIZE // 2, in_half),
+            b * scale * _pick(is_query, query_norm, key_norm, other, in_half),
         )
     if rotary is not None:
-        angles = rotary + position * SIZE + column
-        cos = tl.load(angles, inside & ~is_value, 1.0)
-        sin = tl.load(angles + SIZE // 2, inside & ~is_value, 0.0)
+        angles = rotary + (token if BY_TOKEN else position) * TURNED + pair
+        turns = inside & ~is_value & (pair < TURNED // 2)
+        cos, sin = tl.load(angles, turns, 1.0), tl.load(angles + TURNED // 2, turns, 0.0)
         a, b = a * cos - b * sin, b * cos + a * sin
-    a, b = _saturate(a, LARGEST), _saturate(b, LARGEST)
+    a, b = saturate(a, LARGEST), saturate(b, LARGEST)
 
-    query_at = queries + (token * HEADS + head) * SIZE + column
-    tl.store(query_at, a, inside & is_query)
-    tl.store(query_at + SIZE // 2, b, inside & is_query)
+    query_at = queries + (token * HEADS + head) * SIZE
+    tl.store(query_at + column, a, inside & is_query)
+    tl.store(query_at + other, b, inside & is_query)
     block = tl.load(table + slot * table_stride + position // BLOCK, slot >= 0, 0).to(tl.int64)
-    entry = ((block * 2 * KV_HEADS + head - HEADS) * BLOCK + position % BLOCK) * SIZE + column
-    tl.store(cache + entry, a, inside & ~is_query)
-    tl.store(cache + entry + SIZE // 2, b, inside & ~is_query)
+    entry = ((block * 2 * KV_HEADS + head - HEADS) * BLOCK + position % BLOCK) * SIZE
+    tl.store(cache + entry + column, a, inside & ~is_query)
+    tl.store(cache + entry + other, b, inside & ~is_query)
 
 
 @triton.jit
@@ -119,6 +126,6 @@ def _pick(
 
 
 @triton.jit
-def _saturate(x: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
+def saturate(x: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
     """One outlier must not turn a whole sequence into NaN, but a NaN must stay one."""
     return tl.where(x > LARGEST, LARGEST, tl.where(x < -LARGEST, -LARGEST, x))

@@ -53,7 +53,7 @@ def scan(
     T: tl.constexpr,
 ) -> "Partial":
     """The result for the keys from `begin` to `end`, taken in turns at absolute positions."""
-    peak, total, out = nothing(T.rows, T.columns)
+    result: Partial = nothing(T.rows, T.columns)
     column = tl.arange(0, T.columns)[None, :]
     for base in range(begin // T.keys * T.keys, end, T.keys):
         key = base + tl.arange(0, T.keys)
@@ -65,14 +65,23 @@ def scan(
         seen = key[None, :] <= positions[:, None]
         if T.window:
             seen &= key[None, :] > positions[:, None] - T.window
-        scores = tl.where(seen, scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * T.scale)
-        weights = tl.exp2(tl.fma(scores, tl.full((), T.scale, tl.float32), -new_peak[:, None]))
-        kept = tl.exp2(peak - new_peak)
         values = tl.load(at + T.kv_heads * T.block * T.size, mask, 0.0)
-        out = tl.dot(weights.to(values.dtype), values, out * kept[:, None], "ieee")
-        peak, total = new_peak, total * kept + tl.sum(weights, 1)
-    return peak, total, out
+        result = weigh(result, scores, seen, values, T.scale)
+    return result
+
+
+@triton.jit
+def weigh(
+    so_far: "Partial", scores: tl.tensor, seen: tl.tensor, values: tl.tensor, SCALE: tl.constexpr
+) -> "Partial":
+    """With one more turn of keys."""
+    peak, total, out = so_far
+    scores = tl.where(seen, scores, float("-inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+    weights = tl.exp2(tl.fma(scores, tl.full((), SCALE, tl.float32), -new_peak[:, None]))
+    kept = tl.exp2(peak - new_peak)
+    out = tl.dot(weights.to(values.dtype), values, out * kept[:, None], "ieee")
+    return new_peak, total * kept + tl.sum(weights, 1), out
 
 
 @triton.jit

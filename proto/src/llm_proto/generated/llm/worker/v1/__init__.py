@@ -5,12 +5,15 @@
 
 __all__ = (
     "Abort",
+    "Adapter",
     "CacheChanges",
     "Challenge",
+    "CheckAdapter",
     "EndIsolation",
     "GatewayMessage",
     "Heartbeat",
     "Hello",
+    "Image",
     "Isolate",
     "Leaving",
     "Logprobs",
@@ -49,6 +52,25 @@ default_message_pool.register_message("llm.worker.v1", "Abort", Abort)
 
 
 @dataclass(eq=False, repr=False)
+class Adapter(betterproto2.Message):
+    """
+    A worker reads an adapter's files when it first needs them, and refuses any with another digest.
+    """
+
+    digest: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+
+    source: "str" = betterproto2.field(2, betterproto2.TYPE_STRING)
+    """
+    a folder, or a hub name
+    """
+
+    revision: "str" = betterproto2.field(3, betterproto2.TYPE_STRING)
+
+
+default_message_pool.register_message("llm.worker.v1", "Adapter", Adapter)
+
+
+@dataclass(eq=False, repr=False)
 class CacheChanges(betterproto2.Message):
     """
     The hashes of blocks, of 32 bytes each.
@@ -68,6 +90,22 @@ class Challenge(betterproto2.Message):
 
 
 default_message_pool.register_message("llm.worker.v1", "Challenge", Challenge)
+
+
+@dataclass(eq=False, repr=False)
+class CheckAdapter(betterproto2.Message):
+    """
+    Answered by a Verdict: whether the worker can use it.
+    """
+
+    request_id: "int" = betterproto2.field(1, betterproto2.TYPE_UINT64)
+
+    adapter: "Adapter | None" = betterproto2.field(
+        2, betterproto2.TYPE_MESSAGE, optional=True
+    )
+
+
+default_message_pool.register_message("llm.worker.v1", "CheckAdapter", CheckAdapter)
 
 
 @dataclass(eq=False, repr=False)
@@ -121,6 +159,10 @@ class GatewayMessage(betterproto2.Message):
 
     end_isolation: "EndIsolation | None" = betterproto2.field(
         9, betterproto2.TYPE_MESSAGE, optional=True, group="kind"
+    )
+
+    check_adapter: "CheckAdapter | None" = betterproto2.field(
+        10, betterproto2.TYPE_MESSAGE, optional=True, group="kind"
     )
 
 
@@ -209,6 +251,31 @@ class Hello(betterproto2.Message):
 
 
 default_message_pool.register_message("llm.worker.v1", "Hello", Hello)
+
+
+@dataclass(eq=False, repr=False)
+class Image(betterproto2.Message):
+    pixels: "bytes" = betterproto2.field(1, betterproto2.TYPE_BYTES)
+    """
+    uint8 [height, width, RGB]
+    """
+
+    width: "int" = betterproto2.field(2, betterproto2.TYPE_UINT32)
+
+    position: "int" = betterproto2.field(3, betterproto2.TYPE_UINT32)
+    """
+    The prompt's tokens that stand for it.
+    """
+
+    tokens: "int" = betterproto2.field(4, betterproto2.TYPE_UINT32)
+
+    digest: "bytes" = betterproto2.field(5, betterproto2.TYPE_BYTES)
+    """
+    SHA-256 of its shape and pixels
+    """
+
+
+default_message_pool.register_message("llm.worker.v1", "Image", Image)
 
 
 @dataclass(eq=False, repr=False)
@@ -423,6 +490,11 @@ class Step(betterproto2.Message):
     int32: so far
     """
 
+    embeddings: "bytes" = betterproto2.field(9, betterproto2.TYPE_BYTES)
+    """
+    float32 [rows, size], from a model that embeds
+    """
+
 
 default_message_pool.register_message("llm.worker.v1", "Step", Step)
 
@@ -514,6 +586,17 @@ class Submit(betterproto2.Message):
     kv_is_coming: "bool" = betterproto2.field(17, betterproto2.TYPE_BOOL)
     """
     A prefill worker is saving their KV to the store, so it is worth a short wait.
+    """
+
+    adapter: "Adapter | None" = betterproto2.field(
+        18, betterproto2.TYPE_MESSAGE, optional=True
+    )
+
+    images: "list[Image]" = betterproto2.field(
+        19, betterproto2.TYPE_MESSAGE, repeated=True
+    )
+    """
+    Those of every prompt, in order.
     """
 
 
@@ -618,6 +701,11 @@ class Welcome(betterproto2.Message):
     role: "str" = betterproto2.field(14, betterproto2.TYPE_STRING)
     """
     "both", "prefill" or "decode".
+    """
+
+    embeds: "bool" = betterproto2.field(15, betterproto2.TYPE_BOOL)
+    """
+    It gives embeddings, and generates nothing.
     """
 
 

@@ -8,12 +8,15 @@ __all__ = (
     "Choice",
     "CompleteRequest",
     "DetokenizeRequest",
+    "EmbedRequest",
+    "Embeddings",
     "ListModelsRequest",
     "Logprob",
     "Message",
     "Model",
     "Models",
     "Options",
+    "Part",
     "Reply",
     "StructuredOutputs",
     "Text",
@@ -142,6 +145,41 @@ default_message_pool.register_message(
 
 
 @dataclass(eq=False, repr=False)
+class Embeddings(betterproto2.Message):
+    vectors: "list[bytes]" = betterproto2.field(
+        1, betterproto2.TYPE_BYTES, repeated=True
+    )
+    """
+    Little-endian float32, for each input.
+    """
+
+    usage: "Usage | None" = betterproto2.field(
+        2, betterproto2.TYPE_MESSAGE, optional=True
+    )
+
+
+default_message_pool.register_message("llm.gateway.v1", "Embeddings", Embeddings)
+
+
+@dataclass(eq=False, repr=False)
+class EmbedRequest(betterproto2.Message):
+    model: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+
+    input: "list[str]" = betterproto2.field(2, betterproto2.TYPE_STRING, repeated=True)
+
+    dimensions: "int | None" = betterproto2.field(
+        3, betterproto2.TYPE_SINT64, optional=True
+    )
+
+    truncate_prompt_tokens: "int | None" = betterproto2.field(
+        4, betterproto2.TYPE_SINT64, optional=True
+    )
+
+
+default_message_pool.register_message("llm.gateway.v1", "EmbedRequest", EmbedRequest)
+
+
+@dataclass(eq=False, repr=False)
 class ListModelsRequest(betterproto2.Message):
     pass
 
@@ -188,6 +226,13 @@ class Message(betterproto2.Message):
     reasoning: "str" = betterproto2.field(5, betterproto2.TYPE_STRING)
 
     name: "str" = betterproto2.field(6, betterproto2.TYPE_STRING)
+
+    parts: "list[Part]" = betterproto2.field(
+        7, betterproto2.TYPE_MESSAGE, repeated=True
+    )
+    """
+    In place of content.
+    """
 
 
 default_message_pool.register_message("llm.gateway.v1", "Message", Message)
@@ -312,6 +357,34 @@ class Options(betterproto2.Message):
 
 
 default_message_pool.register_message("llm.gateway.v1", "Options", Options)
+
+
+@dataclass(eq=False, repr=False)
+class Part(betterproto2.Message):
+    """
+
+
+    Oneofs:
+        - kind:
+    """
+
+    text: "str | None" = betterproto2.field(
+        1, betterproto2.TYPE_STRING, optional=True, group="kind"
+    )
+
+    image: "bytes | None" = betterproto2.field(
+        2, betterproto2.TYPE_BYTES, optional=True, group="kind"
+    )
+    """
+    The bytes of its file.
+    """
+
+    image_url: "str | None" = betterproto2.field(
+        3, betterproto2.TYPE_STRING, optional=True, group="kind"
+    )
+
+
+default_message_pool.register_message("llm.gateway.v1", "Part", Part)
 
 
 @dataclass(eq=False, repr=False)

@@ -1,0 +1,33 @@
+"""The launches of a mixture of experts."""
+
+import torch
+from torch import Tensor
+
+from llm_engine.backends.cpu.launcher import Launcher, fields_of
+from llm_engine.backends.parameters import Matrix, Routing
+
+
+def experts(
+    launcher: Launcher, x: Tensor, logits: Tensor, routing: Routing, up: Matrix, down: Matrix
+) -> Tensor:
+    """Between dispatch and combine, there is a row for each row and expert, sorted by expert."""
+    chosen = routing.chosen
+
+    def table(columns: int, dtype: torch.dtype, copies: int = 1) -> Tensor:
+        return launcher.allocate(x, copies * columns, dtype).view(-1, columns)
+
+    ids, places = table(chosen, torch.int32), table(chosen, torch.int32)
+    weights, blocks = table(chosen, torch.float32), table(3, torch.int32, chosen)
+    launcher.launch("route", x, ids=ids, weights=weights, logits=logits, **fields_of(routing))
+    launcher.launch("sort_pairs", x, places=places, blocks=blocks, ids=ids, count=up.count)
+    pairs = launcher.activations(x, x.shape[1], chosen)
+    launcher.launch("dispatch", x, out=pairs, x=x, places=places)
+    for matrix in (up, down):
+        out = launcher.activations(x, matrix.outputs, chosen)
+        launcher.launch(
+            "expert_linear", x, out=out, x=pairs, blocks=blocks, chosen=chosen, **fields_of(matrix)
+        )
+        pairs = out
+    out = launcher.activations(x, down.outputs)
+    launcher.launch("combine", x, out=out, x=pairs, weights=weights, places=places)
+    return out

@@ -1,0 +1,191 @@
+"""A mixture of experts. No launch depends on the routing, so a graph can hold them all.
+
+A pair is a row and one of its experts. Each expert's programs go through its own pairs.
+"""
+
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from llm_engine.backends.cuda.kernels import EXACT, aligned
+from llm_engine.backends.cuda.kernels.linear import DEPTH_BYTES, multiply, nonlinearity
+from llm_engine.backends.parameters import Matrix, Routing
+
+_TILE = 1024
+_CLOSED = tl.constexpr(float("-inf"))
+
+
+def experts(
+    allocate: Callable[..., Tensor],
+    x: Tensor,
+    logits: Tensor,
+    routing: Routing,
+    up: Matrix,
+    down: Matrix,
+) -> Tensor:
+    rows, chosen, count = len(x), routing.chosen, up.count
+    ids = allocate(rows * chosen, dtype=torch.int32)
+    weights = allocate(rows * chosen, dtype=torch.float32)
+    size = count // routing.groups
+    _route[(rows,)](
+        *(ids, weights, logits, routing.bias, routing.factor, logits.stride(0), chosen),
+        *(routing.is_sigmoid, routing.normalizes, routing.groups, routing.chosen_groups, size),
+        *map(triton.next_power_of_2, (routing.groups, size)),
+        num_warps=1,
+        **EXACT,
+    )
+    members, counts = allocate(count * rows, dtype=torch.int32), allocate(count, dtype=torch.int32)
+    _list_pairs[(count,)](members, counts, ids, rows, chosen, _TILE, **EXACT)
+    for matrix, sharing in ((up, chosen), (down, 1)):
+        out = allocate(rows * chosen, aligned(matrix.outputs), dtype=x.dtype)[:, : matrix.outputs]
+        # One tile for any batch, so that a row's bits never depend on the others.
+        height, columns = (64, 64) if x.element_size() == 2 else (16, 32)
+        _grouped[(triton.cdiv(matrix.outputs, columns), count)](
+            *(out, x, matrix.weight, members, counts, rows, sharing, matrix.inputs, matrix.outputs),
+            *(out.stride(0), x.stride(0), matrix.activation.value, matrix.activation.is_gated),
+            *(height, columns, DEPTH_BYTES // x.element_size()),
+            num_stages=4,
+            **EXACT,
+        )
+        x = out
+    out = allocate(rows, aligned(down.outputs), dtype=x.dtype)[:, : down.outputs]
+    _combine[(rows, triton.cdiv(down.outputs, _TILE))](
+        out, x, weights, chosen, down.outputs, x.stride(0), _TILE, **EXACT
+    )
+    return out
+
+
+@triton.jit
+def _route(
+    ids: tl.tensor,
+    weights: tl.tensor,
+    logits: tl.tensor,
+    bias: tl.tensor,
+    factor: tl.tensor,
+    STRIDE: tl.constexpr,
+    CHOSEN: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    NORMALIZES: tl.constexpr,
+    GROUPS: tl.constexpr,
+    CHOSEN_GROUPS: tl.constexpr,
+    SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """A row of the tile is a group of experts."""
+    token = tl.program_id(0).to(tl.int64)
+    group, member = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    expert, exists = group * SIZE + member, (group < GROUPS) & (member < SIZE)
+    x = tl.load(logits + token * STRIDE + expert, exists, _CLOSED).to(tl.float32)
+    if SIGMOID:
+        scores = tl.sigmoid(x)
+    else:
+        scores = tl.exp(x - tl.max(x))
+        scores /= tl.sum(scores)
+    keys = scores
+    if bias is not None:
+        keys += tl.load(bias + expert, exists, 0.0)
+    # A row that is not finite still needs experts that exist.
+    keys = tl.where(exists, tl.where(keys == keys, keys, 0.0), _CLOSED)
+    if CHOSEN_GROUPS < GROUPS:
+        worths = tl.max(keys, 1, keep_dims=True)
+        if SIGMOID and SIZE > 1:
+            best = tl.min(tl.where(keys == worths, member, COLUMNS), 1, keep_dims=True)
+            worths += tl.max(tl.where(member == best, _CLOSED, keys), 1, keep_dims=True)
+        keys = tl.where(_best(worths, group, CHOSEN_GROUPS), keys, _CLOSED)
+    is_chosen = _best(keys, expert, CHOSEN) & exists
+    if NORMALIZES:
+        scores /= tl.sum(tl.where(is_chosen, scores, 0.0)) + 1e-20
+    ones = is_chosen.to(tl.int32)
+    in_group = tl.sum(ones, 1, keep_dims=True)
+    place = token * CHOSEN + tl.cumsum(in_group, 0) - in_group + tl.cumsum(ones, 1) - 1
+    tl.store(ids + place, expert, is_chosen)
+    tl.store(weights + place, scores * factor, is_chosen)
+
+
+@triton.jit
+def _best(values: tl.tensor, numbers: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """Marks the greatest. Of equals, it takes the lower number."""
+    left = values
+    for _ in range(COUNT):
+        is_peak = left == tl.max(left)
+        left = tl.where(
+            is_peak & (numbers == tl.min(tl.where(is_peak, numbers, 2**30))), _CLOSED, left
+        )
+    return left != values
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _list_pairs(
+    members: tl.tensor,  # [experts, rows]
+    counts: tl.tensor,
+    ids: tl.tensor,
+    rows: tl.tensor,
+    CHOSEN: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    expert, total = tl.program_id(0), tl.full((), 0, tl.int32)
+    for base in range(0, rows * CHOSEN, TILE):
+        pair = base + tl.arange(0, TILE)
+        own = tl.load(ids + pair, pair < rows * CHOSEN, -1) == expert
+        tl.store(members + expert * rows + total + tl.cumsum(own.to(tl.int32)) - 1, pair, own)
+        total += tl.sum(own.to(tl.int32))
+    tl.store(counts + expert, total)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _grouped(
+    out: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    members: tl.tensor,
+    counts: tl.tensor,
+    rows: tl.tensor,
+    SHARING: tl.constexpr,  # pairs for each row of `x`
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    X_STRIDE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    first_column, expert = tl.program_id(0) * COLUMNS, tl.program_id(1)
+    count, column = tl.load(counts + expert), first_column + tl.arange(0, COLUMNS)[None, :]
+    weight += (expert.to(tl.int64) * (2 * OUTPUTS if GATED else OUTPUTS) + first_column) * INPUTS
+    for base in range(0, count, ROWS):
+        row = base + tl.arange(0, ROWS)[:, None]
+        has_row, has_column = row < count, column < OUTPUTS
+        pair = tl.load(members + expert * rows + row, has_row, 0).to(tl.int64)
+        starts = pair // SHARING * X_STRIDE
+        sums, values = multiply(
+            x, starts, has_row, weight, has_column, INPUTS, OUTPUTS, GATED, ROWS, COLUMNS, DEPTH
+        )
+        y = nonlinearity(sums, ACTIVATION)
+        if GATED:
+            y *= values
+        tl.store(out + pair * OUT_STRIDE + column, y, has_row & has_column)
+
+
+@triton.jit
+def _combine(
+    out: tl.tensor,
+    x: tl.tensor,
+    weights: tl.tensor,
+    CHOSEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    total = tl.zeros((TILE,), tl.float32)
+    for k in tl.static_range(CHOSEN):
+        pair = row * CHOSEN + k
+        own = tl.load(x + pair * STRIDE + column, column < WIDTH, 0.0).to(tl.float32)
+        total += tl.load(weights + pair) * own
+    tl.store(out + row * STRIDE + column, total, column < WIDTH)

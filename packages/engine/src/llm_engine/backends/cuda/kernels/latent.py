@@ -1,0 +1,143 @@
+"""Attention in latent space. A program is one token, so prefill and decode give the same bits.
+
+A block of the cache is [block_size, latent and then rotary key].
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from llm_engine.backends.buffers import Batch, LayerCache
+from llm_engine.backends.contract import Latent
+from llm_engine.backends.cuda.kernels import EXACT
+from llm_engine.backends.cuda.kernels.rotary import saturate
+from llm_engine.backends.cuda.kernels.softmax import finish, nothing, weigh
+
+
+@dataclass(frozen=True)
+class Sizes:
+    heads: int
+    latent: int
+    rotary: int
+    block: int
+    scale: float  # to scores in base 2
+    largest: float  # in the cache's format
+    latent_columns: int
+    rotary_columns: int
+    keys: int  # in a turn of the loop
+    rows: int = 16  # heads in a tile
+
+
+def latent_attention(
+    out: Tensor, queries: Latent, keys: Latent, batch: Batch, cache: LayerCache, rotary: Tensor
+) -> None:
+    shape, table = cache.shape, cache.block_table
+    sizes = Sizes(
+        heads=shape.heads,
+        latent=shape.latent,
+        rotary=rotary.shape[1],
+        block=cache.block_size,
+        scale=shape.scale * math.log2(math.e),
+        largest=torch.finfo(cache.blocks.dtype).max,
+        latent_columns=max(triton.next_power_of_2(shape.latent), 16),
+        rotary_columns=max(triton.next_power_of_2(rotary.shape[1]), 16),
+        keys=64 // cache.blocks.element_size(),
+    )
+    common = cache.blocks, table, batch.token_slots, batch.positions, rotary, table.stride(0), sizes
+    _store_latent[(len(out),)](*keys, *common, *(t.stride(0) for t in keys), **EXACT)
+    _attend_latent[(len(out), triton.cdiv(shape.heads, sizes.rows))](
+        *(out, *queries, *common, *(t.stride(0) for t in (out, *queries))),
+        queries.rotary.shape[1] // shape.heads,
+        num_warps=8,
+        num_stages=2,
+        **EXACT,
+    )
+
+
+@triton.jit
+def _turned(pairs: tl.tensor, live: tl.tensor, angles: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """[rows, columns]: the first elements of the pairs, rotated, and then the second."""
+    column = tl.arange(0, S.rotary_columns)[None, :]
+    pair, inside = column % (S.rotary // 2), column < S.rotary
+    a = tl.load(pairs + 2 * pair, live & inside, 0.0).to(tl.float32)
+    b = tl.load(pairs + 2 * pair + 1, live & inside, 0.0).to(tl.float32)
+    cos, sin = tl.load(angles + pair), tl.load(angles + S.rotary // 2 + pair)
+    return saturate(
+        tl.where(column < S.rotary // 2, a * cos - b * sin, b * cos + a * sin), S.largest
+    )
+
+
+@triton.jit
+def _store_latent(
+    latents: tl.tensor,
+    pairs: tl.tensor,
+    cache: tl.tensor,
+    table: tl.tensor,
+    token_slots: tl.tensor,
+    positions: tl.tensor,
+    rotary: tl.tensor,
+    table_stride: tl.tensor,
+    S: tl.constexpr,
+    LATENTS_STRIDE: tl.constexpr,
+    PAIRS_STRIDE: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    slot, position = tl.load(token_slots + token), tl.load(positions + token)
+    if slot < 0:
+        return
+    block = tl.load(table + slot * table_stride + position // S.block).to(tl.int64)
+    cache += (block * S.block + position % S.block) * (S.latent + S.rotary)
+    column = tl.arange(0, S.latent_columns)
+    latent = tl.load(latents + token * LATENTS_STRIDE + column, column < S.latent, 0.0)
+    tl.store(cache + column, saturate(latent.to(tl.float32), S.largest), column < S.latent)
+    rest = tl.arange(0, S.rotary_columns)[None, :]
+    key = _turned(pairs + token * PAIRS_STRIDE, rest >= 0, rotary + position * S.rotary, S)
+    tl.store(cache + S.latent + rest, key, rest < S.rotary)
+
+
+@triton.jit
+def _attend_latent(
+    out: tl.tensor,
+    latents: tl.tensor,
+    pairs: tl.tensor,
+    cache: tl.tensor,
+    table: tl.tensor,
+    token_slots: tl.tensor,
+    positions: tl.tensor,
+    rotary: tl.tensor,
+    table_stride: tl.tensor,
+    S: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    LATENTS_STRIDE: tl.constexpr,
+    PAIRS_STRIDE: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    slot, position = tl.load(token_slots + token), tl.load(positions + token)
+    if slot < 0:
+        return
+    head = tl.program_id(1) * S.rows + tl.arange(0, S.rows)[:, None]
+    column, rest = tl.arange(0, S.latent_columns)[None, :], tl.arange(0, S.rotary_columns)[None, :]
+    inside, kind = (head < S.heads) & (column < S.latent), cache.dtype.element_ty
+    query = tl.load(latents + token * LATENTS_STRIDE + head * S.latent + column, inside, 0.0)
+    query = saturate(query.to(tl.float32), S.largest).to(kind)
+    pairs += token * PAIRS_STRIDE + (head + 1) * HEAD_SIZE - S.rotary
+    turned = _turned(pairs, head < S.heads, rotary + position * S.rotary, S).to(kind)
+
+    table += slot * table_stride
+    result = nothing(S.rows, S.latent_columns)
+    for base in range(0, position + 1, S.keys):
+        key = base + tl.arange(0, S.keys)
+        block = tl.load(table + key // S.block, key <= position, 0).to(tl.int64)
+        entry = cache + ((block * S.block + key % S.block) * (S.latent + S.rotary))[:, None]
+        held = (key <= position)[:, None]
+        values = tl.load(entry + column, held & (column < S.latent), 0.0)
+        ends = tl.load(entry + S.latent + rest, held & (rest < S.rotary), 0.0)
+        scores = tl.dot(query, tl.trans(values), input_precision="ieee")
+        scores = tl.dot(turned, tl.trans(ends), scores, "ieee")
+        result = weigh(result, scores, (key <= position)[None, :], values, S.scale)
+    tl.store(out + token * OUT_STRIDE + head * S.latent + column, finish(result), inside)

@@ -1,0 +1,70 @@
+"""A model's parameters, as ops take them."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from torch import Tensor
+
+
+class Activation(IntEnum):
+    NONE = 0
+    GELU_TANH = 1
+    GATED_SILU = 2  # silu(first half of the outputs) * second half
+    SILU = 3
+    GATED_GELU = 4  # likewise, with the tanh form
+    GELU = 5
+
+    @property
+    def is_gated(self) -> bool:
+        return self in (Activation.GATED_SILU, Activation.GATED_GELU)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A linear layer's parameters, in the layout of the backend that packed them."""
+
+    weight: Tensor
+    bias: Tensor | None
+    activation: Activation
+    inputs: int
+    outputs: int  # after the activation
+    count: int = 1  # of like matrices that it holds, such as experts
+
+    @property
+    def parameters(self) -> int:
+        return self.count * self.inputs * self.outputs * (2 if self.activation.is_gated else 1)
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMS norm, or with a bias, a layer norm."""
+
+    weight: Tensor  # float32
+    bias: Tensor | None
+    eps: float
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a row's experts are chosen by their scores, which are also their weights."""
+
+    chosen: int
+    is_sigmoid: bool = False  # of the logits; otherwise their softmax
+    normalizes: bool = True  # the chosen weights then add up to 1
+    factor: float = 1.0  # on the weights, after that
+    bias: Tensor | None = None  # float32; added to the scores for choosing only
+    # Experts come from the best few groups. A group counts its best; with a sigmoid, its best two.
+    groups: int = 1
+    chosen_groups: int = 1
+
+
+@dataclass(frozen=True)
+class Adapters:
+    """Room for several LoRA adapters of one matrix. Each part of its outputs has an A and a B."""
+
+    a: Tensor  # [adapters, parts * rank * inputs], with the inputs padded to a multiple of 16
+    b: Tensor  # [adapters, ...]: the parts' [outputs, rank] together, as `Backend.arrange` has them
+    ranks: Tensor  # int32 [adapters, parts]; beyond its rank, an adapter has zeros
+    scales: Tensor  # float32 [adapters, parts]
+    sizes: tuple[int, ...]  # of up to three parts; a gated matrix has two
+    rank: int  # a multiple of 16

@@ -1,0 +1,53 @@
+"""A block's feed-forward part: one network, or a mixture of experts."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from llm_engine.backends.buffers import Batch
+from llm_engine.backends.parameters import Routing
+from llm_engine.layers.basic import Linear, parameters_of
+from llm_proto.errors import SetupError
+
+
+@dataclass(frozen=True)
+class Mlp:
+    up: Linear  # with the activation
+    down: Linear
+
+    @property
+    def parameters(self) -> int:
+        return parameters_of(self.up, self.down)
+
+    def __call__(self, x: Tensor, batch: Batch | None = None) -> Tensor:
+        return self.down(self.up(x, batch), batch)
+
+
+@dataclass(frozen=True)
+class Mixture:
+    router: Linear
+    routing: Routing
+    experts: Mlp  # with a matrix for each
+    shared: Mlp | None = None  # which every token goes through
+
+    def __post_init__(self) -> None:
+        chosen, groups, best = self.routing.chosen, self.routing.groups, self.routing.chosen_groups
+        size, rest = divmod(self.experts.up.matrix.count, groups)
+        if rest or best > groups or chosen > size * best:
+            raise SetupError(
+                f"This config.json is not supported: {chosen} experts cannot be chosen from "
+                f"{best} of {groups} groups of {size}."
+            )
+
+    @property
+    def parameters(self) -> int:
+        """Those that one token uses."""
+        used = self.experts.parameters // self.experts.up.matrix.count * self.routing.chosen
+        return parameters_of(self.router) + used + (self.shared.parameters if self.shared else 0)
+
+    def __call__(self, x: Tensor, batch: Batch | None = None) -> Tensor:
+        backend, up, down = self.router.backend, self.experts.up, self.experts.down
+        out = backend.experts(x, self.router(x, batch), self.routing, up.matrix, down.matrix)
+        if self.shared is not None:
+            backend.add(out, self.shared(x, batch))
+        return out

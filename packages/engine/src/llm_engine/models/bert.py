@@ -1,0 +1,102 @@
+"""BERT and RoBERTa: encoders, with each norm after its residual addition."""
+
+from functools import partial
+from typing import Literal
+
+from torch import Tensor
+
+from llm_engine.backends.buffers import AttentionShape, Batch
+from llm_engine.backends.parameters import Activation
+from llm_engine.layers.attention import Attention
+from llm_engine.layers.basic import Embedding
+from llm_engine.layers.decoder import Block, Decoder
+from llm_engine.layers.mlp import Mlp
+from llm_engine.models.base import Model, ModelConfig, Size
+from llm_engine.models.weights import Weights
+
+
+class BertConfig(ModelConfig, kw_only=True):
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Size
+    num_attention_heads: Size
+    max_position_embeddings: Size = 512
+    type_vocab_size: Size = 2
+    layer_norm_eps: float = 1e-12
+    hidden_act: Literal["gelu", "gelu_new", "gelu_pytorch_tanh"] = "gelu"
+    position_embedding_type: Literal["absolute"] = "absolute"
+
+    @property
+    def context_length(self) -> int:
+        return self.max_position_embeddings
+
+
+class RobertaConfig(BertConfig, kw_only=True):
+    pad_token_id: int = 1
+
+    @property
+    def context_length(self) -> int:
+        """Its positions begin after the padding token's number."""
+        return self.max_position_embeddings - self.pad_token_id - 1
+
+
+class Bert(Model):
+    config_type = BertConfig
+    is_causal = False
+
+    def __init__(self, config: BertConfig, weights: Weights, max_model_len: int) -> None:
+        self.config, size = config, config.hidden_size
+        body = weights.find("embeddings.word_embeddings.weight", "", "bert", "roberta")
+        tables = body / "embeddings"
+        self.head = self.embedding = tables.embedding("word_embeddings", config.vocab_size, size)
+        positions = tables.read("position_embeddings.weight", config.max_position_embeddings, size)
+        kinds = tables.read("token_type_embeddings.weight", config.type_vocab_size, size)
+        # Every token is of the first type.
+        self.positions = Embedding(weights.backend, positions[-config.context_length :] + kinds[0])
+        first = tables.add_norm("LayerNorm", size, config.layer_norm_eps, layer_norm=True)
+        layers = range(config.num_hidden_layers)
+        self.decoder = Decoder([self.block(body / f"encoder.layer.{i}") for i in layers], first)
+
+    @property
+    def attention_shapes(self) -> list[AttentionShape]:
+        """A prompt is taken whole, so the layers use one cache in turn."""
+        return super().attention_shapes[:1]
+
+    def forward(self, batch: Batch) -> Tensor:
+        residual = partial(self.head.backend.join, is_residual=True)
+        tokens = self.embedding.lookup(batch.token_ids)
+        positions = self.positions.lookup(batch.positions)
+        x = self.decoder.final_norm(tokens, positions)  # here it comes first
+        for block in self.decoder.blocks:
+            x = block.attention_norm(residual([x]), block.attention(x, batch))
+            x = block.mlp_norm(residual([x]), block.mlp(x, batch))
+        return x
+
+    def block(self, weights: Weights) -> Block:
+        config = self.config
+        size, inner = config.hidden_size, config.intermediate_size
+        heads = config.num_attention_heads
+        linear = partial(weights.linear, bias=True)
+        norm = partial(weights.add_norm, size=size, eps=config.layer_norm_eps, layer_norm=True)
+        activation = Activation.GELU if config.hidden_act == "gelu" else Activation.GELU_TANH
+        return Block(
+            norm("attention.output.LayerNorm"),
+            Attention(
+                weights.backend,
+                0,
+                AttentionShape(heads, heads, size // heads, (size // heads) ** -0.5),
+                linear(
+                    size, {f"attention.self.{name}": size for name in ("query", "key", "value")}
+                ),
+                linear(size, {"attention.output.dense": size}),
+            ),
+            norm("output.LayerNorm"),
+            Mlp(
+                linear(size, {"intermediate.dense": inner}, activation),
+                linear(inner, {"output.dense": size}),
+            ),
+        )
+
+
+class Roberta(Bert):
+    config_type = RobertaConfig

@@ -1,0 +1,118 @@
+"""DeepSeek-V2 and V3: latent attention, and groups of experts beside shared ones."""
+
+from typing import Literal
+
+from llm_engine.backends.buffers import AttentionShape
+from llm_engine.backends.parameters import Routing
+from llm_engine.layers.attention import LatentAttention
+from llm_engine.layers.basic import Linear
+from llm_engine.layers.mlp import Mixture, Mlp
+from llm_engine.models.base import Size
+from llm_engine.models.llama import Llama, LlamaConfig
+from llm_engine.models.weights import Weights
+
+_INNER_EPS = 1e-6  # whatever rms_norm_eps is
+
+
+class DeepseekConfig(LlamaConfig, kw_only=True):
+    q_lora_rank: Size | None
+    kv_lora_rank: Size
+    qk_nope_head_dim: Size
+    qk_rope_head_dim: Size
+    v_head_dim: Size
+    moe_intermediate_size: Size
+    n_routed_experts: Size
+    num_experts_per_tok: Size
+    n_shared_experts: int | None = None
+    first_k_dense_replace: int = 0
+    n_group: Size | None = None
+    topk_group: Size | None = None
+    topk_method: Literal["greedy", "group_limited_greedy", "noaux_tc"] | None = None
+    norm_topk_prob: bool | None = True
+    routed_scaling_factor: float = 1.0
+    moe_layer_freq: Literal[1] = 1
+    rope_interleave: bool = True
+
+    def __post_init__(self) -> None:
+        if not self.rope_interleave:
+            raise ValueError("rope_interleave cannot be false")
+
+    @property
+    def head_size(self) -> int:
+        """Of what is rotated."""
+        return self.qk_rope_head_dim
+
+    @property
+    def attention_scale(self) -> float:
+        scale = self.rope.yarn_scale(self.rope.mscale_all_dim or 0)
+        return float((self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5 * scale**2)
+
+
+class DeepseekV2(Llama):
+    config_type = DeepseekConfig
+    config: DeepseekConfig
+
+    def mixer(self, block: Weights, index: int) -> LatentAttention:
+        config, weights, backend = self.config, block / "self_attn", block.backend
+        hidden, heads, bias = config.hidden_size, config.num_attention_heads, config.attention_bias
+        latent, plain, turned = config.kv_lora_rank, config.qk_nope_head_dim, config.head_size
+        shrink, inputs, name = None, hidden, "q_proj"
+        if rank := config.q_lora_rank:
+            first = weights.linear(hidden, {"q_a_proj": rank}, bias=bias)
+            shrink = first, weights.add_norm("q_a_layernorm", rank, _INNER_EPS)
+            inputs, name = rank, "q_b_proj"
+        up = weights.read("kv_b_proj.weight", heads * (plain + config.v_head_dim), latent)
+        to_keys, to_values = up.view(heads, -1, latent).split([plain, config.v_head_dim], dim=1)
+        return LatentAttention(
+            backend,
+            index,
+            AttentionShape(heads, 1, latent + turned, config.attention_scale, latent=latent),
+            shrink,
+            weights.linear(inputs, {name: heads * (plain + turned)}),
+            weights.linear(hidden, {"kv_a_proj_with_mqa": latent + turned}, bias=bias),
+            weights.add_norm("kv_a_layernorm", latent, _INNER_EPS),
+            Linear(backend, to_keys.mT),
+            Linear(backend, to_values),
+            weights.linear(heads * config.v_head_dim, {"o_proj": hidden}, bias=bias),
+            self.rotary,
+        )
+
+    def feed_forward(self, block: Weights, index: int) -> Mlp | Mixture:
+        config, weights = self.config, block / "mlp"
+        if index < config.first_k_dense_replace:
+            return self.mlp(weights)
+        count, size = config.n_routed_experts, config.hidden_size
+        inner = config.moe_intermediate_size
+        shared = inner * (config.n_shared_experts or 0)
+        return Mixture(
+            weights.linear(size, {"gate": count}),
+            self.routing(weights / "gate"),
+            (weights / "experts").experts(count, size, inner, "gate_proj", "up_proj", "down_proj"),
+            self.mlp(weights / "shared_experts", shared) if shared else None,
+        )
+
+    def routing(self, weights: Weights) -> Routing:
+        config, is_grouped = self.config, self.config.topk_method == "group_limited_greedy"
+        return Routing(
+            config.num_experts_per_tok,
+            normalizes=False,
+            factor=config.routed_scaling_factor,
+            groups=config.n_group or 1 if is_grouped else 1,
+            chosen_groups=config.topk_group or 1 if is_grouped else 1,
+        )
+
+
+class DeepseekV3(DeepseekV2):
+    def routing(self, weights: Weights) -> Routing:
+        config = self.config
+        return Routing(
+            config.num_experts_per_tok,
+            is_sigmoid=True,
+            normalizes=bool(config.norm_topk_prob),
+            factor=config.routed_scaling_factor,
+            bias=weights.on_device(
+                weights.read("e_score_correction_bias", config.n_routed_experts)
+            ),
+            groups=config.n_group or 1,
+            chosen_groups=config.topk_group or 1,
+        )

@@ -1,0 +1,178 @@
+"""Any other decoder: transformers runs its layers, and calls our paged attention."""
+
+from collections.abc import Callable
+from typing import Any
+
+import structlog
+import torch
+import transformers
+from torch import Tensor
+
+from llm_engine.backends.buffers import AttentionShape, Batch
+from llm_engine.backends.contract import Backend
+from llm_engine.layers.basic import Linear
+from llm_engine.models.base import Model, ModelConfig
+from llm_proto.errors import SetupError
+from llm_proto.model_files import ModelFiles
+from llm_proto.settings import EngineSettings
+
+log = structlog.get_logger()
+
+_NAME = "throughline"
+# What models pass on to an attention function that does more than ours.
+_EXTRAS = ("softcap", "s_aux", "sinks", "alibi", "position_bias")
+
+Attend = Callable[[Any, Tensor, Tensor, Tensor, dict[str, Any]], Tensor]
+
+
+def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, *_: object, **options: Any) -> Any:
+    """Each is [1, heads, tokens, size], and the result [1, tokens, heads, size]."""
+    return options["paged"](module, q, k, v, options), None
+
+
+transformers.AttentionInterface.register(_NAME, _attention)
+
+
+class FallbackConfig(ModelConfig, kw_only=True):
+    length: int
+    raw: dict[str, Any]
+
+    @property
+    def context_length(self) -> int:
+        return self.length
+
+
+class Definition:
+    """What transformers knows of a model, before any weight is read."""
+
+    def __init__(self, files: ModelFiles, settings: EngineSettings, embeds: bool) -> None:
+        raw = files.read_json("config.json")
+        self.name = ", ".join(map(str, raw.get("architectures") or ["(none in config.json)"]))
+        self._files, self._settings = files, settings
+        if raw.get("quantization_config"):
+            raise SetupError("Quantized checkpoints are not supported. Use the unquantized model.")
+        if raw.get("auto_map") and raw.get("model_type") not in transformers.CONFIG_MAPPING:
+            if not settings.trust_remote_code:
+                raise self.refusal("its code comes with it, and runs only with --trust-remote-code")
+            files.has("*.py")
+        self._theirs = self._call(transformers.AutoConfig.from_pretrained, files.folder)
+        if self._theirs.is_encoder_decoder:
+            raise self.refusal("it is an encoder-decoder model")
+        text = self._theirs.get_text_config()
+        kinds = set(getattr(text, "layer_types", None) or ())
+        if odd := kinds - {"full_attention", "sliding_attention"}:
+            raise self.refusal(f"it has {min(odd)} layers")
+        length = getattr(text, "max_position_embeddings", None) or settings.max_model_len or 2048
+        if (rope := getattr(text, "rope_parameters", None) or {}).get("rope_type") == "longrope":
+            # Beyond it, one long request would change the factors of the whole batch.
+            length = min(length, rope.get("original_max_position_embeddings") or length)
+        self.layers: int = getattr(text, "num_hidden_layers", 0)
+        vocab = getattr(text, "vocab_size", 0)
+        self.config = FallbackConfig(vocab_size=vocab, embeds=embeds, length=length, raw=raw)
+
+    def load(self, backend: Backend) -> Any:
+        auto, options = transformers.AutoModelForCausalLM, {"dtype": backend.dtype}
+        if self._settings.load_format == "dummy":
+            module = self._call(auto.from_config, self._theirs, **options)
+        else:
+            module, found = self._call(
+                auto.from_pretrained,
+                self._files.folder,
+                use_safetensors=True,
+                output_loading_info=True,
+                **options,
+            )
+            if missing := [key for key in found["missing_keys"] if not self._is_unneeded(key)]:
+                raise SetupError(f"The checkpoint has no tensor {min(missing)!r}.")
+        if not module._supports_attention_backend:
+            raise self.refusal("its attention cannot be replaced")
+        module.set_attn_implementation(_NAME)
+        return module.to(backend.device).eval().requires_grad_(False)
+
+    def refusal(self, cause: str) -> SetupError:
+        return SetupError(f"The architecture {self.name} is not supported: {cause}.")
+
+    def _is_unneeded(self, key: str) -> bool:
+        return self.config.embeds and key.startswith("lm_head.")
+
+    def _call(self, function: Callable[..., Any], *arguments: object, **options: object) -> Any:
+        try:
+            trusts = self._settings.trust_remote_code
+            return function(*arguments, trust_remote_code=trusts, **options)
+        except Exception as error:  # it may run any code
+            cause = (str(error).strip() or repr(error)).splitlines()[0].split(". ")[0]
+            raise self.refusal(f"transformers cannot load it as a decoder ({cause})") from None
+
+
+class Fallback(Model):
+    is_capturable = False
+
+    def __init__(self, definition: Definition, backend: Backend) -> None:
+        self._backend, self._module = backend, definition.load(backend)
+        self.variant = f"transformers {transformers.__version__}"
+        self._shapes: list[AttentionShape] = []
+        self._factor = self._probe(definition)
+        output = self._module.get_output_embeddings()
+        self.head = Linear(backend, output.weight, output.bias)
+        log.warning("using transformers' code, which is the slower path", model=definition.name)
+
+    @property
+    def attention_shapes(self) -> list[AttentionShape]:
+        return self._shapes
+
+    @property
+    def parameters(self) -> int:
+        return int(self._module.base_model.num_parameters(exclude_embeddings=True))
+
+    def forward(self, batch: Batch) -> Tensor:
+        backend, caches = self._backend, iter(batch.caches)
+
+        def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, options: Any) -> Tensor:
+            qkv = torch.cat([q, k, v], dim=1)[0].transpose(0, 1).flatten(1)
+            qkv, cache = qkv.to(backend.activation_dtype), next(caches)
+            out = backend.attention(
+                backend.rotate_and_store(qkv, batch, cache, None, None), batch, cache
+            )
+            self._catch_up()
+            return out.to(q.dtype).view(1, len(out), q.shape[1], -1)
+
+        self._catch_up()
+        outputs = self._run(self._module.base_model, batch.token_ids, batch.positions, attend)
+        hidden: Tensor = outputs[0][0].to(backend.activation_dtype) * self._factor
+        return hidden.contiguous()
+
+    def _catch_up(self) -> None:
+        if self._backend.device.type == "cpu":  # on a GPU, torch's ops are in order with ours
+            self._backend.synchronize()
+
+    def _run(self, module: Any, ids: Tensor, positions: Tensor, attend: Attend) -> Any:
+        with torch.no_grad():
+            ids, positions = ids[None].long(), positions[None].long()
+            return module(input_ids=ids, position_ids=positions, use_cache=False, paged=attend)
+
+    def _probe(self, definition: Definition) -> float:
+        """Finds the layers' shapes. Returns the factor that the model puts on its logits."""
+
+        def note(module: Any, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+            extras = [name for name in _EXTRAS if options.get(name) is not None]
+            if extras or k.shape != v.shape or not getattr(module, "is_causal", True):
+                raise definition.refusal(f"its attention has {next(iter(extras), 'another form')}")
+            scale = options.get("scaling") or q.shape[3] ** -0.5
+            window = options.get("sliding_window")
+            self._shapes.append(AttentionShape(q.shape[1], k.shape[1], q.shape[3], scale, window))
+            return q.transpose(1, 2)
+
+        output = self._module.get_output_embeddings()
+        ids = torch.arange(8, device=self._backend.device)
+        hidden = self._run(self._module.base_model, ids, ids, note)[0]
+        if len(self._shapes) != definition.layers:
+            raise definition.refusal("not every layer has standard attention")
+        logits = self._run(self._module, ids, ids, lambda _, q, *rest: q.transpose(1, 2)).logits
+        logits, plain = logits.float(), output(hidden).float()
+        factor = float((logits * plain).sum() / plain.square().sum())
+        slack = 4 * torch.finfo(self._backend.dtype).eps * float(logits.abs().max())
+        if (logits - factor * plain).abs().max() > slack + 1e-4 or (
+            output.bias is not None and abs(factor - 1) > 0.01
+        ):
+            raise definition.refusal("its logits are not a linear function of its hidden states")
+        return 1.0 if definition.config.embeds else factor

@@ -1,0 +1,66 @@
+"""Granite: Llama with four multipliers; and its mixture of experts."""
+
+from dataclasses import replace
+from functools import partial
+
+from torch import Tensor
+
+from llm_engine.backends.buffers import Batch
+from llm_engine.backends.parameters import Activation, Routing
+from llm_engine.layers.basic import Linear, scaled
+from llm_engine.layers.decoder import Block
+from llm_engine.layers.mlp import Mixture, Mlp
+from llm_engine.layers.rotary import Positive
+from llm_engine.models.base import Size
+from llm_engine.models.llama import Llama, LlamaConfig
+from llm_engine.models.weights import Weights
+
+
+class GraniteConfig(LlamaConfig, kw_only=True):
+    attention_multiplier: Positive = 1.0
+    embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+    logits_scaling: Positive = 1.0
+
+    @property
+    def attention_scale(self) -> float:
+        return self.attention_multiplier
+
+
+class Granite(Llama):
+    config_type = GraniteConfig
+    config: GraniteConfig
+
+    def block(self, weights: Weights, index: int) -> Block:
+        after = partial(scaled, weights.backend, self.config.residual_multiplier)
+        return replace(super().block(weights, index), after_attention=after, after_mlp=after)
+
+    def embed(self, batch: Batch) -> Tensor:
+        return scaled(self.head.backend, self.config.embedding_multiplier, super().embed(batch))
+
+    def forward(self, batch: Batch) -> Tensor:
+        factor = 1 if self.config.embeds else 1 / self.config.logits_scaling
+        return scaled(self.head.backend, factor, super().forward(batch))
+
+
+class GraniteMoeConfig(GraniteConfig, kw_only=True):
+    num_local_experts: Size = 8
+    num_experts_per_tok: Size = 2
+
+
+class GraniteMoe(Granite):
+    config_type = GraniteMoeConfig
+    config: GraniteMoeConfig
+
+    def feed_forward(self, block: Weights, index: int) -> Mixture:
+        config, weights = self.config, block / "block_sparse_moe"
+        count, size, inner = config.num_local_experts, config.hidden_size, config.intermediate_size
+        up = weights.read("input_linear.weight", count, 2 * inner, size)
+        down = weights.read("output_linear.weight", count, size, inner)
+        return Mixture(
+            weights.linear(size, {"router.layer": count}),
+            Routing(config.num_experts_per_tok),
+            Mlp(
+                Linear(block.backend, up, None, Activation.GATED_SILU), Linear(block.backend, down)
+            ),
+        )

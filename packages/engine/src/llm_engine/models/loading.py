@@ -1,0 +1,105 @@
+"""Chooses the code for a model's files, and builds the model with it."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+from llm_engine.backends.contract import Backend
+from llm_engine.backends.registry import create_backend
+from llm_engine.models.base import Model, ModelConfig, find_model, installed_model
+from llm_engine.models.checkpoint import Checkpoint
+from llm_engine.models.dummy import CountingCheckpoint, DummyCheckpoint
+from llm_engine.models.pooling import Pooling, saved_pooling
+from llm_engine.models.weights import Projections, Weights
+from llm_proto.errors import SetupError
+from llm_proto.identity import Identity
+from llm_proto.model_files import ModelFiles
+from llm_proto.settings import EngineSettings
+
+if TYPE_CHECKING:
+    from llm_engine.models.fallback import Definition
+
+
+class Loaded(NamedTuple):
+    model: Model
+    parameters: int
+    digest: bytes  # of its weights
+    projections: list[Projections]
+
+
+class Loader:
+    """Making one reads no weights, so that a mistake shows early."""
+
+    def __init__(self, files: ModelFiles, settings: EngineSettings) -> None:
+        self._files, self._is_dummy = files, settings.load_format == "dummy"
+        raw = files.read_json("config.json")
+        ours = installed_model(raw) if settings.model_impl == "auto" else None
+        self.pooling = _pooling(files, settings, ours is None or ours.is_causal)
+        # Whether a prompt's rows must all be in one step.
+        self.is_unchunked = self.pooling is not None and (
+            self.pooling.mode != "lasttoken" or (ours is not None and not ours.is_causal)
+        )
+        self._code: type[Model] | Definition
+        self.config: ModelConfig
+        if ours is not None:
+            more = {"preprocessor": files.preprocessor}
+            self._code, self.config = find_model(raw | more | {"embeds": bool(self.pooling)})
+        else:
+            from llm_engine.models import fallback  # it takes seconds
+
+            self._code = fallback.Definition(files, settings, bool(self.pooling))
+            self.config = self._code.config
+            if settings.enable_lora:
+                raise SetupError("--enable-lora does not work with a model that transformers runs.")
+        context = self.config.context_length
+        if (settings.max_model_len or 0) > context:
+            raise SetupError(
+                f"--max-model-len is {settings.max_model_len:,}, but the model's context length is "
+                f"{context:,}."
+            )
+        usual = self.pooling.longest if self.pooling else None
+        self.max_model_len = settings.max_model_len or min(usual or context, context)
+
+    def load(self, backend: Backend, check_memory: Callable[[int], None]) -> Loaded:
+        """`check_memory` is told the number of parameters, before they are read."""
+        code = self._code
+        checkpoint: Checkpoint | DummyCheckpoint
+        if self._is_dummy:
+            checkpoint = DummyCheckpoint(backend.device, backend.dtype)
+            parameters = count_parameters(code, self.config) if isinstance(code, type) else 0
+        else:
+            checkpoint = Checkpoint(self._files)
+            parameters = checkpoint.elements
+        check_memory(parameters)
+        if not isinstance(code, type):
+            from llm_engine.models.fallback import Fallback
+
+            model = Fallback(code, backend)
+            return Loaded(
+                model, parameters or model.parameters, Identity.of(self._files).weights_sample, []
+            )
+        weights = Weights(checkpoint, backend)
+        built = code(self.config, weights, self.max_model_len)
+        return Loaded(built, parameters, checkpoint.finish(), weights.projections)
+
+
+def count_parameters(model_type: type[Model], config: ModelConfig) -> int:
+    backend = create_backend(EngineSettings(backend="reference", device="meta"), torch.float32)
+    counter = CountingCheckpoint(backend.device, backend.dtype)
+    model_type(config, Weights(counter, backend), 1)
+    return counter.elements
+
+
+def _pooling(files: ModelFiles, settings: EngineSettings, is_causal: bool) -> Pooling | None:
+    if settings.runner == "generate":
+        if not is_causal:
+            raise SetupError("--runner generate needs a decoder, and this model is an encoder.")
+        return None
+    if saved := saved_pooling(files):
+        return saved
+    names = files.read_json("config.json").get("architectures") or ()
+    is_headless = any(str(n).endswith("Model") and "Head" not in str(n) for n in names)
+    if settings.runner == "pooling" or is_headless or not is_causal:
+        return Pooling("lasttoken" if is_causal else "cls")
+    return None

@@ -1,0 +1,178 @@
+"""Reads PEFT's LoRA adapters into the form that a model's linear layers take them in."""
+
+import re
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from numpy.typing import NDArray
+from safetensors.torch import load
+from torch import Tensor
+
+from llm_engine.backends.contract import Backend
+from llm_engine.backends.parameters import Adapters
+from llm_engine.models.weights import Projections
+from llm_proto.adapters import Adapter, AdapterFiles, LoraConfig, refusal
+from llm_proto.settings import EngineSettings
+
+# A module's name from its layer on, since the prefixes differ with how a model is wrapped.
+_IN_LAYER = re.compile(r"(?:^|\.)((?:layers|layer|h)\.\d+\..+)")
+_TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
+_ALIGNMENT = 16
+
+
+@dataclass(eq=False)
+class AdapterWeights:
+    rows: list[NDArray[Any]]  # one for each of `AdapterLibrary.tensors`
+
+
+@dataclass
+class _Module:
+    name: str
+    factors: dict[str, Tensor]  # A and B
+
+
+class AdapterLibrary:
+    """Gives the model's layers room for adapters, and keeps those last used in host memory."""
+
+    def __init__(
+        self, backend: Backend, layers: Sequence[Projections], settings: EngineSettings
+    ) -> None:
+        self._backend, self._most_rank = backend, settings.max_lora_rank
+        self.slots = settings.max_loras if settings.enable_lora else 0
+        self._layers = [
+            Projections(layer, {_short(name): size for name, size in modules.items()})
+            for layer, modules in (layers if self.slots else ())
+            if _short(next(iter(modules)))
+        ]
+        self.tensors = [tensor for layer in self._layers for tensor in self._make_room(layer)]
+        self._in_use: WeakValueDictionary[str, AdapterWeights] = WeakValueDictionary()
+        self._recent: OrderedDict[str, AdapterWeights] = OrderedDict()
+        self._reading = threading.Lock()
+
+    def loaded(self, adapter: Adapter) -> Adapter | None:
+        """With its weights, if that needs no reading."""
+        if (weights := self._in_use.get(adapter.digest)) is None:
+            return None
+        self._recent.pop(adapter.digest, None)
+        self._recent[adapter.digest] = weights
+        while len(self._recent) > 2 * self.slots:
+            self._recent.popitem(last=False)
+        return replace(adapter, weights=weights)
+
+    def load(self, adapter: Adapter) -> Adapter:
+        """From any thread. Raises `InvalidRequest` unless it fits the model."""
+        if not self.slots:
+            raise refusal(adapter.source, "the engine was started without --enable-lora")
+        with self._reading:
+            if (weights := self._in_use.get(adapter.digest)) is None:
+                files = AdapterFiles(adapter.source, adapter.revision)
+                if files.adapter.digest != adapter.digest:
+                    raise refusal(adapter.source, "its files have changed since it was loaded")
+                try:
+                    weights = self._in_use[adapter.digest] = self._stage(files)
+                except Exception as error:  # a file can hold any type or shape of tensor
+                    cause = str(error) if isinstance(error, ValueError) else repr(error)
+                    raise refusal(adapter.source, cause.rstrip(".")) from None
+        return self.loaded(adapter) or replace(adapter, weights=weights)
+
+    def _make_room(self, projections: Projections) -> Iterator[Tensor]:
+        layer, backend, rank = projections.layer, self._backend, _aligned(self._most_rank)
+        sizes, matrix = tuple(size for _, size in _parts(projections)), layer.matrix
+        b = backend.arrange(torch.zeros(sum(sizes), rank), matrix.activation)
+        layer.adapters = room = Adapters(
+            backend.zeros(
+                self.slots, len(sizes) * rank * _aligned(matrix.inputs), dtype=backend.dtype
+            ),
+            backend.zeros(self.slots, len(b), dtype=backend.dtype),
+            backend.zeros(self.slots, len(sizes), dtype=torch.int32),
+            backend.zeros(self.slots, len(sizes), dtype=torch.float32),
+            sizes,
+            rank,
+        )
+        return (tensor.view(torch.int32) for tensor in (room.a, room.b, room.ranks, room.scales))
+
+    def _stage(self, files: AdapterFiles) -> AdapterWeights:
+        modules = _read_modules(files.data)
+        known = {name for layer in self._layers for name in layer.modules}
+        if unknown := [module.name for name, module in modules.items() if name not in known]:
+            raise ValueError(f"this model has no {min(unknown)} that can take an adapter")
+        if not modules:
+            raise ValueError("it has no tensors")
+        tensors = [
+            t for layer in self._layers for t in self._stage_layer(layer, modules, files.config)
+        ]
+        return AdapterWeights([tensor.flatten().view(torch.int32).numpy() for tensor in tensors])
+
+    def _stage_layer(
+        self, projections: Projections, modules: dict[str, _Module], config: LoraConfig
+    ) -> tuple[Tensor, ...]:
+        matrix, parts, dtype = projections.layer.matrix, _parts(projections), self._backend.dtype
+        room, inputs = _aligned(self._most_rank), matrix.inputs
+        a = torch.zeros(len(parts), room, _aligned(inputs), dtype=dtype)
+        b = torch.zeros(sum(projections.modules.values()), room, dtype=dtype)
+        ranks, scales = torch.zeros(len(parts), dtype=torch.int32), torch.zeros(len(parts))
+        sizes = projections.modules
+        for (name, outputs), rows in zip(sizes.items(), b.split(list(sizes.values())), strict=True):
+            if (module := modules.get(name)) is not None:
+                rank = self._check(module, inputs, outputs)
+                own = [i for i, (of, _) in enumerate(parts) if of == name]
+                a[own, :rank, :inputs], rows[:, :rank] = (
+                    module.factors["A"].to(dtype),
+                    module.factors["B"],
+                )
+                ranks[own], scales[own] = rank, _scale(config, module.name, rank)
+        if not (a.isfinite().all() and b.isfinite().all()):
+            raise ValueError(f"its weights for {next(iter(sizes))} are not finite")
+        return a, self._backend.arrange(b, matrix.activation), ranks, scales
+
+    def _check(self, module: _Module, inputs: int, outputs: int) -> int:
+        """Returns its rank."""
+        shapes = [list(module.factors[n].shape) if n in module.factors else [] for n in "AB"]
+        rank = shapes[0][0] if shapes[0] else 0
+        if shapes != [[rank, inputs], [outputs, rank]] or not rank:
+            raise ValueError(
+                f"it is for another model: {module.name} has A {shapes[0]} and B {shapes[1]}, "
+                f"and here it takes {inputs:,} inputs to {outputs:,} outputs"
+            )
+        if rank > self._most_rank:
+            raise ValueError(f"its rank is {rank}, and --max-lora-rank is {self._most_rank}")
+        return rank
+
+
+def _parts(projections: Projections) -> list[tuple[str, int]]:
+    """The module and size of each. A gated layer has two, even if they are one module."""
+    parts = list(projections.modules.items())
+    if projections.layer.matrix.activation.is_gated and len(parts) == 1:
+        return [(parts[0][0], parts[0][1] // 2)] * 2
+    return parts
+
+
+def _read_modules(data: bytes) -> dict[str, _Module]:
+    modules: dict[str, _Module] = {}
+    for key, tensor in load(data).items():
+        if not (match := _TENSOR.fullmatch(key)):
+            raise ValueError(f"its tensor {key!r} is not LoRA's A or B of a linear layer")
+        name = match[1]
+        short = name if "vision_" in name else _short(name) or name
+        modules.setdefault(short, _Module(name, {})).factors[match[2]] = tensor
+    return modules
+
+
+def _scale(config: LoraConfig, module: str, rank: int) -> float:
+    patterns = (config.alpha_pattern or {}).items()
+    alphas = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
+    return float(next(alphas, config.lora_alpha) / (rank**0.5 if config.use_rslora else rank))
+
+
+def _short(name: str) -> str:
+    match = _IN_LAYER.search(name)
+    return match[1] if match else ""
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT

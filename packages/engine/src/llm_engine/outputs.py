@@ -1,0 +1,91 @@
+"""What the offline API takes and returns, in the shapes that vLLM gives them."""
+
+import os
+from dataclasses import dataclass
+
+from llm_text import ChoiceDecoder, Delta, TokenLogprob
+
+
+@dataclass(frozen=True)
+class LoRARequest:
+    """Adapters are told apart by their content, so the name and the number are only labels."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Logprob:
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+@dataclass(frozen=True)
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None
+    logprobs: list[dict[int, Logprob]] | None
+    finish_reason: str | None  # "stop", "length", or "error" if no token was possible
+    stop_reason: str | int | None
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    outputs: list[CompletionOutput]
+    num_cached_tokens: int
+    finished: bool = True
+    metrics: None = None
+    lora_request: LoRARequest | None = None
+
+
+@dataclass(frozen=True)
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass(frozen=True)
+class EmbeddingRequestOutput:
+    request_id: str
+    prompt_token_ids: list[int]
+    outputs: EmbeddingOutput
+    num_cached_tokens: int
+    finished: bool = True
+
+
+def request_output(
+    prompt: object, lora: LoRARequest | None, decoders: list[ChoiceDecoder], replies: list[Delta]
+) -> RequestOutput:
+    first, prompt_logprobs = decoders[0], replies[0].prompt_logprobs
+    scored = first.request.params.logprobs is not None
+    return RequestOutput(
+        request_id=str(first.request.id),
+        prompt=prompt if isinstance(prompt, str) else None,
+        prompt_token_ids=first.request.prompt.tolist(),
+        prompt_logprobs=None if prompt_logprobs is None else [None, *map(_by_id, prompt_logprobs)],
+        outputs=[
+            CompletionOutput(
+                reply.index,
+                reply.text,
+                reply.token_ids,
+                sum(entry.chosen.logprob for entry in reply.logprobs) if scored else None,
+                [_by_id(entry) for entry in reply.logprobs] if scored else None,
+                reply.finish_reason,
+                reply.stop_reason,
+            )
+            for reply in replies
+        ],
+        num_cached_tokens=first.cached_tokens,
+        lora_request=lora,
+    )
+
+
+def _by_id(entry: TokenLogprob) -> dict[int, Logprob]:
+    return {c.token_id: Logprob(c.logprob, c.rank, c.text) for c in entry.candidates}

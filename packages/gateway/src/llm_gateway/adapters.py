@@ -1,0 +1,130 @@
+"""The LoRA adapters that a gateway serves, by name."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+import anyio
+import structlog
+from msgspec import Meta
+
+from llm_gateway.dialects.base import ServedModel, UnknownModel
+from llm_gateway.fleet.fleet import Fleet
+from llm_gateway.fleet.pool import NO_WORKER
+from llm_gateway.fleet.roster import Named
+from llm_proto.adapters import AdapterFiles
+from llm_proto.errors import InvalidRequest, SetupError, Unavailable
+from llm_proto.fields import parse_fields
+
+log = structlog.get_logger()
+
+MAX_ADAPTERS = 4096
+_Text = Annotated[str, Meta(min_length=1, max_length=1024)]
+
+
+@dataclass(kw_only=True)
+class AdapterName:
+    lora_name: _Text
+
+
+@dataclass(kw_only=True)
+class AdapterSource(AdapterName):
+    lora_path: _Text  # a folder that the workers have too, or a hub name
+    base_model_name: str | None = None  # needed only beside other models
+    load_inplace: bool = False  # it replaces one of that name
+
+
+class Adapters:
+    """They are on the roster, so that a change holds at once for all the gateway's processes."""
+
+    def __init__(self, models: Sequence[ServedModel], fleet: Fleet) -> None:
+        self._models, self._fleet = models, fleet
+
+    @property
+    def named(self) -> dict[str, Named]:
+        return self._fleet.roster.read().adapters
+
+    async def load(self, source: AdapterSource) -> None:
+        """It is served only once every connected worker of its model has taken it."""
+        named = await anyio.to_thread.run_sync(_read, source, self._models, abandon_on_cancel=True)
+        await self._check(named)
+        with self._fleet.roster.edit() as state:
+            _add(state.adapters, source, named)
+        log.info("adapter loaded", name=source.lora_name, digest=named.digest)
+
+    def unload(self, name: str) -> None:
+        """Requests that have it go on to their end."""
+        with self._fleet.roster.edit() as state:
+            if state.adapters.pop(name, None) is None:
+                raise UnknownModel(f"lora_name: no adapter is named {name[:200]!r}.")
+        log.info("adapter unloaded", name=name)
+
+    async def check_all(self) -> None:
+        """For the start. A worker that is lost meanwhile will check when it gets a request."""
+        for name, named in self.named.items():
+            try:
+                await self._check(named)
+            except InvalidRequest as error:
+                raise SetupError(f"--lora-modules {name}: {error}") from None
+            except Unavailable:
+                continue
+
+    async def _check(self, named: Named) -> None:
+        if not (links := self._fleet.pools[named.model].links):
+            raise Unavailable(NO_WORKER)
+        for link in links:
+            await link.check_adapter(named.adapter)
+
+
+def read_modules(
+    modules: Sequence[str | dict[str, str | None]], models: Sequence[ServedModel]
+) -> dict[str, Named]:
+    """Those of --lora-modules."""
+    adapters: dict[str, Named] = {}
+    for module in modules:
+        try:
+            source = _source(module)
+            _add(adapters, source, _read(source, models))
+        except InvalidRequest as error:
+            raise SetupError(f"--lora-modules: {error}") from None
+    return adapters
+
+
+def _source(module: str | dict[str, str | None]) -> AdapterSource:
+    if isinstance(module, dict):
+        fields = module
+    elif module.startswith("{"):
+        try:
+            fields = json.loads(module)
+        except ValueError as error:
+            raise InvalidRequest(f"{module!r} is not valid JSON ({error}).") from None
+    else:
+        fields = dict(zip(("name", "path"), module.split("=", 1), strict=False))
+    if not (fields.get("name") and fields.get("path")):
+        raise InvalidRequest(f"{module!r} needs a name and a path, as in sql=./sql-adapter.")
+    renamed = {"lora_name": fields["name"], "lora_path": fields["path"]}
+    return parse_fields(AdapterSource, fields | renamed)
+
+
+def _read(source: AdapterSource, models: Sequence[ServedModel]) -> Named:
+    if any(source.lora_name in model.names for model in models):
+        raise InvalidRequest(f"lora_name: {source.lora_name!r} is a model's name.", "lora_name")
+    base = source.base_model_name
+    found = [i for i, model in enumerate(models) if base in (None, model.root, *model.names)]
+    if len(found) != 1:
+        known = " or ".join(repr(model.names[0]) for model in models)
+        raise InvalidRequest(f"base_model_name: it must be {known}.", "base_model_name")
+    adapter = AdapterFiles(source.lora_path).adapter
+    return Named(found[0], adapter.digest, adapter.source, adapter.revision)
+
+
+def _add(adapters: dict[str, Named], source: AdapterSource, named: Named) -> None:
+    if source.lora_name in adapters and not source.load_inplace:
+        raise InvalidRequest(
+            f"lora_name: {source.lora_name!r} is taken. Set load_inplace to replace it.",
+            "lora_name",
+        )
+    if source.lora_name not in adapters and len(adapters) >= MAX_ADAPTERS:
+        raise InvalidRequest(f"There are {MAX_ADAPTERS:,} adapters, the limit. Unload one.")
+    adapters[source.lora_name] = named

@@ -1,0 +1,1 @@
+"""From the pictures in a request to the pixels and tokens that a model takes."""

@@ -1,0 +1,75 @@
+"""Decodes an image file into RGB, the way that a viewer shows it."""
+
+import io
+from contextlib import suppress
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from llm_text.images.parts import Source
+from llm_text.images.urls import MAX_IMAGE_BYTES, TOO_LARGE
+
+MAX_PIXELS = 2**26
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_TOO_MANY = f"the image is over the limit of {MAX_PIXELS:,} pixels"
+
+
+def decode(source: Source) -> Image.Image:
+    """Of an animation, the first frame."""
+    content = source.content
+    if isinstance(content, bytes) and len(content) > MAX_IMAGE_BYTES:
+        raise source.refusal(TOO_LARGE)
+    if not isinstance(content, bytes | Image.Image):
+        raise source.refusal("expected a PIL image, the bytes of a file, or a URL")
+    try:
+        picture = (
+            Image.open(io.BytesIO(content), formats=_FORMATS)
+            if isinstance(content, bytes)
+            else content
+        )
+        if 0 < picture.width * picture.height <= MAX_PIXELS:  # only its header has been read
+            picture.load()
+            turn = _orientation(picture)
+            return _in_rgb(picture if turn is None else picture.transpose(turn))
+        cause = f"{_TOO_MANY}, or has none: it is {picture.width:,} by {picture.height:,}"
+    except UnidentifiedImageError:
+        cause = f"it is not an image in one of these formats: {', '.join(_FORMATS)}"
+    except Image.DecompressionBombError:
+        cause = _TOO_MANY
+    except Exception as error:  # each decoder has its own
+        cause = f"the image is damaged ({str(error)[:200] or type(error).__name__})"
+    raise source.refusal(cause)
+
+
+def _orientation(picture: Image.Image) -> Image.Transpose | None:
+    """Pillow's own function also rewrites the EXIF data, and fails if any other tag is damaged."""
+    with suppress(Exception):
+        return _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+    return None
+
+
+def _in_rgb(picture: Image.Image) -> Image.Image:
+    if picture.mode[0] in "IF":
+        picture = _in_8_bits(picture)
+    if picture.has_transparency_data:
+        white = Image.new("RGBA", picture.size, "white")
+        picture = Image.alpha_composite(white, picture.convert("RGBA"))
+    return picture.convert("RGB")
+
+
+def _in_8_bits(picture: Image.Image) -> Image.Image:
+    """Pillow would clip these greys and not scale them. Only 16 bits have a fixed range."""
+    values = np.nan_to_num(np.asarray(picture, np.float32))
+    ranges = {"I": (255, 65535), "F": (1, 255, 65535)}.get(picture.mode, (65535,))
+    white = next((top for top in ranges if values.max() <= top), values.max())
+    values[values == picture.info.get("transparency")] = white
+    return Image.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))

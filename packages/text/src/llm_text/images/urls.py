@@ -1,0 +1,99 @@
+"""Gets the bytes that an image's URL stands for."""
+
+import asyncio
+import binascii
+import ssl
+from collections.abc import Sequence
+from functools import cached_property
+from urllib.parse import unquote_to_bytes
+
+import httpx2
+
+from llm_text.images.parts import Source
+
+MAX_IMAGE_BYTES = 32 * 2**20
+TOO_LARGE = f"the image is over the limit of {MAX_IMAGE_BYTES:,} bytes"
+FETCH_SECONDS = 10.0
+_REDIRECTS = 5
+# What is counted must be what is kept, so the body may not be compressed.
+_HEADERS = {"accept-encoding": "identity", "user-agent": "throughline"}
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+
+class UrlReader:
+    def __init__(self, allowed_domains: Sequence[str]) -> None:
+        self._allowed = {domain.lower().strip("[]") for domain in allowed_domains}
+
+    def read(self, sources: Sequence[Source]) -> list[Source]:
+        """With bytes in place of URLs. It blocks, so call it where no event loop runs."""
+        local = [_without_data_url(source) for source in sources]
+        if not any(isinstance(source.content, str) for source in local):
+            return local
+        return asyncio.run(self._fetch_all(local))
+
+    @cached_property
+    def _tls(self) -> ssl.SSLContext:
+        return httpx2.create_ssl_context()
+
+    async def _fetch_all(self, sources: list[Source]) -> list[Source]:
+        async with httpx2.AsyncClient(verify=self._tls, headers=_HEADERS, timeout=None) as client:
+            fetches = [self._fetch(client, source) for source in sources]
+            results = await asyncio.gather(*fetches, return_exceptions=True)
+        for result in results:
+            if isinstance(result, BaseException):
+                raise result
+        return [result for result in results if isinstance(result, Source)]
+
+    async def _fetch(self, client: httpx2.AsyncClient, source: Source) -> Source:
+        if not isinstance(source.content, str):
+            return source
+        try:
+            async with asyncio.timeout(FETCH_SECONDS):
+                data = await self._follow(client, httpx2.URL(source.content), source)
+        except TimeoutError:
+            raise source.refusal(f"the image did not arrive within {FETCH_SECONDS:g} s") from None
+        except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError, OSError) as error:
+            cause = str(error).rstrip(".")[:200] or type(error).__name__
+            raise source.refusal(f"cannot fetch the image: {cause}") from None
+        return source._replace(content=data)
+
+    async def _follow(self, client: httpx2.AsyncClient, url: httpx2.URL, source: Source) -> bytes:
+        for _ in range(_REDIRECTS + 1):
+            if url.scheme not in ("http", "https") or (url.port or 0) not in range(2**16):
+                raise source.refusal("expected a data, http or https URL")
+            if url.host not in self._allowed:
+                raise source.refusal(
+                    f"the host {url.host[:200]!r} is not in --allowed-media-domains. Send the "
+                    "image as a data URL"
+                )
+            async with client.stream("GET", url) as response:
+                if response.next_request is None:
+                    return await _body(response, source)
+                url = response.next_request.url
+        raise source.refusal(f"the URL has more than {_REDIRECTS} redirects")
+
+
+async def _body(response: httpx2.Response, source: Source) -> bytes:
+    if response.status_code != 200:
+        raise source.refusal(f"the image's server answered with {response.status_code}")
+    body = bytearray()
+    async for chunk in response.aiter_raw():
+        body += chunk
+        if len(body) > MAX_IMAGE_BYTES:
+            raise source.refusal(TOO_LARGE)
+    return bytes(body)
+
+
+def _without_data_url(source: Source) -> Source:
+    if not isinstance(url := source.content, str) or url[:5].lower() != "data:":
+        return source
+    header, comma, payload = url.partition(",")
+    if not comma or not header.lower().endswith(";base64"):
+        raise source.refusal("a data URL must begin as in data:image/png;base64,")
+    try:
+        # As encoders write it: in lines, in either alphabet, and with or without its padding.
+        text = unquote_to_bytes(payload).translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
+        data = binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)
+    except ValueError as error:
+        raise source.refusal(f"the data URL is not valid base64 ({error})") from None
+    return source._replace(content=data)
