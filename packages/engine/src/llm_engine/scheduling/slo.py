@@ -200,6 +200,10 @@ class _Timed(Allowance):
         self.seconds = seconds
         self._tpot = tpot
 
+    @property
+    def spare_seconds(self) -> float:
+        return min(self.seconds, self._policy.pace(self._tpot))
+
     def admits(self, sequence: Sequence) -> bool:
         """One more stream must leave the others their TPOT. Those with bounds were checked."""
         if sequence.request.bounds != UNBOUNDED or sequence.has_output:

@@ -46,7 +46,7 @@ class Speculation(Resource):
                 self._steering.acceptance.fade()
                 self._choice = None
             if (room := min(allowance.tokens, self._traits.entries - len(plan))) > 0:
-                self._draft(plan, room, allowance.seconds)
+                self._draft(plan, room, allowance.spare_seconds)
         if self._lags is not None:
             self._lags.planned(plan)
 
