@@ -165,7 +165,7 @@ def serve(engine, driver):
     steps, random, ids = [], np.random.default_rng(0), iter(range(10**6))
     sequences, tokens = engine.executor.backend.capacity
     for count, length, options in [
-        (1, 17, {"max_tokens": 8}),
+        (1, 17, {"max_tokens": 14}),
         *[(5, 9, {"max_tokens": 9, "logprobs": 1})] * bool(engine.scheduler.stats.accepted_tokens),
         (3, 49, {"prompt_logprobs": 3, "logprobs": 1, "top_k": 5, "presence_penalty": 1}),
         (1, 1, {"prompt_logprobs": 0, "logprobs": 0}),

@@ -131,7 +131,8 @@ def test_nor_does_serving_with_drafts(start, pytestconfig, tmp_path, method, acc
     assert found["memory_share"] <= 0.92
     # One stream with its drafts: the target's step is one graph, and the host does not wait.
     steady = found["steps"][3]
-    passes = {"ngram": 0, "medusa": 2, "draft_model": 4, "eagle3": 3}[method]
+    # A draft model first catches up, in two pieces around its attention; EAGLE follows the step.
+    passes = {"ngram": 0, "medusa": 2, "draft_model": 3, "eagle3": 3}[method]
     assert (steady["replays"], steady["results"], steady.get("waits")) == (1 + passes, 1, None)
 
 

@@ -14,7 +14,7 @@ MIB = 2**20
         ({"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM is not supported.*Llama"),
         ({"quantization_config": {"bits": 4}}, "Quantized"),
         ({"hidden_act": "relu"}, "relu.*hidden_act"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "'yarn' is not supported"),
+        ({"rope_parameters": {"rope_type": "spiral"}}, "'spiral' is not supported"),
         ({"num_hidden_layers": 3}, "no tensor 'model.layers.2"),
         ({"intermediate_size": 99}, r"gate_proj.*\[100, 72\].*\[99, 72\]"),
     ],

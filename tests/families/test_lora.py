@@ -53,8 +53,8 @@ def test_against_peft(tiny, tmp_path, family, backend, options):
         scores = model(torch.tensor([PROMPT + adapted.token_ids])).logits[0, 39:-1].log_softmax(-1)
     assert adapted.token_ids == scores.argmax(-1).tolist()
     assert adapted.cumulative_logprob == pytest.approx(float(scores.amax(-1).sum()), abs=1e-3)
-    first, without = (next(iter(own.logprobs[0].values())).logprob for own in (adapted, plain))
-    assert abs(first - without) > 0.01
+    without = [next(iter(entry.values())).logprob for entry in plain.logprobs]
+    assert scores.amax(-1).tolist() != pytest.approx(without, abs=0.02)
 
 
 def test_adapters_share_a_batch_and_keep_their_bits(tiny, loras):

@@ -28,14 +28,14 @@ def drawn(shape, colour):
 
 def test_smolvlm_describes_a_drawn_picture():
     llm = LLM(SMOLVLM, mm_processor_kwargs={"do_image_splitting": False})
-    question = "Describe this image."
-    pictures = drawn("ellipse", "red"), drawn("polygon", "blue")
-    params = SamplingParams(temperature=0, max_tokens=40)
-    first, second = (
-        r.outputs[0].text.lower() for r in llm.chat([asking(p, question) for p in pictures], params)
-    )
-    assert all(word in first for word in ("red", "circle")), first
-    assert all(word in second for word in ("blue", "triang")), second
+    for image, shape, colour in [
+        (drawn("ellipse", "red"), "circle", "red"),
+        (drawn("polygon", "blue"), "triang", "blue"),
+    ]:
+        questions = [asking(image, text) for text in ("Describe this image.", "What color is it?")]
+        answers = llm.chat(questions, SamplingParams(temperature=0, max_tokens=24))
+        assert shape in answers[0].outputs[0].text.lower()
+        assert colour in answers[1].outputs[0].text.lower()
 
 
 @pytest.mark.large

@@ -84,6 +84,10 @@ class Definition:
             )
             if missing := [key for key in found["missing_keys"] if not self._is_unneeded(key)]:
                 raise SetupError(f"The checkpoint has no tensor {min(missing)!r}.")
+        names, kind = self._theirs.architectures or (), type(module).__name__
+        is_named = any(n.lower() == kind.lower() or "ConditionalGeneration" in n for n in names)
+        if names and not is_named and not self.config.embeds:
+            raise self.refusal(f"the decoder of its model_type is {kind}")
         if not module._supports_attention_backend:
             raise self.refusal("its attention cannot be replaced")
         module.set_attn_implementation(_NAME)

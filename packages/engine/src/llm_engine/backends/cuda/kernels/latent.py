@@ -122,11 +122,11 @@ def _attend_latent(
         return
     head = tl.program_id(1) * S.rows + tl.arange(0, S.rows)[:, None]
     column, rest = tl.arange(0, S.latent_columns)[None, :], tl.arange(0, S.rotary_columns)[None, :]
-    inside, kind = (head < S.heads) & (column < S.latent), cache.dtype.element_ty
+    inside = (head < S.heads) & (column < S.latent)
     query = tl.load(latents + token * LATENTS_STRIDE + head * S.latent + column, inside, 0.0)
-    query = saturate(query.to(tl.float32), S.largest).to(kind)
+    query = saturate(query.to(tl.float32), S.largest).to(cache.dtype.element_ty)
     pairs += token * PAIRS_STRIDE + (head + 1) * HEAD_SIZE - S.rotary
-    turned = _turned(pairs, head < S.heads, rotary + position * S.rotary, S).to(kind)
+    turned = _turned(pairs, head < S.heads, rotary + position * S.rotary, S).to(query.dtype)
 
     table += slot * table_stride
     result = nothing(S.rows, S.latent_columns)

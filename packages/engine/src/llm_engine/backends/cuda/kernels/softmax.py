@@ -53,7 +53,7 @@ def scan(
     T: tl.constexpr,
 ) -> "Partial":
     """The result for the keys from `begin` to `end`, taken in turns at absolute positions."""
-    result: Partial = nothing(T.rows, T.columns)
+    result = nothing(T.rows, T.columns)
     column = tl.arange(0, T.columns)[None, :]
     for base in range(begin // T.keys * T.keys, end, T.keys):
         key = base + tl.arange(0, T.keys)
@@ -67,7 +67,7 @@ def scan(
             seen &= key[None, :] > positions[:, None] - T.window
         values = tl.load(at + T.kv_heads * T.block * T.size, mask, 0.0)
         result = weigh(result, scores, seen, values, T.scale)
-    return result
+    return result  # type: ignore[no-any-return]  # Triton cannot compile an annotation
 
 
 @triton.jit
