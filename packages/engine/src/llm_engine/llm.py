@@ -269,7 +269,9 @@ def _read_all(prompts: Any) -> list[_Input]:
 
 def _read(prompt: Prompt) -> _Input:
     fields: Mapping[str, Any] = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
-    media = checked("multi_modal_data", fields.get("multi_modal_data") or {}, dict[str, Any])
+    media = fields.get("multi_modal_data") or {}
+    if not isinstance(media, Mapping):
+        raise InvalidRequest('prompt: multi_modal_data must be as in {"image": picture}.', "prompt")
     known = {"prompt", "prompt_token_ids", "cache_salt", "multi_modal_data"}
     if unknown := (fields.keys() - known) or (media.keys() - {"image"}):
         raise InvalidRequest(f"prompt: {min(unknown)!r} is not supported.", "prompt")
