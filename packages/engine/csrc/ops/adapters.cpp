@@ -100,13 +100,18 @@ struct AdaptedLinear : Linear<Weight> {
       const float* inputs = shrunk[begin + r];
       const Weight* weights = weights_of(adapter);
       PanelRow sum = sums[r];
-      for (int j = 0; j < adapters.ranks[adapter][low]; ++j) {
-        const Vec input = splat(inputs[low * adapters.rank + j]);
-        sum.low = fma(input, decode(weights + j * kPanel).low, sum.low);
+      const int ranks[] = {adapters.ranks[adapter][low], adapters.ranks[adapter][high]};
+      const float *lows = inputs + low * adapters.rank, *highs = inputs + high * adapters.rank;
+      const int both = std::min(ranks[0], ranks[1]);
+      for (int j = 0; j < both; ++j) {
+        const PanelRow w = decode(weights + j * kPanel);
+        sum = {fma(splat(lows[j]), w.low, sum.low), fma(splat(highs[j]), w.high, sum.high)};
       }
-      for (int j = 0; j < adapters.ranks[adapter][high]; ++j) {
-        const Vec input = splat(inputs[high * adapters.rank + j]);
-        sum.high = fma(input, decode(weights + j * kPanel).high, sum.high);
+      for (int j = both; j < ranks[0]; ++j) {
+        sum.low = fma(splat(lows[j]), decode(weights + j * kPanel).low, sum.low);
+      }
+      for (int j = both; j < ranks[1]; ++j) {
+        sum.high = fma(splat(highs[j]), decode(weights + j * kPanel).high, sum.high);
       }
       sums[r] = sum;
     }

@@ -115,6 +115,10 @@ class Backend(ABC):
     def pack(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Matrix:
         """Store a weight in `dtype`: [outputs, inputs], or unbiased [count, outputs, inputs]."""
 
+    def room_for_weights(self, rows: int, elements: int) -> Tensor:
+        """Zeros in `dtype`, for weights that are written later and read in every step."""
+        return self.zeros(rows, elements, dtype=self.dtype)
+
     def arrange(self, weight: Tensor, activation: Activation) -> Tensor:
         """An adapter's B, as a vector on the host. Any thread may call it."""
         return weight.to(self.dtype).flatten()

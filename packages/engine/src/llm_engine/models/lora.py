@@ -85,10 +85,8 @@ class AdapterLibrary:
         sizes, matrix = tuple(size for _, size in _parts(projections)), layer.matrix
         b = backend.arrange(torch.zeros(sum(sizes), rank), matrix.activation)
         layer.adapters = room = Adapters(
-            backend.zeros(
-                self.slots, len(sizes) * rank * _aligned(matrix.inputs), dtype=backend.dtype
-            ),
-            backend.zeros(self.slots, len(b), dtype=backend.dtype),
+            backend.room_for_weights(self.slots, len(sizes) * rank * _aligned(matrix.inputs)),
+            backend.room_for_weights(self.slots, len(b)),
             backend.zeros(self.slots, len(sizes), dtype=torch.int32),
             backend.zeros(self.slots, len(sizes), dtype=torch.float32),
             sizes,

@@ -80,6 +80,9 @@ class CpuBackend(Backend):
     def pack(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Matrix:
         return self._packer.pack(weight, bias, activation)
 
+    def room_for_weights(self, rows: int, elements: int) -> Tensor:
+        return self._packer.allocate(rows * elements).view(rows, elements)
+
     def arrange(self, weight: Tensor, activation: Activation) -> Tensor:
         return self._packer.arrange(weight, activation.is_gated)
 

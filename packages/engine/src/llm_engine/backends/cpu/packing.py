@@ -22,7 +22,7 @@ class Packer:
         stack, gated = weight if weight.dim() == 3 else weight[None], activation.is_gated
         outputs, inputs = stack.shape[1] // (2 if gated else 1), stack.shape[2]
         order = self._column_order(outputs, gated)
-        panels = self._allocate(len(stack) * order.numel() * inputs).view(
+        panels = self.allocate(len(stack) * order.numel() * inputs).view(
             -1, 2 * self.lanes * inputs
         )
         for into, one in zip(panels.split(len(order)), stack, strict=True):
@@ -53,7 +53,7 @@ class Packer:
             return torch.stack([gates, gates + outputs], dim=1)
         return columns.view(-1, 2, self.lanes)
 
-    def _allocate(self, elements: int) -> Tensor:
+    def allocate(self, elements: int) -> Tensor:
         if len(self._arena) < elements:
             size = max(elements, _ARENA_BYTES // self.dtype.itemsize)
             self._arena = lazy_zeros(size, dtype=self.dtype, huge_pages=True)
