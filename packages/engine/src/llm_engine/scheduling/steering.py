@@ -11,6 +11,9 @@ from llm_engine.scheduling.cost import StepCost, Work
 from llm_engine.scheduling.slots import Indices
 
 _MARGIN = 1.2  # on a draft's price, for the host's share and the errors of both estimates
+# More on a draft that may well fail, among other streams: they all wait for it, and a batch lasts
+# as long as its unluckiest stream.
+_RISK, _SAFE_RATE = 8.0, 0.6
 _RATE = 0.05
 # Plain steps say little about what a draft costs, so a few small steps get theirs at a discount.
 _TRIALS, _TRIAL_EVERY, _TRIAL_STREAMS, _DISCOUNT = 8, 512, 4, 0.3
@@ -59,7 +62,9 @@ class Steering:
         gains = (rates[..., None] ** self._lengths[: len(prices)]).cumsum(axis=2)
         if traits.pads:
             gains = np.broadcast_to((self.acceptance.shares @ gains)[:, None], gains.shape)
-        widths: Indices = (gains - prices).argmax(axis=2)
+            rates = (rates @ self.acceptance.shares)[:, None]
+        risks = 1 + _RISK * (1 - 1 / len(streams)) * np.maximum(_SAFE_RATE - rates[..., None], 0)
+        widths: Indices = (gains - risks * prices).argmax(axis=2)
         active = float(((widths > 0) @ self.acceptance.shares).mean())
         self._active += 0.25 * (active - self._active)
         is_due = len(streams) > _TRIAL_STREAMS and self._steps >= self._probed_at + _PROBE_EVERY
