@@ -139,6 +139,22 @@ def test_a_large_photo_is_taken_and_a_damaged_one_named(served):
     )
 
 
+def test_a_damaged_image_is_named_by_its_place_in_each_dialect(served):
+    source = {"type": "base64", "data": base64.b64encode(PNG[:200]).decode()}
+    block = {"type": "image", "source": source}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [block]}
+    part = {"type": "input_image", "image_url": data_url(PNG[:200])}
+    for path, field, content, place in [
+        ("messages", "messages", [block], "messages[0].content[0]"),
+        ("messages", "messages", [result], "messages[0].content[0].content[0]"),
+        ("responses", "input", [part], "input[0].content[0]"),
+    ]:
+        system = {"system" if path == "messages" else "instructions": "Be brief."}
+        body = SHORT | system | {"model": "vision", field: [{"role": "user", "content": content}]}
+        status, reply = served.call(f"/v1/{path}", body)
+        assert (status, reply["error"]["message"].partition(":")[0]) == (400, place), reply
+
+
 @pytest.fixture
 def site():
     """A server of pictures. As localhost, it stands for a host that is not allowed."""

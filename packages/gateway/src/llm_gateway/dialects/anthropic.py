@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal
 import msgspec
 
 from llm_gateway.dialects.base import Json
-from llm_gateway.dialects.blocks import Block, BlockCall, tool_call
+from llm_gateway.dialects.blocks import Block, BlockCall, image_part, tool_call
 from llm_gateway.generation import Generation
 from llm_proto.errors import InvalidRequest
 from llm_proto.fields import parse_fields
@@ -134,7 +134,7 @@ def _messages(turn: Turn, place: str) -> list[Json]:
     for i, block in enumerate(turn.content):
         match block:
             case {"type": "text" | "image"}:
-                own["content"].append(_part(block))
+                own["content"].append(_part(block, f"{place}[{i}]"))
             case {"type": "thinking", "thinking": str(thought)}:
                 own["reasoning"] = thought
             case {"type": "redacted_thinking"}:
@@ -143,7 +143,10 @@ def _messages(turn: Turn, place: str) -> list[Json]:
                 own["tool_calls"].append(tool_call(call_id, name, arguments))
             case {"type": "tool_result", "tool_use_id": call_id}:
                 content = block.get("content") or ""
-                content = list(map(_part, content)) if isinstance(content, list) else content
+                if isinstance(content, list):
+                    content = [
+                        _part(part, f"{place}[{i}].content[{j}]") for j, part in enumerate(content)
+                    ]
                 results.append({"role": "tool", "tool_call_id": call_id, "content": content})
             case _:
                 raise InvalidRequest(
@@ -154,12 +157,12 @@ def _messages(turn: Turn, place: str) -> list[Json]:
     return results if results and not own["content"] else [*results, own]
 
 
-def _part(block: Any) -> Any:
+def _part(block: Any, place: str) -> Any:
     match block:
         case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
-            return {"type": "image_url", "image_url": f"data:;base64,{data}"}
-        case {"type": "image", "source": {"type": "url", "url": url}}:
-            return {"type": "image_url", "image_url": url}
+            return image_part(f"data:;base64,{data}", place)
+        case {"type": "image", "source": {"type": "url", "url": str(url)}}:
+            return image_part(url, place)
     return block
 
 

@@ -8,7 +8,7 @@ from typing import ClassVar, Literal
 from llm_gateway.dialects.base import Call, Json, ServedModel, naming
 from llm_gateway.dialects.openai_chat import ChatCall
 from llm_gateway.generation import Generation
-from llm_text import Delta, TokenLogprob
+from llm_text import Delta, ImageSource, TokenLogprob
 
 Kind = Literal["reasoning", "text", "call"]
 
@@ -101,6 +101,11 @@ class BlockCall(Call):
 
     @abstractmethod
     def _reply(self, last: Delta, generation: Generation) -> Json: ...
+
+
+def image_part(url: str, place: str) -> Json:
+    """A chat message's part, whose errors name its place in the request as it was sent."""
+    return {"type": "image", "image": ImageSource(url, place)}
 
 
 def tool_call(call_id: object, name: object, arguments: object) -> Json:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from llm_gateway.dialects.base import Json, ServedModel
-from llm_gateway.dialects.blocks import Block, BlockCall, tool_call
+from llm_gateway.dialects.blocks import Block, BlockCall, image_part, tool_call
 from llm_gateway.dialects.openai_chat import logprobs_json
 from llm_gateway.generation import Generation
 from llm_proto.errors import InvalidRequest
@@ -201,17 +201,16 @@ def _messages(items: list[Json]) -> list[Json]:
                 call = tool_call(call_id, name, item.get("arguments"))
                 assistant().setdefault("tool_calls", []).append(call)
             case {"type": "function_call_output", "call_id": call_id, "output": output}:
-                messages.append(
-                    {"role": "tool", "tool_call_id": call_id, "content": _parts(output)}
-                )
+                parts = _parts(output, f"input[{i}].output")
+                messages.append({"role": "tool", "tool_call_id": call_id, "content": parts})
             case {"type": "reasoning", "content": [{"text": str(thought)}, *_]}:
                 assistant()["reasoning"] = thought
             case {"type": "reasoning"}:
                 pass
             case {"role": "assistant", "content": content} if "content" not in assistant():
-                assistant()["content"] = _parts(content)
+                assistant()["content"] = _parts(content, f"input[{i}].content")
             case {"role": role, "content": content}:
-                messages.append({"role": role, "content": _parts(content)})
+                messages.append({"role": role, "content": _parts(content, f"input[{i}].content")})
             case _:
                 raise InvalidRequest(
                     f"input[{i}]: expected a message, a function call or its output.", "input"
@@ -219,13 +218,17 @@ def _messages(items: list[Json]) -> list[Json]:
     return messages
 
 
-def _parts(content: Any) -> Any:
-    def plain(part: Any) -> Any:
+def _parts(content: Any, place: str) -> Any:
+    def plain(i: int, part: Any) -> Any:
         match part:
             case {"type": "input_text" | "output_text"}:
                 return part | {"type": "text"}
+            case {"type": "input_image", "image_url": {"url": str(url)} | str(url)}:
+                return image_part(url, f"{place}[{i}]")
             case {"type": "input_image"}:
                 return part | {"type": "image_url"}
         return part
 
-    return list(map(plain, content)) if isinstance(content, list) else content
+    return (
+        list(itertools.starmap(plain, enumerate(content))) if isinstance(content, list) else content
+    )

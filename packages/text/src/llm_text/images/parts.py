@@ -17,13 +17,14 @@ class Source(NamedTuple):
         return InvalidRequest(f"{self.place}: {cause}.", field, "invalid_image")
 
 
-def image_in(part: Any) -> str | bytes | PilImage | None:
+def image_in(part: Any) -> Source | str | bytes | PilImage | None:
+    """A `Source` stands in a message that was translated, and so has moved."""
     match part:
         case (
             {"type": "image_url", "image_url": {"url": content} | content}
             | {"type": "image_pil", "image_pil": content}
             | {"type": "image", "image": content}
-        ) if isinstance(content, str | bytes | PilImage):
+        ) if isinstance(content, Source | str | bytes | PilImage):
             return content
     return None
 
@@ -32,5 +33,7 @@ def find_images(messages: Sequence[Any]) -> Iterator[Source]:
     for i, message in enumerate(messages):
         content = message.get("content") if isinstance(message, Mapping) else None
         for j, part in enumerate(content if isinstance(content, list) else ()):
-            if (image := image_in(part)) is not None:
+            if isinstance(image := image_in(part), Source):
+                yield image
+            elif image is not None:
                 yield Source(image, f"messages[{i}].content[{j}]")
