@@ -118,6 +118,12 @@ class Service:
                 record.generation = generation
                 yield call, generation
 
+    async def whole(self, call: Call, generation: Generation) -> Json:
+        """The reply to a request that is not streamed."""
+        replies = await generation.whole()
+        size = sum(reply.embedding.size for reply in replies if reply.embedding is not None)
+        return await self._run(size, partial(call.whole, replies, generation))
+
     async def reset_prefix_cache(self) -> None:
         self.check_ready()
         for link in [link for link in self.fleet.links.values() if link.welcome]:

@@ -115,7 +115,7 @@ async def _generate(service: Service, request: Json, size: int) -> Json:
     while True:
         try:
             async with service.generate(caller, size, lambda: whole, DIALECTS[url]) as (call, own):
-                return call.whole(await own.whole(), own)
+                return await service.whole(call, own)
         except Unavailable as error:
             # A queue that the file's other lines have filled is sure to have room again.
             retries -= not (error.reason == "queue_full" and service.active)

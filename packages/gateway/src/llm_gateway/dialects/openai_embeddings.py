@@ -6,6 +6,7 @@ import uuid
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -83,5 +84,6 @@ class EmbeddingsCall(Call):
     def _written(self, reply: Delta) -> Any:
         vector = self.vector(reply)
         if self._options.encoding_format == "float":
-            return vector.tolist()
+            # One at a time, since the encoder keeps the GIL.
+            return msgspec.Raw(msgspec.json.encode(vector.tolist()))
         return base64.b64encode(vector.tobytes()).decode()

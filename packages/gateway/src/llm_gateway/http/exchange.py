@@ -54,7 +54,7 @@ class Exchange(Response):
         try:
             async with generating as (call, generation):
                 if not call.stream:
-                    return json_response(call.whole(await generation.whole(), generation))
+                    return json_response(await self._service.whole(call, generation))
                 async with self._watch.guarding():
                     await self._stream(call, generation, scope, send)
                 return None
