@@ -140,6 +140,8 @@ DEEPSEEK = {"architectures": ["DeepseekV3ForCausalLM"], "num_attention_heads": 1
 DEEPSEEK |= {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "v_head_dim": 128}
 DEEPSEEK |= {"qk_rope_head_dim": 64, "moe_intermediate_size": 512, "n_routed_experts": 256}
 DEEPSEEK |= {"num_experts_per_tok": 8, "n_group": 8, "topk_group": 4, "n_shared_experts": 1}
+MIXTRAL = {"architectures": ["MixtralForCausalLM"], "num_local_experts": 8}
+MIXTRAL |= {"num_experts_per_tok": 2}
 QWEN_VL = {"architectures": ["Qwen2_5_VLForConditionalGeneration"]}
 QWEN_VL |= {"vision_config": {"hidden_size": 1280, "depth": 2, "fullatt_block_indexes": [1]}}
 EXPERTS = {"_route", "_list_pairs", "_grouped", "_combine"}
@@ -150,6 +152,7 @@ EXPERTS = {"_route", "_list_pairs", "_grouped", "_combine"}
     [
         (90, DEEPSEEK, {}, EXPERTS | {"_store_latent", "_attend_latent"}),
         (89, DEEPSEEK, {}, EXPERTS | {"_store_latent", "_attend_latent"}),
+        (80, MIXTRAL, {}, EXPERTS),
         (90, QWEN_VL, {"enable_lora": True}, {"_shrink", "_expand", "_put"}),
     ],
 )

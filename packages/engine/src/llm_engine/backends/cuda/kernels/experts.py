@@ -99,9 +99,9 @@ def _route(
     is_chosen = _best(keys, expert, CHOSEN) & exists
     if NORMALIZES:
         scores /= tl.sum(tl.where(is_chosen, scores, 0.0)) + 1e-20
-    ones = is_chosen.to(tl.int32)
-    in_group = tl.sum(ones, 1, keep_dims=True)
-    place = token * CHOSEN + tl.cumsum(in_group, 0) - in_group + tl.cumsum(ones, 1) - 1
+    # Flat, since Triton 3.6 cannot compile a scan down a single column.
+    ones = tl.reshape(is_chosen.to(tl.int32), (ROWS * COLUMNS,))
+    place = token * CHOSEN + tl.reshape(tl.cumsum(ones), (ROWS, COLUMNS)) - 1
     tl.store(ids + place, expert, is_chosen)
     tl.store(weights + place, scores * factor, is_chosen)
 
