@@ -71,6 +71,8 @@ class Definition:
         self.config = FallbackConfig(vocab_size=vocab, embeds=embeds, length=length, raw=raw)
 
     def load(self, backend: Backend) -> Any:
+        # A bar would break up the lines of JSON in the log.
+        transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         auto, options = transformers.AutoModelForCausalLM, {"dtype": backend.dtype}
         if self._settings.load_format == "dummy":
             module = self._call(auto.from_config, self._theirs, **options)
