@@ -43,3 +43,33 @@ def truth(name):
         outputs.append(ids[0, len(prompt) :].tolist())
         logprobs.append(scores.gather(1, ids[0, 1:, None])[:, 0])
     return prompts, outputs, logprobs
+
+
+@torch.no_grad()
+def across_ties(name, runs=32):
+    """For each of `truth`'s texts, its logprobs in several runs: [runs, tokens].
+
+    Where two experts all but tie, rounding to 16 bits may choose either, and both are right. So
+    routers choose under noise of that size. A row whose choice stays is not touched.
+    """
+    prompts, outputs, logprobs = truth(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]
+    generator = torch.Generator().manual_seed(0)
+
+    def choose(router, inputs, exact):
+        (x,) = inputs
+        noisy = router.forward(x * (1 + 2**-8 * torch.randn(x.shape, generator=generator)))
+        moved = (noisy[2].sort().values != exact[2].sort().values).any(-1, keepdim=True)
+        return tuple(torch.where(moved, *pair) for pair in zip(noisy, exact, strict=True))
+
+    for router in routers:
+        router.register_forward_hook(choose)
+    found = []
+    for prompt, output, exact in zip(prompts, outputs, logprobs, strict=True):
+        ids, rows = torch.tensor([prompt + output]), [exact]
+        for _ in range(runs if routers else 0):
+            scores = model(ids).logits[0, :-1].log_softmax(-1)
+            rows.append(scores.gather(1, ids[0, 1:, None])[:, 0])
+        found.append(torch.stack(rows))
+    return found

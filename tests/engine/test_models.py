@@ -3,10 +3,11 @@
 import json
 
 import pytest
+import torch
 
 from llm_engine import LLM, SamplingParams
 from tests.models import FAMILIES, GPT2, SMOL
-from tests.truth import TOKENS, truth
+from tests.truth import TOKENS, across_ties, truth
 
 GREEDY = SamplingParams(temperature=0, max_tokens=TOKENS, ignore_eos=True, logprobs=0)
 
@@ -40,14 +41,15 @@ def test_each_instruction_set(tiny, isa):
 @pytest.mark.parametrize("name", [SMOL, GPT2, *FAMILIES])
 def test_logprobs_in_the_default_dtype(tiny, name):
     name = tiny(name) if name in FAMILIES else name
-    prompts, outputs, logprobs = truth(name)
+    prompts, outputs, _ = truth(name)
     llm = LLM(name)
     assert llm._engine.executor.backend.dtype.itemsize == 2
     texts = [(prompt + output)[:-1] for prompt, output in zip(prompts, outputs, strict=True)]
     results = llm.generate(texts, SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
-    for result, text, expected in zip(results, texts, logprobs, strict=True):
+    for result, text, runs in zip(results, texts, across_ties(name), strict=True):
         got = [e[t].logprob for e, t in zip(result.prompt_logprobs[1:], text[1:], strict=True)]
-        assert got == pytest.approx(expected[:-1].tolist(), abs=0.05)
+        nearest = (runs[:, :-1] - torch.tensor(got)).abs().argmin(0, keepdim=True)
+        assert got == pytest.approx(runs.gather(0, nearest)[0].tolist(), abs=0.05)
 
 
 def test_the_small_checkpoints_have_what_they_are_meant_to_test(tiny):
