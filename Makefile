@@ -1,8 +1,11 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
+JOBS ?= 2
 PYTHON ?= python3
 UV ?= $(shell command -v uv || echo .tools/bin/uv)
 RUN = $(UV) run --no-sync
+# A file's tests share fixtures, so each file stays in one process.
+PARALLEL = --numprocesses=$(JOBS) --dist=loadfile --no-loadscope-reorder
 OLDEST = 'torch==2.11.*' 'triton==3.6.*' 'transformers==5.17.*'
 CUDA_TESTS = tests/cuda tests/engine/test_kernels.py tests/engine/test_sampler.py \
   tests/engine/speculation/test_ops.py tests/families/test_kernels.py
@@ -17,7 +20,7 @@ setup: | $(UV)
 	$(UV) sync
 
 test: setup
-	$(RUN) pytest $(ARGS)
+	$(RUN) pytest $(PARALLEL) $(ARGS)
 
 test-large: setup
 	$(RUN) pytest -m large $(ARGS)
@@ -26,8 +29,8 @@ test-large: setup
 test-oldest: | $(UV)
 	$(UV) venv --quiet --allow-existing .venv-oldest
 	$(UV) pip install --quiet --python .venv-oldest $(addprefix --editable ,proto $(wildcard packages/*)) \
-	  $(OLDEST) pytest pytest-timeout
-	THROUGHLINE_TEST_BACKEND=emulated .venv-oldest/bin/pytest $(CUDA_TESTS) $(ARGS)
+	  $(OLDEST) pytest pytest-timeout pytest-xdist
+	THROUGHLINE_TEST_BACKEND=emulated .venv-oldest/bin/pytest $(PARALLEL) $(CUDA_TESTS) $(ARGS)
 
 lint: setup
 	$(RUN) ruff check
