@@ -9,9 +9,11 @@ PARALLEL = --numprocesses=$(JOBS) --dist=loadfile --no-loadscope-reorder
 OLDEST = 'torch==2.11.*' 'triton==3.6.*' 'transformers==5.17.*'
 CUDA_TESTS = tests/cuda tests/engine/test_kernels.py tests/engine/test_sampler.py \
   tests/engine/speculation/test_ops.py tests/families/test_kernels.py
+OLDEST_CORE = not (test_dry_run and (89- or head_sizes or would_fit)) and \
+  (not test_engine.py or qwen3-True or in_chunks[7] or eager_steps[False])
 CXX_SOURCES = $(shell find packages/engine/csrc -name '*.cpp' -o -name '*.h')
 
-.PHONY: serve setup test test-large test-oldest lint format proto
+.PHONY: serve setup test test-large test-oldest test-oldest-core lint format proto
 
 serve: | $(UV)
 	exec $(UV) run --no-dev gateway serve "$(MODEL)" $(ARGS)
@@ -31,6 +33,10 @@ test-oldest: | $(UV)
 	$(UV) pip install --quiet --python .venv-oldest $(addprefix --editable ,proto $(wildcard packages/*)) \
 	  $(OLDEST) pytest pytest-timeout pytest-xdist
 	THROUGHLINE_TEST_BACKEND=emulated .venv-oldest/bin/pytest $(PARALLEL) $(CUDA_TESTS) $(ARGS)
+
+# The part of those that fits in CI's time. It leaves out sm_89, and most runs of whole models.
+test-oldest-core:
+	$(MAKE) test-oldest ARGS="--ignore=tests/cuda/test_families.py -k '$(OLDEST_CORE)' $(ARGS)"
 
 lint: setup
 	$(RUN) ruff check

@@ -15,6 +15,8 @@ CUDA = ONLY or ("emulated" if importlib.util.find_spec("triton") else None)
 ON_GPU = CUDA == "cuda"
 HOST = "reference" if ONLY else "cpu"  # to compare the others with
 
+# As in a worker. Threads that spin make torch several times slower beside another test process.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 if not ON_GPU:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 if CUDA == "emulated":
