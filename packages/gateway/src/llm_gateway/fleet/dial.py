@@ -69,7 +69,12 @@ class Dialer:
 
 
 async def _ask(stream: WorkerStream, message: messages.GatewayMessage) -> messages.WorkerMessage:
-    await stream.send_message(message)
+    try:
+        await stream.send_message(message)
+    except AttributeError as error:  # grpclib's, if the connection was reset as it opened
+        if error.name != "_transport":
+            raise
+        raise ConnectionResetError("it closed the connection") from None
     if (reply := await stream.recv_message()) is None:
         await stream.end()
         await stream.recv_trailing_metadata()  # raises the worker's reason
