@@ -30,7 +30,7 @@ INLINE void accumulate(Vec (&sums)[Rows][Vectors], const float* scalars, int64_t
 
 // A query's softmax so far, and how the current segment is weighed against it.
 struct Softmax {
-  int first_key, last_key;
+  int first_key, last_key;  // as the shard numbers them; there may be none
   float peak = -kInfinity, total = 0;
   float old_share = 1, new_share = 0;
 };
@@ -126,12 +126,14 @@ template <class Element>
 struct Attention : Op {
   using Op::Op;
   Matrix<float> out = args["out"];
+  Matrix<float> log_sums = args["log_sums"];  // may be null
   Matrix<const float> qkv = args["qkv"];
   const int32_t *slots = args["slots"], *starts = args["starts"], *positions = args["positions"];
   const int32_t* key_counts = args["key_counts"];      // by slot; null if attention is causal
   int heads = args["heads"], window = args["window"];  // 0 is no window
   float scale = args["scale"];
   KVCache<Element> cache{args};
+  Shard shard{args};
 
   int group = heads / cache.kv_heads;
   int span = std::max(1, kTaskQueries / group);
@@ -165,8 +167,9 @@ struct Attention : Op {
 
     for (int q = 0; q < count; ++q) {
       const int position = positions[row + q / group];
-      const int last_key = key_counts ? key_counts[slot] - 1 : position;
-      new (softmax + q) Softmax{window ? std::max(0, position - window + 1) : 0, last_key};
+      const int begin = window ? std::max(0, position - window + 1) : 0;
+      const int end = key_counts ? key_counts[slot] : position + 1;
+      new (softmax + q) Softmax{shard.kept_before(begin), shard.kept_before(end) - 1};
       for (int i = 0; i < size; i += kLanes) {
         store(queries + q * size + i, load(qkv[row + q / group] + column(q) + i) * scale);
         store(outputs + q * size + i, Vec{});
@@ -189,9 +192,13 @@ struct Attention : Op {
       }
     }
     for (int q = 0; q < count; ++q) {
+      const Softmax& state = softmax[q];
+      const float total = state.first_key > state.last_key ? 1 : state.total;
       for (int i = 0; i < size; i += kLanes) {
-        store(out[row + q / group] + column(q) + i,
-              load(outputs + q * size + i) / softmax[q].total);
+        store(out[row + q / group] + column(q) + i, load(outputs + q * size + i) / total);
+      }
+      if (log_sums.data) {
+        log_sums[row + q / group][head * group + q % group] = state.peak + log(splat(total))[0];
       }
     }
   }

@@ -84,18 +84,23 @@ struct Route : Op {
 };
 
 // A counting sort. It gives each pair its place, and lists the blocks: begin, rows and expert.
+// A pair whose expert is not among the matrices gets the place -1.
 struct SortPairs : Op {
   using Op::Op;
   Matrix<int32_t> places = args["places"], blocks = args["blocks"];
   Matrix<const int32_t> ids = args["ids"];
-  int experts = args["count"];
+  int first = args["first"], experts = args["count"];
+
+  bool holds(int id) const { return id >= first && id < first + experts; }
 
   int tasks(int) const override { return 1; }
 
   void run(Task& task) const override {
     std::vector<int> next(experts);
     for (int row = 0; row < task.rows; ++row) {
-      for (int k = 0; k < ids.columns; ++k) ++next[ids[row][k]];
+      for (int k = 0; k < ids.columns; ++k) {
+        if (holds(ids[row][k])) ++next[ids[row][k] - first];
+      }
     }
     int block = 0, begin = 0;
     for (int e = 0; e < experts; ++e) {
@@ -107,9 +112,12 @@ struct SortPairs : Op {
       }
       begin += rows;
     }
-    for (; block < most_blocks(begin, experts); ++block) std::fill_n(blocks[block], 3, 0);
+    const int listed = most_blocks(task.rows * ids.columns, experts);
+    for (; block < listed; ++block) std::fill_n(blocks[block], 3, 0);
     for (int row = 0; row < task.rows; ++row) {
-      for (int k = 0; k < ids.columns; ++k) places[row][k] = next[ids[row][k]]++;
+      for (int k = 0; k < ids.columns; ++k) {
+        places[row][k] = holds(ids[row][k]) ? next[ids[row][k] - first]++ : -1;
+      }
     }
   }
 };
@@ -121,7 +129,9 @@ struct Dispatch : RowOp {
   Matrix<const int32_t> places = args["places"];
 
   void run_row(int row) const override {
-    for (int k = 0; k < places.columns; ++k) std::copy_n(x[row], x.columns, out[places[row][k]]);
+    for (int k = 0; k < places.columns; ++k) {
+      if (places[row][k] >= 0) std::copy_n(x[row], x.columns, out[places[row][k]]);
+    }
   }
 };
 
@@ -158,6 +168,7 @@ struct Combine : RowOp {
     for (int i = 0; i < out.columns; i += kLanes) {
       Vec sum{};
       for (int k = 0; k < places.columns; ++k) {
+        if (places[row][k] < 0) continue;
         sum = fma(splat(weights[row][k]), load_some(x[places[row][k]] + i, out.columns - i), sum);
       }
       store_some(out[row] + i, out.columns - i, sum);

@@ -3,8 +3,19 @@
 
 #include "op.h"
 
+// The positions that a cache keeps: every `count`th, from `index` on. It numbers them from 0.
+struct Shard {
+  int index, count;
+
+  explicit Shard(const Arguments& args) : index(args["shard"]), count(args["shards"]) {}
+
+  bool keeps(int position) const { return position % count == index; }
+  // Also the cache's own number for a position that it keeps.
+  int kept_before(int position) const { return ceil_div(position - index, count); }
+};
+
 // Blocks are [kv head][keys, values]. Keys are [head_size][block_size], so that the scores of
-// neighbouring keys make a vector; values are [block_size][head_size].
+// neighbouring keys make a vector; values are [block_size][head_size]. Positions are the shard's.
 template <class Element>
 struct KVCache {
   Matrix<Element> blocks;

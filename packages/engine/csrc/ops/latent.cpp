@@ -1,6 +1,7 @@
 // Attention in latent space. All heads share one entry for each token: its latent, which is both
 // key and value, and then its rotary key.
 #include "op.h"
+#include "ops/kv_cache.h"
 #include "vec_math.h"
 
 namespace {
@@ -12,6 +13,7 @@ struct LatentCache {
   Matrix<const float> rotary;
   const int32_t *positions, *token_slots;
   int size, latent, block_size;
+  Shard shard;
 
   explicit LatentCache(const Arguments& args)
       : blocks(args["blocks"]),
@@ -21,10 +23,12 @@ struct LatentCache {
         token_slots(args["token_slots"]),
         size(args["head_size"]),
         latent(args["latent"]),
-        block_size(args["block_size"]) {}
+        block_size(args["block_size"]),
+        shard(args) {}
 
-  Element* entry(int slot, int position) const {
-    return blocks[tables[slot][position / block_size]] + position % block_size * size;
+  // `key` is a position as the shard numbers it.
+  Element* entry(int slot, int key) const {
+    return blocks[tables[slot][key / block_size]] + key % block_size * size;
   }
 
   // A key or a query. The rotation's pairs are neighbours in `pairs`, and halves apart in `out`.
@@ -50,9 +54,9 @@ struct StoreLatent : Op {
 
   void run(Task& task) const override {
     const int row = task.index, slot = cache.token_slots[row], position = cache.positions[row];
-    if (slot < 0) return;
+    if (slot < 0 || !cache.shard.keeps(position)) return;
     cache.join(task.scratch, 1, latents[row], keys[row], position);
-    Element* entry = cache.entry(slot, position);
+    Element* entry = cache.entry(slot, cache.shard.kept_before(position));
     for (int i = 0; i < cache.size; i += kLanes) store(entry + i, load(task.scratch + i));
   }
 };
@@ -62,6 +66,7 @@ template <class Element>
 struct LatentAttention : Op {
   using Op::Op;
   Matrix<float> out = args["out"];
+  Matrix<float> log_sums = args["log_sums"];  // may be null
   Matrix<const float> absorbed = args["absorbed"], queries = args["queries"];
   int heads = args["heads"];
   float scale = args["scale"];
@@ -85,14 +90,17 @@ struct LatentAttention : Op {
       cache.join(query + lane, kLanes, absorbed[row] + head * latent, pairs, position);
     }
     Vec peak = splat(-kInfinity), total{};
-    for (int base = 0; base <= position; base += kKeys) {
+    const int end = cache.shard.kept_before(position + 1);
+    for (int base = 0; base < end; base += kKeys) {
       for (int k = 0; k < kKeys; ++k) {  // past the end, the last key again, with no weight
-        const Element* entry = cache.entry(slot, std::min(base + k, position));
+        const Element* entry = cache.entry(slot, std::min(base + k, end - 1));
         for (int i = 0; i < size; i += kLanes)
           store(keys + i * kKeys + k * kLanes, load(entry + i));
       }
-      fold(sums, peak, total, query, keys, position + 1 - base);
+      fold(sums, peak, total, query, keys, end - base);
     }
+    if (end == 0) total = splat(1);
+    if (log_sums.data) store_some(log_sums[row] + first, count, peak + log(total));
     for (int i = 0; i < latent; ++i) {
       const Vec mean = load(sums + i * kLanes) / total;
       for (int lane = 0; lane < count; ++lane) out[row][(first + lane) * latent + i] = mean[lane];

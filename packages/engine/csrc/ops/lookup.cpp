@@ -29,11 +29,17 @@ struct Embed : RowOp {
   using RowOp::RowOp;
   Matrix<float> out = args["out"];
   const int32_t* ids = args["ids"];
-  Matrix<const Weight> panels = args["panels"];
+  Matrix<const Weight> panels = args["weight"];
+  int first = args["first"], count = args["outputs"];
 
   void run_row(int row) const override {
-    const Weight* weights = panels[ids[row] / kPanel];
-    int column = ids[row] % kPanel;
+    const int id = ids[row] - first;
+    if (id < 0 || id >= count) {
+      std::fill_n(out[row], out.columns, 0.f);
+      return;
+    }
+    const Weight* weights = panels[id / kPanel];
+    int column = id % kPanel;
     for (int i = 0; i < out.columns; ++i) {
       PanelRow w = decode(weights + i * kPanel);
       out[row][i] = column < kLanes ? w.low[column] : w.high[column - kLanes];
@@ -85,7 +91,7 @@ const Registration prepare_op("prepare", make_op<Prepare>);
 const Registration gather_op("gather", make_op<Gather>);
 const Registration put_op("put", make_op<Put>);
 const Registration embed_op("embed", [](const Arguments& args) {
-  return make_op_for<Embed, float, Half, BFloat>(args, "panels");
+  return make_op_for<Embed, float, Half, BFloat>(args, "weight");
 });
 
 }  // namespace

@@ -16,18 +16,21 @@ struct RotateAndStore : RowOp {
   float eps = args["eps"];
   int heads = args["heads"];
   KVCache<Element> cache{args};
+  Shard shard{args};
 
   void run_row(int row) const override {
     const int size = cache.head_size, position = positions[row], slot = token_slots[row];
     if (slot < 0) return;
     const float* turn = angles.data ? angles[row] : rotary.data ? rotary[position] : nullptr;
     for (int head = 0; head < heads; ++head) rotate(qkv[row] + head * size, query_norm, turn);
+    if (!shard.keeps(position)) return;
+    const int local = shard.kept_before(position);
     for (int head = 0; head < cache.kv_heads; ++head) {
       float* key = qkv[row] + (heads + head) * size;
       const float* value = key + cache.kv_heads * size;
       rotate(key, key_norm, turn);
-      Element* cached_key = cache.key(slot, head, position);
-      Element* cached_value = cache.value(slot, head, position);
+      Element* cached_key = cache.key(slot, head, local);
+      Element* cached_value = cache.value(slot, head, local);
       const int step = cache.block_size;
       for (int i = 0; i < size; i += kLanes) {
         Element lanes[kLanes];

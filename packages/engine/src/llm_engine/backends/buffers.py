@@ -21,6 +21,9 @@ class AttentionShape:
     scale: float
     window: int | None = None  # a query sees this many keys, its own included
     latent: int = 0  # if set, all heads share one key, whose first so many elements are the value
+    # Its cache keeps position p only if p % shards == shard, and then as position p // shards.
+    shards: int = 1
+    shard: int = 0
 
     @property
     def width(self) -> int:

@@ -12,6 +12,7 @@ from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache, SlotS
 from llm_engine.backends.drafting import DraftOps
 from llm_engine.backends.host import free_host_memory
 from llm_engine.backends.parameters import Activation, Adapters, Matrix, Norm, Routing
+from llm_proto.errors import SetupError
 from llm_proto.settings import Capacity, EngineSettings
 from llm_proto.speculation import MAX_DRAFT_TOKENS, Method
 
@@ -140,7 +141,7 @@ class Backend(ABC):
 
     @abstractmethod
     def embed(self, ids: Tensor, table: Matrix) -> Tensor:
-        """The rows `ids` of the table's weight."""
+        """The rows `ids - table.first` of the table's weight, and zeros for those it lacks."""
 
     @abstractmethod
     def gather(self, x: Tensor, indices: Tensor) -> Tensor:
@@ -187,7 +188,10 @@ class Backend(ABC):
     def experts(
         self, x: Tensor, logits: Tensor, routing: Routing, up: Matrix, down: Matrix
     ) -> Tensor:
-        """The weighted sum of down(up(x)) over each row's experts, in order of their numbers."""
+        """The weighted sum of down(up(x)) over each row's experts, in order of their numbers.
+
+        `logits` are of all experts. Those that the matrices lack add nothing, and cost nothing.
+        """
 
     def angles(self, rotary: Tensor, axes: Tensor, batch: Batch) -> Tensor:
         """`Batch.angles`. Column i of `rotary` is read at the token's place along `axes[i]`."""
@@ -211,7 +215,7 @@ class Backend(ABC):
         A row of `qkv` is the query heads, the key heads and the value heads; it may be overwritten.
         A row of `rotary` is a position's cosines, then its sines; a narrow one turns only the
         start of each head. `norms` are RMS norms. Returns the queries, in the backend's own form.
-        They hold until the next call.
+        They hold until the next call. A shard of a cache gets only its own keys and values.
         """
 
     @abstractmethod
@@ -223,6 +227,29 @@ class Backend(ABC):
         self, queries: Latent, keys: Latent, batch: Batch, cache: LayerCache, rotary: Tensor
     ) -> Tensor:
         """Rotate and store the keys, and attend. Returns each head's mean of the latents."""
+
+    def partial_attention(
+        self, queries: Tensor, batch: Batch, cache: LayerCache
+    ) -> tuple[Tensor, Tensor]:
+        """Causal `attention` over one shard's keys, and float32 [rows, heads]: log sum exp(score).
+
+        A query that sees none of them gets zeros, and a log sum of -1e29 or less. Both results hold
+        until the next call.
+        """
+        raise self._lacks_context_parallelism()
+
+    def partial_latent_attention(
+        self, queries: Latent, keys: Latent, batch: Batch, cache: LayerCache, rotary: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The same for `latent_attention`."""
+        raise self._lacks_context_parallelism()
+
+    def reweigh(self, x: Tensor, log_sums: Tensor, shard: int, shards: int) -> None:
+        """In place, scale each head of a partial attention so that the shards add up to the whole.
+
+        `log_sums` is [rows, shards * heads]: those of all shards, side by side.
+        """
+        raise self._lacks_context_parallelism()
 
     @abstractmethod
     def restrict(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
@@ -257,6 +284,12 @@ class Backend(ABC):
 
         It may skip the rows that `ends` shows to be spare.
         """
+
+    def _lacks_context_parallelism(self) -> SetupError:
+        return SetupError(
+            f"The backend {self.identity!r} lacks context parallelism. Run without it, or use "
+            "another --backend."
+        )
 
 
 def eager(step: Callable[[Batch], tuple[Tensor, ...]], batch: Batch) -> Graph:

@@ -29,6 +29,7 @@ class Matrix:
     inputs: int
     outputs: int  # after the activation
     count: int = 1  # of like matrices that it holds, such as experts
+    first: int = 0  # the number, in the whole, of a table's first row or of the first expert
 
     @property
     def parameters(self) -> int:

@@ -96,7 +96,7 @@ class CpuBackend(Backend):
 
     def embed(self, ids: Tensor, table: Matrix) -> Tensor:
         out = self._launcher.activations(ids, table.inputs)
-        self._launcher.launch("embed", ids, out=out, ids=ids, panels=table.weight)
+        self._launcher.launch("embed", ids, out=out, ids=ids, **fields_of(table))
         return out
 
     def gather(self, x: Tensor, indices: Tensor) -> Tensor:
@@ -182,21 +182,27 @@ class CpuBackend(Backend):
         return qkv
 
     def attention(self, queries: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        out = self._launcher.activations(queries, cache.shape.heads * cache.shape.head_size)
-        self._launcher.launch(
-            "attention", batch.slots, out=out, qkv=queries, **fields_of(batch, cache, cache.shape)
-        )
-        return out
+        return self._attention(queries, batch, cache, None)
+
+    def partial_attention(
+        self, queries: Tensor, batch: Batch, cache: LayerCache
+    ) -> tuple[Tensor, Tensor]:
+        log_sums = self._launcher.activations(queries, cache.shape.heads)
+        return self._attention(queries, batch, cache, log_sums), log_sums
 
     def latent_attention(
         self, queries: Latent, keys: Latent, batch: Batch, cache: LayerCache, rotary: Tensor
     ) -> Tensor:
-        launch, rows = self._launcher.launch, queries.latents
-        out = self._launcher.activations(rows, rows.shape[1])
-        common = fields_of(batch, cache, cache.shape) | {"rotary": rotary}
-        launch("store_latent", rows, latents=keys.latents, keys=keys.rotary, **common)
-        launch("latent_attention", rows, out=out, absorbed=rows, queries=queries.rotary, **common)
-        return out
+        return self._latent_attention(queries, keys, batch, cache, rotary, None)
+
+    def partial_latent_attention(
+        self, queries: Latent, keys: Latent, batch: Batch, cache: LayerCache, rotary: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        log_sums = self._launcher.activations(queries.latents, cache.shape.heads)
+        return self._latent_attention(queries, keys, batch, cache, rotary, log_sums), log_sums
+
+    def reweigh(self, x: Tensor, log_sums: Tensor, shard: int, shards: int) -> None:
+        self._launcher.launch("reweigh", x, x=x, log_sums=log_sums, shard=shard, shards=shards)
 
     def restrict(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
         self._launcher.launch("restrict", rows, logits=logits, rows=rows, allowed=allowed)
@@ -227,6 +233,30 @@ class CpuBackend(Backend):
             "logprobs", targets, logits=logits, targets=targets, ends=ends, **columns
         )
         return tuple(columns.values())
+
+    def _attention(
+        self, queries: Tensor, batch: Batch, cache: LayerCache, log_sums: Tensor | None
+    ) -> Tensor:
+        out = self._launcher.activations(queries, cache.shape.heads * cache.shape.head_size)
+        common = fields_of(batch, cache, cache.shape) | {"log_sums": log_sums}
+        self._launcher.launch("attention", batch.slots, out=out, qkv=queries, **common)
+        return out
+
+    def _latent_attention(
+        self,
+        queries: Latent,
+        keys: Latent,
+        batch: Batch,
+        cache: LayerCache,
+        rotary: Tensor,
+        log_sums: Tensor | None,
+    ) -> Tensor:
+        launch, rows = self._launcher.launch, queries.latents
+        out = self._launcher.activations(rows, rows.shape[1])
+        common = fields_of(batch, cache, cache.shape) | {"rotary": rotary, "log_sums": log_sums}
+        launch("store_latent", rows, latents=keys.latents, keys=keys.rotary, **common)
+        launch("latent_attention", rows, out=out, absorbed=rows, queries=queries.rotary, **common)
+        return out
 
     def _copy(self, out: Tensor, x: Tensor, indices: Tensor | None) -> None:
         if (out.dtype, out.shape[1:]) != (x.dtype, x.shape[1:]):

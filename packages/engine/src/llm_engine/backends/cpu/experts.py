@@ -19,7 +19,7 @@ def experts(
     ids, places = table(chosen, torch.int32), table(chosen, torch.int32)
     weights, blocks = table(chosen, torch.float32), table(3, torch.int32, chosen)
     launcher.launch("route", x, ids=ids, weights=weights, logits=logits, **fields_of(routing))
-    launcher.launch("sort_pairs", x, places=places, blocks=blocks, ids=ids, count=up.count)
+    launcher.launch("sort_pairs", x, places=places, blocks=blocks, ids=ids, **fields_of(up))
     pairs = launcher.activations(x, x.shape[1], chosen)
     launcher.launch("dispatch", x, out=pairs, x=x, places=places)
     for matrix in (up, down):

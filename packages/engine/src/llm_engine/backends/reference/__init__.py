@@ -64,7 +64,10 @@ class ReferenceBackend(Backend):
         batch.last_rows.copy_(batch.starts[1:] - 1)
 
     def embed(self, ids: Tensor, table: Matrix) -> Tensor:
-        return table.weight[ids].float()
+        held = (ids >= table.first) & (ids < table.first + table.outputs)
+        out = torch.zeros(len(ids), table.inputs, device=self.device)
+        out[held] = table.weight[ids[held] - table.first].float()
+        return out
 
     def gather(self, x: Tensor, indices: Tensor) -> Tensor:
         return x[indices.clamp(min=0)]
@@ -112,7 +115,8 @@ class ReferenceBackend(Backend):
         self, x: Tensor, logits: Tensor, routing: Routing, up: Matrix, down: Matrix
     ) -> Tensor:
         (ids, weights), out = route(logits, routing), x.new_zeros(len(x), down.outputs)
-        for expert in ids.unique().tolist():
+        ids = ids - up.first
+        for expert in ids[(ids >= 0) & (ids < up.count)].unique().tolist():
             rows, places = (ids == expert).nonzero(as_tuple=True)
             inner = _product(x[rows], up.weight[expert], None, up.activation)
             own = _product(inner, down.weight[expert], None, down.activation)
@@ -142,8 +146,14 @@ class ReferenceBackend(Backend):
         return queries
 
     def attention(self, queries: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        return self.partial_attention(queries, batch, cache)[0]
+
+    def partial_attention(
+        self, queries: Tensor, batch: Batch, cache: LayerCache
+    ) -> tuple[Tensor, Tensor]:
         shape = cache.shape
         outputs = torch.zeros_like(queries[..., : shape.latent or shape.head_size])
+        log_sums = queries.new_zeros(len(queries), shape.heads)
         for slot, rows in _entries_of(batch):
             lasts = batch.positions[rows]
             if batch.key_counts is not None:
@@ -151,19 +161,27 @@ class ReferenceBackend(Backend):
             window = shape.window or int(lasts[-1]) + 1
             first = max(int(lasts[0]) - window + 1, 0)  # the blocks before it may be gone
             positions = torch.arange(first, int(lasts[-1]) + 1, device=self.device)
+            positions = positions[positions % shape.shards == shape.shard]
             entries = _entries(cache)[_locate(cache, slot, positions)].float()
             entries = entries.repeat_interleave(shape.heads // shape.kv_heads, 2)
             keys, values = entries[:, 0], entries[:, -1, :, : outputs.shape[-1]]
             scores = torch.einsum("qhd,khd->hqk", queries[rows], keys) * shape.scale
             distance = lasts[:, None] - positions
             seen = (distance >= 0) & (distance < window)
-            weights = scores.masked_fill(~seen, -torch.inf).softmax(dim=-1)
+            scores = scores.masked_fill(~seen, -torch.inf)
+            weights = scores.softmax(dim=-1).where(seen, 0)  # a query may see no key of a shard
             outputs[rows] = torch.einsum("hqk,khd->qhd", weights, values)
-        return outputs.flatten(1)
+            log_sums[rows] = scores.logsumexp(dim=-1).T
+        return outputs.flatten(1), log_sums
 
     def latent_attention(
         self, queries: Latent, keys: Latent, batch: Batch, cache: LayerCache, rotary: Tensor
     ) -> Tensor:
+        return self.partial_latent_attention(queries, keys, batch, cache, rotary)[0]
+
+    def partial_latent_attention(
+        self, queries: Latent, keys: Latent, batch: Batch, cache: LayerCache, rotary: Tensor
+    ) -> tuple[Tensor, Tensor]:
         def joined(parts: Latent, heads: int) -> Tensor:
             latents, rest = (part.unflatten(1, (heads, -1)) for part in parts)
             pairs = rest[..., -rotary.shape[1] :]
@@ -171,7 +189,11 @@ class ReferenceBackend(Backend):
             return torch.cat([latents, turned], dim=2)
 
         _store(joined(keys, 1)[:, None], batch, cache)
-        return self.attention(joined(queries, cache.shape.heads), batch, cache)
+        return self.partial_attention(joined(queries, cache.shape.heads), batch, cache)
+
+    def reweigh(self, x: Tensor, log_sums: Tensor, shard: int, shards: int) -> None:
+        shares = log_sums.unflatten(1, (shards, -1)).softmax(dim=1)[:, shard]
+        x.unflatten(1, (shares.shape[1], -1)).mul_(shares[..., None])
 
     def restrict(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
         tokens = torch.arange(logits.shape[1], device=self.device)
@@ -230,7 +252,8 @@ def _rotate(a: Tensor, b: Tensor, angles: Tensor) -> Tensor:
 
 
 def _store(entries: Tensor, batch: Batch, cache: LayerCache) -> None:
-    largest, used = torch.finfo(cache.blocks.dtype).max, batch.token_slots >= 0
+    largest, shape = torch.finfo(cache.blocks.dtype).max, cache.shape
+    used = (batch.token_slots >= 0) & (batch.positions % shape.shards == shape.shard)
     places = _locate(cache, batch.token_slots[used], batch.positions[used])
     _entries(cache)[places] = entries[used].clamp(-largest, largest).to(cache.blocks.dtype)
 
@@ -255,5 +278,5 @@ def _entries(cache: LayerCache) -> Tensor:
 
 
 def _locate(cache: LayerCache, slots: Tensor | int, positions: Tensor) -> Tensor:
-    size = cache.block_size
-    return cache.block_table[slots, positions // size].long() * size + positions % size
+    size, local = cache.block_size, positions // cache.shape.shards
+    return cache.block_table[slots, local // size].long() * size + local % size
