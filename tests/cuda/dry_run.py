@@ -1,9 +1,10 @@
 """Starts and drives the real engine on fake CUDA tensors, compiling each kernel that it launches.
 
-    python -m tests.cuda.dry_run CAPABILITY MODEL [SETTINGS_AS_JSON]
+    python -m tests.cuda.dry_run CAPABILITY MODEL [SETTINGS_AS_JSON] [--shards]
 
 Nothing is computed, so real shapes cost no memory. It prints a JSON report. It needs a process of
-its own, since Triton either interprets or compiles.
+its own, since Triton either interprets or compiles. With --shards, it also compiles the variants
+that context parallelism needs.
 """
 
 import dataclasses
@@ -29,6 +30,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from llm_engine import SamplingParams, startup
+from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache
+from llm_engine.backends.contract import Latent
 from llm_engine.backends.cuda import CudaBackend
 from llm_engine.backends.cuda.driver import Chip
 from llm_engine.decoding.drafters import heads
@@ -188,19 +191,55 @@ def serve(engine, driver):
     return steps
 
 
-def describe(kernel):
+def attend_in_shards(backend):
+    """One of three shards, at the 8B shape with a window, and then at DeepSeek's."""
+
+    def ints(*shape):
+        return backend.zeros(*shape, dtype=torch.int32)
+
+    def rows(width):
+        return backend.zeros(8, width, dtype=backend.dtype)
+
+    def cache(shape):
+        shape = dataclasses.replace(shape, shards=3, shard=1)
+        return LayerCache(shape, 16, backend.allocate_kv(shape, 4, 16), ints(2, 64))
+
+    batch = Batch(ints(2), ints(2), ints(3), ints(2), ints(8), ints(8), ints(8), ints(2))
+    paged = cache(AttentionShape(32, 8, 128, 0.1, window=4096))
+    rotary = backend.zeros(8, 128, dtype=torch.float32)
+    queries = backend.rotate_and_store(rows(48 * 128), batch, paged, rotary, None)
+    out, _ = backend.partial_attention(queries, batch, paged)
+    backend.reweigh(out, backend.zeros(8, 3 * 32, dtype=torch.float32), 1, 3)
+    backend.partial_latent_attention(
+        Latent(rows(128 * 512), rows(128 * 192)),
+        Latent(rows(512), rows(64)),
+        batch,
+        cache(AttentionShape(128, 1, 576, 0.1, latent=512)),
+        backend.zeros(8, 64, dtype=torch.float32),
+    )
+
+
+def _inspect(kernel, tool, option):
     with tempfile.NamedTemporaryFile() as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        tools = triton.knobs.nvidia
-        usage = subprocess.check_output([tools.cuobjdump.path, "-res-usage", file.name], text=True)
-        code = subprocess.check_output([tools.nvdisasm.path, "-c", file.name], text=True)
+        return subprocess.check_output([tool.path, option, file.name], text=True)
+
+
+def resources(kernel):
+    usage = _inspect(kernel, triton.knobs.nvidia.cuobjdump, "-res-usage")
     return {
         "name": kernel.name,
         "warps": kernel.metadata.num_warps,
         "shared": kernel.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
+    }
+
+
+def describe(kernel):
+    code = _inspect(kernel, triton.knobs.nvidia.nvdisasm, "-c")
+    return resources(kernel) | {
         "wide_loads": len(re.findall(r"\bLDG\S*\.128", code)),
         "async_loads": len(re.findall(r"\bLDGSTS\S*\.128", code)),
         "wgmma": "HGMMA" in code,
@@ -208,17 +247,21 @@ def describe(kernel):
     }
 
 
-def main(capability, model, settings="{}"):
+def main(capability, model, settings="{}", *flags):
     configure_logs()
     with fake_gpu(int(capability)) as driver:
         chosen = EngineSettings(load_format="dummy", **json.loads(settings))
         engine = startup.start_engine(ModelFiles(model), chosen)
         steps = serve(engine, driver)
+        kernels, reserved, driver.kernels = driver.kernels, driver.reserved, {}
+        if "--shards" in flags:
+            attend_in_shards(engine.executor.backend)
     report = {
         "chip": dataclasses.asdict(driver.chip),
-        "memory_share": driver.reserved / driver.total,
+        "memory_share": reserved / driver.total,
         "steps": steps,
-        "kernels": [describe(kernel) for kernel in driver.kernels.values()],
+        "kernels": [describe(kernel) for kernel in kernels.values()],
+        "shard_kernels": [resources(kernel) for kernel in driver.kernels.values()],
     }
     print(json.dumps(report))
 

@@ -36,7 +36,7 @@ RUNS = [(capability, invariant) for capability in (90, 80, 89) for invariant in 
 
 @pytest.fixture(scope="module")
 def start(tmp_path_factory, pytestconfig):
-    def run(capability, changes, **settings):
+    def run(capability, changes, *flags, **settings):
         root, folder = pytestconfig.rootpath, tmp_path_factory.mktemp("model")
         config = json.loads((root / "configs/llama-8b/config.json").read_text())
         (folder / "config.json").write_text(json.dumps(config | changes))
@@ -48,6 +48,7 @@ def start(tmp_path_factory, pytestconfig):
                 str(capability),
                 folder,
                 json.dumps(settings),
+                *flags,
             ],
             env=os.environ | {"TRITON_INTERPRET": "0"},
             cwd=root,
@@ -62,7 +63,9 @@ def start(tmp_path_factory, pytestconfig):
 def report(start):
     @functools.cache
     def of(capability, invariant, **changes):
-        done = start(capability, {"num_hidden_layers": 2} | changes, batch_invariant=invariant)
+        flags = ["--shards"] if (capability, invariant, changes) == (90, False, {}) else []
+        changes = {"num_hidden_layers": 2} | changes
+        done = start(capability, changes, *flags, batch_invariant=invariant)
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout) | {"log": done.stderr}
 
@@ -89,6 +92,15 @@ def test_on_hopper_nothing_spills_and_prefill_uses_wgmma(report, invariant):
     for kernel in report(90, invariant)["kernels"]:
         assert kernel["stack"] == 0, kernel
         assert kernel["wgmma"] or kernel["name"] not in {"_attend_spans", "_matmul"}, kernel
+
+
+def test_the_kernels_of_context_parallelism_compile_and_do_not_spill(report):
+    found = report(90, False)
+    others = {"_rotate_and_store", "_merge", "_reweigh", "_store_latent", "_attend_latent"}
+    assert {kernel["name"] for kernel in found["shard_kernels"]} == ATTENTION | others
+    for kernel in found["shard_kernels"]:
+        assert kernel["shared"] <= found["chip"]["shared_memory"], kernel
+        assert kernel["stack"] == 0, kernel
 
 
 @pytest.mark.parametrize(("capability", "head_size"), [(90, 64), (90, 256), (89, 256)])

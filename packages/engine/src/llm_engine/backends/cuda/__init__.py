@@ -27,6 +27,7 @@ from llm_engine.backends.cuda.kernels.commit import commit
 from llm_engine.backends.cuda.kernels.experts import experts
 from llm_engine.backends.cuda.kernels.latent import latent_attention
 from llm_engine.backends.cuda.kernels.norm import add_norm
+from llm_engine.backends.cuda.kernels.reweigh import reweigh
 from llm_engine.backends.cuda.kernels.rotary import rotate_and_store
 from llm_engine.backends.cuda.transfers import Transfers
 from llm_engine.backends.parameters import Activation, Adapters, Matrix, Norm, Routing
@@ -125,7 +126,7 @@ class CudaBackend(Backend):
 
     def embed(self, ids: Tensor, table: Matrix) -> Tensor:
         out = self._empty(len(ids), table.inputs, dtype=torch.float32)
-        lookup.gather(out, table.weight, ids)
+        lookup.gather(out, table.weight, ids, range(table.first, table.first + table.outputs))
         return out
 
     def gather(self, x: Tensor, indices: Tensor) -> Tensor:
@@ -179,25 +180,31 @@ class CudaBackend(Backend):
         return queries
 
     def attention(self, queries: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        if (kind := (cache.shape, batch.key_counts is None)) not in self._attentions:
-            self._attentions[kind] = PagedAttention(
-                cache, self._driver.chip, self._invariant, self._empty
-            )
-        tokens, width = queries.shape
-        out = self._token_rows("attention", tokens, width, self.dtype)
-        launch = partial(self._attentions[kind], out, queries, batch, cache)
-        if self._pieces is not None and self._pieces.bucket.mixed:
-            self._pieces.interrupt(launch)  # its grids and splits follow the step's true sizes
-        else:
-            launch(tokens, len(batch.slots))
-        return out
+        return self._attention(queries, batch, cache, None)
+
+    def partial_attention(
+        self, queries: Tensor, batch: Batch, cache: LayerCache
+    ) -> tuple[Tensor, Tensor]:
+        log_sums = self._token_rows("log sums", len(queries), cache.shape.heads, torch.float32)
+        return self._attention(queries, batch, cache, log_sums), log_sums
 
     def latent_attention(
         self, queries: Latent, keys: Latent, batch: Batch, cache: LayerCache, rotary: Tensor
     ) -> Tensor:
         out = self._empty(*queries.latents.shape, dtype=self.dtype)
-        latent_attention(out, queries, keys, batch, cache, rotary)
+        latent_attention(out, None, queries, keys, batch, cache, rotary)
         return out
+
+    def partial_latent_attention(
+        self, queries: Latent, keys: Latent, batch: Batch, cache: LayerCache, rotary: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        out = self._empty(*queries.latents.shape, dtype=self.dtype)
+        log_sums = self._empty(len(out), cache.shape.heads, dtype=torch.float32)
+        latent_attention(out, log_sums, queries, keys, batch, cache, rotary)
+        return out, log_sums
+
+    def reweigh(self, x: Tensor, log_sums: Tensor, shard: int, shards: int) -> None:
+        reweigh(x, log_sums, shard, shards)
 
     def restrict(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
         adjust.restrict(logits, rows, allowed)
@@ -224,6 +231,22 @@ class CudaBackend(Backend):
         )
         logprobs.logprobs(columns, logits, targets)
         return columns
+
+    def _attention(
+        self, queries: Tensor, batch: Batch, cache: LayerCache, log_sums: Tensor | None
+    ) -> Tensor:
+        if (kind := (cache.shape, batch.key_counts is None)) not in self._attentions:
+            self._attentions[kind] = PagedAttention(
+                cache, self._driver.chip, self._invariant, self._empty
+            )
+        tokens, width = queries.shape
+        out = self._token_rows("attention", tokens, width, self.dtype)
+        launch = partial(self._attentions[kind], out, log_sums, queries, batch, cache)
+        if self._pieces is not None and self._pieces.bucket.mixed:
+            self._pieces.interrupt(launch)  # its grids and splits follow the step's true sizes
+        else:
+            launch(tokens, len(batch.slots))
+        return out
 
     def _linear(self, x: Tensor, matrix: Matrix, more: Tensor | None) -> Tensor:
         width, is_ours = matrix.count * matrix.outputs, self._invariant or matrix.count > 1

@@ -19,11 +19,14 @@ from llm_engine.backends.cuda.driver import Chip
 from llm_engine.backends.cuda.kernels import EXACT
 from llm_engine.backends.cuda.kernels.softmax import (
     LOWEST,
+    Partial,
     Tiling,
     attend,
     finish,
     first_key,
     fold,
+    kept_before,
+    log_sum,
     nothing,
     scan,
 )
@@ -57,6 +60,7 @@ class PagedAttention:
     def __call__(
         self,
         out: Tensor,
+        log_sums: Tensor | None,
         queries: Tensor,
         batch: Batch,
         cache: LayerCache,
@@ -64,8 +68,8 @@ class PagedAttention:
         sequences: int,
     ) -> None:
         tiling, segments = self._single, self._parts.shape[1]
-        common = out, queries, cache.blocks, cache.block_table, batch.positions, batch.token_slots
-        table_stride = cache.block_table.stride(0)
+        table, table_stride = cache.block_table, cache.block_table.stride(0)
+        common = out, log_sums, queries, cache.blocks, table, batch.positions, batch.token_slots
         splits = min(self._sequences_to_fill // sequences, segments, _MOST_SPLITS)
         scratch = (self._parts, self._statistics) if splits > 1 else (None, None)
         _attend_single[(sequences * tiling.kv_heads, max(splits, 1))](
@@ -74,6 +78,7 @@ class PagedAttention:
         if splits > 1:
             _merge[(sequences, triton.cdiv(self._heads, _MERGED_HEADS.value))](
                 out,
+                log_sums,
                 batch.positions,
                 batch.starts,
                 *scratch,
@@ -108,6 +113,8 @@ def _tiling(cache: LayerCache, chip: Chip, invariant: bool, prefill: bool) -> Ti
         size=shape.head_size,
         columns=columns,
         block=cache.block_size,
+        shard=shape.shard,
+        shards=shape.shards,
         window=shape.window or 0,
         scale=shape.scale * math.log2(math.e),
         rows=rows,
@@ -135,21 +142,40 @@ def _inside(rows: tl.tensor, T: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _store(
+    out: tl.tensor,
+    log_sums: tl.tensor,  # [tokens, heads], or None
+    result: "Partial",
+    token: tl.tensor,
+    heads: tl.tensor,
+    live: tl.tensor,
+    T: tl.constexpr,
+) -> None:
+    tl.store(_places(out, token, heads, T), finish(result), _inside(live, T))
+    if log_sums is not None:
+        tl.store(log_sums + token * (T.kv_heads * T.group) + heads, log_sum(result), live)
+
+
+@triton.jit
 def _segments(
     position: tl.tensor, splits: tl.tensor, T: tl.constexpr
 ) -> "tuple[tl.tensor, tl.tensor, tl.tensor]":
     """How a query's context is cut: where the first segment starts, their length and number."""
+    end = kept_before(position + 1, T)
     if T.segment:
         origin, length = first_key(position, T) // T.segment * T.segment, T.segment
     else:
         origin = first_key(position, T) // T.keys * T.keys
-        length = tl.cdiv(position + 1 - origin, splits * T.keys) * T.keys
-    return origin, length, tl.cdiv(position + 1 - origin, length)
+        length = tl.cdiv(end - origin, splits * T.keys) * T.keys
+        if T.shards > 1:  # there may be no key
+            length = tl.maximum(length, T.keys)
+    return origin, length, tl.cdiv(end - origin, length)
 
 
 @triton.jit
 def _attend_single(
     out: tl.tensor,
+    log_sums: tl.tensor,
     queries: tl.tensor,
     cache: tl.tensor,
     table: tl.tensor,
@@ -172,10 +198,10 @@ def _attend_single(
     live, head = tl.arange(0, T.rows) < T.group, kv_head * T.group + tl.arange(0, T.rows)
     inside, sees = _inside(live, T), tl.where(live, position, -1)
     tile = tl.load(_places(queries, token, head, T), inside, 0.0)
-    begin, end = first_key(position, T), position + 1
+    begin, end = first_key(position, T), kept_before(position + 1, T)
     if parts is None:
         result = attend(tile, sees, cache, table, begin, end, T)
-        tl.store(_places(out, token, head, T), result, inside)
+        _store(out, log_sums, result, token, head, live, T)
     else:
         origin, length, count = _segments(position, tl.num_programs(1), T)
         for i in range(tl.program_id(1), count, tl.num_programs(1)):
@@ -192,6 +218,7 @@ def _attend_single(
 @triton.jit(do_not_specialize=["splits"])
 def _merge(
     out: tl.tensor,
+    log_sums: tl.tensor,
     positions: tl.tensor,
     starts: tl.tensor,
     parts: tl.tensor,
@@ -215,12 +242,13 @@ def _merge(
             peak, total = tl.load(pair, exists, LOWEST), tl.load(pair + 1, exists, 0.0)
             part = tl.load(_places(parts, index, head, T), _inside(exists, T), 0.0)
             result = fold(result, (peak, total, part))
-    tl.store(_places(out, token, head, T), finish(result), _inside(live, T))
+    _store(out, log_sums, result, token, head, live, T)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _attend_spans(
     out: tl.tensor,
+    log_sums: tl.tensor,
     queries: tl.tensor,
     cache: tl.tensor,
     table: tl.tensor,
@@ -257,6 +285,7 @@ def _attend_spans(
         if key_counts is not None:
             end = tl.load(key_counts + slot)
             sees = tl.where(own, end - 1, -1)
+        end = kept_before(end, T)
         result = attend(tile, sees, cache, table + slot * table_stride, begin, end, T)
-        tl.store(_places(out, start, head, T), result, _inside(own, T))
+        _store(out, log_sums, result, start, head, own, T)
         start = tl.min(tl.where(shared & (token >= start + count), token, tokens))

@@ -1,6 +1,7 @@
 """A mixture of experts. No launch depends on the routing, so a graph can hold them all.
 
-A pair is a row and one of its experts. Each expert's programs go through its own pairs.
+A pair is a row and one of its experts. Each expert's programs go through its own pairs. A pair
+whose expert is not among the matrices is in no list, and is left out of the sum.
 """
 
 from collections.abc import Callable
@@ -29,7 +30,7 @@ def experts(
     rows, chosen, count = len(x), routing.chosen, up.count
     ids = allocate(rows * chosen, dtype=torch.int32)
     weights = allocate(rows * chosen, dtype=torch.float32)
-    size = count // routing.groups
+    size = logits.shape[1] // routing.groups
     _route[(rows,)](
         *(ids, weights, logits, routing.bias, routing.factor, logits.stride(0), chosen),
         *(routing.is_sigmoid, routing.normalizes, routing.groups, routing.chosen_groups, size),
@@ -38,7 +39,7 @@ def experts(
         **EXACT,
     )
     members, counts = allocate(count * rows, dtype=torch.int32), allocate(count, dtype=torch.int32)
-    _list_pairs[(count,)](members, counts, ids, rows, chosen, _TILE, **EXACT)
+    _list_pairs[(count,)](members, counts, ids, up.first, rows, chosen, _TILE, **EXACT)
     for matrix, sharing in ((up, chosen), (down, 1)):
         out = allocate(rows * chosen, aligned(matrix.outputs), dtype=x.dtype)[:, : matrix.outputs]
         # One tile for any batch, so that a row's bits never depend on the others.
@@ -53,7 +54,7 @@ def experts(
         x = out
     out = allocate(rows, aligned(down.outputs), dtype=x.dtype)[:, : down.outputs]
     _combine[(rows, triton.cdiv(down.outputs, _TILE))](
-        out, x, weights, chosen, down.outputs, x.stride(0), _TILE, **EXACT
+        out, x, weights, ids, up.first, count, chosen, down.outputs, x.stride(0), _TILE, **EXACT
     )
     return out
 
@@ -118,11 +119,12 @@ def _best(values: tl.tensor, numbers: tl.tensor, COUNT: tl.constexpr) -> tl.tens
     return left != values
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["first", "rows"])
 def _list_pairs(
     members: tl.tensor,  # [experts, rows]
     counts: tl.tensor,
     ids: tl.tensor,
+    first: tl.tensor,
     rows: tl.tensor,
     CHOSEN: tl.constexpr,
     TILE: tl.constexpr,
@@ -130,7 +132,7 @@ def _list_pairs(
     expert, total = tl.program_id(0), tl.full((), 0, tl.int32)
     for base in range(0, rows * CHOSEN, TILE):
         pair = base + tl.arange(0, TILE)
-        own = tl.load(ids + pair, pair < rows * CHOSEN, -1) == expert
+        own = tl.load(ids + pair, pair < rows * CHOSEN, -1) == first + expert
         tl.store(members + expert * rows + total + tl.cumsum(own.to(tl.int32)) - 1, pair, own)
         total += tl.sum(own.to(tl.int32))
     tl.store(counts + expert, total)
@@ -172,11 +174,14 @@ def _grouped(
         tl.store(out + pair * OUT_STRIDE + column, y, has_row & has_column)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first", "count"])
 def _combine(
     out: tl.tensor,
     x: tl.tensor,
     weights: tl.tensor,
+    ids: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
     CHOSEN: tl.constexpr,
     WIDTH: tl.constexpr,
     STRIDE: tl.constexpr,
@@ -186,6 +191,8 @@ def _combine(
     total = tl.zeros((TILE,), tl.float32)
     for k in tl.static_range(CHOSEN):
         pair = row * CHOSEN + k
-        own = tl.load(x + pair * STRIDE + column, column < WIDTH, 0.0).to(tl.float32)
-        total += tl.load(weights + pair) * own
+        expert = tl.load(ids + pair) - first
+        is_held = (expert >= 0) & (expert < count)
+        own = tl.load(x + pair * STRIDE + column, is_held & (column < WIDTH), 0.0).to(tl.float32)
+        total += tl.load(weights + pair, is_held, 0.0) * own
     tl.store(out + row * STRIDE + column, total, column < WIDTH)

@@ -15,7 +15,7 @@ from llm_engine.backends.buffers import Batch, LayerCache
 from llm_engine.backends.contract import Latent
 from llm_engine.backends.cuda.kernels import EXACT
 from llm_engine.backends.cuda.kernels.rotary import saturate
-from llm_engine.backends.cuda.kernels.softmax import finish, nothing, weigh
+from llm_engine.backends.cuda.kernels.softmax import finish, kept_before, log_sum, nothing, weigh
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,8 @@ class Sizes:
     latent: int
     rotary: int
     block: int
+    shard: int
+    shards: int
     scale: float  # to scores in base 2
     largest: float  # in the cache's format
     latent_columns: int
@@ -33,7 +35,13 @@ class Sizes:
 
 
 def latent_attention(
-    out: Tensor, queries: Latent, keys: Latent, batch: Batch, cache: LayerCache, rotary: Tensor
+    out: Tensor,
+    log_sums: Tensor | None,
+    queries: Latent,
+    keys: Latent,
+    batch: Batch,
+    cache: LayerCache,
+    rotary: Tensor,
 ) -> None:
     shape, table = cache.shape, cache.block_table
     sizes = Sizes(
@@ -41,6 +49,8 @@ def latent_attention(
         latent=shape.latent,
         rotary=rotary.shape[1],
         block=cache.block_size,
+        shard=shape.shard,
+        shards=shape.shards,
         scale=shape.scale * math.log2(math.e),
         largest=torch.finfo(cache.blocks.dtype).max,
         latent_columns=max(triton.next_power_of_2(shape.latent), 16),
@@ -50,7 +60,7 @@ def latent_attention(
     common = cache.blocks, table, batch.token_slots, batch.positions, rotary, table.stride(0), sizes
     _store_latent[(len(out),)](*keys, *common, *(t.stride(0) for t in keys), **EXACT)
     _attend_latent[(len(out), triton.cdiv(shape.heads, sizes.rows))](
-        *(out, *queries, *common, *(t.stride(0) for t in (out, *queries))),
+        *(out, log_sums, *queries, *common, *(t.stride(0) for t in (out, *queries))),
         queries.rotary.shape[1] // shape.heads,
         num_warps=8,
         num_stages=2,
@@ -87,10 +97,11 @@ def _store_latent(
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     slot, position = tl.load(token_slots + token), tl.load(positions + token)
-    if slot < 0:
+    if (slot < 0) | (position % S.shards != S.shard):
         return
-    block = tl.load(table + slot * table_stride + position // S.block).to(tl.int64)
-    cache += (block * S.block + position % S.block) * (S.latent + S.rotary)
+    local = position // S.shards
+    block = tl.load(table + slot * table_stride + local // S.block).to(tl.int64)
+    cache += (block * S.block + local % S.block) * (S.latent + S.rotary)
     column = tl.arange(0, S.latent_columns)
     latent = tl.load(latents + token * LATENTS_STRIDE + column, column < S.latent, 0.0)
     tl.store(cache + column, saturate(latent.to(tl.float32), S.largest), column < S.latent)
@@ -102,6 +113,7 @@ def _store_latent(
 @triton.jit
 def _attend_latent(
     out: tl.tensor,
+    log_sums: tl.tensor,  # [tokens, heads], or None
     latents: tl.tensor,
     pairs: tl.tensor,
     cache: tl.tensor,
@@ -129,15 +141,17 @@ def _attend_latent(
     turned = _turned(pairs, head < S.heads, rotary + position * S.rotary, S).to(query.dtype)
 
     table += slot * table_stride
-    result = nothing(S.rows, S.latent_columns)
-    for base in range(0, position + 1, S.keys):
+    result, end = nothing(S.rows, S.latent_columns), kept_before(position + 1, S)
+    for base in range(0, end, S.keys):
         key = base + tl.arange(0, S.keys)
-        block = tl.load(table + key // S.block, key <= position, 0).to(tl.int64)
+        block = tl.load(table + key // S.block, key < end, 0).to(tl.int64)
         entry = cache + ((block * S.block + key % S.block) * (S.latent + S.rotary))[:, None]
-        held = (key <= position)[:, None]
+        held = (key < end)[:, None]
         values = tl.load(entry + column, held & (column < S.latent), 0.0)
         ends = tl.load(entry + S.latent + rest, held & (rest < S.rotary), 0.0)
         scores = tl.dot(query, tl.trans(values), input_precision="ieee")
         scores = tl.dot(turned, tl.trans(ends), scores, "ieee")
-        result = weigh(result, scores, (key <= position)[None, :], values, S.scale)
+        result = weigh(result, scores, (key < end)[None, :], values, S.scale)
     tl.store(out + token * OUT_STRIDE + head * S.latent + column, finish(result), inside)
+    if log_sums is not None:
+        tl.store(log_sums + token * S.heads + head, log_sum(result)[:, None], head < S.heads)

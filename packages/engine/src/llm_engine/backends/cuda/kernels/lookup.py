@@ -68,10 +68,11 @@ def _prepare(
     tl.store(last_rows + entry, end - 1)
 
 
-def gather(out: Tensor, x: Tensor, indices: Tensor) -> None:
-    """out = x[indices], in out's type."""
+def gather(out: Tensor, x: Tensor, indices: Tensor, held: range | None = None) -> None:
+    """out = x[indices], in out's type. If `x` is only the rows `held`, the others are zeros."""
     grid, tile = _tiles(out)
-    _gather[grid](out, x, indices, *out.shape, x.stride(0), *tile, **EXACT)
+    bounds = (None, None) if held is None else (held.start, held.stop)
+    _gather[grid](out, x, indices, *bounds, *out.shape, x.stride(0), *tile, **EXACT)
 
 
 def put(out: Tensor, x: Tensor, indices: Tensor | None = None, adds: bool = False) -> None:
@@ -88,11 +89,13 @@ def _tiles(matrix: Tensor) -> tuple[tuple[int, int], tuple[int, int]]:
     return (triton.cdiv(rows, height), triton.cdiv(width, columns)), (height, columns)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["first", "end", "rows"])
 def _gather(
     out: tl.tensor,
     x: tl.tensor,
     indices: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
     STRIDE: tl.constexpr,
@@ -102,8 +105,13 @@ def _gather(
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = (row < rows) & (column < WIDTH)
-    source = tl.maximum(tl.load(indices + row, row < rows, 0), 0).to(tl.int64)
-    tl.store(out + row * WIDTH + column, tl.load(x + source * STRIDE + column, inside), inside)
+    index = tl.load(indices + row, row < rows, 0).to(tl.int64)
+    if first is None:
+        values = tl.load(x + tl.maximum(index, 0) * STRIDE + column, inside)
+    else:
+        is_held = (index >= first) & (index < end)
+        values = tl.load(x + (index - first) * STRIDE + column, inside & is_held, 0.0)
+    tl.store(out + row * WIDTH + column, values, inside)
 
 
 @triton.jit(do_not_specialize=["rows"])

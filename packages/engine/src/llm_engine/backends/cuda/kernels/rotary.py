@@ -44,6 +44,8 @@ def rotate_and_store(
         shape.head_size if rotary is None else rotary.shape[1],
         batch.angles is not None,
         cache.block_size,
+        shape.shard,
+        shape.shards,
         torch.finfo(queries.dtype).max,
         height,
         columns,
@@ -72,6 +74,8 @@ def _rotate_and_store(
     TURNED: tl.constexpr,  # the elements of a head that are rotated
     BY_TOKEN: tl.constexpr,  # are the rows of `rotary`
     BLOCK: tl.constexpr,
+    SHARD: tl.constexpr,
+    SHARDS: tl.constexpr,
     LARGEST: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -112,10 +116,11 @@ def _rotate_and_store(
     query_at = queries + (token * HEADS + head) * SIZE
     tl.store(query_at + column, a, inside & is_query)
     tl.store(query_at + other, b, inside & is_query)
-    block = tl.load(table + slot * table_stride + position // BLOCK, slot >= 0, 0).to(tl.int64)
-    entry = ((block * 2 * KV_HEADS + head - HEADS) * BLOCK + position % BLOCK) * SIZE
-    tl.store(cache + entry + column, a, inside & ~is_query)
-    tl.store(cache + entry + other, b, inside & ~is_query)
+    local, is_kept = position // SHARDS, (slot >= 0) & (position % SHARDS == SHARD)
+    block = tl.load(table + slot * table_stride + local // BLOCK, is_kept, 0).to(tl.int64)
+    entry = ((block * 2 * KV_HEADS + head - HEADS) * BLOCK + local % BLOCK) * SIZE
+    tl.store(cache + entry + column, a, is_kept & in_half & ~is_query)
+    tl.store(cache + entry + other, b, is_kept & in_half & ~is_query)
 
 
 @triton.jit

@@ -2,8 +2,11 @@
 
 A result so far is (peak, total, out): the highest score, the sum of the weights relative to it,
 and the weighted sum of the values. A key that a query does not see changes none of their bits.
+
+Keys are numbered as their shard of the cache keeps them, and queries by their true positions.
 """
 
+import math
 from dataclasses import dataclass
 
 import triton
@@ -11,6 +14,7 @@ import triton.language as tl
 
 Partial = tuple[tl.tensor, tl.tensor, tl.tensor]
 LOWEST = tl.constexpr(-1e30)  # the peak of no keys; finite, so that differences are never NaN
+_LN_2 = tl.constexpr(math.log(2))
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,8 @@ class Tiling:
     size: int
     columns: int  # `size`, up to a power of two
     block: int
+    shard: int
+    shards: int
     window: int  # 0 is none
     scale: float  # to scores in base 2
     rows: int  # queries in a tile
@@ -38,8 +44,14 @@ def nothing(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> "Partial":
 
 
 @triton.jit
+def kept_before(position: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    """How many of the earlier positions the shard keeps."""
+    return (position + (T.shards - 1 - T.shard)) // T.shards
+
+
+@triton.jit
 def first_key(position: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    return tl.maximum(position - T.window + 1, 0) if T.window else position * 0
+    return kept_before(tl.maximum(position - T.window + 1, 0), T) if T.window else position * 0
 
 
 @triton.jit
@@ -62,9 +74,10 @@ def scan(
         entry = (block * (2 * T.kv_heads * T.block) + key % T.block) * T.size
         at, mask = cache + entry[:, None] + column, held[:, None] & (column < T.size)
         scores = tl.dot(queries, tl.trans(tl.load(at, mask, 0.0)), input_precision="ieee")
-        seen = key[None, :] <= positions[:, None]
+        key_positions = (key * T.shards + T.shard)[None, :]
+        seen = key_positions <= positions[:, None]
         if T.window:
-            seen &= key[None, :] > positions[:, None] - T.window
+            seen &= key_positions > positions[:, None] - T.window
         values = tl.load(at + T.kv_heads * T.block * T.size, mask, 0.0)
         result = weigh(result, scores, seen, values, T.scale)
     return result  # type: ignore[no-any-return]  # Triton cannot compile an annotation
@@ -100,6 +113,13 @@ def finish(result: "Partial") -> tl.tensor:
 
 
 @triton.jit
+def log_sum(result: "Partial") -> tl.tensor:
+    """Of exp(score), in base e. With no keys it is near `LOWEST`."""
+    peak, total, _ = result
+    return (peak + tl.log2(tl.where(total == 0, 1.0, total))) * _LN_2
+
+
+@triton.jit
 def attend(
     queries: tl.tensor,
     positions: tl.tensor,
@@ -108,8 +128,8 @@ def attend(
     begin: tl.tensor,
     end: tl.tensor,
     T: tl.constexpr,
-) -> tl.tensor:
-    """The outputs. With fixed segments, their bits are those of a split context, merged."""
+) -> "Partial":
+    """The result. With fixed segments, its bits are those of a split context, merged."""
     if T.segment:
         result = nothing(T.rows, T.columns)
         for base in range(begin // T.segment * T.segment, end, T.segment):
@@ -117,4 +137,4 @@ def attend(
             result = fold(result, scan(queries, positions, cache, table, low, high, T))
     else:
         result = scan(queries, positions, cache, table, begin, end, T)
-    return finish(result)
+    return result  # type: ignore[no-any-return]
