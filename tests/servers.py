@@ -48,10 +48,10 @@ def is_gone(process):
 class Server:
     """A command in a process group of its own, as a terminal would start it."""
 
-    def __init__(self, module, *args, env=None):
+    def __init__(self, module, *args, env=None, within=()):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self.process = psutil.Popen(
-            [sys.executable, "-m", module, *map(str, args)],
+            [*within, sys.executable, "-m", module, *map(str, args)],
             stdout=self._log,
             stderr=subprocess.STDOUT,
             start_new_session=True,
@@ -91,8 +91,8 @@ class Server:
 
 
 class Worker(Server):
-    def __init__(self, model, *flags, listen="127.0.0.1:0", env=None):
-        super().__init__("llm_engine.worker", model, "--listen", listen, *flags, env=env)
+    def __init__(self, model, *flags, listen="127.0.0.1:0", **how):
+        super().__init__("llm_engine.worker", model, "--listen", listen, *flags, **how)
 
     @property
     def address(self):

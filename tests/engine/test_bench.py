@@ -68,7 +68,7 @@ def test_only_steps_of_the_whole_batch_decoding_are_timed(tiny):
     engine = LLM(
         tiny(), max_num_seqs=3, max_num_batched_tokens=16, speculative_config="none"
     )._engine
-    workload, params = Workload(engine, engine.executor, 0), SamplingParams(max_tokens=None)
+    workload, params = Workload(engine, 0), SamplingParams(max_tokens=None)
     steps = workload.decode(3, 40, params, 5)
     (_, none), (_, one) = workload.decode_work(1, 40), workload.decode_work(1, 41)
     assert np.diff([step.flops for step in steps]).tolist() == [3 * (one - none)] * 4
@@ -86,7 +86,7 @@ def test_the_ridge_and_the_saturation_point():
 
 def test_the_least_work_is_counted_from_the_steps(tiny):
     engine = LLM(tiny("qwen2-sliding"), dtype="float32")._engine
-    run = Workload(engine, engine.executor, 0).run(2, 50, SamplingParams(max_tokens=2))
+    run = Workload(engine, 0).run(2, 50, SamplingParams(max_tokens=2))
     body, head = 3 * 72 * (160 + 96 + 300), 72 * 301
     windowed_pairs = sum(min(i + 1, 37) for i in range(50))
     assert run.step_flops.tolist() == [

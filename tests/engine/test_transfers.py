@@ -60,7 +60,9 @@ class Manual:
 
     def add(self, number, prompt, salt=None):
         root = root_hash(self.engine.scheduler.fingerprint, cache_salt=salt)
-        stored = self._count(block_hashes(root, prompt[:-1], 16))
+        stored = self._count(
+            block_hashes(root, prompt[:-1], self.engine.scheduler.blocks.block_size)
+        )
         self.engine.add(Request(number, prompt, self.params, cache_salt=salt, stored_blocks=stored))
 
     def step(self):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from llm_engine import LLM, SamplingParams
-from llm_engine.worker.placement import place, share_of
+from llm_engine.parallel.placement import place, share_of
 from llm_engine.worker.watchdog import Watchdog
 from llm_proto.errors import SetupError
 from llm_proto.request import Request

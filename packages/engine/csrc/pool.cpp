@@ -34,9 +34,10 @@ uint64_t Pool::submit(const Graph& graph) {
 
 void Pool::wait(uint64_t ticket) {
   std::unique_lock lock(mutex_);
-  awaited_ = ticket;
+  const auto own = awaited_.insert(ticket);
   // A straggler still reads its inputs, which the caller may be about to free.
   ticket_done_.wait(lock, [&] { return completed_ >= ticket && stragglers_ == 0; });
+  awaited_.erase(own);
 }
 
 // With the mutex held. A run is set up only now, because earlier ones write its row counts.
@@ -61,7 +62,7 @@ void Pool::serve(int thread) {
     work(*run, thread);
     lock.lock();
     if (current_ != run) continue;  // another thread got here first
-    const bool awaited = ++completed_ == awaited_;
+    const bool awaited = awaited_.count(++completed_);
     start_next();
     lock.unlock();
     if (awaited) ticket_done_.notify_all();

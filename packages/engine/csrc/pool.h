@@ -4,6 +4,7 @@
 #include <condition_variable>
 #include <deque>
 #include <mutex>
+#include <set>
 #include <thread>
 
 #include "run.h"
@@ -35,7 +36,8 @@ class Pool {
   std::condition_variable work_changed_, ticket_done_;
   std::deque<const Graph*> queue_;
   std::shared_ptr<Run> current_;
-  uint64_t submitted_ = 0, completed_ = 0, awaited_ = 0, stages_ = 0;
+  uint64_t submitted_ = 0, completed_ = 0, stages_ = 0;
+  std::multiset<uint64_t> awaited_;
   int stragglers_ = 0;  // threads still computing a task that was taken from them
 
   alignas(kCacheLine) std::atomic<uint64_t> started_{0};

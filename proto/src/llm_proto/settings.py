@@ -15,6 +15,7 @@ Positive = Annotated[int, Meta(ge=1, le=2**30)]
 Bytes = Annotated[int, Meta(ge=0)]
 Seconds = Annotated[float, Meta(gt=0, le=1e7)]
 Role = Literal["both", "prefill", "decode"]
+Ranks = Annotated[int, Meta(ge=1, le=1024)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 
 
@@ -90,6 +91,29 @@ class EngineSettings(Settings):
     batch_invariant: Annotated[
         bool, "On a GPU, make a request's tokens independent of the batch. A CPU always does."
     ] = False
+
+    tensor_parallel_size: Annotated[Ranks, "The ranks that share each layer.", ("-tp",)] = 1
+    pipeline_parallel_size: Annotated[
+        Ranks, "The stages that the layers are divided among.", ("-pp",)
+    ] = 1
+    decode_context_parallel_size: Annotated[
+        Ranks,
+        "So many of the tensor-parallel ranks share each sequence's KV. Alone, it sets -tp too.",
+        ("-dcp",),
+    ] = 1
+    enable_expert_parallel: Annotated[
+        bool, "Give each tensor-parallel rank whole experts, and not a slice of every one."
+    ] = False
+    parallel: Annotated[
+        Literal["manual", "auto"], "auto takes the layout that `engine-bench plan` puts first."
+    ] = "manual"
+    distributed_backend: Annotated[
+        Literal["auto", "nccl", "gloo"],
+        "auto is nccl on GPUs, and otherwise gloo. With gloo, ranks may share a GPU.",
+    ] = "auto"
+    rank_timeout: Annotated[
+        Seconds, "A worker ends once one of its ranks has been silent for so many seconds."
+    ] = 5.0
 
     max_model_len: Annotated[
         Positive | None, "The longest sequence, output included. Default: the model's."

@@ -23,8 +23,15 @@ def announce(address: Address) -> None:
 def fail(command: str, error: SetupError, is_supervised: bool) -> NoReturn:
     if not is_supervised:
         sys.exit(f"{command}: {error}")
-    print(json.dumps({"error": str(error)}), flush=True)
+    report(command, str(error), is_supervised)
     sys.exit(1)
+
+
+def report(command: str, failure: str, is_supervised: bool) -> None:
+    if is_supervised:
+        print(json.dumps({"error": failure}), flush=True)
+    else:
+        print(f"{command}: {failure}", file=sys.stderr, flush=True)
 
 
 def end_with_supervisor(end: Callable[[], object]) -> None:

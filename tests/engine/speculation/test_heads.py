@@ -17,6 +17,7 @@ from llm_engine.heads.corpus import own_questions, read_corpus, write_corpus
 from tests.engine.speculation.conftest import TRAIN
 from tests.engine.speculation.truth import Truth
 from tests.models import GPT2, random_prompts
+from tests.parallel.ranks import started
 
 PROMPTS = random_prompts([37, 9])
 
@@ -283,3 +284,18 @@ def test_a_head_for_another_model_is_refused(tiny, saved, method, changes, famil
 def test_a_wrong_config_is_told_why(config, message):
     with pytest.raises(SetupError, match=message):
         LLM("HuggingFaceTB/SmolLM2-135M-Instruct", load_format="dummy", speculative_config=config)
+
+
+def test_a_head_drafts_for_tensor_and_context_ranks_but_not_for_a_pipeline(target, config_of):
+    params = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
+
+    def tokens(layout, config):
+        with started(target, layout, speculative_config=config) as llm:
+            results = llm.generate(PROMPTS, params, use_tqdm=False)
+            return [r.outputs[0].token_ids for r in results], llm._engine.scheduler.stats
+
+    drafted, stats = tokens("dcp2", config_of("eagle"))
+    assert drafted == tokens("", "none")[0]
+    assert sum(stats.accepted_tokens) > 0
+    with pytest.raises(SetupError, match="eagle does not work with --pipeline-parallel-size"):
+        tokens("pp2", config_of("eagle"))

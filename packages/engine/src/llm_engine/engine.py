@@ -69,14 +69,19 @@ class Engine:
         self.scheduler.abort(request_id)
         self.guides.drop([request_id])
 
+    def close(self, failure: str | None = None) -> None:
+        """End the other ranks, if there are any."""
+        self.executor.close(failure)
+
     def step(self) -> Step | None:
         """Start the next forward pass, and collect the oldest step while it runs."""
         if self.in_flight and not self.scheduler.policy.runs_ahead(self.in_flight[0][0].seconds):
             return self._collect_oldest()
         plan = self.scheduler.schedule()
         drafts = self.executor.forward(plan) if plan else None
-        step = self._collect_oldest()
-        # Only now are the previous tokens known on the host, and the masks depend on them.
+        has_room = plan and len(self.in_flight) < self.executor.stages
+        step = None if has_room else self._collect_oldest()
+        # Only now are its sequences' tokens known on the host, and the masks depend on them.
         if plan:
             masks = self.guides.masks(plan, self.scheduler.table, drafts)
             self.in_flight.append((plan, self.executor.sample(plan, masks)))

@@ -76,6 +76,10 @@ class LLM:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="engine")
         self._adapters: dict[LoRARequest, Adapter] = {}
 
+    def close(self) -> None:
+        """End its other ranks now, if it has any. They also end with it, or with the program."""
+        self._engine.close()
+
     def get_tokenizer(self) -> Tokenizer:
         return self._text.tokenizer
 

@@ -1,90 +1,123 @@
-"""From a model's files and the settings to a running engine."""
+"""From a model's files and the settings to a running engine, or to one of its other ranks."""
 
 import hashlib
-from collections.abc import Iterator
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 import structlog
 import torch
 
+from llm_engine.assembly import Assembly, assemble, for_task
 from llm_engine.backends.contract import Backend
 from llm_engine.backends.registry import create_backend
-from llm_engine.decoding.drafters.base import Target
-from llm_engine.decoding.drafters.registry import load_drafter
 from llm_engine.engine import Engine
-from llm_engine.execution.embedder import Embedder
-from llm_engine.execution.inputs import AdapterInput, ImageInput, Input
-from llm_engine.execution.kv_layout import KVLayout
-from llm_engine.execution.memory import MemoryBudget, out_of_memory
-from llm_engine.execution.runner import Runner
+from llm_engine.execution.executor import Executor
 from llm_engine.layers.rotary import LONG_ROPE
 from llm_engine.models.base import Model
 from llm_engine.models.loading import Loader
 from llm_engine.models.lora import AdapterLibrary
+from llm_engine.parallel.conductor import Conductor
+from llm_engine.parallel.follower import Follower
+from llm_engine.parallel.layout import Layout
+from llm_engine.parallel.leader import Leader
+from llm_engine.parallel.node import Node
+from llm_engine.parallel.placement import for_new_threads, place
+from llm_engine.parallel.planner import best_layout
+from llm_engine.parallel.player import Player
+from llm_engine.parallel.processes import Job
+from llm_engine.parallel.shares import Shares
+from llm_engine.parallel.team import Team
 from llm_engine.scheduling.adapters import AdapterPlaces
 from llm_engine.scheduling.blocks import BlockTables
 from llm_engine.scheduling.images import Images
+from llm_engine.scheduling.pipeline import Pipeline
 from llm_engine.scheduling.policy import Unchunked, View
 from llm_engine.scheduling.pool import BlockPool
 from llm_engine.scheduling.resources import Resource
 from llm_engine.scheduling.scheduler import Scheduler
 from llm_engine.scheduling.windows import Windows
-from llm_proto.errors import SetupError
 from llm_proto.model_files import ModelFiles
 from llm_proto.request import Limits
 from llm_proto.settings import EngineSettings
-from llm_proto.speculation import SpeculativeConfig
 
 log = structlog.get_logger()
 
+OnEnd = Callable[[str | None], object]
 
-def start_engine(files: ModelFiles, settings: EngineSettings) -> Engine:
-    loader = Loader(files, settings)
-    config, pooling, longest = loader.config, loader.pooling, loader.max_model_len
-    settings = _for_embedding(settings, loader) if pooling else settings
-    backend = create_backend(settings, _choose_dtype(settings, files.read_json("config.json")))
-    if loader.is_unchunked and backend.capacity.tokens < longest:
-        backend.capacity = backend.capacity._replace(tokens=longest)
-    memory = MemoryBudget(backend, settings)
-    try:
-        model, parameters, weights_digest, projections = loader.load(backend, memory.check_weights)
-        adapters = AdapterLibrary(backend, projections, settings)
-        usual = backend.default_drafter if model.is_capturable else "none"
-        drafter = load_drafter(
-            Target(
-                settings.speculative_config or SpeculativeConfig(usual),
-                backend,
-                model,
-                files,
-                longest,
-                settings.load_format == "dummy",
-                lambda more: memory.check_weights(parameters + more),
-            )
-        )
-        layout = KVLayout(backend, model.attention_shapes, settings.block_size)
-        if drafter and drafter.shapes:
-            layout.add_drafter(drafter.shapes, is_stored=bool(drafter.digest))
-        inputs = partial(_inputs, backend, model, adapters, settings, longest)
-        parts = backend, model, drafter, layout, longest + bool(pooling), inputs
-        build = partial(Embedder, pooling, *parts) if pooling else partial(Runner, *parts)
-        blocks = memory.count_blocks(layout, longest, build)
-        runner = build(blocks)
-        if backend.device_memory:
-            runner.warm_up()
-        if not settings.enforce_eager:
-            runner.capture()
-    except torch.OutOfMemoryError as error:
-        raise out_of_memory(error) from None
 
-    idle_bytes = _max_idle_bytes(settings, backend, parameters * backend.dtype.itemsize)
-    pool = BlockPool(blocks, idle_bytes // layout.block_bytes)
+def start_engine(
+    files: ModelFiles,
+    settings: EngineSettings,
+    node: Node | None = None,
+    on_end: OnEnd = lambda failure: None,
+) -> Engine:
+    """This process becomes rank 0 of any others. `on_end` is told when they end, and why."""
+    loader, node = Loader(files, settings), node or Node()
+    if settings.parallel == "auto":
+        settings = best_layout(loader, settings).applied_to(settings)
+    layout = Layout.of(settings)
+    node.ranks(layout.size)  # it may refuse
+    if layout.size == 1:
+        settings = for_task(settings, loader)
+        own = assemble(files, loader, settings, _create_backend(files, settings))
+        return _engine(loader, settings, own, own.runner, [own.digest])
+    shares = Shares(loader, layout)
+    team = Leader(Job(files.name, settings, node, 0), on_end)
+    with team.starting(), for_new_threads():
+        settings = for_task(settings, loader)
+        team.join()
+        own = _assemble_share(files, loader, team, shares)
+        digests, sizes = zip(*team.exchange(_summary(own)), strict=True)
+    conductor = Conductor(team, own.runner, shares.whole, sizes)
+    own.adapters.on_read = conductor.share_adapter
+    return _engine(loader, settings, own, conductor, list(digests))
+
+
+def follow(job: Job, on_end: OnEnd) -> NoReturn:
+    """Be one of the other ranks. `on_end` should end the process."""
+    team = Follower(job, on_end)
+    with team.starting():
+        team.join()
+        loader = Loader(files := ModelFiles(job.model, job.settings.revision), job.settings)
+        own = _assemble_share(files, loader, team, Shares(loader, team.layout))
+        team.exchange(_summary(own))
+    Player(team, own.runner, own.adapters).play()
+
+
+def _assemble_share(files: ModelFiles, loader: Loader, team: Team, shares: Shares) -> Assembly:
+    seat = team.job.node.seat(team.rank, team.layout.size)
+    settings = place(for_task(team.job.settings, loader), *seat)
+    own = assemble(files, loader, settings, _create_backend(files, settings), (team, shares))
+    size = own.parameters * own.runner.backend.dtype.itemsize
+    log.info("rank loaded", rank=team.rank, layout=str(team.layout), weight_bytes=size)
+    return own
+
+
+def _summary(own: Assembly) -> tuple[bytes, int]:
+    return own.digest, own.runner.block_bytes
+
+
+def _create_backend(files: ModelFiles, settings: EngineSettings) -> Backend:
+    return create_backend(settings, _choose_dtype(settings, files.read_json("config.json")))
+
+
+def _engine(
+    loader: Loader,
+    settings: EngineSettings,
+    own: Assembly,
+    executor: Executor,
+    digests: list[bytes],
+) -> Engine:
+    """`digests` are of each rank's weights."""
+    config, longest, layout, drafter = loader.config, loader.max_model_len, own.layout, own.drafter
+    backend, model = own.runner.backend, own.runner.model
+    idle_bytes = _max_idle_bytes(settings, backend, own.parameters * backend.dtype.itemsize)
+    pool = BlockPool(own.blocks, idle_bytes // layout.block_bytes)
     caching = settings.enable_prefix_caching
-    tables = BlockTables(pool, len(layout.groups), settings.block_size, caching, layout.windows)
-    limits = Limits(config.vocab_size, longest, layout.tokens_in(blocks), bool(pooling))
+    tables = BlockTables(pool, len(layout.groups), layout.block_size, caching, layout.windows)
+    limits = Limits(config.vocab_size, longest, layout.tokens_in(own.blocks), bool(loader.pooling))
     log.info(
         "model loaded",
         backend=backend.identity,
@@ -97,43 +130,23 @@ def start_engine(files: ModelFiles, settings: EngineSettings) -> Engine:
         log.warning("all requests get LongRoPE's long factors; a lower --max-model-len avoids that")
     identity = [version("llm-engine"), backend.identity, str(backend.dtype), settings.block_size]
     identity += filter(None, [model.variant, drafter.digest if drafter else None])
-    fingerprint = hashlib.sha256(msgspec.json.encode([*identity, config, weights_digest])).digest()
+    identity += [str(Layout.of(settings))] if len(digests) > 1 else []
+    fingerprint = hashlib.sha256(msgspec.json.encode([*identity, config, *digests])).digest()
     traits = drafter.traits if drafter else None
     scheduler = Scheduler(settings, backend.capacity, limits, tables, fingerprint, drafter=traits)
-    scheduler.resources += _resources(scheduler.view, model, adapters, settings)
+    scheduler.resources += _resources(scheduler.view, model, own.adapters, settings)
     if loader.is_unchunked:
         scheduler.policy = Unchunked(scheduler.view)
-    return Engine(scheduler, runner, weights_digest, adapters, model.images)
-
-
-def _for_embedding(settings: EngineSettings, loader: Loader) -> EngineSettings:
-    if settings.speculative_config and settings.speculative_config.method != "none":
-        raise SetupError(
-            "--speculative-config: this model gives embeddings, and generates nothing."
-        )
-    settings = replace(settings, speculative_config=SpeculativeConfig("none"))
-    if not loader.is_unchunked:
-        return settings
-    if settings.scheduling_policy == "slo":
-        raise SetupError(
-            "--scheduling-policy slo cuts prompts up, and this model needs them whole."
-        )
-    return replace(settings, enable_prefix_caching=False, long_prefill_token_threshold=0)
-
-
-def _inputs(
-    backend: Backend, model: Model, adapters: AdapterLibrary, settings: EngineSettings, longest: int
-) -> list[Input]:
-    inputs: list[Input] = [AdapterInput(backend, adapters)] if adapters.slots else []
-    if model.images is not None:
-        size, cached = model.head.matrix.inputs, settings.encoder_cache_tokens
-        inputs.append(ImageInput(backend, model.images, size, cached, longest))
-    return inputs
+    # Digests of parts would differ from those of another layout, though the weights are the same.
+    digest = digests[0] if len(digests) == 1 else b""
+    return Engine(scheduler, executor, digest, own.adapters, model.images)
 
 
 def _resources(
     view: View, model: Model, adapters: AdapterLibrary, settings: EngineSettings
 ) -> Iterator[Resource]:
+    if settings.pipeline_parallel_size > 1:
+        yield Pipeline(view.table, settings.pipeline_parallel_size)
     if any(view.blocks.windows):
         yield Windows(view)
     if adapters.slots:

@@ -1,11 +1,13 @@
 """The cpu backend, slowed so that tests can interrupt it, with faults that a request sets off.
 
 A `cache_salt` of `crash` ends the process at that request's eighth token, every time. One of
-`hang:FILE` stops the loop there, unless that file shows that it has done so before.
+`hang:FILE` stops the loop there, unless that file shows that it has done so before. The rank that
+`HUNG_RANK` names stops at its fifth step.
 """
 
 import os
 import signal
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -36,6 +38,8 @@ def _faulty_step(engine):
 
 
 def _slow_forward(runner, plan):
+    if plan.number == 5 and sys.argv[-1] == os.environ.get("HUNG_RANK"):
+        threading.Event().wait()
     time.sleep(0.01 + _TOKEN_SECONDS * int(plan.counts.sum()))
     return _forward(runner, plan)
 

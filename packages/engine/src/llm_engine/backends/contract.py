@@ -10,6 +10,7 @@ from torch import Tensor
 
 from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache, SlotState
 from llm_engine.backends.drafting import DraftOps
+from llm_engine.backends.groups import Group, Peers, TorchGroup
 from llm_engine.backends.host import free_host_memory
 from llm_engine.backends.parameters import Activation, Adapters, Matrix, Norm, Routing
 from llm_proto.errors import SetupError
@@ -64,6 +65,10 @@ class Backend(ABC):
 
     def activate(self) -> None:  # noqa: B027
         """Send the calling thread's ops to this backend's device."""
+
+    def connect(self, peers: Peers) -> Group:
+        """It waits for the others. A backend that queues or captures its ops needs its own kind."""
+        return TorchGroup(peers)
 
     # Memory
 

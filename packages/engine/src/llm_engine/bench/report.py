@@ -8,10 +8,8 @@ import numpy as np
 import psutil
 from tqdm import trange
 
-from llm_engine.bench.limits import measure_limits
 from llm_engine.bench.settings import LatencySettings, ThroughputSettings
 from llm_engine.bench.workload import Workload
-from llm_engine.execution.runner import Runner
 from llm_engine.startup import start_engine
 from llm_proto.model_files import ModelFiles
 from llm_proto.sampling import SamplingParams
@@ -26,9 +24,7 @@ def benchmark(
     engine = start_engine(ModelFiles(model, settings.revision), settings)
     startup = time.time() - psutil.Process().create_time()
     gc.freeze()  # as a worker does
-    runner = engine.executor
-    assert isinstance(runner, Runner)
-    workload = Workload(engine, runner, bench.seed)
+    workload = Workload(engine, bench.seed)
     params = SamplingParams(
         temperature=bench.temperature, top_p=bench.top_p, max_tokens=bench.output_len
     )
@@ -40,12 +36,12 @@ def benchmark(
         count = bench.num_prompts
         runs = [workload.run(count, bench.input_len, params)]
     gc.unfreeze()
-    limits, times = measure_limits(runner.backend), [run.seconds for run in runs]
+    limits, times = workload.limits(), [run.seconds for run in runs]
     seconds, requests = sum(times), count * len(runs)
     tokens = requests * (bench.input_len + bench.output_len)
     results: dict[str, Any] = {
         "model": model,
-        "backend": runner.backend.identity,
+        "backend": workload.backend.identity,
         "startup_time": startup,
         "elapsed_time": seconds,
         "num_requests": requests,

@@ -9,10 +9,9 @@ from typing import Any
 import structlog
 from tqdm import tqdm
 
-from llm_engine.bench.limits import DeviceLimits, measure_limits
+from llm_engine.bench.limits import DeviceLimits
 from llm_engine.bench.settings import StepSettings
 from llm_engine.bench.workload import TimedStep, Workload
-from llm_engine.execution.runner import Runner
 from llm_engine.startup import start_engine
 from llm_proto.errors import SetupError
 from llm_proto.model_files import ModelFiles
@@ -30,6 +29,10 @@ def measure_steps(model: str, settings: EngineSettings, bench: StepSettings) -> 
         raise SetupError("--batch-sizes: give one or more.")
     if settings.speculative_config and settings.speculative_config.method != "none":
         raise SetupError("--speculative-config: steps times plain steps. Use latency to try it.")
+    if settings.pipeline_parallel_size > 1:
+        raise SetupError(
+            "--pipeline-parallel-size splits a batch into steps. Use latency to try it."
+        )
     # Prompts then take few steps, so the first sequences are not far ahead of the last.
     settings = dataclasses.replace(
         settings,
@@ -37,9 +40,7 @@ def measure_steps(model: str, settings: EngineSettings, bench: StepSettings) -> 
         max_num_batched_tokens=settings.max_num_batched_tokens or max(2048, 8 * sizes[-1]),
     )
     engine = start_engine(ModelFiles(model, settings.revision), settings)
-    runner = engine.executor
-    assert isinstance(runner, Runner)
-    workload = Workload(engine, runner, bench.seed)
+    workload = Workload(engine, bench.seed)
     runs: dict[int, list[TimedStep]] = {}
     params = SamplingParams(temperature=bench.temperature, top_p=bench.top_p, max_tokens=None)
     gc.freeze()  # as a worker does
@@ -56,7 +57,7 @@ def measure_steps(model: str, settings: EngineSettings, bench: StepSettings) -> 
             break
         runs[size] = steps[bench.num_iters_warmup :]
     gc.unfreeze()
-    limits, rows = measure_limits(runner.backend), []
+    limits, rows = workload.limits(), []
     for size, steps in runs.items():
         seconds, read, flops = map(statistics.median, zip(*steps, strict=True))
         reading, computing = read / limits.bytes_per_second, flops / limits.flops_per_second
@@ -73,7 +74,7 @@ def measure_steps(model: str, settings: EngineSettings, bench: StepSettings) -> 
     one, two = (workload.decode_work(size, bench.input_len) for size in (1, 2))
     return {
         "model": model,
-        "backend": runner.backend.identity,
+        "backend": workload.backend.identity,
         "input_len": bench.input_len,
         "device_bytes_per_second": limits.bytes_per_second,
         "device_flops_per_second": limits.flops_per_second,

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from llm_engine.bench.limits import DeviceLimits
+from llm_engine.bench.limits import DeviceLimits, measure_limits
 from llm_engine.engine import Engine
 from llm_engine.execution.runner import Runner
+from llm_engine.parallel.conductor import Conductor
 from llm_proto.errors import InvalidRequest
 from llm_proto.request import Request
 from llm_proto.sampling import SamplingParams
@@ -34,26 +35,36 @@ class TimedStep(NamedTuple):
 
 
 class Workload:
-    def __init__(self, engine: Engine, runner: Runner, seed: int) -> None:
-        self._engine = engine
-        self._runner = runner
+    """With several ranks, it counts the whole model's work against all of their devices."""
+
+    def __init__(self, engine: Engine, seed: int) -> None:
+        self._engine, executor = engine, engine.executor
+        if isinstance(executor, Conductor):
+            self.backend, self._model = executor.runner.backend, executor.whole
+            self._devices = executor.team.layout.size if self.backend.device_memory else 1
+        else:
+            assert isinstance(executor, Runner)
+            self.backend, self._model, self._devices = executor.backend, executor.model, 1
         self._random = np.random.default_rng(seed)
         self._ids = itertools.count()
 
+    def limits(self) -> DeviceLimits:
+        return DeviceLimits(*(self._devices * limit for limit in measure_limits(self.backend)))
+
     def run(self, count: int, input_len: int, params: SamplingParams) -> Run:
         """All requests arrive at once. Their prompts are new, so the prefix cache is of no help."""
-        engine, steps = self._engine, []
+        engine, steps = self._engine, {}
         requests = [self._request(input_len, params) for _ in range(count)]
         start = time.perf_counter()
         for request in requests:
             engine.add(request)
         while engine.busy:
             self._step()
-            if engine.in_flight:
-                plan = engine.in_flight[-1][0]
-                steps.append((plan.counts, engine.scheduler.table.computed[plan.slots]))
+            if engine.in_flight and (plan := engine.in_flight[-1][0]).number not in steps:
+                steps[plan.number] = plan.counts, engine.scheduler.table.computed[plan.slots]
         seconds = time.perf_counter() - start
-        return Run(seconds, *np.array([self._work(*step) for step in steps], np.float64).T)
+        work = [self._work(*step) for step in steps.values()]
+        return Run(seconds, *np.array(work, np.float64).T)
 
     def decode(
         self, count: int, input_len: int, params: SamplingParams, wanted: int
@@ -108,7 +119,7 @@ class Workload:
 
     def _work(self, counts: NDArray[np.int64], ends: NDArray[np.int64]) -> tuple[float, float]:
         """Bytes and FLOPs, for sequences that reach `ends` by `counts` tokens each."""
-        backend, model = self._runner.backend, self._runner.model
+        backend, model = self.backend, self._model
         body, head = model.parameters, model.head.matrix.parameters
         size = (body + head) * backend.dtype.itemsize
         flops = 2 * (body * int(counts.sum()) + head * len(counts))

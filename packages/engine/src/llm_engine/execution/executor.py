@@ -13,6 +13,7 @@ class Executor(Protocol):
     """Submissions return at once and run in order. A plan's `sample` follows its `forward`."""
 
     block_bytes: int
+    stages: int  # the steps that it can run at once
 
     def forward(self, plan: Plan) -> Callable[[], Drafted] | None:
         """If the plan's drafts are masked, returns a function that waits for them."""
@@ -24,3 +25,8 @@ class Executor(Protocol):
         """From any thread, beside the steps. Returns which of them are finite."""
 
     def write_blocks(self, blocks: list[int], data: NDArray[np.uint8]) -> None: ...
+
+    def explain_stall(self) -> str:
+        """From any thread: a space and a sentence on what holds a step up, if it knows."""
+
+    def close(self, failure: str | None) -> None: ...

@@ -48,9 +48,19 @@ class AdapterInput(Input):
 
 class ImageInput(Input):
     def __init__(
-        self, backend: Backend, encoder: ImageEncoder, size: int, cache_tokens: int, longest: int
+        self,
+        backend: Backend,
+        encoder: ImageEncoder,
+        size: int,
+        cache_tokens: int,
+        longest: int,
+        encodes: bool = True,
     ) -> None:
-        """`size` is the hidden size, and `longest` the longest sequence."""
+        """`size` is the hidden size, and `longest` the longest sequence.
+
+        The later stages of a pipeline encode nothing, and need only the images' rotary places.
+        """
+        self._encodes = encodes
         self._backend, self._encoder, (slots, tokens) = backend, encoder, backend.capacity
         self._cache: dict[bytes, Tensor] = {}  # the scheduler says what to drop
         self._cache_tokens, self._most_tokens = cache_tokens, min(longest, MAX_IMAGE_TOKENS)
@@ -64,6 +74,8 @@ class ImageInput(Input):
             self.fields["offsets"] = backend.zeros(tokens, 3, dtype=torch.int32)
 
     def warm_up(self) -> None:
+        if not self._encodes:
+            return
         encoder, states = self._encoder, self.fields["image_states"]
         # The cache may also have the images of a step, which can reach far beyond it.
         full = self._backend.zeros(
@@ -88,11 +100,11 @@ class ImageInput(Input):
             return
         self._is_blank = not plan.image_chunks
         for digest in plan.dropped_images:
-            del self._cache[digest]
+            self._cache.pop(digest, None)
         rows = np.full(len(fields["image_rows"]), -1, np.int32)
         offsets = np.zeros((len(rows), 3), np.int32)
         for row, start, end, images in plan.image_chunks:
-            for image in images:
+            for image in images if self._encodes else ():
                 if (begin := max(start, image.position)) < (stop := min(end, image.end)):
                     own = slice(row + begin - start, row + stop - start)
                     states = self._encoded(image)[begin - image.position : stop - image.position]

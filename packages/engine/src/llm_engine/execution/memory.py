@@ -43,6 +43,8 @@ class MemoryBudget:
         remedies = self._more_memory(needed)
         if size > 2 and needed // 2 <= self._allowed:
             remedies.append("--dtype bfloat16")
+        if self._backend.device_memory:
+            remedies.append("more GPUs (see `engine-bench plan`)")
         remedies.append(f"a model of up to {self._allowed / size / 1.1e9:.3g} billion parameters")
         raise SetupError(
             f"There is too little memory: the weights take {_size(parameters * size)} as {dtype}, "

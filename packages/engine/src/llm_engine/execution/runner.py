@@ -25,6 +25,8 @@ from llm_proto.step import Logprobs
 class Runner:
     """The executor of a single device. It only queues work, and so never waits."""
 
+    stages = 1
+
     def __init__(
         self,
         backend: Backend,
@@ -40,7 +42,7 @@ class Runner:
         self.model = model
         self._pool = pool = KVPool(layout, blocks, max_model_len)
         self.block_bytes = pool.block_bytes
-        (slots, tokens), head = backend.capacity, model.head.matrix
+        (slots, tokens), head = backend.capacity, model.head
         self.state = allocate_state(backend, slots, max_model_len)
         taps, dtype = drafter.taps if drafter else (), backend.activation_dtype
         features = backend.zeros(tokens, len(taps) * head.inputs, dtype=dtype) if taps else None
@@ -118,6 +120,12 @@ class Runner:
 
     def write_blocks(self, blocks: list[int], data: NDArray[np.uint8]) -> None:
         self._pool.write_blocks(blocks, data)
+
+    def explain_stall(self) -> str:
+        return ""
+
+    def close(self, failure: str | None) -> None:
+        """It has nothing that garbage collection does not free."""
 
     def _warm_up_results(self, sequences: int) -> None:
         (hidden, logits), (tokens, count) = self._outputs, self._sizes

@@ -6,8 +6,30 @@ from torch import Tensor
 
 from llm_engine.backends.buffers import AttentionShape, Batch
 from llm_engine.backends.contract import Backend, Latent
+from llm_engine.backends.groups import Group
 from llm_engine.backends.parameters import Norm
 from llm_engine.layers.basic import AddNorm, Linear, parameters_of
+
+
+@dataclass(frozen=True)
+class Context:
+    """Ranks that each keep some positions of a sequence, and attend to those for all heads."""
+
+    backend: Backend
+    group: Group
+    heads: tuple[int, ...]  # how many each rank projects
+
+    def gather(self, own: Tensor) -> Tensor:
+        size = own.shape[1] // self.heads[self.group.rank]
+        return self.group.gather(own, [count * size for count in self.heads])
+
+    def merge(self, partial: Tensor, log_sums: Tensor) -> Tensor:
+        """Returns the attention of this rank's heads, over all positions."""
+        group, total = self.group, sum(self.heads)
+        every = group.gather(log_sums, [total] * group.size)
+        self.backend.reweigh(partial, every, group.rank, group.size)
+        size, first = partial.shape[1] // total, sum(self.heads[: group.rank])
+        return group.sum(partial)[:, first * size : (first + self.heads[group.rank]) * size]
 
 
 @dataclass(frozen=True)
@@ -19,6 +41,7 @@ class Attention:
     output: Linear
     rotary: Tensor | None = None
     norms: tuple[Norm, Norm] | None = None  # of each query head and each key head
+    context: Context | None = None
 
     @property
     def parameters(self) -> int:
@@ -26,8 +49,14 @@ class Attention:
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         qkv, cache = self.qkv(x, batch), batch.caches[self.index]
-        queries = self.backend.rotate_and_store(qkv, batch, cache, self.rotary, self.norms)
-        return self.output(self.backend.attention(queries, batch, cache), batch)
+        backend, context = self.backend, self.context
+        if context is not None:
+            own = qkv.shape[1] - self.shape.width
+            qkv = backend.join([context.gather(qkv[:, :own]), qkv[:, own:]])
+        queries = backend.rotate_and_store(qkv, batch, cache, self.rotary, self.norms)
+        if context is None:
+            return self.output(backend.attention(queries, batch, cache), batch)
+        return self.output(context.merge(*backend.partial_attention(queries, batch, cache)), batch)
 
 
 @dataclass(frozen=True)
@@ -45,6 +74,7 @@ class LatentAttention:
     expand: Linear
     output: Linear
     rotary: Tensor
+    context: Context | None = None
 
     @property
     def parameters(self) -> int:
@@ -56,11 +86,12 @@ class LatentAttention:
             self.shrink[1](self.shrink[0](x, batch)) if self.shrink else x, batch
         )
         compressed, size = self.compress(x, batch), self.shape.latent
-        mixed = self.backend.latent_attention(
-            Latent(self.absorb(queries), queries),
-            Latent(self.latent_norm(compressed[:, :size]), compressed[:, size:]),
-            batch,
-            batch.caches[self.index],
-            self.rotary,
-        )
+        own = Latent(self.absorb(queries), queries)
+        keys = Latent(self.latent_norm(compressed[:, :size]), compressed[:, size:])
+        rest = keys, batch, batch.caches[self.index], self.rotary
+        if (context := self.context) is None:
+            mixed = self.backend.latent_attention(own, *rest)
+        else:
+            every = Latent(*map(context.gather, own))
+            mixed = context.merge(*self.backend.partial_latent_attention(every, *rest))
         return self.output(self.expand(mixed), batch)

@@ -1,26 +1,40 @@
 """Linear layers, embeddings and norms."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
 from torch import Tensor
 
 from llm_engine.backends.buffers import Batch
 from llm_engine.backends.contract import Backend
+from llm_engine.backends.groups import ALONE, Group
 from llm_engine.backends.parameters import Activation, Adapters, Norm
 
 
 class Linear:
+    """Each rank of `group` has some of its inputs, and their results are summed."""
+
     def __init__(
         self,
         backend: Backend,
         weight: Tensor,
         bias: Tensor | None = None,
         activation: Activation = Activation.NONE,
+        group: Group = ALONE,
+        first: int = 0,
     ) -> None:
-        self.backend = backend
-        self.matrix = backend.pack(weight, bias, activation)
+        self.backend, self.group = backend, group
+        self.matrix = replace(backend.pack(weight, bias, activation), first=first)
+        self.inputs, self.outputs = self.matrix.inputs, self.matrix.outputs
         self.adapters: Adapters | None = None
 
     def __call__(self, x: Tensor, batch: Batch | None = None) -> Tensor:
         """`batch` says which adapter each row has."""
+        return self.group.sum(self.partial(x, batch))
+
+    def partial(self, x: Tensor, batch: Batch | None = None) -> Tensor:
+        """This rank's term of the sum."""
         if self.adapters is None or batch is None:
             return self.backend.linear(x, self.matrix)
         return self.backend.adapted_linear(x, self.matrix, self.adapters, batch)
@@ -30,7 +44,28 @@ class Embedding(Linear):
     """A table of rows. Called as a linear layer, it is the output head that is tied to it."""
 
     def lookup(self, ids: Tensor) -> Tensor:
-        return self.backend.embed(ids, self.matrix)
+        return self.group.sum(self.backend.embed(ids, self.matrix))
+
+
+class SplitEmbedding(Embedding):
+    """Each rank has some of the rows. As a head, it gives every rank all the logits."""
+
+    def __init__(
+        self, backend: Backend, weight: Tensor, group: Group, parts: Sequence[range]
+    ) -> None:
+        super().__init__(backend, weight, group=group, first=parts[group.rank].start)
+        self.outputs, self._widths = parts[-1].stop, [len(part) for part in parts]
+
+    def __call__(self, x: Tensor, batch: Batch | None = None) -> Tensor:
+        return self.group.gather(self.partial(x), self._widths)
+
+
+class AbsentEmbedding(Embedding):
+    """Stands for one that another pipeline stage has. Every row that is looked up is zeros."""
+
+    def __init__(self, backend: Backend, rows: int, size: int) -> None:
+        super().__init__(backend, torch.zeros(1, size, device=backend.device), first=rows)
+        self.outputs = rows
 
 
 class AddNorm:

@@ -7,6 +7,7 @@ from functools import cached_property
 from torch import Tensor
 
 from llm_engine.backends.buffers import Batch
+from llm_engine.backends.groups import ALONE, Group
 from llm_engine.layers.attention import Attention, LatentAttention
 from llm_engine.layers.basic import AddNorm
 from llm_engine.layers.mlp import Mixture, Mlp
@@ -32,6 +33,7 @@ class Block:
 class Decoder:
     blocks: Sequence[Block]
     final_norm: AddNorm
+    pipeline: Group = ALONE  # each of its ranks has some of the blocks, in order
 
     @cached_property
     def parameters(self) -> int:
@@ -39,6 +41,10 @@ class Decoder:
         return sum(block.attention.parameters + block.mlp.parameters for block in self.blocks)
 
     def __call__(self, residual: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
+        """Only the last stage of a pipeline returns the hidden states."""
+        if self.pipeline.rank > 0:
+            self.pipeline.receive(residual)
+            update = None
         for layer, block in enumerate(self.blocks):
             if layer in batch.taps:
                 if update is not None:
@@ -46,6 +52,11 @@ class Decoder:
                 update = None
                 self._tap(batch, layer, residual)
             update = block(residual, update, batch)
+        if self.pipeline.rank < self.pipeline.size - 1:
+            assert update is not None
+            self.final_norm.backend.add(residual, update)
+            self.pipeline.send(residual)
+            return residual
         hidden = self.final_norm(residual, update)
         self._tap(batch, len(self.blocks), hidden)
         return hidden

@@ -27,12 +27,12 @@ class Mlp:
 class Mixture:
     router: Linear
     routing: Routing
-    experts: Mlp  # with a matrix for each
+    experts: Mlp  # with a matrix for each that this rank has
     shared: Mlp | None = None  # which every token goes through
 
     def __post_init__(self) -> None:
         chosen, groups, best = self.routing.chosen, self.routing.groups, self.routing.chosen_groups
-        size, rest = divmod(self.experts.up.matrix.count, groups)
+        size, rest = divmod(self.router.outputs, groups)
         if rest or best > groups or chosen > size * best:
             raise SetupError(
                 f"This config.json is not supported: {chosen} experts cannot be chosen from "
@@ -42,12 +42,12 @@ class Mixture:
     @property
     def parameters(self) -> int:
         """Those that one token uses."""
-        used = self.experts.parameters // self.experts.up.matrix.count * self.routing.chosen
+        used = self.experts.parameters * self.routing.chosen // self.router.outputs
         return parameters_of(self.router) + used + (self.shared.parameters if self.shared else 0)
 
     def __call__(self, x: Tensor, batch: Batch | None = None) -> Tensor:
         backend, up, down = self.router.backend, self.experts.up, self.experts.down
         out = backend.experts(x, self.router(x, batch), self.routing, up.matrix, down.matrix)
         if self.shared is not None:
-            backend.add(out, self.shared(x, batch))
-        return out
+            backend.add(out, self.shared.down.partial(self.shared.up(x, batch), batch))
+        return down.group.sum(out)

@@ -49,6 +49,7 @@ class Model(ABC):
     config_type: ClassVar[type[ModelConfig]]
     is_causal: ClassVar[bool] = True  # otherwise it can only embed
     is_capturable: ClassVar[bool] = True  # it uses nothing but the backend's ops
+    is_parallel: ClassVar[bool] = False  # it is built with `Weights.vocabulary` and `.decoder`
     embedding: Embedding
     decoder: Decoder
     head: Linear  # from hidden states to logits

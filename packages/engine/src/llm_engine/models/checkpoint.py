@@ -15,7 +15,8 @@ from llm_proto.model_files import ModelFiles
 
 
 class Checkpoint:
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, is_quiet: bool = False) -> None:
+        self._is_quiet = is_quiet
         self._paths: dict[str, Path] = {}
         self.elements = 0
         for path in files.fetch(files.weight_files()):
@@ -34,20 +35,29 @@ class Checkpoint:
             return tuple(shard.get_slice(name).get_shape())
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        return self.read_part(name, shape, ())
+
+    def read_part(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
         if name not in self._paths:
             raise SetupError(f"The checkpoint has no tensor {name!r}, which its config calls for.")
         # Opened anew each time, so that the pages of tensors already read do not stay resident.
         with _open(self._paths[name]) as shard:
-            tensor: Tensor = shard.get_tensor(name)
-        if tensor.shape != shape or tensor.dtype.itemsize < 2 or not tensor.is_floating_point():
+            stored = tuple((whole := shard.get_slice(name)).get_shape())
+            is_cut = part and stored == shape
+            tensor: Tensor = whole[part].contiguous() if is_cut else shard.get_tensor(name)
+        if stored != shape or tensor.dtype.itemsize < 2 or not tensor.is_floating_point():
             raise SetupError(
-                f"The tensor {name!r} is {tensor.dtype} {list(tensor.shape)}, but the config calls "
+                f"The tensor {name!r} is {tensor.dtype} {list(stored)}, but the config calls "
                 f"for unquantized {list(shape)}."
             )
         self._digest.update(tensor.view(torch.uint8).numpy().data)
         if self._progress is None:
             self._progress = tqdm(
-                desc="Loading weights", total=self.elements, unit="", unit_scale=True, disable=None
+                desc="Loading weights",
+                total=self.elements,
+                unit="",
+                unit_scale=True,
+                disable=self._is_quiet or None,
             )
         self._progress.update(tensor.numel())
         return tensor

@@ -7,6 +7,7 @@ from llm_engine.backends.parameters import Routing
 from llm_engine.layers.attention import LatentAttention
 from llm_engine.layers.basic import Linear
 from llm_engine.layers.mlp import Mixture, Mlp
+from llm_engine.layers.sharding import widened
 from llm_engine.models.base import Size
 from llm_engine.models.llama import Llama, LlamaConfig
 from llm_engine.models.weights import Weights
@@ -61,20 +62,25 @@ class DeepseekV2(Llama):
             first = weights.linear(hidden, {"q_a_proj": rank}, bias=bias)
             shrink = first, weights.add_norm("q_a_layernorm", rank, _INNER_EPS)
             inputs, name = rank, "q_b_proj"
-        up = weights.read("kv_b_proj.weight", heads * (plain + config.v_head_dim), latent)
-        to_keys, to_values = up.view(heads, -1, latent).split([plain, config.v_head_dim], dim=1)
+        whole = AttentionShape(heads, 1, latent + turned, config.attention_scale, latent=latent)
+        own, value, query = weights.shard.heads(whole), config.v_head_dim, plain + turned
+        rows = widened(own.queries, plain + value)
+        up = weights.read("kv_b_proj.weight", heads * (plain + value), latent, part=[rows])
+        to_keys, to_values = up.view(-1, plain + value, latent).split([plain, value], dim=1)
+        values = widened(own.queries, value)
         return LatentAttention(
             backend,
             index,
-            AttentionShape(heads, 1, latent + turned, config.attention_scale, latent=latent),
+            own.shape,
             shrink,
-            weights.linear(inputs, {name: heads * (plain + turned)}),
+            weights.linear(inputs, {name: heads * query}, rows=[widened(own.queries, query)]),
             weights.linear(hidden, {"kv_a_proj_with_mqa": latent + turned}, bias=bias),
             weights.add_norm("kv_a_layernorm", latent, _INNER_EPS),
             Linear(backend, to_keys.mT),
             Linear(backend, to_values),
-            weights.linear(heads * config.v_head_dim, {"o_proj": hidden}, bias=bias),
+            weights.linear(heads * value, {"o_proj": hidden}, bias=bias, columns=values),
             self.rotary,
+            weights.context(own),
         )
 
     def feed_forward(self, block: Weights, index: int) -> Mlp | Mixture:

@@ -24,6 +24,9 @@ class DummyCheckpoint:
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         return tensor.uniform_(middle - 0.03, middle + 0.03, generator=generator)
 
+    def read_part(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
+        return self.read(name, shape)[part].contiguous()
+
     def finish(self) -> bytes:
         return f"dummy on {self._device.type}".encode()
 
@@ -36,3 +39,6 @@ class CountingCheckpoint(DummyCheckpoint):
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         self.elements += math.prod(shape)
         return torch.empty(shape, dtype=self._dtype, device="meta")
+
+    def read_part(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
+        return self.read(name, tuple(torch.empty(shape, device="meta")[part].shape))

@@ -62,7 +62,7 @@ def load_eagle(
         raise SetupError(
             f"The config.json of {checkpoint.name!r} is not supported: {error}."
         ) from None
-    if abs(config.vocab_size - (vocab := target.head.matrix.outputs)) > _MOST_PADDING:
+    if abs(config.vocab_size - (vocab := target.head.outputs)) > _MOST_PADDING:
         raise SetupError(
             f"The draft head {checkpoint.name!r} does not fit this model: it is for a vocabulary "
             f"of {config.vocab_size:,} tokens, not {vocab:,}."
@@ -83,7 +83,7 @@ class Eagle(EagleHead):
         self, layers: LlamaLayers, checkpoint: HeadCheckpoint, weights: Weights, target: Model
     ) -> None:
         self._backend, self._target, config = weights.backend, target, layers.config
-        self.taps, self.size = (len(target.decoder.blocks),), target.head.matrix.inputs
+        self.taps, self.size = (len(target.decoder.blocks),), target.head.inputs
         self._fc = weights.linear(2 * self.size, {"fc": self.size}, bias="fc.bias" in weights)
         first = weights / "layers.0"  # it has no norm before its attention
         self._attention = layers.attention(first / "self_attn", 0)
@@ -125,14 +125,14 @@ class Eagle3(EagleHead):
         target: Model,
     ) -> None:
         self._backend, self.size = weights.backend, layers.config.hidden_size
-        size, eps, vocab = self.size, layers.config.rms_norm_eps, target.head.matrix.outputs
+        size, eps, vocab = self.size, layers.config.rms_norm_eps, target.head.outputs
         self.taps = _taps(options, len(target.decoder.blocks), checkpoint.name)
         self._keeps_normed = options.norm_before_residual
         self._fc = weights.linear(
-            len(self.taps) * target.head.matrix.inputs, {"fc": size}, bias="fc.bias" in weights
+            len(self.taps) * target.head.inputs, {"fc": size}, bias="fc.bias" in weights
         )
         self._embedding = target.embedding
-        if "embed_tokens.weight" in weights or size != target.head.matrix.inputs:
+        if "embed_tokens.weight" in weights or size != target.head.inputs:
             self._embedding = weights.embedding("embed_tokens", vocab, size)
         self._token_norm = block.add_norm("input_layernorm", size, eps)
         self._hidden_norm = block.add_norm("hidden_norm", size, eps)
@@ -145,9 +145,7 @@ class Eagle3(EagleHead):
             distances = checkpoint.read("d2t", checkpoint.shape("d2t")[:1])
             token_ids, outputs = distances + torch.arange(len(distances)), len(distances)
             self._columns = checkpoint.columns(token_ids, vocab).to(self._backend.device)
-        has_head = (
-            "lm_head.weight" in weights or "d2t" in weights or size != target.head.matrix.inputs
-        )
+        has_head = "lm_head.weight" in weights or "d2t" in weights or size != target.head.inputs
         self._head = weights.linear(size, {"lm_head": outputs}) if has_head else target.head
         self.attention_shapes = [self._attention.shape]
         self.digest = checkpoint.finish("t2d")

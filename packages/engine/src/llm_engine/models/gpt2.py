@@ -7,9 +7,7 @@ from torch import Tensor
 
 from llm_engine.backends.buffers import AttentionShape, Batch
 from llm_engine.backends.parameters import Activation
-from llm_engine.layers.attention import Attention
-from llm_engine.layers.decoder import Block, Decoder
-from llm_engine.layers.mlp import Mlp
+from llm_engine.layers.decoder import Block
 from llm_engine.models.base import Model, ModelConfig, Size
 from llm_engine.models.weights import Weights
 
@@ -33,20 +31,20 @@ class Gpt2Config(ModelConfig, kw_only=True):
 
 class Gpt2(Model):
     config_type = Gpt2Config
+    is_parallel = True
 
     def __init__(self, config: Gpt2Config, weights: Weights, max_model_len: int) -> None:
         self.config = config
         hidden = config.n_embd
         body = weights.find("wte.weight", "transformer", "")
-        self.embedding = body.embedding("wte", config.vocab_size, hidden)
+        head = body / "wte" if config.tie_word_embeddings else weights / "lm_head"
+        self.embedding, self.head = body.vocabulary(body / "wte", head, config.vocab_size, hidden)
         self.positions = body.embedding("wpe", config.n_positions, hidden)
-        self.decoder = Decoder(
-            [self.block(body / f"h.{i}", i) for i in range(config.n_layer)],
-            body.add_norm("ln_f", hidden, config.layer_norm_epsilon, layer_norm=True),
+        self.decoder = body.decoder(
+            config.n_layer,
+            lambda i: self.block(body / f"h.{i}", i),
+            lambda: body.add_norm("ln_f", hidden, config.layer_norm_epsilon, layer_norm=True),
         )
-        self.head = self.embedding
-        if not config.tie_word_embeddings:
-            self.head = weights.linear(hidden, {"lm_head": config.vocab_size})
 
     def forward(self, batch: Batch) -> Tensor:
         tokens = self.embedding.lookup(batch.token_ids)
@@ -59,20 +57,19 @@ class Gpt2(Model):
         scale = size**-0.5 if config.scale_attn_weights else 1.0
         if config.scale_attn_by_inverse_layer_idx:
             scale /= index + 1
-        linear = partial(weights.linear, bias=True, transposed=True)
+        up = {"mlp.c_fc": inner}
         norm = partial(weights.add_norm, eps=config.layer_norm_epsilon, layer_norm=True)
         return Block(
             norm("ln_1", hidden),
-            Attention(
-                weights.backend,
+            weights.attention(
                 index,
                 AttentionShape(heads, heads, size, scale),
-                linear(hidden, {"attn.c_attn": 3 * hidden}),
-                linear(hidden, {"attn.c_proj": hidden}),
+                hidden,
+                {"attn.c_attn": 3 * hidden},
+                {"attn.c_proj": hidden},
+                biases=(True, True),
+                transposed=True,
             ),
             norm("ln_2", hidden),
-            Mlp(
-                linear(hidden, {"mlp.c_fc": inner}, Activation.GELU_TANH),
-                linear(inner, {"mlp.c_proj": hidden}),
-            ),
+            weights.mlp(hidden, up, "mlp.c_proj", Activation.GELU_TANH, bias=True, transposed=True),
         )

@@ -6,10 +6,10 @@ from functools import partial
 from torch import Tensor
 
 from llm_engine.backends.buffers import Batch
-from llm_engine.backends.parameters import Activation, Routing
-from llm_engine.layers.basic import Linear, scaled
+from llm_engine.backends.parameters import Routing
+from llm_engine.layers.basic import scaled
 from llm_engine.layers.decoder import Block
-from llm_engine.layers.mlp import Mixture, Mlp
+from llm_engine.layers.mlp import Mixture
 from llm_engine.layers.rotary import Positive
 from llm_engine.models.base import Size
 from llm_engine.models.llama import Llama, LlamaConfig
@@ -55,12 +55,6 @@ class GraniteMoe(Granite):
     def feed_forward(self, block: Weights, index: int) -> Mixture:
         config, weights = self.config, block / "block_sparse_moe"
         count, size, inner = config.num_local_experts, config.hidden_size, config.intermediate_size
-        up = weights.read("input_linear.weight", count, 2 * inner, size)
-        down = weights.read("output_linear.weight", count, size, inner)
-        return Mixture(
-            weights.linear(size, {"router.layer": count}),
-            Routing(config.num_experts_per_tok),
-            Mlp(
-                Linear(block.backend, up, None, Activation.GATED_SILU), Linear(block.backend, down)
-            ),
-        )
+        experts = weights.stacked_experts(count, size, inner, "input_linear", "output_linear")
+        router = weights.linear(size, {"router.layer": count})
+        return Mixture(router, Routing(config.num_experts_per_tok), experts)

@@ -7,6 +7,7 @@ import xxhash
 from safetensors.torch import load_file
 from torch import Tensor
 
+from llm_engine.models.weights import Source
 from llm_proto.errors import SetupError
 from llm_proto.model_files import ModelFiles
 
@@ -15,7 +16,7 @@ _BLOCK = re.compile(r"^transformer\.")  # Speculators' name for the first EAGLE'
 _PICKLES = ("medusa_lm_head.pt", "pytorch_model.bin")
 
 
-class HeadCheckpoint:
+class HeadCheckpoint(Source):
     """Names lose the prefix that some formats give them."""
 
     def __init__(self, files: ModelFiles) -> None:

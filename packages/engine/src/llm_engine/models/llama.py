@@ -1,5 +1,6 @@
 """Llama, and the base of the families that differ from it in details."""
 
+from dataclasses import replace
 from typing import ClassVar, Literal
 
 import msgspec
@@ -9,7 +10,7 @@ from llm_engine.backends.buffers import AttentionShape, Batch
 from llm_engine.backends.parameters import Activation, Norm
 from llm_engine.layers.attention import Attention, LatentAttention
 from llm_engine.layers.basic import AddNorm
-from llm_engine.layers.decoder import Block, Decoder
+from llm_engine.layers.decoder import Block
 from llm_engine.layers.mlp import Mixture, Mlp
 from llm_engine.layers.rotary import LONG_ROPE, Rope, rotary_table
 from llm_engine.models.base import Model, ModelConfig, Size
@@ -107,18 +108,15 @@ class LlamaLayers:
         config = self.config
         hidden, size, heads = config.hidden_size, config.head_size, config.num_attention_heads
         kv_heads = config.num_key_value_heads or heads
-        qkv = self.qkv_modules(heads * size, kv_heads * size)
-        return Attention(
-            weights.backend,
+        attention = weights.attention(
             index,
             AttentionShape(heads, kv_heads, size, config.attention_scale, config.window(index)),
-            weights.linear(
-                inputs or hidden, qkv, bias=config.attention_bias or self.always_qkv_bias
-            ),
-            weights.linear(heads * size, {"o_proj": hidden}, bias=config.attention_bias),
-            self.rotary,
-            self.head_norms(weights),
+            inputs or hidden,
+            self.qkv_modules(heads * size, kv_heads * size),
+            {"o_proj": hidden},
+            biases=(config.attention_bias or self.always_qkv_bias, config.attention_bias),
         )
+        return replace(attention, rotary=self.rotary, norms=self.head_norms(weights))
 
     def qkv_modules(self, queries: int, keys: int) -> dict[str, int]:
         return {"q_proj": queries, "k_proj": keys, "v_proj": keys}
@@ -132,28 +130,29 @@ class LlamaLayers:
     def mlp(self, weights: Weights, inner: int | None = None) -> Mlp:
         hidden, inner = self.config.hidden_size, inner or self.config.intermediate_size
         up, bias = self.up_modules(inner), self.config.mlp_bias
-        return Mlp(
-            weights.linear(hidden, up, self.activation, bias=bias),
-            weights.linear(inner, {"down_proj": hidden}, bias=bias),
-        )
+        return weights.mlp(hidden, up, "down_proj", self.activation, bias=bias)
 
 
 class Llama(LlamaLayers, Model):
     config_type: ClassVar[type[LlamaConfig]] = LlamaConfig
+    is_parallel = True
 
     def __init__(self, config: LlamaConfig, weights: Weights, max_model_len: int) -> None:
         super().__init__(config, weights, max_model_len)
         self.variant = LONG_ROPE if config.rope.is_long(max_model_len) else ""
-        hidden, body = config.hidden_size, weights.find("embed_tokens.weight", *_BODIES)
-        self.head = self.embedding = body.embedding("embed_tokens", config.vocab_size, hidden)
-        self.decoder = Decoder(
-            [self.block(body / f"layers.{i}", i) for i in range(config.num_hidden_layers)],
-            self.norm(body, "norm"),
-        )
+        body = weights.find("embed_tokens.weight", *_BODIES)
         top = weights.find("lm_head.weight", "", "language_model")
-        is_tied = config.tie_word_embeddings
-        if not config.embeds and ("lm_head.weight" in top if is_tied is None else not is_tied):
-            self.head = top.linear(hidden, {"lm_head": config.vocab_size})
+        table, is_tied = body / "embed_tokens", config.tie_word_embeddings
+        has_own = "lm_head.weight" in top if is_tied is None else not is_tied
+        head = None if config.embeds else top / "lm_head" if has_own else table
+        self.embedding, self.head = body.vocabulary(
+            table, head, config.vocab_size, config.hidden_size
+        )
+        self.decoder = body.decoder(
+            config.num_hidden_layers,
+            lambda i: self.block(body / f"layers.{i}", i),
+            lambda: self.norm(body, "norm"),
+        )
 
     def forward(self, batch: Batch) -> Tensor:
         return self.decoder(self.embed(batch), None, batch)

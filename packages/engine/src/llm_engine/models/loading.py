@@ -7,6 +7,7 @@ import torch
 
 from llm_engine.backends.contract import Backend
 from llm_engine.backends.registry import create_backend
+from llm_engine.layers.sharding import Shard
 from llm_engine.models.base import Model, ModelConfig, find_model, installed_model
 from llm_engine.models.checkpoint import Checkpoint
 from llm_engine.models.dummy import CountingCheckpoint, DummyCheckpoint
@@ -26,6 +27,13 @@ class Loaded(NamedTuple):
     parameters: int
     digest: bytes  # of its weights
     projections: list[Projections]
+
+
+class Outline(NamedTuple):
+    """A model whose weights have their shapes, and no memory."""
+
+    model: Model
+    parameters: int
 
 
 class Loader:
@@ -61,13 +69,27 @@ class Loader:
         usual = self.pooling.longest if self.pooling else None
         self.max_model_len = settings.max_model_len or min(usual or context, context)
 
-    def load(self, backend: Backend, check_memory: Callable[[int], None]) -> Loaded:
+    @property
+    def is_parallel(self) -> bool:
+        return isinstance(self._code, type) and self._code.is_parallel
+
+    def outline(self, shard: Shard | None = None) -> Outline:
+        """Of the whole model, or of one rank's part. It must be one of ours."""
+        assert isinstance(self._code, type)
+        return _outline(self._code, self.config, shard or Shard())
+
+    def load(
+        self, backend: Backend, check_memory: Callable[[int], None], shard: Shard | None = None
+    ) -> Loaded:
         """`check_memory` is told the number of parameters, before they are read."""
         code = self._code
         checkpoint: Checkpoint | DummyCheckpoint
         if self._is_dummy:
             checkpoint = DummyCheckpoint(backend.device, backend.dtype)
-            parameters = count_parameters(code, self.config) if isinstance(code, type) else 0
+            parameters = self.outline(shard).parameters if isinstance(code, type) else 0
+        elif shard is not None:
+            checkpoint = Checkpoint(self._files, shard.tensor.rank > 0 or not shard.is_first)
+            parameters = self.outline(shard).parameters
         else:
             checkpoint = Checkpoint(self._files)
             parameters = checkpoint.elements
@@ -79,16 +101,20 @@ class Loader:
             return Loaded(
                 model, parameters or model.parameters, Identity.of(self._files).weights_sample, []
             )
-        weights = Weights(checkpoint, backend)
+        weights = Weights(checkpoint, backend, shard=shard or Shard())
         built = code(self.config, weights, self.max_model_len)
         return Loaded(built, parameters, checkpoint.finish(), weights.projections)
 
 
 def count_parameters(model_type: type[Model], config: ModelConfig) -> int:
+    return _outline(model_type, config, Shard()).parameters
+
+
+def _outline(model_type: type[Model], config: ModelConfig, shard: Shard) -> Outline:
     backend = create_backend(EngineSettings(backend="reference", device="meta"), torch.float32)
     counter = CountingCheckpoint(backend.device, backend.dtype)
-    model_type(config, Weights(counter, backend), 1)
-    return counter.elements
+    model = model_type(config, Weights(counter, backend, shard=shard), 1)
+    return Outline(model, counter.elements)
 
 
 def _pooling(files: ModelFiles, settings: EngineSettings, is_causal: bool) -> Pooling | None:

@@ -3,7 +3,7 @@
 import re
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakValueDictionary
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from llm_engine.backends.contract import Backend
 from llm_engine.backends.parameters import Adapters
+from llm_engine.layers.sharding import as_slice
 from llm_engine.models.weights import Projections
 from llm_proto.adapters import Adapter, AdapterFiles, LoraConfig, refusal
 from llm_proto.settings import EngineSettings
@@ -40,14 +41,25 @@ class AdapterLibrary:
     """Gives the model's layers room for adapters, and keeps those last used in host memory."""
 
     def __init__(
-        self, backend: Backend, layers: Sequence[Projections], settings: EngineSettings
+        self,
+        backend: Backend,
+        layers: Sequence[Projections],
+        settings: EngineSettings,
+        elsewhere: Collection[int] = (),
     ) -> None:
+        """`elsewhere` are the numbers of the layers that other pipeline stages have."""
+        self._elsewhere = {str(number) for number in elsewhere}
+        # Called with each that is read, so that other ranks can read it too. It may refuse.
+        self.on_read: Callable[[Adapter, AdapterWeights], None] = lambda *_: None
         self._backend, self._most_rank = backend, settings.max_lora_rank
         self.slots = settings.max_loras if settings.enable_lora else 0
         self._layers = [
-            Projections(layer, {_short(name): size for name, size in modules.items()})
-            for layer, modules in (layers if self.slots else ())
-            if _short(next(iter(modules)))
+            layer._replace(
+                modules={_short(name): size for name, size in layer.modules.items()},
+                rows={_short(name): rows for name, rows in layer.rows.items()},
+            )
+            for layer in (layers if self.slots else ())
+            if _short(next(iter(layer.modules)))
         ]
         self.tensors = [tensor for layer in self._layers for tensor in self._make_room(layer)]
         self._in_use: WeakValueDictionary[str, AdapterWeights] = WeakValueDictionary()
@@ -74,10 +86,12 @@ class AdapterLibrary:
                 if files.adapter.digest != adapter.digest:
                     raise refusal(adapter.source, "its files have changed since it was loaded")
                 try:
-                    weights = self._in_use[adapter.digest] = self._stage(files)
+                    weights = self._stage(files)
                 except Exception as error:  # a file can hold any type or shape of tensor
                     cause = str(error) if isinstance(error, ValueError) else repr(error)
                     raise refusal(adapter.source, cause.rstrip(".")) from None
+                self.on_read(adapter, weights)
+                self._in_use[adapter.digest] = weights
         return self.loaded(adapter) or replace(adapter, weights=weights)
 
     def _make_room(self, projections: Projections) -> Iterator[Tensor]:
@@ -97,6 +111,7 @@ class AdapterLibrary:
     def _stage(self, files: AdapterFiles) -> AdapterWeights:
         modules = _read_modules(files.data)
         known = {name for layer in self._layers for name in layer.modules}
+        known |= {name for name in modules if _layer_of(name) in self._elsewhere}
         if unknown := [module.name for name, module in modules.items() if name not in known]:
             raise ValueError(f"this model has no {min(unknown)} that can take an adapter")
         if not modules:
@@ -112,17 +127,16 @@ class AdapterLibrary:
         matrix, parts, dtype = projections.layer.matrix, _parts(projections), self._backend.dtype
         room, inputs = _aligned(self._most_rank), matrix.inputs
         a = torch.zeros(len(parts), room, _aligned(inputs), dtype=dtype)
-        b = torch.zeros(sum(projections.modules.values()), room, dtype=dtype)
+        b = torch.zeros(sum(size for _, size in parts), room, dtype=dtype)
         ranks, scales = torch.zeros(len(parts), dtype=torch.int32), torch.zeros(len(parts))
-        sizes = projections.modules
-        for (name, outputs), rows in zip(sizes.items(), b.split(list(sizes.values())), strict=True):
+        sizes, columns = _own_sizes(projections), as_slice(projections.columns)
+        for name, rows in zip(sizes, b.split(list(sizes.values())), strict=True):
             if (module := modules.get(name)) is not None:
-                rank = self._check(module, inputs, outputs)
+                rank = self._check(module, projections.inputs, projections.modules[name])
                 own = [i for i, (of, _) in enumerate(parts) if of == name]
-                a[own, :rank, :inputs], rows[:, :rank] = (
-                    module.factors["A"].to(dtype),
-                    module.factors["B"],
-                )
+                a[own, :rank, :inputs] = module.factors["A"][:, columns].to(dtype)
+                kept = [module.factors["B"][as_slice(part)] for part in projections.rows[name]]
+                rows[:, :rank] = torch.cat(kept)
                 ranks[own], scales[own] = rank, _scale(config, module.name, rank)
         if not (a.isfinite().all() and b.isfinite().all()):
             raise ValueError(f"its weights for {next(iter(sizes))} are not finite")
@@ -144,10 +158,14 @@ class AdapterLibrary:
 
 def _parts(projections: Projections) -> list[tuple[str, int]]:
     """The module and size of each. A gated layer has two, even if they are one module."""
-    parts = list(projections.modules.items())
+    parts = list(_own_sizes(projections).items())
     if projections.layer.matrix.activation.is_gated and len(parts) == 1:
         return [(parts[0][0], parts[0][1] // 2)] * 2
     return parts
+
+
+def _own_sizes(projections: Projections) -> dict[str, int]:
+    return {name: sum(map(len, rows)) for name, rows in projections.rows.items()}
 
 
 def _read_modules(data: bytes) -> dict[str, _Module]:
@@ -170,6 +188,10 @@ def _scale(config: LoraConfig, module: str, rank: int) -> float:
 def _short(name: str) -> str:
     match = _IN_LAYER.search(name)
     return match[1] if match else ""
+
+
+def _layer_of(name: str) -> str:
+    return name.split(".")[1] if _short(name) == name else ""
 
 
 def _aligned(size: int) -> int:

@@ -31,8 +31,8 @@ class Medusa:
         self._backend, self._checkpoint = backend, checkpoint
         weights, size, vocab = (
             Weights(checkpoint, backend),
-            target.head.matrix.inputs,
-            target.head.matrix.outputs,
+            target.head.inputs,
+            target.head.outputs,
         )
         self._columns = self._token_ids = None
         if "token_map" in checkpoint:

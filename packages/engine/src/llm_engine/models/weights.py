@@ -1,15 +1,21 @@
-"""Builds layers from a checkpoint's tensors."""
+"""Builds layers from a checkpoint's tensors, and reads only what this rank holds of them."""
 
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from llm_engine.backends.buffers import AttentionShape
 from llm_engine.backends.contract import Backend
+from llm_engine.backends.groups import ALONE
 from llm_engine.backends.parameters import Activation, Norm
-from llm_engine.layers.basic import AddNorm, Embedding, Linear
+from llm_engine.layers.attention import Attention, Context
+from llm_engine.layers.basic import AbsentEmbedding, AddNorm, Embedding, Linear, SplitEmbedding
+from llm_engine.layers.decoder import Block, Decoder
 from llm_engine.layers.mlp import Mlp
+from llm_engine.layers.sharding import Heads, Shard, as_slice, divide, widened
 
 
 class Source(Protocol):
@@ -17,22 +23,33 @@ class Source(Protocol):
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
 
+    def read_part(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
+        return self.read(name, shape)[part]
+
 
 class Projections(NamedTuple):
     """A linear layer, and the checkpoint's modules that it is made of, with their outputs."""
 
     layer: Linear
     modules: dict[str, int]
+    inputs: int
+    rows: dict[str, list[range]]  # the outputs of each module that this rank has
+    columns: range  # and the inputs
 
 
 @dataclass(frozen=True)
 class Weights:
-    """The tensors under a prefix. `weights / "mlp"` goes one level down."""
+    """The tensors under a prefix. `weights / "mlp"` goes one level down.
+
+    `vocabulary`, `decoder`, `attention`, `mlp` and the experts are divided among the ranks. Every
+    rank has all of anything else.
+    """
 
     checkpoint: Source
     backend: Backend
     prefix: str = ""
     projections: list[Projections] = field(default_factory=list)  # so far, under any prefix
+    shard: Shard = field(default_factory=Shard)
 
     def __truediv__(self, name: str) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -45,14 +62,44 @@ class Weights:
         choices = [self / prefix if prefix else self for prefix in prefixes]
         return next((choice for choice in choices if probe in choice), choices[0])
 
-    def read(self, name: str, *shape: int) -> Tensor:
-        return self.checkpoint.read(self.prefix + name, shape)
+    def read(self, name: str, *shape: int, part: Sequence[range] = ()) -> Tensor:
+        """`part` says what to read of the first dimensions."""
+        if all(len(kept) == size for kept, size in zip(part, shape, strict=False)):
+            return self.checkpoint.read(self.prefix + name, shape)
+        return self.checkpoint.read_part(self.prefix + name, shape, tuple(map(as_slice, part)))
 
     def on_device(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.backend.device, torch.float32, copy=True)
 
     def embedding(self, name: str, rows: int, size: int) -> Embedding:
         return Embedding(self.backend, self.read(f"{name}.weight", rows, size))
+
+    def vocabulary(
+        self, table: "Weights", head: "Weights | None", rows: int, size: int
+    ) -> tuple[Embedding, Embedding]:
+        """The embedding and the output head, from their modules. Tied ones are the same module."""
+
+        def load(module: Weights) -> Embedding:
+            parts, group = self.shard.parts(rows, "tokens"), self.shard.tensor
+            weight = module.read("weight", rows, size, part=[parts[group.rank]])
+            return SplitEmbedding(self.backend, weight, group, parts)
+
+        first = load(table) if self.shard.is_first else AbsentEmbedding(self.backend, rows, size)
+        if head is None or (head.prefix == table.prefix and self.shard.is_first):
+            return first, first
+        return first, load(head) if self.shard.is_last else AbsentEmbedding(
+            self.backend, rows, size
+        )
+
+    def decoder(
+        self, layers: int, block: Callable[[int], Block], norm: Callable[[], AddNorm]
+    ) -> Decoder:
+        """`block` builds the layer of that number. A stage numbers its own caches from 0."""
+        blocks = [
+            replace(built, attention=replace(built.attention, index=index))
+            for index, built in enumerate(map(block, self.shard.layers or range(layers)))
+        ]
+        return Decoder(blocks, norm(), self.shard.pipeline)
 
     def linear(
         self,
@@ -62,34 +109,95 @@ class Weights:
         *,
         bias: bool = False,
         transposed: bool = False,
+        rows: Sequence[range] | None = None,
+        columns: range | None = None,
     ) -> Linear:
-        """One layer that computes all the named projections of the same input, side by side."""
+        """One layer that computes all the named projections of the same input, side by side.
+
+        It computes only the `rows` of those. With `columns`, it takes only these inputs, and adds
+        its results to those of the other ranks.
+        """
+        kept, own = dict(_by_module(outputs, rows)), columns or range(inputs)
+        group = ALONE if columns is None else self.shard.tensor
+        parts = [(name, outputs[name], part) for name in outputs for part in kept[name]]
         weights = [
-            self.read(f"{name}.weight", inputs, size).T
+            self.read(f"{name}.weight", inputs, size, part=[own, part]).T
             if transposed
-            else self.read(f"{name}.weight", size, inputs)
-            for name, size in outputs.items()
+            else self.read(f"{name}.weight", size, inputs, part=[part, own])
+            for name, size, part in parts
         ]
-        biases = [self.read(f"{name}.bias", size) for name, size in outputs.items() if bias]
-        layer = Linear(self.backend, _join(weights), _join(biases) if bias else None, activation)
-        self.projections.append(
-            Projections(layer, {self.prefix + k: v for k, v in outputs.items()})
-        )
+        offsets = None
+        if bias and group.rank == 0:
+            offsets = _join([self.read(f"{n}.bias", size, part=[part]) for n, size, part in parts])
+        layer = Linear(self.backend, _join(weights), offsets, activation, group)
+        modules = {self.prefix + name: size for name, size in outputs.items()}
+        kept = {self.prefix + name: part for name, part in kept.items()}
+        self.projections.append(Projections(layer, modules, inputs, kept, own))
         return layer
+
+    def attention(
+        self,
+        index: int,
+        whole: AttentionShape,
+        inputs: int,
+        qkv: dict[str, int],
+        output: dict[str, int],
+        *,
+        biases: tuple[bool, bool],
+        transposed: bool = False,
+    ) -> Attention:
+        heads, size = self.shard.heads(whole), whole.head_size
+        queries, width = widened(heads.queries, size), whole.heads * size
+        rows = [queries, *(widened(heads.keys, size, width + i) for i in (0, whole.width // 2))]
+        return Attention(
+            self.backend,
+            index,
+            heads.shape,
+            self.linear(inputs, qkv, bias=biases[0], transposed=transposed, rows=rows),
+            self.linear(width, output, bias=biases[1], transposed=transposed, columns=queries),
+            context=self.context(heads),
+        )
+
+    def context(self, heads: Heads) -> Context | None:
+        group = self.shard.context
+        return Context(self.backend, group, heads.counts) if group.size > 1 else None
+
+    def mlp(
+        self,
+        size: int,
+        up: dict[str, int],
+        down: str,
+        activation: Activation,
+        *,
+        bias: bool = False,
+        transposed: bool = False,
+    ) -> Mlp:
+        inner = sum(up.values()) // (2 if activation.is_gated else 1)
+        own = self.shard.part(inner, "units of an MLP")
+        rows = [widened(own, 1, offset) for offset in range(0, sum(up.values()), inner)]
+        return Mlp(
+            self.linear(size, up, activation, bias=bias, transposed=transposed, rows=rows),
+            self.linear(inner, {down: size}, bias=bias, transposed=transposed, columns=own),
+        )
 
     def experts(self, count: int, size: int, inner: int, gate: str, up: str, down: str) -> Mlp:
         """From modules that are numbered under this prefix."""
+        held, own = self._experts_part(count, inner)
 
-        def stack(names: list[str], *shape: int) -> Tensor:
-            parts = [
-                self.read(f"{i}.{name}.weight", *shape) for i in range(count) for name in names
-            ]
-            return torch.stack(parts).view(count, -1, shape[1])
+        def stack(names: list[str], shape: tuple[int, int], *part: range) -> Tensor:
+            parts = [self.read(f"{i}.{n}.weight", *shape, part=part) for i in held for n in names]
+            return torch.stack(parts).view(len(held), -1, parts[0].shape[1])
 
-        return Mlp(
-            Linear(self.backend, stack([gate, up], inner, size), None, Activation.GATED_SILU),
-            Linear(self.backend, stack([down], size, inner)),
-        )
+        ups = stack([gate, up], (inner, size), own)
+        return self._experts(held, ups, stack([down], (size, inner), range(size), own))
+
+    def stacked_experts(self, count: int, size: int, inner: int, up: str, down: str) -> Mlp:
+        """From two tensors that have them all. `up` has the gates first."""
+        held, own = self._experts_part(count, inner)
+        halves = [range(2 * inner)] if len(own) == inner else [own, widened(own, 1, inner)]
+        ups = [self.read(f"{up}.weight", count, 2 * inner, size, part=[held, h]) for h in halves]
+        downs = self.read(f"{down}.weight", count, size, inner, part=[held, range(size), own])
+        return self._experts(held, _join(ups, 1), downs)
 
     def norm(self, name: str, size: int, eps: float, *, layer_norm: bool = False) -> Norm:
         is_old = f"{name}.weight" not in self and f"{name}.gamma" in self  # as the first BERTs are
@@ -100,6 +208,30 @@ class Weights:
     def add_norm(self, name: str, size: int, eps: float, *, layer_norm: bool = False) -> AddNorm:
         return AddNorm(self.backend, self.norm(name, size, eps, layer_norm=layer_norm))
 
+    def _experts_part(self, count: int, inner: int) -> tuple[range, range]:
+        """The experts that this rank has, and the units of each."""
+        group = self.shard.tensor
+        if self.shard.has_whole_experts:
+            return divide(count, group.size, "experts")[group.rank], range(inner)
+        return range(count), self.shard.part(inner, "units of an expert")
 
-def _join(parts: list[Tensor]) -> Tensor:
-    return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
+    def _experts(self, held: range, up: Tensor, down: Tensor) -> Mlp:
+        return Mlp(
+            Linear(self.backend, up, None, Activation.GATED_SILU, first=held.start),
+            Linear(self.backend, down, group=self.shard.tensor, first=held.start),
+        )
+
+
+def _by_module(
+    outputs: dict[str, int], rows: Sequence[range] | None
+) -> Iterator[tuple[str, list[range]]]:
+    """From rows of the modules side by side to rows of each."""
+    start = 0
+    for name, size in outputs.items():
+        inside = [widened(part, 1, -start) for part in rows or () if 0 <= part.start - start < size]
+        yield name, [range(size)] if rows is None or sum(map(len, inside)) == size else inside
+        start += size
+
+
+def _join(parts: list[Tensor], dim: int = 0) -> Tensor:
+    return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts, dim)

@@ -40,6 +40,17 @@ class Chunk(NamedTuple):
     images: tuple[Image, ...]  # all of that prompt's
 
 
+class Progress(NamedTuple):
+    """Where a plan's sequences stand before it, for the ranks that do not sample."""
+
+    computed: NDArray[np.int32]
+    lengths: NDArray[np.int32]
+    # The tokens that were chosen since each was last in a plan.
+    slots: NDArray[np.int64]
+    positions: NDArray[np.int64]
+    token_ids: Tokens
+
+
 @dataclass(eq=False)
 class Drafts:
     """What a step asks of the drafter. Each array has a row for each of the plan's sequences."""
@@ -71,6 +82,7 @@ class Plan:
     adapter_places: dict[int, int] = field(default_factory=dict)  # of the arrivals, by slot
     image_chunks: list[Chunk] = field(default_factory=list)  # up to the end of a last image
     dropped_images: list[bytes] = field(default_factory=list)  # from the encoder's cache
+    progress: Progress | None = None  # in a pipeline
     is_typical: bool = True  # whether `work` is all that it does
     work: Work = field(default_factory=Work)
     planned_at: float = 0.0

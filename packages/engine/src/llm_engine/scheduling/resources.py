@@ -4,6 +4,7 @@ from collections import abc
 
 from llm_engine.scheduling.plan import Plan, Result
 from llm_engine.scheduling.sequence import Sequence
+from llm_engine.scheduling.slots import Indices
 from llm_proto.step import Step
 
 
@@ -18,6 +19,10 @@ class Resource:
 
     def reserve(self, sequence: Sequence, slot: int) -> None:
         """It has been admitted."""
+
+    def due(self, slots: Indices) -> Indices:
+        """Which of these running sequences may be in the next step."""
+        return slots
 
     def limit(self, sequence: Sequence, start: int, count: int) -> int:
         """How many of these tokens may join the step. It allows some to a step's first."""

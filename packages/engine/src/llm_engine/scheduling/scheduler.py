@@ -135,8 +135,12 @@ class Scheduler:
     def schedule(self) -> Plan:
         """Plan the next step: a token for each that is one behind, then the others by rank."""
         plan, table = Plan(self._scheduled + 1), self.table
-        roomy = self._grow_running(plan)
-        slots = self.running
+        slots, preemptions = self.running, self._preemptions
+        for resource in self.resources:
+            slots = resource.due(slots)
+        roomy = self._grow_running(slots, plan)
+        if self._preemptions > preemptions:
+            slots = slots[np.isin(slots, self.running)]
         wanted = np.minimum(table.behind(slots), table.capacity[slots] - table.computed[slots])
         plan.slots = slots[wanted == 1][: self.budget]
         plan.counts = np.ones_like(plan.slots)
@@ -178,9 +182,9 @@ class Scheduler:
     def _reclaim(self) -> bool:
         return sum(resource.reclaim() for resource in self.resources) > 0
 
-    def _grow_running(self, plan: Plan) -> bool:
+    def _grow_running(self, slots: Indices, plan: Plan) -> bool:
         """Give a block to each sequence that has filled its last. False if any had to go short."""
-        table, slots, roomy = self.table, self.running, True
+        table, roomy = self.table, True
         full = (table.computed[slots] == table.capacity[slots]) & (table.behind(slots) > 0)
         for sequence in sorted(table.sequences[slot] for slot in slots[full].tolist()):
             while sequence.slot is not None and sequence.slot not in self.leaving:

@@ -8,13 +8,17 @@ import os
 import resource
 import secrets
 import signal
+import threading
 from functools import partial
 from typing import NoReturn
 
 import anyio
 import structlog
 
+from llm_engine.parallel.layout import Layout
+from llm_engine.parallel.node import Node
 from llm_engine.worker.door import Door
+from llm_engine.worker.joining import find_node
 from llm_engine.worker.settings import WorkerSettings
 from llm_kvstore.client import StoreClient
 from llm_proto import flags, supervision, trust
@@ -37,37 +41,81 @@ def main() -> None:
     groups = {"worker": WorkerSettings, "engine": EngineSettings, "telemetry": TelemetrySettings}
     flags.add_flags(parser, dict(groups))
     args = parser.parse_args()
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # until it serves, it has nothing to hand off
-    # Dumping gigabytes of core takes so long that a gateway would see a freeze, and not a crash.
-    resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
-    faulthandler.enable()
+    prepare_for_crashes()
+    # Torch's idle threads would otherwise spin on the cores that the kernels need.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     try:
         values = flags.read_values(args, list(groups.values()))
         worker, engine = flags.build(WorkerSettings, values), flags.build(EngineSettings, values)
         configure_logs(telemetry := flags.build(TelemetrySettings, values))
+        node = find_node(worker, engine, telemetry)
+        ranks = node.ranks(Layout.of(engine).size)
+        if node.index > 0:
+            _follow(values["model"], engine, worker, node, ranks)
         door, tracer = Door(worker), Tracer("engine-worker", telemetry.otlp_traces_endpoint)
         if worker.supervised:
             supervision.end_with_supervisor(partial(_exit, tracer))
-        _run(values["model"], engine, worker, door, tracer)
+        _run(values["model"], engine, worker, node, door, tracer)
     except SetupError as error:
         supervision.fail("engine-worker", error, args.supervised)
 
 
+def prepare_for_crashes() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # until it serves, it has nothing to hand off
+    # Dumping gigabytes of core takes so long that a gateway would see a freeze, and not a crash.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
+    faulthandler.enable()
+
+
+def _follow(
+    model: str, settings: EngineSettings, worker: WorkerSettings, node: Node, ranks: range
+) -> NoReturn:
+    """A node other than the first has no service of its own."""
+    from llm_engine.parallel.processes import Job
+    from llm_engine.startup import follow
+
+    def end(failure: str | None) -> NoReturn:
+        if failure is not None:
+            log.error("the worker has failed", cause=failure)
+        os._exit(0 if failure is None else 1)
+
+    follow(Job(model, _place_replica(settings, worker, node), node, ranks[0]), end)
+
+
+def _place_replica(settings: EngineSettings, worker: WorkerSettings, node: Node) -> EngineSettings:
+    from llm_engine.parallel.placement import place
+
+    ranks = node.siblings * len(node.ranks(Layout.of(settings).size))
+    return place(settings, worker.data_parallel_rank, worker.data_parallel_size, ranks)
+
+
 def _run(
-    model: str, settings: EngineSettings, worker: WorkerSettings, door: Door, tracer: Tracer
+    model: str,
+    settings: EngineSettings,
+    worker: WorkerSettings,
+    node: Node,
+    door: Door,
+    tracer: Tracer,
 ) -> None:
-    store = _store_client(worker, settings)
-    # Torch's idle threads would otherwise spin on the cores that the kernels need.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    store, has_started = _store_client(worker, settings), threading.Event()
     # The imports come late: they take seconds, and a mistake in the flags should not wait for them.
     from llm_engine.startup import start_engine
     from llm_engine.worker.connector import StoreConnector
     from llm_engine.worker.loop import EngineLoop
-    from llm_engine.worker.placement import place
     from llm_engine.worker.service import WorkerService
 
-    settings = place(settings, worker.data_parallel_rank, worker.data_parallel_size)
-    engine = start_engine(files := ModelFiles(model, settings.revision), settings)
+    def on_end(failure: str | None) -> None:
+        """It exits from here, since the engine's thread may be waiting for a rank that is gone."""
+        if failure is None:
+            return
+        if has_started.is_set():
+            log.error("the worker has failed", cause=failure)
+        else:
+            supervision.report("engine-worker", failure, worker.supervised)
+        os._exit(1)
+
+    settings = _place_replica(settings, worker, node)
+    engine = start_engine(files := ModelFiles(model, settings.revision), settings, node, on_end)
     if worker.kvstore and not engine.scheduler.blocks.caching:
         raise SetupError("--kvstore is of no use to this model, which takes each input whole.")
     identity = Identity.of(files)
@@ -77,7 +125,7 @@ def _run(
         protocol_version=PROTOCOL_VERSION,
         model=model,
         fingerprint=engine.scheduler.fingerprint,
-        block_size=settings.block_size,
+        block_size=engine.scheduler.blocks.block_size,
         worker_id=secrets.token_bytes(16),
         weights_digest=engine.weights_digest,
         role=worker.role,
@@ -92,6 +140,7 @@ def _run(
     gc.freeze()  # or each full collection would walk all of torch, in the middle of a step
 
     def announce() -> None:
+        has_started.set()
         if worker.supervised:
             supervision.announce(door.address)
         else:
@@ -103,7 +152,9 @@ def _run(
             await service.serve(settings.step_timeout, announce)
         except Exception:
             log.exception("the engine has failed")
+            engine.close("Rank 0 has failed; see its log.")
             os._exit(1)
+        engine.close()
         _exit(tracer)
 
     anyio.run(serve)

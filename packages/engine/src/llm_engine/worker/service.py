@@ -95,6 +95,7 @@ class WorkerService:
                 raise TimeoutError(
                     f"A step has stalled: it has taken {watchdog.seconds:.0f} s, where "
                     f"{predicted:.2f} s was predicted. See --step-timeout."
+                    f"{loop.engine.executor.explain_stall()}"
                 )
             for gateway in self._gateways.values():
                 gateway.send(self._heartbeat())

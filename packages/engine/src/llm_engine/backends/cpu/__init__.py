@@ -13,9 +13,11 @@ from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache, SlotS
 from llm_engine.backends.contract import Backend, Download, Graph, Latent
 from llm_engine.backends.cpu.drafting import CpuDraftOps
 from llm_engine.backends.cpu.experts import experts
+from llm_engine.backends.cpu.group import CpuGroup
 from llm_engine.backends.cpu.launcher import Launcher, fields_of
 from llm_engine.backends.cpu.native import Kernels
 from llm_engine.backends.cpu.packing import Packer
+from llm_engine.backends.groups import Group, Peers
 from llm_engine.backends.host import lazy_zeros, usable_cores
 from llm_engine.backends.parameters import Activation, Adapters, Matrix, Norm, Routing
 from llm_proto.errors import SetupError
@@ -38,6 +40,9 @@ class CpuBackend(Backend):
         self._packer = Packer(kernels.lanes, dtype)
         self.drafting = CpuDraftOps(self._launcher)
         self.identity = f"cpu ({kernels.isa})"
+
+    def connect(self, peers: Peers) -> Group:
+        return CpuGroup(self._launcher, peers, max(self.capacity.tokens, self.most_entries))
 
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
         return lazy_zeros(*shape, dtype=dtype)

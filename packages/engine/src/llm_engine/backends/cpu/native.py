@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import threading
 import weakref
 from collections import deque
 from ctypes import c_char_p, c_double, c_int, c_int64, c_void_p
@@ -85,6 +86,7 @@ class Stream:
         self._library = library = kernels.library
         self._pool = pool = library.pool_new(threads)
         self._pending: deque[tuple[int, Launches]] = deque()
+        self._releasing = threading.Lock()
         self.last_ticket = 0
         # The finalizer holds on to what is pending, since the pool runs that before it ends.
         weakref.finalize(self, lambda _: library.pool_delete(pool), self._pending)
@@ -94,9 +96,11 @@ class Stream:
         self._pending.append((self.last_ticket, launches))
 
     def wait(self, ticket: int) -> None:
+        """From any thread."""
         self._library.pool_wait(self._pool, ticket)
-        while self._pending and self._pending[0][0] <= ticket:
-            self._pending.popleft()
+        with self._releasing:
+            while self._pending and self._pending[0][0] <= ticket:
+                self._pending.popleft()
 
 
 @functools.cache

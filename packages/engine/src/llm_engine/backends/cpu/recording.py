@@ -14,7 +14,8 @@ from llm_engine.backends.buffers import Batch
 from llm_engine.backends.cpu.native import Kernels, Launches, Value
 from llm_engine.backends.host import lazy_zeros
 
-_METADATA = {"__get__", "__len__", "data_ptr", "dim", "numel", "size", "stride", "untyped_storage"}
+_METADATA = {"__get__", "__len__", "data_ptr", "dim", "numel", "size", "stride"}
+_METADATA |= {"storage_offset", "untyped_storage"}
 _ALLOCATIONS = {"empty", "empty_like", "frombuffer"}
 _VIEWS = {"__getitem__", "chunk", "flatten", "narrow", "reshape", "split", "unflatten", "view"}
 
@@ -59,7 +60,9 @@ class Recording(TorchFunctionMode):
         ]
 
     def _count_of(self, tensor: Tensor) -> Tensor:
-        count = self._counts.get(tensor.data_ptr())
+        has_first_row = tensor.dim() == 2 and tensor.storage_offset() < tensor.stride(0)
+        is_columns = has_first_row and _storage(tensor) in self._intermediates
+        count = self._counts.get(_storage(tensor) if is_columns else tensor.data_ptr())
         if count is None:
             raise RuntimeError("A captured op's rows must come from the batch or from another op.")
         return count

@@ -30,7 +30,7 @@ def load(target: Target, files: ModelFiles) -> Blueprint:
     model_type, config = find_model(files.read_json("config.json"))
     if not model_type.is_causal:
         raise SetupError(f"The draft model {files.name!r} is an encoder.")
-    backend, vocab = target.backend, target.model.head.matrix.outputs
+    backend, vocab = target.backend, target.model.head.outputs
     source: Source = DummyCheckpoint(backend.device, backend.dtype)
     if not target.is_dummy:
         source = checkpoint = _Resized(files, config.vocab_size, vocab)

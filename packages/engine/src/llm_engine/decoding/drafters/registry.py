@@ -27,7 +27,13 @@ def load_drafter(target: Target) -> Blueprint | None:
     else:
         try:
             files = ModelFiles(config.model, config.revision)
-            found = WITH_WEIGHTS[config.method or _guess_method(files)](target, files)
+            method = config.method or _guess_method(files)
+            if method != "draft_model" and target.model.decoder.pipeline.size > 1:
+                raise SetupError(
+                    f"{method} does not work with --pipeline-parallel-size: the first stage needs "
+                    "the drafts, and only the last has the hidden states that they come from."
+                )
+            found = WITH_WEIGHTS[method](target, files)
         except SetupError as error:
             raise SetupError(f"--speculative-config: {error}") from None
     traits = replace(

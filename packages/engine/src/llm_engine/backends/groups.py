@@ -1,0 +1,126 @@
+"""The ops that several ranks do together, and their plain form on torch.distributed."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroupGloo, Store
+from torch.nn import functional
+
+_NEVER = timedelta(days=7)  # whoever starts the ranks watches them, and can say which has failed
+
+
+class Group:
+    """Some ranks, as one of them sees it. This class is for a rank by itself.
+
+    Its methods are ops like a backend's: they are queued in order, and can be captured. Each member
+    calls the same ones in the same order, with as many rows.
+    """
+
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        self.rank, self.size = rank, size
+
+    def sum(self, x: Tensor) -> Tensor:
+        """Of every rank's `x`, which it may overwrite. All get the same bits, for any batch."""
+        assert self.size == 1
+        return x
+
+    def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        """Every rank's `x`, side by side. `widths` has the columns of each."""
+        assert self.size == 1
+        return x
+
+    def send(self, x: Tensor) -> None:
+        """To the next rank. `x` is float32."""
+        raise NotImplementedError
+
+    def receive(self, into: Tensor) -> None:
+        """From the rank before."""
+        raise NotImplementedError
+
+    def abort(self) -> None:
+        """From any thread, once a rank has failed: wait for none again. Results are then void."""
+
+    @property
+    def progress(self) -> int:
+        """The ops that this rank has reached, where the host can know that."""
+        return 0
+
+
+ALONE = Group()
+
+
+@dataclass(frozen=True)
+class Peers:
+    """What a backend needs to form a group."""
+
+    store: Store  # the group's own
+    rank: int
+    size: int
+    host: str  # this rank's address, as the others can reach it
+    shares_memory: bool  # if it can: they are on one node, and sum or gather
+    width: int  # the most columns that an op will have
+    transport: str  # --distributed-backend
+    on_error: Callable[[Exception], object]  # for an op that fails where no caller is waiting
+
+
+class TorchGroup(Group):
+    """Over gloo, through host memory. Its ops are done when they return."""
+
+    def __init__(self, peers: Peers) -> None:
+        super().__init__(peers.rank, peers.size)
+        self._gloo = _gloo(peers)
+        self._sending: Any = None
+        self._ops = 0
+
+    @property
+    def progress(self) -> int:
+        return self._ops
+
+    def exchange(self, own: Tensor, parts: list[Tensor]) -> None:
+        """Fill `parts` with every rank's `own`. All are alike, contiguous and on the host."""
+        self._ops += 1
+        self._gloo.allgather([parts], [own]).wait()
+
+    def sum(self, x: Tensor) -> Tensor:
+        # Not gloo's own reduction, whose order depends on where in the tensor an element is.
+        total, *rest = self._all(x.float())
+        for part in rest:
+            total += part
+        return total.to(x.device, x.dtype)
+
+    def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        parts = self._all(functional.pad(x.float(), (0, max(widths) - x.shape[1])))
+        whole = torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
+        return whole.to(x.device, x.dtype)
+
+    def send(self, x: Tensor) -> None:
+        """It waits only for the one before, so that this stage can go on to its next batch."""
+        if self._sending is not None:
+            self._sending.wait()
+        self._sending = self._gloo.send([_host_like(x).copy_(x)], self.rank + 1, 0)
+
+    def receive(self, into: Tensor) -> None:
+        self._gloo.recv([arrived := _host_like(into)], self.rank - 1, 0).wait()
+        into.copy_(arrived)
+
+    def _all(self, x: Tensor) -> list[Tensor]:
+        self.exchange(x.cpu().contiguous(), parts := [_host_like(x) for _ in range(self.size)])
+        return parts
+
+
+def _host_like(x: Tensor) -> Tensor:
+    return torch.empty(x.shape, dtype=x.dtype)
+
+
+def _gloo(peers: Peers) -> Any:
+    """Not through `init_process_group`, whose global state a program may want for itself."""
+    kind: Any = ProcessGroupGloo
+    options, interface = kind._Options(), os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
+    where = {"interface": interface} if interface else {"hostname": peers.host}
+    options._devices, options._timeout = [kind.create_device(**where)], _NEVER
+    return kind(peers.store, peers.rank, peers.size, options)

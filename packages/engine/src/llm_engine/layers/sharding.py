@@ -1,0 +1,86 @@
+"""Which part of a model one rank holds."""
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import NamedTuple
+
+from llm_engine.backends.buffers import AttentionShape
+from llm_engine.backends.groups import ALONE, Group
+from llm_proto.errors import SetupError
+
+_UNIT = 32  # rows or columns, of which every backend's kernels take whole multiples best
+
+
+class Heads(NamedTuple):
+    """A rank's part of an attention layer."""
+
+    shape: AttentionShape  # what it attends with: under context parallelism, its group's heads
+    queries: range  # the heads that it projects, to and from
+    keys: range
+    counts: tuple[int, ...]  # how many such query heads each rank of its context group has
+
+
+@dataclass(frozen=True)
+class Shard:
+    """By default, all of it."""
+
+    tensor: Group = ALONE
+    context: Group = ALONE  # neighbours within `tensor`
+    pipeline: Group = ALONE
+    layers: range | None = None  # of its stage
+    has_whole_experts: bool = False
+
+    @property
+    def is_first(self) -> bool:
+        return self.pipeline.rank == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.pipeline.rank == self.pipeline.size - 1
+
+    def parts(self, total: int, what: str) -> list[range]:
+        """Of so many rows or columns, for each tensor-parallel rank."""
+        size = self.tensor.size
+        return divide(total, size, what, _UNIT if total >= _UNIT * size else 1)
+
+    def part(self, total: int, what: str) -> range:
+        return self.parts(total, what)[self.tensor.rank]
+
+    def heads(self, whole: AttentionShape) -> Heads:
+        """Query heads go with their KV head. Where those are too few, ranks share one."""
+        shards, each = self.context.size, whole.heads // whole.kv_heads
+        own, teams = self.tensor.rank // shards, self.tensor.size // shards
+        if whole.kv_heads >= teams:
+            keys = divide(whole.kv_heads, teams, "KV heads")[own]
+            queries = range(keys.start * each, keys.stop * each)
+        else:
+            sharers = divide(teams, whole.kv_heads, "ranks")
+            key = next(key for key, those in enumerate(sharers) if own in those)
+            parts = divide(each, len(sharers[key]), "query heads of a KV head")
+            part, keys = parts[sharers[key].index(own)], range(key, key + 1)
+            queries = range(key * each + part.start, key * each + part.stop)
+        parts = divide(len(queries), shards, "query heads of a context-parallel group")
+        shape = replace(
+            whole, heads=len(queries), kv_heads=len(keys), shards=shards, shard=self.context.rank
+        )
+        return Heads(shape, queries[as_slice(parts[shape.shard])], keys, tuple(map(len, parts)))
+
+
+def divide(total: int, count: int, what: str, unit: int = 1) -> list[range]:
+    """As evenly as can be, in multiples of `unit` but for the last."""
+    if total < count:
+        raise SetupError(
+            f"The model cannot be divided so finely: {count} ranks would share {total} {what}. "
+            "Lower --tensor-parallel-size, or use --pipeline-parallel-size."
+        )
+    edges = [total // unit * i // count * unit for i in range(count)]
+    return [range(*pair) for pair in pairwise([*edges, total])]
+
+
+def widened(heads: range, size: int, offset: int = 0) -> range:
+    """The rows or columns of these heads."""
+    return range(offset + heads.start * size, offset + heads.stop * size)
+
+
+def as_slice(part: range) -> slice:
+    return slice(part.start, part.stop)

@@ -1,0 +1,107 @@
+"""The executor of several ranks, on rank 0: every rank carries out each plan."""
+
+import itertools
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llm_engine.execution.runner import Runner
+from llm_engine.models.base import Model
+from llm_engine.models.lora import AdapterWeights
+from llm_engine.parallel.leader import Leader
+from llm_engine.parallel.messages import Forward, Sample
+from llm_engine.scheduling.plan import Drafted, Masks, Plan, Result
+from llm_proto.adapters import Adapter
+from llm_proto.errors import InvalidRequest
+
+
+class Conductor:
+    """A block's bytes are those of each rank's part of it, in rank order."""
+
+    def __init__(
+        self, team: Leader, runner: Runner, whole: Model, block_bytes: Sequence[int]
+    ) -> None:
+        """`whole` is the model's outline."""
+        self.team, self.runner, self.whole = team, runner, whole
+        self.stages = team.layout.pipeline
+        self.block_bytes = sum(block_bytes)
+        self._edges = np.cumsum(block_bytes[:-1])
+        self._adapters = itertools.count()
+        self._dropped: deque[int] = deque()  # adapters that this rank has let go of
+        weakref.finalize(self, team.end)
+
+    def forward(self, plan: Plan) -> Callable[[], Drafted] | None:
+        with self._together():
+            self.team.steps[1] += 1
+            dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]
+            self.team.broadcast(Forward(plan, dropped))
+            return self.runner.forward(plan)
+
+    def sample(self, plan: Plan, masks: Masks | None) -> Callable[[], Result]:
+        team = self.team
+        with self._together():
+            team.broadcast(Sample(masks))
+            own = self.runner.sample(plan, masks)
+
+        def result() -> Result:
+            with self._together():
+                found = own()
+                team.steps[0] += 1
+                if team.layout.reporter:
+                    team.wait_for(lambda: team.results)
+                    found = team.results.popleft()
+            return found
+
+        return result
+
+    def read_blocks(self, blocks: list[int], into: NDArray[np.uint8]) -> NDArray[np.bool_]:
+        own, *others = self._parts(into)
+        wait = self.team.ask("read", dict.fromkeys(self.team.others, (self._collected, blocks)))
+        finite = self.runner.read_blocks(blocks, data := np.empty(own.shape, np.uint8))
+        own[:] = data
+        for part, (data, is_finite) in zip(others, wait(), strict=True):
+            part[:], finite = data, finite & is_finite
+        return finite
+
+    def write_blocks(self, blocks: list[int], data: NDArray[np.uint8]) -> None:
+        parts, after = self._parts(data), self._collected
+        wait = self.team.ask("write", {r: (after, blocks, parts[r]) for r in self.team.others})
+        self.runner.write_blocks(blocks, np.ascontiguousarray(parts[0]))
+        wait()
+
+    def share_adapter(self, adapter: Adapter, weights: AdapterWeights) -> None:
+        """The others read their parts of it, and keep them for as long as this rank keeps its."""
+        weakref.finalize(weights, self._dropped.append, number := next(self._adapters))
+        wait = self.team.ask("adapter", dict.fromkeys(self.team.others, (number, adapter)))
+        for rank, refusal in zip(self.team.others, wait(), strict=True):
+            if refusal is not None:
+                raise InvalidRequest(f"{refusal[0]} (That is on rank {rank}.)", *refusal[1:])
+
+    def explain_stall(self) -> str:
+        name = self.team.laggard()
+        return f" {name} holds the others up." if name else ""
+
+    def close(self, failure: str | None) -> None:
+        self.team.end(failure)
+
+    @property
+    def _collected(self) -> int:
+        """The scheduler takes these steps to be done, but another rank may still be at them."""
+        return self.team.steps[0]
+
+    def _parts(self, data: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
+        return np.split(data.reshape(-1, self.block_bytes), self._edges, axis=1)
+
+    @contextmanager
+    def _together(self) -> Iterator[None]:
+        """Nothing that was computed after a failure gets out."""
+        self.team.check()
+        try:
+            yield
+        except Exception as error:
+            self.team.blame(error)
+        self.team.check()

@@ -1,0 +1,61 @@
+"""The pieces that need no second process."""
+
+import itertools
+import os
+import pickle
+
+import numpy as np
+import pytest
+
+from llm_engine.backends.buffers import AttentionShape
+from llm_engine.backends.groups import Group
+from llm_engine.backends.segment import Segment
+from llm_engine.layers.sharding import Shard
+from llm_engine.parallel import messages
+from llm_engine.parallel.layout import divide_layers
+from llm_engine.parallel.ring import RING_BYTES, Ring
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (15, 5), (64, 8), (28, 4), (128, 1)])
+@pytest.mark.parametrize(("tensor", "context"), [(2, 1), (3, 1), (5, 1), (8, 1), (2, 2), (6, 3)])
+def test_each_query_head_is_on_one_rank_with_its_kv_head(heads, kv_heads, tensor, context):
+    whole = AttentionShape(heads, kv_heads, 16, 1.0)
+    shards = [Shard(Group(r, tensor), Group(r % context, context)) for r in range(tensor)]
+    parts = [shard.heads(whole) for shard in shards]
+    assert [head for part in parts for head in part.queries] == list(range(heads))
+    for part in parts:
+        assert part.queries
+        assert all(head // (heads // kv_heads) in part.keys for head in part.queries)
+        assert part.shape.heads == sum(part.counts)
+        assert part.shape.heads % part.shape.kv_heads == 0
+
+
+def test_the_last_stage_has_fewer_layers_for_its_head():
+    assert divide_layers([10] * 32, 40, 2) == [range(18), range(18, 32)]
+    assert divide_layers([10] * 3, 900, 3) == [range(1), range(1, 2), range(2, 3)]
+
+
+def test_the_ring_never_overwrites_what_a_slow_rank_has_yet_to_read():
+    segment, place = Segment.create(RING_BYTES)
+    writer, reader, unread, refused = Ring(segment), Ring(Segment.attach(place)), [], 0
+    random = np.random.default_rng(0)
+    for number in itertools.islice(itertools.cycle(range(251)), 300):
+        data = bytes([number]) * int(random.integers(1, 2**21))
+        if (where := writer.write(data, [1])) is None:
+            refused += 1
+        else:
+            unread.append((where, data))
+        while unread and random.random() < 0.45:
+            where, data = unread.pop(0)
+            assert reader.read(where, 1) == data
+    assert 0 < refused < 200
+    assert Segment.attach((*place[:2], bytes(16))) is None
+
+
+def test_a_message_cannot_call_a_function():
+    class Call:
+        def __reduce__(self):
+            return os.getcwd, ()
+
+    with pytest.raises(pickle.UnpicklingError, match="getcwd has no place"):
+        messages.decode(pickle.dumps(Call()))
