@@ -1,0 +1,155 @@
+"""Counts what the fullest rank of each pipeline stage holds, with no weights and in little time."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from typing import NamedTuple
+
+import torch
+
+from llm_engine.backends.buffers import AttentionShape
+from llm_engine.backends.groups import Group
+from llm_engine.backends.registry import create_backend
+from llm_engine.layers.basic import AddNorm
+from llm_engine.layers.decoder import Block, Decoder
+from llm_engine.layers.mlp import Mixture, Mlp
+from llm_engine.layers.sharding import Shard
+from llm_engine.models.dummy import CountingCheckpoint
+from llm_engine.models.loading import Loader
+from llm_engine.models.weights import Weights
+from llm_engine.parallel.layout import Layout, divide_layers
+from llm_proto.settings import EngineSettings
+
+
+class Experts(NamedTuple):
+    total: int  # in the whole layer
+    chosen: int  # by each token
+    held: int  # by this rank, whole or in slices
+    size: int  # the parameters that it has of each
+
+
+class Layer(NamedTuple):
+    """A rank's part of one."""
+
+    parameters: int
+    shape: AttentionShape
+    experts: Experts | None
+
+    @property
+    def dense(self) -> int:
+        """The parameters that every token uses."""
+        return self.parameters - (self.experts.held * self.experts.size if self.experts else 0)
+
+
+class StagePart(NamedTuple):
+    layers: dict[Layer, int]  # how many of each kind
+    head: int  # its parameters of the output head
+    parameters: int  # all that it holds
+
+
+class _Part(NamedTuple):
+    layers: list[Layer]
+    table: int  # of the embedding, and as many of the head
+    rest: int  # what every stage has, such as an image encoder
+
+
+@dataclass(frozen=True)
+class _Sketch(Weights):
+    """Builds only some layers, notes their sizes, and takes no time over each expert."""
+
+    only: Sequence[int] = ()
+    sizes: list[int] = field(default_factory=list)
+
+    def decoder(
+        self, layers: int, block: Callable[[int], Block], norm: Callable[[], AddNorm]
+    ) -> Decoder:
+        assert isinstance(self.checkpoint, CountingCheckpoint)
+        blocks = []
+        for index in self.only or range(layers):
+            before = self.checkpoint.elements
+            blocks.append(block(index))
+            self.sizes.append(self.checkpoint.elements - before)
+        return Decoder(blocks, norm())
+
+    def experts(self, count: int, size: int, inner: int, gate: str, up: str, down: str) -> Mlp:
+        return self.stacked_experts(count, size, inner, up, down)
+
+
+class Anatomy:
+    """The model's own code divides it, on the meta device, and for one layer of each kind."""
+
+    def __init__(self, loader: Loader) -> None:
+        sample = loader.outline(Shard(layers=range(1))).model
+        self.hidden, self.vocabulary = sample.head.inputs, loader.config.vocab_size
+        self._code, self._config = type(sample), loader.config
+        self._has_head, self._is_tied = not loader.pooling, sample.head is sample.embedding
+        meta = EngineSettings(backend="reference", device="meta")
+        self._backend = create_backend(meta, torch.float32)
+        self._whole = whole = self._sketch(Shard(), ())
+        self._kinds = {layer: index for index, layer in enumerate(whole.layers)}
+        self._parts = {Layout(): whole}
+        self.has_experts = any(layer.experts for layer in whole.layers)
+
+    def stages(self, layout: Layout) -> list[StagePart]:
+        """Raises `SetupError` if the model cannot be divided so."""
+        if (within := replace(layout, pipeline=1)) not in self._parts:
+            self._parts[within] = self._fullest(within)
+        part, stages = self._parts[within], []
+        work = [layer.dense + _used(layer.experts) for layer in self._whole.layers]
+        for own in divide_layers(work, self._whole.table * self._has_head, layout.pipeline):
+            layers, is_first = part.layers[own.start : own.stop], own.start == 0
+            has_head = self._has_head and own.stop == len(work)
+            tables = (is_first or has_head) if self._is_tied else is_first + has_head
+            held = sum(layer.parameters for layer in layers) + tables * part.table + part.rest
+            stages.append(StagePart(Counter(layers), part.table * has_head, held))
+        return stages
+
+    def kv_share(self, tensor: int, context: int) -> Fraction:
+        """Of a layer's KV, on the rank that has most of it."""
+        heads = self._whole.layers[0].shape.kv_heads
+        return Fraction(math.ceil(heads / (tensor // context)), heads * context)
+
+    def _fullest(self, layout: Layout) -> _Part:
+        """The last rank gets what does not divide evenly, but another may have the most heads."""
+        shards = [
+            Shard(
+                Group(rank, layout.tensor),
+                Group(rank % layout.context, layout.context),
+                has_whole_experts=layout.experts,
+            )
+            for rank in range(layout.tensor)
+        ]
+        heads = [shard.heads(self._whole.layers[0].shape) for shard in shards]
+        most = max((len(own.keys), len(own.queries), rank) for rank, own in enumerate(heads))[2]
+        indices = list(self._kinds.values())
+        parts = [self._sketch(shards[rank], indices) for rank in sorted({most, len(shards) - 1})]
+        fullest = {
+            kind: max((part.layers[i] for part in parts), key=lambda layer: layer.parameters)
+            for i, kind in enumerate(self._kinds)
+        }
+        return parts[-1]._replace(layers=[fullest[layer] for layer in self._whole.layers])
+
+    def _sketch(self, shard: Shard, only: Sequence[int]) -> _Part:
+        counter = CountingCheckpoint(self._backend.device, self._backend.dtype)
+        sketch = _Sketch(counter, self._backend, shard=shard, only=only)
+        model = self._code(self._config, sketch, 1)
+        layers = [
+            Layer(size, replace(block.attention.shape, scale=1), _experts(block.mlp))
+            for size, block in zip(sketch.sizes, model.decoder.blocks, strict=True)
+        ]
+        table = model.embedding.matrix.parameters
+        tables = table * (1 if self._is_tied else 2)
+        return _Part(layers, table, counter.elements - sum(sketch.sizes) - tables)
+
+
+def _experts(mlp: Mlp | Mixture) -> Experts | None:
+    if not isinstance(mlp, Mixture):
+        return None
+    held = mlp.experts.up.matrix.count
+    return Experts(mlp.router.outputs, mlp.routing.chosen, held, mlp.experts.parameters // held)
+
+
+def _used(experts: Experts | None) -> int:
+    return experts.chosen * experts.size if experts else 0
