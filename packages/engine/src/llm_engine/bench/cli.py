@@ -7,7 +7,12 @@ import os
 import sys
 from pathlib import Path
 
-from llm_engine.bench.settings import LatencySettings, StepSettings, ThroughputSettings
+from llm_engine.bench.settings import (
+    LatencySettings,
+    PlanSettings,
+    StepSettings,
+    ThroughputSettings,
+)
 from llm_proto import flags
 from llm_proto.errors import InvalidRequest, SetupError
 from llm_proto.logs import configure_logs
@@ -17,6 +22,7 @@ _COMMANDS = {
     "latency": (LatencySettings, "Time one batch of requests, over and over."),
     "throughput": (ThroughputSettings, "Time many requests that arrive at once."),
     "steps": (StepSettings, "Time a decode step at each batch size, beside the roofline."),
+    "plan": (PlanSettings, "Estimate memory and speed for each layout that fits on a machine."),
 }
 _IMAGES = (".png", ".svg", ".pdf")
 
@@ -43,10 +49,13 @@ def _run(args: argparse.Namespace) -> None:
     image = bench.plot if isinstance(bench, StepSettings) else None
     _check_files(bench.output_json, image)
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as in a worker
-    from llm_engine.bench import report, steps  # late, since they take seconds
+    from llm_engine.bench import plan, report, steps  # late, since they take seconds
 
     configure_logs()
-    if isinstance(bench, StepSettings):
+    if isinstance(bench, PlanSettings):
+        results = plan.plan(values["model"], engine, bench, values.keys())
+        print(plan.describe_plan(results))
+    elif isinstance(bench, StepSettings):
         results = steps.measure_steps(values["model"], engine, bench)
         print(steps.describe_steps(results))
     else:
