@@ -9,6 +9,8 @@ from typing import Any
 
 from llm_gateway.bench.cli import COMMANDS as BENCH_COMMANDS
 from llm_gateway.fleet.local import LocalWorkers
+from llm_gateway.fleet.planning import planned_crews
+from llm_gateway.fleet.staffing import crews
 from llm_gateway.ports import listen
 from llm_gateway.settings import BatchSettings, ChatSettings, GatewaySettings, ModelSettings
 from llm_proto import flags
@@ -96,4 +98,8 @@ def _start_workers(
     if settings.worker and unused:
         raise SetupError(f"{unused[0]} has no effect with --worker. Give it to engine-worker.")
     engine = replace(engine, enable_lora=engine.enable_lora or bool(settings.lora_modules))
-    return LocalWorkers(models, settings, engine, telemetry)
+    if engine.parallel == "auto":
+        each = planned_crews(models, settings, engine, values.keys())
+    else:
+        each = crews(len(models), settings, engine)
+    return LocalWorkers(models, settings, each, telemetry)

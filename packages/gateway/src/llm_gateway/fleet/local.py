@@ -1,7 +1,6 @@
 """The workers and the KV store that a gateway starts as subprocesses."""
 
 import importlib.util
-import itertools
 import json
 import os
 import secrets
@@ -14,12 +13,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple, Self
 
-from llm_gateway.fleet.staffing import Post, posts, store_of
+from llm_gateway.fleet.staffing import Crew, Post, store_of
 from llm_gateway.settings import ModelSettings
 from llm_proto import flags
 from llm_proto.addresses import Address
 from llm_proto.errors import SetupError
-from llm_proto.settings import EngineSettings, TelemetrySettings
+from llm_proto.settings import TelemetrySettings
 from llm_proto.trust import STORE_TOKEN_VARIABLE, TOKEN_VARIABLE, find_token
 
 _EXIT_SECONDS, _STORE_EXIT_SECONDS = 2.0, 20.0  # a store first writes what is left to its disk
@@ -87,29 +86,31 @@ class LocalWorkers:
         self,
         models: Sequence[str],
         settings: ModelSettings,
-        engine: EngineSettings,
+        crews: Sequence[Crew],
         telemetry: TelemetrySettings,
     ) -> None:
-        if (each := posts(settings)) and importlib.util.find_spec("llm_engine") is None:
-            raise SetupError("No engine is installed. Install llm-gateway[local], or use --worker.")
+        if crews[0].posts:
+            require_engine()
         self.token = secrets.token_hex(32)
-        self.step_timeout = engine.step_timeout
+        self.step_timeout = crews[0].engine.step_timeout
         self.store: LocalProcess | None = None
         self.workers: list[LocalWorker] = []
         tokens = {TOKEN_VARIABLE: self.token}
-        options = ["--listen=127.0.0.1:0", f"--data-parallel-size={len(each)}"]
-        options += [*flags.to_flags(engine), *flags.to_flags(telemetry)]
+        options = ["--listen=127.0.0.1:0", *flags.to_flags(telemetry)]
         if (store := store_of(settings)) == "local":
             store, tokens[STORE_TOKEN_VARIABLE] = self._start_store(settings, telemetry), self.token
         elif store and STORE_TOKEN_VARIABLE not in os.environ:
             tokens[STORE_TOKEN_VARIABLE] = find_token(settings.worker_token) or ""
         options += [f"--kvstore={Address.parse(store)}"] if store else []
-        for rank, ((index, model), post) in enumerate(itertools.product(enumerate(models), each)):
-            own = [f"--data-parallel-rank={rank}", f"--role={post.role}", "--", model]
-            process = LocalProcess("engine worker", "llm_engine.worker", options + own, tokens)
-            self.workers.append(LocalWorker(index, post, process))
-            if post.is_fixed:
-                process.start()
+        for index, (model, crew) in enumerate(zip(models, crews, strict=True)):
+            alike = [*options, f"--data-parallel-size={len(crew.posts)}"]
+            alike += flags.to_flags(crew.engine)
+            for rank, post in enumerate(crew.posts, crew.first_rank):
+                own = [f"--data-parallel-rank={rank}", f"--role={post.role}", "--", model]
+                process = LocalProcess("engine worker", "llm_engine.worker", alike + own, tokens)
+                self.workers.append(LocalWorker(index, post, process))
+                if post.is_fixed:
+                    process.start()
 
     def _start_store(self, settings: ModelSettings, telemetry: TelemetrySettings) -> str:
         with socket.create_server(("127.0.0.1", 0)) as free:
@@ -127,6 +128,11 @@ class LocalWorkers:
     def __exit__(self, *_: object) -> None:
         _end([worker.process for worker in self.workers], _EXIT_SECONDS)
         _end([self.store] if self.store else [], _STORE_EXIT_SECONDS)
+
+
+def require_engine() -> None:
+    if importlib.util.find_spec("llm_engine") is None:
+        raise SetupError("No engine is installed. Install llm-gateway[local], or use --worker.")
 
 
 def _end(processes: list[LocalProcess], seconds: float) -> None:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from llm_gateway.settings import ModelSettings
 from llm_proto.errors import SetupError
-from llm_proto.settings import Role
+from llm_proto.settings import EngineSettings, Role
 
 _LOCAL_ONLY = (
     "data_parallel_size",
@@ -24,6 +24,20 @@ class Post(NamedTuple):
     role: Role
     number: int  # within its role, from 0
     is_fixed: bool  # else it is filled only while the load calls for it
+
+
+class Crew(NamedTuple):
+    """One model's local workers."""
+
+    posts: list[Post]
+    engine: EngineSettings
+    first_rank: int  # its first worker's --data-parallel-rank
+
+
+def crews(models: int, settings: ModelSettings, engine: EngineSettings) -> list[Crew]:
+    """All alike, and on one GPU after another."""
+    each = posts(settings)
+    return [Crew(each, engine, index * len(each)) for index in range(models)]
 
 
 def posts(settings: ModelSettings) -> list[Post]:
