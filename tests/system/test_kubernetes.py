@@ -23,10 +23,11 @@ from tests.servers import PATIENCE, Gateway, free_port, program, wait_for
 FOLDER = Path(__file__).parents[2] / "deploy/kubernetes"
 FILES = yaml.safe_load((FOLDER / "kustomization.yaml").read_text())["resources"]
 OBJECTS = [each for name in FILES for each in yaml.safe_load_all((FOLDER / name).read_text())]
+GROUP = list(yaml.safe_load_all((FOLDER / "multi-node.yaml").read_text()))
 
 
-def of_kind(*kinds):
-    return {each["metadata"]["name"]: each for each in OBJECTS if each["kind"] in kinds}
+def of_kind(*kinds, among=OBJECTS):
+    return {each["metadata"]["name"]: each for each in among if each["kind"] in kinds}
 
 
 PODS = {
@@ -37,8 +38,9 @@ CONTAINERS = {name: pod["spec"]["containers"][0] for name, pod in PODS.items()}
 
 @pytest.mark.parametrize("version", ["1.32", "1.37"])
 def test_they_match_the_schemas(version):
-    assert {path.name for path in FOLDER.iterdir()} == {*FILES, "kustomization.yaml"}
-    for each in OBJECTS:
+    unlisted = "kustomization.yaml", "multi-node.yaml"
+    assert {path.name for path in FOLDER.iterdir()} == {*FILES, *unlisted}
+    for each in OBJECTS + GROUP:
         if each["kind"] != "ScaledObject":  # its schema is KEDA's
             kubernetes_validate.validate(each, version, strict=True)
     with pytest.raises(kubernetes_validate.ValidationError):
@@ -113,3 +115,101 @@ def test_their_commands_serve_and_their_probes_pass(tiny, tmp_path):
         for process in processes:
             process.terminate()
         assert [process.wait(PATIENCE) for process in processes] == [0] * len(processes)
+
+
+NODE_SETS = {name: each["spec"] for name, each in of_kind("StatefulSet", among=GROUP).items()}
+# Each pod of the worker that spans nodes, by its name: its index and its set.
+NODES = {
+    f"{name}-{index}": (index, spec)
+    for name, spec in NODE_SETS.items()
+    for first in [spec.get("ordinals", {}).get("start", 0)]
+    for index in range(first, first + spec["replicas"])
+}
+SIZES = of_kind("ConfigMap", among=GROUP)["group"]["data"]
+
+
+def container_of(spec):
+    return spec["template"]["spec"]["containers"][0]
+
+
+def flag_of(container, name):
+    return next(word for word in container["command"] if word.startswith(name)).partition("=")[2]
+
+
+def selected(labels):
+    """The pods that a selector finds, of those nodes and the other parts."""
+    pods = PODS | {name: spec["template"] for name, (_, spec) in NODES.items()}
+    return {n for n, pod in pods.items() if labels.items() <= pod["metadata"]["labels"].items()}
+
+
+def test_the_nodes_are_alike_and_have_a_gpu_for_each_rank():
+    leader, follower = (container_of(NODE_SETS[name]) for name in ("leader", "follower"))
+    # A probe of a port that it never opens would have a follower restarted for ever.
+    own = {"ports", "startupProbe", "livenessProbe"}
+    assert follower == {key: value for key, value in leader.items() if key not in own}
+    assert sorted(index for index, _ in NODES.values()) == list(range(int(SIZES["NNODES"])))
+    ranks = int(SIZES["TENSOR_PARALLEL_SIZE"]) * int(SIZES["PIPELINE_PARALLEL_SIZE"])
+    assert ranks == len(NODES) * leader["resources"]["limits"]["nvidia.com/gpu"]
+    (shm,) = [mount for mount in leader["volumeMounts"] if mount["mountPath"] == "/dev/shm"]
+    for spec in NODE_SETS.values():
+        volumes = {volume["name"]: volume for volume in spec["template"]["spec"]["volumes"]}
+        assert volumes[shm["name"]]["emptyDir"]["medium"] == "Memory"
+
+
+def test_nodes_find_node_0_and_gateways_reach_only_its_service_port():
+    services = {name: each["spec"] for name, each in of_kind("Service", among=GROUP).items()}
+    leader = container_of(NODE_SETS["leader"])
+    pod, domain = flag_of(leader, "--master-addr").split(".")
+    assert (NODES[pod][0], NODES[pod][1]["serviceName"]) == (0, domain)
+    assert pod in selected(services[domain]["selector"])
+    assert services[domain]["publishNotReadyAddresses"]
+
+    port = Address.parse(flag_of(leader, "--listen")).port
+    assert selected(services["leader"]["selector"]) == {pod}
+    assert [each["port"] for each in services["leader"]["ports"]] == [port]
+    policy = of_kind("NetworkPolicy", among=GROUP)["group"]["spec"]
+    assert selected(policy["podSelector"]["matchLabels"]) == set(NODES)
+    admitted = {
+        name: rule.get("ports", "any")
+        for rule in policy["ingress"]
+        for source in rule["from"]
+        for name in selected(source["podSelector"]["matchLabels"])
+    }
+    assert admitted == dict.fromkeys(NODES, "any") | {"gateway": [{"port": port}]}
+
+
+def test_the_nodes_commands_make_one_worker(tiny):
+    leader = container_of(NODE_SETS["leader"])
+    ports = {port["containerPort"]: free_port() for port in leader["ports"]}
+    token = {"THROUGHLINE_WORKER_TOKEN": "a"}
+    variables = SIZES | token | {"MODEL": str(tiny()), "TENSOR_PARALLEL_SIZE": "1"}
+
+    def command(index, container):
+        (rank,) = container["env"]
+        assert "apps.kubernetes.io/pod-index" in rank["valueFrom"]["fieldRef"]["fieldPath"]
+        own = variables | {rank["name"]: str(index)}
+        first, *rest = container["command"]
+        yield Path(sys.executable).with_name(first)
+        for word in rest:
+            word = re.sub(r"0\.0\.0\.0|leader-0\.group", "127.0.0.1", word)
+            word = re.sub(r"\d+", lambda number: str(ports.get(int(number[0]), number[0])), word)
+            yield re.sub(r"\$\((\w+)\)", lambda name: own[name[1]], word)
+
+    with ExitStack() as stack:
+        nodes = []
+        for index, spec in NODES.values():
+            words = list(command(index, container_of(spec)))
+            nodes.append(stack.enter_context(subprocess.Popen(words, env=os.environ | token)))
+            stack.callback(nodes[-1].kill)
+        address = f"127.0.0.1:{ports[leader['startupProbe']['grpc']['port']]}"
+        gateway = stack.enter_context(Gateway(tiny(), "--worker", address, env=token))
+
+        def is_up():
+            assert [node.poll() for node in nodes] == [None] * len(nodes)
+            return passes(leader["startupProbe"], ports)
+
+        wait_for(is_up)
+        assert passes(leader["livenessProbe"], ports)
+        assert gateway.ready().call("/v1/completions", {"prompt": "abc"})[0] == 200
+        nodes[1].kill()
+        assert nodes[0].wait(PATIENCE) == 1  # so that both are restarted, and join again
