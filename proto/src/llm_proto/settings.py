@@ -92,14 +92,14 @@ class EngineSettings(Settings):
         bool, "On a GPU, make a request's tokens independent of the batch. A CPU always does."
     ] = False
 
-    tensor_parallel_size: Annotated[Ranks, "The ranks that share each layer.", ("-tp",)] = 1
+    tensor_parallel_size: Annotated[Ranks, ("-tp",), "The ranks that share each layer."] = 1
     pipeline_parallel_size: Annotated[
-        Ranks, "The stages that the layers are divided among.", ("-pp",)
+        Ranks, ("-pp",), "The stages that the layers are divided among."
     ] = 1
     decode_context_parallel_size: Annotated[
         Ranks,
-        "So many of the tensor-parallel ranks share each sequence's KV. Alone, it sets -tp too.",
         ("-dcp",),
+        "So many of the tensor-parallel ranks share each sequence's KV. Alone, it sets -tp too.",
     ] = 1
     enable_expert_parallel: Annotated[
         bool, "Give each tensor-parallel rank whole experts, and not a slice of every one."
