@@ -136,7 +136,7 @@ def test_adapters_grammars_and_a_draft_model_in_every_kind_of_group(tiny, tmp_pa
 
 def test_a_kv_store_keeps_every_ranks_part_of_a_block(tiny):
     prompts, store = [np.int32(prompt) for prompt in random_prompts([150, 97])], {}
-    settings = settings_of("pp2 dcp2") | {"num_gpu_blocks_override": 16}
+    settings = settings_of("pp2 dcp2") | {"num_gpu_blocks_override": 45}
     with closing((user := Manual(tiny("qwen2-sliding"), store, **settings)).engine):
 
         def outputs(prompts):
@@ -147,7 +147,8 @@ def test_a_kv_store_keeps_every_ranks_part_of_a_block(tiny):
             return user.run()
 
         expected = outputs(prompts)
-        outputs([prompt[::-1] for prompt in prompts])  # it overwrites the blocks
+        executor = user.engine.executor
+        executor.write_blocks(list(range(45)), np.zeros(45 * executor.block_bytes, np.uint8))
         assert user.transfers.loaded == 0
         assert outputs(prompts) == expected
         assert user.transfers.loaded == 128 + 96

@@ -64,6 +64,7 @@ def test_strangers_are_kept_out_and_a_node_that_differs_is_named(tiny):
         ("-tp=2 --nnodes=2 --node-rank=2", "must be below --nnodes"),
         ("-tp=2 --nnodes=2 --master-addr=198.18.0.1", "could join as a rank"),
         ("--parallel=auto --nnodes=2", "sees only this node"),
+        ("--parallel=auto --data-parallel-size=2", "plans for all of this machine"),
     ],
 )
 def test_nodes_that_cannot_make_a_worker(tiny, flags, cause):

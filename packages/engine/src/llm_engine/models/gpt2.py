@@ -38,7 +38,9 @@ class Gpt2(Model):
         hidden = config.n_embd
         body = weights.find("wte.weight", "transformer", "")
         head = body / "wte" if config.tie_word_embeddings else weights / "lm_head"
-        self.embedding, self.head = body.vocabulary(body / "wte", head, config.vocab_size, hidden)
+        self.embedding, self.head = body.vocabulary(
+            body / "wte", None if config.embeds else head, config.vocab_size, hidden
+        )
         self.positions = body.embedding("wpe", config.n_positions, hidden)
         self.decoder = body.decoder(
             config.n_layer,

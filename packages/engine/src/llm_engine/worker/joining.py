@@ -15,6 +15,11 @@ def find_node(worker: WorkerSettings, engine: EngineSettings, telemetry: Telemet
     node = Node(join_timeout=worker.join_timeout, telemetry=telemetry, is_worker=True)
     if worker.node_rank >= worker.nnodes:
         raise SetupError(f"--node-rank {worker.node_rank} must be below --nnodes {worker.nnodes}.")
+    if engine.parallel == "auto" and worker.data_parallel_size > 1:
+        raise SetupError(
+            "--parallel auto plans for all of this machine, so it cannot be one of several "
+            "replicas. Give the sizes that `engine-bench plan` prints, or leave it to a gateway."
+        )
     if worker.nnodes > 1:
         master, index = (
             Address(worker.master_addr.strip("[]"), worker.master_port),
