@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 from llm_engine.backends.cuda import CudaBackend
 from llm_engine.backends.cuda.driver import Chip
+from llm_engine.backends.groups import TorchGroup
 
 aten = torch.ops.aten
 COMPUTING = {aten.mm, aten.addmm, aten.add, aten.clamp, aten.index, aten.gather, aten._to_copy}
@@ -62,6 +63,51 @@ def _launch(original, kernel, *args, **options):
     # The pool lends the same memory to later ops, and only a graph knows when it is whose.
     assert not any(t.untyped_storage() in _pool for t in args if isinstance(t, torch.Tensor))
     original(kernel, *args, **options)
+
+
+class EmulatedNccl:
+    """Over gloo. Its ops are recorded like kernels, but cannot connect the ranks in a capture."""
+
+    def __init__(self, peers):
+        self._gloo, self._connected = TorchGroup(peers), set()
+
+    def all_reduce(self, x):
+        self._queue(self._all_reduce, x)
+
+    def all_gather(self, parts, own):
+        assert (parts.numel(), parts.dtype) == (self._gloo.size * own.numel(), own.dtype)
+        self._queue(self._all_gather, parts, own)
+
+    def send(self, x, rank):
+        assert rank == self._gloo.rank + 1
+        self._queue(self._gloo.send, x)
+
+    def receive(self, into, rank):
+        assert rank == self._gloo.rank - 1
+        self._queue(self._gloo.receive, into)
+
+    def abort(self):
+        pass
+
+    def _queue(self, op, *tensors):
+        assert all(tensor.is_contiguous() for tensor in tensors)
+        if isinstance(recorder := _get_current_dispatch_mode(), Recorder):
+            assert op in self._connected, f"{op.__name__} was captured before it had run"
+            recorder.launches.append(partial(op, *tensors))
+        else:
+            self._connected.add(op)
+            op(*tensors)
+
+    def _all_gather(self, parts, own):
+        self._gloo.exchange(own, list(parts.chunk(self._gloo.size)))
+
+    def _all_reduce(self, x):
+        """As in a ring: in the tensor's own type, and each chunk beginning at another rank."""
+        size = self._gloo.size
+        self._all_gather(parts := x.new_empty(size, x.numel()), x.view(1, -1))
+        chunks = zip(x.view(-1).tensor_split(size), parts.tensor_split(size, 1), strict=True)
+        for first, (into, terms) in enumerate(chunks):
+            into.copy_(sum(terms.roll(-first, 0)))
 
 
 class EmulatedDriver:
@@ -110,6 +156,9 @@ class EmulatedDriver:
     @contextmanager
     def capturing(self):
         yield Recorder
+
+    def nccl(self, peers):
+        return EmulatedNccl(peers)
 
 
 class EmulatedBackend(CudaBackend):

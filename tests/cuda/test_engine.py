@@ -19,7 +19,8 @@ NEW_TOKENS = TOKENS if ON_GPU else 5
 
 def load(folder, **settings):
     llm = LLM(folder, backend=CUDA, **LIMITS | settings)
-    assert llm._engine.executor.backend.identity.startswith("cuda")
+    executor = llm._engine.executor
+    assert getattr(executor, "runner", executor).backend.identity.startswith("cuda")
     return llm
 
 

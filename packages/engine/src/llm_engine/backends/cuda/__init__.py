@@ -20,6 +20,7 @@ from llm_engine.backends.contract import Backend, Download, Graph, Latent
 from llm_engine.backends.cuda.drafting import CudaDraftOps
 from llm_engine.backends.cuda.driver import Driver
 from llm_engine.backends.cuda.graphs import Graphs, Pieces
+from llm_engine.backends.cuda.group import HostGroup, NcclGroup
 from llm_engine.backends.cuda.kernels import adjust, aligned, linear, logprobs, lookup, sample
 from llm_engine.backends.cuda.kernels.adapters import addend
 from llm_engine.backends.cuda.kernels.attention import PagedAttention
@@ -30,6 +31,7 @@ from llm_engine.backends.cuda.kernels.norm import add_norm
 from llm_engine.backends.cuda.kernels.reweigh import reweigh
 from llm_engine.backends.cuda.kernels.rotary import rotate_and_store
 from llm_engine.backends.cuda.transfers import Transfers
+from llm_engine.backends.groups import Group, Peers
 from llm_engine.backends.parameters import Activation, Adapters, Matrix, Norm, Routing
 from llm_proto.errors import SetupError
 from llm_proto.settings import Capacity, EngineSettings
@@ -67,6 +69,12 @@ class CudaBackend(Backend):
 
     def activate(self) -> None:
         self._driver.activate()
+
+    def connect(self, peers: Peers) -> Group:
+        self.activate()  # the caller may be a new thread
+        if peers.transport == "gloo":
+            return HostGroup(self._driver, peers, self._outside_graphs)
+        return NcclGroup(self._driver, peers, self._invariant)
 
     def free_memory(self) -> int:
         return self._driver.memory()[0]
@@ -247,6 +255,12 @@ class CudaBackend(Backend):
         else:
             launch(tokens, len(batch.slots))
         return out
+
+    def _outside_graphs(self, work: Callable[[], None]) -> None:
+        if self._pieces is None:
+            work()
+        else:
+            self._pieces.interrupt(lambda tokens, sequences: work())
 
     def _linear(self, x: Tensor, matrix: Matrix, more: Tensor | None) -> Tensor:
         width, is_ours = matrix.count * matrix.outputs, self._invariant or matrix.count > 1

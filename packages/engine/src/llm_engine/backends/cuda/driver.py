@@ -1,18 +1,37 @@
 """All that the backend asks of the CUDA runtime. Tests with no GPU replace this, and no more."""
 
 import gc
+import os
+import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
 
 import numpy as np
+import psutil
 import torch
+import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
+from torch._C._distributed_c10d import AllgatherOptions, AllreduceOptions
 
+from llm_engine.backends.groups import Peers
 from llm_proto.errors import SetupError
 
 Bytes = NDArray[np.uint8]
+
+# The ranks are watched elsewhere, where the one at fault can be named. So torch must neither time
+# an op out nor end the process.
+_NCCL_TIMEOUT = timedelta(days=7)
+_NCCL_ENVIRONMENT = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING": "0",  # a stage's ops are serial anyway
+}
+_ABORT_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -44,6 +63,7 @@ class Driver:
         self._results = torch.cuda.Stream(self.device)
         self._captures = torch.cuda.Stream(self.device)
         self._blocks = torch.cuda.Stream(self.device)
+        self._recorders: list[weakref.ref[Recorder]] = []
 
     def activate(self) -> None:
         torch.cuda.set_device(self.device)
@@ -103,21 +123,114 @@ class Driver:
         gc.disable()  # freeing an old graph in the middle of a capture would spoil it
         try:
             with torch.cuda.stream(self._captures):
-                yield lambda: Recorder(pool)
+                yield lambda: self._record(pool)
         finally:
             if collects:
                 gc.enable()
         self.synchronize()
+
+    def nccl(self, peers: Peers) -> "Nccl":
+        """It waits for the other ranks."""
+        if not dist.is_nccl_available():
+            raise SetupError("This build of torch has no NCCL. Use --distributed-backend gloo.")
+        with _by_default(_NCCL_ENVIRONMENT | nccl_interface(peers.host)):
+            return Nccl(_process_group(peers, self.device), self._discard_graphs)
+
+    def _record(self, pool: "torch.cuda._POOL_HANDLE") -> "Recorder":
+        self._recorders.append(weakref.ref(recorder := Recorder(pool)))
+        return recorder
+
+    def _discard_graphs(self) -> None:
+        for reference in self._recorders:
+            if recorder := reference():
+                recorder.discard()
 
 
 class Recorder:
     """From its creation until `end`, work is recorded and not run."""
 
     def __init__(self, pool: "torch.cuda._POOL_HANDLE") -> None:
-        self._graph = torch.cuda.CUDAGraph()
-        self._graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+        self._open = [torch.cuda.CUDAGraph()]
+        self._graph: torch.cuda.CUDAGraph | None = None
+        # Other threads go on calling CUDA, torch's watchdog of NCCL among them.
+        self._open[0].capture_begin(pool=pool, capture_error_mode="thread_local")
 
     def end(self) -> Callable[[], None]:
         """Returns a function that replays the work."""
-        self._graph.capture_end()
-        return self._graph.replay
+        (graph := self._open.pop()).capture_end()
+        self._graph = graph
+        return self._replay
+
+    def discard(self) -> None:
+        """From any thread: free the graph, if it is complete. Replays then do nothing."""
+        self._graph = None
+
+    def _replay(self) -> None:
+        if (graph := self._graph) is not None:
+            graph.replay()
+
+
+class Nccl:
+    """A communicator. Its ops take contiguous tensors, are queued in order and can be captured."""
+
+    def __init__(self, group: Any, discard_graphs: Callable[[], None]) -> None:
+        self._group, self._discard_graphs = group, discard_graphs
+        self._is_aborted = False
+        self._reduce, self._gather = AllreduceOptions(), AllgatherOptions()
+        self._reduce.asyncOp = self._gather.asyncOp = False  # on the caller's stream
+
+    def all_reduce(self, x: Tensor) -> None:
+        self._queue(self._group.allreduce, [x], self._reduce)
+
+    def all_gather(self, parts: Tensor, own: Tensor) -> None:
+        self._queue(self._group._allgather_base, parts, own, self._gather)
+
+    def send(self, x: Tensor, rank: int) -> None:
+        self._queue(self._group.send, [x], rank, 0)
+
+    def receive(self, into: Tensor, rank: int) -> None:
+        self._queue(self._group.recv, [into], rank, 0)
+
+    def abort(self) -> None:
+        """NCCL ends its kernels at once, but returns only when no graph holds one, if ever."""
+        self._is_aborted = True
+        (thread := threading.Thread(target=self._group.abort, daemon=True)).start()
+        self._discard_graphs()
+        thread.join(_ABORT_SECONDS)
+
+    def _queue(self, op: Callable[..., Any], *arguments: object) -> None:
+        if not self._is_aborted and (work := op(*arguments)) is not None:
+            work.wait()  # the stream does, and not the host
+
+
+def nccl_interface(host: str) -> dict[str, str]:
+    """The variable that has NCCL listen at this address, if an interface has it."""
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == host for each in addresses):
+            return {"NCCL_SOCKET_IFNAME": f"={name}"}  # without "=", it would be a prefix
+    return {}
+
+
+def _process_group(peers: Peers, device: torch.device) -> Any:
+    """Connected now, since a capture cannot do that. Sends then use this one communicator too."""
+    kind: Any = dist.ProcessGroupNCCL
+    options = kind.Options()
+    options._timeout = _NCCL_TIMEOUT
+    if kind.__name__ == "ProcessGroupNCCL2":
+        # Newer torch connects as it constructs, by default on the device numbered like the rank.
+        return kind(peers.store, peers.rank, peers.size, options, device)
+    group = kind(peers.store, peers.rank, peers.size, options)
+    group.eager_connect_single_device(device)
+    return group
+
+
+@contextmanager
+def _by_default(variables: dict[str, str]) -> Iterator[None]:
+    """What the user has set wins, and the program's own process groups are left alone."""
+    added = {name: value for name, value in variables.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)

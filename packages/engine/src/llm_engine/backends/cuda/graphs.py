@@ -1,4 +1,4 @@
-"""CUDA graphs of a step, in buckets of sizes: whole for decode, and in pieces for mixed batches."""
+"""CUDA graphs of a step, in buckets of sizes: whole, or in pieces around what none can hold."""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Filling in a step's batch, and copying rows by index."""
+"""Filling in a step's batch, copying rows by index, and adding up copies of them."""
 
 import triton
 import triton.language as tl
@@ -81,6 +81,12 @@ def put(out: Tensor, x: Tensor, indices: Tensor | None = None, adds: bool = Fals
     _put[grid](out, x, indices, *x.shape, out.stride(0), x.stride(0), adds, *tile, **EXACT)
 
 
+def sum_parts(out: Tensor, parts: Tensor, count: int) -> None:
+    """`parts` has `count` matrices like `out`, one below the other. They are added in order."""
+    grid, tile = _tiles(out)
+    _sum_parts[grid](out, parts, *out.shape, out.stride(0), parts.stride(0), count, *tile, **EXACT)
+
+
 def _tiles(matrix: Tensor) -> tuple[tuple[int, int], tuple[int, int]]:
     """The grid, and a tile's rows and columns."""
     rows, width = matrix.shape
@@ -135,3 +141,24 @@ def _put(
     if ADDS:
         values += tl.load(out + target * OUT_STRIDE + column, inside, 0.0).to(tl.float32)
     tl.store(out + target * OUT_STRIDE + column, values, inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _sum_parts(
+    out: tl.tensor,
+    parts: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    STRIDE: tl.constexpr,
+    COUNT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = (row < rows) & (column < WIDTH)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for part in tl.static_range(COUNT):
+        total += tl.load(parts + (part * rows + row) * STRIDE + column, inside, 0.0).to(tl.float32)
+    tl.store(out + row * OUT_STRIDE + column, total, inside)
