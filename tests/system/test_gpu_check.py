@@ -11,4 +11,5 @@ def test_a_failed_stage_does_not_hide_the_later_ones(pytestconfig, tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1
     assert done.stdout.count("FAILED") == done.stdout.count("cannot use the device") == 3
+    assert "skipped the stages over NCCL" in done.stdout
     assert len(list(tmp_path.glob("*.log"))) == 3
