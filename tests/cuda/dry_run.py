@@ -1,29 +1,39 @@
 """Starts and drives the real engine on fake CUDA tensors, compiling each kernel that it launches.
 
-    python -m tests.cuda.dry_run CAPABILITY MODEL [SETTINGS_AS_JSON] [--shards]
+    python -m tests.cuda.dry_run CAPABILITY MODEL [SETTINGS_AS_JSON] [FLAG ...]
 
 Nothing is computed, so real shapes cost no memory. It prints a JSON report. It needs a process of
-its own, since Triton either interprets or compiles. With --shards, it also compiles the variants
-that context parallelism needs.
+its own, since Triton either interprets or compiles.
+
+    --disassemble  also report which instructions the kernels use
+    --shards       also compile the variants that context parallelism needs
+    --last-rank    be the last rank of the layout in the settings, with no others
+
+With no arguments it does a run for each line of its input, and so imports torch only once.
 """
 
 import dataclasses
 import gc
 import hashlib
 import json
+import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
+import traceback
 import weakref
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import torch
+import torch._dynamo  # as the first dispatch mode would, in each run
 import triton
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
@@ -34,8 +44,11 @@ from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache
 from llm_engine.backends.contract import Latent
 from llm_engine.backends.cuda import CudaBackend
 from llm_engine.backends.cuda.driver import Chip
+from llm_engine.backends.cuda.kernels.lookup import sum_parts
 from llm_engine.decoding.drafters import heads
 from llm_engine.models.head_checkpoint import HeadCheckpoint
+from llm_engine.parallel.layout import Layout
+from llm_engine.parallel.shares import Shares
 from llm_proto.images import Image
 from llm_proto.logs import configure_logs
 from llm_proto.model_files import ModelFiles
@@ -47,6 +60,8 @@ CHIPS = {
     80: (Chip("A100", (8, 0), 108, 166912), 40 * 2**30),
     89: (Chip("L4", (8, 9), 58, 101376), 22 * 2**30),
 }
+aten = torch.ops.aten
+VIEWS = {aten.view.default, aten.view.dtype, aten.slice.Tensor, aten.select.int, aten.t.default}
 
 
 class FakeDriver(TorchDispatchMode):
@@ -63,6 +78,11 @@ class FakeDriver(TorchDispatchMode):
         self._storages = weakref.WeakSet()
 
     def __torch_dispatch__(self, op, types, args=(), options=None):
+        if op in VIEWS and isinstance(base := args[0], FakeTensor):
+            # For speed only: torch's own kernel, where the fake mode would go through Python.
+            with in_kernel_invocation_manager(base.fake_mode):
+                view = op(*args, **options or {})
+            return FakeTensor(base.fake_mode, view, base.device)
         result = op(*args, **options or {})
         tensors = [t for t in tree_leaves((args, result)) if isinstance(t, torch.Tensor)]
         if len({t.device.type for t in tensors}) > 1:
@@ -110,6 +130,14 @@ class FakeDriver(TorchDispatchMode):
     @contextmanager
     def capturing(self):
         yield lambda: mock.Mock(end=lambda: self._counter("replays"))
+
+    def nccl(self, peers):
+        def queue(*args):
+            tensors = [t for t in args if isinstance(t, torch.Tensor)]
+            assert all(t.device == self.device and t.is_contiguous() for t in tensors)
+            self.counts["collectives"] += 1
+
+        return SimpleNamespace(all_reduce=queue, all_gather=queue, send=queue, receive=queue)
 
     def launch(self, run, function, *args, grid, warmup, **options):
         assert all(t.device == self.device for t in args if isinstance(t, torch.Tensor))
@@ -163,6 +191,19 @@ def fake_gpu(capability):
         yield driver
 
 
+def as_last_rank(layout):
+    """An engine of one rank then loads that rank's share, and takes the others to agree."""
+    assemble = startup.assemble
+
+    def assemble_share(files, loader, settings, backend):
+        team = mock.MagicMock(rank=layout.size - 1, store=torch.distributed.HashStore())
+        team.job.settings = settings
+        team.unless_failed, team.exchange = lambda work: work(), lambda value: [value]
+        return assemble(files, loader, settings, backend, (team, Shares(loader, layout)))
+
+    return mock.patch.object(startup, "assemble", assemble_share)
+
+
 def serve(engine, driver):
     """Returns each step's sizes, with what it asked of the driver."""
     steps, random, ids = [], np.random.default_rng(0), iter(range(10**6))
@@ -210,6 +251,7 @@ def attend_in_shards(backend):
     queries = backend.rotate_and_store(rows(48 * 128), batch, paged, rotary, None)
     out, _ = backend.partial_attention(queries, batch, paged)
     backend.reweigh(out, backend.zeros(8, 3 * 32, dtype=torch.float32), 1, 3)
+    sum_parts(out, torch.cat([out] * 3), 3)
     backend.partial_latent_attention(
         Latent(rows(128 * 512), rows(128 * 192)),
         Latent(rows(512), rows(64)),
@@ -219,11 +261,11 @@ def attend_in_shards(backend):
     )
 
 
-def _inspect(kernel, tool, option):
+def _inspect(kernel, tool, *options):
     with tempfile.NamedTemporaryFile() as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        return subprocess.check_output([tool.path, option, file.name], text=True)
+        return subprocess.check_output([tool.path, *options, file.name], text=True)
 
 
 def resources(kernel):
@@ -238,7 +280,7 @@ def resources(kernel):
 
 
 def describe(kernel):
-    code = _inspect(kernel, triton.knobs.nvidia.nvdisasm, "-c")
+    code = _inspect(kernel, triton.knobs.nvidia.nvdisasm, "-c", "--no-dataflow")
     return resources(kernel) | {
         "wide_loads": len(re.findall(r"\bLDG\S*\.128", code)),
         "async_loads": len(re.findall(r"\bLDGSTS\S*\.128", code)),
@@ -251,7 +293,8 @@ def main(capability, model, settings="{}", *flags):
     configure_logs()
     with fake_gpu(int(capability)) as driver:
         chosen = EngineSettings(load_format="dummy", **json.loads(settings))
-        engine = startup.start_engine(ModelFiles(model), chosen)
+        with as_last_rank(Layout.of(chosen)) if "--last-rank" in flags else nullcontext():
+            engine = startup.start_engine(ModelFiles(model), Layout().applied_to(chosen))
         steps = serve(engine, driver)
         kernels, reserved, driver.kernels = driver.kernels, driver.reserved, {}
         if "--shards" in flags:
@@ -260,11 +303,30 @@ def main(capability, model, settings="{}", *flags):
         "chip": dataclasses.asdict(driver.chip),
         "memory_share": reserved / driver.total,
         "steps": steps,
-        "kernels": [describe(kernel) for kernel in kernels.values()],
+        "kernels": list(map(describe if "--disassemble" in flags else resources, kernels.values())),
         "shard_kernels": [resources(kernel) for kernel in driver.kernels.values()],
     }
-    print(json.dumps(report))
+    print(json.dumps(report), flush=True)
+
+
+def fork_for_each_line():
+    """A line is JSON: files for the output and the log, and the arguments. It prints the status."""
+    gc.freeze()
+    for line in sys.stdin:
+        out, log, *arguments = json.loads(line)
+        if child := os.fork():
+            print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+            continue
+        signal.alarm(500)  # before a test's own timeout, after which it would not read the status
+        for number, path in enumerate([out, log], 1):
+            os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), number)
+        try:
+            main(*arguments)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(*sys.argv[1:]) if sys.argv[1:] else fork_for_each_line()

@@ -36,34 +36,35 @@ RUNS = [(capability, invariant) for capability in (90, 80, 89) for invariant in 
 
 @pytest.fixture(scope="module")
 def start(tmp_path_factory, pytestconfig):
+    root = pytestconfig.rootpath
+
     def run(capability, changes, *flags, **settings):
-        root, folder = pytestconfig.rootpath, tmp_path_factory.mktemp("model")
+        folder = tmp_path_factory.mktemp("model")
         config = json.loads((root / "configs/llama-8b/config.json").read_text())
         (folder / "config.json").write_text(json.dumps(config | changes))
-        return subprocess.run(
-            [
-                sys.executable,
-                "-m",
-                "tests.cuda.dry_run",
-                str(capability),
-                folder,
-                json.dumps(settings),
-                *flags,
-            ],
-            env=os.environ | {"TRITON_INTERPRET": "0"},
-            cwd=root,
-            capture_output=True,
-            text=True,
-        )
+        out, log = folder / "out", folder / "log"
+        arguments = [*map(str, (out, log, capability, folder)), json.dumps(settings), *flags]
+        print(json.dumps(arguments), file=runs.stdin, flush=True)
+        status = int(runs.stdout.readline())
+        return subprocess.CompletedProcess(arguments, status, out.read_text(), log.read_text())
 
-    return run
+    with subprocess.Popen(
+        [sys.executable, "-m", "tests.cuda.dry_run"],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        cwd=root,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as runs:
+        yield run
 
 
 @pytest.fixture(scope="module")
 def report(start):
     @functools.cache
     def of(capability, invariant, **changes):
-        flags = ["--shards"] if (capability, invariant, changes) == (90, False, {}) else []
+        flags = [] if changes else ["--disassemble"]
+        flags += ["--shards"] if (capability, invariant, changes) == (90, False, {}) else []
         changes = {"num_hidden_layers": 2} | changes
         done = start(capability, changes, *flags, batch_invariant=invariant)
         assert done.returncode == 0, done.stderr
@@ -97,6 +98,7 @@ def test_on_hopper_nothing_spills_and_prefill_uses_wgmma(report, invariant):
 def test_the_kernels_of_context_parallelism_compile_and_do_not_spill(report):
     found = report(90, False)
     others = {"_rotate_and_store", "_merge", "_reweigh", "_store_latent", "_attend_latent"}
+    others |= {"_sum_parts"}
     assert {kernel["name"] for kernel in found["shard_kernels"]} == ATTENTION | others
     for kernel in found["shard_kernels"]:
         assert kernel["shared"] <= found["chip"]["shared_memory"], kernel
@@ -146,6 +148,22 @@ def test_nor_does_serving_with_drafts(start, pytestconfig, tmp_path, method, acc
     # A draft model first catches up, in two pieces around its attention; EAGLE follows the step.
     passes = {"ngram": 0, "medusa": 2, "draft_model": 3, "eagle3": 3}[method]
     assert (steady["replays"], steady["results"], steady.get("waits")) == (1 + passes, 1, None)
+
+
+def test_nor_does_a_rank_whose_decode_step_is_one_graph_with_its_collectives(start):
+    layout = {"tensor_parallel_size": 4, "pipeline_parallel_size": 2}
+    layout |= {"decode_context_parallel_size": 2}
+    limits = {"max_num_batched_tokens": 2048, "max_num_seqs": 8}
+    done = start(90, {"num_hidden_layers": 2}, "--last-rank", **layout, **limits)
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    assert {"_reweigh", "_put"} <= {kernel["name"] for kernel in found["kernels"]}
+    assert not any(kernel["stack"] for kernel in found["kernels"])
+    assert not any(step.get("compiles") or step.get("blocking copies") for step in found["steps"])
+    assert any(step.get("collectives") for step in found["steps"])  # in those that fit no graph
+    assert 0.90 < found["memory_share"] <= 0.92
+    steady = found["steps"][3]
+    assert (steady["replays"], steady.get("collectives"), steady.get("waits")) == (1, None, None)
 
 
 DEEPSEEK = {"architectures": ["DeepseekV3ForCausalLM"], "num_attention_heads": 128}
@@ -204,7 +222,12 @@ def test_the_largest_steps_just_fit_in_the_memory_budget(report, capability, inv
             {"dtype": "float32"},
             "29.92 GiB as float32, and 20.24 GiB may be used. Use a GPU with",
         ),
-        ({}, {"dtype": "float32"}, "or --dtype bfloat16, or a model of up to 4.94 billion"),
+        (
+            {},
+            {"dtype": "float32"},
+            "or --dtype bfloat16, or more GPUs (see `engine-bench plan`), or a model of up to 4.94 "
+            "billion",
+        ),
         ({"num_hidden_layers": 2}, {"gpu_memory_utilization": 0.14}, "utilization 0.16."),
     ],
 )
