@@ -55,6 +55,9 @@ def assemble(
         team, shares = among
         team.agree({"config.json": Identity.of(files).config_digest.hex()[:12]})
         team.agree({"the backend": backend.identity, "the batch limits": str(backend.capacity)})
+        if backend.device_memory:  # without that flag it makes a trial run, which needs them all
+            is_given = settings.kv_cache_memory_bytes is not None
+            team.agree({"--kv-cache-memory-bytes": "a size" if is_given else "none"})
         shard, whole = shares.connect(team, backend), shares.whole.attention_shapes
     memory = MemoryBudget(backend, settings)
     try:

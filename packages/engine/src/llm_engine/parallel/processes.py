@@ -14,12 +14,8 @@ import psutil
 from llm_engine.parallel.node import Node
 from llm_proto.settings import EngineSettings
 
-_OF_A_NODE = (
-    "device",
-    "threads",
-    "revision",
-    "kv_cache_memory_bytes",
-)  # the model itself is compared by its content
+# These may differ between nodes. The model itself is compared by its content.
+_OF_A_NODE = ("device", "threads", "revision", "kv_cache_memory_bytes")
 
 
 @dataclass(frozen=True)
