@@ -31,7 +31,7 @@ def serve(model: str, layout: str, parent: Connection) -> None:
     while streams := parent.recv():
         prompts = [random.sample(range(100, 30000), _PROMPT) for _ in range(streams)]
         began = time.perf_counter()
-        llm.generate(prompts, params)
+        llm.generate(prompts, params, use_tqdm=False)
         parent.send(streams * _OUTPUT / (time.perf_counter() - began))
     llm.close()
 
