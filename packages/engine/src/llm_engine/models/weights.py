@@ -234,4 +234,8 @@ def _by_module(
 
 
 def _join(parts: list[Tensor], dim: int = 0) -> Tensor:
+    if parts[0].is_meta:  # there torch.cat imports the compiler, which takes seconds
+        shape = list(parts[0].shape)
+        shape[dim] = sum(part.shape[dim] for part in parts)
+        return torch.empty(shape, dtype=parts[0].dtype, device="meta")
     return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts, dim)
