@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from llm_engine import LLM, SamplingParams
-from llm_proto.settings import SpeculativeConfig
+from llm_proto.speculation import SpeculativeConfig
 
 LAYOUTS: dict[str, dict[str, Any]] = {
     "one": {"threads": 1},
