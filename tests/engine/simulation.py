@@ -42,6 +42,8 @@ class Fate:
 class Simulation:
     """The device is like two CPU cores. Its costs have a form that the model's features lack."""
 
+    stages = 1
+
     def __init__(self, policy="slo", blocks=10**5, noise=0.07, drafter=None, **settings):
         settings = EngineSettings(scheduling_policy=policy, **settings)
         tables = BlockTables(BlockPool(blocks, blocks), 1, 16, True)

@@ -9,6 +9,7 @@ import pytest
 
 from llm_engine.engine import Engine
 from llm_engine.scheduling.blocks import BlockTables
+from llm_engine.scheduling.pipeline import Pipeline
 from llm_engine.scheduling.plan import Result, Verdicts
 from llm_engine.scheduling.pool import BlockPool
 from llm_engine.scheduling.scheduler import Scheduler
@@ -28,8 +29,9 @@ def next_token(tokens):
 class Device:
     """A cache entry is the prefix that it was computed from, so a wrong block cannot pass."""
 
-    def __init__(self, groups):
-        self.groups, self.plans, self.named = groups, [], {}
+    def __init__(self, groups, stages):
+        self.groups, self.stages, self.plans, self.named = groups, stages, [], {}
+        self.most_in_flight = 0
         self.tokens, self.computed, self.tables, self.kv = {}, {}, {}, {}
         self.random, self.draft_kv = random.Random(0), {}
         self.misread = 0  # times that a draft model found the wrong KV
@@ -88,19 +90,22 @@ class Device:
             self.computed[slot] += kept
             verdicts.append((drafted, kept, grade))
         result = Result(np.int32(ids), verdicts=plan.drafts and Verdicts(*np.int32(verdicts).T))
+        self.most_in_flight = max(self.most_in_flight, len(self.named))
         return lambda: (self.named.pop(plan.number), result)[1]
 
 
 class Rig:
-    def __init__(self, blocks=64, groups=1, max_idle=10**6, drafter=None, **settings):
+    def __init__(self, blocks=64, groups=1, max_idle=10**6, drafter=None, stages=1, **settings):
         settings = EngineSettings(**settings)
         self.capacity = settings.capacity(Capacity(256, 512))
-        self.pool, self.device = BlockPool(blocks, max_idle), Device(groups)
+        self.pool, self.device = BlockPool(blocks, max_idle), Device(groups, stages)
         tables = BlockTables(self.pool, groups, BLOCK, settings.enable_prefix_caching)
         limits = Limits(VOCAB, 120, blocks // groups * BLOCK)
         self.scheduler = Scheduler(
             settings, self.capacity, limits, tables, b"model", drafter=drafter
         )
+        if stages > 1:
+            self.scheduler.resources.append(Pipeline(self.scheduler.table, stages))
         self.engine = Engine(self.scheduler, self.device)
         self.requests, self.outputs, self.finishes, self.cached = [], defaultdict(list), {}, {}
 
@@ -154,8 +159,9 @@ DRAFTERS = {
 }
 
 
+@pytest.mark.parametrize("stages", [1, 3])
 @pytest.mark.parametrize("drafter", DRAFTERS)
-def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends(drafter):
+def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends(drafter, stages):
     seen = Counter()
     for seed in range(60):
         rng = random.Random(seed)
@@ -164,11 +170,12 @@ def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends(drafter):
             blocks=rng.randint(5, 16) * groups + rng.randrange(groups),
             groups=groups,
             drafter=DRAFTERS[drafter],
+            stages=stages,
             max_idle=rng.choice([0, 3, 1000]),
             max_num_seqs=rng.randint(1, 8),
             max_num_batched_tokens=rng.choice([3, 17, 64, 200]),
             long_prefill_token_threshold=rng.choice([0, 0, 5]),
-            scheduling_policy=rng.choice(["fcfs", "priority", "slo"]),
+            scheduling_policy=rng.choice(["fcfs", "priority"] + ["slo"] * (stages == 1)),
             enable_prefix_caching=rng.random() < 0.8,
         )
         stems = [rng.choices(range(POISON), k=64) for _ in range(3)]
@@ -192,6 +199,7 @@ def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends(drafter):
         for plan in rig.device.plans:
             assert plan.counts.sum() + (plan.drafts.most.sum() if plan.drafts else 0) <= budget
         assert not rig.device.misread
+        seen.update(filled=rig.device.most_in_flight == stages)
         seen.update(accepted=sum(rig.scheduler.stats.accepted_tokens))
         for request in rig.requests:
             got, expected = rig.outputs[request.id], rig.expected(request)
@@ -201,7 +209,7 @@ def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends(drafter):
         seen.update(
             preempted=rig.scheduler.stats.preemptions, hit=sum(map(bool, rig.cached.values()))
         )
-    kinds = ["aborted", "preempted", "hit", Finish.STOP, Finish.LENGTH, Finish.ERROR]
+    kinds = ["aborted", "preempted", "hit", "filled", Finish.STOP, Finish.LENGTH, Finish.ERROR]
     assert all(seen[kind] > 30 for kind in kinds), seen
     assert (seen["accepted"] > 3000) == (drafter != "none")
 
