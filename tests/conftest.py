@@ -1,6 +1,7 @@
 import functools
 import json
 import shutil
+import signal
 
 from tests import devices  # isort: skip
 
@@ -15,6 +16,9 @@ from tests.scripted import ScriptedWorker
 from tests.servers import Gateway, Worker
 
 collect_ignore = [] if devices.CUDA else ["cuda"]
+
+# A shell's background job ignores Ctrl-C, and so would the commands that tests send it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
