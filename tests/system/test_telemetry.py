@@ -122,10 +122,16 @@ def test_the_metrics_of_all_processes_add_up(traced):
     assert traced.call("/v1/completions", BODY | {"max_tokens": SECRET})[0] == 400
     stream = traced.send("/v1/completions", BODY | {"stream": True, "max_tokens": 900, "n": 64})
     assert stream.getresponse().readline()
-    wait_for(lambda: traced.metrics()["vllm:num_requests_waiting"] > 0)
-    gauges = traced.metrics()
-    assert gauges["vllm:num_requests_running"] > 0 < gauges["vllm:kv_cache_usage_perc"] < 1
+
+    def under_load():  # in one scrape, since each process has its own last heartbeat
+        gauges = traced.metrics()
+        return (
+            gauges["vllm:num_requests_waiting"] > 0 < gauges["vllm:num_requests_running"] and gauges
+        )
+
+    assert 0 < wait_for(under_load)["vllm:kv_cache_usage_perc"] < 1
     stream.close()
+    wait_for(lambda: (traced.metrics() - before)["throughline_requests_total", "abandoned"])
     wait_for(lambda: traced.metrics()["vllm:kv_cache_usage_perc"] == 0)
     grown = traced.metrics() - before
     outcomes = [grown["throughline_requests_total", o] for o in ("served", "invalid", "abandoned")]
