@@ -22,6 +22,9 @@ DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 @pytest.fixture(params=["gloo"] if ON_GPU else ["gloo", "nccl"])
 def on_ranks(request, monkeypatch):
     """Runs a function on each rank, with its group and a way to the device."""
+    store, settings = dist.HashStore(), EngineSettings(backend=CUDA, batch_invariant=True)
+    backends = [create_backend(settings, torch.float32) for _ in range(SIZE)]
+    # Only now: the emulator wraps `run` on import, and undoing an earlier patch would undo that.
     lock, run = threading.Lock(), InterpretedFunction.run
 
     def run_alone(*args, **options):
@@ -29,8 +32,6 @@ def on_ranks(request, monkeypatch):
             return run(*args, **options)
 
     monkeypatch.setattr(InterpretedFunction, "run", run_alone)
-    store, settings = dist.HashStore(), EngineSettings(backend=CUDA, batch_invariant=True)
-    backends = [create_backend(settings, torch.float32) for _ in range(SIZE)]
 
     def connect(rank):
         peers = Peers(store, rank, SIZE, "127.0.0.1", True, 64, request.param, print)
