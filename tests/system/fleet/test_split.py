@@ -41,8 +41,12 @@ def store_of(gateway):
 
 def until_connected(gateway, workers=2):
     def balance():
-        kinds = [line for line in gateway.log.splitlines() if '"event": "kv store' in line]
-        return all("connected" in line for line in kinds[-workers:]) and len(kinds) >= workers
+        """The lines name no worker. Until all have connected, a failure is a first attempt's."""
+        connections = losses = 0
+        for line in gateway.log.splitlines():
+            connections += '"event": "kv store connected"' in line
+            losses += '"event": "kv store unavailable"' in line and connections >= workers
+        return connections - losses >= workers
 
     wait_for(balance)
     return gateway.workers_when_idle(workers)
