@@ -83,6 +83,15 @@ class EngineSettings(Settings):
         Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
         "The weights' format. auto keeps a 16-bit checkpoint's, and is otherwise float16.",
     ] = "auto"
+    quantization: Annotated[
+        str | None,
+        ("-q",),
+        "int8, int4 or fp8: round the weights as they load. A quantized checkpoint needs no flag.",
+    ] = None
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8", "fp8_e4m3"],
+        "auto is float16, or float32 with such weights. The others are one 8-bit format.",
+    ] = "auto"
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
         "Threads of the cpu backend. Default: one for each physical core that it may use.",

@@ -13,6 +13,7 @@ from llm_engine.backends.drafting import DraftOps
 from llm_engine.backends.groups import Group, Peers, TorchGroup
 from llm_engine.backends.host import free_host_memory
 from llm_engine.backends.parameters import Activation, Adapters, Matrix, Norm, Routing
+from llm_engine.backends.quantized import Quantized
 from llm_proto.errors import SetupError
 from llm_proto.settings import Capacity, EngineSettings
 from llm_proto.speculation import MAX_DRAFT_TOKENS, Method
@@ -46,12 +47,16 @@ class Backend(ABC):
     device_memory: int | None = None
     drafting: DraftOps
     pads = True  # whether rows to spare take as long as the others
+    has_fp8_kv = False  # whether its attention takes a cache of uint8: the bits of float8_e4m3fn
     default_drafter: Method = "none"  # one that has been measured not to slow this backend down
 
     def __init__(self, settings: EngineSettings, dtype: torch.dtype) -> None:
         self.dtype = dtype
         # Keys and values are small numbers, which fp16 keeps eight times more exactly than bf16.
-        self.kv_dtype = torch.float32 if dtype == torch.float32 else torch.float16
+        self.query_dtype = torch.float32 if dtype == torch.float32 else torch.float16
+        self.kv_dtype = self.query_dtype if settings.kv_cache_dtype == "auto" else torch.uint8
+        if self.kv_dtype == torch.uint8 and not self.has_fp8_kv:
+            raise SetupError(f"--kv-cache-dtype: {type(self).__name__} has no 8-bit KV cache.")
         self.capacity = settings.capacity(Capacity(sequences=256, tokens=512))
         self._speculation = settings.speculative_config
 
@@ -120,6 +125,15 @@ class Backend(ABC):
     @abstractmethod
     def pack(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Matrix:
         """Store a weight in `dtype`: [outputs, inputs], or unbiased [count, outputs, inputs]."""
+
+    def pack_quantized(
+        self, weight: Quantized, bias: Tensor | None, activation: Activation
+    ) -> Matrix:
+        """Likewise, in as few bits. Every op that takes a matrix takes it; a stack, only `experts`.
+
+        A product may round `x`, but never with a scale that depends on another row.
+        """
+        raise SetupError(f"The backend {self.identity!r} cannot run quantized weights.")
 
     def room_for_weights(self, rows: int, elements: int) -> Tensor:
         """Zeros in `dtype`, for weights that are written later and read in every step."""

@@ -32,6 +32,11 @@ class Matrix:
     first: int = 0  # the number, in the whole, of a table's first row or of the first expert
 
     @property
+    def nbytes(self) -> int:
+        """A backend's subclass may keep more than `weight`, such as scales."""
+        return sum(value.nbytes for value in vars(self).values() if isinstance(value, Tensor))
+
+    @property
     def parameters(self) -> int:
         return self.count * self.inputs * self.outputs * (2 if self.activation.is_gated else 1)
 

@@ -43,6 +43,8 @@ class KVPool:
         rows = self._rows(into)
         for tensors, part in self._parts(rows):
             self._backend.read_blocks(tensors, blocks, part)
+        if rows.itemsize == 1:  # fp8 has no infinity, and one NaN of each sign
+            return np.asarray((rows.view(np.int8).max(axis=1) < 127) & (rows.max(axis=1) < 255))
         # As integers, those that are not finite are the greatest of each sign. That is far faster.
         limits = np.array([np.inf, -np.inf], rows.dtype)
         signed, unsigned = f"i{rows.itemsize}", f"u{rows.itemsize}"
@@ -55,7 +57,8 @@ class KVPool:
             self._backend.write_blocks(tensors, blocks, part)
 
     def _rows(self, data: NDArray[np.uint8]) -> NDArray[Any]:
-        return data.reshape(-1, self.block_bytes).view(f"f{self._backend.kv_dtype.itemsize}")
+        size = self._backend.kv_dtype.itemsize
+        return data.reshape(-1, self.block_bytes).view(f"f{size}" if size > 1 else np.uint8)
 
     def _parts(self, rows: NDArray[Any]) -> Iterator[tuple[list[Tensor], NDArray[Any]]]:
         """Views of [blocks, tensors, elements]."""

@@ -10,6 +10,7 @@ from llm_engine.backends.buffers import Batch
 from llm_engine.backends.contract import Backend
 from llm_engine.backends.groups import ALONE, Group
 from llm_engine.backends.parameters import Activation, Adapters, Norm
+from llm_engine.backends.quantized import Quantized
 
 
 class Linear:
@@ -18,14 +19,18 @@ class Linear:
     def __init__(
         self,
         backend: Backend,
-        weight: Tensor,
+        weight: Tensor | Quantized,
         bias: Tensor | None = None,
         activation: Activation = Activation.NONE,
         group: Group = ALONE,
         first: int = 0,
     ) -> None:
         self.backend, self.group = backend, group
-        self.matrix = replace(backend.pack(weight, bias, activation), first=first)
+        if isinstance(weight, Quantized):
+            matrix = backend.pack_quantized(weight, bias, activation)
+        else:
+            matrix = backend.pack(weight, bias, activation)
+        self.matrix = replace(matrix, first=first)
         self.inputs, self.outputs = self.matrix.inputs, self.matrix.outputs
         self.adapters: Adapters | None = None
 
@@ -51,7 +56,7 @@ class SplitEmbedding(Embedding):
     """Each rank has some of the rows. As a head, it gives every rank all the logits."""
 
     def __init__(
-        self, backend: Backend, weight: Tensor, group: Group, parts: Sequence[range]
+        self, backend: Backend, weight: Tensor | Quantized, group: Group, parts: Sequence[range]
     ) -> None:
         super().__init__(backend, weight, group=group, first=parts[group.rank].start)
         self.outputs, self._widths = parts[-1].stop, [len(part) for part in parts]

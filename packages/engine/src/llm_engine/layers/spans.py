@@ -23,9 +23,9 @@ def spans(
     firsts = np.cumsum([0, *(-(-lengths // _BLOCK))])
     width = -(-lengths.max() // _BLOCK**2) * _BLOCK  # a multiple, so that kernels see one alignment
     table = np.minimum(firsts[:-1, None] + np.arange(width), firsts[-1] - 1)
-    cache = LayerCache(
-        shape, _BLOCK, backend.allocate_kv(shape, int(firsts[-1]), _BLOCK), ints(table)
-    )
+    wider = backend.query_dtype.itemsize // backend.kv_dtype.itemsize  # 8 bits would save nothing
+    blocks = backend.allocate_kv(shape, int(firsts[-1]), wider * _BLOCK).view(backend.query_dtype)
+    cache = LayerCache(shape, _BLOCK, blocks, ints(table))
     positions = ints(np.arange(starts[-1]) - starts[:-1].repeat(lengths))
     return Batch(
         sizes=ints([starts[-1], len(slots)]),

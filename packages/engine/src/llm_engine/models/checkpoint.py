@@ -10,11 +10,12 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from tqdm import tqdm
 
+from llm_engine.models.weights import Source
 from llm_proto.errors import SetupError
 from llm_proto.model_files import ModelFiles
 
 
-class Checkpoint:
+class Checkpoint(Source):
     def __init__(self, files: ModelFiles, is_quiet: bool = False) -> None:
         self._is_quiet = is_quiet
         self._paths: dict[str, Path] = {}

@@ -91,7 +91,7 @@ class DeepseekV2(Llama):
         inner = config.moe_intermediate_size
         shared = inner * (config.n_shared_experts or 0)
         return Mixture(
-            weights.linear(size, {"gate": count}),
+            weights.router(size, "gate", count),
             self.routing(weights / "gate"),
             (weights / "experts").experts(count, size, inner, "gate_proj", "up_proj", "down_proj"),
             self.mlp(weights / "shared_experts", shared) if shared else None,

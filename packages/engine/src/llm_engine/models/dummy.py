@@ -6,8 +6,10 @@ import zlib
 import torch
 from torch import Tensor
 
+from llm_engine.models.weights import Source
 
-class DummyCheckpoint:
+
+class DummyCheckpoint(Source):
     """Each tensor is seeded by its name, and made on the device."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:

@@ -56,5 +56,5 @@ class GraniteMoe(Granite):
         config, weights = self.config, block / "block_sparse_moe"
         count, size, inner = config.num_local_experts, config.hidden_size, config.intermediate_size
         experts = weights.stacked_experts(count, size, inner, "input_linear", "output_linear")
-        router = weights.linear(size, {"router.layer": count})
+        router = weights.router(size, "router.layer", count)
         return Mixture(router, Routing(config.num_experts_per_tok), experts)

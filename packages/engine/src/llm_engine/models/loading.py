@@ -12,6 +12,7 @@ from llm_engine.models.base import Model, ModelConfig, find_model, installed_mod
 from llm_engine.models.checkpoint import Checkpoint
 from llm_engine.models.dummy import CountingCheckpoint, DummyCheckpoint
 from llm_engine.models.pooling import Pooling, saved_pooling
+from llm_engine.models.quantization.rounding import ROUNDINGS
 from llm_engine.models.weights import Projections, Weights
 from llm_proto.errors import SetupError
 from llm_proto.identity import Identity
@@ -42,6 +43,7 @@ class Loader:
     def __init__(self, files: ModelFiles, settings: EngineSettings) -> None:
         self._files, self._is_dummy = files, settings.load_format == "dummy"
         raw = files.read_json("config.json")
+        self._rounding = ROUNDINGS[settings.quantization] if settings.quantization else None
         ours = installed_model(raw) if settings.model_impl == "auto" else None
         self.pooling = _pooling(files, settings, ours is None or ours.is_causal)
         # Whether a prompt's rows must all be in one step.
@@ -101,7 +103,7 @@ class Loader:
             return Loaded(
                 model, parameters or model.parameters, Identity.of(self._files).weights_sample, []
             )
-        weights = Weights(checkpoint, backend, shard=shard or Shard())
+        weights = Weights(checkpoint, backend, shard=shard or Shard(), rounding=self._rounding)
         built = code(self.config, weights, self.max_model_len)
         return Loaded(built, parameters, checkpoint.finish(), weights.projections)
 

@@ -35,7 +35,7 @@ class Mixtral(Llama):
         config, weights = self.config, block / "block_sparse_moe"
         count, size = config.num_local_experts, config.hidden_size
         return Mixture(
-            weights.linear(size, {"gate": count}),
+            weights.router(size, "gate", count),
             Routing(config.num_experts_per_tok),
             (weights / "experts").experts(count, size, config.intermediate_size, "w1", "w3", "w2"),
         )

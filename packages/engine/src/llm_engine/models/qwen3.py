@@ -44,7 +44,7 @@ class Qwen3Moe(Qwen3):
         count, size = config.num_local_experts or config.num_experts, config.hidden_size
         names = "gate_proj", "up_proj", "down_proj"
         return Mixture(
-            weights.linear(size, {"gate": count}),
+            weights.router(size, "gate", count),
             Routing(config.num_experts_per_tok, normalizes=config.norm_topk_prob),
             (weights / "experts").experts(count, size, config.moe_intermediate_size, *names),
         )

@@ -11,11 +11,14 @@ from llm_engine.backends.buffers import AttentionShape
 from llm_engine.backends.contract import Backend
 from llm_engine.backends.groups import ALONE
 from llm_engine.backends.parameters import Activation, Norm
+from llm_engine.backends.quantized import Quantized, concatenate
 from llm_engine.layers.attention import Attention, Context
 from llm_engine.layers.basic import AbsentEmbedding, AddNorm, Embedding, Linear, SplitEmbedding
 from llm_engine.layers.decoder import Block, Decoder
 from llm_engine.layers.mlp import Mlp
 from llm_engine.layers.sharding import Heads, Shard, as_slice, divide, widened
+from llm_engine.models.quantization.rounding import Rounding
+from llm_proto.errors import SetupError
 
 
 class Source(Protocol):
@@ -25,6 +28,12 @@ class Source(Protocol):
 
     def read_part(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
         return self.read(name, shape)[part]
+
+    def read_quantized(
+        self, module: str, shape: tuple[int, int], rows: range, columns: range
+    ) -> Quantized | None:
+        """That part of a module's weight, if it is stored quantized. `read` widens such a one."""
+        return None
 
 
 class Projections(NamedTuple):
@@ -50,6 +59,7 @@ class Weights:
     prefix: str = ""
     projections: list[Projections] = field(default_factory=list)  # so far, under any prefix
     shard: Shard = field(default_factory=Shard)
+    rounding: Rounding | None = None  # for the vocabulary, linear layers and experts
 
     def __truediv__(self, name: str) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -81,8 +91,9 @@ class Weights:
 
         def load(module: Weights) -> Embedding:
             parts, group = self.shard.parts(rows, "tokens"), self.shard.tensor
-            weight = module.read("weight", rows, size, part=[parts[group.rank]])
-            return SplitEmbedding(self.backend, weight, group, parts)
+            weight = module._matrix("", (rows, size), parts[group.rank], range(size))
+            table = self._rounded(weight, self.rounding and self.rounding.for_tables)
+            return SplitEmbedding(self.backend, table, group, parts)
 
         first = load(table) if self.shard.is_first else AbsentEmbedding(self.backend, rows, size)
         if head is None or (head.prefix == table.prefix and self.shard.is_first):
@@ -120,20 +131,25 @@ class Weights:
         kept, own = dict(_by_module(outputs, rows)), columns or range(inputs)
         group = ALONE if columns is None else self.shard.tensor
         parts = [(name, outputs[name], part) for name in outputs for part in kept[name]]
-        weights = [
+        weights: list[Tensor | Quantized] = [
             self.read(f"{name}.weight", inputs, size, part=[own, part]).T
             if transposed
-            else self.read(f"{name}.weight", size, inputs, part=[part, own])
+            else self._matrix(f"{name}.", (size, inputs), part, own)
             for name, size, part in parts
         ]
         offsets = None
         if bias and group.rank == 0:
             offsets = _join([self.read(f"{n}.bias", size, part=[part]) for n, size, part in parts])
-        layer = Linear(self.backend, _join(weights), offsets, activation, group)
+        weight = self._rounded(self._fused(weights, list(outputs)), self.rounding)
+        layer = Linear(self.backend, weight, offsets, activation, group)
         modules = {self.prefix + name: size for name, size in outputs.items()}
         kept = {self.prefix + name: part for name, part in kept.items()}
         self.projections.append(Projections(layer, modules, inputs, kept, own))
         return layer
+
+    def router(self, inputs: int, name: str, experts: int) -> Linear:
+        """It is never rounded: it is small, and a small error makes it choose other experts."""
+        return replace(self, rounding=None).linear(inputs, {name: experts})
 
     def attention(
         self,
@@ -184,11 +200,14 @@ class Weights:
         """From modules that are numbered under this prefix."""
         held, own = self._experts_part(count, inner)
 
-        def stack(names: list[str], shape: tuple[int, int], *part: range) -> Tensor:
-            parts = [self.read(f"{i}.{n}.weight", *shape, part=part) for i in held for n in names]
-            return torch.stack(parts).view(len(held), -1, parts[0].shape[1])
+        def stack(names: list[str], shape: tuple[int, int], *part: range) -> Tensor | Quantized:
+            parts = [self._matrix(f"{i}.{n}.", shape, *part) for i in held for n in names]
+            rows = self._fused(parts, [f"*.{name}" for name in names])
+            if isinstance(rows, Quantized):
+                return rows.stacked(len(held))
+            return rows.view(len(held), -1, rows.shape[1])
 
-        ups = stack([gate, up], (inner, size), own)
+        ups = stack([gate, up], (inner, size), own, range(size))
         return self._experts(held, ups, stack([down], (size, inner), range(size), own))
 
     def stacked_experts(self, count: int, size: int, inner: int, up: str, down: str) -> Mlp:
@@ -215,7 +234,31 @@ class Weights:
             return divide(count, group.size, "experts")[group.rank], range(inner)
         return range(count), self.shard.part(inner, "units of an expert")
 
-    def _experts(self, held: range, up: Tensor, down: Tensor) -> Mlp:
+    def _matrix(
+        self, module: str, shape: tuple[int, int], rows: range, columns: range
+    ) -> Tensor | Quantized:
+        """`module` ends with a dot, or is empty for the prefix's own weight."""
+        stored = self.checkpoint.read_quantized((self.prefix + module)[:-1], shape, rows, columns)
+        return stored or self.read(f"{module}weight", *shape, part=[rows, columns])
+
+    def _fused(self, parts: list[Tensor | Quantized], names: list[str]) -> Tensor | Quantized:
+        packed = [part for part in parts if isinstance(part, Quantized)]
+        if not packed:
+            return _join([part for part in parts if isinstance(part, Tensor)])
+        if len(packed) < len(parts) or (whole := concatenate(packed)) is None:
+            raise SetupError(
+                f"{' and '.join(self.prefix + name for name in names)} run as one matrix, so they "
+                "must be quantized alike: with the same bits, groups and order of inputs."
+            )
+        return whole
+
+    def _rounded(self, weight: Tensor | Quantized, rounding: Rounding | None) -> Tensor | Quantized:
+        if rounding is None or isinstance(weight, Quantized):
+            return weight
+        return rounding(weight, self.backend.device)
+
+    def _experts(self, held: range, up: Tensor | Quantized, down: Tensor | Quantized) -> Mlp:
+        up, down = self._rounded(up, self.rounding), self._rounded(down, self.rounding)
         return Mlp(
             Linear(self.backend, up, None, Activation.GATED_SILU, first=held.start),
             Linear(self.backend, down, group=self.shard.tensor, first=held.start),

@@ -183,7 +183,7 @@ class CudaBackend(Backend):
         norms: tuple[Norm, Norm] | None,
     ) -> Tensor:
         width = cache.shape.heads * cache.shape.head_size
-        queries = self._token_rows("queries", len(qkv), width, self.kv_dtype)
+        queries = self._token_rows("queries", len(qkv), width, self.query_dtype)
         rotate_and_store(queries, qkv, batch, cache, rotary, norms)
         return queries
 

@@ -11,7 +11,9 @@ from llm_engine.backends.buffers import Batch, LayerCache, SlotState
 from llm_engine.backends.contract import Backend, Latent
 from llm_engine.backends.host import lazy_zeros
 from llm_engine.backends.parameters import Activation, Adapters, Matrix, Norm, Routing
+from llm_engine.backends.quantized import Quantized
 from llm_engine.backends.reference.drafting import ReferenceDraftOps
+from llm_engine.backends.reference.packed import pack_quantized, weight_of
 from llm_engine.backends.reference.routing import route
 from llm_engine.backends.reference.sampling import choices, draw, weights_of
 from llm_proto.errors import SetupError
@@ -22,6 +24,7 @@ class ReferenceBackend(Backend):
     """Weights and KV are stored in their own formats, and all arithmetic is fp32."""
 
     drafting = ReferenceDraftOps()
+    has_fp8_kv = True
 
     def __init__(self, settings: EngineSettings, dtype: torch.dtype) -> None:
         super().__init__(settings, dtype)
@@ -54,6 +57,11 @@ class ReferenceBackend(Backend):
             math.prod(weight.shape[:-2]),
         )
 
+    def pack_quantized(
+        self, weight: Quantized, bias: Tensor | None, activation: Activation
+    ) -> Matrix:
+        return pack_quantized(weight, bias, activation, self.device)
+
     def prepare(self, batch: Batch, state: SlotState) -> None:
         for (slot, rows), reach in zip(_entries_of(batch), batch.ends.tolist(), strict=False):
             end = int(state.computed[slot]) + reach
@@ -66,7 +74,7 @@ class ReferenceBackend(Backend):
     def embed(self, ids: Tensor, table: Matrix) -> Tensor:
         held = (ids >= table.first) & (ids < table.first + table.outputs)
         out = torch.zeros(len(ids), table.inputs, device=self.device)
-        out[held] = table.weight[ids[held] - table.first].float()
+        out[held] = weight_of(table, ids[held] - table.first)
         return out
 
     def gather(self, x: Tensor, indices: Tensor) -> Tensor:
@@ -91,7 +99,7 @@ class ReferenceBackend(Backend):
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         if matrix.weight.dim() == 2:
-            return _product(x, matrix.weight, matrix.bias, matrix.activation)
+            return _product(x, weight_of(matrix), matrix.bias, matrix.activation)
         parts = zip(x.chunk(matrix.count, dim=1), matrix.weight, strict=True)
         return torch.cat(
             [_product(p[:, : matrix.inputs], w, None, matrix.activation) for p, w in parts], dim=1
@@ -99,7 +107,7 @@ class ReferenceBackend(Backend):
 
     def adapted_linear(self, x: Tensor, matrix: Matrix, adapters: Adapters, batch: Batch) -> Tensor:
         assert batch.adapters is not None
-        y = _product(x, matrix.weight, matrix.bias, Activation.NONE)
+        y = _product(x, weight_of(matrix), matrix.bias, Activation.NONE)
         own = batch.adapters[batch.token_slots].where(batch.token_slots >= 0, -1)
         for number in own[own >= 0].unique().tolist():
             a = adapters.a[number].view(len(adapters.sizes), adapters.rank, -1)[..., : x.shape[1]]
@@ -118,8 +126,8 @@ class ReferenceBackend(Backend):
         ids = ids - up.first
         for expert in ids[(ids >= 0) & (ids < up.count)].unique().tolist():
             rows, places = (ids == expert).nonzero(as_tuple=True)
-            inner = _product(x[rows], up.weight[expert], None, up.activation)
-            own = _product(inner, down.weight[expert], None, down.activation)
+            inner = _product(x[rows], weight_of(up, expert), None, up.activation)
+            own = _product(inner, weight_of(down, expert), None, down.activation)
             out[rows] += weights[rows, places, None] * own
         return out
 
@@ -162,7 +170,7 @@ class ReferenceBackend(Backend):
             first = max(int(lasts[0]) - window + 1, 0)  # the blocks before it may be gone
             positions = torch.arange(first, int(lasts[-1]) + 1, device=self.device)
             positions = positions[positions % shape.shards == shape.shard]
-            entries = _entries(cache)[_locate(cache, slot, positions)].float()
+            entries = _entries(cache)[_locate(cache, slot, positions)].view(_kept(cache)).float()
             entries = entries.repeat_interleave(shape.heads // shape.kv_heads, 2)
             keys, values = entries[:, 0], entries[:, -1, :, : outputs.shape[-1]]
             scores = torch.einsum("qhd,khd->hqk", queries[rows], keys) * shape.scale
@@ -252,10 +260,15 @@ def _rotate(a: Tensor, b: Tensor, angles: Tensor) -> Tensor:
 
 
 def _store(entries: Tensor, batch: Batch, cache: LayerCache) -> None:
-    largest, shape = torch.finfo(cache.blocks.dtype).max, cache.shape
+    largest, shape = torch.finfo(_kept(cache)).max, cache.shape
     used = (batch.token_slots >= 0) & (batch.positions % shape.shards == shape.shard)
     places = _locate(cache, batch.token_slots[used], batch.positions[used])
-    _entries(cache)[places] = entries[used].clamp(-largest, largest).to(cache.blocks.dtype)
+    rounded = entries[used].clamp(-largest, largest).to(_kept(cache))
+    _entries(cache)[places] = rounded.view(cache.blocks.dtype)
+
+
+def _kept(cache: LayerCache) -> torch.dtype:
+    return torch.float8_e4m3fn if cache.blocks.dtype == torch.uint8 else cache.blocks.dtype
 
 
 def _entries_of(batch: Batch) -> Iterator[tuple[int, slice]]:

@@ -1,0 +1,107 @@
+"""Quantized weights, in the one form that every format is brought to and every backend packs."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from llm_proto.errors import SetupError
+
+BLOCK = 32  # columns; every group is a whole number of these
+
+
+class Coding(Enum):
+    INT8 = "int8"
+    INT4 = "int4"  # from -8 to 7
+    FP8 = "fp8"  # the bits of float8_e4m3fn
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """weight = (code - zero) * scale, where each group of columns in a row has a zero and a scale.
+
+    Column i multiplies input i, or input `order[i]`. One that has no input must add nothing.
+    """
+
+    coding: Coding
+    codes: Tensor  # int8 [..., outputs, groups * group]: a byte each, until a backend packs them
+    scales: Tensor  # float32 [..., outputs, groups]
+    zeros: Tensor | None  # int8, like `scales`; never for FP8
+    inputs: int
+    order: Tensor | None = None  # int32 [columns], with -1 for no input; never for a stack
+
+    @classmethod
+    def of(
+        cls, coding: Coding, codes: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor
+    ) -> "Quantized":
+        """From a column for each input, which is in the group `groups[input]`, in any order."""
+        inputs, order = len(groups), None
+        used, places, counts = groups.cpu().long().unique(return_inverse=True, return_counts=True)
+        widths = -(-counts // BLOCK) * BLOCK
+        if (places.diff() >= 0).all() and (widths == counts)[:-1].all():
+            codes = functional.pad(codes, (0, -inputs % BLOCK))
+        else:
+            order = torch.full((int(widths.sum()),), -1, dtype=torch.int32)
+            gaps = (widths - counts).cumsum(0) - (widths - counts)
+            order[torch.arange(inputs) + gaps.repeat_interleave(counts)] = places.argsort(
+                stable=True
+            ).int()
+            codes = codes[..., order.clamp(min=0)]
+        kept = used.repeat_interleave(widths // math.gcd(*widths.tolist()))
+        zeros = zeros[..., kept] if zeros is not None and zeros.any() else None
+        return cls(coding, codes, scales[..., kept].float(), zeros, inputs, order)
+
+    @property
+    def group(self) -> int:
+        return self.codes.shape[-1] // self.scales.shape[-1]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the weight that it stands for."""
+        return *self.codes.shape[:-1], self.inputs
+
+    def stacked(self, count: int) -> "Quantized":
+        """Its rows, as so many matrices."""
+        if self.order is not None:
+            raise SetupError(
+                "Experts cannot be quantized with act-order, or in groups that are not multiples "
+                f"of {BLOCK} inputs on each rank."
+            )
+        codes, scales, zeros = (
+            t if t is None else t.unflatten(0, (count, -1))
+            for t in (self.codes, self.scales, self.zeros)
+        )
+        return replace(self, codes=codes, scales=scales, zeros=zeros)  # type: ignore[arg-type]
+
+    def widened(self) -> Tensor:
+        """The weight in float32."""
+        is_float = self.coding is Coding.FP8
+        codes = self.codes.view(torch.float8_e4m3fn) if is_float else self.codes
+        values = codes.float().unflatten(-1, (-1, self.group))
+        if self.zeros is not None:
+            values -= self.zeros[..., None]
+        values = values.mul_(self.scales[..., None]).flatten(-2)
+        if self.order is None:
+            return values[..., : self.inputs]
+        return values[..., self.order.argsort()[-self.inputs :]]
+
+
+def concatenate(parts: Sequence[Quantized]) -> Quantized | None:
+    """The rows of all, or None if they are not quantized alike."""
+    forms = {
+        (p.coding, p.group, p.order if p.order is None else tuple(p.order.tolist())) for p in parts
+    }
+    if len(forms) > 1:
+        return None
+    zeros = None
+    if any(part.zeros is not None for part in parts):
+        none = [torch.zeros_like(part.scales, dtype=torch.int8) for part in parts]
+        zeros = torch.cat(
+            [z if p.zeros is None else p.zeros for p, z in zip(parts, none, strict=True)]
+        )
+    codes, scales = torch.cat([p.codes for p in parts]), torch.cat([p.scales for p in parts])
+    return replace(parts[0], codes=codes, scales=scales, zeros=zeros)

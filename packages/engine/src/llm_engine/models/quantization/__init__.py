@@ -1,0 +1,1 @@
+"""Where quantized weights come from: rounding at load, and published checkpoints."""

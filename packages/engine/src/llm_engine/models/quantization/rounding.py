@@ -1,0 +1,83 @@
+"""Quantizes weights as they are loaded, with no calibration data."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from llm_engine.backends.quantized import BLOCK, Coding, Quantized
+
+_SLICE_ELEMENTS = {"cpu": 2**18}  # on a CPU, every pass over a slice stays in the cache
+
+
+class Rounding(ABC):
+    """One value of --quantization."""
+
+    coding: ClassVar[Coding]
+    bits: ClassVar[float]  # for each weight, scales included
+
+    @abstractmethod
+    def round(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The codes and scales of float32 rows, whose length is a multiple of `BLOCK`."""
+
+    @property
+    def for_tables(self) -> "Rounding":
+        """For the embedding and the output head."""
+        return self
+
+    def __call__(self, weight: Tensor, device: torch.device) -> Quantized:
+        inputs, most = weight.shape[-1], _SLICE_ELEMENTS.get(device.type, 2**24)
+        parts = [
+            self.round(functional.pad(rows.to(device).float(), (0, -inputs % BLOCK)))
+            for rows in weight.reshape(-1, inputs).split(max(1, most // inputs))
+        ]
+        codes, scales = (
+            torch.cat(p).view(*weight.shape[:-1], -1) for p in zip(*parts, strict=True)
+        )
+        return Quantized(self.coding, codes, scales, None, inputs)
+
+
+class Int8(Rounding):
+    """With a scale for each output."""
+
+    coding, bits = Coding.INT8, 8
+
+    def round(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        scales = rows.abs().amax(1, keepdim=True) / 127
+        return _over(rows, scales).round_().to(torch.int8), scales
+
+
+class Fp8(Rounding):
+    """Likewise."""
+
+    coding, bits = Coding.FP8, 8
+
+    def round(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        scales = rows.abs().amax(1, keepdim=True) / 448
+        return _over(rows, scales).to(torch.float8_e4m3fn).view(torch.int8), scales
+
+
+class Int4(Rounding):
+    """With a scale for each 32 weights."""
+
+    coding, bits = Coding.INT4, 4.5
+
+    @property
+    def for_tables(self) -> Rounding:
+        return Int8()
+
+    def round(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        groups = rows.unflatten(1, (-1, BLOCK))
+        low, high = groups.aminmax(dim=2, keepdim=True)
+        scales = torch.where(-low > high, low, high) / -8
+        codes = _over(groups, scales).round_().clamp_(-8, 7)
+        return codes.to(torch.int8).flatten(1), scales[..., 0]
+
+
+def _over(values: Tensor, scales: Tensor) -> Tensor:
+    return values / scales.where(scales != 0, 1)
+
+
+ROUNDINGS: dict[str, Rounding] = {"int8": Int8(), "int4": Int4(), "fp8": Fp8()}
