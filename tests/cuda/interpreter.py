@@ -32,6 +32,8 @@ def wraps(owner, name):
 
 
 def _widen(handle):
+    if handle.dtype.scalar == tl.float8e4nv:
+        return torch.from_numpy(handle.data.copy()).view(torch.float8_e4m3fn).float().numpy()
     if handle.dtype.scalar != tl.bfloat16:
         return handle.data
     return (handle.data.astype(np.uint32) << 16).view(np.float32)
@@ -58,6 +60,14 @@ def _binary_op(original, builder, a, b, op):
     assert a.dtype.scalar != tl.bfloat16, "widen bf16 to fp32 before computing with it"
     result = original(builder, a, b, op)
     return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+
+@wraps(InterpreterBuilder, "create_fma")
+def _fma(original, builder, a, b, c):
+    """Of 16-bit floats, which it would round twice or take for integers."""
+    if a.dtype.scalar == tl.float32:
+        return original(builder, a, b, c)
+    return _narrow(_widen(a).astype(np.float64) * _widen(b) + _widen(c), a.dtype.scalar)
 
 
 @wraps(InterpreterBuilder, "create_dot")

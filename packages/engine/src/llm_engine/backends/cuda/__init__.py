@@ -21,7 +21,16 @@ from llm_engine.backends.cuda.drafting import CudaDraftOps
 from llm_engine.backends.cuda.driver import Driver
 from llm_engine.backends.cuda.graphs import Graphs, Pieces
 from llm_engine.backends.cuda.group import HostGroup, NcclGroup
-from llm_engine.backends.cuda.kernels import adjust, aligned, linear, logprobs, lookup, sample
+from llm_engine.backends.cuda.kernels import (
+    adjust,
+    aligned,
+    linear,
+    logprobs,
+    lookup,
+    packed_linear,
+    packed_lookup,
+    sample,
+)
 from llm_engine.backends.cuda.kernels.adapters import addend
 from llm_engine.backends.cuda.kernels.attention import PagedAttention
 from llm_engine.backends.cuda.kernels.commit import commit
@@ -30,9 +39,11 @@ from llm_engine.backends.cuda.kernels.latent import latent_attention
 from llm_engine.backends.cuda.kernels.norm import add_norm
 from llm_engine.backends.cuda.kernels.reweigh import reweigh
 from llm_engine.backends.cuda.kernels.rotary import rotate_and_store
+from llm_engine.backends.cuda.packed import Packed, pack_quantized
 from llm_engine.backends.cuda.transfers import Transfers
 from llm_engine.backends.groups import Group, Peers
 from llm_engine.backends.parameters import Activation, Adapters, Matrix, Norm, Routing
+from llm_engine.backends.quantized import Quantized
 from llm_proto.errors import SetupError
 from llm_proto.settings import Capacity, EngineSettings
 
@@ -42,6 +53,8 @@ _LARGE_DEVICE_BYTES = 70 * 2**30
 
 
 class CudaBackend(Backend):
+    has_fp8_kv = True
+
     def __init__(
         self, settings: EngineSettings, dtype: torch.dtype, driver: Driver | None = None
     ) -> None:
@@ -124,6 +137,11 @@ class CudaBackend(Backend):
         rows, count = padded(weight.reshape(-1, inputs)), math.prod(weight.shape[:-2])
         return Matrix(rows, packed_bias, activation, inputs, outputs, count)
 
+    def pack_quantized(
+        self, weight: Quantized, bias: Tensor | None, activation: Activation
+    ) -> Matrix:
+        return pack_quantized(weight, bias, activation, self.dtype, self._driver)
+
     def capture(self, step: Callable[[Batch], tuple[Tensor, ...]], batch: Batch) -> Graph:
         graphs = Graphs(step, batch)
         graphs.capture(self._driver, partial(setattr, self, "_pieces"))
@@ -134,7 +152,10 @@ class CudaBackend(Backend):
 
     def embed(self, ids: Tensor, table: Matrix) -> Tensor:
         out = self._empty(len(ids), table.inputs, dtype=torch.float32)
-        lookup.gather(out, table.weight, ids, range(table.first, table.first + table.outputs))
+        if isinstance(table, Packed):
+            packed_lookup.embed(out, ids, table)
+        else:
+            lookup.gather(out, table.weight, ids, range(table.first, table.first + table.outputs))
         return out
 
     def gather(self, x: Tensor, indices: Tensor) -> Tensor:
@@ -172,7 +193,7 @@ class CudaBackend(Backend):
     def experts(
         self, x: Tensor, logits: Tensor, routing: Routing, up: Matrix, down: Matrix
     ) -> Tensor:
-        return experts(self._empty, x, logits, routing, up, down)
+        return experts(self._empty, x, logits, routing, up, down, self._driver.chip)
 
     def rotate_and_store(
         self,
@@ -200,7 +221,9 @@ class CudaBackend(Backend):
         self, queries: Latent, keys: Latent, batch: Batch, cache: LayerCache, rotary: Tensor
     ) -> Tensor:
         out = self._empty(*queries.latents.shape, dtype=self.dtype)
-        latent_attention(out, None, queries, keys, batch, cache, rotary)
+        latent_attention(
+            out, None, queries, keys, batch, cache, rotary, self.query_dtype, self._driver.chip
+        )
         return out
 
     def partial_latent_attention(
@@ -208,7 +231,9 @@ class CudaBackend(Backend):
     ) -> tuple[Tensor, Tensor]:
         out = self._empty(*queries.latents.shape, dtype=self.dtype)
         log_sums = self._empty(len(out), cache.shape.heads, dtype=torch.float32)
-        latent_attention(out, log_sums, queries, keys, batch, cache, rotary)
+        latent_attention(
+            out, log_sums, queries, keys, batch, cache, rotary, self.query_dtype, self._driver.chip
+        )
         return out, log_sums
 
     def reweigh(self, x: Tensor, log_sums: Tensor, shard: int, shards: int) -> None:
@@ -245,7 +270,7 @@ class CudaBackend(Backend):
     ) -> Tensor:
         if (kind := (cache.shape, batch.key_counts is None)) not in self._attentions:
             self._attentions[kind] = PagedAttention(
-                cache, self._driver.chip, self._invariant, self._empty
+                cache, self.query_dtype, self._driver.chip, self._invariant, self._empty
             )
         tokens, width = queries.shape
         out = self._token_rows("attention", tokens, width, self.dtype)
@@ -263,6 +288,8 @@ class CudaBackend(Backend):
             self._pieces.interrupt(lambda tokens, sequences: work())
 
     def _linear(self, x: Tensor, matrix: Matrix, more: Tensor | None) -> Tensor:
+        if isinstance(matrix, Packed):
+            return self._packed_linear(x, matrix, more)
         width, is_ours = matrix.count * matrix.outputs, self._invariant or matrix.count > 1
         if not is_ours and matrix.activation is Activation.NONE and more is None:
             return functional.linear(x, matrix.weight, matrix.bias)[:, :width]
@@ -272,6 +299,14 @@ class CudaBackend(Backend):
         else:
             product = functional.linear(x, matrix.weight, matrix.bias)
             linear.activate(out, product, matrix.activation, more)
+        return out
+
+    def _packed_linear(self, x: Tensor, matrix: Packed, more: Tensor | None) -> Tensor:
+        if matrix.order is not None:
+            given, x = x, self._empty(len(x), len(matrix.order), dtype=x.dtype)
+            packed_lookup.reorder(x, given, matrix.order)
+        out = self._empty(len(x), aligned(matrix.outputs), dtype=self.dtype)[:, : matrix.outputs]
+        packed_linear.matmul(self._empty, out, x, matrix, self._driver.chip, more)
         return out
 
     def _choose(

@@ -17,6 +17,7 @@ from torch import Tensor
 from llm_engine.backends.buffers import Batch, LayerCache
 from llm_engine.backends.cuda.driver import Chip
 from llm_engine.backends.cuda.kernels import EXACT
+from llm_engine.backends.cuda.kernels.entries import converts_fp8
 from llm_engine.backends.cuda.kernels.softmax import (
     LOWEST,
     Partial,
@@ -42,12 +43,17 @@ class PagedAttention:
     """The launches for layers of one shape."""
 
     def __init__(
-        self, cache: LayerCache, chip: Chip, invariant: bool, allocate: Callable[..., Tensor]
+        self,
+        cache: LayerCache,
+        query_dtype: torch.dtype,
+        chip: Chip,
+        invariant: bool,
+        allocate: Callable[..., Tensor],
     ) -> None:
         shape = cache.shape
         self._heads = shape.heads
-        self._single = _tiling(cache, chip, invariant, prefill=False)
-        self._spans = _tiling(cache, chip, invariant, prefill=True)
+        self._single = _tiling(cache, query_dtype.itemsize, chip, invariant, prefill=False)
+        self._spans = _tiling(cache, query_dtype.itemsize, chip, invariant, prefill=True)
         self._sequences_to_fill = (
             _PROGRAMS_PER_MULTIPROCESSOR * chip.multiprocessors // shape.kv_heads
         )
@@ -95,8 +101,11 @@ class PagedAttention:
             )
 
 
-def _tiling(cache: LayerCache, chip: Chip, invariant: bool, prefill: bool) -> Tiling:
-    shape, item_size = cache.shape, cache.blocks.element_size()
+def _tiling(
+    cache: LayerCache, item_size: int, chip: Chip, invariant: bool, prefill: bool
+) -> Tiling:
+    """`item_size` is that of the queries, to which 8-bit keys and values are widened."""
+    shape = cache.shape
     group, columns = shape.heads // shape.kv_heads, max(triton.next_power_of_2(shape.head_size), 16)
     row_bytes = columns * item_size
     keys = min(max(2**14 // row_bytes, 16), 64)
@@ -120,6 +129,7 @@ def _tiling(cache: LayerCache, chip: Chip, invariant: bool, prefill: bool) -> Ti
         rows=rows,
         keys=keys,
         segment=SEGMENT if invariant else 0,
+        converts_fp8=converts_fp8(chip),
         warps=max(4, rows // 16),
         stages=3 if (rows + 6 * keys) * row_bytes <= chip.shared_memory else 2,
     )

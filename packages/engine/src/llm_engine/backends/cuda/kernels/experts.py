@@ -11,8 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from llm_engine.backends.cuda.driver import Chip
 from llm_engine.backends.cuda.kernels import EXACT, aligned
+from llm_engine.backends.cuda.kernels.codes import multiply_packed, outputs
 from llm_engine.backends.cuda.kernels.linear import DEPTH_BYTES, multiply, nonlinearity
+from llm_engine.backends.cuda.kernels.packed_linear import MEDIUM, SMALL
+from llm_engine.backends.cuda.packed import Packed
 from llm_engine.backends.parameters import Matrix, Routing
 
 _TILE = 1024
@@ -26,6 +30,7 @@ def experts(
     routing: Routing,
     up: Matrix,
     down: Matrix,
+    chip: Chip,
 ) -> Tensor:
     rows, chosen, count = len(x), routing.chosen, up.count
     ids = allocate(rows * chosen, dtype=torch.int32)
@@ -44,11 +49,18 @@ def experts(
         out = allocate(rows * chosen, aligned(matrix.outputs), dtype=x.dtype)[:, : matrix.outputs]
         # One tile for any batch, so that a row's bits never depend on the others.
         height, columns = (64, 64) if x.element_size() == 2 else (16, 32)
+        operands: tuple[object, ...] = matrix.weight, None, None, None, None
+        options = {"num_stages": 4}
+        if isinstance(matrix, Packed):  # its tiles all give the same bits
+            is_few = triton.next_power_of_2(rows) * chosen <= SMALL.tokens * logits.shape[1]
+            tile = SMALL if is_few or x.element_size() == 4 else MEDIUM
+            height, columns = tile.tokens, tile.rows // (2 if matrix.activation.is_gated else 1)
+            operands, options = matrix.operands, tile.options(matrix.form, x.element_size(), chip)
         _grouped[(triton.cdiv(matrix.outputs, columns), count)](
-            *(out, x, matrix.weight, members, counts, rows, sharing, matrix.inputs, matrix.outputs),
+            *(out, x, *operands, members, counts, rows, sharing, matrix.inputs, matrix.outputs),
             *(out.stride(0), x.stride(0), matrix.activation.value, matrix.activation.is_gated),
             *(height, columns, DEPTH_BYTES // x.element_size()),
-            num_stages=4,
+            **options,
             **EXACT,
         )
         x = out
@@ -143,6 +155,10 @@ def _grouped(
     out: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
+    factors: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    F: tl.constexpr,  # None unless the weights are quantized
     members: tl.tensor,
     counts: tl.tensor,
     rows: tl.tensor,
@@ -159,15 +175,35 @@ def _grouped(
 ) -> None:
     first_column, expert = tl.program_id(0) * COLUMNS, tl.program_id(1)
     count, column = tl.load(counts + expert), first_column + tl.arange(0, COLUMNS)[None, :]
-    weight += (expert.to(tl.int64) * (2 * OUTPUTS if GATED else OUTPUTS) + first_column) * INPUTS
+    HALVES: tl.constexpr = 2 if GATED else 1
+    if F is None:
+        weight += (expert.to(tl.int64) * (HALVES * OUTPUTS) + first_column) * INPUTS
     for base in range(0, count, ROWS):
         row = base + tl.arange(0, ROWS)[:, None]
         has_row, has_column = row < count, column < OUTPUTS
         pair = tl.load(members + expert * rows + row, has_row, 0).to(tl.int64)
         starts = pair // SHARING * X_STRIDE
-        sums, values = multiply(
-            x, starts, has_row, weight, has_column, INPUTS, OUTPUTS, GATED, ROWS, COLUMNS, DEPTH
-        )
+        if F is None:
+            sums, values = multiply(
+                x, starts, has_row, weight, has_column, INPUTS, OUTPUTS, GATED, ROWS, COLUMNS, DEPTH
+            )
+        else:
+            first = HALVES * first_column
+            both = multiply_packed(
+                x,
+                starts,
+                has_row,
+                weight,
+                scales,
+                zeros,
+                expert,
+                first,
+                0,
+                F.turns,
+                F,
+                HALVES * COLUMNS,
+            )
+            sums, values = outputs(both, factors, expert, first, F, GATED)
         y = nonlinearity(sums, ACTIVATION)
         if GATED:
             y *= values

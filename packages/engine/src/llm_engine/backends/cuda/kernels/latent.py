@@ -13,8 +13,14 @@ from torch import Tensor
 
 from llm_engine.backends.buffers import Batch, LayerCache
 from llm_engine.backends.contract import Latent
+from llm_engine.backends.cuda.driver import Chip
 from llm_engine.backends.cuda.kernels import EXACT
-from llm_engine.backends.cuda.kernels.rotary import saturate
+from llm_engine.backends.cuda.kernels.entries import (
+    converts_fp8,
+    load_entries,
+    saturate,
+    store_entries,
+)
 from llm_engine.backends.cuda.kernels.softmax import finish, kept_before, log_sum, nothing, weigh
 
 
@@ -27,7 +33,9 @@ class Sizes:
     shard: int
     shards: int
     scale: float  # to scores in base 2
-    largest: float  # in the cache's format
+    is_fp32: bool  # are the queries; otherwise they are fp16
+    largest: float  # in their format
+    converts_fp8: bool
     latent_columns: int
     rotary_columns: int
     keys: int  # in a turn of the loop
@@ -42,6 +50,8 @@ def latent_attention(
     batch: Batch,
     cache: LayerCache,
     rotary: Tensor,
+    query_dtype: torch.dtype,
+    chip: Chip,
 ) -> None:
     shape, table = cache.shape, cache.block_table
     sizes = Sizes(
@@ -52,10 +62,12 @@ def latent_attention(
         shard=shape.shard,
         shards=shape.shards,
         scale=shape.scale * math.log2(math.e),
-        largest=torch.finfo(cache.blocks.dtype).max,
+        is_fp32=query_dtype == torch.float32,
+        largest=torch.finfo(query_dtype).max,
+        converts_fp8=converts_fp8(chip),
         latent_columns=max(triton.next_power_of_2(shape.latent), 16),
         rotary_columns=max(triton.next_power_of_2(rotary.shape[1]), 16),
-        keys=64 // cache.blocks.element_size(),
+        keys=64 // query_dtype.itemsize,
     )
     common = cache.blocks, table, batch.token_slots, batch.positions, rotary, table.stride(0), sizes
     _store_latent[(len(out),)](*keys, *common, *(t.stride(0) for t in keys), **EXACT)
@@ -104,10 +116,10 @@ def _store_latent(
     cache += (block * S.block + local % S.block) * (S.latent + S.rotary)
     column = tl.arange(0, S.latent_columns)
     latent = tl.load(latents + token * LATENTS_STRIDE + column, column < S.latent, 0.0)
-    tl.store(cache + column, saturate(latent.to(tl.float32), S.largest), column < S.latent)
+    store_entries(cache + column, saturate(latent.to(tl.float32), S.largest), column < S.latent)
     rest = tl.arange(0, S.rotary_columns)[None, :]
     key = _turned(pairs + token * PAIRS_STRIDE, rest >= 0, rotary + position * S.rotary, S)
-    tl.store(cache + S.latent + rest, key, rest < S.rotary)
+    store_entries(cache + S.latent + rest, key, rest < S.rotary)
 
 
 @triton.jit
@@ -136,7 +148,7 @@ def _attend_latent(
     column, rest = tl.arange(0, S.latent_columns)[None, :], tl.arange(0, S.rotary_columns)[None, :]
     inside = (head < S.heads) & (column < S.latent)
     query = tl.load(latents + token * LATENTS_STRIDE + head * S.latent + column, inside, 0.0)
-    query = saturate(query.to(tl.float32), S.largest).to(cache.dtype.element_ty)
+    query = saturate(query.to(tl.float32), S.largest).to(tl.float32 if S.is_fp32 else tl.float16)
     pairs += token * PAIRS_STRIDE + (head + 1) * HEAD_SIZE - S.rotary
     turned = _turned(pairs, head < S.heads, rotary + position * S.rotary, S).to(query.dtype)
 
@@ -147,8 +159,12 @@ def _attend_latent(
         block = tl.load(table + key // S.block, key < end, 0).to(tl.int64)
         entry = cache + ((block * S.block + key % S.block) * (S.latent + S.rotary))[:, None]
         held = (key < end)[:, None]
-        values = tl.load(entry + column, held & (column < S.latent), 0.0)
-        ends = tl.load(entry + S.latent + rest, held & (rest < S.rotary), 0.0)
+        values = load_entries(
+            entry + column, held & (column < S.latent), query.dtype, S.converts_fp8
+        )
+        ends = load_entries(
+            entry + S.latent + rest, held & (rest < S.rotary), query.dtype, S.converts_fp8
+        )
         scores = tl.dot(query, tl.trans(values), input_precision="ieee")
         scores = tl.dot(turned, tl.trans(ends), scores, "ieee")
         result = weigh(result, scores, (key < end)[None, :], values, S.scale)

@@ -148,10 +148,7 @@ def _matmul(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    band_tiles = _BAND * tl.cdiv(OUTPUTS, COLUMNS)
-    top, within = tl.program_id(0) // band_tiles * _BAND, tl.program_id(0) % band_tiles
-    height = tl.minimum(tl.cdiv(rows, ROWS) - top, _BAND)
-    first_row, first_column = (top + within % height) * ROWS, within // height * COLUMNS
+    first_row, first_column = place(rows, OUTPUTS, ROWS, COLUMNS)
     row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     has_row, has_column = row < rows - first_row, column < OUTPUTS - first_column
     matrix = tl.program_id(1).to(tl.int64)
@@ -160,14 +157,49 @@ def _matmul(
     sums, values = multiply(
         x, row * X_STRIDE, has_row, weight, has_column, INPUTS, OUTPUTS, GATED, ROWS, COLUMNS, DEPTH
     )
+    finish(
+        *(out + matrix * OUTPUTS, sums, values, bias, addend, first_row, first_column),
+        *(rows, OUTPUTS, OUT_STRIDE, ADDEND_STRIDE, ACTIVATION, GATED),
+    )
 
-    column += first_column
-    at, inside = (first_row.to(tl.int64) + row) * ADDEND_STRIDE + column, has_row & has_column
+
+@triton.jit
+def place(
+    rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> "tuple[tl.tensor, tl.tensor]":
+    """The first row and column of this program's tile."""
+    band_tiles = _BAND * tl.cdiv(WIDTH, COLUMNS)
+    top, within = tl.program_id(0) // band_tiles * _BAND, tl.program_id(0) % band_tiles
+    height = tl.minimum(tl.cdiv(rows, ROWS) - top, _BAND)
+    return (top + within % height) * ROWS, within // height * COLUMNS
+
+
+@triton.jit
+def finish(
+    out: tl.tensor,
+    sums: tl.tensor,
+    values: tl.tensor,
+    bias: tl.tensor,
+    addend: tl.tensor,
+    first_row: tl.tensor,
+    first_column: tl.tensor,
+    rows: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    ADDEND_STRIDE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+) -> None:
+    """Stores a tile of sums, after the bias, the addend and the activation."""
+    row = tl.arange(0, sums.shape[0])[:, None]
+    column = first_column + tl.arange(0, sums.shape[1])[None, :]
+    has_column = column < OUTPUTS
+    at = (first_row.to(tl.int64) + row) * ADDEND_STRIDE + column
+    inside = (row < rows - first_row) & has_column
     y = nonlinearity(_plus(_plus(sums, bias, column, has_column), addend, at, inside), ACTIVATION)
     if GATED:
         y *= _plus(_plus(values, bias, OUTPUTS + column, has_column), addend, at + OUTPUTS, inside)
-    out += first_row.to(tl.int64) * OUT_STRIDE + matrix * OUTPUTS
-    tl.store(out + row * OUT_STRIDE + column, y, inside)
+    tl.store(out + first_row.to(tl.int64) * OUT_STRIDE + row * OUT_STRIDE + column, y, inside)
 
 
 @triton.jit

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from llm_engine.backends.buffers import Batch, LayerCache
 from llm_engine.backends.cuda.kernels import EXACT
+from llm_engine.backends.cuda.kernels.entries import saturate, store_entries
 from llm_engine.backends.parameters import Norm
 
 
@@ -119,8 +120,8 @@ def _rotate_and_store(
     local, is_kept = position // SHARDS, (slot >= 0) & (position % SHARDS == SHARD)
     block = tl.load(table + slot * table_stride + local // BLOCK, is_kept, 0).to(tl.int64)
     entry = ((block * 2 * KV_HEADS + head - HEADS) * BLOCK + local % BLOCK) * SIZE
-    tl.store(cache + entry + column, a, is_kept & in_half & ~is_query)
-    tl.store(cache + entry + other, b, is_kept & in_half & ~is_query)
+    store_entries(cache + entry + column, a, is_kept & in_half & ~is_query)
+    store_entries(cache + entry + other, b, is_kept & in_half & ~is_query)
 
 
 @triton.jit
@@ -128,9 +129,3 @@ def _pick(
     which: tl.tensor, first: tl.tensor, second: tl.tensor, column: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
     return tl.where(which, tl.load(first + column, mask, 0.0), tl.load(second + column, mask, 0.0))
-
-
-@triton.jit
-def saturate(x: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
-    """One outlier must not turn a whole sequence into NaN, but a NaN must stay one."""
-    return tl.where(x > LARGEST, LARGEST, tl.where(x < -LARGEST, -LARGEST, x))

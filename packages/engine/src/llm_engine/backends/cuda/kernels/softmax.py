@@ -12,6 +12,8 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
+from llm_engine.backends.cuda.kernels.entries import load_entries
+
 Partial = tuple[tl.tensor, tl.tensor, tl.tensor]
 LOWEST = tl.constexpr(-1e30)  # the peak of no keys; finite, so that differences are never NaN
 _LN_2 = tl.constexpr(math.log(2))
@@ -33,6 +35,7 @@ class Tiling:
     rows: int  # queries in a tile
     keys: int  # keys in a turn of the loop
     segment: int  # keys in a segment, if that is fixed; else 0
+    converts_fp8: bool
     warps: int
     stages: int
 
@@ -73,12 +76,13 @@ def scan(
         block = tl.load(table + key // T.block, held, 0).to(tl.int64)
         entry = (block * (2 * T.kv_heads * T.block) + key % T.block) * T.size
         at, mask = cache + entry[:, None] + column, held[:, None] & (column < T.size)
-        scores = tl.dot(queries, tl.trans(tl.load(at, mask, 0.0)), input_precision="ieee")
+        keys = load_entries(at, mask, queries.dtype, T.converts_fp8)
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         key_positions = (key * T.shards + T.shard)[None, :]
         seen = key_positions <= positions[:, None]
         if T.window:
             seen &= key_positions > positions[:, None] - T.window
-        values = tl.load(at + T.kv_heads * T.block * T.size, mask, 0.0)
+        values = load_entries(at + T.kv_heads * T.block * T.size, mask, keys.dtype, T.converts_fp8)
         result = weigh(result, scores, seen, values, T.scale)
     return result  # type: ignore[no-any-return]  # Triton cannot compile an annotation
 

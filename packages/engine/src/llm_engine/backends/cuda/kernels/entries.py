@@ -1,0 +1,47 @@
+"""The numbers in a KV cache: floats, or in a cache of uint8, the bits of float8_e4m3fn."""
+
+import triton
+import triton.language as tl
+
+from llm_engine.backends.cuda.driver import Chip
+
+
+def converts_fp8(chip: Chip) -> bool:
+    """Whether it has an instruction for that. For the others, Triton refuses the very type."""
+    return chip.capability >= (8, 9)
+
+
+@triton.jit
+def saturate(x: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
+    """One outlier must not turn a whole sequence into NaN, but a NaN must stay one."""
+    return tl.where(x > LARGEST, LARGEST, tl.where(x < -LARGEST, -LARGEST, x))
+
+
+@triton.jit
+def store_entries(at: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    """Rounds fp32 to the nearest, and ties to even."""
+    if at.dtype.element_ty == tl.uint8:
+        size = tl.abs(saturate(x, 448.0))
+        bits = size.to(tl.int32, bitcast=True)
+        normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3)
+        # The last place of 2**14 is worth 2**-9, as is that of a subnormal.
+        subnormal = (size + 2.0**14).to(tl.int32, bitcast=True) & 15
+        code = tl.where(x == x, tl.where(size < 2.0**-6, subnormal, normal), 0x7F)
+        tl.store(at, (code | x.to(tl.int32, bitcast=True) >> 24 & 0x80).to(tl.uint8), mask)
+    else:
+        tl.store(at, x, mask)
+
+
+@triton.jit
+def load_entries(
+    at: tl.tensor, mask: tl.tensor, TYPE: tl.constexpr, CONVERTS_FP8: tl.constexpr
+) -> tl.tensor:
+    entries = tl.load(at, mask, 0)
+    if at.dtype.element_ty == tl.uint8:
+        if CONVERTS_FP8:
+            entries = entries.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+        else:
+            # The sign lands in the top two bits. The second must be clear, except in a NaN.
+            bits = entries.to(tl.int8, bitcast=True).to(tl.int16) << 7
+            entries = (bits ^ (bits + 0x80) & 0x4000).to(tl.float16, bitcast=True) * 256.0
+    return entries.to(TYPE)
