@@ -8,10 +8,11 @@ RUN = $(UV) run --no-sync
 PARALLEL = --numprocesses=$(JOBS) --dist=loadfile --no-loadscope-reorder
 OLDEST = 'torch==2.11.*' 'triton==3.6.*' 'transformers==5.17.*'
 CUDA_TESTS = tests/cuda tests/engine/test_kernels.py tests/engine/test_sampler.py \
-  tests/engine/speculation/test_ops.py tests/families/test_kernels.py tests/parallel/test_kernels.py
-OLDEST_CORE = not (test_dry_run and (89- or head_sizes or would_fit)) and \
+  tests/engine/speculation/test_ops.py tests/families/test_kernels.py tests/parallel/test_kernels.py \
+  tests/quantization/test_kernels.py
+OLDEST_CORE = not (test_dry_run and (89- or head_sizes or would_fit or 8_bit_cache)) and \
   (not test_engine.py or qwen3-True or in_chunks[7] or eager_steps[False]) and \
-  (not test_parallel.py or dcp2)
+  (not test_parallel.py or dcp2) and (not test_quantized.py or every_byte)
 CXX_SOURCES = $(shell find packages/engine/csrc -name '*.cpp' -o -name '*.h')
 
 .PHONY: serve setup test test-large test-oldest test-oldest-core lint format proto

@@ -7,6 +7,7 @@ its own, since Triton either interprets or compiles.
 
     --disassemble  also report which instructions the kernels use
     --shards       also compile the variants that context parallelism needs
+    --formats      start no engine, and compile a product with each form of quantized weights
     --last-rank    be the last rank of the layout in the settings, with no others
 
 With no arguments it does a run for each line of its input, and so imports torch only once.
@@ -45,6 +46,8 @@ from llm_engine.backends.contract import Latent
 from llm_engine.backends.cuda import CudaBackend
 from llm_engine.backends.cuda.driver import Chip
 from llm_engine.backends.cuda.kernels.lookup import sum_parts
+from llm_engine.backends.parameters import Activation, Routing
+from llm_engine.backends.quantized import Coding, Quantized
 from llm_engine.decoding.drafters import heads
 from llm_engine.models.head_checkpoint import HeadCheckpoint
 from llm_engine.parallel.layout import Layout
@@ -261,6 +264,34 @@ def attend_in_shards(backend):
     )
 
 
+def multiply_in_each_form(backend):
+    """At the 8B shapes and Mixtral's. Between them they take each tile, whole and in segments."""
+
+    def rows(count, width):
+        return backend.zeros(count, width, dtype=backend.dtype)
+
+    def matrix(coding, group, *shape, has_zeros=False, is_ordered=False):
+        *outer, inputs = shape
+        codes, zeros = (
+            backend.zeros(*outer, n, dtype=torch.int8) for n in (inputs, inputs // group)
+        )
+        order = backend.zeros(inputs, dtype=torch.int32) if is_ordered else None
+        weight = Quantized(
+            coding, codes, zeros.float(), zeros if has_zeros else None, inputs, order
+        )
+        activation = Activation.GATED_SILU if outer[-1] == 28672 else Activation.NONE
+        return backend.pack_quantized(weight, None, activation)
+
+    gptq = matrix(Coding.INT4, 128, 4096, 14336, has_zeros=True, is_ordered=True)
+    for count in (1, 64, 4096):
+        backend.linear(rows(count, 14336), gptq)
+    backend.linear(rows(1, 4096), matrix(Coding.FP8, 128, 6144, 4096))
+    backend.linear(rows(4096, 4096), matrix(Coding.INT8, 4096, 28672, 4096))
+    up, down = matrix(Coding.INT4, 32, 8, 28672, 4096), matrix(Coding.FP8, 14336, 8, 4096, 14336)
+    for count in (1, 4096):
+        backend.experts(rows(count, 4096), rows(count, 8), Routing(2), up, down)
+
+
 def _inspect(kernel, tool, *options):
     with tempfile.NamedTemporaryFile() as file:
         file.write(kernel.asm["cubin"])
@@ -285,6 +316,7 @@ def describe(kernel):
         "wide_loads": len(re.findall(r"\bLDG\S*\.128", code)),
         "async_loads": len(re.findall(r"\bLDGSTS\S*\.128", code)),
         "wgmma": "HGMMA" in code,
+        "wgmma_of_registers": bool(re.search(r"HGMMA\S* R\d+, R\d+,", code)),
         "mma": "HMMA" in code,
     }
 
@@ -293,12 +325,16 @@ def main(capability, model, settings="{}", *flags):
     configure_logs()
     with fake_gpu(int(capability)) as driver:
         chosen = EngineSettings(load_format="dummy", **json.loads(settings))
-        with as_last_rank(Layout.of(chosen)) if "--last-rank" in flags else nullcontext():
-            engine = startup.start_engine(ModelFiles(model), Layout().applied_to(chosen))
-        steps = serve(engine, driver)
+        if "--formats" in flags:
+            backend, steps = CudaBackend(chosen, torch.bfloat16, driver), []
+            multiply_in_each_form(backend)
+        else:
+            with as_last_rank(Layout.of(chosen)) if "--last-rank" in flags else nullcontext():
+                engine = startup.start_engine(ModelFiles(model), Layout().applied_to(chosen))
+            backend, steps = engine.executor.backend, serve(engine, driver)
         kernels, reserved, driver.kernels = driver.kernels, driver.reserved, {}
         if "--shards" in flags:
-            attend_in_shards(engine.executor.backend)
+            attend_in_shards(backend)
     report = {
         "chip": dataclasses.asdict(driver.chip),
         "memory_share": reserved / driver.total,

@@ -199,6 +199,37 @@ def test_nor_do_experts_latents_adapters_and_images(start, capability, changes, 
     assert (found["steps"][3]["replays"], found["steps"][3].get("waits")) == (1, None)
 
 
+def test_nor_do_quantized_weights_with_an_8_bit_cache(start):
+    settings = {"quantization": "int4", "kv_cache_dtype": "fp8", "max_num_seqs": 64}
+    done = start(90, {"num_hidden_layers": 1}, max_num_batched_tokens=512, **settings)
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    assert {"_embed", "_packed_matmul", "_add_segments"} <= {k["name"] for k in found["kernels"]}
+    for kernel in found["kernels"]:
+        assert kernel["shared"] <= found["chip"]["shared_memory"], kernel
+        assert kernel["stack"] == 0, kernel
+    assert not any(step.get("compiles") or step.get("blocking copies") for step in found["steps"])
+    assert 0.90 < found["memory_share"] <= 0.92
+    assert (found["steps"][3]["replays"], found["steps"][3].get("waits")) == (1, None)
+
+
+@pytest.mark.parametrize("capability", [90, 80])
+def test_each_quantized_form_is_decoded_in_registers_for_tensor_cores(start, capability):
+    done = start(capability, {}, "--formats", "--disassemble", "--shards", kv_cache_dtype="fp8")
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    products = [k for k in found["kernels"] if k["name"] in {"_packed_matmul", "_grouped"}]
+    assert len(products) == 9
+    for kernel in products:
+        assert kernel["async_loads"], kernel
+        assert kernel["wgmma_of_registers" if capability == 90 else "mma"], kernel
+        assert kernel["stack"] == 0, kernel
+    assert ATTENTION | {"_attend_latent"} <= {kernel["name"] for kernel in found["shard_kernels"]}
+    for kernel in found["kernels"] + found["shard_kernels"]:
+        assert kernel["shared"] <= found["chip"]["shared_memory"], kernel
+        assert not (kernel["stack"] and capability == 90), kernel
+
+
 def test_a_steady_step_is_one_graph_and_the_sampler_with_no_upload_or_wait(report):
     prefill, _, *steady = report(90, False)["steps"][:8]
     assert prefill["replays"] == 3  # around the attention of two layers
