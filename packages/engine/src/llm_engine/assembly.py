@@ -18,6 +18,7 @@ from llm_engine.execution.runner import Runner
 from llm_engine.execution.stage import Stage
 from llm_engine.layers.sharding import Shard
 from llm_engine.models.base import Model
+from llm_engine.models.census import Need
 from llm_engine.models.loading import Loader
 from llm_engine.models.lora import AdapterLibrary
 from llm_engine.parallel.shares import Shares
@@ -36,6 +37,7 @@ class Assembly(NamedTuple):
     layout: KVLayout
     blocks: int
     parameters: int
+    weight_bytes: int
     digest: bytes  # of the weights that it has read
 
 
@@ -61,7 +63,7 @@ def assemble(
         shard, whole = shares.connect(team, backend), shares.whole.attention_shapes
     memory = MemoryBudget(backend, settings)
     try:
-        model, parameters, digest, projections = loader.load(
+        model, parameters, size, digest, projections = loader.load(
             backend, memory.check_weights, shard if team else None
         )
         elsewhere = set(range(len(whole))).difference(shard.layers or ())
@@ -75,7 +77,13 @@ def assemble(
                 files,
                 longest,
                 settings.load_format == "dummy",
-                lambda more: memory.check_weights(parameters + more),
+                lambda more: memory.check_weights(
+                    Need(
+                        size + more,
+                        parameters + more // backend.dtype.itemsize,
+                        loader.quantization.name,
+                    )
+                ),
             )
         )
         block_size = settings.block_size * shard.context.size
@@ -97,7 +105,7 @@ def assemble(
             runner.capture()
     except torch.OutOfMemoryError as error:
         raise out_of_memory(error) from None
-    return Assembly(runner, adapters, drafter, layout, blocks, parameters, digest)
+    return Assembly(runner, adapters, drafter, layout, blocks, parameters, size, digest)
 
 
 def for_task(settings: EngineSettings, loader: Loader) -> EngineSettings:

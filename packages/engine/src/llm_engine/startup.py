@@ -90,8 +90,7 @@ def _assemble_share(files: ModelFiles, loader: Loader, team: Team, shares: Share
     seat = team.job.node.seat(team.rank, team.layout.size)
     settings = place(for_task(team.job.settings, loader), *seat)
     own = assemble(files, loader, settings, _create_backend(files, settings), (team, shares))
-    size = own.parameters * own.runner.backend.dtype.itemsize
-    log.info("rank loaded", rank=team.rank, layout=str(team.layout), weight_bytes=size)
+    log.info("rank loaded", rank=team.rank, layout=str(team.layout), weight_bytes=own.weight_bytes)
     return own
 
 
@@ -113,15 +112,20 @@ def _engine(
     """`digests` are of each rank's weights."""
     config, longest, layout, drafter = loader.config, loader.max_model_len, own.layout, own.drafter
     backend, model = own.runner.backend, own.runner.model
+    # As if unquantized: smaller weights are no reason to remember fewer prompts.
     idle_bytes = _max_idle_bytes(settings, backend, own.parameters * backend.dtype.itemsize)
     pool = BlockPool(own.blocks, idle_bytes // layout.block_bytes)
     caching = settings.enable_prefix_caching
     tables = BlockTables(pool, len(layout.groups), layout.block_size, caching, layout.windows)
     limits = Limits(config.vocab_size, longest, layout.tokens_in(own.blocks), bool(loader.pooling))
+    is_fp8_kv = settings.kv_cache_dtype != "auto"
     log.info(
         "model loaded",
         backend=backend.identity,
         dtype=str(backend.dtype).removeprefix("torch."),
+        quantization=loader.quantization.name or "none",
+        weight_bytes=own.weight_bytes,
+        kv_cache_dtype="fp8" if is_fp8_kv else str(backend.kv_dtype).removeprefix("torch."),
         max_model_len=longest,
         kv_pool_tokens=limits.pool_tokens,
         drafter=drafter.name if drafter else "none",
@@ -130,6 +134,7 @@ def _engine(
         log.warning("all requests get LongRoPE's long factors; a lower --max-model-len avoids that")
     identity = [version("llm-engine"), backend.identity, str(backend.dtype), settings.block_size]
     identity += filter(None, [model.variant, drafter.digest if drafter else None])
+    identity += filter(None, [loader.quantization.name, "fp8 KV" if is_fp8_kv else None])
     identity += [str(Layout.of(settings))] if len(digests) > 1 else []
     fingerprint = hashlib.sha256(msgspec.json.encode([*identity, config, *digests])).digest()
     traits = drafter.traits if drafter else None

@@ -50,10 +50,11 @@ class Quantized:
             order[torch.arange(inputs) + gaps.repeat_interleave(counts)] = places.argsort(
                 stable=True
             ).int()
-            codes = codes[..., order.clamp(min=0)]
+            codes = codes.gather(-1, order.clamp(min=0).long().expand(*codes.shape[:-1], -1))
         kept = used.repeat_interleave(widths // math.gcd(*widths.tolist()))
-        zeros = zeros[..., kept] if zeros is not None and zeros.any() else None
-        return cls(coding, codes, scales[..., kept].float(), zeros, inputs, order)
+        zeros = zeros[..., kept].contiguous() if zeros is not None and zeros.any() else None
+        scales = scales[..., kept].float().contiguous()
+        return cls(coding, codes.contiguous(), scales, zeros, inputs, order)
 
     @property
     def group(self) -> int:
@@ -64,13 +65,17 @@ class Quantized:
         """Of the weight that it stands for."""
         return *self.codes.shape[:-1], self.inputs
 
-    def stacked(self, count: int) -> "Quantized":
-        """Its rows, as so many matrices."""
+    def check_stackable(self) -> None:
         if self.order is not None:
             raise SetupError(
                 "Experts cannot be quantized with act-order, or in groups that are not multiples "
-                f"of {BLOCK} inputs on each rank."
+                f"of {BLOCK} inputs on each rank. Use a checkpoint without act-order, or keep "
+                "experts whole with --enable-expert-parallel."
             )
+
+    def stacked(self, count: int) -> "Quantized":
+        """Its rows, as so many matrices."""
+        self.check_stackable()
         codes, scales, zeros = (
             t if t is None else t.unflatten(0, (count, -1))
             for t in (self.codes, self.scales, self.zeros)
@@ -81,7 +86,7 @@ class Quantized:
         """The weight in float32."""
         is_float = self.coding is Coding.FP8
         codes = self.codes.view(torch.float8_e4m3fn) if is_float else self.codes
-        values = codes.float().unflatten(-1, (-1, self.group))
+        values: Tensor = codes.float().unflatten(-1, (-1, self.group))
         if self.zeros is not None:
             values -= self.zeros[..., None]
         values = values.mul_(self.scales[..., None]).flatten(-2)

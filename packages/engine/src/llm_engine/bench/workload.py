@@ -2,14 +2,20 @@
 
 import itertools
 import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from llm_engine.backends.parameters import Matrix
 from llm_engine.bench.limits import DeviceLimits, measure_limits
 from llm_engine.engine import Engine
 from llm_engine.execution.runner import Runner
+from llm_engine.layers.attention import Attention, LatentAttention
+from llm_engine.layers.basic import AbsentEmbedding, Linear
+from llm_engine.layers.mlp import Mixture, Mlp
+from llm_engine.models.base import Model
 from llm_engine.parallel.conductor import Conductor
 from llm_proto.errors import InvalidRequest
 from llm_proto.request import Request
@@ -40,11 +46,14 @@ class Workload:
     def __init__(self, engine: Engine, seed: int) -> None:
         self._engine, executor = engine, engine.executor
         if isinstance(executor, Conductor):
-            self.backend, self._model = executor.runner.backend, executor.whole
+            own, self._model = executor.runner.model, executor.whole
+            self.backend = executor.runner.backend
             self._devices = executor.team.layout.size if self.backend.device_memory else 1
         else:
             assert isinstance(executor, Runner)
             self.backend, self._model, self._devices = executor.backend, executor.model, 1
+            own = executor.model
+        self._weight_bytes = _weight_bytes(self._model, own, self.backend.dtype.itemsize)
         self._random = np.random.default_rng(seed)
         self._ids = itertools.count()
 
@@ -121,7 +130,7 @@ class Workload:
         """Bytes and FLOPs, for sequences that reach `ends` by `counts` tokens each."""
         backend, model = self.backend, self._model
         body, head = model.parameters, model.head.matrix.parameters
-        size = (body + head) * backend.dtype.itemsize
+        size = self._weight_bytes
         flops = 2 * (body * int(counts.sum()) + head * len(counts))
         for shape in model.attention_shapes:
             window = shape.window or int(ends.max())
@@ -130,6 +139,36 @@ class Workload:
             size += keys * shape.width * backend.kv_dtype.itemsize
             flops += 4 * pairs * shape.heads * shape.head_size
         return size, flops
+
+
+def _weight_bytes(whole: Model, own: Model, plain: int) -> int:
+    """Those that a token is multiplied by. This rank's part shows what a weight takes."""
+    body = head = float(plain)
+    if own.is_capturable:  # it is made of our layers
+        used = [
+            each for block in own.decoder.blocks for each in _used((block.attention, block.mlp))
+        ]
+        body = sum(share * _bytes(matrix, plain) for matrix, share in used) / own.parameters
+        table = (own.embedding if isinstance(own.head, AbsentEmbedding) else own.head).matrix
+        head = _bytes(table, plain) / table.parameters
+    return round(whole.parameters * body + whole.head.matrix.parameters * head)
+
+
+def _used(layer: object, share: float = 1) -> Iterator[tuple[Matrix, float]]:
+    """The matrices within it, and the share of each that one token uses."""
+    if isinstance(layer, Linear):
+        yield layer.matrix, share
+    elif isinstance(layer, Mixture):
+        yield from _used((layer.router, layer.shared))
+        yield from _used(layer.experts, layer.routing.chosen / layer.router.outputs)
+    elif isinstance(layer, tuple | Attention | LatentAttention | Mlp):
+        for part in layer if isinstance(layer, tuple) else vars(layer).values():
+            yield from _used(part, share)
+
+
+def _bytes(matrix: Matrix, plain: int) -> int:
+    """Padding is no part of the least work."""
+    return min(matrix.nbytes, matrix.parameters * plain)
 
 
 def _pairs(lengths: NDArray[np.int64], window: int) -> NDArray[np.int64]:

@@ -9,12 +9,14 @@ import torch
 from llm_engine.backends.contract import Backend
 from llm_engine.execution.kv_layout import KVLayout
 from llm_engine.execution.runner import Runner
+from llm_engine.models.census import Need
 from llm_proto.errors import SetupError
 from llm_proto.settings import EngineSettings
 
 log = structlog.get_logger()
 
 _MIN_POOL_TOKENS = 256
+_WITH_STEPS = 1.1  # times the weights: with a little for steps and KV
 _DEVICE_RESERVE = 0.02  # stays free even where other programs hold much of the device
 _SMALLER_STEPS = "Lower --max-num-batched-tokens or --max-num-seqs, or use --enforce-eager."
 
@@ -35,19 +37,22 @@ class MemoryBudget:
             share = settings.gpu_memory_utilization * total
             self._allowed = int(min(share, self._free - _DEVICE_RESERVE * total))
 
-    def check_weights(self, parameters: int) -> None:
-        size, dtype = self._backend.dtype.itemsize, str(self._backend.dtype).removeprefix("torch.")
-        if parameters * size <= self._allowed:
+    def check_weights(self, need: Need) -> None:
+        if need.size <= self._allowed:
             return
-        needed = int(parameters * size * 1.1)  # with a little for steps and KV
-        remedies = self._more_memory(needed)
-        if size > 2 and needed // 2 <= self._allowed:
+        dtype, room = self._backend.dtype, self._allowed / _WITH_STEPS
+        remedies = self._more_memory(int(need.size * _WITH_STEPS))
+        if fitting := {name: size for name, size in need.if_rounded().items() if size <= room}:
+            remedies.append(f"--quantization {max(fitting, key=fitting.__getitem__)}")
+        if dtype.itemsize > 2 and not need.quantization and need.size / 2 <= room:
             remedies.append("--dtype bfloat16")
         if self._backend.device_memory:
             remedies.append("more GPUs (see `engine-bench plan`)")
-        remedies.append(f"a model of up to {self._allowed / size / 1.1e9:.3g} billion parameters")
+        most = room * need.parameters / max(need.size, 1) / 1e9
+        remedies.append(f"a model of up to {most:.3g} billion parameters")
+        form = need.quantization or str(dtype).removeprefix("torch.")
         raise SetupError(
-            f"There is too little memory: the weights take {_size(parameters * size)} as {dtype}, "
+            f"There is too little memory: the weights take {_size(need.size)} as {form}, "
             f"and {_size(self._allowed)} may be used. Use {', or '.join(remedies)}."
         )
 

@@ -79,8 +79,6 @@ def find_model(config: dict[str, Any]) -> tuple[type[Model], ModelConfig]:
         names = ", ".join(map(str, config.get("architectures") or ["(none in config.json)"]))
         known = ", ".join(sorted(entry_points(group=_GROUP).names))
         raise SetupError(f"The architecture {names} is not supported. These are: {known}.")
-    if config.get("quantization_config"):
-        raise SetupError("Quantized checkpoints are not supported. Use the unquantized model.")
     if isinstance(text := config.get("text_config"), dict):
         # The two levels often disagree on tying, so the checkpoint decides.
         config = config | text | {"tie_word_embeddings": None}

@@ -1,8 +1,9 @@
 """Reads a model's tensors from its safetensors files."""
 
 import math
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
@@ -14,44 +15,65 @@ from llm_engine.models.weights import Source
 from llm_proto.errors import SetupError
 from llm_proto.model_files import ModelFiles
 
+_MOST_RESIDENT = 2**26  # bytes
+
+
+class Entry(NamedTuple):
+    path: Path
+    shape: tuple[int, ...]
+    dtype: str  # as safetensors names it, such as F8_E4M3
+
+    @property
+    def itemsize(self) -> int:
+        bits = re.search(r"\d+", self.dtype)
+        return max(int(bits[0]) // 8, 1) if bits else 1
+
 
 class Checkpoint(Source):
     def __init__(self, files: ModelFiles, is_quiet: bool = False) -> None:
         self._is_quiet = is_quiet
-        self._paths: dict[str, Path] = {}
-        self.elements = 0
+        self.entries: dict[str, Entry] = {}
         for path in files.fetch(files.weight_files()):
             with _open(path) as shard:
                 for name in shard.offset_keys():
-                    self._paths[name] = path
-                    self.elements += math.prod(shard.get_slice(name).get_shape())
+                    found = shard.get_slice(name)
+                    self.entries[name] = Entry(path, tuple(found.get_shape()), found.get_dtype())
+        self.elements = sum(math.prod(entry.shape) for entry in self.entries.values())
+        self._shards: dict[Path, Any] = {}
+        self._resident = 0  # bytes that have been read from those
         self._digest = xxhash.xxh3_128()
         self._progress: tqdm[Any] | None = None
 
     def __contains__(self, name: str) -> bool:
-        return name in self._paths
+        return name in self.entries
 
     def shape(self, name: str) -> tuple[int, ...]:
-        with _open(self._paths[name]) as shard:
-            return tuple(shard.get_slice(name).get_shape())
+        return self.entries[name].shape
+
+    def weight_bytes(self, plain: int) -> int:
+        """In memory, where a weight takes `plain`."""
+        return self.elements * plain
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         return self.read_part(name, shape, ())
 
     def read_part(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
-        if name not in self._paths:
-            raise SetupError(f"The checkpoint has no tensor {name!r}, which its config calls for.")
-        # Opened anew each time, so that the pages of tensors already read do not stay resident.
-        with _open(self._paths[name]) as shard:
-            stored = tuple((whole := shard.get_slice(name)).get_shape())
-            is_cut = part and stored == shape
-            tensor: Tensor = whole[part].contiguous() if is_cut else shard.get_tensor(name)
+        tensor, stored = self.load(name, shape, part), self.shape(name)
         if stored != shape or tensor.dtype.itemsize < 2 or not tensor.is_floating_point():
             raise SetupError(
                 f"The tensor {name!r} is {tensor.dtype} {list(stored)}, but the config calls "
                 f"for unquantized {list(shape)}."
             )
-        self._digest.update(tensor.view(torch.uint8).numpy().data)
+        return tensor
+
+    def load(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
+        """Of any type, and whole if it has another shape: the caller checks both."""
+        if name not in self.entries:
+            raise SetupError(f"The checkpoint has no tensor {name!r}, which its config calls for.")
+        shard, is_cut = self._shard_of(self.entries[name]), part and self.shape(name) == shape
+        tensor: Tensor = shard.get_slice(name)[part] if is_cut else shard.get_tensor(name)
+        tensor = tensor.contiguous()
+        self._digest.update(tensor.view(-1).view(torch.uint8).numpy().data)
         if self._progress is None:
             self._progress = tqdm(
                 desc="Loading weights",
@@ -65,10 +87,23 @@ class Checkpoint(Source):
 
     def finish(self) -> bytes:
         """Returns a digest of every tensor that was read."""
+        self._shards.clear()
         if self._progress is not None:
             self._progress.update(self.elements - self._progress.n)  # buffers that no layer needs
             self._progress.close()
         return self._digest.digest()
+
+    def _shard_of(self, entry: Entry) -> Any:
+        """Opened anew now and then, so that the pages of tensors already read do not stay resident.
+
+        Not each time: that parses the header, and quantized experts put 70,000 tensors in one.
+        """
+        if self._resident > _MOST_RESIDENT:
+            self._shards, self._resident = {}, 0
+        if entry.path not in self._shards:
+            self._shards[entry.path] = _open(entry.path)
+        self._resident += math.prod(entry.shape) * entry.itemsize
+        return self._shards[entry.path]
 
 
 def _open(path: Path) -> Any:

@@ -49,8 +49,6 @@ class Definition:
         raw = files.read_json("config.json")
         self.name = ", ".join(map(str, raw.get("architectures") or ["(none in config.json)"]))
         self._files, self._settings = files, settings
-        if raw.get("quantization_config"):
-            raise SetupError("Quantized checkpoints are not supported. Use the unquantized model.")
         if raw.get("auto_map") and raw.get("model_type") not in transformers.CONFIG_MAPPING:
             if not settings.trust_remote_code:
                 raise self.refusal("its code comes with it, and runs only with --trust-remote-code")

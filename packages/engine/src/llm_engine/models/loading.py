@@ -1,6 +1,7 @@
 """Chooses the code for a model's files, and builds the model with it."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -9,9 +10,12 @@ from llm_engine.backends.contract import Backend
 from llm_engine.backends.registry import create_backend
 from llm_engine.layers.sharding import Shard
 from llm_engine.models.base import Model, ModelConfig, find_model, installed_model
+from llm_engine.models.census import Need, Tally, Widths
 from llm_engine.models.checkpoint import Checkpoint
 from llm_engine.models.dummy import CountingCheckpoint, DummyCheckpoint
 from llm_engine.models.pooling import Pooling, saved_pooling
+from llm_engine.models.quantization.published import Published
+from llm_engine.models.quantization.registry import Quantization
 from llm_engine.models.quantization.rounding import ROUNDINGS
 from llm_engine.models.weights import Projections, Weights
 from llm_proto.errors import SetupError
@@ -26,6 +30,7 @@ if TYPE_CHECKING:
 class Loaded(NamedTuple):
     model: Model
     parameters: int
+    weight_bytes: int
     digest: bytes  # of its weights
     projections: list[Projections]
 
@@ -35,6 +40,11 @@ class Outline(NamedTuple):
 
     model: Model
     parameters: int
+    matrices: int  # of those, the ones that quantization is for: in linear layers and experts,
+    tables: int  # and in the embedding and the output head
+
+    def weight_bytes(self, widths: Widths) -> int:
+        return widths.of(self.parameters, self.matrices, self.tables)
 
 
 class Loader:
@@ -43,7 +53,7 @@ class Loader:
     def __init__(self, files: ModelFiles, settings: EngineSettings) -> None:
         self._files, self._is_dummy = files, settings.load_format == "dummy"
         raw = files.read_json("config.json")
-        self._rounding = ROUNDINGS[settings.quantization] if settings.quantization else None
+        self.quantization = Quantization.of(raw, settings.quantization, self._is_dummy)
         ours = installed_model(raw) if settings.model_impl == "auto" else None
         self.pooling = _pooling(files, settings, ours is None or ours.is_causal)
         # Whether a prompt's rows must all be in one step.
@@ -55,6 +65,11 @@ class Loader:
         if ours is not None:
             more = {"preprocessor": files.preprocessor}
             self._code, self.config = find_model(raw | more | {"embeds": bool(self.pooling)})
+        elif self.quantization.name:
+            raise SetupError(
+                f"Quantized weights ({self.quantization.name}) do not work with a model that "
+                "transformers runs. Use the unquantized model, without --quantization."
+            )
         else:
             from llm_engine.models import fallback  # it takes seconds
 
@@ -81,31 +96,44 @@ class Loader:
         return _outline(self._code, self.config, shard or Shard())
 
     def load(
-        self, backend: Backend, check_memory: Callable[[int], None], shard: Shard | None = None
+        self, backend: Backend, check_memory: Callable[[Need], None], shard: Shard | None = None
     ) -> Loaded:
-        """`check_memory` is told the number of parameters, before they are read."""
-        code = self._code
-        checkpoint: Checkpoint | DummyCheckpoint
+        """`check_memory` is told what the weights will take, before they are read."""
+        code, quantization, plain = self._code, self.quantization, backend.dtype.itemsize
+        outline = cache(lambda: self.outline(shard))  # not always needed, and it can take seconds
+        source: Checkpoint | Published | DummyCheckpoint
         if self._is_dummy:
-            checkpoint = DummyCheckpoint(backend.device, backend.dtype)
-            parameters = self.outline(shard).parameters if isinstance(code, type) else 0
-        elif shard is not None:
-            checkpoint = Checkpoint(self._files, shard.tensor.rank > 0 or not shard.is_first)
-            parameters = self.outline(shard).parameters
+            source = DummyCheckpoint(backend.device, backend.dtype)
+            parameters = outline().parameters if isinstance(code, type) else 0
         else:
-            checkpoint = Checkpoint(self._files)
-            parameters = checkpoint.elements
-        check_memory(parameters)
+            is_quiet = shard is not None and (shard.tensor.rank > 0 or not shard.is_first)
+            source = quantization.source(checkpoint := Checkpoint(self._files, is_quiet))
+            is_counted = shard is None and quantization.format is None
+            parameters = checkpoint.elements if is_counted else outline().parameters
+
+        def size_in(form: Quantization) -> int:
+            return outline().weight_bytes(form.widths(plain))
+
+        def if_rounded() -> dict[str, int]:
+            can_be = isinstance(code, type) and not quantization.is_published
+            return {name: size_in(Quantization.rounded(name)) for name in ROUNDINGS if can_be}
+
+        if isinstance(source, Published) and shard is None:
+            size = source.weight_bytes(plain)
+        else:
+            size = size_in(quantization) if quantization.name else parameters * plain
+        check_memory(Need(size, parameters, quantization.name, if_rounded))
         if not isinstance(code, type):
             from llm_engine.models.fallback import Fallback
 
-            model = Fallback(code, backend)
-            return Loaded(
-                model, parameters or model.parameters, Identity.of(self._files).weights_sample, []
-            )
-        weights = Weights(checkpoint, backend, shard=shard or Shard(), rounding=self._rounding)
+            model, sample = Fallback(code, backend), Identity.of(self._files).weights_sample
+            parameters = parameters or model.parameters
+            return Loaded(model, parameters, parameters * plain, sample, [])
+        weights = Weights(source, backend, shard=shard or Shard(), rounding=quantization.rounding)
         built = code(self.config, weights, self.max_model_len)
-        return Loaded(built, parameters, checkpoint.finish(), weights.projections)
+        saved = sum(matrix.parameters * plain - matrix.nbytes for matrix in weights.quantized)
+        size = parameters * plain - saved
+        return Loaded(built, parameters, size, source.finish(), weights.projections)
 
 
 def count_parameters(model_type: type[Model], config: ModelConfig) -> int:
@@ -115,8 +143,9 @@ def count_parameters(model_type: type[Model], config: ModelConfig) -> int:
 def _outline(model_type: type[Model], config: ModelConfig, shard: Shard) -> Outline:
     backend = create_backend(EngineSettings(backend="reference", device="meta"), torch.float32)
     counter = CountingCheckpoint(backend.device, backend.dtype)
-    model = model_type(config, Weights(counter, backend, shard=shard), 1)
-    return Outline(model, counter.elements)
+    tally = Tally()
+    model = model_type(config, Weights(counter, backend, shard=shard, rounding=tally), 1)
+    return Outline(model, counter.elements, tally.elements, tally.for_tables.elements)
 
 
 def _pooling(files: ModelFiles, settings: EngineSettings, is_causal: bool) -> Pooling | None:

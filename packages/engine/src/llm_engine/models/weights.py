@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,15 +10,16 @@ from torch import Tensor
 from llm_engine.backends.buffers import AttentionShape
 from llm_engine.backends.contract import Backend
 from llm_engine.backends.groups import ALONE
-from llm_engine.backends.parameters import Activation, Norm
+from llm_engine.backends.parameters import Activation, Matrix, Norm
 from llm_engine.backends.quantized import Quantized, concatenate
 from llm_engine.layers.attention import Attention, Context
 from llm_engine.layers.basic import AbsentEmbedding, AddNorm, Embedding, Linear, SplitEmbedding
 from llm_engine.layers.decoder import Block, Decoder
 from llm_engine.layers.mlp import Mlp
 from llm_engine.layers.sharding import Heads, Shard, as_slice, divide, widened
-from llm_engine.models.quantization.rounding import Rounding
 from llm_proto.errors import SetupError
+
+_Layer = TypeVar("_Layer", bound=Linear)
 
 
 class Source(Protocol):
@@ -34,6 +35,15 @@ class Source(Protocol):
     ) -> Quantized | None:
         """That part of a module's weight, if it is stored quantized. `read` widens such a one."""
         return None
+
+
+class Rounder(Protocol):
+    """What becomes of weights that are stored unquantized."""
+
+    @property
+    def for_tables(self) -> "Rounder": ...
+
+    def __call__(self, weight: Tensor, device: torch.device) -> Tensor | Quantized: ...
 
 
 class Projections(NamedTuple):
@@ -59,7 +69,8 @@ class Weights:
     prefix: str = ""
     projections: list[Projections] = field(default_factory=list)  # so far, under any prefix
     shard: Shard = field(default_factory=Shard)
-    rounding: Rounding | None = None  # for the vocabulary, linear layers and experts
+    rounding: Rounder | None = None  # for the vocabulary, linear layers and experts
+    quantized: list[Matrix] = field(default_factory=list)  # so far, under any prefix
 
     def __truediv__(self, name: str) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -93,7 +104,7 @@ class Weights:
             parts, group = self.shard.parts(rows, "tokens"), self.shard.tensor
             weight = module._matrix("", (rows, size), parts[group.rank], range(size))
             table = self._rounded(weight, self.rounding and self.rounding.for_tables)
-            return SplitEmbedding(self.backend, table, group, parts)
+            return self._noted(SplitEmbedding(self.backend, table, group, parts), table)
 
         first = load(table) if self.shard.is_first else AbsentEmbedding(self.backend, rows, size)
         if head is None or (head.prefix == table.prefix and self.shard.is_first):
@@ -131,17 +142,15 @@ class Weights:
         kept, own = dict(_by_module(outputs, rows)), columns or range(inputs)
         group = ALONE if columns is None else self.shard.tensor
         parts = [(name, outputs[name], part) for name in outputs for part in kept[name]]
-        weights: list[Tensor | Quantized] = [
-            self.read(f"{name}.weight", inputs, size, part=[own, part]).T
-            if transposed
-            else self._matrix(f"{name}.", (size, inputs), part, own)
+        weights = [
+            self._matrix(f"{name}.", (size, inputs), part, own, transposed=transposed)
             for name, size, part in parts
         ]
         offsets = None
         if bias and group.rank == 0:
             offsets = _join([self.read(f"{n}.bias", size, part=[part]) for n, size, part in parts])
         weight = self._rounded(self._fused(weights, list(outputs)), self.rounding)
-        layer = Linear(self.backend, weight, offsets, activation, group)
+        layer = self._noted(Linear(self.backend, weight, offsets, activation, group), weight)
         modules = {self.prefix + name: size for name, size in outputs.items()}
         kept = {self.prefix + name: part for name, part in kept.items()}
         self.projections.append(Projections(layer, modules, inputs, kept, own))
@@ -202,6 +211,9 @@ class Weights:
 
         def stack(names: list[str], shape: tuple[int, int], *part: range) -> Tensor | Quantized:
             parts = [self._matrix(f"{i}.{n}.", shape, *part) for i in held for n in names]
+            for each in parts:
+                if isinstance(each, Quantized):
+                    each.check_stackable()
             rows = self._fused(parts, [f"*.{name}" for name in names])
             if isinstance(rows, Quantized):
                 return rows.stacked(len(held))
@@ -235,10 +247,18 @@ class Weights:
         return range(count), self.shard.part(inner, "units of an expert")
 
     def _matrix(
-        self, module: str, shape: tuple[int, int], rows: range, columns: range
+        self,
+        module: str,
+        shape: tuple[int, int],
+        rows: range,
+        columns: range,
+        *,
+        transposed: bool = False,
     ) -> Tensor | Quantized:
         """`module` ends with a dot, or is empty for the prefix's own weight."""
         stored = self.checkpoint.read_quantized((self.prefix + module)[:-1], shape, rows, columns)
+        if stored is None and transposed:  # quantizers store such a module like any other
+            return self.read(f"{module}weight", *shape[::-1], part=[columns, rows]).T
         return stored or self.read(f"{module}weight", *shape, part=[rows, columns])
 
     def _fused(self, parts: list[Tensor | Quantized], names: list[str]) -> Tensor | Quantized:
@@ -252,16 +272,25 @@ class Weights:
             )
         return whole
 
-    def _rounded(self, weight: Tensor | Quantized, rounding: Rounding | None) -> Tensor | Quantized:
+    def _rounded(self, weight: Tensor | Quantized, rounding: Rounder | None) -> Tensor | Quantized:
         if rounding is None or isinstance(weight, Quantized):
             return weight
         return rounding(weight, self.backend.device)
 
+    def _noted(self, layer: _Layer, weight: Tensor | Quantized) -> _Layer:
+        if isinstance(weight, Quantized):
+            self.quantized.append(layer.matrix)
+        return layer
+
     def _experts(self, held: range, up: Tensor | Quantized, down: Tensor | Quantized) -> Mlp:
         up, down = self._rounded(up, self.rounding), self._rounded(down, self.rounding)
         return Mlp(
-            Linear(self.backend, up, None, Activation.GATED_SILU, first=held.start),
-            Linear(self.backend, down, group=self.shard.tensor, first=held.start),
+            self._noted(
+                Linear(self.backend, up, None, Activation.GATED_SILU, first=held.start), up
+            ),
+            self._noted(
+                Linear(self.backend, down, group=self.shard.tensor, first=held.start), down
+            ),
         )
 
 

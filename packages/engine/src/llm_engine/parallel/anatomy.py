@@ -16,6 +16,7 @@ from llm_engine.layers.basic import AddNorm
 from llm_engine.layers.decoder import Block, Decoder
 from llm_engine.layers.mlp import Mixture, Mlp
 from llm_engine.layers.sharding import Shard
+from llm_engine.models.census import Tally, Widths
 from llm_engine.models.dummy import CountingCheckpoint
 from llm_engine.models.loading import Loader
 from llm_engine.models.weights import Weights
@@ -34,6 +35,7 @@ class Layer(NamedTuple):
     """A rank's part of one."""
 
     parameters: int
+    matrices: int  # of those, the ones that quantization is for
     shape: AttentionShape
     experts: Experts | None
 
@@ -42,11 +44,19 @@ class Layer(NamedTuple):
         """The parameters that every token uses."""
         return self.parameters - (self.experts.held * self.experts.size if self.experts else 0)
 
+    def dense_bytes(self, widths: Widths) -> int:
+        return widths.of(self.dense, self.matrices - (self.parameters - self.dense))
+
 
 class StagePart(NamedTuple):
     layers: dict[Layer, int]  # how many of each kind
     head: int  # its parameters of the output head
     parameters: int  # all that it holds
+    tables: int  # of those, the embedding's and the head's
+
+    def weight_bytes(self, widths: Widths) -> int:
+        matrices = sum(count * layer.matrices for layer, count in self.layers.items())
+        return widths.of(self.parameters, matrices, self.tables)
 
 
 class _Part(NamedTuple):
@@ -60,17 +70,18 @@ class _Sketch(Weights):
     """Builds only some layers, notes their sizes, and takes no time over each expert."""
 
     only: Sequence[int] = ()
-    sizes: list[int] = field(default_factory=list)
+    sizes: list[tuple[int, int]] = field(default_factory=list)  # parameters, and in matrices
 
     def decoder(
         self, layers: int, block: Callable[[int], Block], norm: Callable[[], AddNorm]
     ) -> Decoder:
         assert isinstance(self.checkpoint, CountingCheckpoint)
+        assert isinstance(self.rounding, Tally)
         blocks = []
         for index in self.only or range(layers):
-            before = self.checkpoint.elements
+            read, rounded = self.checkpoint.elements, self.rounding.elements
             blocks.append(block(index))
-            self.sizes.append(self.checkpoint.elements - before)
+            self.sizes.append((self.checkpoint.elements - read, self.rounding.elements - rounded))
         return Decoder(blocks, norm())
 
     def experts(self, count: int, size: int, inner: int, gate: str, up: str, down: str) -> Mlp:
@@ -83,6 +94,7 @@ class Anatomy:
     def __init__(self, loader: Loader) -> None:
         sample = loader.outline(Shard(layers=range(1))).model
         self.hidden, self.vocabulary = sample.head.inputs, loader.config.vocab_size
+        self.quantization = loader.quantization
         self._code, self._config = type(sample), loader.config
         self._has_head, self._is_tied = not loader.pooling, sample.head is sample.embedding
         meta = EngineSettings(backend="reference", device="meta")
@@ -103,7 +115,9 @@ class Anatomy:
             has_head = self._has_head and own.stop == len(work)
             tables = (is_first or has_head) if self._is_tied else is_first + has_head
             held = sum(layer.parameters for layer in layers) + tables * part.table + part.rest
-            stages.append(StagePart(Counter(layers), part.table * has_head, held))
+            stages.append(
+                StagePart(Counter(layers), part.table * has_head, held, tables * part.table)
+            )
         return stages
 
     def kv_share(self, tensor: int, context: int) -> Fraction:
@@ -133,15 +147,16 @@ class Anatomy:
 
     def _sketch(self, shard: Shard, only: Sequence[int]) -> _Part:
         counter = CountingCheckpoint(self._backend.device, self._backend.dtype)
-        sketch = _Sketch(counter, self._backend, shard=shard, only=only)
+        sketch = _Sketch(counter, self._backend, shard=shard, rounding=Tally(), only=only)
         model = self._code(self._config, sketch, 1)
         layers = [
-            Layer(size, replace(block.attention.shape, scale=1), _experts(block.mlp))
-            for size, block in zip(sketch.sizes, model.decoder.blocks, strict=True)
+            Layer(*sizes, replace(block.attention.shape, scale=1), _experts(block.mlp))
+            for sizes, block in zip(sketch.sizes, model.decoder.blocks, strict=True)
         ]
         table = model.embedding.matrix.parameters
         tables = table * (1 if self._is_tied else 2)
-        return _Part(layers, table, counter.elements - sum(sketch.sizes) - tables)
+        rest = counter.elements - sum(layer.parameters for layer in layers) - tables
+        return _Part(layers, table, rest)
 
 
 def _experts(mlp: Mlp | Mixture) -> Experts | None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from llm_engine.backends.buffers import AttentionShape
 from llm_engine.parallel.anatomy import Anatomy, Experts, Layer, StagePart
 from llm_engine.parallel.layout import Layout
-from llm_engine.parallel.machine import Machine, Rates, weight_bytes
+from llm_engine.parallel.machine import Machine, Rates, kv_bytes, weight_bytes
 from llm_proto.settings import EngineSettings
 
 # Assumptions.
@@ -71,8 +71,9 @@ class Estimator:
         self._layout, self._lengths = deployment.layout, lengths
         self._stages = anatomy.stages(deployment.layout)
         self._capacity = settings.capacity(machine.capacity)
-        self._size = weight_bytes(settings)
-        self._activation = self._size if machine.is_gpu else 4
+        self._widths = anatomy.quantization.widths(weight_bytes(settings))
+        self._kv_size = kv_bytes(settings)
+        self._activation = weight_bytes(settings) if machine.is_gpu else 4
         self._in_node = self._layout.size // deployment.nodes  # of one replica's ranks
         self._neighbours = math.ceil(deployment.replicas / (machine.nodes // deployment.nodes))
         self.footprint = self._footprint()
@@ -107,7 +108,7 @@ class Estimator:
         return Speed(streams, ttft, decode + delay, decode, streams * output / request)
 
     def _footprint(self) -> Footprint:
-        weights = [stage.parameters * self._size for stage in self._stages]
+        weights = [stage.weight_bytes(self._widths) for stage in self._stages]
         tokens, streams, length = math.inf, math.inf, sum(self._lengths)
         for stage, own in zip(self._stages, weights, strict=True):
             room = max(self._room(own, sum(weights) / len(weights)), 0)
@@ -137,7 +138,7 @@ class Estimator:
         return usual
 
     def _kv_bytes(self, stage: StagePart, length: int) -> float:
-        return self._size * sum(
+        return self._kv_size * sum(
             count * layer.shape.width * _keys(layer.shape, length)
             for layer, count in stage.layers.items()
         )
@@ -155,7 +156,9 @@ class Estimator:
                 wire = self._machine.link if is_near else self._machine.network
                 seconds += wire.seconds + 4 * tokens * anatomy.hidden / wire.bytes_per_second
             if stage.head:
-                seconds += _roofline(stage.head * self._size, 2 * stage.head * entries, rates)
+                seconds += _roofline(
+                    stage.head * self._widths.table, 2 * stage.head * entries, rates
+                )
                 seconds += self._gather(layout.tensor, entries * anatomy.vocabulary)
             times.append(seconds)
         return times
@@ -164,15 +167,15 @@ class Estimator:
         (prompt, output), shape, layout = self._lengths, layer.shape, self._layout
         tokens = step.streams + step.prompt
         seconds = _LAYER_SECONDS + 2 * self._sum(layout.tensor, tokens * self._anatomy.hidden)
-        seconds += _roofline(layer.dense * self._size, 2 * layer.dense * tokens, rates)
+        seconds += _roofline(layer.dense_bytes(self._widths), 2 * layer.dense * tokens, rates)
         if layer.experts:
             read, products = _expert_load(layer.experts, tokens)
             size = layer.experts.size
-            seconds += _roofline(read * size * self._size, 2 * products * size, rates)
+            seconds += _roofline(read * size * self._widths.matrix, 2 * products * size, rates)
         value = shape.latent or shape.head_size
         flops = 2 * shape.heads * (shape.head_size + value)  # for each query and key
         keys = step.streams * _keys(shape, prompt + output / 2)
-        seconds += _roofline(keys * shape.width * self._size, keys * flops, rates)
+        seconds += _roofline(keys * shape.width * self._kv_size, keys * flops, rates)
         seconds += step.prompt * _keys(shape, prompt / 2) * flops / rates.flops_per_second
         heads = tokens * shape.heads
         seconds += self._gather(layout.context, heads * shape.head_size)

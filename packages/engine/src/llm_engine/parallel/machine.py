@@ -83,8 +83,13 @@ class Machine:
 
 
 def weight_bytes(settings: EngineSettings) -> int:
-    """Of one weight, and of one element of KV."""
+    """Of one weight that is not quantized."""
     return 4 if settings.dtype in ("float32", "float") else 2
+
+
+def kv_bytes(settings: EngineSettings) -> int:
+    """Of one element."""
+    return weight_bytes(settings) if settings.kv_cache_dtype == "auto" else 1
 
 
 def first_gpu(settings: EngineSettings) -> int:

@@ -95,7 +95,8 @@ def make_plan(loader: Loader, machine: Machine, settings: EngineSettings, goal: 
     roomiest = max(estimators, key=lambda one: (one.footprint.pool_tokens, -one.footprint.weights))
     if (room := roomiest.footprint.pool_tokens) < context:
         if settings.max_model_len or room < (goal.input_len or 1) + (goal.output_len or 1):
-            whole = anatomy.stages(Layout())[0].parameters * weight_bytes(settings)
+            widths = loader.quantization.widths(weight_bytes(settings))
+            whole = anatomy.stages(Layout())[0].weight_bytes(widths)
             raise _no_room(roomiest, machine, whole, context)
         # The engine, too, then serves what its pool holds.
         lengths, estimators = estimate(context := room)

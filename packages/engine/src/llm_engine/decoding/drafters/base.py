@@ -25,7 +25,7 @@ class Target:
     files: ModelFiles
     max_model_len: int
     is_dummy: bool
-    check_memory: Callable[[int], None]  # before so many more parameters are loaded
+    check_memory: Callable[[int], None]  # before so many more bytes of weights are loaded
 
 
 @dataclass(frozen=True)

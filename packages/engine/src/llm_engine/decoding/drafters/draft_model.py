@@ -9,11 +9,13 @@ from torch.nn import functional
 
 from llm_engine.backends.buffers import Batch
 from llm_engine.backends.feed import Feed, Pass
+from llm_engine.backends.quantized import Quantized
 from llm_engine.decoding.drafters.base import Blueprint, Buffers, Target
 from llm_engine.decoding.drafters.network import NetworkDrafter
 from llm_engine.models.base import Model, find_model
 from llm_engine.models.checkpoint import Checkpoint
 from llm_engine.models.dummy import DummyCheckpoint
+from llm_engine.models.quantization.registry import Quantization
 from llm_engine.models.weights import Source, Weights
 from llm_engine.scheduling.plan import Drafts, Plan
 from llm_engine.scheduling.slots import Indices
@@ -23,24 +25,26 @@ from llm_proto.model_files import ModelFiles
 from llm_proto.speculation import SpeculativeConfig
 
 _LONGEST = 7
+_TABLES = ("embed_tokens", "wte", "lm_head")
 
 
 def load(target: Target, files: ModelFiles) -> Blueprint:
     _check_tokens(target.files, files)
-    model_type, config = find_model(files.read_json("config.json"))
+    model_type, config = find_model(raw := files.read_json("config.json"))
+    quantization = Quantization.of(raw, None, target.is_dummy)
     if not model_type.is_causal:
         raise SetupError(f"The draft model {files.name!r} is an encoder.")
     backend, vocab = target.backend, target.model.head.outputs
     source: Source = DummyCheckpoint(backend.device, backend.dtype)
-    if not target.is_dummy:
-        source = checkpoint = _Resized(files, config.vocab_size, vocab)
-        target.check_memory(checkpoint.elements)
+    checkpoint = None if target.is_dummy else quantization.source(Checkpoint(files))
+    if checkpoint is not None:
+        source = _Resized(checkpoint, config.vocab_size, vocab)
+        target.check_memory(checkpoint.weight_bytes(backend.dtype.itemsize))
     context = min(config.context_length, target.max_model_len)
-    model = model_type(
-        msgspec.structs.replace(config, vocab_size=vocab), Weights(source, backend), context
-    )
-    if isinstance(source, Checkpoint):
-        source.finish()
+    weights = Weights(source, backend, rounding=quantization.rounding)
+    model = model_type(msgspec.structs.replace(config, vocab_size=vocab), weights, context)
+    if checkpoint is not None:
+        checkpoint.finish()
     longest = target.config.num_speculative_tokens or _LONGEST
     traits = Traits(longest, has_passes=True, lags=True, context=context)
     return Blueprint(
@@ -75,23 +79,30 @@ class DraftModel(NetworkDrafter):
         return (self._model.head(backend.gather(self._model.forward(batch), batch.last_rows)),)
 
 
-class _Resized(Checkpoint):
+class _Resized(Source):
     """The models of a family pad their one vocabulary to different sizes."""
 
-    def __init__(self, files: ModelFiles, stored: int, wanted: int) -> None:
-        super().__init__(files)
-        self._stored, self._wanted = stored, wanted
+    def __init__(self, source: Source, stored: int, wanted: int) -> None:
+        self._source, self._stored, self._wanted = source, stored, wanted
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._source
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        stored = self._stored, *shape[1:]
-        if (
-            len(shape) != 2
-            or shape[0] != self._wanted
-            or name not in self
-            or self.shape(name) != stored
-        ):
-            return super().read(name, shape)
-        return functional.pad(super().read(name, stored), (0, 0, 0, self._wanted - self._stored))
+        if not self._is_resized(name.removesuffix(".weight")):
+            return self._source.read(name, shape)
+        table = self._source.read(name, (self._stored, *shape[1:]))
+        return functional.pad(table, (0, 0, 0, self._wanted - self._stored))
+
+    def read_quantized(
+        self, module: str, shape: tuple[int, int], rows: range, columns: range
+    ) -> Quantized | None:
+        if self._is_resized(module):
+            return None
+        return self._source.read_quantized(module, shape, rows, columns)
+
+    def _is_resized(self, module: str) -> bool:
+        return self._stored != self._wanted and module.rpartition(".")[2] in _TABLES
 
 
 def _check_tokens(target: ModelFiles, draft: ModelFiles) -> None:

@@ -23,7 +23,8 @@ _LONGEST = 5
 
 
 def medusa(target: Target, files: ModelFiles) -> Blueprint:
-    target.check_memory((checkpoint := HeadCheckpoint(files)).elements)
+    checkpoint = HeadCheckpoint(files)
+    target.check_memory(checkpoint.elements * target.backend.dtype.itemsize)
     heads = Medusa(
         checkpoint, target.backend, target.model, target.config.num_speculative_tokens or _LONGEST
     )
@@ -35,7 +36,8 @@ def medusa(target: Target, files: ModelFiles) -> Blueprint:
 
 
 def eagle(target: Target, files: ModelFiles) -> Blueprint:
-    target.check_memory((checkpoint := HeadCheckpoint(files)).elements)
+    checkpoint = HeadCheckpoint(files)
+    target.check_memory(checkpoint.elements * target.backend.dtype.itemsize)
     head = load_eagle(
         files.read_json("config.json"),
         checkpoint,

@@ -1,0 +1,131 @@
+"""compressed-tensors, which llm-compressor writes: [outputs, inputs], in bytes or in words."""
+
+from typing import Annotated, Any
+
+import msgspec
+import torch
+from torch import Tensor
+
+from llm_engine.backends.quantized import Coding, Quantized
+from llm_engine.models.quantization.format import Format, bits_per_weight
+from llm_engine.models.quantization.stored import Stored, count
+
+_LAYOUTS = ("int-quantized", "float-quantized", "naive-quantized", "pack-quantized")
+_CODINGS = {("int", 4): Coding.INT4, ("int", 8): Coding.INT8, ("float", 8): Coding.FP8}
+_INSTEAD = "a W4A16, W8A16, W8A8 or FP8 one"
+
+_Side = Annotated[int, msgspec.Meta(ge=1)]
+
+
+class _Scheme(msgspec.Struct):
+    num_bits: int = 8
+    type: str = "int"
+    symmetric: bool = True
+    strategy: str | None = None
+    group_size: Annotated[int, msgspec.Meta(ge=-1)] | None = None  # -1 for whole rows
+    block_structure: tuple[_Side, _Side] | None = None
+    actorder: str | bool | None = None
+
+    @property
+    def group(self) -> int:
+        """0 for whole rows."""
+        return self.block_structure[1] if self.block_structure else max(self.group_size or 0, 0)
+
+    @property
+    def is_reordered(self) -> bool:
+        """The other kinds of act-order leave no trace in the files."""
+        return self.group > 0 and self.actorder in (True, "group", "dynamic")
+
+    def block(self, module: Stored) -> tuple[int, int]:
+        """The rows and columns that share a scale."""
+        is_whole = self.strategy == "tensor" or not (self.strategy or self.group_size)
+        rows = module.outputs if is_whole else 1
+        return self.block_structure or (rows, self.group or module.inputs)
+
+
+class _Group(msgspec.Struct):
+    weights: _Scheme | None = None
+    format: str | None = None
+
+
+class _Config(msgspec.Struct):
+    config_groups: dict[str, _Group] | None = None
+    format: str = "dense"
+    sparsity_config: dict[str, Any] | None = None
+    moe_sparsity_config: Any = None
+    transform_config: Any = None
+
+
+class CompressedTensors(Format):
+    method, aliases = "compressed-tensors", ("compressed_tensors",)
+    marks = ("weight_scale", "weight_packed")
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        own = self.parse(config, _Config)
+        # Sparse weights that are stored with their zeros are like any others.
+        if (sparse := (own.sparsity_config or {}).get("format", "dense")) != "dense":
+            raise self.refusal(f"sparsity ({sparse})", "a dense one")
+        if own.moe_sparsity_config:
+            raise self.refusal("pruned experts (moe_sparsity_config)", "one that has them all")
+        if own.transform_config:
+            raise self.refusal("transforms, such as SpinQuant's or QuIP's,", "one without")
+        groups = (own.config_groups or {}).values()
+        self._schemes = [
+            self._checked(g.weights, g.format or own.format) for g in groups if g.weights
+        ]
+        if not self._schemes:
+            raise self.refusal("no quantized weights", _INSTEAD)
+        widest = max(self._schemes, key=lambda scheme: scheme.num_bits)
+        self.bits = bits_per_weight(widest.num_bits, widest.group, not widest.symmetric)
+        self.nearest = _CODINGS[widest.type, widest.num_bits].value
+
+    def read(self, module: Stored) -> Quantized:
+        scheme = max(self._schemes, key=lambda each: _fit(each, module))
+        coding, block = _CODINGS[scheme.type, scheme.num_bits], scheme.block(module)
+        shape, part = (module.outputs, module.inputs), (module.rows, module.columns)
+        if scheme.type == "int" and module.shape("weight_packed") is not None:
+            codes = module.packed("weight_packed", scheme.num_bits, shape, part, 1)
+        else:
+            codes = module.unpacked(coding)
+        scales = module.scales("weight_scale", module.grid("weight_scale", block))
+        zeros = None if scheme.symmetric else _zeros(scheme, module)
+        groups = module.groups(block[1], "weight_g_idx" if scheme.is_reordered else None)
+        return Quantized.of(coding, codes, module.by_row(scales, block), zeros, groups)
+
+    def _checked(self, scheme: _Scheme, layout: str) -> _Scheme:
+        if layout in ("dense", "fakequant"):
+            raise self.refusal("weights that were not compressed", "one saved with save_compressed")
+        if layout not in (*_LAYOUTS, "mixed-precision"):
+            raise self.refusal(f"the {layout} layout", _INSTEAD)
+        if (scheme.type, scheme.num_bits) not in _CODINGS:
+            raise self.refusal(f"{scheme.type} weights of {scheme.num_bits} bits", _INSTEAD)
+        if scheme.strategy not in (None, "tensor", "channel", "group", "block"):
+            raise self.refusal(f"the {scheme.strategy} strategy", _INSTEAD)
+        if scheme.type == "float" and not scheme.symmetric:
+            raise self.refusal("zero points for FP8", "a symmetric one")
+        return scheme
+
+
+def _fit(scheme: _Scheme, module: Stored) -> tuple[bool, ...]:
+    """The tensors choose among schemes, since `targets` has the names of modules in memory."""
+    if (packed := module.shape("weight_packed")) is not None:
+        words = count(module.inputs * scheme.num_bits, 32)
+        has_codes = scheme.type == "int" and packed == (module.outputs, words)
+    else:
+        has_codes = module.is_of("weight", "I8") == (scheme.type == "int")
+    return (
+        has_codes,
+        module.shape("weight_scale") == module.grid("weight_scale", scheme.block(module)),
+        scheme.symmetric == (module.shape("weight_zero_point") is None),
+        scheme.is_reordered == (module.shape("weight_g_idx") is not None),
+        scheme.num_bits == 8,  # bytes hold the codes of 4 bits too
+    )
+
+
+def _zeros(scheme: _Scheme, module: Stored) -> Tensor:
+    name, block = "weight_zero_point", scheme.block(module)
+    if block[0] == 1 and module.is_of(name, "I32"):
+        groups = count(module.inputs, block[1])
+        part = module.rows, range(groups)
+        return module.packed(name, scheme.num_bits, (module.outputs, groups), part, 0).T
+    return module.by_row(module.read(name, [torch.int8], module.grid(name, block)), block)

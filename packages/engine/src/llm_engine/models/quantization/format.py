@@ -1,0 +1,45 @@
+"""What a published format has to say: which modules it holds, and how to read a part of one."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, TypeVar
+
+import msgspec
+
+from llm_engine.backends.quantized import Quantized
+from llm_engine.models.quantization.stored import Stored
+from llm_proto.errors import SetupError
+
+Config = TypeVar("Config")
+
+
+class Format(ABC):
+    """Making one refuses any variant that it cannot read."""
+
+    method: ClassVar[str]  # the config's `quant_method`
+    aliases: ClassVar[tuple[str, ...]] = ()  # vLLM's other values of --quantization for it
+    marks: ClassVar[tuple[str, ...]]  # a module that has any of these tensors is quantized
+    bits: float  # for each weight of a usual layer, with scales and zeros
+    nearest: str  # the rounding that stands for it when weights are random
+
+    @abstractmethod
+    def __init__(self, config: dict[str, Any]) -> None: ...
+
+    @abstractmethod
+    def read(self, module: Stored) -> Quantized: ...
+
+    def parse(self, config: dict[str, Any], kind: type[Config]) -> Config:
+        try:
+            return msgspec.convert(config, kind)
+        except msgspec.ValidationError as error:
+            raise self.refusal(f"this quantization_config ({error})", "another export") from None
+
+    def refusal(self, variant: str, instead: str) -> SetupError:
+        return SetupError(
+            f"Quantized checkpoints in {self.method} with {variant} are not supported. Use "
+            f"{instead}, or the unquantized model with --quantization."
+        )
+
+
+def bits_per_weight(bits: int, group: int | None, has_zeros: bool) -> float:
+    """A group has a scale of 16 bits, and may have a zero of 8. Those of whole rows are as none."""
+    return bits + ((16 + 8 * has_zeros) / group if group and group > 0 else 0)

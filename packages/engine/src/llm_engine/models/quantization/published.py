@@ -1,0 +1,64 @@
+"""A checkpoint in which some modules are stored quantized."""
+
+import math
+
+import xxhash
+from torch import Tensor
+
+from llm_engine.backends.quantized import Quantized
+from llm_engine.models.checkpoint import Checkpoint
+from llm_engine.models.quantization.format import Format
+from llm_engine.models.quantization.stored import Stored
+from llm_engine.models.weights import Source
+from llm_proto.errors import SetupError
+
+
+class Published(Source):
+    """Each such module seems to have a `weight`, which is widened when it is read."""
+
+    def __init__(self, checkpoint: Checkpoint, format: Format) -> None:
+        self._checkpoint, self._format = checkpoint, format
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._checkpoint or self._is_quantized(name)
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        return self.read_part(name, shape, ())
+
+    def read_part(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
+        if not self._is_quantized(name):
+            return self._checkpoint.read_part(name, shape, part)
+        if len(shape) != 2:
+            raise SetupError(
+                f"The tensor {name!r} is quantized, and only matrices can be: it is {list(shape)}. "
+                "Use the unquantized model with --quantization."
+            )
+        rows, columns = (*part, slice(None), slice(None))[:2]
+        own = range(shape[0])[rows], range(shape[1])[columns]
+        module = Stored(self._checkpoint, name.removesuffix(".weight"), shape[0], shape[1], *own)
+        return self._format.read(module).widened().contiguous()
+
+    def read_quantized(
+        self, module: str, shape: tuple[int, int], rows: range, columns: range
+    ) -> Quantized | None:
+        if not self._is_quantized(f"{module}.weight"):
+            return None
+        return self._format.read(Stored(self._checkpoint, module, *shape, rows, columns))
+
+    def weight_bytes(self, plain: int) -> int:
+        """In memory, where a weight that is not quantized takes `plain`."""
+        return sum(
+            math.prod(entry.shape)
+            * (entry.itemsize if self._is_quantized(f"{name.rpartition('.')[0]}.weight") else plain)
+            for name, entry in self._checkpoint.entries.items()
+        )
+
+    def finish(self) -> bytes:
+        """The same tensors are other weights under another config, as with GPTQ's two versions."""
+        meaning = repr(sorted(vars(self._format).items())).encode()
+        return xxhash.xxh3_128_digest(self._checkpoint.finish() + meaning)
+
+    def _is_quantized(self, name: str) -> bool:
+        module, _, tensor = name.rpartition(".")
+        marks = self._format.marks
+        return tensor == "weight" and any(f"{module}.{mark}" in self._checkpoint for mark in marks)

@@ -1,0 +1,80 @@
+"""Decides from a model's config and --quantization how its weights are read and kept."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from llm_engine.models.census import Widths
+from llm_engine.models.checkpoint import Checkpoint
+from llm_engine.models.quantization.awq import Awq
+from llm_engine.models.quantization.compressed_tensors import CompressedTensors
+from llm_engine.models.quantization.format import Format
+from llm_engine.models.quantization.fp8 import Fp8
+from llm_engine.models.quantization.gptq import Gptq
+from llm_engine.models.quantization.published import Published
+from llm_engine.models.quantization.rounding import ROUNDINGS, Rounding
+from llm_proto.errors import SetupError
+
+FORMATS: dict[str, type[Format]] = {
+    kind.method: kind for kind in (Awq, CompressedTensors, Fp8, Gptq)
+}
+
+
+@dataclass(frozen=True)
+class Quantization:
+    name: str = ""  # of the format or the rounding
+    format: Format | None = None
+    rounding: Rounding | None = None
+    is_published: bool = False  # even if its weights are random, and so are rounded
+
+    @classmethod
+    def of(cls, config: dict[str, Any], asked: str | None, is_dummy: bool) -> "Quantization":
+        """`config` is all of config.json, and `asked` the value of --quantization."""
+        methods = [method for method, kind in FORMATS.items() if asked in (method, *kind.aliases)]
+        if asked and asked not in ROUNDINGS and not methods:
+            raise SetupError(
+                f"--quantization: {asked!r} is not one of {', '.join(ROUNDINGS)}, which round the "
+                f"weights as they load. A checkpoint in {', '.join(FORMATS)} needs no flag."
+            )
+        if (found := _format(config)) is None:
+            if asked and asked not in ROUNDINGS:
+                raise SetupError(
+                    f"--quantization {asked} is for a checkpoint that is quantized so, and this "
+                    f"one's config.json has no quantization_config. Use {', '.join(ROUNDINGS)} to "
+                    "round its weights as they load."
+                )
+            return cls.rounded(asked) if asked else cls()
+        if asked and found.method not in methods:
+            raise SetupError(
+                f"--quantization is {asked}, but this checkpoint is already quantized, in "
+                f"{found.method}. Leave the flag out, or use the unquantized model."
+            )
+        own = cls.rounded(found.nearest) if is_dummy else cls(found.method, found)
+        return replace(own, is_published=True)
+
+    @classmethod
+    def rounded(cls, name: str) -> "Quantization":
+        return cls(name, rounding=ROUNDINGS[name])
+
+    def source(self, checkpoint: Checkpoint) -> Checkpoint | Published:
+        return checkpoint if self.format is None else Published(checkpoint, self.format)
+
+    def widths(self, plain: int) -> Widths:
+        """`plain` is the bytes of a weight that is not quantized."""
+        if self.rounding is not None:
+            return Widths(plain, self.rounding.bits / 8, self.rounding.for_tables.bits / 8)
+        return Widths(plain, self.format.bits / 8 if self.format else plain, plain)
+
+
+def _format(config: dict[str, Any]) -> Format | None:
+    levels = [level for level in (config, config.get("text_config")) if isinstance(level, dict)]
+    keys = "quantization_config", "compression_config"  # compressed-tensors once used the second
+    if not (own := next((level[key] for level in levels for key in keys if level.get(key)), None)):
+        return None
+    method = own.get("quant_method") if isinstance(own, dict) else None
+    if (kind := FORMATS.get(str(method).lower())) is None:
+        which = f"in {method}" if method else "whose config names no quant_method"
+        raise SetupError(
+            f"Quantized checkpoints {which} are not supported. Use one in {', '.join(FORMATS)}, "
+            "or the unquantized model with --quantization."
+        )
+    return kind(own)

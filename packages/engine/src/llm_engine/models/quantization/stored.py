@@ -1,0 +1,129 @@
+"""Reads a part of a quantized module's tensors, and checks them against its config."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from llm_engine.backends.quantized import Coding
+from llm_engine.models.checkpoint import Checkpoint
+from llm_proto.errors import SetupError
+
+INTEGERS = {4: Coding.INT4, 8: Coding.INT8}  # by bits
+
+_SCALES = (torch.float16, torch.bfloat16, torch.float32, torch.float8_e8m0fnu)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A module whose weight is [outputs, inputs], of which `rows` and `columns` are wanted."""
+
+    checkpoint: Checkpoint
+    name: str
+    outputs: int
+    inputs: int
+    rows: range
+    columns: range
+
+    def shape(self, tensor: str) -> tuple[int, ...] | None:
+        name = f"{self.name}.{tensor}"
+        return self.checkpoint.shape(name) if name in self.checkpoint else None
+
+    def is_of(self, tensor: str, dtype: Literal["I8", "I32"]) -> bool:
+        entry = self.checkpoint.entries.get(f"{self.name}.{tensor}")
+        return entry is not None and entry.dtype == dtype
+
+    def read(
+        self, tensor: str, dtypes: Sequence[torch.dtype], shape: tuple[int, ...], *part: range
+    ) -> Tensor:
+        cuts = tuple(slice(own.start, own.stop) for own in part)
+        found = self.checkpoint.load(f"{self.name}.{tensor}", shape, cuts)
+        if found.dtype not in dtypes or self.shape(tensor) != shape:
+            raise self.damage(
+                tensor,
+                f"is {found.dtype} {list(self.shape(tensor) or ())}, but the config calls for "
+                f"{' or '.join(map(str, dtypes[:3]))} {list(shape)}",
+            )
+        return found
+
+    def packed(
+        self,
+        tensor: str,
+        bits: int,
+        shape: tuple[int, int],
+        part: tuple[range, range],
+        dim: int,
+        *,
+        order: Sequence[int] = (),
+        addend: int = 0,
+    ) -> Tensor:
+        """Signed codes, from a tensor that has unsigned ones in words of 32 bits along `dim`.
+
+        `shape` and `part` count codes, and `dim` is last in the result. Code i of a word is its
+        `order[i]`th from the low end. `addend` is added to each word first.
+        """
+        each, wanted = 32 // bits, part[dim]
+        sizes, cuts = list(shape), list(part)
+        sizes[dim] = count(shape[dim], each)
+        cuts[dim] = range(wanted.start // each, count(wanted.stop, each))
+        words = self.read(tensor, [torch.int32], tuple(sizes), *cuts).movedim(dim, 1) + addend
+        codes: Tensor = words.flatten().view(torch.uint8)
+        if bits == 4:
+            codes = torch.stack([codes & 15, codes >> 4], dim=1)
+        codes = (codes.view(len(words), -1, each) - 2 ** (bits - 1)).view(torch.int8)
+        codes = torch.stack([codes[..., i] for i in order], dim=2) if order else codes
+        return codes.flatten(1).narrow(1, wanted.start % each, len(wanted))
+
+    def unpacked(self, coding: Coding) -> Tensor:
+        """The codes of a `weight` that has a byte for each."""
+        dtype = torch.float8_e4m3fn if coding is Coding.FP8 else torch.int8
+        shape = self.outputs, self.inputs
+        codes = self.read("weight", [dtype], shape, self.rows, self.columns).view(torch.int8)
+        if coding is Coding.FP8 and (codes & 127).max() == 127:
+            raise self.damage("weight", "has values that are not numbers")
+        if coding is Coding.INT4 and not -8 <= codes.min() <= codes.max() < 8:
+            raise self.damage("weight", "has values of more than the config's 4 bits")
+        return codes
+
+    def scales(self, tensor: str, shape: tuple[int, ...], *part: range) -> Tensor:
+        scales = self.read(tensor, _SCALES, shape, *part).float()
+        if not scales.isfinite().all():
+            raise self.damage(tensor, "has values that are not finite")
+        return scales
+
+    def grid(self, tensor: str, block: tuple[int, int]) -> tuple[int, ...]:
+        """The shape of a tensor with a value for each block. A vector may lack its other axis."""
+        rows, groups = count(self.outputs, block[0]), count(self.inputs, block[1])
+        shape = self.shape(tensor)
+        is_flat = groups == 1 and (shape == (rows,) or (shape == () and rows == 1))
+        return shape if is_flat and shape is not None else (rows, groups)
+
+    def by_row(self, values: Tensor, block: tuple[int, int]) -> Tensor:
+        """From a value for each block to [rows, groups]."""
+        rows = torch.arange(self.rows.start, self.rows.stop)
+        return values.view(count(self.outputs, block[0]), -1)[rows // block[0]]
+
+    def groups(self, size: int, tensor: str | None = None) -> Tensor:
+        """The group of each column: as that tensor says, or else they follow each other."""
+        if tensor is None:
+            return torch.arange(self.columns.start, self.columns.stop) // size
+        groups = self.read(tensor, [torch.int32, torch.int64], (self.inputs,))
+        most = count(self.inputs, size)
+        if not 0 <= groups.min() <= groups.max() < most:
+            raise self.damage(
+                tensor, f"names groups from {groups.min()} to {groups.max()}, and there are {most}"
+            )
+        return groups[self.columns.start : self.columns.stop]
+
+    def damage(self, tensor: str, fault: str) -> SetupError:
+        return SetupError(
+            f"The tensor '{self.name}.{tensor}' {fault}. The checkpoint is damaged, or does not "
+            "go with its config.json: download or export it again."
+        )
+
+
+def count(total: int, each: int) -> int:
+    """Of parts, of which the last may be short."""
+    return -(-total // each)
