@@ -1,11 +1,18 @@
 cmake_minimum_required(VERSION 3.18)
 project(throughline_kernels LANGUAGES CXX)
 
+include(CheckCXXCompilerFlag)
 find_package(Threads REQUIRED)
-file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp csrc/ops/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp csrc/formats/*.cpp csrc/ops/*.cpp)
 
 # One whole library per instruction set, so that the linker cannot mix their inline functions.
 function(add_kernels isa)
+  list(JOIN ARGN " " flags)
+  check_cxx_compiler_flag("${flags}" knows_${isa})
+  if(ARGN AND NOT knows_${isa})
+    message(WARNING "This compiler is too old for the ${isa} kernels, which are left out.")
+    return()
+  endif()
   add_library(${isa} MODULE ${sources})
   set_target_properties(${isa} PROPERTIES
     PREFIX "kernels-" SUFFIX ".so" CXX_VISIBILITY_PRESET hidden UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
@@ -19,6 +26,10 @@ endfunction()
 
 add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  add_kernels(avx2 -mavx2 -mfma -mf16c)
-  add_kernels(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512dq -mavx512bw -mavx512vl)
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
+  add_kernels(avx2 ${avx2})
+  add_kernels(avx512 ${avx512})
+  add_kernels(avx2_vnni ${avx2} -mavxvnni)
+  add_kernels(avx512_vnni ${avx512} -mavx512vnni)
 endif()

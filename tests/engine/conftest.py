@@ -54,7 +54,8 @@ def _backends(kind, monkeypatch, put):
         if is_cuda:  # its outputs and workspaces get poison too, inside and around
             backend._empty = lambda *shape, dtype: put.empty(backend, *shape, dtype=dtype)
         backend.invariant, backend.interpreted = invariant, name == "emulated"
-        return backend, create_backend(EngineSettings(backend="reference"), dtype)
+        oracle = EngineSettings(backend="reference", kv_cache_dtype=chosen.kv_cache_dtype)
+        return backend, create_backend(oracle, dtype)
 
     torch.manual_seed(0)
     return make

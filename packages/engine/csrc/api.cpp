@@ -1,4 +1,5 @@
 // The C interface that native.py calls.
+#include "formats/format.h"
 #include "pool.h"
 
 #if defined(__x86_64__)
@@ -9,19 +10,29 @@
 
 // The instruction sets that this machine can run, best first. Ask the portable library.
 EXPORT const char* instruction_sets() {
+  static const std::string names = [] {
+    std::string found;
 #if defined(__x86_64__)
-  unsigned a, b, c, d;
-  bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-  if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-                  __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
-    return avx512 ? "avx512 avx2 portable" : "avx2 portable";
-  }
+    unsigned a, b, c, d;
+    const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+    const bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
+                        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&
+                        __builtin_cpu_supports("avx512vl");
+    const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+    const bool narrow_vnni = avx2 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & 1 << 4);
+    if (vnni) found += "avx512_vnni ";
+    if (avx512) found += "avx512 ";
+    if (narrow_vnni) found += "avx2_vnni ";
+    if (avx2) found += "avx2 ";
 #endif
-  return "portable";
+    return found + "portable";
+  }();
+  return names.c_str();
 }
 
 EXPORT int vector_lanes() { return kLanes; }
+EXPORT bool has_format(const char* name) { return format_factories().count(name); }
 
 EXPORT Pool* pool_new(int threads) { return new Pool(threads); }
 EXPORT void pool_delete(Pool* pool) { delete pool; }

@@ -26,10 +26,12 @@ constexpr const char* kTypeName = std::is_same_v<T, float>     ? "float32"
                                   : std::is_same_v<T, Half>    ? "float16"
                                   : std::is_same_v<T, BFloat>  ? "bfloat16"
                                   : std::is_same_v<T, uint8_t> ? "uint8"
+                                  : std::is_same_v<T, Fp8>     ? "uint8"
                                   : std::is_same_v<T, int32_t> ? "int32"
                                                                : "int64";
 
-// A tensor, a number or nothing. `_Argument` in native.py has the same layout.
+// A tensor, a number, a name (which is in `type`) or nothing. `_Argument` in native.py has the same
+// layout.
 struct Argument {
   const char* name;
   const char* type;
@@ -78,6 +80,7 @@ class Task {
   int index;
   int rows;        // in use in this run
   float* scratch;  // this thread's own
+  bool is_first;   // if not, the scratch is as an earlier task of this launch left it
 
   // For a revocable op: false if the task has gone to another thread, and must write nothing.
   virtual bool commit() = 0;

@@ -95,6 +95,7 @@ class alignas(kCacheLine) Hands final : public Task {
   bool perform(const Stage& stage, int task) {
     index = task;
     rows = stage.rows;
+    is_first = std::exchange(last_stage_, stage.number) != stage.number;
     kept_ = true;
     stage.op->run(*this);
     done = kept_ ? done + 1 : 0;
@@ -123,7 +124,7 @@ class alignas(kCacheLine) Hands final : public Task {
   static uint64_t tag(const Stage& stage) { return (2 * stage.number + 1) << 2 * kBits; }
 
   std::atomic<uint64_t> offer_{0};
-  uint64_t offered_ = 0;
+  uint64_t offered_ = 0, last_stage_ = -1;
   bool kept_ = true;
   std::vector<Vec> memory_;
 };

@@ -12,7 +12,9 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")  // so that the compiler makes vectors of it instead
 
 #if defined(__AVX512F__)
 constexpr int kLanes = 16, kRegisters = 32;
@@ -31,9 +33,12 @@ using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));  // also the result of a comparison
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+using SignedShorts = int16_t __attribute__((vector_size(2 * kLanes)));
+using SignedBytes = int8_t __attribute__((vector_size(kLanes)));
 
 enum class Half : uint16_t {};
 enum class BFloat : uint16_t {};
+enum class Fp8 : uint8_t {};  // e4m3, with no infinity
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
@@ -118,19 +123,33 @@ INLINE Vec load(const BFloat* from) {
   return (Vec)(__builtin_convertvector(read_as<Shorts>(from), Bits) << 16);
 }
 
-INLINE Vec load(const Half* from) {
+INLINE Vec from_halves(Shorts halves) {
 #if defined(__AVX512F__)
-  return _mm512_maskz_cvtph_ps(0xffff, read_as<__m256i>(from));
+  return _mm512_maskz_cvtph_ps(0xffff, (__m256i)halves);
 #elif defined(__AVX2__)
-  return _mm256_cvtph_ps(read_as<__m128i>(from));
+  return _mm256_cvtph_ps((__m128i)halves);
 #elif defined(__aarch64__)
-  return (Vec)vcvt_f32_f16(read_as<float16x4_t>(from));
+  return (Vec)vcvt_f32_f16((float16x4_t)halves);
 #else
-  Bits half = __builtin_convertvector(read_as<Shorts>(from), Bits);
+  Bits half = __builtin_convertvector(halves, Bits);
   Vec size = (Vec)((half & 0x7fff) << 13) * 0x1p112f;
   Bits not_finite = (Bits)(size >= 65536.f) & 0x7f800000;
   return (Vec)((Bits)size | not_finite | (half & 0x8000) << 16);
 #endif
+}
+
+INLINE Vec load(const Half* from) { return from_halves(read_as<Shorts>(from)); }
+
+INLINE Vec load(const Fp8* from) {
+#if defined(__AVX512F__)
+  Shorts bits = (Shorts)_mm256_cvtepi8_epi16(read_as<__m128i>(from)) << 7;
+#elif defined(__AVX2__)
+  Shorts bits = (Shorts)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(read_as<int64_t>(from))) << 7;
+#else
+  Shorts bits = __builtin_convertvector(read_as<SignedBytes>(from), Shorts) << 7;
+#endif
+  // The top bit of the exponent is a copy of the sign. This clears it, but a NaN's carry sets it.
+  return from_halves(bits ^ ((bits + 0x80) & 0x4000)) * 256;
 }
 
 // Rounds to nearest, and saturates: one outlier must not turn a whole sequence into NaN.
@@ -151,6 +170,17 @@ INLINE void store(Half* to, Vec x) {
   auto halves = __builtin_convertvector(half | ((Bits)x >> 16 & 0x8000), Shorts);
 #endif
   std::memcpy(to, &halves, sizeof halves);
+}
+
+// Likewise.
+INLINE void store(Fp8* to, Vec x) {
+  Bits size = (Bits)min(splat(448.f), (Vec)((Bits)x & 0x7fffffff));
+  Bits normal = (size - (120u << 23) + 0x7ffff + (size >> 20 & 1)) >> 20;
+  Bits subnormal = (Bits)((Vec)size + 0x1p14f) - 0x46800000;
+  Bits code = (Vec)size < 0x1p-6f ? subnormal : normal;
+  code = x == x ? code : Bits{} + 0x7f;
+  auto codes = __builtin_convertvector(code | ((Bits)x >> 24 & 0x80), SignedBytes);
+  std::memcpy(to, &codes, sizeof codes);
 }
 
 // Tells the core that this thread is only waiting.

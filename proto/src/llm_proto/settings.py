@@ -92,6 +92,9 @@ class EngineSettings(Settings):
         Literal["auto", "fp8", "fp8_e4m3"],
         "auto is float16, or float32 with such weights. The others are one 8-bit format.",
     ] = "auto"
+    bf16_products: Annotated[
+        bool, "On a CPU with AVX-512 BF16, round activations to bfloat16 for faster products."
+    ] = False
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
         "Threads of the cpu backend. Default: one for each physical core that it may use.",

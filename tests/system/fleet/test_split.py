@@ -138,6 +138,26 @@ def test_a_prefix_outlasts_a_restart_of_everything_but_not_damage(tiny, single, 
             file.write_bytes(file.read_bytes()[:-8] + bytes(8))
 
 
+def test_a_store_serves_a_quantized_worker_only_blocks_of_its_own_formats(tiny, tmp_path):
+    flags = (
+        "--kvstore=local",
+        "--kvstore-dir",
+        tmp_path,
+        FAULTY,
+        PATIENT,
+        ADMIN,
+        "--kv-cache-dtype=fp8",
+    )
+    body, replies = new(), []
+    for name, expected, files in [("int4", 0, 39), ("int4", 592, 39), ("int8", 0, 78)]:
+        with Gateway(tiny(), *flags, "-q", name, env=SLOW) as gateway:
+            until_connected(gateway.ready(), 1)
+            replies.append(Streams(gateway, {"a": body}).replies())
+            wait_for(lambda n=files: len(list(tmp_path.glob("blocks/*"))) >= n)
+            wait_for(lambda n=expected: gateway.metrics()[LOADED] == n)
+    assert replies[0] == replies[1] != replies[2]
+
+
 def test_a_store_that_is_full_or_frozen_costs_only_a_recompute(tiny, single):
     with (
         Store("--memory=40KiB") as store,

@@ -65,20 +65,20 @@ struct Shrink : Op {
 
 // A row's chain of FMAs goes on over its adapter's rank. So the base model's rows keep their bits.
 template <class Weight>
-struct AdaptedLinear : Linear<Weight> {
-  using Linear<Weight>::Linear;
-  Matrix<const float> shrunk = this->args["shrunk"];
-  Matrix<const Weight> b = this->args["b"];                        // [adapter][panel][rank][column]
-  int second = this->args["second"], third = this->args["third"];  // where those parts begin
-  Adapters adapters{this->args};
+struct AdaptedLinear : Linear {
+  using Linear::Linear;
+  Matrix<const float> shrunk = args["shrunk"];
+  Matrix<const Weight> b = args["b"];                  // [adapter][panel][rank][column]
+  int second = args["second"], third = args["third"];  // where those parts begin
+  Adapters adapters{args};
 
   int part_of(int panel, int half) const {
     const int column = panel * kPanel + half * kLanes;
-    return this->is_gated ? half : (column >= second) + (column >= third);
+    return is_gated ? half : (column >= second) + (column >= third);
   }
 
-  void add_up(PanelRow* sums, const float* first_row, int begin, int rows,
-              int panel) const override {
+  void add_up(PanelRow* sums, Rows block, int begin, int panel) const override {
+    const int rows = block.count;
     const int low = part_of(panel, 0), high = part_of(panel, 1);
     auto rank_of = [&](int adapter) {
       return adapter < 0 ? 0
@@ -93,7 +93,7 @@ struct AdaptedLinear : Linear<Weight> {
         __builtin_prefetch(weights_of(adapter) + j * kPanel, 0, 2);
       }
     }
-    this->multiply(sums, first_row, rows, panel);
+    format->multiply(sums, block, panel);
     for (int r = 0; r < rows; ++r) {
       const int adapter = adapters.of(begin + r);
       if (adapter < 0) continue;
@@ -122,7 +122,7 @@ const Registration shrink_op("shrink", [](const Arguments& args) {
   return make_op_for<Shrink, float, Half, BFloat>(args, "a");
 });
 const Registration adapted_linear_op("adapted_linear", [](const Arguments& args) {
-  return make_op_for<AdaptedLinear, float, Half, BFloat>(args, "weight");
+  return make_op_for<AdaptedLinear, float, Half, BFloat>(args, "b");
 });
 
 }  // namespace

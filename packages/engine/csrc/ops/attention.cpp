@@ -45,7 +45,7 @@ struct Tile {
   float* outputs;        // [Rows][head_size]
   Softmax* softmax;      // [Rows]
 
-  __attribute__((noinline)) void run() const {
+  NOINLINE void run() const {
     alignas(kCacheLine) float scores[Rows][kSegment + kTileVectors * kLanes];
     const int first = begin / kLanes * kLanes;
     for (int key = first; key < end; key += kTileVectors * kLanes) score(scores, key);
@@ -205,7 +205,7 @@ struct Attention : Op {
 };
 
 const Registration attention_op("attention", [](const Arguments& args) {
-  return make_op_for<Attention, float, Half>(args, "blocks");
+  return make_op_for<Attention, float, Half, Fp8>(args, "blocks");
 });
 
 }  // namespace

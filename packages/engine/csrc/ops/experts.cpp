@@ -135,26 +135,23 @@ struct Dispatch : RowOp {
   }
 };
 
-template <class Weight>
-struct ExpertLinear : Product<Weight> {
-  using Product<Weight>::Product;
-  Matrix<const int32_t> blocks = this->args["blocks"];
-  int chosen = this->args["chosen"];
+struct ExpertLinear : Product {
+  using Product::Product;
+  Matrix<const int32_t> blocks = args["blocks"];
+  int chosen = args["chosen"];
 
-  int tasks(int rows) const override {
-    return most_blocks(rows * chosen, this->count) * this->width;
-  }
+  int tasks(int rows) const override { return most_blocks(rows * chosen, count) * width; }
 
   void run(Task& task) const override {
-    const int32_t* block = blocks[task.index / this->width];
+    const int32_t* block = blocks[task.index / width];
     // Clamped, since a task that has been taken away may read a list that is no more.
-    const int begin = std::clamp(int{block[0]}, 0, this->x.rows);
-    const int rows = std::clamp(int{block[1]}, 0, std::min(kBlockRows, this->x.rows - begin));
-    const int expert = std::clamp(int{block[2]}, 0, this->count - 1);
-    const int panel = task.index % this->width;
+    const int begin = std::clamp(int{block[0]}, 0, x.rows);
+    const int rows = std::clamp(int{block[1]}, 0, std::min(kBlockRows, x.rows - begin));
+    const int expert = std::clamp(int{block[2]}, 0, count - 1);
+    const int panel = task.index % width;
     PanelRow* sums = reinterpret_cast<PanelRow*>(task.scratch);
-    if (rows) this->multiply(sums, this->x[begin], rows, expert * this->width + panel);
-    if (task.commit()) this->finish(sums, this->out[begin], rows, panel);
+    if (rows) format->multiply(sums, rows_of(begin, rows, 0), expert * width + panel);
+    if (task.commit()) finish(sums, out[begin], rows, panel);
   }
 };
 
@@ -180,8 +177,6 @@ const Registration route_op("route", make_op<Route>);
 const Registration sort_pairs_op("sort_pairs", make_op<SortPairs>);
 const Registration dispatch_op("dispatch", make_op<Dispatch>);
 const Registration combine_op("combine", make_op<Combine>);
-const Registration expert_linear_op("expert_linear", [](const Arguments& args) {
-  return make_op_for<ExpertLinear, float, Half, BFloat>(args, "weight");
-});
+const Registration expert_linear_op("expert_linear", make_op<ExpertLinear>);
 
 }  // namespace

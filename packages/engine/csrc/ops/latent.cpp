@@ -135,10 +135,10 @@ struct LatentAttention : Op {
 };
 
 const Registration store_latent_op("store_latent", [](const Arguments& args) {
-  return make_op_for<StoreLatent, float, Half>(args, "blocks");
+  return make_op_for<StoreLatent, float, Half, Fp8>(args, "blocks");
 });
 const Registration latent_attention_op("latent_attention", [](const Arguments& args) {
-  return make_op_for<LatentAttention, float, Half>(args, "blocks");
+  return make_op_for<LatentAttention, float, Half, Fp8>(args, "blocks");
 });
 
 }  // namespace

@@ -3,24 +3,31 @@
 
 #include "ops/product.h"
 
-template <class Weight>
-struct Linear : Product<Weight> {
-  using Product<Weight>::Product;
+struct Linear : Product {
+  using Product::Product;
+  int few_rows = args["few_rows"];  // each thread encodes so many for itself, which saves a wait
 
-  int tasks(int rows) const override { return ceil_div(rows, kBlockRows) * this->panels.rows; }
+  int tasks(int rows) const override { return ceil_div(rows, kBlockRows) * panels; }
+  size_t scratch_size() const override { return kSums + few_rows * row_bytes / sizeof(float); }
 
   void run(Task& task) const override {
-    const int panel = task.index % this->panels.rows, block = task.index / this->panels.rows;
-    const int blocks = ceil_div(task.rows, kBlockRows), matrix = panel / this->width;
+    const int panel = task.index % panels, block = task.index / panels;
+    const int blocks = ceil_div(task.rows, kBlockRows), matrix = panel / width;
     const int begin = task.rows * block / blocks, rows = task.rows * (block + 1) / blocks - begin;
     PanelRow* sums = reinterpret_cast<PanelRow*>(task.scratch);
-    add_up(sums, this->x[begin] + matrix * (this->x.columns / this->count), begin, rows, panel);
-    if (task.commit()) {
-      this->finish(sums, this->out[begin] + matrix * this->outputs, rows, panel % this->width);
-    }
+    add_up(sums, task.rows > few_rows ? rows_of(begin, rows, matrix) : own_rows(task), begin,
+           panel);
+    if (task.commit()) finish(sums, out[begin] + matrix * outputs, rows, panel % width);
   }
 
-  virtual void add_up(PanelRow* sums, const float* first_row, int, int rows, int panel) const {
-    this->multiply(sums, first_row, rows, panel);
+  virtual void add_up(PanelRow* sums, Rows rows, int, int panel) const {
+    format->multiply(sums, rows, panel);
+  }
+
+ private:
+  Rows own_rows(Task& task) const {
+    uint8_t* own = reinterpret_cast<uint8_t*>(task.scratch + kSums);
+    for (int r = 0; task.is_first && r < task.rows; ++r) format->encode(own + r * row_bytes, x[r]);
+    return {own, row_bytes, task.rows};
   }
 };

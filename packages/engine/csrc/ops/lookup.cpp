@@ -1,6 +1,5 @@
 // Ops that only move rows: the step's tokens, their embeddings, hidden states, and plain copies.
-#include "op.h"
-#include "ops/panels.h"
+#include "formats/format.h"
 
 namespace {
 
@@ -24,12 +23,11 @@ struct Prepare : RowOp {
 };
 
 // Reads the packed form, so that an embedding tied to the output head is stored once.
-template <class Weight>
 struct Embed : RowOp {
   using RowOp::RowOp;
   Matrix<float> out = args["out"];
   const int32_t* ids = args["ids"];
-  Matrix<const Weight> panels = args["weight"];
+  std::unique_ptr<Format> format = make_format(args);
   int first = args["first"], count = args["outputs"];
 
   void run_row(int row) const override {
@@ -38,12 +36,7 @@ struct Embed : RowOp {
       std::fill_n(out[row], out.columns, 0.f);
       return;
     }
-    const Weight* weights = panels[id / kPanel];
-    int column = id % kPanel;
-    for (int i = 0; i < out.columns; ++i) {
-      PanelRow w = decode(weights + i * kPanel);
-      out[row][i] = column < kLanes ? w.low[column] : w.high[column - kLanes];
-    }
+    format->widen(out[row], id);
   }
 };
 
@@ -90,8 +83,6 @@ const Registration copy_op("copy", make_op<Copy>);
 const Registration prepare_op("prepare", make_op<Prepare>);
 const Registration gather_op("gather", make_op<Gather>);
 const Registration put_op("put", make_op<Put>);
-const Registration embed_op("embed", [](const Arguments& args) {
-  return make_op_for<Embed, float, Half, BFloat>(args, "weight");
-});
+const Registration embed_op("embed", make_op<Embed>);
 
 }  // namespace

@@ -1,8 +1,7 @@
 // Multiplying a block of rows by one panel of weights: what linear layers and experts share.
 #pragma once
 
-#include "op.h"
-#include "ops/panels.h"
+#include "formats/format.h"
 #include "vec_math.h"
 
 // A block of rows stays in the second-level cache while the panels pass by.
@@ -10,62 +9,30 @@ constexpr int kBlockRows = 96;
 
 enum Activation { kNone, kGeluTanh, kGatedSilu, kSilu, kGatedGelu, kGelu };  // as in contract.py
 
-// Every output is one chain of FMAs over the inputs, whichever tile it falls in.
-template <class Weight>
 struct Product : Op {
   using Op::Op;
+  std::unique_ptr<Format> format = make_format(args);
   Matrix<float> out = args["out"];
   Matrix<const float> x = args["x"];
-  Matrix<const Weight> panels = args["weight"];  // of `count` matrices, one after the other
-  const float* bias = args["bias"];              // in the panels' order of columns; may be null
+  Matrix<const uint8_t> encoded = args["encoded"];  // null if the format takes `x` as it is
+  const float* bias = args["bias"];                 // in the panels' order of columns; may be null
   int activation = args["activation"], count = args["count"];
-  int inputs = args["inputs"], outputs = args["outputs"];
+  int outputs = args["outputs"], row_bytes = args["row_bytes"];
 
-  int width = panels.rows / count;
+  int panels = format->panels.rows;  // of `count` matrices, one after the other
+  int width = panels / count;
   // Such a panel holds a vector of gates and its vector of values.
   bool is_gated = activation == kGatedSilu || activation == kGatedGelu;
 
-  // A tile's accumulators fill three quarters of the registers.
-  static constexpr int kTileRows = kRegisters * 3 / 8;
-  static constexpr int kRowBytes = kPanel * sizeof(Weight);
-  static constexpr int kStreamAhead = 2048;
+  static constexpr int kSums = kBlockRows * kPanel;
 
-  size_t scratch_size() const override { return kBlockRows * kPanel; }
+  size_t scratch_size() const override { return kSums; }
   bool revocable() const override { return true; }
 
-  INLINE void multiply(PanelRow* sums, const float* first_row, int rows, int panel) const {
-    const int tiles = ceil_div(rows, kTileRows);
-    // A lone tile is bound by memory, and prefetches just ahead of itself. Several share the
-    // prefetching of the next panel, so that memory is busy during all of them.
-    auto ahead = reinterpret_cast<const char*>(panels[panel]);
-    ahead += tiles == 1 ? kStreamAhead : inputs * kRowBytes;
-    int pace = ceil_div(kRowBytes, tiles);
-    for (int i = 0; i < tiles; ++i, ahead += pace * inputs) {
-      int first = rows * i / tiles, height = rows * (i + 1) / tiles - first;
-      with_constant<kTileRows>(height, [&](auto n) {
-        tile<decltype(n)::value>(sums + first, first_row + first * x.stride, panel, ahead, pace);
-      });
-    }
-  }
-
-  template <int Rows>
-  __attribute__((noinline)) void tile(PanelRow* sums, const float* column, int panel,
-                                      const char* ahead, int64_t pace) const {
-    Vec low[Rows] = {}, high[Rows] = {};
-    const Weight* weights = panels[panel];
-    const int64_t stride = x.stride;
-    for (const float* end = column + inputs; column < end; ++column) {
-      for (int line = 0; line < kRowBytes; line += kCacheLine) __builtin_prefetch(ahead + line);
-      PanelRow w = decode(weights);
-      UNROLL for (int r = 0; r < Rows; ++r) {
-        Vec input = splat(column[r * stride]);
-        low[r] = fma(input, w.low, low[r]);
-        high[r] = fma(input, w.high, high[r]);
-      }
-      weights += kPanel;
-      ahead += pace;
-    }
-    UNROLL for (int r = 0; r < Rows; ++r) sums[r] = {low[r], high[r]};
+  Rows rows_of(int begin, int rows, int part) const {
+    if (encoded.data) return {encoded[begin] + part * row_bytes, encoded.stride, rows};
+    const float* first = x[begin] + part * (x.columns / count);
+    return {reinterpret_cast<const uint8_t*>(first), x.stride * int64_t{sizeof(float)}, rows};
   }
 
   // `row` is the first's outputs of this matrix, and `panel` is counted within the matrix.

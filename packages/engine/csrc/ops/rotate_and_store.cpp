@@ -73,7 +73,7 @@ struct Angles : RowOp {
 
 const Registration angles_op("angles", make_op<Angles>);
 const Registration rotate_and_store_op("rotate_and_store", [](const Arguments& args) {
-  return make_op_for<RotateAndStore, float, Half>(args, "blocks");
+  return make_op_for<RotateAndStore, float, Half, Fp8>(args, "blocks");
 });
 
 }  // namespace

@@ -10,6 +10,7 @@ from pathlib import Path
 from llm_engine.bench.settings import (
     LatencySettings,
     PlanSettings,
+    QualitySettings,
     StepSettings,
     ThroughputSettings,
 )
@@ -22,6 +23,10 @@ _COMMANDS = {
     "latency": (LatencySettings, "Time one batch of requests, over and over."),
     "throughput": (ThroughputSettings, "Time many requests that arrive at once."),
     "steps": (StepSettings, "Time a decode step at each batch size, beside the roofline."),
+    "quality": (
+        QualitySettings,
+        "Measure perplexity, and KL divergence from the unquantized model.",
+    ),
     "plan": (PlanSettings, "Estimate memory and speed for each layout that fits on a machine."),
 }
 _IMAGES = (".png", ".svg", ".pdf")
@@ -49,12 +54,15 @@ def _run(args: argparse.Namespace) -> None:
     image = bench.plot if isinstance(bench, StepSettings) else None
     _check_files(bench.output_json, image)
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as in a worker
-    from llm_engine.bench import plan, report, steps  # late, since they take seconds
+    from llm_engine.bench import plan, quality, report, steps  # late, since they take seconds
 
     configure_logs()
     if isinstance(bench, PlanSettings):
         results = plan.plan(values["model"], engine, bench, values.keys())
         print(plan.describe_plan(results))
+    elif isinstance(bench, QualitySettings):
+        results = quality.measure_quality(values["model"], engine, bench)
+        print(quality.describe_quality(results))
     elif isinstance(bench, StepSettings):
         results = steps.measure_steps(values["model"], engine, bench)
         print(steps.describe_steps(results))

@@ -49,6 +49,17 @@ class StepSettings(BenchSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class QualitySettings(Settings):
+    text: Annotated[str | None, "A file of plain text. It is required."] = None
+    baseline: Annotated[str | None, "The unquantized model. Default: the same files."] = None
+    window: Annotated[
+        Annotated[int, Meta(ge=8, le=2**16)], "Tokens in each piece, whose second half is scored."
+    ] = 512
+    num_windows: Annotated[Positive, "The most pieces to take, from the start."] = 64
+    output_json: Annotated[str | None, "A file to write the results to."] = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class PlanSettings(Settings):
     input_len: Annotated[Positive | None, "Tokens in each prompt. Default: 1024."] = None
     output_len: Annotated[Positive | None, "Tokens in each reply. Default: 256."] = None

@@ -64,6 +64,11 @@ class Runner:
         self._outputs: tuple[Tensor, ...] = ()
         self._sizes = 0, 0  # the most tokens and entries that the step has
 
+    @property
+    def hidden(self) -> Tensor:
+        """The final hidden states of the last step's tokens."""
+        return self._outputs[0]
+
     def warm_up(self) -> None:
         """Run every op on empty batches, from the largest down, before any request arrives.
 
@@ -100,7 +105,7 @@ class Runner:
 
     def sample(self, plan: Plan, masks: Masks | None) -> Callable[[], Result]:
         """Returns a function that waits for the result."""
-        head, hidden = self.model.head, self._outputs[0]
+        head, hidden = self.model.head, self.hidden
         sampled = self._choose(len(plan), plan.logprobs, masks, plan.drafts is not None)
         spans = [score_span(self.backend, head, hidden, span) for span in plan.prompt_spans]
 

@@ -1,4 +1,4 @@
-"""The backend of C++ kernels, with fp32 arithmetic. Its results never depend on the batch."""
+"""The backend of C++ kernels. Its results never depend on the batch."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -16,10 +16,12 @@ from llm_engine.backends.cpu.experts import experts
 from llm_engine.backends.cpu.group import CpuGroup
 from llm_engine.backends.cpu.launcher import Launcher, fields_of
 from llm_engine.backends.cpu.native import Kernels
+from llm_engine.backends.cpu.operands import operands
 from llm_engine.backends.cpu.packing import Packer
 from llm_engine.backends.groups import Group, Peers
 from llm_engine.backends.host import lazy_zeros, usable_cores
 from llm_engine.backends.parameters import Activation, Adapters, Matrix, Norm, Routing
+from llm_engine.backends.quantized import Quantized
 from llm_proto.errors import SetupError
 from llm_proto.settings import EngineSettings
 
@@ -29,6 +31,7 @@ __all__ = ["CpuBackend"]
 class CpuBackend(Backend):
     device = torch.device("cpu")
     pads = False
+    has_fp8_kv = True
     default_drafter = "ngram"
 
     def __init__(self, settings: EngineSettings, dtype: torch.dtype) -> None:
@@ -36,10 +39,16 @@ class CpuBackend(Backend):
         if settings.device not in ("auto", "cpu"):
             raise SetupError(f"The cpu backend cannot run on the device {settings.device!r}.")
         kernels = Kernels()
+        if settings.bf16_products and not kernels.has_bf16_products:
+            raise SetupError(
+                f"--bf16-products needs AVX-512 BF16, and this CPU runs {kernels.isa}."
+            )
+        if settings.bf16_products and dtype != torch.bfloat16:
+            raise SetupError("--bf16-products needs bfloat16 weights. Add --dtype bfloat16.")
         self._launcher = Launcher(kernels, settings.threads or usable_cores())
-        self._packer = Packer(kernels.lanes, dtype)
+        self._packer = Packer(kernels.lanes, dtype, settings.bf16_products)
         self.drafting = CpuDraftOps(self._launcher)
-        self.identity = f"cpu ({kernels.isa})"
+        self.identity = f"cpu ({kernels.isa}{', bf16 products' if settings.bf16_products else ''})"
 
     def connect(self, peers: Peers) -> Group:
         return CpuGroup(self._launcher, peers, max(self.capacity.tokens, self.most_entries))
@@ -85,8 +94,13 @@ class CpuBackend(Backend):
     def pack(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Matrix:
         return self._packer.pack(weight, bias, activation)
 
+    def pack_quantized(
+        self, weight: Quantized, bias: Tensor | None, activation: Activation
+    ) -> Matrix:
+        return self._packer.pack(weight, bias, activation)
+
     def room_for_weights(self, rows: int, elements: int) -> Tensor:
-        return self._packer.allocate(rows * elements).view(rows, elements)
+        return self._packer.allocate(rows, elements * self.dtype.itemsize).view(self.dtype)
 
     def arrange(self, weight: Tensor, activation: Activation) -> Tensor:
         return self._packer.arrange(weight, activation.is_gated)
@@ -138,7 +152,7 @@ class CpuBackend(Backend):
         if x.shape[1] < matrix.count * matrix.inputs:
             raise ValueError(f"x has {x.shape[1]} features, but the matrix takes {matrix.inputs}")
         out = self._launcher.activations(x, matrix.count * matrix.outputs)
-        self._launcher.launch("linear", x, out=out, x=x, **fields_of(matrix))
+        self._launcher.launch("linear", x, out=out, **operands(self._launcher, x, matrix))
         return out
 
     def adapted_linear(self, x: Tensor, matrix: Matrix, adapters: Adapters, batch: Batch) -> Tensor:
@@ -150,9 +164,9 @@ class CpuBackend(Backend):
         shrunk = self._launcher.activations(x, len(sizes) * adapters.rank)
         launch("shrink", x, out=shrunk, x=x, **common)
         second, third, *_ = *itertools.accumulate(sizes[:-1]), 2**30, 2**30
-        common |= fields_of(matrix) | {"second": second, "third": third}
+        common |= operands(self._launcher, x, matrix) | {"second": second, "third": third}
         out = self._launcher.activations(x, matrix.outputs)
-        launch("adapted_linear", x, out=out, x=x, shrunk=shrunk, **common)
+        launch("adapted_linear", x, out=out, shrunk=shrunk, **common)
         return out
 
     def experts(

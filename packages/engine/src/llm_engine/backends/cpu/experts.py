@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from llm_engine.backends.cpu.launcher import Launcher, fields_of
+from llm_engine.backends.cpu.operands import operands
 from llm_engine.backends.parameters import Matrix, Routing
 
 
@@ -24,9 +25,8 @@ def experts(
     launcher.launch("dispatch", x, out=pairs, x=x, places=places)
     for matrix in (up, down):
         out = launcher.activations(x, matrix.outputs, chosen)
-        launcher.launch(
-            "expert_linear", x, out=out, x=pairs, blocks=blocks, chosen=chosen, **fields_of(matrix)
-        )
+        common = operands(launcher, pairs, matrix, x, chosen)
+        launcher.launch("expert_linear", x, out=out, blocks=blocks, chosen=chosen, **common)
         pairs = out
     out = launcher.activations(x, down.outputs)
     launcher.launch("combine", x, out=out, x=pairs, weights=weights, places=places)

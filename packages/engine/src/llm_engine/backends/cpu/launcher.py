@@ -50,6 +50,11 @@ class Launcher:
         stride = (-(-features // 16) | 1) * 16
         return self.allocate(rows_of, copies * stride, torch.float32).view(-1, stride)[:, :features]
 
+    def encoded(self, rows_of: Tensor, size: int, copies: int) -> Tensor:
+        """Likewise, with rows of at least `size` bytes."""
+        stride = (-(-size // 64) | 1) * 64
+        return self.allocate(rows_of, copies * stride, torch.uint8).view(-1, stride)
+
     def allocate(self, rows_of: Tensor, per_row: int, dtype: torch.dtype) -> Tensor:
         if self._recording is not None:
             return self._recording.allocate(len(rows_of) * per_row, dtype, rows_of)
@@ -73,4 +78,4 @@ class Launcher:
 def fields_of(*records: object) -> dict[str, Value]:
     """The records' tensors and numbers. Kernels pick their arguments by name."""
     fields = (item for record in records for item in vars(record).items())
-    return {name: value for name, value in fields if isinstance(value, Tensor | int | float | None)}
+    return {name: value for name, value in fields if isinstance(value, Value | int)}

@@ -6,14 +6,15 @@ import os
 import threading
 import weakref
 from collections import deque
-from ctypes import c_char_p, c_double, c_int, c_int64, c_void_p
+from ctypes import c_bool, c_char_p, c_double, c_int, c_int64, c_void_p
 from importlib.metadata import distribution
+from pathlib import Path
 
 from torch import Tensor
 
 from llm_proto.errors import SetupError
 
-Value = Tensor | float | None
+Value = Tensor | float | str | None
 
 
 class _Argument(ctypes.Structure):
@@ -31,6 +32,7 @@ class _Argument(ctypes.Structure):
 _SIGNATURES = {
     "instruction_sets": (c_char_p,),
     "vector_lanes": (c_int,),
+    "has_format": (c_bool, c_char_p),
     "pool_new": (c_void_p, c_int),
     "pool_delete": (None, c_void_p),
     "pool_submit": (c_int64, c_void_p, c_void_p),
@@ -44,7 +46,7 @@ _SIGNATURES = {
 def instruction_sets() -> list[str]:
     """Those that this machine can run, best first."""
     names: bytes = _load("portable").instruction_sets()
-    return names.decode().split()
+    return [isa for isa in names.decode().split() if _path(isa).exists()]
 
 
 class Kernels:
@@ -59,6 +61,7 @@ class Kernels:
             )
         self.library = _load(self.isa)
         self.lanes: int = self.library.vector_lanes()
+        self.has_bf16_products: bool = self.library.has_format(b"bfloat16 pairs")
 
 
 class Launches:
@@ -103,11 +106,14 @@ class Stream:
                 self._pending.popleft()
 
 
+def _path(isa: str) -> Path:
+    return Path(str(distribution("llm-engine").locate_file(f"llm_engine.libs/kernels-{isa}.so")))
+
+
 @functools.cache
 def _load(isa: str) -> ctypes.CDLL:
-    path = distribution("llm-engine").locate_file(f"llm_engine.libs/kernels-{isa}.so")
     try:
-        library = ctypes.CDLL(str(path))
+        library = ctypes.CDLL(str(_path(isa)))
     except OSError as error:
         raise SetupError(f"Cannot load the CPU kernels; reinstall llm-engine. ({error})") from None
     for name, (result, *arguments) in _SIGNATURES.items():
@@ -118,6 +124,8 @@ def _load(isa: str) -> ctypes.CDLL:
 
 def _argument(item: tuple[str, Value]) -> _Argument:
     name, value = item
+    if isinstance(value, str):
+        return _Argument(name.encode(), value.encode())
     if not isinstance(value, Tensor):
         return _Argument(name.encode(), b"none", number=value or 0)
     shape, strides = value.shape, value.stride()

@@ -19,8 +19,8 @@ class Rounding(ABC):
     bits: ClassVar[float]  # for each weight, scales included
 
     @abstractmethod
-    def round(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The codes and scales of float32 rows, whose length is a multiple of `BLOCK`."""
+    def round(self, rows: Tensor) -> tuple[Tensor, ...]:
+        """The codes, scales and any zeros of float32 rows, whose length is a multiple of `BLOCK`."""
 
     @property
     def for_tables(self) -> "Rounding":
@@ -33,10 +33,10 @@ class Rounding(ABC):
             self.round(functional.pad(rows.to(device).float(), (0, -inputs % BLOCK)))
             for rows in weight.reshape(-1, inputs).split(max(1, most // inputs))
         ]
-        codes, scales = (
+        codes, scales, *zeros = (
             torch.cat(p).view(*weight.shape[:-1], -1) for p in zip(*parts, strict=True)
         )
-        return Quantized(self.coding, codes, scales, None, inputs)
+        return Quantized(self.coding, codes, scales, zeros[0] if zeros else None, inputs)
 
 
 class Int8(Rounding):
@@ -44,7 +44,7 @@ class Int8(Rounding):
 
     coding, bits = Coding.INT8, 8
 
-    def round(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def round(self, rows: Tensor) -> tuple[Tensor, ...]:
         scales = rows.abs().amax(1, keepdim=True) / 127
         return _over(rows, scales).round_().to(torch.int8), scales
 
@@ -54,26 +54,30 @@ class Fp8(Rounding):
 
     coding, bits = Coding.FP8, 8
 
-    def round(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def round(self, rows: Tensor) -> tuple[Tensor, ...]:
         scales = rows.abs().amax(1, keepdim=True) / 448
         return _over(rows, scales).to(torch.float8_e4m3fn).view(torch.int8), scales
 
 
 class Int4(Rounding):
-    """With a scale for each 32 weights."""
+    """With a scale and a zero for each 32 weights."""
 
-    coding, bits = Coding.INT4, 4.5
+    coding, bits = Coding.INT4, 4.75
 
     @property
     def for_tables(self) -> Rounding:
         return Int8()
 
-    def round(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def round(self, rows: Tensor) -> tuple[Tensor, ...]:
         groups = rows.unflatten(1, (-1, BLOCK))
         low, high = groups.aminmax(dim=2, keepdim=True)
-        scales = torch.where(-low > high, low, high) / -8
-        codes = _over(groups, scales).round_().clamp_(-8, 7)
-        return codes.to(torch.int8).flatten(1), scales[..., 0]
+        low, high = low.clamp_(max=0), high.clamp_(min=0)
+        steps = (high - low) / 15
+        zeros = (-8 - _over(low, steps)).round_()
+        levels = _over(groups, steps).round_().clamp_(-8 - zeros, 7 - zeros)
+        # The scales that fit these levels best, in as many bits as every backend keeps exactly.
+        scales = _over((levels * groups).sum(2), levels.square().sum(2)).bfloat16().float()
+        return levels.add_(zeros).to(torch.int8).flatten(1), scales, zeros[..., 0].to(torch.int8)
 
 
 def _over(values: Tensor, scales: Tensor) -> Tensor:

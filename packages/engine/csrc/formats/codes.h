@@ -1,0 +1,87 @@
+// Integer dot products: in each lane, four codes of a column by the same four inputs.
+#pragma once
+
+#include "vec.h"
+
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+constexpr bool kHasVnni = true;
+#else
+constexpr bool kHasVnni = false;
+#endif
+
+// Signed ones, one for each lane.
+INLINE Ints load_bytes(const uint8_t* from) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, read_as<__m128i>(from));
+#elif defined(__AVX2__)
+  return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read_as<int64_t>(from)));
+#else
+  return __builtin_convertvector(read_as<SignedBytes>(from), Ints);
+#endif
+}
+
+// Adds the four products of each lane's bytes. Those of `codes` are unsigned; without VNNI, none
+// may exceed 128.
+INLINE Ints dot(Ints sums, Bits codes, Ints inputs) {
+#if defined(__AVX512VNNI__)
+  return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, (__m512i)inputs);
+#elif defined(__AVXVNNI__)
+  return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)codes, (__m256i)inputs);
+#elif defined(__AVX512F__)
+  const __m512i pairs = _mm512_maddubs_epi16((__m512i)codes, (__m512i)inputs);
+  return sums + (Ints)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
+#elif defined(__AVX2__)
+  const __m256i pairs = _mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);
+  return sums + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+#else
+  using Words = int16_t __attribute__((vector_size(sizeof(Ints))));
+  const Words evens = (Words)((Bits)inputs << 8 & 0xff00ff00) >> 8, odds = (Words)inputs >> 8;
+  const Ints pairs =
+      (Ints)((Words)(codes & 0x00ff00ff) * evens + (Words)(codes >> 8 & 0x00ff00ff) * odds);
+  return sums + ((Ints)((Bits)pairs << 16) >> 16) + (pairs >> 16);
+#endif
+}
+
+// The codes of a vector of columns for four inputs. `add` gives the sums for code + kOffset.
+// They are stored plus 128, as [four inputs][column][4].
+struct Int8Codes {
+  static constexpr int kBits = 8, kOffset = kHasVnni ? 128 : 0;
+  using Bytes = int8_t __attribute__((vector_size(sizeof(Ints))));
+  Bits codes;
+
+  INLINE Int8Codes(const uint8_t* block, int quad, int half)
+      : codes(read_as<Bits>(block + (2 * quad + half) * sizeof(Bits))) {}
+
+  INLINE Ints add(Ints sums, Ints inputs) const {
+    if constexpr (kHasVnni) return dot(sums, codes, inputs);
+    // The sum of a pair must fit 16 bits, so each sign moves from the code to its input.
+    const Bytes own = (Bytes)(codes ^ 0x80808080), x = (Bytes)inputs;
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    return dot(sums, (Bits)_mm256_abs_epi8((__m256i)own),
+               (Ints)_mm256_sign_epi8((__m256i)x, (__m256i)own));
+#else
+    using Unsigned = uint8_t __attribute__((vector_size(sizeof(Ints))));
+    return dot(sums, (Bits)(own < 0 ? -(Unsigned)own : (Unsigned)own), (Ints)(own < 0 ? -x : x));
+#endif
+  }
+
+  static int code(const uint8_t* block, int i, int column) {
+    return block[(i / 4 * 2 * kLanes + column) * 4 + i % 4] - 128;
+  }
+};
+
+// Stored plus 8, as [eight inputs][column][4], with the first four inputs in the low halves.
+struct Int4Codes {
+  static constexpr int kBits = 4, kOffset = 8;
+  Bits codes;
+
+  INLINE Int4Codes(const uint8_t* block, int quad, int half)
+      : codes(read_as<Bits>(block + (quad / 2 * 2 + half) * sizeof(Bits)) >> quad % 2 * 4 &
+              0x0f0f0f0f) {}
+
+  INLINE Ints add(Ints sums, Ints inputs) const { return dot(sums, codes, inputs); }
+
+  static int code(const uint8_t* block, int i, int column) {
+    return (block[(i / 8 * 2 * kLanes + column) * 4 + i % 4] >> i % 8 / 4 * 4 & 15) - 8;
+  }
+};

@@ -1,0 +1,120 @@
+// Integer weights, by activations that are rounded to int8 with a scale for every 32 of a row.
+//
+// A block's sum is an exact integer. An output is one chain of FMAs over its blocks.
+#include "formats/codes.h"
+#include "formats/format.h"
+
+namespace {
+
+constexpr int kBlock = 32;
+
+struct Block {
+  int8_t codes[kBlock];
+  float scale;
+  int32_t start;  // minus the sum of the codes; without zeros, times the weights' offset
+};
+
+// What each group of a panel has before its codes: a row of fp16 scales, and one of int8 zeros.
+enum Header { kNothing, kScales, kScalesAndZeros };
+
+// A panel is a row of fp32 scales, by which those of the groups are multiplied, and then the
+// groups.
+template <class Codes, Header kHeader>
+struct Integers : Tiled<Integers<Codes, kHeader>> {
+  using Tiled<Integers>::Tiled;
+  static constexpr int kTileRows = kRegisters == 32 ? 6 : 4, kTurn = kBlock;
+  static constexpr int kBlockBytes = kBlock * kPanel * Codes::kBits / 8;
+  static constexpr int kHeaderBytes = kHeader == kNothing ? 0 : (1 + kHeader) * kPanel;
+
+  void encode(uint8_t* out, const float* x) const override {
+    Block* block = reinterpret_cast<Block*>(out);
+    for (int i = 0; i < this->depth; i += kBlock) {
+      float spare[kBlock];
+      *block++ = rounded(this->gather(spare, x, i, kBlock));
+    }
+  }
+
+  INLINE static Block rounded(const float* x) {
+    int32_t bits = 0, sum = 0;
+    // As integers, sizes keep their order, and a NaN is the greatest. It then spoils the scale.
+    ROLLED for (int i = 0; i < kBlock; ++i) bits =
+        std::max(bits, read_as<int32_t>(x + i) & 0x7fffffff);
+    const float peak = read_as<float>(&bits), factor = peak > 0x1p-100f ? 127 / peak : 0;
+    Block block;
+    ROLLED for (int i = 0; i < kBlock; ++i) {
+      const float shifted = x[i] * factor + 0x1.8p23f;  // the nearest integer is in its low bits
+      sum += block.codes[i] = read_as<int32_t>(&shifted);
+    }
+    block.scale = peak / 127;
+    block.start = -sum * (kHeader == kScalesAndZeros ? 1 : Codes::kOffset);
+    return block;
+  }
+
+  template <int Height>
+  NOINLINE void tile(PanelRow* out, Rows rows, const uint8_t* panel, Prefetch ahead) const {
+    PanelRow sums[Height] = {};
+    const uint8_t* at = panel + kPanel * sizeof(float);
+    for (int block = 0, blocks = this->depth / kBlock; block < blocks;) {
+      const uint8_t* header = std::exchange(at, at + kHeaderBytes);
+      for (int end = block + this->group / kBlock; block < end; ++block, at += kBlockBytes) {
+        ahead.step<kBlockBytes + kHeaderBytes>();
+        add_block(sums, rows, block, header, at);
+      }
+    }
+    const PanelRow scales = decode_at<float>(panel);
+    UNROLL for (int r = 0; r < Height; ++r) {
+      out[r] = {sums[r].low * scales.low, sums[r].high * scales.high};
+    }
+  }
+
+  template <int Height>
+  INLINE static void add_block(PanelRow (&sums)[Height], Rows rows, int block,
+                               const uint8_t* header, const uint8_t* codes) {
+    Ints low[Height], high[Height];
+    UNROLL for (int r = 0; r < Height; ++r) {
+      low[r] = high[r] = Ints{} + rows.row<Block>(r)[block].start;
+      if constexpr (kHeader == kScalesAndZeros) {
+        low[r] *= zeros(header, 0) + Codes::kOffset;
+        high[r] *= zeros(header, 1) + Codes::kOffset;
+      }
+    }
+    UNROLL for (int quad = 0; quad < kBlock / 4; ++quad) {
+      const Codes lows(codes, quad, 0), highs(codes, quad, 1);
+      UNROLL for (int r = 0; r < Height; ++r) {
+        const Ints inputs = Ints{} + read_as<int32_t>(rows.row<Block>(r)[block].codes + 4 * quad);
+        low[r] = lows.add(low[r], inputs);
+        high[r] = highs.add(high[r], inputs);
+      }
+    }
+    const PanelRow own = scales(header);
+    UNROLL for (int r = 0; r < Height; ++r) {
+      const Vec scale = splat(rows.row<Block>(r)[block].scale);
+      sums[r].low = fma(to_float(low[r]), scale * own.low, sums[r].low);
+      sums[r].high = fma(to_float(high[r]), scale * own.high, sums[r].high);
+    }
+  }
+
+  float weight(const uint8_t* panel, int i, int column) const {
+    const uint8_t* header = panel + kPanel * sizeof(float);
+    header += i / this->group * (kHeaderBytes + this->group / kBlock * kBlockBytes);
+    int code = Codes::code(header + kHeaderBytes, i % this->group, column);
+    if (kHeader == kScalesAndZeros) code -= zeros(header, column / kLanes)[column % kLanes];
+    return code * (scales(header)[column] * decode_at<float>(panel)[column]);
+  }
+
+  INLINE static PanelRow scales(const uint8_t* header) {
+    return kHeader == kNothing ? PanelRow{splat(1), splat(1)} : decode_at<Half>(header);
+  }
+
+  INLINE static Ints zeros(const uint8_t* header, int half) {
+    return load_bytes(header + 2 * kPanel + half * kLanes);
+  }
+};
+
+const FormatName<Integers<Int8Codes, kNothing>> int8_format("int8");
+const FormatName<Integers<Int8Codes, kScales>> int8_scales_format("int8 with scales");
+const FormatName<Integers<Int8Codes, kScalesAndZeros>> int8_zeros_format("int8 with zeros");
+const FormatName<Integers<Int4Codes, kScales>> int4_scales_format("int4 with scales");
+const FormatName<Integers<Int4Codes, kScalesAndZeros>> int4_zeros_format("int4 with zeros");
+
+}  // namespace

@@ -1,0 +1,111 @@
+"""The bytes of a panel, as each format in csrc/formats reads them."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from llm_engine.backends.quantized import BLOCK, Coding, Quantized
+
+_ENCODED_BLOCK_BYTES = BLOCK + 8
+
+
+class Format(ABC):
+    """Of one weight. A stack of matrices counts as their rows, one after the other."""
+
+    name: str
+    depth: int  # the weights of an output, padding included
+    group = 0
+    row_bytes = 0  # of a row of activations, if the format encodes them
+    order: Tensor | None = None
+
+    @abstractmethod
+    def panels(self, outputs: Tensor) -> Tensor:
+        """[panels, bytes], from the row of the weight for each [panel, vector, lane]."""
+
+
+class Floats(Format):
+    def __init__(self, weight: Tensor, dtype: torch.dtype) -> None:
+        self.name, self.depth = str(dtype).removeprefix("torch."), weight.shape[-1]
+        self._weight, self._dtype = weight.flatten(0, -2), dtype
+
+    def panels(self, outputs: Tensor) -> Tensor:
+        columns = outputs.mT if self._dtype == torch.bfloat16 else outputs
+        return _bytes(self._weight[columns.flatten(1)].to(self._dtype).mT)
+
+
+class BFloatPairs(Format):
+    name = "bfloat16 pairs"
+
+    def __init__(self, weight: Tensor) -> None:
+        self._weight, inputs = weight.flatten(0, -2), weight.shape[-1]
+        self.depth, self.row_bytes = inputs + inputs % 2, -(-inputs // 32) * 64
+
+    def panels(self, outputs: Tensor) -> Tensor:
+        rows = self._weight[outputs.flatten(1)].to(torch.bfloat16)
+        if rows.shape[-1] < self.depth:
+            rows = functional.pad(rows, (0, 1))
+        return _bytes(rows.contiguous().view(torch.int32).mT)
+
+
+class _Scaled(Format):
+    def __init__(self, weight: Quantized) -> None:
+        self.depth, self.group, self.order = weight.codes.shape[-1], weight.group, weight.order
+        self._codes, self._scales = weight.codes.flatten(0, -2), weight.scales.flatten(0, -2)
+
+
+class Fp8(_Scaled):
+    name = "fp8"
+
+    def __init__(self, weight: Quantized) -> None:
+        super().__init__(weight)
+        self.row_bytes = 0 if self.order is None else 4 * self.depth
+
+    def panels(self, outputs: Tensor) -> Tensor:
+        codes = self._codes[outputs.mT.flatten(1)].mT.unflatten(1, (-1, self.group))
+        scales = self._scales[outputs.flatten(1)].mT
+        return torch.cat([_bytes(scales, 2), _bytes(codes, 2)], dim=2).flatten(1)
+
+
+class Integers(_Scaled):
+    def __init__(self, weight: Quantized) -> None:
+        super().__init__(weight)
+        self._is_narrow = weight.coding is Coding.INT4
+        self._zeros = None if weight.zeros is None else weight.zeros.flatten(0, -2)
+        self._has_scales = self._is_narrow or self._zeros is not None or self.group < self.depth
+        header = " with scales" if self._zeros is None else " with zeros"
+        self.name = weight.coding.value + (header if self._has_scales else "")
+        self.row_bytes = self.depth // BLOCK * _ENCODED_BLOCK_BYTES
+
+    def panels(self, outputs: Tensor) -> Tensor:
+        columns = outputs.flatten(1)
+        codes = self._codes[columns].view(torch.uint8).add_(8 if self._is_narrow else 128)
+        quads = codes.view(torch.int32)
+        if self._is_narrow:
+            quads = quads[..., ::2] | quads[..., 1::2] << 4
+        scales = self._scales[columns].mT
+        parts = [quads.mT.unflatten(1, (scales.shape[1], -1))]
+        if self._zeros is not None:
+            parts.insert(0, self._zeros[columns].mT)
+        if self._has_scales:
+            # Over a power of two, a scale of 16 bits stays exact in an fp16.
+            outer = torch.exp2(scales.abs().amax(1, keepdim=True).frexp().exponent - 15.0)
+            outer.clamp_(min=2.0**-126)
+            parts.insert(0, (scales / outer).half())
+            scales = outer
+        groups = torch.cat([_bytes(part, 2) for part in parts], dim=2)
+        return torch.cat([_bytes(scales), groups.flatten(1)], dim=1)
+
+
+def format_of(weight: Tensor | Quantized, dtype: torch.dtype, bf16_products: bool) -> Format:
+    if isinstance(weight, Quantized):
+        return Fp8(weight) if weight.coding is Coding.FP8 else Integers(weight)
+    if bf16_products:
+        return BFloatPairs(weight)
+    return Floats(weight, dtype)
+
+
+def _bytes(tensor: Tensor, kept: int = 1) -> Tensor:
+    """With all dimensions after the first `kept` as one."""
+    return tensor.flatten(kept).contiguous().view(torch.uint8)

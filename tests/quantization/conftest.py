@@ -1,0 +1,3 @@
+from tests.engine.conftest import backends, put
+
+__all__ = ["backends", "put"]
