@@ -9,8 +9,10 @@ import torch
 from torch.testing import assert_close
 
 from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache
+from llm_engine.backends.cpu import CpuBackend
 from llm_engine.backends.parameters import Activation, Norm
 from llm_engine.decoding.sampler import allocate_state
+from llm_proto.settings import EngineSettings
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -54,6 +56,24 @@ def test_linear(backends_in_each_mode, put, dtype, activation, inputs, outputs, 
     heights = [1, 97, 200] if ours.interpreted else [*range(1, 15), 97, 200]
     for rows in heights if ours.invariant else ():  # every tile, and the same bits in each
         assert torch.equal(product(x[-rows:]), whole[-rows:])
+
+
+def test_compact_weights_lose_nothing(isa):
+    """fp32 holds the same values plainly, and adds them up in the same order."""
+    ours, plain = (CpuBackend(EngineSettings(), t) for t in (torch.bfloat16, torch.float32))
+    weight = torch.randn(2000, 600, generator=torch.Generator().manual_seed(0)).bfloat16()
+    weight[3, :40], weight[1999, 597:], weight[0, 0] = 0, -1e30, 1e-39
+    matrices = [backend.pack(weight, None, Activation.NONE) for backend in (ours, plain)]
+    assert matrices[0].nbytes / weight.nbytes == pytest.approx(
+        1 if isa == "portable" else 0.76, 0.02
+    )
+    rows = ours.embed(torch.arange(2000).int(), matrices[0])
+    assert torch.equal(fetch(ours, rows)[0], weight.float())
+    for x in map(torch.randn, [(n, 600) for n in (*range(1, 13), 100)]):
+        both = (fetch(b, b.linear(x, m))[0] for b, m in zip((ours, plain), matrices, strict=True))
+        assert torch.equal(*both)
+    weight[:, ::2] = 0  # too many exceptions
+    assert ours.pack(weight, None, Activation.NONE).format == "bfloat16"
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -113,7 +113,9 @@ def test_two_ranks_round_their_own_parts_and_keep_the_promise(tiny):
         assert bits(run(llm)) == alone
 
 
-@pytest.mark.skipif(not Kernels().has_bf16_products, reason="this CPU has no bf16 products")
+@pytest.mark.skipif(
+    not Kernels().has_format("bfloat16 pairs"), reason="this CPU has no bf16 products"
+)
 @pytest.mark.parametrize("family", ["llama", "deepseek3"])
 def test_bf16_products_are_near_fp32_ones_and_keep_the_promise(tiny, family):
     load = functools.partial(LLM, tiny(family), dtype="bfloat16")

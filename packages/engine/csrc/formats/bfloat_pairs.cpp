@@ -19,8 +19,8 @@ struct BFloatPairs : Tiled<BFloatPairs> {
   }
 
   template <int Height>
-  WITH_BF16 NOINLINE void tile(PanelRow* out, Rows rows, const uint8_t* panel,
-                               Prefetch ahead) const {
+  WITH_BF16 NOINLINE void tile(PanelRow* out, Rows rows, int number, Prefetch ahead) const {
+    const uint8_t* panel = panels[number];
     Vec low[Height] = {}, high[Height] = {};
     for (int i = 0; i < depth / 2; ++i, panel += kTurnBytes) {
       ahead.step<kTurnBytes>();
@@ -34,7 +34,8 @@ struct BFloatPairs : Tiled<BFloatPairs> {
     UNROLL for (int r = 0; r < Height; ++r) out[r] = {low[r], high[r]};
   }
 
-  float weight(const uint8_t* panel, int i, int column) const {
+  float weight(int number, int i, int column) const {
+    const uint8_t* panel = panels[number];
     const uint32_t bits =
         read_as<uint16_t>(panel + i / 2 * kTurnBytes + 4 * column + i % 2 * 2) * 65536u;
     return read_as<float>(&bits);

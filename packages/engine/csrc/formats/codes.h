@@ -20,32 +20,54 @@ INLINE Ints load_bytes(const uint8_t* from) {
 #endif
 }
 
-// Adds the four products of each lane's bytes. Those of `codes` are unsigned; without VNNI, none
-// may exceed 128.
+using Words = int16_t __attribute__((vector_size(sizeof(Ints))));
+
+// The products of unsigned codes and signed inputs, added in pairs. Those must fit 16 bits.
+INLINE Words pair_products(Bits codes, Ints inputs) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_maddubs_epi16((__m512i)codes, (__m512i)inputs);
+#elif defined(__AVX2__)
+  return (Words)_mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);
+#else
+  const Words evens = (Words)((Bits)inputs << 8 & 0xff00ff00) >> 8, odds = (Words)inputs >> 8;
+  return (Words)(codes & 0x00ff00ff) * evens + (Words)(codes >> 8 & 0x00ff00ff) * odds;
+#endif
+}
+
+INLINE Ints add_pairs(Words pairs) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_madd_epi16((__m512i)pairs, _mm512_set1_epi16(1));
+#elif defined(__AVX2__)
+  return (Ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1));
+#else
+  return ((Ints)((Bits)pairs << 16) >> 16) + ((Ints)pairs >> 16);
+#endif
+}
+
+// Adds the four products in each lane.
 INLINE Ints dot(Ints sums, Bits codes, Ints inputs) {
 #if defined(__AVX512VNNI__)
   return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, (__m512i)inputs);
 #elif defined(__AVXVNNI__)
   return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)codes, (__m256i)inputs);
-#elif defined(__AVX512F__)
-  const __m512i pairs = _mm512_maddubs_epi16((__m512i)codes, (__m512i)inputs);
-  return sums + (Ints)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
-#elif defined(__AVX2__)
-  const __m256i pairs = _mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);
-  return sums + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
 #else
-  using Words = int16_t __attribute__((vector_size(sizeof(Ints))));
-  const Words evens = (Words)((Bits)inputs << 8 & 0xff00ff00) >> 8, odds = (Words)inputs >> 8;
-  const Ints pairs =
-      (Ints)((Words)(codes & 0x00ff00ff) * evens + (Words)(codes >> 8 & 0x00ff00ff) * odds);
-  return sums + ((Ints)((Bits)pairs << 16) >> 16) + (pairs >> 16);
+  return sums + add_pairs(pair_products(codes, inputs));
 #endif
+}
+
+// Keeps the compiler from regrouping a block's additions, for which it has too few registers.
+INLINE Ints settled(Ints sums) {
+#if defined(__SSE2__)
+  if constexpr (!kHasVnni) asm("" : "+v"(sums));
+#endif
+  return sums;
 }
 
 // The codes of a vector of columns for four inputs. `add` gives the sums for code + kOffset.
 // They are stored plus 128, as [four inputs][column][4].
 struct Int8Codes {
   static constexpr int kBits = 8, kOffset = kHasVnni ? 128 : 0;
+  static constexpr bool kAddsPairs = false;
   using Bytes = int8_t __attribute__((vector_size(sizeof(Ints))));
   Bits codes;
 
@@ -73,13 +95,17 @@ struct Int8Codes {
 // Stored plus 8, as [eight inputs][column][4], with the first four inputs in the low halves.
 struct Int4Codes {
   static constexpr int kBits = 4, kOffset = 8;
+  static constexpr bool kAddsPairs = !kHasVnni;  // a whole block's fit 16 bits
   Bits codes;
 
   INLINE Int4Codes(const uint8_t* block, int quad, int half)
       : codes(read_as<Bits>(block + (quad / 2 * 2 + half) * sizeof(Bits)) >> quad % 2 * 4 &
               0x0f0f0f0f) {}
 
-  INLINE Ints add(Ints sums, Ints inputs) const { return dot(sums, codes, inputs); }
+  INLINE Ints add(Ints sums, Ints inputs) const {
+    return kAddsPairs ? (Ints)((Words)sums + pair_products(codes, inputs))
+                      : dot(sums, codes, inputs);
+  }
 
   static int code(const uint8_t* block, int i, int column) {
     return (block[(i / 8 * 2 * kLanes + column) * 4 + i % 4] >> i % 8 / 4 * 4 & 15) - 8;

@@ -10,12 +10,7 @@ INLINE void add_products(PanelRow (&sums)[Height], Rows rows, int begin, int end
                          const uint8_t* weights, Prefetch& ahead, Adjust adjust) {
   for (int i = begin; i < end; ++i, weights += kPanel * sizeof(Weight)) {
     ahead.step<kPanel * sizeof(Weight)>();
-    const PanelRow w = adjust(decode_at<Weight>(weights));
-    UNROLL for (int r = 0; r < Height; ++r) {
-      const Vec input = splat(rows.row<float>(r)[i]);
-      sums[r].low = fma(input, w.low, sums[r].low);
-      sums[r].high = fma(input, w.high, sums[r].high);
-    }
+    add_row(sums, rows, i, adjust(decode_at<Weight>(weights)));
   }
 }
 
@@ -27,13 +22,15 @@ struct Floats : Tiled<Floats<Weight>> {
   static constexpr int kTileRows = kRegisters * 3 / 8, kTurn = 1;
 
   template <int Height>
-  NOINLINE void tile(PanelRow* out, Rows rows, const uint8_t* panel, Prefetch ahead) const {
+  NOINLINE void tile(PanelRow* out, Rows rows, int number, Prefetch ahead) const {
+    const uint8_t* panel = this->panels[number];
     PanelRow sums[Height] = {};
     add_products<Weight>(sums, rows, 0, this->depth, panel, ahead, [](PanelRow w) { return w; });
     UNROLL for (int r = 0; r < Height; ++r) out[r] = sums[r];
   }
 
-  float weight(const uint8_t* panel, int i, int column) const {
+  float weight(int number, int i, int column) const {
+    const uint8_t* panel = this->panels[number];
     return decode_at<Weight>(panel + i * kPanel * sizeof(Weight))[column];
   }
 };
@@ -49,7 +46,8 @@ struct ScaledFp8 : Tiled<ScaledFp8> {
   }
 
   template <int Height>
-  NOINLINE void tile(PanelRow* out, Rows rows, const uint8_t* panel, Prefetch ahead) const {
+  NOINLINE void tile(PanelRow* out, Rows rows, int number, Prefetch ahead) const {
+    const uint8_t* panel = panels[number];
     PanelRow sums[Height] = {};
     const int used = order ? depth : inputs;
     for (int i = 0; i < used; i += group, panel += kHeader + group * kPanel) {
@@ -61,7 +59,8 @@ struct ScaledFp8 : Tiled<ScaledFp8> {
     UNROLL for (int r = 0; r < Height; ++r) out[r] = sums[r];
   }
 
-  float weight(const uint8_t* panel, int i, int column) const {
+  float weight(int number, int i, int column) const {
+    const uint8_t* panel = panels[number];
     panel += i / group * (kHeader + group * kPanel);
     return decode_at<Fp8>(panel + kHeader + i % group * kPanel)[column] * scales_at(panel)[column];
   }

@@ -14,7 +14,17 @@ struct Rows {
   INLINE const T* row(int r) const {
     return reinterpret_cast<const T*>(first + r * stride);
   }
+  Rows from(int r) const { return {row<uint8_t>(r), stride, count - r}; }
 };
+
+// Adds the products of input `i` of each row of floats.
+template <int Height>
+INLINE void add_row(PanelRow (&sums)[Height], Rows rows, int i, PanelRow weights) {
+  UNROLL for (int r = 0; r < Height; ++r) {
+    const Vec input = splat(rows.row<float>(r)[i]);
+    sums[r] = {fma(input, weights.low, sums[r].low), fma(input, weights.high, sums[r].high)};
+  }
+}
 
 // Asks for weights before they are needed, at a steady rate.
 struct Prefetch {
@@ -60,32 +70,37 @@ struct Format {
   }
 };
 
-// Cuts the rows into tiles that fit the registers. `Own` has `tile`, whose loop has a turn for
-// every `kTurn` weights of a column, and `weight`, which gives a single one.
+// Cuts the rows into tiles of even heights, and calls `body` with each one's first row and height.
+template <int MostRows, class Body>
+INLINE void for_tiles(int rows, Body body) {
+  const int tiles = ceil_div(rows, MostRows), height = rows / tiles, taller = rows % tiles;
+  for (int i = 0, first = 0; i < tiles; first += height + (i++ < taller)) {
+    with_constant<MostRows>(height + (i < taller), [&](auto n) { body(first, n); });
+  }
+}
+
+// `Own` has `tile`, for as many rows as fit the registers, whose loop has a turn for every `kTurn`
+// weights of a column; and `weight`, which gives a single one.
 template <class Own>
 struct Tiled : Format {
   using Format::Format;
   static constexpr int kStreamAhead = 2048;
 
-  void multiply(PanelRow* sums, Rows rows, int panel) const final {
-    const int tiles = ceil_div(rows.count, Own::kTileRows), turns = depth / Own::kTurn;
+  void multiply(PanelRow* sums, Rows rows, int panel) const override {
     // A lone tile is bound by memory, and prefetches just ahead of itself. Several share the
     // prefetching of the next panel, so that memory is busy during all of them.
+    const int tiles = ceil_div(rows.count, Own::kTileRows), share = int(panels.stride) / tiles;
     Prefetch ahead{panels[panel] + (tiles == 1 ? kStreamAhead : panels.stride),
-                   panels.stride / (turns * tiles)};
-    for (int i = 0; i < tiles; ++i, ahead.at += panels.stride / tiles) {
-      const int first = rows.count * i / tiles, height = rows.count * (i + 1) / tiles - first;
-      const Rows part{rows.row<uint8_t>(first), rows.stride, height};
-      with_constant<Own::kTileRows>(height, [&](auto n) {
-        own().template tile<decltype(n)::value>(sums + first, part, panels[panel], ahead);
-      });
-    }
+                   share / (depth / Own::kTurn)};
+    for_tiles<Own::kTileRows>(rows.count, [&](int first, auto height) {
+      own().template tile<height()>(sums + first, rows.from(first), panel, ahead);
+      ahead.at += share;
+    });
   }
 
   void widen(float* out, int output) const final {
     for (int i = 0; i < depth; ++i) {
-      if (input_of(i) >= 0)
-        out[input_of(i)] = own().weight(panels[output / kPanel], i, output % kPanel);
+      if (input_of(i) >= 0) out[input_of(i)] = own().weight(output / kPanel, i, output % kPanel);
     }
   }
 

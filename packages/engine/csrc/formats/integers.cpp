@@ -51,7 +51,8 @@ struct Integers : Tiled<Integers<Codes, kHeader>> {
   }
 
   template <int Height>
-  NOINLINE void tile(PanelRow* out, Rows rows, const uint8_t* panel, Prefetch ahead) const {
+  NOINLINE void tile(PanelRow* out, Rows rows, int number, Prefetch ahead) const {
+    const uint8_t* panel = this->panels[number];
     PanelRow sums[Height] = {};
     const uint8_t* at = panel + kPanel * sizeof(float);
     for (int block = 0, blocks = this->depth / kBlock; block < blocks;) {
@@ -70,31 +71,36 @@ struct Integers : Tiled<Integers<Codes, kHeader>> {
   template <int Height>
   INLINE static void add_block(PanelRow (&sums)[Height], Rows rows, int block,
                                const uint8_t* header, const uint8_t* codes) {
-    Ints low[Height], high[Height];
-    UNROLL for (int r = 0; r < Height; ++r) {
-      low[r] = high[r] = Ints{} + rows.row<Block>(r)[block].start;
-      if constexpr (kHeader == kScalesAndZeros) {
-        low[r] *= zeros(header, 0) + Codes::kOffset;
-        high[r] *= zeros(header, 1) + Codes::kOffset;
-      }
+    auto start = [&](int r, int half) {
+      const Ints own = Ints{} + rows.row<Block>(r)[block].start;
+      return kHeader == kScalesAndZeros ? own * (zeros(header, half) + Codes::kOffset) : own;
+    };
+    Ints low[Height] = {}, high[Height] = {};
+    if constexpr (!Codes::kAddsPairs) {
+      UNROLL for (int r = 0; r < Height; ++r) low[r] = start(r, 0), high[r] = start(r, 1);
     }
     UNROLL for (int quad = 0; quad < kBlock / 4; ++quad) {
       const Codes lows(codes, quad, 0), highs(codes, quad, 1);
       UNROLL for (int r = 0; r < Height; ++r) {
         const Ints inputs = Ints{} + read_as<int32_t>(rows.row<Block>(r)[block].codes + 4 * quad);
-        low[r] = lows.add(low[r], inputs);
-        high[r] = highs.add(high[r], inputs);
+        low[r] = settled(lows.add(low[r], inputs));
+        high[r] = settled(highs.add(high[r], inputs));
       }
     }
     const PanelRow own = scales(header);
     UNROLL for (int r = 0; r < Height; ++r) {
+      if constexpr (Codes::kAddsPairs) {
+        low[r] = add_pairs((Words)low[r]) + start(r, 0);
+        high[r] = add_pairs((Words)high[r]) + start(r, 1);
+      }
       const Vec scale = splat(rows.row<Block>(r)[block].scale);
       sums[r].low = fma(to_float(low[r]), scale * own.low, sums[r].low);
       sums[r].high = fma(to_float(high[r]), scale * own.high, sums[r].high);
     }
   }
 
-  float weight(const uint8_t* panel, int i, int column) const {
+  float weight(int number, int i, int column) const {
+    const uint8_t* panel = this->panels[number];
     const uint8_t* header = panel + kPanel * sizeof(float);
     header += i / this->group * (kHeaderBytes + this->group / kBlock * kBlockBytes);
     int code = Codes::code(header + kHeaderBytes, i % this->group, column);

@@ -13,6 +13,7 @@ from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache, SlotS
 from llm_engine.backends.contract import Backend, Download, Graph, Latent
 from llm_engine.backends.cpu.drafting import CpuDraftOps
 from llm_engine.backends.cpu.experts import experts
+from llm_engine.backends.cpu.formats import BFloatPairs
 from llm_engine.backends.cpu.group import CpuGroup
 from llm_engine.backends.cpu.launcher import Launcher, fields_of
 from llm_engine.backends.cpu.native import Kernels
@@ -39,14 +40,14 @@ class CpuBackend(Backend):
         if settings.device not in ("auto", "cpu"):
             raise SetupError(f"The cpu backend cannot run on the device {settings.device!r}.")
         kernels = Kernels()
-        if settings.bf16_products and not kernels.has_bf16_products:
+        if settings.bf16_products and not kernels.has_format(BFloatPairs.name):
             raise SetupError(
                 f"--bf16-products needs AVX-512 BF16, and this CPU runs {kernels.isa}."
             )
         if settings.bf16_products and dtype != torch.bfloat16:
             raise SetupError("--bf16-products needs bfloat16 weights. Add --dtype bfloat16.")
         self._launcher = Launcher(kernels, settings.threads or usable_cores())
-        self._packer = Packer(kernels.lanes, dtype, settings.bf16_products)
+        self._packer = Packer(kernels, dtype, settings.bf16_products)
         self.drafting = CpuDraftOps(self._launcher)
         self.identity = f"cpu ({kernels.isa}{', bf16 products' if settings.bf16_products else ''})"
 

@@ -1,14 +1,19 @@
 """The bytes of a panel, as each format in csrc/formats reads them."""
 
 from abc import ABC, abstractmethod
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from llm_engine.backends.quantized import BLOCK, Coding, Quantized
 
 _ENCODED_BLOCK_BYTES = BLOCK + 8
+_SAMPLED_WEIGHTS = 2**16
+_MOST_PATCHES = 0.004  # of the weights; each costs a mispredicted branch
 
 
 class Format(ABC):
@@ -24,6 +29,10 @@ class Format(ABC):
     def panels(self, outputs: Tensor) -> Tensor:
         """[panels, bytes], from the row of the weight for each [panel, vector, lane]."""
 
+    def arguments(self) -> dict[str, Any]:
+        """What else its kernel takes, once all panels have been made, in order."""
+        return {}
+
 
 class Floats(Format):
     def __init__(self, weight: Tensor, dtype: torch.dtype) -> None:
@@ -33,6 +42,46 @@ class Floats(Format):
     def panels(self, outputs: Tensor) -> Tensor:
         columns = outputs.mT if self._dtype == torch.bfloat16 else outputs
         return _bytes(self._weight[columns.flatten(1)].to(self._dtype).mT)
+
+
+class Compact(Floats):
+    """Only for a weight that it `suits`."""
+
+    NAME = "compact bfloat16"
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__(weight, torch.bfloat16)
+        self.name, self._patches, self._counts = self.NAME, list[Tensor](), [torch.zeros(1)]
+        sample = self._weight[:: -(-self._weight.numel() // _SAMPLED_WEIGHTS)].bfloat16()
+        counts = (sample.view(torch.int16).flatten() >> 8 & 127).bincount(minlength=128)
+        covered, least = counts.unfold(0, 8, 1).sum(1).max(0)
+        self._least = int(least)
+        has_few_patches = covered >= (1 - _MOST_PATCHES) * sample.numel()
+        self.suits = bool(has_few_patches) and self.depth % 4 == 0 and self.depth < 2**17
+
+    def panels(self, outputs: Tensor) -> Tensor:
+        count, width = len(outputs), outputs[0].numel()
+        # In the order in which the kernel's byte shuffles take two inputs apart.
+        rows = self._weight[outputs.mT.flatten(1)].bfloat16().view(torch.int16)
+        words = rows.reshape(count, -1, 8, self.depth // 2, 2).permute(0, 3, 1, 4, 2)
+        words = words.reshape(count, -1, 2 * width).numpy()
+        lows, highs = words.astype(np.uint8), (words >> 8).astype(np.uint8)
+        codes = highs & 7 | highs >> 7 << 3
+        self._note(highs.reshape(count, -1))
+        parts = lows.reshape(count, -1, 4 * width), codes[:, ::2] | codes[:, 1::2] << 4
+        return torch.from_numpy(np.concatenate(parts, axis=2)).flatten(1)
+
+    def arguments(self) -> dict[str, Any]:
+        starts = torch.cat([counts.int() for counts in self._counts]).cumsum(0).int()
+        return {"least": self._least, "patches": torch.cat(self._patches), "patch_starts": starts}
+
+    def _note(self, highs: NDArray[np.uint8]) -> None:
+        found = np.flatnonzero((highs & 127) - np.uint8(self._least) > 7)
+        panels, places = np.divmod(found, highs.shape[1])
+        counts = np.bincount(panels, minlength=len(highs))
+        patches = np.insert(places << 8 | highs.ravel()[found], counts.cumsum(), 2**31 - 1)
+        self._patches.append(torch.from_numpy(patches).int())
+        self._counts.append(torch.from_numpy(counts + 1))
 
 
 class BFloatPairs(Format):
@@ -96,14 +145,6 @@ class Integers(_Scaled):
             scales = outer
         groups = torch.cat([_bytes(part, 2) for part in parts], dim=2)
         return torch.cat([_bytes(scales), groups.flatten(1)], dim=1)
-
-
-def format_of(weight: Tensor | Quantized, dtype: torch.dtype, bf16_products: bool) -> Format:
-    if isinstance(weight, Quantized):
-        return Fp8(weight) if weight.coding is Coding.FP8 else Integers(weight)
-    if bf16_products:
-        return BFloatPairs(weight)
-    return Floats(weight, dtype)
 
 
 def _bytes(tensor: Tensor, kept: int = 1) -> Tensor:

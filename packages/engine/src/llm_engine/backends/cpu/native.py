@@ -61,7 +61,9 @@ class Kernels:
             )
         self.library = _load(self.isa)
         self.lanes: int = self.library.vector_lanes()
-        self.has_bf16_products: bool = self.library.has_format(b"bfloat16 pairs")
+
+    def has_format(self, name: str) -> bool:
+        return bool(self.library.has_format(name.encode()))
 
 
 class Launches:

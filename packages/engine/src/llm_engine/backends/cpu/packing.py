@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from llm_engine.backends.cpu.formats import Floats, format_of
+from llm_engine.backends.cpu.formats import BFloatPairs, Compact, Floats, Format, Fp8, Integers
+from llm_engine.backends.cpu.native import Kernels
 from llm_engine.backends.host import lazy_zeros
 from llm_engine.backends.parameters import Activation, Matrix
-from llm_engine.backends.quantized import Quantized
+from llm_engine.backends.quantized import Coding, Quantized
 
 _ARENA_BYTES = 2**28
 _SLICE_ELEMENTS = 2**20  # bounds the temporary copies
@@ -24,13 +25,17 @@ class Panels(Matrix):
     group: int
     row_bytes: int
     order: Tensor | None
+    least: int = 0
+    patches: Tensor | None = None
+    patch_starts: Tensor | None = None
 
 
 class Packer:
     """Matrices lie one after another, so that a step reads memory from front to back."""
 
-    def __init__(self, lanes: int, dtype: torch.dtype, bf16_products: bool) -> None:
-        self._lanes, self._dtype, self._bf16_products = lanes, dtype, bf16_products
+    def __init__(self, kernels: Kernels, dtype: torch.dtype, bf16_products: bool) -> None:
+        self._lanes, self._dtype, self._bf16_products = kernels.lanes, dtype, bf16_products
+        self._can_compact = dtype == torch.bfloat16 and kernels.has_format(Compact.NAME)
         self._arena = torch.empty(0, dtype=torch.uint8)
 
     def pack(
@@ -38,13 +43,15 @@ class Packer:
     ) -> Panels:
         (*stack, rows, inputs), gated = weight.shape, activation.is_gated
         count, outputs = math.prod(stack), rows // (2 if gated else 1)
-        form = format_of(weight, self._dtype, self._bf16_products)
+        form = self._format_of(weight)
         own = self._column_order(outputs, gated)
         columns = torch.cat([own + i * rows for i in range(count)])
-        panels = self.allocate(len(columns), form.panels(columns[:1]).shape[1])
         step = max(1, _SLICE_ELEMENTS // (2 * self._lanes * inputs))
-        for into, part in zip(panels.split(step), columns.split(step), strict=True):
-            into.copy_(form.panels(part))
+        for first in range(0, len(columns), step):
+            part = form.panels(columns[first : first + step])
+            if not first:
+                panels = self.allocate(len(columns), part.shape[1])
+            panels[first : first + step] = part
         return Panels(
             panels,
             None if bias is None else bias[own.flatten()].float(),
@@ -57,6 +64,7 @@ class Packer:
             group=form.group,
             row_bytes=form.row_bytes,
             order=form.order,
+            **form.arguments(),
         )
 
     def arrange(self, weight: Tensor, gated: bool) -> Tensor:
@@ -70,6 +78,15 @@ class Packer:
             self._arena = lazy_zeros(max(size, _ARENA_BYTES), dtype=torch.uint8, huge_pages=True)
         taken, self._arena = self._arena[:size], self._arena[-(-size // 64) * 64 :]
         return taken.view(rows, row_bytes)
+
+    def _format_of(self, weight: Tensor | Quantized) -> Format:
+        if isinstance(weight, Quantized):
+            return Fp8(weight) if weight.coding is Coding.FP8 else Integers(weight)
+        if self._bf16_products:
+            return BFloatPairs(weight)
+        if self._can_compact and (compact := Compact(weight)).suits:
+            return compact
+        return Floats(weight, self._dtype)
 
     def _column_order(self, outputs: int, gated: bool) -> Tensor:
         """[panels, 2, lanes]: each lane's row of the weight. Lanes to spare repeat the last."""

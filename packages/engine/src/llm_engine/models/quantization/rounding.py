@@ -20,7 +20,7 @@ class Rounding(ABC):
 
     @abstractmethod
     def round(self, rows: Tensor) -> tuple[Tensor, ...]:
-        """The codes, scales and any zeros of float32 rows, whose length is a multiple of `BLOCK`."""
+        """The codes, scales and any zeros of float32 rows that are whole blocks long."""
 
     @property
     def for_tables(self) -> "Rounding":
