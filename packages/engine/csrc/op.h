@@ -30,8 +30,7 @@ constexpr const char* kTypeName = std::is_same_v<T, float>     ? "float32"
                                   : std::is_same_v<T, int32_t> ? "int32"
                                                                : "int64";
 
-// A tensor, a number, a name (which is in `type`) or nothing. `_Argument` in native.py has the same
-// layout.
+// A tensor, a number, a name (which is in `type`) or nothing. arguments.py writes them.
 struct Argument {
   const char* name;
   const char* type;
@@ -66,11 +65,11 @@ struct Arguments {
   const Argument* items;
   int count;
 
-  const Argument& operator[](const std::string& name) const {
+  const Argument& operator[](const char* name) const {
     for (int i = 0; i < count; ++i) {
-      if (name == items[i].name) return items[i];
+      if (std::strcmp(name, items[i].name) == 0) return items[i];
     }
-    throw std::invalid_argument("missing argument " + name);
+    throw std::invalid_argument(std::string("missing argument ") + name);
   }
 };
 
@@ -104,6 +103,9 @@ struct Op {
   virtual bool revocable() const { return false; }
   // Floats of memory that a task needs for itself.
   virtual size_t scratch_size() const { return 0; }
+  // What its tasks read from memory in order, if that is much. A thread that waits fetches it
+  // early.
+  virtual Matrix<const uint8_t> stream() const { return {}; }
 
  protected:
   const Arguments& args;  // for the initializers of members

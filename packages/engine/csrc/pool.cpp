@@ -74,7 +74,12 @@ void Pool::work(Run& run, int thread) {
   Hands& own = hands_[thread];
   own.reserve(run.scratch_size);
   Share* shares = run.shares.data();
+  HeadStart head_start;
   for (Stage& stage : run.stages) {
+    if (&stage != &run.stages.back()) {  // a step's weights have driven the ops from the caches
+      const char* next = reinterpret_cast<const char*>((&stage)[1].op);
+      for (int line = 0; line < 4; ++line) __builtin_prefetch(next + line * kCacheLine);
+    }
     const Clock::time_point start = Clock::now();
     for (int i = 0; i < threads && stage.unfinished > own.done; ++i) {
       Share& share = shares[(thread + i) % threads];
@@ -89,6 +94,8 @@ void Pool::work(Run& run, int thread) {
     const Clock::duration patience =
         own.done ? kSpinTime + 2 * (Clock::now() - start) / own.done : kYieldTime / 2;
     report(stage, own);
+    head_start.aim(stage.next_stream, thread, threads);
+    while (stage.unfinished > 0 && head_start.step()) continue;
     wait_until([&] { return stage.unfinished == 0; },
                [&](Clock::duration waited) {
                  if (waited > patience) take_over(stage, own);

@@ -15,10 +15,12 @@ constexpr int kTaskQueries = 48;
 constexpr int kTileQueries = 6, kTileVectors = kRegisters / 8;
 
 // sums[r][v] += scalars[r][i] * vectors[v][i * step], for each i < count in order.
-template <int Rows, int Vectors, class Element>
+template <int Rows, int Vectors, class Element, class Beside>
 INLINE void accumulate(Vec (&sums)[Rows][Vectors], const float* scalars, int64_t scalar_stride,
-                       const Element* const (&vectors)[Vectors], int64_t step, int count) {
+                       const Element* const (&vectors)[Vectors], int64_t step, int count,
+                       Beside beside) {
   for (int i = 0; i < count; ++i) {
+    beside(i);
     Vec loaded[Vectors];
     UNROLL for (int v = 0; v < Vectors; ++v) loaded[v] = load(vectors[v] + i * step);
     UNROLL for (int r = 0; r < Rows; ++r) {
@@ -44,6 +46,7 @@ struct Tile {
   const float* queries;  // [Rows][head_size], scaled
   float* outputs;        // [Rows][head_size]
   Softmax* softmax;      // [Rows]
+  int unfetched_end;     // of the keys that it should fetch ahead; 0 if another tile has
 
   NOINLINE void run() const {
     alignas(kCacheLine) float scores[Rows][kSegment + kTileVectors * kLanes];
@@ -65,7 +68,21 @@ struct Tile {
       keys[v] = key + v * kLanes < end ? cache.key(slot, head, key + v * kLanes) : keys[0];
     }
     Vec sums[Rows][kTileVectors] = {};
-    accumulate(sums, queries, cache.head_size, keys, cache.block_size, cache.head_size);
+    auto product = [&](auto beside) INLINED {
+      accumulate(sums, queries, cache.head_size, keys, cache.block_size, cache.head_size, beside);
+    };
+    if (const int next = key + kTileVectors * kLanes; next < unfetched_end) {
+      const Element* ahead[kTileVectors];
+      UNROLL for (int v = 0; v < kTileVectors; ++v) {
+        ahead[v] = cache.share(slot, head,
+                               std::min(next + v * kLanes, (unfetched_end - 1) / kLanes * kLanes));
+      }
+      product([&](int i) {
+        UNROLL for (int v = 0; v < kTileVectors; ++v) __builtin_prefetch(ahead[v] + 2 * kLanes * i);
+      });
+    } else {
+      product([](int) {});
+    }
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (int v = 0; v < kTileVectors; ++v) {
         store(&scores[r][key - base + v * kLanes], sums[r][v]);
@@ -109,7 +126,7 @@ struct Tile {
       const Element* value = cache.value(slot, head, key) + column;
       const Element* values[Vectors];
       UNROLL for (int v = 0; v < Vectors; ++v) values[v] = value + v * kLanes;
-      accumulate(sums, &weights[0][key - base], Width, values, cache.head_size, count);
+      accumulate(sums, &weights[0][key - base], Width, values, cache.head_size, count, [](int) {});
       key += count;
     }
     UNROLL for (int r = 0; r < Rows; ++r) {
@@ -176,6 +193,14 @@ struct Attention : Op {
       }
     }
     const int tiles = ceil_div(count, kTileQueries);
+    // Later keys and values are fetched while earlier ones are scored.
+    const int first = softmax[0].first_key / kLanes * kLanes;
+    for (int key = first; key <= std::min(softmax[0].last_key, first + kTileVectors * kLanes - 1);
+         key += kLanes) {
+      const Element* share = cache.share(slot, head, key);
+      for (int i = 0; i < 2 * kLanes * size; i += kCacheLine / sizeof *share)
+        __builtin_prefetch(share + i);
+    }
     const int first_base = softmax[0].first_key / kSegment * kSegment;
     for (int base = first_base; base <= softmax[count - 1].last_key; base += kSegment) {
       for (int t = 0; t < tiles; ++t) {
@@ -184,9 +209,16 @@ struct Attention : Op {
         const int end = std::min(base + kSegment, softmax[q + rows - 1].last_key + 1);
         if (begin >= end) continue;
         with_constant<kTileQueries>(rows, [&](auto n) {
-          Tile<Element, decltype(n)::value>{
-              cache,      slot, head, base, begin, end, queries + q * size, outputs + q * size,
-              softmax + q}
+          Tile<Element, decltype(n)::value>{cache,
+                                            slot,
+                                            head,
+                                            base,
+                                            begin,
+                                            end,
+                                            queries + q * size,
+                                            outputs + q * size,
+                                            softmax + q,
+                                            t == 0 ? softmax[count - 1].last_key + 1 : 0}
               .run();
         });
       }

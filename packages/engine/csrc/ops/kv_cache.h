@@ -34,6 +34,11 @@ struct KVCache {
     return blocks[tables[slot][position / block_size]] + 2 * head * head_size * block_size;
   }
 
+  // For fetching a page bit by bit: it is cut into a share for each of its positions.
+  Element* share(int slot, int head, int position) const {
+    return page(slot, head, position) + position % block_size * 2 * head_size;
+  }
+
   // A key's elements are `block_size` apart.
   Element* key(int slot, int head, int position) const {
     return page(slot, head, position) + position % block_size;

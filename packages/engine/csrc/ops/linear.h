@@ -10,14 +10,18 @@ struct Linear : Product {
   int tasks(int rows) const override { return ceil_div(rows, kBlockRows) * panels; }
   size_t scratch_size() const override { return kSums + few_rows * row_bytes / sizeof(float); }
 
+  Matrix<const uint8_t> stream() const override { return format->panels; }
+
   void run(Task& task) const override {
     const int panel = task.index % panels, block = task.index / panels;
     const int blocks = ceil_div(task.rows, kBlockRows), matrix = panel / width;
     const int begin = task.rows * block / blocks, rows = task.rows * (block + 1) / blocks - begin;
+    float* first = out[begin] + matrix * outputs;
+    claim(first, rows, panel % width);
     PanelRow* sums = reinterpret_cast<PanelRow*>(task.scratch);
     add_up(sums, task.rows > few_rows ? rows_of(begin, rows, matrix) : own_rows(task), begin,
            panel);
-    if (task.commit()) finish(sums, out[begin] + matrix * outputs, rows, panel % width);
+    if (task.commit()) finish(sums, first, rows, panel % width);
   }
 
   virtual void add_up(PanelRow* sums, Rows rows, int, int panel) const {

@@ -63,12 +63,16 @@ struct Put : RowOp {
   }
 };
 
-// out[indices] = x, or without indices out = x. Both are given as bytes.
+// out[indices] = x, or without indices out = x. They may be of any type, if it is the same.
 struct Copy : Op {
   using Op::Op;
-  Matrix<uint8_t> out = args["out"];
-  Matrix<const uint8_t> x = args["x"];
+  int size = args["size"];  // of an element
+  Matrix<uint8_t> out = bytes_of(args["out"]), x = bytes_of(args["x"]);
   const int64_t* indices = args["indices"];
+
+  Matrix<uint8_t> bytes_of(const Argument& a) const {
+    return {static_cast<uint8_t*>(a.data), int(a.rows), int(a.columns * size), a.stride * size};
+  }
 
   int tasks(int) const override { return 1; }
 

@@ -35,6 +35,14 @@ struct Product : Op {
     return {reinterpret_cast<const uint8_t*>(first), x.stride * int64_t{sizeof(float)}, rows};
   }
 
+  // Fetches the lines that `finish` will write, while their sums are computed.
+  void claim(const float* row, int rows, int panel) const {
+    for (int r = 0; r < rows; ++r, row += out.stride) {
+      __builtin_prefetch(row + panel * (is_gated ? kLanes : kPanel), 1, 2);
+      if (!is_gated) __builtin_prefetch(row + panel * kPanel + kLanes, 1, 2);
+    }
+  }
+
   // `row` is the first's outputs of this matrix, and `panel` is counted within the matrix.
   void finish(const PanelRow* sums, float* row, int rows, int panel) const {
     auto put = [&](int column, Vec value) { store_some(row + column, outputs - column, value); };

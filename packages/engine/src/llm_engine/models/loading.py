@@ -131,7 +131,7 @@ class Loader:
             return Loaded(model, parameters, parameters * plain, sample, [])
         weights = Weights(source, backend, shard=shard or Shard(), rounding=quantization.rounding)
         built = code(self.config, weights, self.max_model_len)
-        saved = sum(matrix.parameters * plain - matrix.nbytes for matrix in weights.quantized)
+        saved = sum(matrix.parameters * plain - matrix.nbytes for matrix in weights.matrices)
         size = parameters * plain - saved
         return Loaded(built, parameters, size, source.finish(), weights.projections)
 

@@ -70,7 +70,7 @@ class Weights:
     projections: list[Projections] = field(default_factory=list)  # so far, under any prefix
     shard: Shard = field(default_factory=Shard)
     rounding: Rounder | None = None  # for the vocabulary, linear layers and experts
-    quantized: list[Matrix] = field(default_factory=list)  # so far, under any prefix
+    matrices: list[Matrix] = field(default_factory=list)  # so far, under any prefix
 
     def __truediv__(self, name: str) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -104,7 +104,7 @@ class Weights:
             parts, group = self.shard.parts(rows, "tokens"), self.shard.tensor
             weight = module._matrix("", (rows, size), parts[group.rank], range(size))
             table = self._rounded(weight, self.rounding and self.rounding.for_tables)
-            return self._noted(SplitEmbedding(self.backend, table, group, parts), table)
+            return self._noted(SplitEmbedding(self.backend, table, group, parts))
 
         first = load(table) if self.shard.is_first else AbsentEmbedding(self.backend, rows, size)
         if head is None or (head.prefix == table.prefix and self.shard.is_first):
@@ -150,7 +150,7 @@ class Weights:
         if bias and group.rank == 0:
             offsets = _join([self.read(f"{n}.bias", size, part=[part]) for n, size, part in parts])
         weight = self._rounded(self._fused(weights, list(outputs)), self.rounding)
-        layer = self._noted(Linear(self.backend, weight, offsets, activation, group), weight)
+        layer = self._noted(Linear(self.backend, weight, offsets, activation, group))
         modules = {self.prefix + name: size for name, size in outputs.items()}
         kept = {self.prefix + name: part for name, part in kept.items()}
         self.projections.append(Projections(layer, modules, inputs, kept, own))
@@ -277,20 +277,15 @@ class Weights:
             return weight
         return rounding(weight, self.backend.device)
 
-    def _noted(self, layer: _Layer, weight: Tensor | Quantized) -> _Layer:
-        if isinstance(weight, Quantized):
-            self.quantized.append(layer.matrix)
+    def _noted(self, layer: _Layer) -> _Layer:
+        self.matrices.append(layer.matrix)
         return layer
 
     def _experts(self, held: range, up: Tensor | Quantized, down: Tensor | Quantized) -> Mlp:
         up, down = self._rounded(up, self.rounding), self._rounded(down, self.rounding)
         return Mlp(
-            self._noted(
-                Linear(self.backend, up, None, Activation.GATED_SILU, first=held.start), up
-            ),
-            self._noted(
-                Linear(self.backend, down, group=self.shard.tensor, first=held.start), down
-            ),
+            self._noted(Linear(self.backend, up, None, Activation.GATED_SILU, first=held.start)),
+            self._noted(Linear(self.backend, down, group=self.shard.tensor, first=held.start)),
         )
 
 

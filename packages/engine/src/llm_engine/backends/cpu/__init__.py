@@ -1,5 +1,6 @@
 """The backend of C++ kernels. Its results never depend on the batch."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,11 +12,12 @@ from torch import Tensor
 
 from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache, SlotState
 from llm_engine.backends.contract import Backend, Download, Graph, Latent
+from llm_engine.backends.cpu.arguments import fields_of
 from llm_engine.backends.cpu.drafting import CpuDraftOps
 from llm_engine.backends.cpu.experts import experts
 from llm_engine.backends.cpu.formats import BFloatPairs
 from llm_engine.backends.cpu.group import CpuGroup
-from llm_engine.backends.cpu.launcher import Launcher, fields_of
+from llm_engine.backends.cpu.launcher import Launcher
 from llm_engine.backends.cpu.native import Kernels
 from llm_engine.backends.cpu.operands import operands
 from llm_engine.backends.cpu.packing import Packer
@@ -66,18 +68,26 @@ class CpuBackend(Backend):
         return super().allocate_kv(shape, blocks, block_size)
 
     def write(self, into: Tensor, values: NDArray[Any], rows: NDArray[Any] | None = None) -> None:
-        indices = None if rows is None else torch.from_numpy(rows.astype(np.int64))
-        self._copy(into, self.upload(values), indices)
+        if (_numpy_type(into.dtype), into.shape[1:]) != (values.dtype, values.shape[1:]):
+            raise ValueError(
+                f"cannot copy {values.dtype} {values.shape} to {into.dtype} {into.shape}"
+            )
+        if values.size:
+            x, indices = self.upload(values), None if rows is None else rows.astype(np.int64)
+            self._launcher.launch("copy", x, out=into, x=x, indices=indices, size=values.itemsize)
 
     def download(self, tensors: Sequence[Tensor]) -> Download:
-        copies = [torch.empty(tensor.shape, dtype=tensor.dtype) for tensor in tensors]
+        copies = [np.empty(tensor.shape, _numpy_type(tensor.dtype)) for tensor in tensors]
         for copy, tensor in zip(copies, tensors, strict=True):
-            self._copy(copy, tensor, None)
+            if copy.size:
+                self._launcher.launch(
+                    "copy", tensor, out=copy, x=tensor, indices=None, size=copy.itemsize
+                )
         done = self._launcher.mark()
 
         def wait() -> list[NDArray[Any]]:
             done()
-            return [copy.numpy() for copy in copies]
+            return copies
 
         return wait
 
@@ -230,13 +240,13 @@ class CpuBackend(Backend):
     def sample(self, logits: Tensor, slots: Tensor, ends: Tensor, state: SlotState) -> Tensor:
         out = self._launcher.allocate(slots, 1, torch.int32)
         self._launcher.launch(
-            "sample", slots, out=out, logits=logits, slots=slots, ends=ends, **fields_of(state)
+            "sample", slots, state, out=out, logits=logits, slots=slots, ends=ends
         )
         return out
 
     def commit(self, chosen: Tensor, batch: Batch, sequences: int, state: SlotState) -> Tensor:
         out = torch.empty(sequences, 3, dtype=torch.int32)
-        self._launcher.launch("commit", out, out=out, chosen=chosen, **fields_of(batch, state))
+        self._launcher.launch("commit", out, batch, state, out=out, chosen=chosen)
         return out
 
     def logprobs(
@@ -278,9 +288,7 @@ class CpuBackend(Backend):
         launch("latent_attention", rows, out=out, absorbed=rows, queries=queries.rotary, **common)
         return out
 
-    def _copy(self, out: Tensor, x: Tensor, indices: Tensor | None) -> None:
-        if (out.dtype, out.shape[1:]) != (x.dtype, x.shape[1:]):
-            raise ValueError(f"cannot copy {x.dtype} {x.shape} to {out.dtype} {out.shape}")
-        if x.numel():
-            out, x = (t.view(len(t), -1).view(torch.uint8) for t in (out, x))
-            self._launcher.launch("copy", x, out=out, x=x, indices=indices)
+
+@functools.cache
+def _numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
+    return torch.empty(0, dtype=dtype).numpy().dtype

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from llm_engine.backends.cpu.launcher import Launcher, fields_of
+from llm_engine.backends.cpu.arguments import fields_of
+from llm_engine.backends.cpu.launcher import Launcher
 from llm_engine.backends.cpu.operands import operands
 from llm_engine.backends.parameters import Matrix, Routing
 

@@ -1,5 +1,6 @@
 """Runs a kernel now, or records it for later; and finds the memory for its results."""
 
+import weakref
 from collections.abc import Callable
 
 import torch
@@ -7,7 +8,8 @@ from torch import Tensor
 
 from llm_engine.backends.buffers import Batch
 from llm_engine.backends.contract import Graph
-from llm_engine.backends.cpu.native import Kernels, Launches, Stream, Value
+from llm_engine.backends.cpu.arguments import Value, fields_of, written
+from llm_engine.backends.cpu.native import Kernels, Launches, Stream
 from llm_engine.backends.cpu.recording import Recording
 
 _MOST_QUEUED_BYTES = 2**24
@@ -18,6 +20,7 @@ class Launcher:
         self._kernels = kernels
         self._stream = Stream(kernels, threads)
         self._queued_bytes = 0
+        self._records: dict[int, bytes] = {}
         self._recording: Recording | None = None
 
     def mark(self) -> Callable[[], None]:
@@ -61,21 +64,27 @@ class Launcher:
         # A queued op keeps its tensors alive, so do not get far ahead of the threads.
         if self._queued_bytes > _MOST_QUEUED_BYTES:
             self.mark()()
-        self._queued_bytes += len(rows_of) * per_row * dtype.itemsize
-        return torch.empty(len(rows_of) * per_row, dtype=dtype)
+        elements = rows_of.shape[0] * per_row
+        self._queued_bytes += elements * dtype.itemsize
+        return torch.empty(elements, dtype=dtype)
 
-    def launch(self, op: str, rows_of: Tensor, /, **arguments: Value) -> None:
-        """Over as many rows as `rows_of` has in use."""
+    def launch(self, op: str, rows_of: Tensor, /, *lasting: object, **arguments: Value) -> None:
+        """Over as many rows as `rows_of` has in use.
+
+        The fields of the `lasting` records are arguments too. They must not change, since they are
+        written only once for all the steps that use them.
+        """
         if self._recording is not None:
-            self._recording.add(op, rows_of, arguments)
+            self._recording.add(op, rows_of, fields_of(*lasting) | arguments)
         else:
             launches = Launches(self._kernels)
-            launches.add(op, len(rows_of), None, arguments)
-            launches.owned += arguments.values()
+            given = b"".join([written(arguments), *map(self._written, lasting)])
+            launches.add(op, rows_of.shape[0], None, given)
+            launches.owned += arguments, lasting
             self._stream.submit(launches)
 
-
-def fields_of(*records: object) -> dict[str, Value]:
-    """The records' tensors and numbers. Kernels pick their arguments by name."""
-    fields = (item for record in records for item in vars(record).items())
-    return {name: value for name, value in fields if isinstance(value, Value | int)}
+    def _written(self, record: object) -> bytes:
+        if (key := id(record)) not in self._records:
+            self._records[key] = written(fields_of(record))
+            weakref.finalize(record, self._records.pop, key).atexit = False
+        return self._records[key]

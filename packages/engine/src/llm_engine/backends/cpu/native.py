@@ -6,28 +6,14 @@ import os
 import threading
 import weakref
 from collections import deque
-from ctypes import c_bool, c_char_p, c_double, c_int, c_int64, c_void_p
+from ctypes import c_bool, c_char_p, c_int, c_int64, c_void_p
 from importlib.metadata import distribution
 from pathlib import Path
 
 from torch import Tensor
 
+from llm_engine.backends.cpu.arguments import ARGUMENT_BYTES
 from llm_proto.errors import SetupError
-
-Value = Tensor | float | str | None
-
-
-class _Argument(ctypes.Structure):
-    _fields_ = (
-        ("name", c_char_p),
-        ("type", c_char_p),
-        ("data", c_void_p),
-        ("rows", c_int64),
-        ("columns", c_int64),
-        ("stride", c_int64),
-        ("number", c_double),
-    )
-
 
 _SIGNATURES = {
     "instruction_sets": (c_char_p,),
@@ -72,14 +58,16 @@ class Launches:
     def __init__(self, kernels: Kernels) -> None:
         self._library = kernels.library
         self.handle = self._library.graph_new()
-        self.owned: list[Value] = []
-        weakref.finalize(self, self._library.graph_delete, self.handle).atexit = False
+        self.owned: list[object] = []
 
-    def add(self, op: str, rows: int, count: Tensor | None, arguments: dict[str, Value]) -> None:
+    def __del__(self) -> None:
+        self._library.graph_delete(self.handle)
+
+    def add(self, op: str, rows: int, count: Tensor | None, arguments: bytes) -> None:
         """Add a launch over `rows` rows, or over as many as `count` holds when it runs."""
-        array = (_Argument * len(arguments))(*map(_argument, arguments.items()))
+        size = len(arguments) // ARGUMENT_BYTES
         address = None if count is None else count.data_ptr()
-        error = self._library.graph_add(self.handle, op.encode(), rows, address, array, len(array))
+        error = self._library.graph_add(self.handle, op.encode(), rows, address, arguments, size)
         if error is not None:
             raise ValueError(f"{op}: {error.decode()}")
 
@@ -122,17 +110,3 @@ def _load(isa: str) -> ctypes.CDLL:
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
     return library
-
-
-def _argument(item: tuple[str, Value]) -> _Argument:
-    name, value = item
-    if isinstance(value, str):
-        return _Argument(name.encode(), value.encode())
-    if not isinstance(value, Tensor):
-        return _Argument(name.encode(), b"none", number=value or 0)
-    shape, strides = value.shape, value.stride()
-    if len(shape) > 2 or (strides[-1] != 1 and shape[-1] > 1):
-        raise ValueError(f"{name} must be a vector, or a matrix with contiguous rows")
-    dtype = str(value.dtype).removeprefix("torch.").encode()
-    rows, columns = (*shape, 1)[:2]
-    return _Argument(name.encode(), dtype, value.data_ptr(), rows, columns, strides[0])

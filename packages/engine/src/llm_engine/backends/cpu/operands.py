@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from llm_engine.backends.cpu.launcher import Launcher, fields_of
-from llm_engine.backends.cpu.native import Value
+from llm_engine.backends.cpu.arguments import Value, fields_of
+from llm_engine.backends.cpu.launcher import Launcher
 from llm_engine.backends.cpu.packing import Panels
 from llm_engine.backends.parameters import Matrix
 

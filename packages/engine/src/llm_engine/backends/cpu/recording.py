@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from llm_engine.backends.buffers import Batch
-from llm_engine.backends.cpu.native import Kernels, Launches, Value
+from llm_engine.backends.cpu.arguments import Value, written
+from llm_engine.backends.cpu.native import Kernels, Launches
 from llm_engine.backends.host import lazy_zeros
 
 _METADATA = {"__get__", "__len__", "data_ptr", "dim", "numel", "size", "stride"}
@@ -52,7 +53,7 @@ class Recording(TorchFunctionMode):
         return torch.frombuffer(loan, dtype=dtype)
 
     def add(self, op: str, rows_of: Tensor, arguments: dict[str, Value]) -> None:
-        self.launches.add(op, len(rows_of), self._count_of(rows_of), arguments)
+        self.launches.add(op, len(rows_of), self._count_of(rows_of), written(arguments))
         self.launches.owned += [
             value
             for value in arguments.values()
