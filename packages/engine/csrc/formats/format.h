@@ -84,7 +84,7 @@ INLINE void for_tiles(int rows, Body body) {
 template <class Own>
 struct Tiled : Format {
   using Format::Format;
-  static constexpr int kStreamAhead = 2048;
+  static constexpr int kStreamAhead = 4096;
 
   void multiply(PanelRow* sums, Rows rows, int panel) const override {
     // A lone tile is bound by memory, and prefetches just ahead of itself. Several share the

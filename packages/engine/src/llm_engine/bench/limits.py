@@ -31,7 +31,7 @@ def measure_limits(backend: Backend) -> DeviceLimits:
     packed, square = (backend.pack(weight, None, Activation.NONE) for weight in (tall, x))
     bandwidth = max(
         2 * tall.nbytes * _rate(backend, lambda: copy.copy_(tall)),
-        tall.nbytes * _rate(backend, lambda: backend.linear(x[:1], packed)),
+        packed.nbytes * _rate(backend, lambda: backend.linear(x[:1], packed)),
     )
     products = max(
         _rate(backend, lambda: x @ x.T), _rate(backend, lambda: backend.linear(x, square))
