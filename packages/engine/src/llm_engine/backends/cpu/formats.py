@@ -63,8 +63,8 @@ class Compact(Floats):
         count, width = len(outputs), outputs[0].numel()
         # In the order in which the kernel's byte shuffles take two inputs apart.
         rows = self._weight[outputs.mT.flatten(1)].bfloat16().view(torch.int16)
-        words = rows.reshape(count, -1, 8, self.depth // 2, 2).permute(0, 3, 1, 4, 2)
-        words = words.reshape(count, -1, 2 * width).numpy()
+        turned = rows.reshape(count, -1, 8, self.depth // 2, 2).permute(0, 3, 1, 4, 2)
+        words = turned.reshape(count, -1, 2 * width).numpy()
         lows, highs = words.astype(np.uint8), (words >> 8).astype(np.uint8)
         codes = highs & 7 | highs >> 7 << 3
         self._note(highs.reshape(count, -1))
