@@ -102,9 +102,9 @@ def test_the_log_and_the_fingerprint_follow_both_formats(aligned):
     (_, plain), (_, rounded) = found[0], found[-1]
     assert (plain["quantization"], plain["kv_cache_dtype"]) == ("none", "float16")
     assert (rounded["quantization"], rounded["kv_cache_dtype"]) == ("fp8", "fp8")
-    rows = 2 * (160 + 96 + 384 + 96)  # each has a scale and a bias, and those of tables a scale
+    rows = 2 * (160 + 96 + 384 + 96)  # each gets a scale, as do those of the tables
     saved = plain["weight_bytes"] - rounded["weight_bytes"]
-    assert saved == MATRICES + TABLES - 4 * (2 * rows + 2 * 301)
+    assert saved == MATRICES + TABLES - 4 * (rows + 2 * 301)
 
 
 @pytest.mark.parametrize("flag", ["quantization", "kv_cache_dtype"])
