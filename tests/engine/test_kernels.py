@@ -72,7 +72,7 @@ def test_compact_weights_lose_nothing(isa):
     for x in map(torch.randn, [(n, 600) for n in (*range(1, 13), 100)]):
         both = (fetch(b, b.linear(x, m))[0] for b, m in zip((ours, plain), matrices, strict=True))
         assert torch.equal(*both)
-    weight[:, ::2] = 0  # too many exceptions
+    weight[1:12] = weight[:, 7] = 0  # too many exceptions
     assert ours.pack(weight, None, Activation.NONE).format == "bfloat16"
 
 

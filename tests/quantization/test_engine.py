@@ -16,6 +16,8 @@ from llm_engine.backends.cpu.native import Kernels
 from llm_engine.backends.quantized import Coding
 from llm_engine.bench.quality import measure_quality
 from llm_engine.bench.settings import QualitySettings
+from llm_engine.heads.settings import TrainingSettings
+from llm_engine.heads.training import train_heads
 from llm_engine.models.quantization.rounding import ROUNDINGS
 from llm_proto.errors import SetupError
 from llm_proto.settings import EngineSettings
@@ -117,13 +119,16 @@ def test_two_ranks_round_their_own_parts_and_keep_the_promise(tiny):
     not Kernels().has_format("bfloat16 pairs"), reason="this CPU has no bf16 products"
 )
 @pytest.mark.parametrize("family", ["llama", "deepseek3"])
-def test_bf16_products_are_near_fp32_ones_and_keep_the_promise(tiny, family):
+def test_bf16_products_are_near_fp32_ones_and_keep_the_promise(tiny, prose, family):
     load = functools.partial(LLM, tiny(family), dtype="bfloat16")
     llm = load(bf16_products=True, enable_prefix_caching=False)
     assert formats(llm) == ("bfloat16 pairs",) * 2
     assert 0 < distance(scores(llm), scores(load())) < 0.015
     alone = bits(run(llm, prompt, p)[0] for prompt, p in zip(PROMPTS, PARAMS, strict=True))
     assert bits(run(llm)) == alone
+    bench = QualitySettings(text=str(prose[0]), window=32, num_windows=2)
+    settings = EngineSettings(dtype="bfloat16", bf16_products=True)
+    assert measure_quality(str(tiny(family)), settings, bench)["kl_divergence"] > 0
     with pytest.raises(SetupError, match="Add --dtype bfloat16"):
         load(bf16_products=True, dtype="float16")
 
@@ -176,6 +181,31 @@ def test_quality_agrees_with_transformers(prose, tmp_path):
     assert found["baseline_perplexity"] == pytest.approx(math.exp(-truth.mean()), rel=1e-3)
     assert 0.001 < found["kl_divergence"] < 0.02
     assert f"{found['perplexity']:.3f}" in printed
+
+
+@pytest.mark.parametrize(
+    ("changes", "window", "message"),
+    [
+        ({}, 2048, "--window is 2,048"),
+        ({"architectures": ["LlamaModel"]}, 32, "embeds"),
+        ({"text_config": {"quantization_config": {"quant_method": "awq"}}}, 32, "--baseline"),
+    ],
+)
+def test_quality_refuses_what_it_cannot_compare(edited, prose, changes, window, message):
+    bench = QualitySettings(text=str(prose[0]), window=window)
+    with pytest.raises(SetupError, match=message):
+        measure_quality(str(edited(**changes)), EngineSettings(), bench)
+
+
+def test_heads_are_not_trained_on_a_quantized_checkpoint(edited, tmp_path):
+    folder = str(edited(quantization_config={"quant_method": "awq"}))
+    with pytest.raises(SetupError, match="on its original"):
+        next(train_heads(folder, EngineSettings(), TrainingSettings(output_dir=str(tmp_path))))
+
+
+def test_a_fleet_can_tell_rounded_weights_apart(tiny):
+    digests = {LLM(tiny(), quantization=q)._engine.weights_digest for q in (None, "int8", "int4")}
+    assert len(digests) == 3
 
 
 def test_a_model_does_not_diverge_from_itself(tiny, prose):

@@ -144,6 +144,8 @@ def _engine(
         scheduler.policy = Unchunked(scheduler.view)
     # Digests of parts would differ from those of another layout, though the weights are the same.
     digest = digests[0] if len(digests) == 1 else b""
+    if digest and loader.quantization.rounding:  # it is of the weights as they were read
+        digest += loader.quantization.name.encode()
     return Engine(scheduler, executor, digest, own.adapters, model.images)
 
 

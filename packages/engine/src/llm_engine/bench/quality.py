@@ -14,6 +14,8 @@ from tqdm import tqdm
 
 from llm_engine.bench.settings import QualitySettings
 from llm_engine.execution.runner import Runner
+from llm_engine.models.loading import Loader
+from llm_engine.models.quantization.registry import is_quantized
 from llm_engine.parallel.layout import Layout
 from llm_engine.startup import start_engine
 from llm_proto.errors import SetupError
@@ -29,9 +31,15 @@ class Scorer:
     def __init__(self, files: ModelFiles, settings: EngineSettings, window: int) -> None:
         if Layout.of(settings).size > 1 or settings.parallel == "auto":
             raise SetupError("quality runs a model on one rank. Leave out the parallel flags.")
+        loader = Loader(files, replace(settings, max_model_len=None))
+        if loader.pooling and settings.runner != "generate":
+            raise SetupError(f"quality needs a model that generates, and {files.name} embeds.")
+        if window > loader.max_model_len:
+            raise SetupError(
+                f"--window is {window:,}, but the model's context length is {loader.max_model_len:,}."
+            )
         settings = replace(
             settings,
-            runner="generate",
             max_model_len=window,
             max_num_seqs=1,
             max_num_batched_tokens=window,
@@ -59,10 +67,10 @@ def measure_quality(model: str, settings: EngineSettings, bench: QualitySettings
     """Only the second half of a window is scored, so that every token has some context."""
     files = ModelFiles(model, settings.revision)
     plain = ModelFiles(bench.baseline) if bench.baseline else files
-    if plain.read_json("config.json").get("quantization_config"):
+    if is_quantized(plain.read_json("config.json")):
         raise SetupError(f"{plain.name} is quantized. Name its original with --baseline.")
     windows, half = _windows(files, bench), bench.window // 2
-    unquantized = replace(settings, quantization=None, kv_cache_dtype="auto")
+    unquantized = replace(settings, quantization=None, kv_cache_dtype="auto", bf16_products=False)
     scorers = Scorer(files, settings, bench.window), Scorer(plain, unquantized, bench.window)
     if scorers[0].vocab_size != scorers[1].vocab_size:
         raise SetupError(f"--baseline: {plain.name} has another vocabulary than {files.name}.")

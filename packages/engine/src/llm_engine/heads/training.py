@@ -22,6 +22,7 @@ from llm_engine.heads.settings import Kind, TrainingSettings
 from llm_engine.heads.students import Eagle3Student, EagleStudent, MedusaStudent, Student
 from llm_engine.heads.teacher import Lesson, Teacher
 from llm_engine.llm import LLM
+from llm_engine.models.quantization.registry import is_quantized
 from llm_engine.startup import start_engine
 from llm_proto.errors import SetupError
 from llm_proto.model_files import ModelFiles
@@ -41,6 +42,8 @@ def train_heads(
 ) -> Iterator[dict[str, Any]]:
     """Yields the acceptance of each kind of head, at each temperature."""
     files, folder = ModelFiles(model, engine.revision), Path(settings.output_dir).expanduser()
+    if is_quantized(files.read_json("config.json")):
+        raise SetupError(f"{model} is quantized. Train the heads on its original; they suit both.")
     device = create_backend(engine, torch.float32).device
     samples = _corpus(files, engine, settings, path := folder / "corpus.jsonl")
     if len(samples) <= settings.held_out:

@@ -13,6 +13,8 @@ Value = Tensor | NDArray[Any] | float | str | None
 
 _ARGUMENT = struct.Struct("PPPqqqd")  # name, type, data, rows, columns, stride, number
 ARGUMENT_BYTES = _ARGUMENT.size
+# The names and types so far, which are never freed. There are only so many.
+_strings: dict[bytes, ctypes.Array[ctypes.c_char]] = {}
 
 
 def fields_of(*records: object) -> dict[str, Value]:
@@ -43,10 +45,5 @@ def _argument(name: str, value: Value) -> bytes:
 
 @functools.cache
 def _address(name: object) -> int:
-    return ctypes.addressof(_string(str(name).removeprefix("torch.")))
-
-
-@functools.cache
-def _string(text: str) -> ctypes.Array[ctypes.c_char]:
-    """The cache keeps it alive. There are only so many names and types."""
-    return ctypes.create_string_buffer(text.encode())
+    text = str(name).removeprefix("torch.").encode()
+    return ctypes.addressof(_strings.setdefault(text, ctypes.create_string_buffer(text)))

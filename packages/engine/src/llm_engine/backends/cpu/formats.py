@@ -12,7 +12,7 @@ from torch.nn import functional
 from llm_engine.backends.quantized import BLOCK, Coding, Quantized
 
 _ENCODED_BLOCK_BYTES = BLOCK + 8
-_SAMPLED_WEIGHTS = 2**16
+_SAMPLED_WEIGHTS = 2**14
 _MOST_PATCHES = 0.004  # of the weights; each costs a mispredicted branch
 
 
@@ -52,8 +52,10 @@ class Compact(Floats):
     def __init__(self, weight: Tensor) -> None:
         super().__init__(weight, torch.bfloat16)
         self.name, self._patches, self._counts = self.NAME, list[Tensor](), [torch.zeros(1)]
-        sample = self._weight[:: -(-self._weight.numel() // _SAMPLED_WEIGHTS)].bfloat16()
-        counts = (sample.view(torch.int16).flatten() >> 8 & 127).bincount(minlength=128)
+        generator, shape = torch.Generator().manual_seed(0), self._weight.shape
+        places = tuple(torch.randint(n, (_SAMPLED_WEIGHTS,), generator=generator) for n in shape)
+        sample = self._weight[places].bfloat16()
+        counts = (sample.view(torch.int16) >> 8 & 127).bincount(minlength=128)
         covered, least = counts.unfold(0, 8, 1).sum(1).max(0)
         self._least = int(least)
         has_few_patches = covered >= (1 - _MOST_PATCHES) * sample.numel()

@@ -65,6 +65,10 @@ class Quantization:
         return Widths(plain, self.format.bits / 8 if self.format else plain, plain)
 
 
+def is_quantized(config: dict[str, Any]) -> bool:
+    return _format(config) is not None
+
+
 def _format(config: dict[str, Any]) -> Format | None:
     levels = [level for level in (config, config.get("text_config")) if isinstance(level, dict)]
     keys = "quantization_config", "compression_config"  # compressed-tensors once used the second
