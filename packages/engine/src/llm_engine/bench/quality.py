@@ -36,7 +36,7 @@ class Scorer:
             raise SetupError(f"quality needs a model that generates, and {files.name} embeds.")
         if window > loader.max_model_len:
             raise SetupError(
-                f"--window is {window:,}, but the model's context length is {loader.max_model_len:,}."
+                f"--window is {window:,}, but the context length is {loader.max_model_len:,}."
             )
         settings = replace(
             settings,

@@ -49,7 +49,7 @@ def matmul(
     addend: Tensor | None,
 ) -> None:
     tokens, form = len(x), matrix.form
-    tile, segments = _choose_tile(tokens, form, x.element_size(), chip), _segments(form, chip)
+    tile, segments = _choose_tile(tokens, matrix, x.element_size(), chip), _segments(form, chip)
     is_split = segments > 1 and tokens <= MEDIUM.tokens
     parts = allocate(segments * tokens, form.rows, dtype=torch.float32) if is_split else None
     ending = (
@@ -68,11 +68,13 @@ def matmul(
         _add_segments[grid](matrix.factors, form, *ending, _MERGED_TOKENS, _MERGED_ROWS, **EXACT)
 
 
-def _choose_tile(tokens: int, form: Form, item_size: int, chip: Chip) -> _Tile:
+def _choose_tile(tokens: int, matrix: Packed, item_size: int, chip: Chip) -> _Tile:
     """It changes only at powers of two."""
     if tokens <= SMALL.tokens or item_size == 4:  # fp32 has no tensor cores to feed
         return SMALL
-    if form.run > 2 and _segments(form, chip) > 1:  # without wgmma, two large tiles of sums spill
+    form = matrix.form
+    # Segments need two tiles of sums. Large ones spill without wgmma, or beside zeros.
+    if (form.run > 2 or matrix.zeros is not None) and _segments(form, chip) > 1:
         return MEDIUM
     programs = triton.next_power_of_2(tokens) // _LARGE.tokens * triton.cdiv(form.rows, _LARGE.rows)
     return _LARGE if programs >= 0.7 * chip.multiprocessors else MEDIUM
