@@ -1,0 +1,22 @@
+import re
+
+from tools import generate_flags
+
+
+def test_the_page_of_flags_is_up_to_date():
+    written = generate_flags.PAGE.read_text(encoding="utf-8")
+    assert written == generate_flags.render(), "Run tools/generate_flags.py."
+
+
+def test_a_command_has_each_of_its_flags_once_in_the_sections_that_it_links_to():
+    page = generate_flags.render()
+    sections = dict(re.findall(r"^## (.*)\n\n((?:\|.*\n)+)", page, re.MULTILINE))
+    commands = generate_flags.find_commands()
+    assert {"gateway serve", "engine-worker", "kvstore"} < commands.keys()
+    for name, (parser, _) in commands.items():
+        links = re.search(rf"^\| `{name}( MODEL)?` .*", page, re.MULTILINE)[0]
+        rows = "".join(sections[title] for title in re.findall(r"\[(.*?)\]", links))
+        listed = re.findall(r"^\| `(--[\w-]+)`", rows, re.MULTILINE)
+        offered = set(re.findall(r"(?<![\w-])--(?!no-)[\w-]+", parser.format_usage()))
+        assert len(listed) == len(set(listed)), name
+        assert {*listed, "--config", "--model"} == offered | {"--model"}, name
