@@ -17,6 +17,6 @@ def test_a_command_has_each_of_its_flags_once_in_the_sections_that_it_links_to()
         links = re.search(rf"^\| `{name}( MODEL)?` .*", page, re.MULTILINE)[0]
         rows = "".join(sections[title] for title in re.findall(r"\[(.*?)\]", links))
         listed = re.findall(r"^\| `(--[\w-]+)`", rows, re.MULTILINE)
-        offered = set(re.findall(r"(?<![\w-])--(?!no-)[\w-]+", parser.format_usage()))
+        offered = {flag for flag in parser._option_string_actions if re.match("--(?!no-)", flag)}
         assert len(listed) == len(set(listed)), name
-        assert {*listed, "--config", "--model"} == offered | {"--model"}, name
+        assert {*listed, "--config", "--help", "--model"} == offered | {"--model"}, name
