@@ -6,7 +6,7 @@ RUN apt-get update && apt-get install --yes --no-install-recommends g++ make \
  && rm -rf /var/lib/apt/lists/*
 RUN pip install --no-cache-dir 'uv>=0.13,<1'
 WORKDIR /app
-COPY pyproject.toml README.md ./
+COPY pyproject.toml README.md LICENSE ./
 COPY proto proto
 COPY packages packages
 RUN uv sync --no-dev --no-editable --no-cache

@@ -136,4 +136,4 @@ def test_a_server_that_cannot_serve_is_an_error(serve, bench):
 def test_the_extra_is_needed_only_to_measure():
     code = "import sys; sys.modules['aiohttp'] = None; from llm_gateway.cli import main; main()"
     done = subprocess.run([sys.executable, "-c", code, "bench"], capture_output=True, text=True)
-    assert done.stderr == "gateway: This needs aiohttp. Install llm-gateway[bench].\n"
+    assert done.stderr.startswith("gateway: This needs aiohttp. Install 'llm-gateway[bench]==")

@@ -1,7 +1,6 @@
 """The `engine-bench` command."""
 
 import argparse
-import importlib.util
 import json
 import os
 import sys
@@ -16,6 +15,7 @@ from llm_engine.bench.settings import (
 )
 from llm_proto import flags
 from llm_proto.errors import InvalidRequest, SetupError
+from llm_proto.extras import require_extra
 from llm_proto.logs import configure_logs
 from llm_proto.settings import EngineSettings
 
@@ -87,5 +87,5 @@ def _check_files(output: str | None, image: str | None) -> None:
             raise SetupError(f"Cannot write {name}: its folder does not exist.")
     if image and not image.lower().endswith(_IMAGES):
         raise SetupError(f"--plot: the file's name must end in {', '.join(_IMAGES)}.")
-    if image and importlib.util.find_spec("matplotlib") is None:
-        raise SetupError("--plot needs matplotlib. Install llm-engine[plot].")
+    if image:
+        require_extra("llm-engine", "plot", "matplotlib", needed_by="--plot")

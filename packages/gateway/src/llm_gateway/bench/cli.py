@@ -1,6 +1,5 @@
 """The `gateway bench` and `gateway tune` commands. Every command imports this, so it is light."""
 
-import importlib.util
 import resource
 import signal
 import sys
@@ -16,7 +15,7 @@ from llm_gateway.bench.settings import (
     WorkloadSettings,
 )
 from llm_proto import flags
-from llm_proto.errors import SetupError
+from llm_proto.extras import require_extra
 from llm_proto.settings import EngineSettings
 
 
@@ -50,8 +49,7 @@ def _shared(values: dict[str, Any]) -> tuple[RequestSettings, WorkloadSettings, 
 
 
 def _prepare(*modules: str) -> None:
-    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
-        raise SetupError(f"This needs {' and '.join(missing)}. Install llm-gateway[bench].")
+    require_extra("llm-gateway", "bench", *modules)
     # Each request under way has a socket, and the usual limit is 1,024.
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(ValueError, OSError):

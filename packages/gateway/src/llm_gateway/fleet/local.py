@@ -1,6 +1,5 @@
 """The workers and the KV store that a gateway starts as subprocesses."""
 
-import importlib.util
 import json
 import os
 import secrets
@@ -18,6 +17,7 @@ from llm_gateway.settings import ModelSettings
 from llm_proto import flags
 from llm_proto.addresses import Address
 from llm_proto.errors import SetupError
+from llm_proto.extras import require_extra
 from llm_proto.settings import TelemetrySettings
 from llm_proto.trust import STORE_TOKEN_VARIABLE, TOKEN_VARIABLE, find_token
 
@@ -131,8 +131,7 @@ class LocalWorkers:
 
 
 def require_engine() -> None:
-    if importlib.util.find_spec("llm_engine") is None:
-        raise SetupError("No engine is installed. Install llm-gateway[local], or use --worker.")
+    require_extra("llm-gateway", "local", "llm_engine", needed_by="Serving without --worker")
 
 
 def _end(processes: list[LocalProcess], seconds: float) -> None:
