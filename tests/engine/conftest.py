@@ -5,13 +5,25 @@ import torch
 
 from llm_engine.backends.cpu.native import instruction_sets
 from llm_engine.backends.registry import create_backend
+from llm_engine.decoding.grammar.compiler import GrammarCompiler
+from llm_proto.model_files import ModelFiles
 from llm_proto.settings import EngineSettings
-from tests import devices
+from llm_text import TextModel
+from tests import devices, models
+from tests.engine.drafters import config_of, nearly, target, trained
+
+__all__ = ["config_of", "nearly", "target", "trained"]
 
 INSTRUCTION_SETS = [] if devices.ONLY else instruction_sets()
 CUDA_MODES = ["cuda", "cuda-invariant"] if devices.CUDA else []
 GUARD = 256  # bytes
 POISON = 0x7F  # makes a NaN in fp16, and a huge number in any other type
+
+
+@pytest.fixture(scope="session")
+def compiler(tiny):
+    """For the vocabulary of all small checkpoints. Its process takes seconds to start."""
+    return GrammarCompiler(TextModel(ModelFiles(str(tiny()))).vocabulary(models.VOCAB))
 
 
 @pytest.fixture(params=INSTRUCTION_SETS)

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 from llm_engine import LLM, SamplingParams, SetupError
 from llm_engine.heads.corpus import own_questions, read_corpus, write_corpus
-from tests.engine.speculation.conftest import TRAIN
+from tests.engine.drafters import TRAIN
 from tests.engine.speculation.truth import Truth
 from tests.models import GPT2, random_prompts
 from tests.parallel.ranks import started

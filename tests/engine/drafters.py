@@ -1,3 +1,5 @@
+"""Fixtures: a small target model, and a drafter of each kind for it."""
+
 import functools
 import shutil
 import subprocess
