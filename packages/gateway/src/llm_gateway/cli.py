@@ -11,7 +11,7 @@ from llm_gateway.bench.cli import COMMANDS as BENCH_COMMANDS
 from llm_gateway.fleet.local import LocalWorkers
 from llm_gateway.fleet.planning import planned_crews
 from llm_gateway.fleet.staffing import crews
-from llm_gateway.ports import listen
+from llm_gateway.ports import allow_many_sockets, listen
 from llm_gateway.settings import BatchSettings, ChatSettings, GatewaySettings, ModelSettings
 from llm_proto import flags
 from llm_proto.addresses import Address
@@ -37,6 +37,7 @@ def main() -> None:
         flags.add_flags(command, groups, several_models=run is _serve)
         command.set_defaults(run=run, groups=list(groups.values()))
     args = parser.parse_args()
+    allow_many_sockets()
     try:
         values = flags.read_values(args, args.groups)
         configure_logs(flags.build(TelemetrySettings, values))

@@ -1,5 +1,6 @@
 """Takes the gateway's ports, before anything slow happens."""
 
+import resource
 import socket
 from contextlib import suppress
 from typing import NamedTuple
@@ -8,12 +9,20 @@ from llm_gateway.settings import GatewaySettings
 from llm_proto.addresses import Address
 from llm_proto.errors import SetupError
 
+BACKLOG = 2048  # connections that may wait to be accepted
 _GRPC_PORTS = range(50051, 50100)
 
 
 class Listeners(NamedTuple):
     http: socket.socket
     grpc: socket.socket
+
+
+def allow_many_sockets() -> None:
+    """Each request under way has one, and a process's usual limit is 1,024 files."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def listen(settings: GatewaySettings) -> list[Listeners]:

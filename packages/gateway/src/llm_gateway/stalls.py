@@ -13,7 +13,8 @@ log = structlog.get_logger()
 
 
 class Stalled(Unavailable):
-    pass
+    def __init__(self) -> None:
+        super().__init__("The client stopped reading.")
 
 
 class StallWatch:
@@ -50,4 +51,4 @@ class StallWatch:
             timer.cancel()
         if scope.cancelled_caught:
             log.warning("dropping a client that has stopped reading")
-            raise Stalled("The client stopped reading.")
+            raise Stalled

@@ -1,10 +1,8 @@
 """The `gateway bench` and `gateway tune` commands. Every command imports this, so it is light."""
 
-import resource
 import signal
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from llm_gateway.bench.settings import (
@@ -22,7 +20,7 @@ from llm_proto.settings import EngineSettings
 def _bench(values: dict[str, Any]) -> None:
     """Measure the latency, throughput and goodput of an OpenAI-compatible server."""
     settings = flags.build(BenchSettings, values)
-    _prepare("aiohttp", "rich", *["matplotlib"] * bool(settings.plot))
+    require_extra("llm-gateway", "bench", "aiohttp", "rich", *["matplotlib"] * bool(settings.plot))
     from llm_gateway.bench.benchmark import Benchmark
 
     Benchmark(settings, *_shared(values)).run()
@@ -31,7 +29,7 @@ def _bench(values: dict[str, Any]) -> None:
 def _tune(values: dict[str, Any]) -> None:
     """Find the batch limits that sustain the most requests within latency bounds."""
     settings, engine = flags.build(TuneSettings, values), flags.build(EngineSettings, values)
-    _prepare("aiohttp", "rich")
+    require_extra("llm-gateway", "bench", "aiohttp", "rich")
     from llm_gateway.bench.tuner import Tuner
 
     for each in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that the server is ended too
@@ -46,14 +44,6 @@ def _shared(values: dict[str, Any]) -> tuple[RequestSettings, WorkloadSettings, 
         flags.build(WorkloadSettings, values),
         flags.build(GoalSettings, values),
     )
-
-
-def _prepare(*modules: str) -> None:
-    require_extra("llm-gateway", "bench", *modules)
-    # Each request under way has a socket, and the usual limit is 1,024.
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 _SHARED = {"requests": RequestSettings, "workload": WorkloadSettings, "goal": GoalSettings}

@@ -1,17 +1,16 @@
 """`gateway serve`: starts the servers, and ends them in the right order."""
 
-import asyncio
 import gc
 from contextlib import closing
 from functools import partial
-from typing import Any
 
 import anyio
 import structlog
 
 from llm_gateway.access import tls_context
 from llm_gateway.fleet.dial import worker_tls
-from llm_gateway.http.server import serve_http
+from llm_gateway.http.app import Api
+from llm_gateway.http.server import HttpServer
 from llm_gateway.ports import Listeners
 from llm_gateway.rpc.server import serve_rpc
 from llm_gateway.running import Peers, Setup, run_with_fleet
@@ -55,6 +54,8 @@ async def _run(
     service, stopping, is_first = setup.service(tracer, process), anyio.Event(), process == 0
     url = f"{'https' if settings.ssl_certfile else 'http'}://{Address.of(own.http)}"
     grpc = str(Address.of(own.grpc))
+    tls = tls_context(settings, ["http/1.1"])
+    http = HttpServer(Api(service).app(settings), tls, settings.client_write_timeout)
 
     async def announce() -> None:
         if is_first:
@@ -63,19 +64,12 @@ async def _run(
         await anyio.sleep_forever()
 
     async with anyio.create_task_group() as servers:
-        servers.start_soon(serve_http, service, settings, own.http, stopping, _CLOSING_SECONDS)
+        servers.start_soon(http.serve, own.http, stopping, _CLOSING_SECONDS)
         servers.start_soon(serve_rpc, service, settings, own.grpc, stopping, _CLOSING_SECONDS)
         if is_first:
             log.info("listening", url=url, grpc=grpc)
         local = setup.local if is_first else None
         error = await run_with_fleet(service, local, announce, peers, settings.drain_timeout)
-        asyncio.get_running_loop().set_exception_handler(_ignore_cancellation)
         stopping.set()
         servers.cancel_scope.deadline = anyio.current_time() + _CLOSING_SECONDS + 1
     return error
-
-
-def _ignore_cancellation(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """Python 3.11 logs a traceback for each connection that is cut at the deadline."""
-    if not isinstance(context.get("exception"), asyncio.CancelledError):
-        loop.default_exception_handler(context)

@@ -22,8 +22,6 @@ from llm_gateway.errors import error_json, failure, retry_after
 from llm_gateway.http.adapters import AdapterRoutes
 from llm_gateway.http.admin import Admin
 from llm_gateway.http.bodies import (
-    Refusal,
-    TooLarge,
     decode_json,
     error_response,
     json_response,
@@ -154,7 +152,6 @@ async def _guard(
     if needed is not None and not needed.admit(Request(scope, receive).headers.items()):
         app = error_response(path, 401, error_json(needed.refusal, 401, code="invalid_api_key"))
         app.headers["WWW-Authenticate"] = "Bearer"
-        app = Refusal(app)
     await app(scope, receive, send)
 
 
@@ -171,5 +168,4 @@ async def _refuse(request: Request, error: Exception) -> Response:
         message = f"There is no route {request.method} {path}."
     response = error_response(path, error.status_code, error_json(message, error.status_code))
     response.headers.update(error.headers or {})
-    unread = not error.is_read if isinstance(error, TooLarge) else error.status_code != 408
-    return Refusal(response) if unread else response
+    return response

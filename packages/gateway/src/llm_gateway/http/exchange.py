@@ -10,10 +10,10 @@ from llm_gateway.caller import Caller
 from llm_gateway.dialects.base import Call, Json
 from llm_gateway.errors import failure, retry_after
 from llm_gateway.generation import Generation
-from llm_gateway.http import shortcut
 from llm_gateway.http.bodies import decode_json, encode_json, json_response
+from llm_gateway.http.connection import Client
 from llm_gateway.service import Service
-from llm_gateway.stalls import Stalled, StallWatch
+from llm_gateway.stalls import Stalled
 
 _SSE_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
@@ -30,7 +30,6 @@ class Exchange(Response):
         self._caller = caller
         self._id = (b"x-request-id", caller.request_id.encode())
         self._service = service
-        self._watch = StallWatch(service.settings.client_write_timeout)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def watch_client() -> None:
@@ -40,13 +39,13 @@ class Exchange(Response):
 
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(watch_client)
-            response = await self._run(scope, send)
+            response = await self._run(Client.of(scope), send)
             if response is not None:
                 response.raw_headers.append(self._id)
                 await response(scope, receive, send)
             tasks.cancel_scope.cancel()
 
-    async def _run(self, scope: Scope, send: Send) -> Response | None:
+    async def _run(self, client: Client, send: Send) -> Response | None:
         """Returns the response, unless it has streamed one."""
         generating = self._service.generate(
             self._caller, len(self._request), self._read, self._dialect
@@ -55,8 +54,7 @@ class Exchange(Response):
             async with generating as (call, generation):
                 if not call.stream:
                     return json_response(await self._service.whole(call, generation))
-                async with self._watch.guarding():
-                    await self._stream(call, generation, scope, send)
+                await self._stream(call, generation, client, send)
                 return None
         except Stalled:
             return None
@@ -70,10 +68,11 @@ class Exchange(Response):
         body, self._request = self._request, bytearray()  # a stream should not hold on to it
         return decode_json(body)
 
-    async def _stream(self, call: Call, generation: Generation, scope: Scope, send: Send) -> None:
+    async def _stream(self, call: Call, generation: Generation, client: Client, send: Send) -> None:
         async def write(body: bytes, more: bool = True) -> None:
-            with self._watch:
-                await send({"type": "http.response.body", "body": body, "more_body": more})
+            await send({"type": "http.response.body", "body": body, "more_body": more})
+            if client.has_stalled:
+                raise Stalled
 
         headers = [*_SSE_HEADERS, self._id]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -81,10 +80,12 @@ class Exchange(Response):
             async for deltas in generation:
                 # Whatever has piled up goes in one write.
                 events = self._frame(call.events(deltas, generation)) if deltas else b""
-                if events and not shortcut.write(scope, events):
+                if events and not client.write(events):
                     await write(events)
             ending = self._frame(call.last_events(generation))
             ending += b"" if call.named_events else b"data: [DONE]\n\n"
+        except Stalled:
+            raise
         except Exception as error:  # clients take a stream that just ends for a success
             generation.failure = error
             ending = self._frame([call.error(*failure(error))])

@@ -1,51 +1,80 @@
-"""Runs the HTTP routes on hypercorn."""
+"""Accepts HTTP connections, and owns them until they end."""
 
+import asyncio
 import logging
 import socket
 import ssl
 import sys
-from typing import Any
 
 import anyio
-import hypercorn.asyncio
+import hypercorn
+import structlog
+from hypercorn.asyncio.worker_context import WorkerContext
+from starlette.types import ASGIApp
 
-from llm_gateway.access import tls_context
-from llm_gateway.http import shortcut
-from llm_gateway.http.app import Api
-from llm_gateway.service import Service
-from llm_gateway.settings import GatewaySettings
+from llm_gateway.http.connection import Connection, Reader
+from llm_gateway.ports import BACKLOG
+
+log = structlog.get_logger()
+
+# The kernel would take megabytes for a client that has stopped reading, before a write waits.
+_UNSENT_BYTES = 2**16
 
 
 class _Config(hypercorn.Config):
-    backlog = 2048
-    keep_alive_max_requests = sys.maxsize  # at the limit, HTTP/2 cuts live streams
+    keep_alive_max_requests = sys.maxsize
     include_server_header = False
     errorlog = logging.getLogger("hypercorn")
-    tls: ssl.SSLContext | None = None
-
-    @property
-    def ssl_enabled(self) -> bool:
-        return self.tls is not None
-
-    def create_ssl_context(self) -> ssl.SSLContext | None:
-        return self.tls
 
 
-async def serve_http(
-    service: Service,
-    settings: GatewaySettings,
-    listener: socket.socket,
-    stopping: anyio.Event,
-    closing_seconds: float,
-) -> None:
-    config = _Config()
-    config.bind = [f"fd://{listener.detach()}"]
-    config.graceful_timeout = closing_seconds
-    config.tls = tls_context(settings, ["http/1.1"])  # hypercorn's HTTP/2 has no back-pressure
-    api = Api(service).app(settings)
+class HttpServer:
+    def __init__(self, app: ASGIApp, tls: ssl.SSLContext | None, write_seconds: float) -> None:
+        self._app = app
+        self._tls = tls
+        self._write_seconds = write_seconds
+        self._config = _Config()
+        self._context = WorkerContext(max_requests=None)
+        self._connections: set[Connection] = set()
 
-    async def app(scope: Any, receive: Any, send: Any) -> None:
-        shortcut.offer(scope, send)
-        await api(scope, receive, send)
+    async def serve(
+        self, listener: socket.socket, stopping: anyio.Event, closing_seconds: float
+    ) -> None:
+        """Once `stopping` is set, the replies under way have `closing_seconds` to end."""
 
-    await hypercorn.asyncio.serve(app, config, shutdown_trigger=stopping.wait)
+        def accept(reader: Reader, writer: asyncio.StreamWriter) -> None:
+            if stopping.is_set():  # its TLS handshake was under way
+                writer.transport.abort()
+                return
+            parts = self._app, self._config, self._context, reader, writer, self._write_seconds
+            self._connections.add(connection := Connection(*parts))
+            tasks.start_soon(self._attend, connection)
+
+        def protocol() -> asyncio.Protocol:
+            reader = Reader()
+            return asyncio.StreamReaderProtocol(reader, lambda _, writer: accept(reader, writer))
+
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+        async with anyio.create_task_group() as tasks:
+            server = await asyncio.get_running_loop().create_server(
+                protocol, sock=listener, backlog=BACKLOG, ssl=self._tls
+            )
+            try:
+                await stopping.wait()
+                server.close()
+                await self._context.terminated.set()  # which closes the idle ones
+                with anyio.move_on_after(closing_seconds):
+                    while self._connections:  # noqa: ASYNC110
+                        await anyio.sleep(0.01)
+            finally:
+                server.close()
+                for connection in self._connections:
+                    connection.drop()
+
+    async def _attend(self, connection: Connection) -> None:
+        try:
+            await connection.serve()
+        except Exception:
+            log.exception("a connection has failed")
+        finally:
+            connection.drop()
+            self._connections.remove(connection)
