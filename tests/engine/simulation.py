@@ -10,7 +10,7 @@ from llm_engine.engine import Engine
 from llm_engine.scheduling.blocks import BlockTables
 from llm_engine.scheduling.plan import Result, Verdicts
 from llm_engine.scheduling.pool import BlockPool
-from llm_engine.scheduling.scheduler import Scheduler
+from llm_engine.scheduling.registry import Served, build_scheduler
 from llm_engine.worker.probes import Probes
 from llm_proto import SamplingParams
 from llm_proto.errors import Unavailable
@@ -49,9 +49,8 @@ class Simulation:
         tables = BlockTables(BlockPool(blocks, blocks), 1, 16, True)
         limits, capacity = Limits(1000, 2048, blocks * 16), settings.capacity(Capacity(256, 512))
         self.now = self._free_at = 0.0
-        self.scheduler = Scheduler(
-            settings, capacity, limits, tables, b"", lambda: self.now, drafter
-        )
+        served = Served(b"", limits, capacity, drafter)
+        self.scheduler = build_scheduler(settings, served, tables, lambda: self.now)
         self.engine = Engine(self.scheduler, self)
         self.random, self.noise, self.slowness = random.Random(0), noise, 1.0
         self.acceptance = lambda request: 0.0  # the chance of each draft token

@@ -9,10 +9,9 @@ import pytest
 
 from llm_engine.engine import Engine
 from llm_engine.scheduling.blocks import BlockTables
-from llm_engine.scheduling.pipeline import Pipeline
 from llm_engine.scheduling.plan import Result, Verdicts
 from llm_engine.scheduling.pool import BlockPool
-from llm_engine.scheduling.scheduler import Scheduler
+from llm_engine.scheduling.registry import Served, build_scheduler
 from llm_engine.scheduling.steering import Traits
 from llm_proto import SamplingParams
 from llm_proto.request import Limits, Request
@@ -96,16 +95,13 @@ class Device:
 
 class Rig:
     def __init__(self, blocks=64, groups=1, max_idle=10**6, drafter=None, stages=1, **settings):
-        settings = EngineSettings(**settings)
+        settings = EngineSettings(pipeline_parallel_size=stages, **settings)
         self.capacity = settings.capacity(Capacity(256, 512))
         self.pool, self.device = BlockPool(blocks, max_idle), Device(groups, stages)
         tables = BlockTables(self.pool, groups, BLOCK, settings.enable_prefix_caching)
         limits = Limits(VOCAB, 120, blocks // groups * BLOCK)
-        self.scheduler = Scheduler(
-            settings, self.capacity, limits, tables, b"model", drafter=drafter
-        )
-        if stages > 1:
-            self.scheduler.resources.append(Pipeline(self.scheduler.table, stages))
+        served = Served(b"model", limits, self.capacity, drafter)
+        self.scheduler = build_scheduler(settings, served, tables)
         self.engine = Engine(self.scheduler, self.device)
         self.requests, self.outputs, self.finishes, self.cached = [], defaultdict(list), {}, {}
 

@@ -20,11 +20,8 @@ class Manual:
     def __init__(self, folder, store, max_tokens=20, **settings):
         self.params = SamplingParams(seed=1, max_tokens=max_tokens, ignore_eos=True)
         self.engine = LLM(folder, **settings)._engine
-        self.transfers, self.pool = (
-            self.engine.scheduler.transfers,
-            self.engine.scheduler.blocks.pool,
-        )
-        self.transfers.connector, self.store = self, store
+        self.pool, self.store = self.engine.scheduler.blocks.pool, store
+        self.transfers = self.engine.connect(self) if self.engine.scheduler.blocks.caching else None
         self.pending, self.outputs, self.is_fast = [], {}, True
 
     def is_faster(self, blocks, seconds):

@@ -10,6 +10,7 @@ from llm_engine.models.base import ImageEncoder
 from llm_engine.models.lora import AdapterLibrary
 from llm_engine.scheduling.plan import Plan, Result
 from llm_engine.scheduling.scheduler import Scheduler
+from llm_engine.scheduling.transfers import Connector, Transfers
 from llm_proto.request import Request
 from llm_proto.step import Step
 
@@ -36,6 +37,17 @@ class Engine:
     @property
     def busy(self) -> bool:
         return bool(self.in_flight or self.scheduler.table.sequences or self.scheduler.waiting)
+
+    @property
+    def awaits_transfer(self) -> bool:
+        """After a step that gave nothing: whether only the end of one can let anything run."""
+        return not self.in_flight and any(resource.is_busy for resource in self.scheduler.resources)
+
+    def connect(self, connector: Connector) -> Transfers:
+        """From now on, load and save KV blocks there. It needs prefix caching."""
+        transfers = Transfers(self.scheduler.view, connector)
+        self.scheduler.resources.insert(0, transfers)  # so that a load overlaps any other wait
+        return transfers
 
     def check(self, request: Request) -> None:
         """Raise `InvalidRequest` unless it can be served. Any thread may ask."""

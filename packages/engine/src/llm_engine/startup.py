@@ -1,7 +1,7 @@
 """From a model's files and the settings to a running engine, or to one of its other ranks."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any, NoReturn
 
@@ -15,9 +15,7 @@ from llm_engine.backends.registry import create_backend
 from llm_engine.engine import Engine
 from llm_engine.execution.executor import Executor
 from llm_engine.layers.rotary import LONG_ROPE
-from llm_engine.models.base import Model
 from llm_engine.models.loading import Loader
-from llm_engine.models.lora import AdapterLibrary
 from llm_engine.parallel.conductor import Conductor
 from llm_engine.parallel.follower import Follower
 from llm_engine.parallel.layout import Layout
@@ -29,15 +27,9 @@ from llm_engine.parallel.player import Player
 from llm_engine.parallel.processes import Job
 from llm_engine.parallel.shares import Shares
 from llm_engine.parallel.team import Team
-from llm_engine.scheduling.adapters import AdapterPlaces
 from llm_engine.scheduling.blocks import BlockTables
-from llm_engine.scheduling.images import Images
-from llm_engine.scheduling.pipeline import Pipeline
-from llm_engine.scheduling.policy import Unchunked, View
 from llm_engine.scheduling.pool import BlockPool
-from llm_engine.scheduling.resources import Resource
-from llm_engine.scheduling.scheduler import Scheduler
-from llm_engine.scheduling.windows import Windows
+from llm_engine.scheduling.registry import Served, build_scheduler
 from llm_proto.model_files import ModelFiles
 from llm_proto.request import Limits
 from llm_proto.settings import EngineSettings
@@ -110,15 +102,43 @@ def _engine(
     digests: list[bytes],
 ) -> Engine:
     """`digests` are of each rank's weights."""
-    config, longest, layout, drafter = loader.config, loader.max_model_len, own.layout, own.drafter
-    backend, model = own.runner.backend, own.runner.model
+    backend, images, layout = own.runner.backend, own.runner.model.images, own.layout
     # As if unquantized: smaller weights are no reason to remember fewer prompts.
     idle_bytes = _max_idle_bytes(settings, backend, own.parameters * backend.dtype.itemsize)
     pool = BlockPool(own.blocks, idle_bytes // layout.block_bytes)
     caching = settings.enable_prefix_caching
     tables = BlockTables(pool, len(layout.groups), layout.block_size, caching, layout.windows)
-    limits = Limits(config.vocab_size, longest, layout.tokens_in(own.blocks), bool(loader.pooling))
-    is_fp8_kv = settings.kv_cache_dtype != "auto"
+    lengths = loader.max_model_len, layout.tokens_in(own.blocks)
+    served = Served(
+        _fingerprint(loader, settings, own, digests),
+        Limits(loader.config.vocab_size, *lengths, embeds=bool(loader.pooling)),
+        backend.capacity,
+        own.drafter.traits if own.drafter else None,
+        images.merge**2 if images is not None else 0,
+        loader.is_unchunked,
+    )
+    _log_loaded(loader, settings, own)
+    # Digests of parts would differ from those of another layout, though the weights are the same.
+    digest = digests[0] if len(digests) == 1 else b""
+    if digest and loader.quantization.rounding:  # it is of the weights as they were read
+        digest += loader.quantization.name.encode()
+    return Engine(build_scheduler(settings, served, tables), executor, digest, own.adapters, images)
+
+
+def _fingerprint(
+    loader: Loader, settings: EngineSettings, own: Assembly, digests: list[bytes]
+) -> bytes:
+    """Of all that decides the bits of a KV block, beside its request."""
+    backend, is_fp8_kv = own.runner.backend, settings.kv_cache_dtype != "auto"
+    identity = [version("llm-engine"), backend.identity, str(backend.dtype), settings.block_size]
+    identity += filter(None, [own.runner.model.variant, own.drafter and own.drafter.digest])
+    identity += filter(None, [loader.quantization.name, "fp8 KV" if is_fp8_kv else None])
+    identity += [str(Layout.of(settings))] if len(digests) > 1 else []
+    return hashlib.sha256(msgspec.json.encode([*identity, loader.config, *digests])).digest()
+
+
+def _log_loaded(loader: Loader, settings: EngineSettings, own: Assembly) -> None:
+    backend, is_fp8_kv = own.runner.backend, settings.kv_cache_dtype != "auto"
     log.info(
         "model loaded",
         backend=backend.identity,
@@ -126,41 +146,12 @@ def _engine(
         quantization=loader.quantization.name or "none",
         weight_bytes=own.weight_bytes,
         kv_cache_dtype="fp8" if is_fp8_kv else str(backend.kv_dtype).removeprefix("torch."),
-        max_model_len=longest,
-        kv_pool_tokens=limits.pool_tokens,
-        drafter=drafter.name if drafter else "none",
+        max_model_len=loader.max_model_len,
+        kv_pool_tokens=own.layout.tokens_in(own.blocks),
+        drafter=own.drafter.name if own.drafter else "none",
     )
-    if model.variant == LONG_ROPE and not settings.max_model_len:
+    if own.runner.model.variant == LONG_ROPE and not settings.max_model_len:
         log.warning("all requests get LongRoPE's long factors; a lower --max-model-len avoids that")
-    identity = [version("llm-engine"), backend.identity, str(backend.dtype), settings.block_size]
-    identity += filter(None, [model.variant, drafter.digest if drafter else None])
-    identity += filter(None, [loader.quantization.name, "fp8 KV" if is_fp8_kv else None])
-    identity += [str(Layout.of(settings))] if len(digests) > 1 else []
-    fingerprint = hashlib.sha256(msgspec.json.encode([*identity, config, *digests])).digest()
-    traits = drafter.traits if drafter else None
-    scheduler = Scheduler(settings, backend.capacity, limits, tables, fingerprint, drafter=traits)
-    scheduler.resources += _resources(scheduler.view, model, own.adapters, settings)
-    if loader.is_unchunked:
-        scheduler.policy = Unchunked(scheduler.view)
-    # Digests of parts would differ from those of another layout, though the weights are the same.
-    digest = digests[0] if len(digests) == 1 else b""
-    if digest and loader.quantization.rounding:  # it is of the weights as they were read
-        digest += loader.quantization.name.encode()
-    return Engine(scheduler, executor, digest, own.adapters, model.images)
-
-
-def _resources(
-    view: View, model: Model, adapters: AdapterLibrary, settings: EngineSettings
-) -> Iterator[Resource]:
-    if settings.pipeline_parallel_size > 1:
-        yield Pipeline(view.table, settings.pipeline_parallel_size)
-    if any(view.blocks.windows):
-        yield Windows(view)
-    if adapters.slots:
-        yield AdapterPlaces(view, adapters.slots)
-    if model.images is not None:
-        patches = settings.max_num_encoder_patches or 2 * view.budget
-        yield Images(view, patches // model.images.merge**2, settings.encoder_cache_tokens)
 
 
 def _choose_dtype(settings: EngineSettings, config: dict[str, Any]) -> torch.dtype:

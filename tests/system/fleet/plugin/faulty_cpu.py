@@ -26,7 +26,7 @@ _TOKEN_SECONDS = float(os.environ.get("TOKEN_SECONDS", 0))
 
 def _faulty_step(engine):
     table = engine.scheduler.table
-    for slot in engine.scheduler.running.tolist():
+    for slot in engine.scheduler.residents.running.tolist():
         fault, _, file = (table.sequences[slot].request.cache_salt or "").partition(":")
         if table.length[slot] - table.prompt_length[slot] >= 8:
             if fault == "crash":

@@ -3,8 +3,10 @@
 from collections import abc
 
 from llm_engine.scheduling.plan import Plan, Result
+from llm_engine.scheduling.policy import Allowance
 from llm_engine.scheduling.sequence import Sequence
 from llm_engine.scheduling.slots import Indices
+from llm_engine.scheduling.stats import Stats
 from llm_proto.step import Step
 
 
@@ -12,6 +14,16 @@ class Resource:
     """Something that sequences need beside a slot and blocks. By default it is always there."""
 
     held: abc.Collection[Sequence] = ()  # those that it has taken from the queue
+
+    @property
+    def promised_slots(self) -> int:
+        """Vacant ones that are kept for those that it holds."""
+        return 0
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it has blocks in use beside the steps, and will give them back by itself."""
+        return False
 
     def ready(self, sequence: Sequence) -> bool:
         """Asked of the next to be admitted. If not, it holds the sequence, and queues it again."""
@@ -39,7 +51,16 @@ class Resource:
         """Its blocks up to `end` are final, and will be computed once that step is."""
 
     def planned(self, plan: Plan) -> None:
-        """It may add to the plan."""
+        """The plan's tokens are settled. It may add what the runner needs for them."""
+
+    def extend(self, plan: Plan, allowance: Allowance) -> None:
+        """After that, it may spend what is left of the step on guesses."""
+
+    def settle(self, plan: Plan, result: Result) -> None:
+        """Before a result is taken in, it must correct the counts that it guessed."""
 
     def collected(self, plan: Plan, result: Result, step: Step) -> None:
         """It may add to the step. The plan's sequences still have their slots."""
+
+    def report(self, stats: Stats) -> None:
+        """It fills in its own counts."""

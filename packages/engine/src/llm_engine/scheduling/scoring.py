@@ -1,4 +1,4 @@
-"""Prompt logprobs: asks for them chunk by chunk, and sends them with the first token."""
+"""Asks for logprobs. A prompt's come chunk by chunk, and go out with the first token."""
 
 import numpy as np
 
@@ -23,6 +23,7 @@ class Scoring(Resource):
             del self._parts[sequence.slot]
 
     def planned(self, plan: Plan) -> None:
+        plan.logprobs = int(self._table.logprobs[plan.slots].max())
         for slot in self._parts:
             request, end = self._table.sequences[slot].request, self._table.computed[slot]
             for i in np.flatnonzero(plan.slots == slot):

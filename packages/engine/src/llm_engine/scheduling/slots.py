@@ -40,6 +40,7 @@ class SlotTable:
         self.preemptions = np.zeros(size, np.int32)
         self.tpot = np.zeros(size)  # its bound
         self.guided = np.zeros(size, np.bool_)
+        self.cornered = np.zeros(size, np.bool_)  # a mask of its latest step allowed no token
         self.may_draft = np.zeros(size, np.bool_)
         self.logprobs = column()  # how many alternatives it wants; -1 is no logprobs at all
         self.stop_ids = np.zeros((size, MAX_STOP_IDS), np.int32)
@@ -54,7 +55,7 @@ class SlotTable:
         self.max_length[slot] = sequence.max_length
         self.computed[slot] = computed
         self.capacity[slot] = self.published[slot] = 0
-        self.ended[slot] = False
+        self.ended[slot] = self.cornered[slot] = False
         self.request_ids[slot] = request.id
         self.cached_tokens[slot] = sequence.cached_tokens
         self.queued[slot] = sequence.queued
@@ -72,6 +73,12 @@ class SlotTable:
         sequence.tokens = self.tokens[slot, : self.known[slot]].copy()
         sequence.slot = None
         self.vacant.append(slot)
+
+    def map_new_blocks(self, slot: int, block_size: int, plan: Plan) -> None:
+        """Tell the plan of the blocks that the sequence has gained."""
+        blocks, mapped = self.sequences[slot].blocks, int(self.capacity[slot]) // block_size
+        plan.new_blocks += [(slot, index, *blocks[index]) for index in range(mapped, len(blocks))]
+        self.capacity[slot] = len(blocks) * block_size
 
     def streaming(self) -> Indices:
         """The slots of those that have a token, or are about to, and have not ended."""

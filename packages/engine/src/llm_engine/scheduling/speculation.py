@@ -2,7 +2,6 @@
 
 import bisect
 import math
-from collections.abc import Callable
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from llm_engine.scheduling.policy import Allowance, View
 from llm_engine.scheduling.resources import Resource
 from llm_engine.scheduling.sequence import Sequence
 from llm_engine.scheduling.slots import Indices
+from llm_engine.scheduling.stats import Stats
 from llm_engine.scheduling.steering import Steering, Traits
 from llm_proto.step import Step
 
@@ -20,13 +20,11 @@ _STALE = 16  # steps after which lengths are chosen anew, though nothing was lea
 
 
 class Speculation(Resource):
-    def __init__(self, traits: Traits, view: View, grow: Callable[[int, Plan], bool]) -> None:
-        """`grow` gives a slot one more block."""
-        self.drafts = self.draft_tokens = 0
-        self.accepted_tokens = np.zeros(traits.longest, np.int64)
+    def __init__(self, traits: Traits, view: View) -> None:
+        self._drafts = self._draft_tokens = 0
+        self._accepted_tokens = np.zeros(traits.longest, np.int64)
         self._traits = traits
         self._view = view
-        self._grow = grow
         self._steering = Steering(traits, view.cost, len(view.table.known))
         self._lags = Lags(view) if traits.lags else None
         self._is_graded = np.array(traits.priors) > 0
@@ -39,14 +37,12 @@ class Speculation(Resource):
             self._lags.reserve(slot)
 
     def extend(self, plan: Plan, allowance: Allowance) -> None:
-        """The last addition to a plan."""
-        if self._traits.longest:
-            self._steering.tick()
-            if plan.number % _STALE == 0:
-                self._steering.acceptance.fade()
-                self._choice = None
-            if (room := min(allowance.tokens, self._traits.entries - len(plan))) > 0:
-                self._draft(plan, room, allowance.spare_seconds)
+        self._steering.tick()
+        if plan.number % _STALE == 0:
+            self._steering.acceptance.fade()
+            self._choice = None
+        if (room := min(allowance.tokens, self._traits.entries - len(plan))) > 0:
+            self._draft(plan, room, allowance.spare_seconds)
         if self._lags is not None:
             self._lags.planned(plan)
 
@@ -73,11 +69,15 @@ class Speculation(Resource):
         if drafted := int(verdicts.drafted.sum()):
             self._choice = None
             self._steering.observe(drafts.plain, plan.work, int(verdicts.accepted.sum()))
-            self.drafts += int(np.count_nonzero(verdicts.drafted))
-            self.draft_tokens += drafted
-            self.accepted_tokens += (
+            self._drafts += int(np.count_nonzero(verdicts.drafted))
+            self._draft_tokens += drafted
+            self._accepted_tokens += (
                 verdicts.accepted[:, None] > np.arange(self._traits.longest)
             ).sum(axis=0)
+
+    def report(self, stats: Stats) -> None:
+        stats.drafts, stats.draft_tokens = self._drafts, self._draft_tokens
+        stats.accepted_tokens = self._accepted_tokens.tolist()
 
     def _draft(self, plan: Plan, room: int, seconds: float) -> None:
         table, slots = self._view.table, plan.slots
@@ -146,7 +146,8 @@ class Speculation(Resource):
                 ends[row] > table.capacity[slot]
                 and blocks.pool.free > len(table.sequences) * blocks.groups
             ):
-                self._grow(slot, plan)
+                blocks.grow(table.sequences[slot])
+                table.map_new_blocks(slot, blocks.block_size, plan)
             most[row] = max(most[row] - max(ends[row] - table.capacity[slot], 0), 0)
         return most
 

@@ -1,9 +1,9 @@
 """What a scheduler has done, under the names of a heartbeat's fields."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
-@dataclass(frozen=True)
+@dataclass
 class Stats:
     steps: int
     running: int
@@ -15,9 +15,10 @@ class Stats:
     step_sizes: list[int]
     cost_error: float
     isolated: bool
-    loaded_tokens: int
-    saved_tokens: int
-    unsaved_tokens: int
-    drafts: int
-    draft_tokens: int
-    accepted_tokens: list[int]  # at each place in a draft
+    # Resources report the rest.
+    loaded_tokens: int = 0
+    saved_tokens: int = 0
+    unsaved_tokens: int = 0
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: list[int] = field(default_factory=list)  # at each place in a draft

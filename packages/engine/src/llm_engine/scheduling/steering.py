@@ -25,7 +25,7 @@ _PROBE, _PROBE_EVERY = 2, 32
 class Traits:
     """What the scheduler knows of a drafter."""
 
-    longest: int = 0  # draft; 0 is no speculation
+    longest: int  # draft
     priors: tuple[float, ...] = (0.6,)  # the acceptance to expect of each grade
     has_passes: bool = False  # each token of a draft takes a pass through a network
     lags: bool = False  # it has KV that is brought up to date only when it is to draft

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from llm_engine.scheduling.blocks import GONE, BlockTables
-from llm_engine.scheduling.cost import StepCost, Work
+from llm_engine.scheduling.blocks import GONE
+from llm_engine.scheduling.cost import Work
 from llm_engine.scheduling.plan import Plan, Result
+from llm_engine.scheduling.policy import View
 from llm_engine.scheduling.resources import Resource
 from llm_engine.scheduling.sequence import Sequence
+from llm_engine.scheduling.stats import Stats
 from llm_proto.step import Step
 
 _MOST_SAVING = 0.5  # of the pool
@@ -46,27 +48,27 @@ class Transfers(Resource):
     So loads cannot deadlock, and what fails to load is simply computed.
     """
 
-    def __init__(
-        self, blocks: BlockTables, cost: StepCost, requeue: Callable[[Sequence], None]
-    ) -> None:
-        self.connector: Connector | None = None
+    def __init__(self, view: View, connector: Connector) -> None:
+        self._connector = connector
         self.held: set[Sequence] = set()  # they wait for a load
         self.loaded = self.saved = self.unsaved = 0  # tokens
-        self._blocks = blocks
-        self._cost = cost
-        self._requeue = requeue
+        self._blocks, self._cost, self._waiting = view.blocks, view.cost, view.waiting
         self._loads: dict[bytes, list[Sequence]] = {}  # those that wait, by its first hash
         self._planned: list[tuple[int, Span]] = []  # saves, by the step that computes them
         self._saving: set[bytes] = set()
         self._collected = 0
 
     @property
+    def promised_slots(self) -> int:
+        return len(self.held)
+
+    @property
     def is_busy(self) -> bool:
         return bool(self._loads or self._saving)
 
     def reclaim(self) -> bool:
-        if self.connector is not None and self._saving:
-            self.connector.hurry()
+        if self._saving:
+            self._connector.hurry()
         return self.is_busy
 
     def ready(self, sequence: Sequence) -> bool:
@@ -74,10 +76,15 @@ class Transfers(Resource):
 
     def release(self, sequence: Sequence) -> None:
         self.held.discard(sequence)
+        sequence.may_load = True
+
+    def report(self, stats: Stats) -> None:
+        stats.loaded_tokens, stats.saved_tokens = self.loaded, self.saved
+        stats.unsaved_tokens = self.unsaved
 
     def _holds(self, sequence: Sequence) -> bool:
         """Whether it should first wait for a load."""
-        if self.connector is None or not sequence.may_load:
+        if not sequence.may_load:
             return False
         size = self._blocks.block_size
         begin, end = self._blocks.cached_tokens(sequence) // size, sequence.loadable(size)
@@ -88,7 +95,7 @@ class Transfers(Resource):
             seconds = (
                 self._cost.predict(Work().plus(begin * size, (end - begin) * size + 1)) - after
             )
-            if after and not self.connector.is_faster(end - begin, seconds):
+            if after and not self._connector.is_faster(end - begin, seconds):
                 sequence.may_load = False
                 return False
             if self._blocks.reserve(sequence) is None:
@@ -96,7 +103,7 @@ class Transfers(Resource):
             blocks, sequence.blocks = sequence.blocks, []
             span = Span(self._blocks.hashes(sequence, begin, end), blocks[begin:end])
             self._loads[first], sequence.may_load = [], False
-            self.connector.load(
+            self._connector.load(
                 span, seconds, sequence.request.trace, partial(self._loaded, span, blocks)
             )
         self._loads[first].append(sequence)
@@ -104,7 +111,7 @@ class Transfers(Resource):
         return True
 
     def published(self, sequence: Sequence, end: int, step: int) -> None:
-        if self.connector is None or end <= (begin := sequence.stored):
+        if end <= (begin := sequence.stored):
             return
         sequence.stored, pool, span = end, self._blocks.pool, Span([], [])
         room = _MOST_SAVING * pool.size / self._blocks.groups - len(self._saving)
@@ -124,13 +131,13 @@ class Transfers(Resource):
 
     def _save_up_to(self, step: int) -> None:
         self._collected = step
-        if self.connector is None or not self._planned:
+        if not self._planned:
             return
         due = [span for number, span in self._planned if number <= step]
         self._planned = [(number, span) for number, span in self._planned if number > step]
         whole = Span([h for span in due for h in span.hashes], [b for s in due for b in s.blocks])
         if whole.hashes:
-            self.connector.save(whole, partial(self._saved, whole))
+            self._connector.save(whole, partial(self._saved, whole))
 
     def _loaded(self, span: Span, reserved: list[list[int]], count: int) -> None:
         self.loaded += count * self._blocks.block_size
@@ -143,7 +150,7 @@ class Transfers(Resource):
                 sequence.stored = sequence.hashes.index(span.hashes[0]) - 1 + count
             if sequence in self.held:
                 self.held.remove(sequence)
-                self._requeue(sequence)
+                self._waiting.add(sequence)
 
     def _saved(self, span: Span, count: int) -> None:
         self.saved += count * self._blocks.block_size

@@ -135,7 +135,7 @@ def _run(
     loop, connector = EngineLoop(engine, settings.max_num_queued_reqs, bool(store)), None
     if store is not None:
         connector = StoreConnector(store, engine, loop.post, settings.kvstore_timeout, tracer)
-        engine.scheduler.transfers.connector = connector
+        engine.connect(connector)
     service = WorkerService(loop, welcome, door, tracer, connector)
     gc.freeze()  # or each full collection would walk all of torch, in the middle of a step
 

@@ -95,9 +95,7 @@ class EngineLoop:
             if engine.busy and not is_stuck and self._inbox.empty():
                 step = engine.step()
                 # Only the end of a transfer can then let anything run.
-                is_stuck = (
-                    step is None and not engine.in_flight and engine.scheduler.transfers.is_busy
-                )
+                is_stuck = step is None and engine.awaits_transfer
             else:
                 self._inbox.get()()
                 is_stuck = False

@@ -1,0 +1,122 @@
+"""The sequences that have slots: how they get their blocks, share them, and give them up."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llm_engine.scheduling.plan import Arrival, Plan
+from llm_engine.scheduling.policy import View
+from llm_engine.scheduling.resources import Resource
+from llm_engine.scheduling.sequence import Sequence
+from llm_engine.scheduling.slots import Indices
+
+
+class Residents:
+    """Each is running or leaving.
+
+    One that ends or is preempted is leaving until no step in flight names it. Only then do its slot
+    and blocks go to others.
+    """
+
+    def __init__(self, view: View, resources: list[Resource]) -> None:
+        self.running: Indices = np.empty(0, np.int64)  # slots, in order of admission
+        self.leaving: list[int] = []
+        self.preemptions = 0
+        self.collected = 0  # the number of the last step that is no longer in flight
+        self._table, self._blocks, self._waiting = view.table, view.blocks, view.waiting
+        self._resources = resources
+
+    @property
+    def has_vacancy(self) -> bool:
+        """A preempted sequence that is still leaving must not lose its place to a newer one."""
+        promised = sum(resource.promised_slots for resource in self._resources)
+        return len(self._table.vacant) > promised and bool(self._table.ended[self.leaving].all())
+
+    def admit(self, sequence: Sequence, plan: Plan, now: float) -> bool:
+        """Take it from the queue, if there are blocks for all of its tokens."""
+        if (cached := self._blocks.reserve(sequence)) is None:
+            self._reclaim()
+            return False
+        self._waiting.remove(sequence)
+        if not sequence.has_output:
+            sequence.cached_tokens = cached
+        if sequence.queued is None:
+            sequence.queued = now - sequence.arrived
+        slot = self._table.occupy(sequence, cached)
+        self._table.last_step[slot] = plan.number  # even with no tokens: it may fill its prefix
+        self.running = np.append(self.running, slot)
+        for resource in self._resources:
+            resource.reserve(sequence, slot)
+        plan.arrivals.append(Arrival(slot, sequence.request, sequence.tokens, cached))
+        self._table.map_new_blocks(slot, self._blocks.block_size, plan)
+        return True
+
+    def grow(self, slots: Indices, plan: Plan) -> bool:
+        """Give a block to each sequence that has filled its last. False if any had to go short."""
+        table, roomy = self._table, True
+        full = (table.computed[slots] == table.capacity[slots]) & (table.behind(slots) > 0)
+        for sequence in sorted(table.sequences[slot] for slot in slots[full].tolist()):
+            while sequence.slot is not None and sequence.slot not in self.leaving:
+                if self._blocks.grow(sequence):
+                    table.map_new_blocks(sequence.slot, self._blocks.block_size, plan)
+                    break
+                roomy = False
+                if self.leaving or self._reclaim():  # it only sits this step out
+                    break
+                self._preempt()
+        return roomy
+
+    def advance(self, slots: Indices, counts: Indices, plan: Plan) -> NDArray[np.bool_]:
+        """Count so many tokens of each as computed. Returns which of them then get a new one."""
+        samples = self._table.advance(slots, counts, plan.number)
+        self._publish(slots)
+        return samples
+
+    def distrust(self, slot: int) -> None:
+        """Keep the KV of a sequence whose logits were not finite from everyone else, for good."""
+        sequence = self._table.sequences[slot]
+        self._blocks.unpublish(sequence)
+        self._table.published[slot] = len(sequence.blocks)
+
+    def stop(self, slot: int) -> None:
+        """Unless it has ended, it will queue again once it is released."""
+        if slot not in self.leaving:
+            self.running = self.running[self.running != slot]
+            self.leaving.append(slot)
+
+    def release_leaving(self) -> None:
+        table = self._table
+        for slot in [slot for slot in self.leaving if table.last_step[slot] <= self.collected]:
+            sequence = table.sequences[slot]
+            self._publish(np.array([slot]))
+            self._blocks.release(sequence.blocks)
+            self.leaving.remove(slot)
+            for resource in self._resources:
+                resource.release(sequence)
+            table.vacate(slot)
+            if not table.ended[slot]:
+                self._waiting.add(sequence)
+
+    def _preempt(self) -> None:
+        slot = max(self.running.tolist(), key=self._table.sequences.__getitem__)
+        self.preemptions += 1
+        self._table.sequences[slot].preemptions += 1
+        self.stop(slot)
+        self.release_leaving()
+
+    def _reclaim(self) -> bool:
+        return sum(resource.reclaim() for resource in self._resources) > 0
+
+    def _publish(self, slots: Indices) -> None:
+        """Offer the blocks whose tokens are confirmed and whose computation is planned.
+
+        Steps run in order, and a layer writes all its KV before it reads any. So even a sequence
+        in the same step can use them, and `n` copies of a prompt are computed once.
+        """
+        table = self._table
+        full = np.minimum(table.computed[slots], table.known[slots]) // self._blocks.block_size
+        due = full > table.published[slots]
+        for slot, end in zip(slots[due].tolist(), full[due].tolist(), strict=True):
+            begin, table.published[slot] = int(table.published[slot]), end
+            self._blocks.publish(table.sequences[slot], table.tokens[slot], begin, end)
+            for resource in self._resources:
+                resource.published(table.sequences[slot], end, int(table.last_step[slot]))
