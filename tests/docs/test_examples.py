@@ -10,10 +10,11 @@ import tomllib
 
 import pytest
 
+from llm_engine.bench import cli as engine_bench
 from llm_proto.errors import SetupError
 from tests import models
 from tests.docs import commands
-from tests.docs.markdown import BLOCKS, ROOT, blocks_in
+from tests.docs.markdown import BLOCKS, PAGES, ROOT, blocks_in
 from tests.families.checkpoints import picture, save_adapter
 from tests.servers import PATIENCE, Gateway, program, wait_for
 
@@ -119,6 +120,15 @@ def test_a_wrong_command_is_noticed(wrong):
         commands.check(words)
     with pytest.raises((AssertionError, SystemExit, SetupError)):
         commands.check(last)
+
+
+def test_the_planner_prints_what_its_page_shows(monkeypatch, capsys):
+    _, command, printed, *_ = PAGES["docs/planning.md"].blocks
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr("sys.argv", *commands.split(command.text))
+    monkeypatch.setattr(engine_bench, "configure_logs", lambda: None)
+    engine_bench.main()
+    assert printed.text in capsys.readouterr().out
 
 
 @each_block("yaml")
