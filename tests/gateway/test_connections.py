@@ -170,7 +170,9 @@ async def test_a_burst_of_connections_waits_for_a_busy_server():
     async with serving() as running:
         # The loop cannot accept meanwhile, and a connection beyond the backlog would time out.
         sockets = [socket.create_connection(running.address, 10) for _ in range(400)]
-        await running.until_it_holds(400)
+        for _ in range(20):  # a turn of a busy loop is long, so one accept in each is too few
+            await anyio.lowlevel.checkpoint()
+        assert len(running.server._connections) == 400
         for each in sockets:
             each.close()
         await running.until_it_holds(0)

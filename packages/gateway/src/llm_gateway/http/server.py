@@ -9,6 +9,7 @@ import sys
 import anyio
 import hypercorn
 import structlog
+from anyio.abc import TaskGroup
 from hypercorn.asyncio.worker_context import WorkerContext
 from starlette.types import ASGIApp
 
@@ -19,6 +20,7 @@ log = structlog.get_logger()
 
 # The kernel would take megabytes for a client that has stopped reading, before a write waits.
 _UNSENT_BYTES = 2**16
+_AGAIN_SECONDS = 0.5
 
 
 class _Config(hypercorn.Config):
@@ -41,36 +43,50 @@ class HttpServer:
     ) -> None:
         """Once `stopping` is set, the replies under way have `closing_seconds` to end."""
 
-        def accept(reader: Reader, writer: asyncio.StreamWriter) -> None:
-            if stopping.is_set():  # its TLS handshake was under way
-                writer.transport.abort()
-                return
-            parts = self._app, self._config, self._context, reader, writer, self._write_seconds
-            self._connections.add(connection := Connection(*parts))
-            tasks.start_soon(self._attend, connection)
-
-        def protocol() -> asyncio.Protocol:
-            reader = Reader()
-            return asyncio.StreamReaderProtocol(reader, lambda _, writer: accept(reader, writer))
-
+        listener.listen(BACKLOG)
+        listener.setblocking(False)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
-        async with anyio.create_task_group() as tasks:
-            server = await asyncio.get_running_loop().create_server(
-                protocol, sock=listener, backlog=BACKLOG, ssl=self._tls
-            )
+        async with anyio.create_task_group() as attendants:
             try:
-                await stopping.wait()
-                server.close()
+                with listener:
+                    async with anyio.create_task_group() as door:
+                        door.start_soon(self._accept, listener, attendants)
+                        await stopping.wait()
+                        door.cancel_scope.cancel()
                 await self._context.terminated.set()  # which closes the idle ones
                 with anyio.move_on_after(closing_seconds):
                     while self._connections:  # noqa: ASYNC110
                         await anyio.sleep(0.01)
             finally:
-                server.close()
                 for connection in self._connections:
                     connection.drop()
+                attendants.cancel_scope.cancel()
 
-    async def _attend(self, connection: Connection) -> None:
+    async def _accept(self, listener: socket.socket, attendants: TaskGroup) -> None:
+        """All that wait. Uvloop takes one in each turn, and a busy loop's turns are long."""
+        while True:
+            await anyio.wait_readable(listener)
+            try:
+                for _ in range(BACKLOG):
+                    attendants.start_soon(self._attend, listener.accept()[0])
+            except (BlockingIOError, ConnectionError):
+                pass
+            except OSError as error:  # it has too many files open, as a rule
+                log.warning("cannot accept a connection", cause=error.strerror)
+                await anyio.sleep(_AGAIN_SECONDS)
+
+    async def _attend(self, accepted: socket.socket) -> None:
+        loop, reader = asyncio.get_running_loop(), Reader()
+        try:
+            transport, protocol = await loop.connect_accepted_socket(
+                lambda: asyncio.StreamReaderProtocol(reader), accepted, ssl=self._tls
+            )
+        except OSError:  # its TLS handshake has failed
+            accepted.close()
+            return
+        writer = asyncio.StreamWriter(transport, protocol, reader, loop)
+        parts = self._app, self._config, self._context, reader, writer, self._write_seconds
+        self._connections.add(connection := Connection(*parts))
         try:
             await connection.serve()
         except Exception:
