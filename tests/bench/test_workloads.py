@@ -1,5 +1,6 @@
 import json
 import random
+import re
 
 import pytest
 
@@ -68,8 +69,21 @@ def test_sharegpt_files_are_read_as_people_save_them(tmp_path, encoding, as_line
     assert read_exchanges(path) == EXCHANGES
 
 
+def test_speakers_may_have_capitals_and_skipped_records_are_counted(tmp_path, capsys):
+    text = json.dumps(RECORDS).replace('"human"', '" Human"').replace('"gpt"', '"GPT"')
+    (path := tmp_path / "chats").write_text(text)
+    assert read_exchanges(path) == EXCHANGES
+    assert re.search("skipped 1 of 3 .* the first is record 1", capsys.readouterr().err)
+
+
 @pytest.mark.parametrize(
-    ("data", "cause"), [(b"{}\n{]", "line 2"), (b"", "no conversation"), (b'["\xe9"]', "Unicode")]
+    ("data", "cause"),
+    [
+        (b"{}\n{]", "line 2"),
+        (b"```json", "at '```"),
+        (b"", "no conversation"),
+        (b'["\xe9"]', "UTF-8"),
+    ],
 )
 def test_a_bad_sharegpt_file_is_refused(tmp_path, data, cause):
     (path := tmp_path / "chats").write_bytes(data)

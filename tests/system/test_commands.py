@@ -7,6 +7,9 @@ import sys
 
 import pytest
 
+from llm_gateway.commands import batch
+from llm_gateway.settings import BatchSettings
+from llm_proto import SetupError
 from tests.models import SMOL
 from tests.servers import PATIENCE, Server, wait_for
 
@@ -45,6 +48,7 @@ LINES = [
     "{cut",
     line("range", prompt="a", top_p=7),
     line("route", "/v1/nothing"),
+    line("verb", prompt="a").replace("POST", "GET"),
     line(
         "chat é\u2028",
         "/v1/chat/completions",
@@ -55,26 +59,43 @@ LINES = [
 ]
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        "\n".join(LINES).encode(),
-        ("\r\n" + "\r\n \r\n".join(LINES) + "\r\n").encode("utf-8-sig"),
-        "\r\n".join(LINES).encode("utf-16"),
-    ],
-    ids=["plain", "BOM, CRLF and blank lines", "UTF-16"],
-)
-def test_each_line_of_a_batch_gets_its_row(worker, tmp_path, content):
-    (tmp_path / "in").write_bytes(content)
+def test_each_line_of_a_batch_gets_its_row(worker, tmp_path):
+    (tmp_path / "in").write_bytes("\r\n".join(LINES).encode("utf-16"))
     done = run(
         "batch", SMOL, "--worker", worker.address, "-i", tmp_path / "in", "-o", tmp_path / "out"
     )
-    assert "5 rows are in" in done.stdout, done.stderr
+    assert "6 rows are in" in done.stdout, done.stderr
     found = {row["custom_id"]: row for row in rows(tmp_path / "out")}
     assert found["good"]["response"]["body"]["choices"][0]["text"] == " 4,"
     assert found["chat é\u2028"]["response"]["body"]["object"] == "chat.completion"
-    for name, cause in ((None, "JSON"), ("range", "top_p"), ("route", "url")):
+    for name, cause in ((None, "JSON"), ("range", "top_p"), ("route", "url"), ("verb", "GET")):
         assert cause in found[name]["error"]["message"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r", " \r\n \r\n"])
+def test_a_batch_is_read_the_same_however_it_was_saved(tmp_path, encoding, ending):
+    (path := tmp_path / "in").write_bytes((ending + ending.join(LINES) + ending).encode(encoding))
+    (clean := tmp_path / "clean").write_text("\n".join(LINES), "utf-8")
+    found, expected = (list(batch._read_lines(each, "m")) for each in (path, clean))
+    assert [each.data.decode() for each in found] == LINES
+    assert [each.id for each in found] == [each.id for each in expected]  # so that it resumes
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (" \n", "is empty"),
+        (f"[{LINES[0]}]", "is a JSON array"),
+        (f"[\n{LINES[0]},\n{LINES[2]}\n]", "is a JSON array"),
+        (json.dumps(json.loads(LINES[0]), indent=2), "is indented JSON"),
+    ],
+)
+def test_a_file_that_is_not_lines_of_requests_is_refused_whole(tmp_path, content, cause):
+    (path := tmp_path / "in").write_text(content)
+    with pytest.raises(SetupError, match=cause):
+        batch.Batch("m", BatchSettings(input_file=str(path), output_file=str(tmp_path / "out")))
+    assert not (tmp_path / "out").exists()
 
 
 def test_an_interrupted_batch_resumes(tiny, tmp_path):
@@ -95,9 +116,10 @@ def test_an_interrupted_batch_resumes(tiny, tmp_path):
     assert sorted(int(row["custom_id"]) for row in rows(out)) == list(range(40))
 
 
-def test_a_batch_does_not_overwrite_another_file(tiny, tmp_path):
+def test_a_batch_does_not_overwrite_another_file(tmp_path):
     (path := tmp_path / "in").write_text(LINES[0])
-    assert "do not come from this input" in run("batch", tiny(), "-i", path, "-o", path).stderr
+    with pytest.raises(SetupError, match="do not come from this input"):
+        batch.Batch("m", BatchSettings(input_file=str(path), output_file=str(path)))
     assert path.read_text() == LINES[0]
 
 

@@ -11,8 +11,8 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
-import yaml
 
+from llm_proto.config_file import read_config
 from llm_proto.errors import SetupError
 from llm_proto.fields import field_types, pick_fields
 from llm_proto.settings import EngineSettings, Settings
@@ -50,8 +50,9 @@ def add_flags(
 
 def read_values(args: argparse.Namespace, groups: Sequence[type]) -> dict[str, Any]:
     """The model and the settings that the user gave, by field name; or several `models`."""
-    known = {"model", *(name for group in groups for name in field_types(group))}
-    values = _read_config(args.config, known) if args.config else {}
+    known: dict[str, type | None] = {"model": str}
+    known |= {name: _value_type(kind) for g in groups for name, kind in field_types(g).items()}
+    values = read_config(args.config, known) if args.config else {}
     values |= {k: v for k, v in vars(args).items() if k in known and v is not None}
     if EngineSettings in groups:
         given = values.get("model")
@@ -114,17 +115,12 @@ def _flag_options(kind: Any) -> dict[str, Any]:
     return {"type": kind, "metavar": "TEXT" if kind is str else "N"}
 
 
-def _read_config(path: Path, known: set[str]) -> dict[str, Any]:
-    try:
-        content = yaml.safe_load(path.read_bytes()) or {}
-    except (OSError, yaml.YAMLError) as error:
-        raise SetupError(f"Cannot read the config file {path}: {error}") from None
-    if not isinstance(content, dict):
-        raise SetupError(f"The config file {path} must map the names of flags to their values.")
-    values = {str(key).replace("-", "_"): value for key, value in content.items()}
-    for key in [key for key in values if key.startswith("no_") and key[3:] in known]:
-        negated = values.pop(key)
-        values[key[3:]] = not negated if isinstance(negated, bool) else negated
-    if unknown := sorted(values.keys() - known):
-        raise SetupError(f"The config file {path} has unknown keys: {', '.join(unknown)}.")
-    return values
+def _value_type(kind: Any) -> type | None:
+    match _flag_options(kind):
+        case {"type": type() as single}:
+            return single
+        case {"choices": [first, *_]}:
+            return type(first)
+        case {"action": argparse.BooleanOptionalAction}:
+            return bool
+    return None

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,23 +10,33 @@ from typing import Any
 from llm_proto.errors import SetupError
 
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
+_EXPECTED = (
+    'Expected records such as {"conversations": [{"from": "human", "value": "Hi"}, '
+    '{"from": "gpt", "value": "Hello"}]}.'
+)
 
 
 def read_exchanges(path: Path) -> list[tuple[str, str]]:
     """Each is a prompt and its reply."""
     try:
         data = path.read_bytes()
-        records = list(_records(data.decode(json.detect_encoding(data))))
+        found = list(map(_first_exchange, _records(data.decode(json.detect_encoding(data)))))
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
+    except json.JSONDecodeError as error:
+        there = error.doc[error.pos : error.pos + 20]
+        raise SetupError(f"{path} is not JSON or JSON lines: {error}, at {there!r}.") from None
     except ValueError as error:
-        raise SetupError(f"{path} is not JSON or JSON lines in Unicode: {error}.") from None
-    if exchanges := [exchange for exchange in map(_first_exchange, records) if exchange]:
-        return exchanges
-    raise SetupError(
-        f"{path} has no conversation with a prompt and a reply. Expected records such as "
-        '{"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]}.'
-    )
+        raise SetupError(f"{path} is not in UTF-8 or another form of Unicode: {error}.") from None
+    if not (exchanges := list(filter(None, found))):
+        raise SetupError(f"{path} has no conversation with a prompt and a reply. {_EXPECTED}")
+    if skipped := len(found) - len(exchanges):
+        print(
+            f"{path}: skipped {skipped:,} of {len(found):,} records that have no prompt with a "
+            f"reply; the first is record {found.index(None) + 1:,}. {_EXPECTED}",
+            file=sys.stderr,
+        )
+    return exchanges
 
 
 def _records(text: str) -> Iterator[Any]:
@@ -42,7 +53,7 @@ def _first_exchange(record: Any) -> tuple[str, str] | None:
             for turn in turns:
                 match turn:
                     case {"from": who, "value": str(text)} | {"role": who, "content": str(text)}:
-                        if who in ("human", "user"):
+                        if (who := str(who).strip().lower()) in ("human", "user"):
                             prompt = _valid(text)
                         elif prompt and who != "system":
                             return prompt, _valid(text)

@@ -1,5 +1,7 @@
 """`gateway batch`: answers a file of requests in OpenAI's batch format."""
 
+import json
+import reprlib
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
@@ -36,9 +38,9 @@ class Batch:
         if not settings.input_file or not settings.output_file:
             raise SetupError("Give the files, as in: -i in.jsonl -o out.jsonl")
         self._settings = settings
-        self._output = Path(settings.output_file)
+        self._output = Path(settings.output_file).expanduser()
         try:
-            self._lines = list(_read_lines(Path(settings.input_file), model))
+            self._lines = list(_read_lines(Path(settings.input_file).expanduser(), model))
             done = _resume(self._output, {line.id for line in self._lines})
         except (OSError, UnicodeError) as error:
             raise SetupError(f"Cannot use the files: {error}.") from None
@@ -106,8 +108,10 @@ async def _generate(service: Service, request: Json, size: int) -> Json:
     url, body = request.get("url"), request.get("body")
     if not isinstance(request.get("custom_id"), str):
         raise InvalidRequest("custom_id: expected a string.", "custom_id")
-    if not isinstance(url, str) or url not in DIALECTS or request.get("method", "POST") != "POST":
-        raise InvalidRequest(f"url: expected a POST to one of {', '.join(DIALECTS)}.", "url")
+    if str(method := request.get("method", "POST")).upper() != "POST":
+        raise InvalidRequest(f"method: expected 'POST', got {reprlib.repr(method)}.", "method")
+    if not isinstance(url, str) or url not in DIALECTS:
+        raise InvalidRequest(f"url: expected one of {', '.join(DIALECTS)}.", "url")
     if not isinstance(body, dict):
         raise InvalidRequest("body: expected an object.", "body")
     whole = body | {"stream": False, "stream_options": None}
@@ -126,10 +130,18 @@ async def _generate(service: Service, request: Json, size: int) -> Json:
 
 def _read_lines(path: Path, model: str) -> Iterator[_Line]:
     data = path.read_bytes()
-    if data.startswith((b"\xff\xfe", b"\xfe\xff")):  # as PowerShell writes it
-        data = data.decode("utf-16").encode()
+    # UTF-8 stays as it is, so that a bad byte spoils only its own line.
+    if not (encoding := json.detect_encoding(data)).startswith("utf-8"):
+        data = data.decode(encoding).encode()
     lines = (line.removeprefix(b"\xef\xbb\xbf").strip() for line in data.splitlines())
-    numbered = ((number, line) for number, line in enumerate(lines, 1) if line)
+    if not (numbered := [(number, line) for number, line in enumerate(lines, 1) if line]):
+        raise SetupError(f"{path} is empty.")
+    if (first := numbered[0][1]) == b"{" or first.startswith(b"["):
+        form, program = ("indented JSON", ".") if first == b"{" else ("a JSON array", "'.[]'")
+        raise SetupError(
+            f"{path} is {form}, but a batch has one request on each line. jq -c {program} "
+            "converts it."
+        )
     for index, (number, line) in enumerate(numbered):
         name = uuid.uuid5(uuid.NAMESPACE_OID, f"{model!r} {index} {line.decode('latin-1')}")
         yield _Line(f"batch_req_{name.hex}", number, line)
