@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import anyio.lowlevel
 import structlog
 
 from llm_gateway.fleet.job import Job
@@ -12,12 +13,14 @@ from llm_gateway.fleet.roles import PREFILLED
 from llm_gateway.telemetry import series
 from llm_gateway.telemetry.metrics import Meters
 from llm_gateway.telemetry.timing import Timing, count_whole
+from llm_proto.errors import InvalidRequest
 from llm_proto.step import Finish
 from llm_proto.traces import Tracer
 from llm_text import ChoiceDecoder, Delta
 
 log = structlog.get_logger()
 
+_TOKENS_A_TURN = 256  # more can pile up behind a slow client than the event loop has time for
 _NOT_FINITE = "The model produced scores that are not finite. Try --dtype float32."
 _NO_WAY_ON = (
     "The request's constraints allow no next token, or are too slow to check; or the model's "
@@ -57,6 +60,7 @@ class Generation:
         self._meters = meters
         self._tracer = tracer
         self._open: dict[int, Timing] = {}
+        self._is_behind = False
 
     async def start(self) -> None:
         """Returns once a worker has accepted every choice. `close` must follow, in any case."""
@@ -82,6 +86,8 @@ class Generation:
     async def __anext__(self) -> list[Delta]:
         if not self._open:
             raise StopAsyncIteration
+        if self._is_behind:
+            await anyio.lowlevel.checkpoint()
         try:
             while not self._job.tokens:
                 await (self._job.wait() if self._job.loss is None else self._hand_off())
@@ -121,22 +127,29 @@ class Generation:
         log.info("handed off", waited_ms=round((time.monotonic() - began) * 1e3, 1), **details)
 
     def _decode(self) -> list[Delta]:
-        tokens, self._job.tokens = self._job.tokens, []
+        tokens, taken = self._job.tokens, 0
         deltas: list[Delta] = []
-        for i, (index, token) in enumerate(tokens):
-            if token.finish == Finish.ERROR and deltas:  # what came before it goes out first
-                self._job.tokens = tokens[i:]
+        for index, token in tokens:
+            # What came before an error goes out first, and a prompt's scores are a turn's work.
+            if taken == _TOKENS_A_TURN or (
+                deltas and (token.finish == Finish.ERROR or deltas[-1].prompt_logprobs)
+            ):
                 break
+            taken += 1
             if timing := self._open.get(index):
                 choice = timing.choice
                 deltas.append(delta := choice.feed(token))
                 if delta.finish_reason == "error":
-                    raise GenerationFailed(_NO_WAY_ON if choice.request.is_guided else _NOT_FINITE)
+                    if choice.request.is_guided:
+                        raise InvalidRequest(_NO_WAY_ON, code="unsatisfiable_constraint")
+                    raise GenerationFailed(_NOT_FINITE)
                 timing.token(self._row, token)
                 if delta.finish_reason:
                     timing.finish(self._row, token, delta.finish_reason)
                     del self._open[index]
                     self._job.stop(index)  # a worker knows nothing of stop strings
+        del tokens[:taken]
+        self._is_behind = bool(tokens)
         return deltas
 
     def close(self) -> None:

@@ -14,6 +14,7 @@ from llm_gateway.adapters import Adapters
 from llm_gateway.caller import Caller
 from llm_gateway.dialects.anthropic import MessagesCall
 from llm_gateway.dialects.base import Call, Json, ServedModel, UnknownModel, naming
+from llm_gateway.dialects.constraints import may_have_schemas
 from llm_gateway.dialects.openai_chat import ChatCall
 from llm_gateway.dialects.openai_completions import CompletionCall
 from llm_gateway.dialects.openai_embeddings import EmbeddingsCall
@@ -29,6 +30,7 @@ from llm_gateway.telemetry.record import Record
 from llm_proto.adapters import Adapter
 from llm_proto.errors import InvalidRequest, Unavailable
 from llm_proto.traces import Tracer
+from llm_text import Delta
 
 log = structlog.get_logger()
 T = TypeVar("T")
@@ -43,7 +45,8 @@ DIALECTS: dict[str, type[Call]] = {
 }
 MAX_REQUEST_BYTES = 8 * 2**20
 _MAX_BYTES_WITH_IMAGES = 64 * 2**20
-_INLINE_BYTES = 4096  # a larger request is parsed and tokenized off the event loop
+_INLINE_BYTES = 4096  # a larger request is read, or a larger reply written, off the event loop
+_LOGPROB_BYTES = 64
 SHUTTING_DOWN = "The gateway is shutting down."
 _LOGGED_TOKENS = 4096
 
@@ -121,7 +124,7 @@ class Service:
     async def whole(self, call: Call, generation: Generation) -> Json:
         """The reply to a request that is not streamed."""
         replies = await generation.whole()
-        size = sum(reply.embedding.size for reply in replies if reply.embedding is not None)
+        size = sum(map(_reply_bytes, replies))
         return await self._run(size, partial(call.whole, replies, generation))
 
     async def reset_prefix_cache(self) -> None:
@@ -188,6 +191,7 @@ class Service:
     ) -> T:
         if model.text.vision is not None and await self._run(size, partial(has_images, body)):
             return await self._pixels.run(partial(work, body, model))
+        size += _INLINE_BYTES * may_have_schemas(body)
         return await self._run(size, partial(work, body, model))
 
     async def _run(self, size: int, work: Callable[[], T]) -> T:
@@ -202,3 +206,9 @@ class Service:
             yield
         finally:
             self.active -= 1
+
+
+def _reply_bytes(reply: Delta) -> int:
+    """Roughly, and only those that take work to write."""
+    scored = len(reply.logprobs) + len(reply.prompt_logprobs or ())
+    return _LOGPROB_BYTES * scored + (0 if reply.embedding is None else reply.embedding.size)

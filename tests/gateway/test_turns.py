@@ -1,0 +1,103 @@
+"""No one request keeps the event loop, and so the health check, to itself."""
+
+import json
+import threading
+from contextlib import asynccontextmanager
+
+import anyio
+import pytest
+
+from llm_gateway import cli
+from llm_gateway.caller import Caller
+from llm_gateway.dialects.openai_chat import ChatCall
+from llm_gateway.dialects.openai_completions import CompletionCall
+from llm_gateway.fleet.discovery import discover
+from llm_gateway.models import load_models
+from llm_gateway.running import Setup
+from llm_gateway.settings import GatewaySettings
+from llm_proto import InvalidRequest
+from llm_proto.traces import Tracer
+from llm_text import Delta
+from tests import models
+from tests.scripted import ScriptedWorker
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="module")
+def generate(tiny):
+    """Runs a request through a service in this process. Its model says 100 tokens."""
+    worker, roots = ScriptedWorker(models.VOCAB), [str(tiny())]
+    worker.script = [5] * 100
+    settings = GatewaySettings(worker=(str(worker.address),))
+
+    @asynccontextmanager
+    async def generating(dialect, body):
+        setup = Setup(load_models(roots, None, settings), settings, local)
+        service = setup.service(Tracer("gateway", None))
+        async with anyio.create_task_group() as tasks:
+            service.fleet.start(tasks)
+            tasks.start_soon(discover, service.fleet.roster, service.fleet.sync)
+            await service.fleet.pools[0].until_ready()
+            size = len(json.dumps(body))
+            async with service.generate(Caller("/", {}), size, lambda: body, dialect) as started:
+                yield service, *started
+            tasks.cancel_scope.cancel()
+
+    with cli._start_workers(roots, {}, settings) as local:
+        yield generating
+
+
+async def test_a_large_chat_is_tokenized_on_another_thread(generate):
+    threads = []
+
+    class Watched(ChatCall):
+        def __init__(self, *arguments):
+            threads.append(threading.current_thread())
+            super().__init__(*arguments)
+
+    body = {"messages": [{"role": "user", "content": "word " * 10**6}]}
+    with pytest.RaisesGroup(pytest.RaisesExc(InvalidRequest, match="maximum context length")):
+        async with generate(Watched, body):
+            pass
+    assert len(threads) == 1
+    assert threads != [threading.current_thread()]
+
+
+async def test_a_reply_with_many_logprobs_is_written_on_another_thread(generate):
+    class Watched(CompletionCall):
+        def whole(self, *_):
+            return threading.current_thread()
+
+    class Scored:
+        async def whole(self):
+            return [Delta(0, logprobs=[None] * 1000)]
+
+    async with generate(Watched, {"prompt": "a"}) as (service, call, generation):
+        assert await service.whole(call, generation) == threading.current_thread()
+        assert await service.whole(call, Scored()) != threading.current_thread()
+
+
+async def test_tokens_that_have_piled_up_are_decoded_a_few_at_a_time(generate):
+    body, sizes, turns = {"prompt": "a", "n": 16, "max_tokens": 100}, [], []
+
+    async def count_turns():
+        while True:
+            turns.append(len(sizes))
+            await anyio.lowlevel.checkpoint()
+
+    async with generate(CompletionCall, body) as (service, _, generation):
+        while service.fleet.links[0].has_jobs:  # noqa: ASYNC110
+            await anyio.sleep(0.01)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(count_turns)
+            async for deltas in generation:
+                sizes.append(len(deltas))
+            tasks.cancel_scope.cancel()
+    assert (sum(sizes), max(sizes)) == (1600, 256)
+    assert set(turns) >= set(range(1, len(sizes)))  # others ran between each two
