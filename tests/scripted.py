@@ -5,7 +5,6 @@ import threading
 
 import numpy as np
 from grpclib.const import Cardinality, Handler
-from grpclib.server import Server
 
 from llm_proto import channel, wire
 from llm_proto.addresses import Address
@@ -15,10 +14,14 @@ from llm_proto.wire import messages
 
 
 class ScriptedWorker:
-    """Set `script` to token ids; -1 is a failure. The first `refusals` submissions get a 503."""
+    """Set `script` to token ids; -1 is a failure. The first `refusals` submissions get a 503.
+
+    While `garble` is set, it gives the bytes to send in place of each step.
+    """
 
     def __init__(self, vocab_size):
         self.script, self.refusals, self.requests = [], 0, []
+        self.garble = None
         self.welcome = messages.Welcome(
             protocol_version=wire.PROTOCOL_VERSION,
             vocab_size=vocab_size,
@@ -34,13 +37,14 @@ class ScriptedWorker:
         return {channel.CONNECT_ROUTE: Handler(self._connect, Cardinality.STREAM_STREAM, *types)}
 
     async def _serve(self):
-        server = Server([self])
+        server = channel.GuardedServer([self], channel.WORKER_MESSAGE_BYTES)
         await server.start(sock=self._listener)
         await server.wait_closed()
 
     async def _connect(self, stream):
         async def send(**message):
-            await stream.send_message(messages.WorkerMessage(**message))
+            whole = messages.WorkerMessage(**message)
+            await stream.send_message(self.garble(whole) if self.garble and whole.step else whole)
 
         async def beat():
             while True:

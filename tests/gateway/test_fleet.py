@@ -70,7 +70,7 @@ def test_late_tokens_are_ignored_even_when_a_job_returns():
 
         async def place():
             task = asyncio.create_task(link.submit(job))
-            while (submit := (await sent.receive()).submit) is None:
+            while (submit := messages.GatewayMessage.parse(await sent.receive()).submit) is None:
                 pass
             (request,) = wire.decode_submit(submit)
             link.receive(messages.WorkerMessage(verdict=messages.Verdict(request.id)))

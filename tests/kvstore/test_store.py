@@ -1,77 +1,22 @@
 """The `kvstore` command, through its client."""
 
 import errno
-import hashlib
 import signal
-import socket
-import subprocess
 import threading
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
-import numpy as np
 import pytest
 import xxhash
 
 from llm_kvstore import protocol
 from llm_kvstore.client import StoreClient, StoreError
 from llm_kvstore.disk import Disk
-from llm_kvstore.lane import Lane
 from llm_kvstore.memory import Memory
-from llm_kvstore.protocol import Deadline, messages
+from llm_kvstore.protocol import Deadline
 from llm_proto.addresses import Address
-from tests.servers import PATIENCE, Store, free_port, program, wait_for
-
-SIZE = 2**16
-
-
-def keys(numbers):
-    return [hashlib.sha256(str(number).encode()).digest() for number in numbers]
-
-
-def content(number, size=SIZE):
-    return np.resize(np.frombuffer(hashlib.shake_128(b"%d" % number).digest(999), np.uint8), size)
-
-
-class User:
-    def __init__(self, client, size, share_memory):
-        self.client, self.lane, self._size = client, Lane(client, size, share_memory), size
-
-    def put(self, numbers):
-        for row, number in enumerate(numbers):
-            self.lane.blocks[row] = content(number, self._size)
-        return self.lane.put(keys(numbers), Deadline(PATIENCE))
-
-    def get(self, numbers, seconds=PATIENCE):
-        self.lane.blocks[: len(numbers)] = 0
-        count = self.lane.get(keys(numbers), Deadline(seconds))
-        for row, number in enumerate(numbers[:count]):
-            assert np.array_equal(self.lane.blocks[row], content(number, self._size))
-        return count
-
-    def lookup(self, numbers):
-        return self.client.lookup(keys(numbers), Deadline(PATIENCE)).result().count
-
-    def ask(self, method, numbers, **fields):
-        ask = messages.Ask(keys=b"".join(keys(numbers)), **{"size": self._size} | fields)
-        return self.client.call(self.client.session(), method, ask, Deadline(PATIENCE)).result()
-
-    def claim(self, lease):
-        """The store's answer, and the connection."""
-        port = self.client.session().welcome.bulk_port
-        connection = socket.create_connection(("127.0.0.1", port), PATIENCE)
-        connection.sendall(lease)
-        return connection.recv(1), connection
-
-
-@contextmanager
-def using(store, size=SIZE, share_memory=True, token=None):
-    with store, closing(StoreClient(Address.parse(store.address), token)) as client:
-        wait_for(lambda: client.is_up)
-        user = User(client, size, share_memory)
-        user.store = store
-        yield user
-        assert "Traceback" not in store.log
+from tests.kvstore.users import SIZE, content, keys, using, valkey_server
+from tests.servers import PATIENCE, Store, wait_for
 
 
 @pytest.mark.parametrize("share_memory", [True, False])
@@ -130,6 +75,10 @@ def test_damaged_bytes_and_messages_are_refused():
 def test_a_frozen_store_times_out_and_is_used_again():
     with using(Store()) as user:
         user.put([1])
+        user.store.process.send_signal(signal.SIGSTOP)  # more calls pile up than HTTP/2 has streams
+        piled = [user.client.lookup(keys([1]), Deadline(PATIENCE)) for _ in range(150)]
+        user.store.process.send_signal(signal.SIGCONT)
+        assert [grant.result().count for grant in piled] == [1] * 150
         user.store.process.send_signal(signal.SIGSTOP)
         with pytest.raises(StoreError, match="too long"):
             user.get([1], seconds=0.2)
@@ -239,21 +188,17 @@ def test_what_rules_out_a_start(tmp_path):
 
 
 def test_stores_share_through_valkey_and_do_without_it():
-    port = free_port()
-    command = [program("valkey-server", "redis-server"), "--port", str(port), "--save", ""]
-    flag = f"--valkey=valkey://127.0.0.1:{port}"
-    with subprocess.Popen([*command, "--bind", "127.0.0.1"], stdout=subprocess.PIPE) as server:
-        try:
-            next(line for line in server.stdout if b"eady to accept" in line)
-            with using(Store(flag)) as first, using(Store(flag)) as second:
-                first.put([1, 2, 3])
-                wait_for(lambda: first.lookup([1, 2, 3]) == second.lookup([1, 2, 3, 4]))
-                wait_for(lambda: second.get([1, 2]) == 2)
-                assert second.store.count("read", "valkey") == 2
-                server.send_signal(signal.SIGSTOP)
-                assert (second.get([1, 2, 3]), second.put([7]), second.get([7])) == (2, 1, 1)
-                wait_for(lambda: second.store.count("failed", "valkey") >= 2)
-                server.send_signal(signal.SIGCONT)  # a lookup makes up for the write that failed
-                wait_for(lambda: second.lookup([7]) == first.lookup([7]))
-        finally:
-            server.kill()
+    with (
+        valkey_server() as (server, url),
+        using(Store("--valkey", url)) as first,
+        using(Store("--valkey", url)) as second,
+    ):
+        first.put([1, 2, 3])
+        wait_for(lambda: first.lookup([1, 2, 3]) == second.lookup([1, 2, 3, 4]))
+        wait_for(lambda: second.get([1, 2]) == 2)
+        assert second.store.count("read", "valkey") == 2
+        server.send_signal(signal.SIGSTOP)
+        assert (second.get([1, 2, 3]), second.put([7]), second.get([7])) == (2, 1, 1)
+        wait_for(lambda: second.store.count("failed", "valkey") >= 2)
+        server.send_signal(signal.SIGCONT)  # a lookup makes up for the write that failed
+        wait_for(lambda: second.lookup([7]) == first.lookup([7]))

@@ -1,17 +1,24 @@
+import math
 import subprocess
 import sys
+from contextlib import suppress
 
 import numpy as np
 import pytest
 
-from llm_proto import InvalidRequest, SamplingParams, wire
+from llm_proto import InvalidRequest, SamplingParams, codec, wire
+from llm_proto.adapters import Adapter
+from llm_proto.codec import Damaged
 from llm_proto.hashes import block_hashes, root_hash
-from llm_proto.request import Request
+from llm_proto.images import Image
+from llm_proto.request import Bounds, Request
 from llm_proto.step import Logprobs, Step
+from llm_proto.wire import messages
+from tests.damage import damage, seeded
 
 
 def through_bytes(message):
-    return type(message).parse(bytes(message))
+    return codec.parse(type(message), bytes(message))
 
 
 @pytest.mark.parametrize(
@@ -65,8 +72,127 @@ def test_a_step_arrives_unchanged(width):
 
 
 def test_a_step_with_a_short_column_is_refused():
-    with pytest.raises(ValueError, match="reshape"):
+    with pytest.raises(Damaged, match="does not fit"):
         wire.decode_step(wire.messages.Step(finishes=b"\0\0", request_ids=bytes(8)))
+
+
+def ids(random, most=9):
+    return [random.randrange(2**31) for _ in range(random.randint(1, most))]
+
+
+def random_requests(random):
+    params = SamplingParams(
+        temperature=random.choice([0, 0.9, 2]),
+        top_p=random.choice([1e-50, 0.9]),  # neither survives as a float of 32 bits
+        top_k=random.choice([-1, 2**31 - 1]),
+        max_tokens=random.choice([None, 1, 2**31 - 1]),
+        logprobs=random.choice([None, 0, 20]),
+        logit_bias={token: random.uniform(-100, 100) for token in ids(random)},
+        stop_token_ids=ids(random),
+        allowed_token_ids=random.choice([None, ids(random)]),
+    )
+    pixels = np.frombuffer(random.randbytes(18), np.uint8).reshape(random.choice([2, 3]), -1, 3)
+    shared = {
+        "eos_token_ids": tuple(ids(random)),
+        "priority": random.randrange(-(2**31), 2**31),
+        "cache_salt": random.choice([None, "\0😀"]),
+        "grammar": random.choice([None, "{}"]),
+        "bad_words": (tuple(ids(random)),),
+        "bounds": Bounds(random.choice([0, 0.1, math.inf]), random.choice([1e-9, math.inf])),
+        "adapter": random.choice([None, Adapter("digest", "source", "revision")]),
+        "images": (Image.of(pixels, *ids(random, 1) * 2),) * random.randrange(3),
+    }
+    is_resumed = random.random() < 0.5
+    return [
+        Request(
+            random.randrange(2**40),
+            np.int32(ids(random)),
+            params.for_choice(random.randrange(-(2**63), 2**63)),
+            output=np.int32(ids(random)[1:]) if is_resumed else None,
+            **shared,
+        )
+        for _ in range(random.randint(1, 3))
+    ]
+
+
+def random_step(random):
+    def column(dtype, *shape):
+        data = random.randbytes(math.prod(shape) * np.dtype(dtype).itemsize)
+        return np.frombuffer(data, dtype).reshape(shape)
+
+    def scores(rows):
+        shape = rows, random.randrange(3)
+        return Logprobs(*map(column, "fi", [rows] * 2), column("i", *shape), column("f", *shape))
+
+    def maybe(value):
+        return random.choice([None, value])
+
+    rows = random.randint(1, 4)
+    return Step(
+        *(column(dtype, rows) for dtype in ("u8", "i4", "u1", "i4")),
+        maybe(scores(rows)),
+        {key: scores(random.randrange(3)) for key in [0, *ids(random, 2)][random.randrange(2) :]},
+        maybe(column("f", rows)),
+        maybe(column("i", rows)),
+        embeddings=maybe(column("f", rows, 3)),
+    )
+
+
+def plain(value):
+    """In a form that compares bit for bit."""
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, value.tobytes()
+    if isinstance(value, Request | Step | Image):
+        return plain(vars(value))
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    return list(map(plain, value)) if isinstance(value, list | tuple) else value
+
+
+@seeded(50)
+def test_any_request_step_or_vocabulary_arrives_unchanged(random):
+    requests, step = random_requests(random), random_step(random)
+    assert plain(wire.decode_submit(through_bytes(wire.encode_submit(requests)))) == plain(requests)
+    assert plain(wire.decode_step(through_bytes(wire.encode_step(step)))) == plain(step)
+    tokens = [b"a", *(random.randbytes(random.randrange(4)) for _ in range(9))]
+    assert wire.decode_vocabulary(through_bytes(wire.encode_vocabulary(tokens)), 10) == tokens
+
+
+@seeded(150)
+def test_what_is_damaged_is_refused_or_has_columns_that_fit(random):
+    with suppress(Damaged, InvalidRequest):
+        data = damage(random, wire.encode_submit(random_requests(random)))
+        requests = wire.decode_submit(codec.parse(messages.Submit, data))
+        again = wire.decode_submit(through_bytes(wire.encode_submit(requests)))
+        assert plain(again) == plain(requests)
+    with suppress(Damaged):
+        data = damage(random, wire.encode_step(random_step(random)))
+        step = wire.decode_step(codec.parse(messages.Step, data))
+        columns = [*vars(step).values(), *(step.logprobs or ())]
+        assert {len(c) for c in columns if isinstance(c, np.ndarray)} == {len(step)}
+        assert all(len({*map(len, scores)}) == 1 for scores in step.prompt_logprobs.values())
+    with suppress(Damaged):
+        data = damage(random, wire.encode_vocabulary([b"ab", b"", b"cde"]))
+        message = codec.parse(messages.Vocabulary, data)
+        assert b"".join(wire.decode_vocabulary(message, 99)) == message.tokens
+
+
+def test_a_message_that_is_cut_short_inside_a_field_is_refused():
+    data = bytes(messages.GatewayMessage(abort=wire.encode_abort([1, 2])))
+    for length in range(1, len(data)):
+        with pytest.raises(Damaged, match="no GatewayMessage"):
+            codec.parse(messages.GatewayMessage, data[:length])
+
+
+def test_a_field_of_the_wrong_wire_type_keeps_its_own():
+    number_in_bytes, bytes_in_number = b"\x10\x05", b"\x0a\x02\x01\x02"
+    hello = codec.parse(messages.Hello, number_in_bytes + bytes_in_number)
+    assert (hello.protocol_version, hello.nonce) == (0, b"")
+
+
+def test_a_refusal_that_quotes_no_valid_text_can_still_be_sent():
+    rejection = through_bytes(wire.encode_rejection(InvalidRequest("no file \udcff")))
+    assert str(wire.decode_rejection(rejection)) == r"no file \udcff"
 
 
 def test_block_hashes_are_the_same_in_another_process():

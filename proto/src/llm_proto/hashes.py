@@ -5,8 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from llm_proto.codec import Damaged
 from llm_proto.images import Image
 from llm_proto.request import Request, Tokens
+
+HASH_BYTES = 32
 
 
 def root_hash(fingerprint: bytes, **extras: str | None) -> bytes:
@@ -39,9 +42,11 @@ def block_hashes(
     return [parent := sha256(parent + block).digest() for block in blocks]
 
 
-def split_hashes(data: bytes) -> list[bytes]:
-    """Raises `ValueError` if there is part of one."""
-    return list(np.frombuffer(data, "V32").tolist())
+def split_hashes(data: bytes, width: int = HASH_BYTES) -> list[bytes]:
+    """Raises `Damaged` if there is part of one."""
+    if len(data) % width:
+        raise Damaged(f"a list of {len(data):,} bytes is not of {width}-byte hashes")
+    return list(np.frombuffer(data, f"V{width}").tolist())
 
 
 def _framed(data: bytes) -> bytes:

@@ -26,7 +26,7 @@ def prove(token: str, party: Party, nonces: tuple[bytes, bytes]) -> bytes:
 
 
 def is_proved(proof: object, token: str, party: Party, nonces: tuple[bytes, bytes]) -> bool:
-    """The codec leaves a field of the wrong type as it is, so `proof` may be anything."""
+    """`proof` is whatever the peer has sent, if anything."""
     return isinstance(proof, bytes) and hmac.compare_digest(proof, prove(token, party, nonces))
 
 

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from llm_proto.adapters import Adapter
+from llm_proto.codec import Damaged
 from llm_proto.errors import InvalidRequest, Unavailable
-from llm_proto.fields import checked
 from llm_proto.generated.llm.worker import v1 as messages
 from llm_proto.images import Image
-from llm_proto.request import Bounds, Priority, Request
+from llm_proto.request import Bounds, Request
 from llm_proto.sampling import SamplingParams
 from llm_proto.step import Logprobs, Step
 
@@ -79,13 +79,13 @@ def encode_submit(requests: Sequence[Request]) -> messages.Submit:
 
 
 def decode_submit(message: messages.Submit) -> list[Request]:
-    """Raises `InvalidRequest` for what is out of range: the codec itself checks almost nothing."""
+    """Raises `InvalidRequest` for what is out of range: the codec checks only types."""
     sampling = message.sampling or messages.Sampling()
     try:
-        prompts = dict(enumerate(np.frombuffer(prompt, "<i4") for prompt in message.prompts))
+        prompts = dict(enumerate(_unpack(prompt, "<i4", -1) for prompt in message.prompts))
         own = [prompts[number] for number in _list(message.prompt_numbers, "<i4")]
         ids, seeds = _list(message.request_ids, "<u8"), _list(message.seeds, "<i8")
-        outputs = [np.frombuffer(output, "<i4") for output in message.outputs]
+        outputs = [_unpack(output, "<i4", -1) for output in message.outputs]
         rows = list(zip(ids, own, seeds, outputs or itertools.repeat(None, len(ids)), strict=True))
         biases = _list(sampling.bias_ids, "<i4"), _list(sampling.bias_values, "<f8")
         bias, stop_ids = dict(zip(*biases, strict=True)), _list(sampling.stop_token_ids, "<i4")
@@ -93,12 +93,7 @@ def decode_submit(message: messages.Submit) -> list[Request]:
         allowed = _list(sampling.allowed_token_ids, "<i4") or None
         words = tuple(tuple(_list(word, "<i4")) for word in message.bad_words if word)
         images = tuple(
-            Image(
-                _unpack(i.pixels, "u1", -1, i.width, 3),
-                int(i.position),
-                int(i.tokens),
-                bytes(i.digest),
-            )
+            Image(_unpack(i.pixels, "u1", -1, i.width, 3), i.position, i.tokens, i.digest)
             for i in message.images
         )
     except (ValueError, KeyError):
@@ -109,17 +104,10 @@ def decode_submit(message: messages.Submit) -> list[Request]:
     params = SamplingParams(
         **scalars, logit_bias=bias, stop_token_ids=stop_ids, allowed_token_ids=allowed
     )
-    given = checked("bounds", [message.ttft, message.tpot], list[float | None])
-    bounds = Bounds(*(math.inf if bound is None else bound for bound in given))
+    bounds = Bounds(*(math.inf if b is None else b for b in (message.ttft, message.tpot)))
     if not (bounds.ttft >= 0 and bounds.tpot > 0):
         raise InvalidRequest("A submission has a latency bound that is not a positive number.")
-    shared = (
-        eos,
-        checked("priority", message.priority, Priority),
-        message.cache_salt or None,
-        message.grammar or None,
-        words,
-    )
+    shared = eos, message.priority, message.cache_salt or None, message.grammar or None, words
     adapter = None if message.adapter is None else decode_adapter(message.adapter)
     return [
         Request(
@@ -150,7 +138,10 @@ def encode_vocabulary(tokens: Sequence[bytes]) -> messages.Vocabulary:
 
 def decode_vocabulary(message: messages.Vocabulary, size: int) -> list[bytes]:
     """Exactly `size` tokens."""
-    ends = itertools.accumulate(_list(message.lengths, "<i4")[:size], initial=0)
+    lengths = _list(message.lengths, "<i4")
+    if min(lengths, default=0) < 0 or not 0 < sum(lengths) == len(message.tokens):
+        raise Damaged("the lengths of a vocabulary do not match its tokens")
+    ends = itertools.accumulate(lengths[:size], initial=0)
     tokens = [message.tokens[start:end] for start, end in itertools.pairwise(ends)]
     return tokens + [b""] * (size - len(tokens))
 
@@ -164,18 +155,18 @@ def decode_abort(message: messages.Abort) -> list[int]:
 
 
 def encode_rejection(error: InvalidRequest | Unavailable) -> messages.Rejection:
+    text = str(error).encode(errors="backslashreplace").decode()  # it may quote a file's name
     if isinstance(error, Unavailable):
         return messages.Rejection(
-            message=str(error), code=error.reason, overloaded=True, retry_after=error.retry_after
+            message=text, code=error.reason, overloaded=True, retry_after=error.retry_after
         )
-    return messages.Rejection(message=str(error), field=error.field or "", code=error.code or "")
+    return messages.Rejection(message=text, field=error.field or "", code=error.code or "")
 
 
 def decode_rejection(message: messages.Rejection) -> InvalidRequest | Unavailable:
     if message.overloaded:
-        return Unavailable(
-            message.message, message.code or "queue_full", message.retry_after or 1.0
-        )
+        seconds = message.retry_after if 0 < message.retry_after < math.inf else 1.0
+        return Unavailable(message.message, message.code or "queue_full", seconds)
     return InvalidRequest(message.message, message.field or None, message.code or None)
 
 
@@ -194,7 +185,7 @@ def encode_step(step: Step) -> messages.Step:
 
 
 def decode_step(message: messages.Step) -> Step:
-    """Raises `ValueError` if the columns differ in length."""
+    """Raises `Damaged` if the columns differ in length."""
     rows = len(message.finishes)
     logprobs = message.logprobs
     return Step(
@@ -234,8 +225,11 @@ def _pack(values: ArrayLike, dtype: str) -> bytes:
 
 
 def _list(data: bytes, dtype: str) -> list[Any]:
-    return list(np.frombuffer(data, dtype).tolist())
+    return list(_unpack(data, dtype, -1).tolist())
 
 
 def _unpack(data: bytes, dtype: str, *shape: int) -> NDArray[Any]:
-    return np.frombuffer(data, dtype).reshape(shape)
+    try:
+        return np.frombuffer(data, dtype).reshape(shape)
+    except ValueError:
+        raise Damaged(f"a column of {len(data):,} bytes does not fit its shape") from None

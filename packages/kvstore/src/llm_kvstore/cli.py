@@ -11,13 +11,12 @@ from typing import Annotated
 
 import anyio
 import structlog
-from grpclib.server import Server
 
 from llm_kvstore.bulk import BulkServer
 from llm_kvstore.disk import Disk
 from llm_kvstore.memory import Memory
 from llm_kvstore.metrics import serve_metrics
-from llm_kvstore.service import StoreService
+from llm_kvstore.service import MESSAGE_BYTES, StoreService
 from llm_kvstore.store import Store
 from llm_kvstore.tier import Tier
 from llm_proto import channel, flags, supervision, trust
@@ -85,7 +84,7 @@ async def _serve(settings: StoreSettings, tracer: Tracer) -> None:
     metrics = None
     if settings.metrics_listen:
         metrics = str(serve_metrics(Address.parse(settings.metrics_listen), store, disk))
-    server = Server([StoreService(store, bulk, token, tracer)], config=channel.CONFIGURATION)
+    server = channel.GuardedServer([StoreService(store, bulk, token, tracer)], MESSAGE_BYTES)
     await server.start(sock=listener)
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(_expire, store)

@@ -4,19 +4,20 @@ import asyncio
 import secrets
 import threading
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import structlog
-from grpclib import GRPCError
 from grpclib.client import Channel, UnaryUnaryMethod
 
 from llm_kvstore import protocol
 from llm_kvstore.protocol import Deadline, messages
 from llm_proto import channel, trust
 from llm_proto.addresses import Address
+from llm_proto.codec import Damaged
 
 log = structlog.get_logger()
 
@@ -38,9 +39,9 @@ class Session:
     failure: "Future[str]" = field(default_factory=Future)
 
     def fail(self, error: Exception) -> StoreError:
-        with suppress(Exception):  # it has failed before
-            self.failure.set_result(_cause(error))
-        return StoreError(_cause(error))
+        with suppress(InvalidStateError):  # it has failed before
+            self.failure.set_result(channel.cause_of(error))
+        return StoreError(channel.cause_of(error))
 
 
 class StoreClient:
@@ -89,8 +90,8 @@ class StoreClient:
         try:
             async with asyncio.timeout(deadline.left()), self._calls:
                 grant: messages.Grant = await _call(session.connection, method, ask, messages.Grant)
-            if not 0 <= grant.count <= len(ask.keys) // protocol.KEY_BYTES:
-                raise ValueError("it granted more than was asked")
+            if grant.count > len(ask.keys) // protocol.KEY_BYTES:
+                raise Damaged("it grants more than was asked")
         except Exception as error:
             raise session.fail(error) from None
         return grant
@@ -98,12 +99,12 @@ class StoreClient:
     async def _keep_open(self) -> None:
         cause = None
         while True:
-            connection = Channel(*self.address, config=channel.CONFIGURATION)
+            connection = channel.connect(self.address)
             try:  # in a task of its own, since grpclib leaves a task that it interrupts cancelled
                 await asyncio.create_task(self._use(connection))
             except Exception as error:
                 if cause is None or self._session is not None:
-                    cause = _cause(error)
+                    cause = channel.cause_of(error)
                     log.warning("kv store unavailable", address=str(self.address), cause=cause)
             finally:
                 self._session = None
@@ -134,12 +135,7 @@ class StoreClient:
 
 
 async def _call(connection: Channel, method: str, request: Any, reply: type) -> Any:
-    return await UnaryUnaryMethod(connection, protocol.ROUTE + method, type(request), reply)(
-        request
-    )
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, TimeoutError):
-        return "it took too long"
-    return (error.message if isinstance(error, GRPCError) else str(error)) or repr(error)
+    call = UnaryUnaryMethod[Any, Any](connection, protocol.ROUTE + method, type(request), reply)
+    if (answer := await channel.receive(partial(call, request))) is None:
+        raise Damaged("it is missing")
+    return answer

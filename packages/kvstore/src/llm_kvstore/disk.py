@@ -96,7 +96,8 @@ class Disk:
     def _scan(self) -> None:
         (self._folder / "part").unlink(missing_ok=True)
         with os.scandir(self._folder) as entries:
-            files = [(e.stat(), e.name) for e in entries if re.fullmatch("[0-9a-f]{64}", e.name)]
+            named = [entry for entry in entries if re.fullmatch("[0-9a-f]{64}", entry.name)]
+            files = [(entry.stat(), entry.name) for entry in named if entry.is_file()]
         for stat, name in sorted(files, key=lambda file: file[0].st_mtime_ns):
             self._sizes[bytes.fromhex(name)] = _cost(stat.st_size)
         self.used = sum(self._sizes.values())

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from llm_kvstore import protocol
 from llm_kvstore.client import Session, StoreClient, StoreError
 from llm_kvstore.protocol import YES, Deadline, digest, messages, receive, send
+from llm_proto.codec import Damaged
 
 _BUFFER_BYTES = 2**24
 
@@ -43,9 +44,8 @@ class Lane:
         """Fills the first rows of `blocks`. Returns how many, up to the first that is not whole."""
         ask = messages.Ask(keys=b"".join(keys), size=self._size, traceparent=trace)
         grant, width = self._transfer("Get", ask, deadline), protocol.DIGEST_BYTES
-        digests = grant.digests if isinstance(grant.digests, bytes) else b""
         for i, key in enumerate(keys[: grant.count]):
-            if digest(key, self.blocks[i].data) != digests[i * width : (i + 1) * width]:
+            if digest(key, self.blocks[i].data) != grant.digests[i * width : (i + 1) * width]:
                 return i
         return grant.count
 
@@ -56,6 +56,8 @@ class Lane:
             return grant
         data = self.blocks[: grant.count].reshape(-1).data
         try:
+            if len(grant.lease) != protocol.LEASE_BYTES:  # both ends would wait for the other
+                raise Damaged("its lease is not whole")
             if session is not self._session:
                 self._connect(session, deadline)
             send(self._connection, grant.lease, deadline)

@@ -12,12 +12,13 @@ from mmap import mmap
 import xxhash
 
 from llm_proto.generated.llm.kvstore import v1 as messages
+from llm_proto.hashes import HASH_BYTES
 
 __all__ = ["messages"]
 
 VERSION = 1
 ROUTE = "/llm.kvstore.v1.Store/"
-KEY_BYTES, DIGEST_BYTES, LEASE_BYTES = 32, 16, 16
+KEY_BYTES, DIGEST_BYTES, LEASE_BYTES = HASH_BYTES, 16, 16
 MOST_KEYS = 2**16  # in one call
 MOST_LEASED_BYTES = 2**28
 YES, STALE = b"+", b"-"
@@ -40,12 +41,6 @@ def digest(key: bytes, block: Data) -> bytes:
     hasher = xxhash.xxh3_128(key)
     hasher.update(block)
     return hasher.digest()
-
-
-def split(data: bytes, width: int) -> list[bytes]:
-    if not isinstance(data, bytes) or len(data) % width:
-        raise ValueError(f"a list's length is not a multiple of {width}")
-    return [data[start : start + width] for start in range(0, len(data), width)]
 
 
 def receive(connection: socket.socket, into: memoryview, deadline: Deadline) -> None:

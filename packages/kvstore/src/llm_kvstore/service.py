@@ -13,13 +13,14 @@ from grpclib.server import Stream
 
 from llm_kvstore import protocol
 from llm_kvstore.bulk import BulkServer
-from llm_kvstore.protocol import messages, split
+from llm_kvstore.protocol import messages
 from llm_kvstore.store import Store
-from llm_proto import channel, trust
+from llm_proto import trust
+from llm_proto.codec import Damaged
+from llm_proto.hashes import split_hashes
 from llm_proto.traces import TraceContext, Tracer
 
-_MESSAGE_BYTES = 2**22
-_REQUEST_SECONDS = 10.0
+MESSAGE_BYTES = 2**22
 
 
 class StoreService:
@@ -62,11 +63,11 @@ class StoreService:
         ask: messages.Ask,
     ) -> messages.Grant:
         self._check(ask.caller or messages.Caller())
-        began, keys = time.monotonic(), split(ask.keys, protocol.KEY_BYTES)
+        began, keys = time.monotonic(), split_hashes(ask.keys)
         if len(keys) > protocol.MOST_KEYS:
-            raise ValueError(f"it has over {protocol.MOST_KEYS:,} keys")
+            raise Damaged(f"it has over {protocol.MOST_KEYS:,} keys")
         if name != "Lookup" and not 0 < ask.size * len(keys) <= protocol.MOST_LEASED_BYTES:
-            raise ValueError(f"a lease is for 1 to {protocol.MOST_LEASED_BYTES:,} bytes")
+            raise Damaged(f"a lease is for 1 to {protocol.MOST_LEASED_BYTES:,} bytes")
         granted = grant(keys, ask)
         if (parent := TraceContext(ask.traceparent)).trace_id:
             counts = {
@@ -84,18 +85,12 @@ class StoreService:
         return messages.Grant(len(lease.blocks), lease.id, b"".join(b.digest for b in lease.blocks))
 
     def _put(self, keys: list[bytes], ask: messages.Ask) -> messages.Grant:
-        if len(digests := split(ask.digests, protocol.DIGEST_BYTES)) != len(keys):
-            raise ValueError("it has not one digest for each key")
+        if len(digests := split_hashes(ask.digests, protocol.DIGEST_BYTES)) != len(keys):
+            raise Damaged("it has not one digest for each key")
         lease = self._store.put(keys, digests, ask.size)
         return messages.Grant(len(lease.blocks), lease.id)
 
 
 async def _handle(run: Callable[[Any], object], stream: Stream[Any, Any]) -> None:
-    channel.SizeLimit(stream, _MESSAGE_BYTES)
-    try:
-        with anyio.fail_after(_REQUEST_SECONDS):
-            request = await stream.recv_message()
-        reply = await anyio.to_thread.run_sync(run, request)  # a tier may be slow
-    except (*channel.DAMAGE, TimeoutError) as error:
-        raise GRPCError(Status.INVALID_ARGUMENT, f"the message is damaged: {error}") from None
-    await stream.send_message(reply)
+    request = await stream.recv_message()
+    await stream.send_message(await anyio.to_thread.run_sync(run, request))  # a tier may be slow

@@ -39,7 +39,8 @@ class Shared:
     def read(self, block: Block) -> bool:
         if (value := self._call(self._client.get, _PREFIX + block.key)) is None:
             return False
-        if len(value) == DIGEST_BYTES + len(block.data):  # else it fails for want of a digest
+        # Any other value fails for want of a digest.
+        if isinstance(value, bytes) and len(value) == DIGEST_BYTES + len(block.data):
             block.digest, block.data[:] = value[:DIGEST_BYTES], memoryview(value)[DIGEST_BYTES:]
         return True
 
@@ -55,7 +56,7 @@ class Shared:
             raise OSError("it has just failed")
         try:
             return method(*arguments)
-        except valkey.ValkeyError as error:
+        except Exception as error:  # its parser lets a damaged reply's errors through
             if not isinstance(error, valkey.ResponseError):  # one that is full can still be read
                 self._resting_until = time.monotonic() + _REST_SECONDS
             raise OSError(str(error)) from None

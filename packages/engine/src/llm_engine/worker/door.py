@@ -17,7 +17,7 @@ from llm_proto.wire import messages
 GatewayStream = Stream[messages.GatewayMessage, messages.WorkerMessage]
 
 _GREETING_SECONDS = 10.0
-_GREETING_BYTES, _MESSAGE_BYTES = 2**12, 2**28
+GREETING_BYTES = 2**12  # the most that anyone may send before it is let in
 
 
 class Door:
@@ -32,7 +32,6 @@ class Door:
 
     async def greet(self, stream: GatewayStream, welcome: messages.Welcome) -> messages.Hello:
         """Raises `GRPCError` unless the gateway is let in."""
-        limit = channel.SizeLimit(stream, _GREETING_BYTES)
         with anyio.move_on_after(_GREETING_SECONDS):
             first = await stream.recv_message()
             hello = (first and first.hello) or messages.Hello()
@@ -46,7 +45,7 @@ class Door:
                 proof = await _exchange_proofs(stream, self._token, hello.nonce)
                 welcome = dataclasses.replace(welcome, proof=proof)
             await stream.send_message(messages.WorkerMessage(welcome=welcome))
-            limit.size = _MESSAGE_BYTES
+            channel.limit_size(stream, channel.WORKER_MESSAGE_BYTES)
             return hello
         raise GRPCError(Status.DEADLINE_EXCEEDED, "the gateway did not greet the worker in time")
 

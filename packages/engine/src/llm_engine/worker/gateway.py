@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import time
+from functools import partial
 
 import anyio
 import numpy as np
@@ -19,6 +20,7 @@ from llm_engine.worker.loop import EngineLoop
 from llm_engine.worker.spans import Spans
 from llm_proto import wire
 from llm_proto.adapters import Adapter
+from llm_proto.codec import Damaged
 from llm_proto.errors import InvalidRequest, Unavailable
 from llm_proto.request import Request
 from llm_proto.step import Step
@@ -44,6 +46,7 @@ class Gateway:
     live: set[int] = dataclasses.field(default_factory=set)
     compiler: GrammarCompiler | None = None  # for its vocabulary
     watches_cache: bool = False
+    last_id: int = -1
 
     def send(self, message: messages.WorkerMessage) -> None:
         try:
@@ -72,10 +75,7 @@ class Gateway:
 
         try:
             requests = wire.decode_submit(submit)
-            new = {request.id for request in requests}
-            if len(new) < len(requests) or new & self.live:
-                raise InvalidRequest("A request's id is already in use.")
-            self.live |= (ids := new)
+            ids = self._claim([request.id for request in requests])
             own = [dataclasses.replace(r, id=self.base + r.id) for r in requests]
             parent = TraceContext(submit.traceparent, submit.tracestate)
             self.spans.open([r.id for r in own], parent, arrived, len(own[0].tokens))
@@ -84,13 +84,12 @@ class Gateway:
                 adapter = await self._load(adapter)
                 own = [dataclasses.replace(request, adapter=adapter) for request in own]
             if self.connector is not None:
-                own = await self.connector.find(
-                    own, parent.traceparent, submit.kv_is_coming is True
-                )
-            if ids <= self.live:
-                alone = submit.alone is True
-                self.loop.submit(own, matchers, arrived, alone, lambda e: call_soon(decided, e))
-            else:  # they were aborted meanwhile
+                own = await self.connector.find(own, parent.traceparent, submit.kv_is_coming)
+            if left := [i for i, request in enumerate(requests) if request.id in self.live]:
+                own, matchers = [own[i] for i in left], [matchers[i] for i in left]
+                tell = partial(call_soon, decided)
+                self.loop.submit(own, matchers, arrived, submit.alone, tell)
+            else:  # all were aborted meanwhile
                 decided(None)
         except (InvalidRequest, Unavailable) as error:
             decided(error)
@@ -128,6 +127,16 @@ class Gateway:
             )
             self.send(messages.WorkerMessage(cache_changes=message))
 
+    def _claim(self, ids: list[int]) -> set[int]:
+        """An id that came back could meet its aborted namesake in the engine."""
+        if len(new := set(ids)) < len(ids):
+            raise InvalidRequest("A request's id is already in use.")
+        if min(new) <= self.last_id:
+            raise Damaged(f"ids must rise, but {min(new)} follows {self.last_id}")
+        self.live |= new
+        self.last_id = max(new)
+        return new
+
     async def _load(self, adapter: Adapter) -> Adapter:
         library = self.loop.engine.adapters
         return library.loaded(adapter) or await anyio.to_thread.run_sync(
@@ -141,6 +150,8 @@ class Gateway:
             raise InvalidRequest("A grammar needs a vocabulary and a stop token.")
         for request in requests:  # the matcher takes its stop tokens on trust
             self.loop.engine.limits.check(request)
-        # Shielded, since other requests may be waiting for the same grammar.
-        compiled = await asyncio.shield(asyncio.wrap_future(compiler.compile(source)))
+        compiling = asyncio.wrap_future(compiler.compile(source))
+        # If the gateway leaves meanwhile, asyncio would log a refusal, which quotes the grammar.
+        compiling.add_done_callback(asyncio.Future.exception)
+        compiled = await asyncio.shield(compiling)  # other requests may wait for the same grammar
         return [compiler.matcher(compiled, request) for request in requests]

@@ -11,20 +11,20 @@ from typing import cast
 import anyio
 import structlog
 from anyio.abc import TaskGroup
-from grpclib import GRPCError, Status
+from grpclib import GRPCError
 from grpclib.const import Cardinality, Handler
 from grpclib.health.service import Health
-from grpclib.server import Server
 
 from llm_engine.decoding.grammar.compiler import GrammarCompiler
 from llm_engine.scheduling.pool import Key
 from llm_engine.worker.connector import StoreConnector
-from llm_engine.worker.door import Door, GatewayStream
+from llm_engine.worker.door import GREETING_BYTES, Door, GatewayStream
 from llm_engine.worker.gateway import Gateway
 from llm_engine.worker.loop import EngineLoop
 from llm_engine.worker.spans import Spans
 from llm_engine.worker.watchdog import Watchdog
 from llm_proto import channel, wire
+from llm_proto.codec import Damaged
 from llm_proto.errors import InvalidRequest
 from llm_proto.step import Step
 from llm_proto.traces import Tracer
@@ -66,7 +66,7 @@ class WorkerService:
         self._call_soon = cast(Callable[..., object], call_soon)
         emit = partial(self._call_soon, self._deliver)
         run = partial(self._loop.run, emit, partial(self._call_soon, self._tell_of_cache))
-        server = Server([self, Health()], config=channel.CONFIGURATION)
+        server = channel.GuardedServer([self, Health()], GREETING_BYTES)
         await server.start(sock=self._door.listener, backlog=2048, ssl=self._door.tls)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(partial(anyio.to_thread.run_sync, run, abandon_on_cancel=True))
@@ -111,12 +111,10 @@ class WorkerService:
         try:
             hello = await self._door.greet(stream, self._welcome)
             await self._join(stream, hello.link_id)
-        except* channel.DAMAGE as group:
-            log.warning("dropping a gateway that sent a damaged message")
-            cause = f"a message is damaged ({type(group.exceptions[0]).__name__})"
-            raise GRPCError(Status.INVALID_ARGUMENT, cause) from None
-        except* GRPCError as group:  # grpclib does not look inside a group
-            raise group.exceptions[0] from None
+        except* (Damaged, GRPCError) as group:  # grpclib does not look inside a group
+            if isinstance(error := group.exceptions[0], Damaged):
+                log.warning("dropping a gateway that sent a damaged message", cause=str(error))
+            raise error from None
 
     async def _join(self, stream: GatewayStream, link_id: bytes) -> None:
         for other in self._gateways.values():

@@ -10,6 +10,8 @@ from grpclib.exceptions import GRPCError, StreamTerminatedError
 from llm_gateway.fleet.dial import Dialer, Refused, WorkerStream
 from llm_gateway.fleet.job import Crash
 from llm_gateway.fleet.link import OUTBOX_MESSAGES, WorkerLink
+from llm_proto import channel
+from llm_proto.codec import Damaged
 from llm_proto.wire import messages
 
 log = structlog.get_logger()
@@ -57,9 +59,9 @@ class Connection:
 
     async def _mourn(self, error: Exception) -> None:
         link, welcome = self._link, self._link.welcome
-        cause = (error.message if isinstance(error, GRPCError) else str(error)) or repr(error)
+        cause = channel.cause_of(error)
         if welcome is not None or cause != link.cause:
-            is_refusal = isinstance(error, Refused | GRPCError) and welcome is None
+            is_refusal = isinstance(error, Refused | GRPCError | Damaged) and welcome is None
             event = "worker refused" if is_refusal else "worker unavailable"
             log.warning(event, engine=link.engine, address=str(self._dialer.address), cause=cause)
         link.cause = cause
@@ -67,9 +69,11 @@ class Connection:
         if welcome is None:
             await anyio.sleep(_RETRY_SECONDS)
             return
-        is_sudden = not isinstance(error, _Orderly | TimeoutError)
+        is_sudden = not isinstance(error, _Orderly | TimeoutError | Damaged)
         if is_sudden and link.has_jobs and await self._has_crashed(welcome):
             self._crash = Crash(welcome.worker_id)
+        if isinstance(error, Damaged):
+            link.count_damage()
         link.release(cause, self._crash)
         if not is_sudden:
             await anyio.sleep(_RETRY_SECONDS)
@@ -90,9 +94,7 @@ class Connection:
         async with self._dialer.connect(FROZEN_SECONDS, self._link_id) as (stream, welcome):
             self._settle(welcome.worker_id)
             self._admit(self._link, welcome)
-            outbox, pending = anyio.create_memory_object_stream[messages.GatewayMessage](
-                OUTBOX_MESSAGES
-            )
+            outbox, pending = anyio.create_memory_object_stream[bytes](OUTBOX_MESSAGES)
             with outbox, pending:
                 # It is used from its first heartbeat, which one that is leaving never sends.
                 async with anyio.create_task_group() as tasks:
@@ -111,7 +113,7 @@ class Connection:
         raise _Orderly(f"it has been silent for {FROZEN_SECONDS:.0f} s")
 
     async def _read(self, stream: WorkerStream, begin: Callable[[], None]) -> None:
-        async for message in stream:
+        while (message := await channel.receive(stream.recv_message)) is not None:
             self._silent_ticks = 0
             if message.leaving is not None:
                 raise _Orderly("it is shutting down")

@@ -46,7 +46,7 @@ def workers_wanted(load: Load, seconds: float, prices: Prices, output: float) ->
     if load.urgency and prefill:
         # Prompts of length S that arrive at random wait S * busy / (1 - busy) / 2 on average.
         # Three times that must fit into what the bound leaves.
-        slack = load.urgent_prompts / load.urgency / (prefill / load.long_prompts) - 1
+        slack = load.urgent_prompts / load.urgency / max(prefill / load.long_prompts, 1e-9) - 1
         busy = min(max(slack / (max(slack, 0) + 1.5), 0.3), _BUSY)
     step = 0.9 * load.paced_requests / load.pace if load.pace else _SLOWDOWN * prices.step
     useful = max(1 - prices.step / step, 0.2) if step else 1.0  # each step reads the weights

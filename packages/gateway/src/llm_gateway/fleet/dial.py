@@ -10,13 +10,14 @@ import anyio
 import grpclib.client
 from grpclib.const import Cardinality
 
+from llm_gateway.fleet.checks import check_welcome
 from llm_gateway.settings import ModelSettings
 from llm_proto import channel, trust, wire
 from llm_proto.addresses import Address
 from llm_proto.errors import SetupError
 from llm_proto.wire import messages
 
-WorkerStream = grpclib.client.Stream[messages.GatewayMessage, messages.WorkerMessage]
+WorkerStream = grpclib.client.Stream[bytes, messages.WorkerMessage]
 
 
 class Refused(Exception):
@@ -35,10 +36,9 @@ class Dialer:
         self, seconds: float, link_id: bytes = b""
     ) -> AsyncIterator[tuple[WorkerStream, messages.Welcome]]:
         """Raises `TimeoutError` unless the worker has answered within `seconds`."""
-        types = messages.GatewayMessage, messages.WorkerMessage
-        config = dataclasses.replace(channel.CONFIGURATION, ssl_target_name_override=self.name)
+        types = bytes, messages.WorkerMessage
         async with (
-            grpclib.client.Channel(*self.address, ssl=self.tls, config=config) as connection,
+            channel.connect(self.address, self.tls, self.name) as connection,
             connection.request(channel.CONNECT_ROUTE, Cardinality.STREAM_STREAM, *types) as stream,
         ):
             welcome = None
@@ -65,17 +65,18 @@ class Dialer:
         given = welcome.proof and welcome.proof.digest
         if self.token and not trust.is_proved(given, self.token, "worker", nonces):
             raise Refused("it does not have the gateway's token")
+        check_welcome(welcome)
         return welcome
 
 
 async def _ask(stream: WorkerStream, message: messages.GatewayMessage) -> messages.WorkerMessage:
     try:
-        await stream.send_message(message)
+        await stream.send_message(bytes(message))
     except AttributeError as error:  # grpclib's, if the connection was reset as it opened
         if error.name != "_transport":
             raise
         raise ConnectionResetError("it closed the connection") from None
-    if (reply := await stream.recv_message()) is None:
+    if (reply := await channel.receive(stream.recv_message)) is None:
         await stream.end()
         await stream.recv_trailing_metadata()  # raises the worker's reason
         raise ConnectionResetError("it closed the stream")

@@ -68,6 +68,7 @@ class Job:
         self.suspicions: list[Crash] = []  # that it may have caused
         self.trial: Trial | None = None
         self.acquittals = 0
+        self.damages = 0  # times that it came off a worker which had sent a damaged message
         self.bounds = bounds
         self._loop = asyncio.get_running_loop()  # each lookup is a system call
         self._waiter: asyncio.Future[None] | None = None  # far cheaper than an event a token

@@ -9,12 +9,15 @@ from dataclasses import replace
 import anyio
 from anyio.streams.memory import MemoryObjectSendStream
 
+from llm_gateway.fleet.checks import check_heartbeat, check_token
 from llm_gateway.fleet.job import Crash, Job
 from llm_gateway.fleet.router import Standing
 from llm_gateway.telemetry.metrics import Report
 from llm_proto import wire
 from llm_proto.adapters import Adapter
-from llm_proto.errors import Unavailable
+from llm_proto.channel import WORKER_MESSAGE_BYTES
+from llm_proto.codec import Damaged
+from llm_proto.errors import InvalidRequest, Unavailable
 from llm_proto.hashes import split_hashes
 from llm_proto.request import Limits
 from llm_proto.wire import messages
@@ -39,11 +42,12 @@ class WorkerLink:
         self.limits = Limits(0, 0, 0)
         self.standing = Standing()
         self._changed = changed
-        self._outbox: MemoryObjectSendStream[messages.GatewayMessage] | None = None
+        self._outbox: MemoryObjectSendStream[bytes] | None = None
         self._ids = itertools.count(1)
         self._jobs: dict[Job, dict[int, int]] = {}  # their requests' ids, by index
         self._requests: dict[int, tuple[Job, int]] = {}  # by id
         self._verdicts: dict[int, asyncio.Future[Exception | None]] = {}
+        self._unanswered: set[int] = set()  # on this connection, even if nobody waits any more
         self._has_vocabulary = self._tells_of_cache = self._is_isolated = False
 
     @property
@@ -59,11 +63,9 @@ class WorkerLink:
         state = "down" if self.welcome is None else "draining" if self.is_draining else "ready"
         return Report(self.engine, state, self.welcome, self.heartbeat)
 
-    def open(
-        self, welcome: messages.Welcome, outbox: MemoryObjectSendStream[messages.GatewayMessage]
-    ) -> None:
+    def open(self, welcome: messages.Welcome, outbox: MemoryObjectSendStream[bytes]) -> None:
         self.welcome, self._outbox, self.cause = welcome, outbox, ""
-        self.role = welcome.role
+        self.role, self._unanswered = welcome.role, set()
         self.limits = Limits(
             welcome.vocab_size, welcome.max_model_len, welcome.pool_tokens, welcome.embeds
         )
@@ -83,6 +85,11 @@ class WorkerLink:
         for verdict in self._verdicts.values():
             if not verdict.done():
                 verdict.set_result(Unavailable(f"The worker was lost: {cause}."))
+
+    def count_damage(self) -> None:
+        """Against each job, so that none goes round for ever among workers that garble it."""
+        for job in self._jobs:
+            job.damages += 1
 
     def move_jobs(self, cause: str, crash: Crash | None = None) -> None:
         is_isolated = self._is_isolated  # then those that were set aside are beyond suspicion
@@ -148,18 +155,26 @@ class WorkerLink:
         self._send(messages.GatewayMessage(end_isolation=messages.EndIsolation()))
 
     def receive(self, message: messages.WorkerMessage) -> None:
+        """Raises `Damaged` for one that cannot be right. No job gets any of what is wrong in it."""
         if message.step is not None:
             self._deliver(message.step)
-        elif (verdict := message.verdict) is not None:
-            if (future := self._verdicts.get(verdict.request_id)) and not future.done():
-                rejection = verdict.rejection
-                future.set_result(None if rejection is None else wire.decode_rejection(rejection))
+        elif message.verdict is not None:
+            self._decide(message.verdict)
         elif message.heartbeat is not None:
+            check_heartbeat(message.heartbeat)
             self.heartbeat = message.heartbeat
             self.standing.hear(message.heartbeat)
         elif message.cache_changes is not None:
             self.standing.prefixes.difference_update(split_hashes(message.cache_changes.removed))
             self.standing.prefixes.update(split_hashes(message.cache_changes.stored))
+
+    def _decide(self, verdict: messages.Verdict) -> None:
+        if verdict.request_id not in self._unanswered:
+            raise Damaged("a verdict answers nothing that was asked")
+        self._unanswered.remove(verdict.request_id)
+        if (future := self._verdicts.get(verdict.request_id)) and not future.done():
+            rejection = verdict.rejection
+            future.set_result(None if rejection is None else wire.decode_rejection(rejection))
 
     def _deliver(self, message: messages.Step) -> None:
         step = wire.decode_step(message)
@@ -167,6 +182,9 @@ class WorkerLink:
         for token in step:
             if found := self._requests.get(token.request_id):
                 job, index = found
+                if token.request_id in self._unanswered:
+                    raise Damaged("a token has come before its request's verdict")
+                check_token(token, job.requests[index], len(job.outputs[index]), self.limits)
                 if token.finish:
                     self._forget(job, [index])
                 job.receive(index, token)
@@ -184,8 +202,9 @@ class WorkerLink:
     async def _ask(self, request_id: int, message: messages.GatewayMessage) -> None:
         if self._outbox is None:
             raise Unavailable(_NOT_CONNECTED)
-        verdict = self._verdicts[request_id] = asyncio.get_running_loop().create_future()
         self._send(message)
+        self._unanswered.add(request_id)
+        verdict = self._verdicts[request_id] = asyncio.get_running_loop().create_future()
         try:
             if error := await verdict:
                 raise error
@@ -195,7 +214,22 @@ class WorkerLink:
     def _send(self, message: messages.GatewayMessage) -> None:
         try:
             if self._outbox is not None:
-                self._outbox.send_nowait(message)
+                self._outbox.send_nowait(_encode(message))
         except (anyio.WouldBlock, anyio.BrokenResourceError, anyio.ClosedResourceError):
             assert self._outbox is not None
             self._outbox.close()  # which ends the connection
+
+
+def _encode(message: messages.GatewayMessage) -> bytes:
+    """Before it is queued, so that one which cannot be sent does not end the others' stream."""
+    try:
+        data = bytes(message)
+    except UnicodeError:
+        raise InvalidRequest("The request has text that is not valid Unicode.") from None
+    if len(data) > WORKER_MESSAGE_BYTES:
+        raise InvalidRequest(
+            f"prompt: with its images it takes {len(data):,} bytes, but a worker takes "
+            f"{WORKER_MESSAGE_BYTES:,}. Send fewer or smaller ones.",
+            "prompt",
+        )
+    return data

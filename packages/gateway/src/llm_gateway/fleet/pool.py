@@ -90,7 +90,7 @@ class Pool:
         since = math.inf  # when its wait began
         while self._closed is None:
             if job.loss is not None:
-                await _judge(job.loss)
+                await _judge(job, job.loss)
                 job.loss, since = None, math.inf
             if not job.open or (refusal := await self._offer(job)) is None:
                 return
@@ -185,7 +185,10 @@ class Pool:
             self._parked -= 1
 
 
-async def _judge(loss: Loss) -> None:
+async def _judge(job: Job, loss: Loss) -> None:
+    """Raises if the job should not go on."""
+    if job.damages >= _ATTEMPTS:
+        raise Unavailable(f"The worker was lost {job.damages} times; lastly, {loss.cause}.")
     if loss.crash is not None and loss.alone:
         with anyio.move_on_after(_APPEAL_SECONDS):
             await loss.crash.settled.wait()

@@ -1,12 +1,11 @@
 """The methods of the public gRPC service."""
 
+import re
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any
 
-import anyio
-from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 from grpclib.const import Cardinality, Handler, Status
 from grpclib.exceptions import StreamTerminatedError
@@ -24,13 +23,13 @@ from llm_gateway.rpc import translate
 from llm_gateway.rpc.generated import gateway_pb2 as pb
 from llm_gateway.service import Service
 from llm_gateway.stalls import StallWatch
-from llm_proto.errors import InvalidRequest
 
 AnyStream = Stream[Any, Any]
 Method = Callable[[Any, AnyStream], Awaitable[None]]
 
 _STATUSES = {400: Status.INVALID_ARGUMENT, 404: Status.NOT_FOUND, 503: Status.UNAVAILABLE}
-_REQUEST_SECONDS = 60.0
+# Clients drop trailers of over 8 KiB, and each byte of the message may take three.
+_MESSAGE_BYTES, _DETAIL = 2048, re.compile(r"[ -~]{1,256}")
 
 
 class GatewayHandlers:
@@ -116,20 +115,18 @@ class GatewayHandlers:
 
 
 async def _handle(method: Method, stream: AnyStream) -> None:
-    request = None
-    with anyio.move_on_after(_REQUEST_SECONDS), suppress(DecodeError, NotImplementedError):
-        request = await stream.recv_message()
+    request = await stream.recv_message()
     try:
-        if request is None:
-            raise InvalidRequest("The request is missing, damaged or compressed.")
         await method(request, stream)
     except StreamTerminatedError:  # the client has left
         raise
     except Exception as error:
         status, body = failure(error)
-        details = {f"error-{key}": body["error"][key] for key in ("param", "code")}
+        given = {f"error-{key}": body["error"][key] or "" for key in ("param", "code")}
+        details = {key: value for key, value in given.items() if _DETAIL.fullmatch(value)}
+        message = body["error"]["message"].encode()[:_MESSAGE_BYTES].decode(errors="ignore")
         await stream.send_trailing_metadata(
             status=_STATUSES.get(status, Status.INTERNAL),
-            status_message=body["error"]["message"],
-            metadata={key: value for key, value in details.items() if value} | retry_after(error),
+            status_message=message,
+            metadata=details | retry_after(error),
         )

@@ -10,20 +10,21 @@ from grpclib.const import Handler
 from grpclib.health.check import ServiceCheck
 from grpclib.health.service import Health
 from grpclib.reflection.service import ServerReflection
-from grpclib.server import Server
 
 from llm_gateway.access import WRONG_KEY, Keys, tls_context
+from llm_gateway.ports import BACKLOG
 from llm_gateway.rpc.handlers import AnyStream, GatewayHandlers
 from llm_gateway.service import Service
 from llm_gateway.settings import GatewaySettings
 from llm_proto import channel
 
 
-class _Guarded:
-    def __init__(self, services: list[Any], keys: Keys, max_bytes: int) -> None:
+class _Keyed:
+    """Services behind the API key. It counts their calls under way, but for health checks."""
+
+    def __init__(self, services: list[Any], keys: Keys) -> None:
         self._services = services
         self._keys = keys
-        self._max_bytes = max_bytes
         self.calls = 0
 
     def __mapping__(self) -> dict[str, Handler]:
@@ -37,7 +38,6 @@ class _Guarded:
         is_health = route.startswith("/grpc.health.")
         if not is_health and not self._keys.admit((stream.metadata or {}).items()):
             raise GRPCError(Status.UNAUTHENTICATED, WRONG_KEY)
-        channel.SizeLimit(stream, self._max_bytes)
         self.calls += not is_health
         try:
             await handler.func(stream)
@@ -58,13 +58,13 @@ async def serve_rpc(
     handlers = GatewayHandlers(service)
     health = Health({handlers: [ServiceCheck(is_ready, check_ttl=0.2)]})
     services = ServerReflection.extend([handlers, health])
-    guarded = _Guarded(services, Keys(settings), service.max_request_bytes)
-    server = Server([guarded], config=channel.CONFIGURATION)
-    await server.start(sock=listener, backlog=2048, ssl=tls_context(settings, ["h2"]))
+    keyed = _Keyed(services, Keys(settings))
+    server = channel.GuardedServer([keyed], service.max_request_bytes)
+    await server.start(sock=listener, backlog=BACKLOG, ssl=tls_context(settings, ["h2"]))
     try:
         await stopping.wait()
         with anyio.move_on_after(closing_seconds):  # closing would leave them with no status
-            while guarded.calls:  # noqa: ASYNC110
+            while keyed.calls:  # noqa: ASYNC110
                 await anyio.sleep(0.01)
     finally:
         server.close()

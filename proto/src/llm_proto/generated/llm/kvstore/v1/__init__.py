@@ -14,7 +14,9 @@ __all__ = (
 from dataclasses import dataclass
 
 import betterproto2
+from google.protobuf.descriptor import Descriptor
 
+from ....google_proto_descriptor_pool import default_google_proto_descriptor_pool
 from ....message_pool import default_message_pool
 
 _COMPILER_VERSION = "0.10.1"
@@ -23,6 +25,11 @@ betterproto2.check_compiler_version(_COMPILER_VERSION)
 
 @dataclass(eq=False, repr=False)
 class Ask(betterproto2.Message):
+    @betterproto2.staticproperty
+    @staticmethod
+    def DESCRIPTOR() -> Descriptor:
+        return LLM_KVSTORE_V1_KVSTORE_PROTO_DESCRIPTOR.message_types_by_name["Ask"]
+
     caller: "Caller | None" = betterproto2.field(
         1, betterproto2.TYPE_MESSAGE, optional=True
     )
@@ -47,6 +54,11 @@ default_message_pool.register_message("llm.kvstore.v1", "Ask", Ask)
 
 @dataclass(eq=False, repr=False)
 class Caller(betterproto2.Message):
+    @betterproto2.staticproperty
+    @staticmethod
+    def DESCRIPTOR() -> Descriptor:
+        return LLM_KVSTORE_V1_KVSTORE_PROTO_DESCRIPTOR.message_types_by_name["Caller"]
+
     nonce: "bytes" = betterproto2.field(1, betterproto2.TYPE_BYTES)
 
     proof: "bytes" = betterproto2.field(2, betterproto2.TYPE_BYTES)
@@ -60,6 +72,11 @@ default_message_pool.register_message("llm.kvstore.v1", "Caller", Caller)
 
 @dataclass(eq=False, repr=False)
 class Grant(betterproto2.Message):
+    @betterproto2.staticproperty
+    @staticmethod
+    def DESCRIPTOR() -> Descriptor:
+        return LLM_KVSTORE_V1_KVSTORE_PROTO_DESCRIPTOR.message_types_by_name["Grant"]
+
     count: "int" = betterproto2.field(1, betterproto2.TYPE_UINT32)
 
     lease: "bytes" = betterproto2.field(2, betterproto2.TYPE_BYTES)
@@ -78,6 +95,11 @@ default_message_pool.register_message("llm.kvstore.v1", "Grant", Grant)
 
 @dataclass(eq=False, repr=False)
 class Greeting(betterproto2.Message):
+    @betterproto2.staticproperty
+    @staticmethod
+    def DESCRIPTOR() -> Descriptor:
+        return LLM_KVSTORE_V1_KVSTORE_PROTO_DESCRIPTOR.message_types_by_name["Greeting"]
+
     protocol_version: "int" = betterproto2.field(1, betterproto2.TYPE_UINT32)
 
     nonce: "bytes" = betterproto2.field(2, betterproto2.TYPE_BYTES)
@@ -91,6 +113,11 @@ default_message_pool.register_message("llm.kvstore.v1", "Greeting", Greeting)
 
 @dataclass(eq=False, repr=False)
 class Welcome(betterproto2.Message):
+    @betterproto2.staticproperty
+    @staticmethod
+    def DESCRIPTOR() -> Descriptor:
+        return LLM_KVSTORE_V1_KVSTORE_PROTO_DESCRIPTOR.message_types_by_name["Welcome"]
+
     proof: "bytes" = betterproto2.field(1, betterproto2.TYPE_BYTES)
 
     bulk_port: "int" = betterproto2.field(2, betterproto2.TYPE_UINT32)
@@ -102,3 +129,8 @@ class Welcome(betterproto2.Message):
 
 
 default_message_pool.register_message("llm.kvstore.v1", "Welcome", Welcome)
+
+
+LLM_KVSTORE_V1_KVSTORE_PROTO_DESCRIPTOR = default_google_proto_descriptor_pool.AddSerializedFile(
+    b'\n\x1cllm/kvstore/v1/kvstore.proto\x12\x0ellm.kvstore.v1"4\n\x06Caller\x12\x14\n\x05nonce\x18\x01 \x01(\x0cR\x05nonce\x12\x14\n\x05proof\x18\x02 \x01(\x0cR\x05proof"K\n\x08Greeting\x12)\n\x10protocol_version\x18\x01 \x01(\rR\x0fprotocolVersion\x12\x14\n\x05nonce\x18\x02 \x01(\x0cR\x05nonce"Y\n\x07Welcome\x12\x14\n\x05proof\x18\x01 \x01(\x0cR\x05proof\x12\x1b\n\tbulk_port\x18\x02 \x01(\rR\x08bulkPort\x12\x1b\n\tbulk_name\x18\x03 \x01(\tR\x08bulkName"\x99\x01\n\x03Ask\x12.\n\x06caller\x18\x01 \x01(\x0b2\x16.llm.kvstore.v1.CallerR\x06caller\x12\x12\n\x04keys\x18\x02 \x01(\x0cR\x04keys\x12\x12\n\x04size\x18\x03 \x01(\x04R\x04size\x12\x18\n\x07digests\x18\x04 \x01(\x0cR\x07digests\x12 \n\x0btraceparent\x18\x05 \x01(\tR\x0btraceparent"M\n\x05Grant\x12\x14\n\x05count\x18\x01 \x01(\rR\x05count\x12\x14\n\x05lease\x18\x02 \x01(\x0cR\x05lease\x12\x18\n\x07digests\x18\x03 \x01(\x0cR\x07digests2\x97\x02\n\x05Store\x129\n\x05Greet\x12\x16.llm.kvstore.v1.Caller\x1a\x18.llm.kvstore.v1.Greeting\x127\n\x04Open\x12\x16.llm.kvstore.v1.Caller\x1a\x17.llm.kvstore.v1.Welcome\x124\n\x06Lookup\x12\x13.llm.kvstore.v1.Ask\x1a\x15.llm.kvstore.v1.Grant\x121\n\x03Get\x12\x13.llm.kvstore.v1.Ask\x1a\x15.llm.kvstore.v1.Grant\x121\n\x03Put\x12\x13.llm.kvstore.v1.Ask\x1a\x15.llm.kvstore.v1.Grantb\x06proto3'
+)

@@ -1,0 +1,66 @@
+"""What a gateway demands of a worker's messages before it uses them. Each raises `Damaged`."""
+
+import math
+
+import numpy as np
+
+from llm_proto.codec import Damaged
+from llm_proto.request import Limits, Request
+from llm_proto.step import Finish, Logprobs, Token
+from llm_proto.wire import messages
+
+# Far above any real worker's. The gateway makes lists of these sizes.
+_MOST_TOKENS, _MOST_BLOCK_SIZE = 2**24, 2**16
+_MOST_SECONDS = 1e9
+_ERROR = int(Finish.ERROR)  # an enum is slow to compare, and this is done for every token
+
+
+def check_welcome(welcome: messages.Welcome) -> None:
+    if not (
+        0 < welcome.vocab_size <= _MOST_TOKENS
+        and welcome.block_size <= _MOST_BLOCK_SIZE
+        and welcome.max_model_len
+        and welcome.pool_tokens
+    ):
+        raise Damaged("the sizes of its model are out of range")
+
+
+def check_heartbeat(beat: messages.Heartbeat) -> None:
+    figures = beat.step_seconds, beat.row_seconds, beat.token_seconds
+    if beat.free_blocks > beat.total_blocks or not all(abs(x) <= _MOST_SECONDS for x in figures):
+        raise Damaged("a heartbeat's figures are out of range")
+
+
+def check_token(token: Token, request: Request, before: int, limits: Limits) -> None:
+    """`before` is how many tokens the request has had. The client is told of all that is here."""
+    if token.finish == _ERROR:
+        return
+    params, step = request.params, token.step
+    if token.finish > _ERROR or (not token.finish and before + 1 == params.max_tokens):
+        raise Damaged("a request does not end as it should")
+    if (step.embeddings is not None) != limits.embeds:
+        raise Damaged("a step is of the wrong kind of model")
+    if not 0 <= token.id < limits.vocab_size:
+        raise Damaged(f"the token {token.id} is outside the vocabulary")
+    if params.logprobs is not None:
+        own = step.logprobs and step.logprobs.take(slice(token.row, token.row + 1))
+        _check_logprobs(own, 1, params.logprobs, limits)
+    if not before:
+        _check_first(token, request, limits)
+
+
+def _check_first(token: Token, request: Request, limits: Limits) -> None:
+    step = token.step
+    queued = 0 if step.queued is None else step.queued[token.row]
+    if not (0 <= token.cached_tokens <= len(request.prompt) and math.isfinite(queued)):
+        raise Damaged("a request's cached tokens or time in the queue are out of range")
+    if (width := request.params.prompt_logprobs) is not None:
+        scores = step.prompt_logprobs.get(token.request_id)
+        _check_logprobs(scores, len(request.prompt) - 1, width, limits)
+
+
+def _check_logprobs(scores: Logprobs | None, rows: int, width: int, limits: Limits) -> None:
+    if scores is None or len(scores.chosen) != rows or scores.top.shape[1] < width:
+        raise Damaged("a step lacks logprobs that were asked for")
+    if scores.top_ids.view(np.uint32).max(initial=0) >= limits.vocab_size:
+        raise Damaged("a step has logprobs of tokens outside the vocabulary")

@@ -1,0 +1,197 @@
+"""Whatever a worker sends, the gateway serves sound tokens or drops that worker."""
+
+import asyncio
+import json
+import math
+from dataclasses import replace
+
+import anyio
+import numpy as np
+import pytest
+
+from llm_gateway.errors import retry_after
+from llm_gateway.fleet import connection
+from llm_gateway.fleet import link as link_module
+from llm_gateway.fleet.checks import check_welcome
+from llm_gateway.fleet.demand import Demand
+from llm_gateway.fleet.dial import Dialer
+from llm_gateway.fleet.job import Job
+from llm_gateway.fleet.link import WorkerLink
+from llm_gateway.fleet.router import cached_tokens
+from llm_gateway.rpc import translate
+from llm_gateway.telemetry.metrics import Meters, Scrape
+from llm_gateway.telemetry.timing import Timing
+from llm_proto import InvalidRequest, SamplingParams, codec, wire
+from llm_proto.adapters import Adapter
+from llm_proto.codec import Damaged
+from llm_proto.errors import Unavailable
+from llm_proto.model_files import ModelFiles
+from llm_proto.request import UNBOUNDED, Bounds, Request
+from llm_proto.step import Finish, Logprobs, Step
+from llm_proto.traces import TraceContext
+from llm_proto.wire import messages
+from llm_text import TextModel
+from tests.damage import damage, seeded
+from tests.models import VOCAB
+from tests.scripted import ScriptedWorker
+from tests.servers import PATIENCE, wait_for
+
+From = messages.WorkerMessage
+WELCOME = messages.Welcome(vocab_size=VOCAB, max_model_len=99, pool_tokens=99, block_size=16)
+PROMPT = np.arange(40, dtype=np.int32)
+PARAMS = SamplingParams(max_tokens=2, logprobs=1, prompt_logprobs=2, seed=1)
+
+
+def scores(rows):
+    top = np.ones((rows, 2))
+    return Logprobs(-top[:, 0], top[:, 0], top, -top)
+
+
+def step(finish, prompt_logprobs):
+    one = np.ones(1)
+    columns = one, np.int32([65]), np.uint8([finish]), 16 * one
+    return From(step=wire.encode_step(Step(*columns, scores(1), prompt_logprobs, one, one)))
+
+
+_PRICES = dict.fromkeys(["step_seconds", "row_seconds", "token_seconds"], 0.01)
+CONVERSATION = [
+    From(heartbeat=messages.Heartbeat(1, 1, 1, 5, 9, step_sizes=[1] * 16, **_PRICES)),
+    From(cache_changes=messages.CacheChanges(bytes(64), bytes(range(32)))),
+    From(verdict=messages.Verdict(1)),
+    step(Finish.NONE, {1: scores(len(PROMPT) - 1)}),
+    step(Finish.LENGTH, {}),
+]
+REFUSAL = From(verdict=messages.Verdict(1, wire.encode_rejection(Unavailable("It is full."))))
+
+
+def linked(welcome=WELCOME):
+    link, (outbox, sent) = WorkerLink(0, lambda: None), anyio.create_memory_object_stream(9)
+    link.open(welcome, outbox)
+    return link, sent
+
+
+def job_of(request):
+    return Job([request], 0, UNBOUNDED, TraceContext())
+
+
+async def hear(link, request, replies):
+    """The job's tokens, and whether the worker was dropped."""
+    submitting = asyncio.create_task(link.submit(job := job_of(request)))
+    await asyncio.sleep(0)
+    try:
+        for data in replies:
+            link.receive(codec.parse(From, data))
+    except Damaged:
+        return job.tokens, True
+    finally:
+        link.release("the test is over")
+        (refusal,) = await asyncio.gather(submitting, return_exceptions=True)
+        assert isinstance(refusal, Unavailable | InvalidRequest | None)
+        retry_after(refusal)
+    return job.tokens, False
+
+
+def test_all_that_a_link_lets_through_can_be_decoded_counted_and_sent(tiny):
+    text, meters, outcomes = TextModel(ModelFiles(str(tiny()))), Meters("model"), set()
+
+    @seeded(300)
+    def check(random):
+        replies = [*CONVERSATION]
+        replies[2] = random.choice([replies[2]] * 4 + [REFUSAL])
+        if random.random() < 0.1:
+            random.shuffle(replies)
+        replies = [damage(random, m) if random.random() < 0.25 else bytes(m) for m in replies]
+        try:
+            welcome = damage(random, WELCOME) if random.random() < 0.2 else bytes(WELCOME)
+            check_welcome(welcome := codec.parse(messages.Welcome, welcome))
+        except Damaged:
+            return
+        (link, _sent), (choice,) = linked(welcome), text.lower([PROMPT], PARAMS)
+        tokens, is_dropped = asyncio.run(hear(link, choice.request, replies))
+        outcomes.add((len(tokens), is_dropped))
+        timing, row = Timing(choice, 0, 0), meters.engine(0)
+        for _, token in tokens:
+            translate.choice(delta := choice.feed(token)).SerializeToString()
+            assert all(0 <= token_id < link.limits.vocab_size for token_id in delta.token_ids)
+            if delta.finish_reason != "error":
+                timing.token(row, token)
+        assert len(tokens) <= PARAMS.max_tokens
+        assert 0 <= choice.cached_tokens <= len(PROMPT)
+        assert cached_tokens([link], choice.request) == 0
+        demand = Demand(10, 256)
+        demand.update(0, [])
+        demand.arrived(1, 999, Bounds(1, 1))
+        demand.update(1, [link.heartbeat] if link.heartbeat else [])
+        assert all(map(math.isfinite, demand.wanted.values()))
+        if random.random() < 0.1:
+            Scrape([(meters, [link.report])], [demand.wanted]).text()
+
+    check()
+    assert outcomes >= {(2, False), (1, True), (0, True)}
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"adapter": Adapter("digest", "a folder named \udcff")}, "not valid Unicode"),
+        ({"cache_salt": "a" * 1000}, "but a worker takes 999"),
+    ],
+)
+def test_a_request_that_cannot_be_sent_fails_alone(monkeypatch, changes, cause):
+    async def submit():
+        (link, sent), request = linked(), Request(0, PROMPT, PARAMS)
+        with pytest.raises(InvalidRequest, match=cause):
+            await link.submit(job_of(replace(request, **changes)))
+        assert (sent.statistics().current_buffer_used, link.requests) == (0, 0)
+        assert sent.statistics().open_send_streams == 1
+
+    monkeypatch.setattr(link_module, "WORKER_MESSAGE_BYTES", 999)
+    asyncio.run(submit())
+
+
+def test_a_worker_that_freezes_while_much_is_unsent_is_given_up(monkeypatch):
+    """Keepalive would not fire then."""
+
+    class Frozen(ScriptedWorker):
+        async def _connect(self, stream):
+            await stream.send_message(From(welcome=self.welcome))
+            await stream.send_message(From(heartbeat=messages.Heartbeat(steps=1)))
+            await asyncio.Event().wait()
+
+    async def submit():
+        opened = asyncio.Event()
+        link, dialer = WorkerLink(0, lambda: link.welcome and opened.set()), Dialer(address, None)
+        running = asyncio.create_task(connection.Connection(link, dialer, lambda *_: None).run())
+        async with asyncio.timeout(PATIENCE):
+            await opened.wait()
+            with pytest.raises(Unavailable, match="silent"):
+                await link.submit(job_of(Request(0, PROMPT, PARAMS, cache_salt="a" * 2**23)))
+        running.cancel()
+
+    address = Frozen(VOCAB).address
+    monkeypatch.setattr(connection, "FROZEN_SECONDS", 0.5)
+    asyncio.run(submit())
+
+
+def outside_the_vocabulary(message):
+    return bytes(From(step=replace(message.step, token_ids=b"\xff" * 4)))
+
+
+def test_a_stream_goes_on_after_a_damaged_step_but_not_for_ever(scripted, scripted_pair):
+    gateway, worker = scripted("a"), scripted_pair[1]
+    body, start = {"prompt": "Hi", "max_tokens": 1}, len(gateway.log)
+
+    def once(message):
+        worker.garble = None
+        return bytes(message)[:-1]
+
+    worker.garble = once
+    assert gateway.call("/v1/completions", body)[1]["choices"][0]["text"] == "a"
+    assert "damaged message" in gateway.events("handed off", start)[0]["cause"]
+    worker.garble = outside_the_vocabulary
+    try:
+        status, reply = gateway.call("/v1/completions", body)
+    finally:
+        worker.garble = None
+    assert (status, "-1 is outside the vocabulary" in json.dumps(reply)) == (503, True)
+    wait_for(lambda: gateway.call("/v1/completions", body)[0] == 200)
