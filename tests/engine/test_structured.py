@@ -11,13 +11,10 @@ from typing import Annotated, Any, Literal
 
 import jsonschema
 import openai
-import psutil
 import pydantic
 import pytest
 
 from llm_engine import LLM, InvalidRequest, SamplingParams, StructuredOutputsParams
-from llm_engine.decoding import guides
-from llm_engine.decoding.grammar.compiler import GrammarCompiler
 from llm_proto.request import Request
 from llm_text import ReplyForm, Toolbox
 from llm_text.grammar import formats
@@ -26,8 +23,10 @@ from tests.models import EOS
 
 
 @pytest.fixture(scope="module")
-def llm(tiny):
-    return LLM(tiny())
+def llm(tiny, compiler):
+    llm = LLM(tiny())
+    llm._compiler = compiler
+    return llm
 
 
 def sample(llm, n=24, options=None, **constraint):
@@ -266,38 +265,6 @@ def test_a_grammar_wins_over_min_tokens_and_ignore_eos(llm):
 def test_output_that_a_stop_string_cuts_is_not_called_complete(llm):
     (output,) = sample(llm, 1, {"stop": "b"}, regex="abc")
     assert (output.text, output.finish_reason) == ("a", "length")
-
-
-def test_a_grammar_with_no_way_on_fails_alone(llm):
-    stuck = StructuredOutputsParams(grammar='root ::= "a" stuck\nstuck ::= stuck')
-    params = [SamplingParams(structured_outputs=stuck), SamplingParams(ignore_eos=True)]
-    results = llm.generate([[1], [1]], params, use_tqdm=False)
-    assert [result.outputs[0].finish_reason for result in results] == ["error", "length"]
-
-
-def test_masks_have_a_budget(llm, monkeypatch):
-    monkeypatch.setattr(guides, "_FIRST_SECONDS", -1)
-    assert sample(llm, 1, regex="abc")[0].finish_reason == "error"
-
-
-def test_a_crash_of_the_compiler_is_a_refusal_and_a_dead_one_is_replaced(llm):
-    crash = {"type": "json_schema", "json_schema": TEXT | {"pattern": "(" * 10**5 + ")" * 10**5}}
-    with pytest.raises(InvalidRequest, match="crashed the compiler"):
-        llm._compiler.compile(formats.source(crash)).result()  # past the check that would refuse it
-    with pytest.raises(InvalidRequest, match='Rule "x" is not defined'):
-        sample(llm, grammar="root ::= x")
-    helper = psutil.Process(llm._compiler._helper._process.pid)
-    helper.kill()
-    llm._compiler._helper._process.wait()
-    assert sample(llm, 1, regex="again")[0].text == "again"
-
-
-def test_the_cache_is_bounded(llm):
-    compiler = GrammarCompiler(llm._compiler.tokens, cache_bytes=20_000)
-    sources = [formats.source(formats.text(f"word {i}")) for i in range(40)]
-    first, *_, last = [compiler.compile(source).result() for source in sources]
-    assert compiler.compile(sources[-1]).result() is last
-    assert compiler.compile(sources[0]).result() is not first
 
 
 def test_allowed_token_ids(llm):

@@ -17,11 +17,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llm_engine.decoding.grammar.matcher import StrictMatcher, masks_after_lead_bytes
+from llm_engine.decoding.grammar.protocol import COMPILED, REFUSED, Quota
 from llm_engine.decoding.guides import Matcher
 from llm_proto.errors import InvalidRequest, Unavailable
 from llm_proto.request import Request
 
-_CACHE_BYTES = 2**28
 _MOST_PENDING = 256
 _FIELD = "structured_outputs"
 _TRIVIAL = '{"type": "structural_tag", "format": {"type": "const_string", "value": "a"}}'
@@ -30,9 +30,10 @@ _TRIVIAL = '{"type": "structural_tag", "format": {"type": "const_string", "value
 class GrammarCompiler:
     """For one vocabulary. It starts and imports nothing until the first grammar."""
 
-    def __init__(self, tokens: Sequence[bytes], cache_bytes: int = _CACHE_BYTES) -> None:
+    def __init__(self, tokens: Sequence[bytes]) -> None:
         self.tokens = list(tokens)  # those that no grammar may choose are empty
-        self._room = cache_bytes
+        self.quota = Quota()
+        self.cache_bytes, self._cached_bytes = 2**28, 0
         self._cache: OrderedDict[str, tuple[Future[Any], int]] = OrderedDict()
         self._pending: dict[str, Future[Any]] = {}
         self._lock = threading.Lock()
@@ -51,13 +52,17 @@ class GrammarCompiler:
                         "Too many grammars wait to be compiled. Try again later.", "queue_full"
                     )
                 if self._helper is None or not self._helper.is_alive:
-                    self._helper = _Helper()
+                    try:
+                        self._helper = _Helper()
+                    except OSError as error:
+                        raise Unavailable(f"The grammar compiler cannot start: {error}.") from None
                 self._pending[source] = self._threads.submit(self._run, source, self._helper)
             return self._pending[source]
 
     def warm_up(self) -> None:
         """The imports take seconds, for which a stream that is handed over should not wait."""
-        self.compile(_TRIVIAL)
+        with suppress(Unavailable):
+            self.compile(_TRIVIAL)
 
     def matcher(self, compiled: Any, request: Request) -> Matcher:
         import xgrammar
@@ -78,31 +83,29 @@ class GrammarCompiler:
 
     def _run(self, source: str, helper: "_Helper") -> Any:
         try:
-            info, reply = self._info, helper.ask(source, self.tokens)
-            compiled = _load(reply, info, helper)
+            info, reply = self._info, helper.ask(source, self.quota, self.tokens)
+            compiled = _load(reply, info, helper, self.quota)
             with self._lock:
                 size = len(source) + compiled.memory_size_bytes
                 self._cache[source] = self._pending[source], size
-                self._room -= size
-                while self._room < 0:
-                    self._room += self._cache.popitem(last=False)[1][1]
+                self._cached_bytes += size
+                while self._cached_bytes > self.cache_bytes:
+                    self._cached_bytes -= self._cache.popitem(last=False)[1][1]
             return compiled
         finally:
             with self._lock:
                 del self._pending[source]
 
 
-def _load(reply: bytes, info: Any, helper: "_Helper") -> Any:
+def _load(reply: bytes, info: Any, helper: "_Helper", quota: Quota) -> Any:
     import xgrammar
-
-    from llm_engine.decoding.grammar.helper import COMPILED, REFUSED, SECONDS
 
     if reply.startswith(COMPILED):
         with suppress(RuntimeError):  # it was cut off
             return xgrammar.CompiledGrammar.deserialize_json(reply[1:].decode(), info)
     if not helper.is_alive:
         raise Unavailable("The grammar compiler has ended. Try again.")
-    cause = f"it crashed the compiler, or needs over {SECONDS} s or 2 GiB; simplify it"
+    cause = f"it crashed the compiler, or needs over {quota}; simplify it"
     if reply.startswith(REFUSED):
         cause = reply[1:].decode(errors="replace").rstrip(".")
     raise InvalidRequest(f"{_FIELD}: the grammar cannot be compiled: {cause}.", _FIELD)
@@ -126,16 +129,19 @@ class _Helper:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def ask(self, source: str, tokens: list[bytes]) -> bytes:
+    def ask(self, source: str, quota: Quota, tokens: list[bytes]) -> bytes:
         """Its reply; empty if there is none."""
-        ours, theirs = socket.socketpair()
+        try:
+            ours, theirs = socket.socketpair()
+        except OSError as error:
+            raise Unavailable(f"The grammar compiler cannot be reached: {error}.") from None
         with suppress(OSError), ours:
             with self._lock, theirs:
                 if (pipe := self._process.stdin) and not pipe.closed:
                     with pipe:
                         pickle.dump(tokens, pipe)
                 socket.send_fds(self._control, [b"."], [theirs.fileno()])
-            ours.sendall(source.encode())
+            ours.sendall(pickle.dumps((source, quota)))
             ours.shutdown(socket.SHUT_WR)
             with ours.makefile("rb") as reply:
                 return reply.read()

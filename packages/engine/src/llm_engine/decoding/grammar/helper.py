@@ -1,7 +1,7 @@
 """The process that compiles grammars: `python -m llm_engine.decoding.grammar.helper SOCKET`.
 
-It reads the vocabulary from standard input. For each socket that is passed to it, it forks a child
-with limits, which reads a grammar's source there and writes back the result. So only the first
+It reads the vocabulary from standard input. For each socket that is passed to it, it forks a child,
+which reads a grammar's source and quota there and writes back the result. So only the first
 grammar waits for the imports. It exits when the engine's end of SOCKET closes.
 """
 
@@ -18,15 +18,13 @@ from contextlib import suppress
 import psutil
 import xgrammar
 
-SECONDS = 30
-_MEMORY_BYTES = 2**31
-COMPILED, REFUSED = b"+", b"-"
+from llm_engine.decoding.grammar.protocol import COMPILED, REFUSED, Quota
+
 # What xgrammar repeats in a string of limited length, and what JSON allows there.
 _COUNTED_CHAR, _JSON_CHAR = r"([^\"\\\r\n])", r"([^\"\\\0-\x1f])"
 _PATTERN_RULE = re.compile(r'^(\w+) ::= Regex\("(.*)", json_string=true\).*$', re.MULTILINE)
-_TOKEN = re.compile(
-    r'"(?:\\.|[^"])*"|\[(?:\\.|[^\]])*\]|\broot(\w*)'
-)  # a literal, or a rule's name
+# A literal, or a rule's name.
+_TOKEN = re.compile(r'"(?:\\.|[^"])*"|\[(?:\\.|[^\]])*\]|\broot(\w*)')
 
 
 def tokenizer_info(tokens: list[bytes]) -> xgrammar.TokenizerInfo:
@@ -43,18 +41,19 @@ def main() -> None:
         with socket.socket(fileno=sockets[0]) as job:
             if os.fork() == 0:
                 try:
-                    _limit_this_process()
-                    job.sendall(_compile(job.makefile().read(), info))
+                    source, quota = pickle.load(job.makefile("rb"))
+                    _limit_this_process(quota)
+                    job.sendall(_compile(source, info))
                 finally:
                     os._exit(0)
     os.killpg(0, signal.SIGKILL)  # its children too
 
 
-def _limit_this_process() -> None:
+def _limit_this_process(quota: Quota) -> None:
     os.nice(5)
-    signal.alarm(4 * SECONDS)
-    memory = psutil.Process().memory_info().vms + _MEMORY_BYTES
-    for kind, limit in (("CPU", SECONDS), ("CORE", 0), ("AS", memory)):
+    signal.alarm(4 * quota.seconds)
+    memory = psutil.Process().memory_info().vms + quota.memory_bytes
+    for kind, limit in (("CPU", quota.seconds), ("CORE", 0), ("AS", memory)):
         with suppress(ValueError):  # it is already lower
             resource.setrlimit(getattr(resource, f"RLIMIT_{kind}"), (limit, limit))
 
@@ -92,6 +91,8 @@ def _compile(source: str, info: xgrammar.TokenizerInfo) -> bytes:
                 return COMPILED + str(compiled.serialize_json()).encode()
         except Exception as error:
             problem = str(error) or repr(error)
+    if "bad_alloc" in problem or "MemoryError" in problem:
+        return b""  # as if it had been killed for passing its quota
     return REFUSED + re.sub(r"\[[\d:]+\] \S+: ", "", problem).strip()[:300].encode(errors="replace")
 
 
