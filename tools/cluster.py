@@ -54,12 +54,30 @@ class Process:
         lines = self._log.read_text().splitlines()
         return [json.loads(line) for line in lines if f'"event": "{name}"' in line]
 
+    def complaints(self) -> list[str]:
+        """The lines of the log that are more than information."""
+        lines = self._log.read_text().splitlines()
+        return [line for line in lines if '"level": "info"' not in line]
+
+    def wait_until(self, condition: Callable[[], T | None]) -> T:
+        """Ends the script, with the process's last words, if that ends first."""
+
+        def found() -> T | None:
+            with suppress(OSError):
+                if result := condition():
+                    return result
+            if self.process.poll() is not None:
+                sys.exit("\n".join(self.complaints()[-5:]) or f"See {self._log}.")
+            return None
+
+        return wait_for(found)
+
 
 class Gateway(Process):
     def __init__(self, model: str, flags: Sequence[str], log: Path) -> None:
         command = "serve", model, "--port=0", "--grpc-port=0", *flags
         super().__init__([sys.executable, "-m", "llm_gateway", *command], log)
-        self.url: str = wait_for(lambda: self.events("listening"))[0]["url"]
+        self.url: str = self.wait_until(lambda: self.events("listening"))[0]["url"]
 
     def admin(self, action: str = "", address: str = "") -> list[Json]:
         request = urllib.request.Request(
@@ -71,7 +89,7 @@ class Gateway(Process):
             return list(json.load(reply)["workers"])
 
     def wait_for_workers(self, count: int) -> None:
-        wait_for(lambda: sum(worker["state"] == "ready" for worker in self.admin()) == count)
+        self.wait_until(lambda: sum(w["state"] == "ready" for w in self.admin()) == count)
 
 
 @contextmanager
