@@ -1,6 +1,8 @@
 """Whoever leaves, client or gateway, takes its requests with it."""
 
 import asyncio
+import json
+import socket
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from llm_proto import SamplingParams, wire
 from llm_proto.request import Request
 from llm_proto.wire import messages
 from tests.models import SMOL
-from tests.servers import Gateway, connect
+from tests.servers import Gateway, connect, wait_for
 
 ENDLESS = {"prompt": "Once", "max_tokens": 6000, "ignore_eos": True}
 FAR_SHORT_OF_THE_END = 1000  # steps
@@ -23,6 +25,19 @@ def test_a_client_that_leaves_frees_its_blocks(gateway, worker, stream):
     assert busy.free_blocks < busy.total_blocks
     connection.close()
     assert worker.stats_when_idle().steps - busy.steps < FAR_SHORT_OF_THE_END
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("after", [b"", b"\r\n"])
+def test_a_client_that_leaves_before_any_reply_is_abandoned(gateway, worker, stream, after):
+    start, body = len(gateway.log), json.dumps(ENDLESS | {"stream": stream}).encode()
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n" % len(body)
+    with socket.create_connection(gateway.address) as client:
+        client.sendall(head + body + after)
+    (line,) = wait_for(lambda: gateway.events("request", start))
+    assert line["outcome"] == "abandoned"
+    assert line.get("output_tokens", 0) < FAR_SHORT_OF_THE_END
+    worker.stats_when_idle()
 
 
 def test_a_client_that_leaves_the_queue_never_runs(gateway, worker):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import resource
 import signal
 import socket
 
@@ -10,7 +11,8 @@ import pytest
 import safetensors.torch
 
 from llm_proto.addresses import Address
-from tests.models import GPT2
+from tests.models import VOCAB
+from tests.scripted import ScriptedWorker
 from tests.servers import PATIENCE, Gateway, Worker, is_gone, wait_for
 
 # One token a step, so that a long request keeps the small model busy for as long as a test needs.
@@ -93,13 +95,47 @@ def test_scores_that_are_not_finite_fail_that_request_alone(edited):
         assert create(model="a", prompt=[1], logit_bias={7: -100}).usage.completion_tokens > 1
 
 
-def test_a_model_with_no_chat_template_takes_one_from_a_config_file(tmp_path):
+def test_a_model_with_no_chat_template_takes_one_from_a_config_file(edited, tmp_path):
+    ((folder := edited()) / "chat_template.jinja").unlink()
     (tmp_path / "chat.jinja").write_text("{{ messages[0].content }} capital is")
-    (tmp_path / "flags.yaml").write_text(f"chat-template: {tmp_path}/chat.jinja\nmax-model-len: 9")
-    with Gateway(GPT2, "--config", tmp_path / "flags.yaml") as gateway:
-        body = {"messages": [{"role": "user", "content": "France's"}], "temperature": 0}
+    (tmp_path / "flags.yaml").write_text(f"chat-template: {tmp_path}/chat.jinja\nmax-model-len: 24")
+    with Gateway(folder, "--config", tmp_path / "flags.yaml") as gateway:
+        body = {"messages": [{"role": "user", "content": "France's"}], "ignore_eos": True}
         _, reply = gateway.ready().call("/v1/chat/completions", body)
-    assert (reply["usage"]["prompt_tokens"], reply["usage"]["total_tokens"]) == (4, 9)
+    assert (reply["usage"]["prompt_tokens"], reply["usage"]["total_tokens"]) == (19, 24)
+
+
+@pytest.fixture(scope="module")
+def cramped(tiny):
+    """A gateway that was started with room for 128 files, and whose every event is large."""
+    worker, limits = ScriptedWorker(VOCAB), resource.getrlimit(resource.RLIMIT_NOFILE)
+    worker.script = [5] * 16
+    flags = "--worker", worker.address, "--client-write-timeout=0.5"
+    resource.setrlimit(resource.RLIMIT_NOFILE, (128, limits[1]))
+    try:
+        gateway = Gateway(tiny(), *flags, "--served-model-name", "m" * 4096)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    with gateway:
+        yield gateway.ready()
+
+
+def test_a_gateway_takes_more_connections_than_its_shell_would_allow(cramped):
+    connections = [cramped.send("/v1/completions", b"{", {"Content-Length": 9}) for _ in range(200)]
+    wait_for(lambda: cramped.process.num_fds() > 200)
+    assert cramped.call("/health")[0] == 200
+    for connection in connections:
+        connection.close()
+
+
+def test_a_stalled_reader_loses_its_socket_as_well_as_its_request(cramped):
+    connection = cramped.send("/v1/completions", {"prompt": "a", "n": 128, "stream": True})
+    assert cramped.event("request")["cause"] == "stalled"
+    client = connection.sock.getsockname()
+    wait_for(lambda: client not in [c.raddr for c in cramped.process.net_connections()])
+    assert cramped.call("/v1/completions", {"prompt": "a"})[0] == 200
+    assert "Traceback" not in cramped.log
+    connection.close()
 
 
 def only_message(server):
