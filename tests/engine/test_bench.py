@@ -8,11 +8,13 @@ import torch
 import transformers
 
 from llm_engine import LLM, SamplingParams
+from llm_engine.bench import limits
 from llm_engine.bench.limits import DeviceLimits
 from llm_engine.bench.steps import ridge, saturation
 from llm_engine.bench.workload import Workload
-from llm_engine.models.base import find_model
-from llm_engine.models.loading import count_parameters
+from llm_engine.models.loading import Loader
+from llm_proto.model_files import ModelFiles
+from llm_proto.settings import EngineSettings
 
 
 def bench(*arguments):
@@ -76,6 +78,24 @@ def test_only_steps_of_the_whole_batch_decoding_are_timed(tiny):
     assert not engine.busy
 
 
+def test_the_limit_of_arithmetic_is_that_of_the_models_own_format(tiny, monkeypatch):
+    workload, multiplied = Workload(LLM(tiny(), backend="cpu", quantization="int8")._engine, 0), []
+
+    def rate(backend, work):
+        """On this device, quantized products reach 5 FLOP/s, and all else next to nothing."""
+        multiplied.clear()
+        work()
+        for x, matrix in multiplied:
+            if matrix.format == workload._model.head.matrix.format:
+                return 5 / (2 * len(x) * matrix.parameters)
+        return 1e-20
+
+    monkeypatch.setattr(limits, "_rate", rate)
+    monkeypatch.setattr(workload.backend, "free_memory", lambda: 2**22)
+    monkeypatch.setattr(workload.backend, "linear", lambda *both: multiplied.append(both))
+    assert workload.limits().flops_per_second == pytest.approx(5)
+
+
 def test_the_ridge_and_the_saturation_point():
     # The weights take 100 s to read, a sequence's KV 1 s, and its arithmetic 6 s or 0.6 s.
     assert ridge((202, 60), (204, 120), DeviceLimits(2, 10)) == 20
@@ -102,5 +122,5 @@ def test_the_configs_have_the_sizes_of_the_real_models(pytestconfig, name, param
     folder = pytestconfig.rootpath / f"configs/llama-{name}"
     with torch.device("meta"):
         theirs = transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained(folder))
-    ours = count_parameters(*find_model(json.loads((folder / "config.json").read_text())))
+    ours = Loader(ModelFiles(str(folder)), EngineSettings()).outline().parameters
     assert ours == theirs.num_parameters() == parameters

@@ -1,15 +1,16 @@
 """Measures a device's memory bandwidth and its rate of matrix arithmetic."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
 
 from llm_engine.backends.contract import Backend
-from llm_engine.backends.parameters import Activation
+from llm_engine.backends.parameters import Activation, Matrix
 
 _SECONDS = 0.5  # for each way of measuring
+_FEWEST_ROWS = 64  # of a product whose limit is arithmetic
 
 
 class DeviceLimits(NamedTuple):
@@ -17,14 +18,29 @@ class DeviceLimits(NamedTuple):
     flops_per_second: float
 
 
-def measure_limits(backend: Backend) -> DeviceLimits:
-    """Each is the better of what torch and the backend's own product reach, on random data."""
+def excess_note(share: float) -> dict[str, str]:
+    """The limits are measured too, so a run can beat them."""
+    cause = "the device was busier when its limits were measured, or weights stay in its cache"
+    return {"Over the limit": cause} if share > 1 else {}
+
+
+def measure_limits(backend: Backend, matrices: Iterable[Matrix] = ()) -> DeviceLimits:
+    """Each is the best that torch and the backend's own product reach, on random data.
+
+    A model's `matrices` are timed too, since quantized ones may multiply faster than floats.
+    """
     backend.trim()
     size = min(2**31 if backend.device_memory else 2**29, backend.free_memory() // 8)
     side = min(8192 if backend.device_memory else 2048, int((size / 4) ** 0.5) // 128 * 128)
 
-    def random(rows: int, dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(rows, side, dtype=dtype, device=backend.device).uniform_(-1, 1)
+    def random(rows: int, dtype: torch.dtype, width: int = side) -> torch.Tensor:
+        return torch.empty(rows, width, dtype=dtype, device=backend.device).uniform_(-1, 1)
+
+    def flops_with(matrix: Matrix) -> float:
+        """With no more work, and no larger a result, than the square product has."""
+        most = min(side**3 // matrix.parameters, side**2 // max(matrix.inputs, matrix.outputs))
+        x = random(max(min(most, side), _FEWEST_ROWS), backend.activation_dtype, matrix.inputs)
+        return 2 * len(x) * matrix.parameters * _rate(backend, lambda: backend.linear(x, matrix))
 
     tall = random(size // side // backend.dtype.itemsize, backend.dtype)
     x, copy = random(side, backend.activation_dtype), torch.empty_like(tall)
@@ -33,10 +49,8 @@ def measure_limits(backend: Backend) -> DeviceLimits:
         2 * tall.nbytes * _rate(backend, lambda: copy.copy_(tall)),
         packed.nbytes * _rate(backend, lambda: backend.linear(x[:1], packed)),
     )
-    products = max(
-        _rate(backend, lambda: x @ x.T), _rate(backend, lambda: backend.linear(x, square))
-    )
-    return DeviceLimits(bandwidth, 2 * side**3 * products)
+    plain = 2 * side**3 * _rate(backend, lambda: x @ x.T)
+    return DeviceLimits(bandwidth, max(plain, *map(flops_with, [square, *matrices])))
 
 
 def _rate(backend: Backend, work: Callable[[], object]) -> float:

@@ -10,6 +10,7 @@ from llm_engine.backends.host import free_host_memory, usable_cores
 from llm_engine.backends.registry import create_backend
 from llm_engine.bench.limits import measure_limits
 from llm_engine.bench.settings import PlanSettings
+from llm_engine.bench.tables import labelled, table
 from llm_engine.models.loading import Loader
 from llm_engine.parallel.estimates import Deployment
 from llm_engine.parallel.layout import Layout
@@ -95,7 +96,7 @@ def describe_plan(results: dict[str, Any]) -> str:
         if value is True or value > 1
     ]
     about["Best"] = " ".join(chosen) or "one rank, which needs no flags"
-    lines += [f"{name:12}{value}" for name, value in about.items()]
+    lines += labelled(about, 12)
     return "\n".join([*lines, *(f"\n{note}" for note in results["notes"])])
 
 
@@ -117,9 +118,7 @@ def _table(rows: list[dict[str, Any]], machine: dict[str, Any]) -> list[str]:
             "SLOs": "met" if row["meets_slos"] else "missed",
         }
 
-    table = [list(cells(rows[0])), *(list(cells(row).values()) for row in rows)]
-    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-    return ["  ".join([name.ljust(first), *map(str.rjust, row, widths)]) for name, *row in table]
+    return table([cells(row) for row in rows], has_names=True)
 
 
 def _goal(settings: EngineSettings, bench: PlanSettings, given: Collection[str]) -> Goal:

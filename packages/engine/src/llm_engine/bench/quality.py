@@ -13,6 +13,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from llm_engine.bench.settings import QualitySettings
+from llm_engine.bench.tables import labelled
 from llm_engine.execution.runner import Runner
 from llm_engine.models.loading import Loader
 from llm_engine.models.quantization.registry import is_quantized
@@ -111,7 +112,7 @@ def describe_quality(results: dict[str, Any]) -> str:
         f"p99 {results['kl_divergence_p99']:.5f}",
         "Same top token": f"{results['same_top_token']:.1%}",
     }
-    return "\n".join(f"{name:20}{value}" for name, value in rows.items())
+    return "\n".join(labelled(rows))
 
 
 def _windows(files: ModelFiles, bench: QualitySettings) -> NDArray[np.int32]:

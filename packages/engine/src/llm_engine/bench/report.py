@@ -8,7 +8,9 @@ import numpy as np
 import psutil
 from tqdm import trange
 
+from llm_engine.bench.limits import excess_note
 from llm_engine.bench.settings import LatencySettings, ThroughputSettings
+from llm_engine.bench.tables import labelled
 from llm_engine.bench.workload import Workload
 from llm_engine.startup import start_engine
 from llm_proto.model_files import ModelFiles
@@ -37,6 +39,7 @@ def benchmark(
         runs = [workload.run(count, bench.input_len, params)]
     gc.unfreeze()
     limits, times = workload.limits(), [run.seconds for run in runs]
+    bandwidth, rate = limits
     seconds, requests = sum(times), count * len(runs)
     tokens = requests * (bench.input_len + bench.output_len)
     results: dict[str, Any] = {
@@ -49,10 +52,10 @@ def benchmark(
         "requests_per_second": requests / seconds,
         "tokens_per_second": tokens / seconds,
         "output_tokens_per_second": requests * bench.output_len / seconds,
-        "device_bytes_per_second": limits.bytes_per_second,
-        "device_flops_per_second": limits.flops_per_second,
-        "bandwidth_share": sum(run.step_bytes.sum() for run in runs) / seconds / limits[0],
-        "flops_share": sum(run.step_flops.sum() for run in runs) / seconds / limits[1],
+        "device_bytes_per_second": bandwidth,
+        "device_flops_per_second": rate,
+        "bandwidth_share": sum(run.step_bytes.sum() for run in runs) / seconds / bandwidth,
+        "flops_share": sum(run.step_flops.sum() for run in runs) / seconds / rate,
         "limit_share": sum(run.least_seconds(limits) for run in runs) / seconds,
     }
     if isinstance(bench, LatencySettings):
@@ -72,10 +75,10 @@ def describe(results: dict[str, Any]) -> str:
         "Bandwidth": f"{results['bandwidth_share']:.0%} of {bandwidth / 1e9:,.1f} GB/s",
         "Arithmetic": f"{results['flops_share']:.0%} of {rate / 1e12:,.2f} TFLOP/s",
         "Share of the limit": f"{results['limit_share']:.0%}",
-    }
+    } | excess_note(results["limit_share"])
     if "avg_latency" in results:
         rows["Latency"] = (
             f"mean {results['avg_latency']:.3f} s, median {results['percentiles']['50']:.3f} s, "
             f"p99 {results['percentiles']['99']:.3f} s"
         )
-    return "\n".join(f"{name:20}{value}" for name, value in rows.items())
+    return "\n".join(labelled(rows))

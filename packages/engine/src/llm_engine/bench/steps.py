@@ -9,8 +9,9 @@ from typing import Any
 import structlog
 from tqdm import tqdm
 
-from llm_engine.bench.limits import DeviceLimits
+from llm_engine.bench.limits import DeviceLimits, excess_note
 from llm_engine.bench.settings import StepSettings
+from llm_engine.bench.tables import labelled, table
 from llm_engine.bench.workload import TimedStep, Workload
 from llm_engine.startup import start_engine
 from llm_proto.errors import SetupError
@@ -107,9 +108,8 @@ def describe_steps(results: dict[str, Any]) -> str:
         "arithmetic_ms": ("Arithmetic ms", ",.2f"),
         "limit_share": ("Of the limit", ".0%"),
     }
-    table = [[title for title, _ in columns.values()]]
-    table += [[format(row[key], f) for key, (_, f) in columns.items()] for row in results["steps"]]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    steps = results["steps"]
+    rows = [{title: format(row[key], f) for key, (title, f) in columns.items()} for row in steps]
     bandwidth, rate = results["device_bytes_per_second"], results["device_flops_per_second"]
     turn, full = results["ridge_batch_size"], results["saturation_batch_size"]
     notes = {
@@ -117,8 +117,5 @@ def describe_steps(results: dict[str, Any]) -> str:
         "Device": f"{bandwidth / 1e9:,.1f} GB/s, {rate / 1e12:,.2f} TFLOP/s",
         "Roofline's ridge": f"batch {turn:,.1f}" if turn else "none: reading KV is the limit",
         "Saturation": f"batch {full:,}" if full else "not reached; try larger batches",
-    }
-    if any(row["limit_share"] > 1 for row in results["steps"]):
-        notes["Over the limit"] = "the device was busy when measured, or the model fits its cache"
-    lines = ["   ".join(map(str.rjust, row, widths)) for row in table]
-    return "\n".join([*lines, "", *(f"{name:20}{value}" for name, value in notes.items())])
+    } | excess_note(max(row["limit_share"] for row in steps))
+    return "\n".join([*table(rows), "", *labelled(notes)])

@@ -30,8 +30,8 @@ class Run(NamedTuple):
 
     def least_seconds(self, limits: DeviceLimits) -> float:
         """If every step ran at the tighter of the device's two limits."""
-        reading, computing = self.step_bytes / limits[0], self.step_flops / limits[1]
-        return float(np.maximum(reading, computing).sum())
+        reading = self.step_bytes / limits.bytes_per_second
+        return float(np.maximum(reading, self.step_flops / limits.flops_per_second).sum())
 
 
 class TimedStep(NamedTuple):
@@ -54,11 +54,13 @@ class Workload:
             self.backend, self._model, self._devices = executor.backend, executor.model, 1
             own = executor.model
         self._weight_bytes = _weight_bytes(self._model, own, self.backend.dtype.itemsize)
+        self._samples = _sample_matrices(own)
         self._random = np.random.default_rng(seed)
         self._ids = itertools.count()
 
     def limits(self) -> DeviceLimits:
-        return DeviceLimits(*(self._devices * limit for limit in measure_limits(self.backend)))
+        limits = measure_limits(self.backend, self._samples)
+        return DeviceLimits(*(self._devices * limit for limit in limits))
 
     def run(self, count: int, input_len: int, params: SamplingParams) -> Run:
         """All requests arrive at once. Their prompts are new, so the prefix cache is of no help."""
@@ -145,13 +147,25 @@ def _weight_bytes(whole: Model, own: Model, plain: int) -> int:
     """Those that a token is multiplied by. This rank's part shows what a weight takes."""
     body = head = float(plain)
     if own.is_capturable:  # it is made of our layers
-        used = [
-            each for block in own.decoder.blocks for each in _used((block.attention, block.mlp))
-        ]
-        body = sum(share * _bytes(matrix, plain) for matrix, share in used) / own.parameters
-        table = (own.embedding if isinstance(own.head, AbsentEmbedding) else own.head).matrix
-        head = _bytes(table, plain) / table.parameters
+        body = sum(share * _bytes(matrix, plain) for matrix, share in _body(own)) / own.parameters
+        head = _bytes(_table(own), plain) / _table(own).parameters
     return round(whole.parameters * body + whole.head.matrix.parameters * head)
+
+
+def _sample_matrices(own: Model) -> list[Matrix]:
+    """The largest of its layers', and the vocabulary's, which may have another format."""
+    if not own.is_capturable:
+        return []
+    single = (matrix for matrix, share in _body(own) if share == 1 and matrix.count == 1)
+    return [max(single, key=lambda matrix: matrix.parameters), _table(own)]
+
+
+def _body(own: Model) -> list[tuple[Matrix, float]]:
+    return [each for block in own.decoder.blocks for each in _used((block.attention, block.mlp))]
+
+
+def _table(own: Model) -> Matrix:
+    return (own.embedding if isinstance(own.head, AbsentEmbedding) else own.head).matrix
 
 
 def _used(layer: object, share: float = 1) -> Iterator[tuple[Matrix, float]]:
