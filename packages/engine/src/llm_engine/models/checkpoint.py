@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from tqdm import tqdm
 
-from llm_engine.models.weights import Source
+from llm_engine.models.tensors import Source
 from llm_proto.errors import SetupError
 from llm_proto.model_files import ModelFiles
 

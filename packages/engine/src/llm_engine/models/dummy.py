@@ -6,7 +6,10 @@ import zlib
 import torch
 from torch import Tensor
 
-from llm_engine.models.weights import Source
+from llm_engine.backends.contract import Backend
+from llm_engine.backends.registry import create_backend
+from llm_engine.models.tensors import Source
+from llm_proto.settings import EngineSettings
 
 
 class DummyCheckpoint(Source):
@@ -36,7 +39,9 @@ class DummyCheckpoint(Source):
 class CountingCheckpoint(DummyCheckpoint):
     """Gives tensors that have no memory, and counts the elements that were asked for."""
 
-    elements = 0
+    def __init__(self) -> None:
+        super().__init__(torch.device("meta"), torch.float32)
+        self.elements = 0
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         self.elements += math.prod(shape)
@@ -44,3 +49,8 @@ class CountingCheckpoint(DummyCheckpoint):
 
     def read_part(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
         return self.read(name, tuple(torch.empty(shape, device="meta")[part].shape))
+
+
+def meta_backend() -> Backend:
+    """For layers that are built from a `CountingCheckpoint`."""
+    return create_backend(EngineSettings(backend="reference", device="meta"), torch.float32)

@@ -7,7 +7,7 @@ import xxhash
 from safetensors.torch import load_file
 from torch import Tensor
 
-from llm_engine.models.weights import Source
+from llm_engine.models.tensors import Source
 from llm_proto.errors import SetupError
 from llm_proto.model_files import ModelFiles
 

@@ -50,7 +50,7 @@ class Idefics3(Llama):
 
     def __init__(self, config: Idefics3Config, weights: Weights, max_model_len: int) -> None:
         super().__init__(config, weights, max_model_len)
-        self.images = Siglip(config, Weights(weights.checkpoint, weights.backend, "model."))
+        self.images = Siglip(config, weights.whole() / "model")
 
 
 class Siglip(ImageEncoder):

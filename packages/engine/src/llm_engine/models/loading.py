@@ -4,15 +4,12 @@ from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
-import torch
-
 from llm_engine.backends.contract import Backend
-from llm_engine.backends.registry import create_backend
 from llm_engine.layers.sharding import Shard
 from llm_engine.models.base import Model, ModelConfig, find_model, installed_model
 from llm_engine.models.census import Need, Tally, Widths
 from llm_engine.models.checkpoint import Checkpoint
-from llm_engine.models.dummy import CountingCheckpoint, DummyCheckpoint
+from llm_engine.models.dummy import CountingCheckpoint, DummyCheckpoint, meta_backend
 from llm_engine.models.pooling import Pooling, saved_pooling
 from llm_engine.models.quantization.published import Published
 from llm_engine.models.quantization.registry import Quantization
@@ -93,7 +90,10 @@ class Loader:
     def outline(self, shard: Shard | None = None) -> Outline:
         """Of the whole model, or of one rank's part. It must be one of ours."""
         assert isinstance(self._code, type)
-        return _outline(self._code, self.config, shard or Shard())
+        counter, tally = CountingCheckpoint(), Tally()
+        weights = Weights(counter, meta_backend(), shard=shard or Shard(), rounding=tally)
+        model = self._code(self.config, weights, 1)
+        return Outline(model, counter.elements, tally.elements, tally.for_tables.elements)
 
     def load(
         self, backend: Backend, check_memory: Callable[[Need], None], shard: Shard | None = None
@@ -134,18 +134,6 @@ class Loader:
         saved = sum(matrix.parameters * plain - matrix.nbytes for matrix in weights.matrices)
         size = parameters * plain - saved
         return Loaded(built, parameters, size, source.finish(), weights.projections)
-
-
-def count_parameters(model_type: type[Model], config: ModelConfig) -> int:
-    return _outline(model_type, config, Shard()).parameters
-
-
-def _outline(model_type: type[Model], config: ModelConfig, shard: Shard) -> Outline:
-    backend = create_backend(EngineSettings(backend="reference", device="meta"), torch.float32)
-    counter = CountingCheckpoint(backend.device, backend.dtype)
-    tally = Tally()
-    model = model_type(config, Weights(counter, backend, shard=shard, rounding=tally), 1)
-    return Outline(model, counter.elements, tally.elements, tally.for_tables.elements)
 
 
 def _pooling(files: ModelFiles, settings: EngineSettings, is_causal: bool) -> Pooling | None:

@@ -49,8 +49,8 @@ class Qwen2Vl(Qwen2):
 
     def __init__(self, config: Qwen2VlConfig, weights: Weights, max_model_len: int) -> None:
         super().__init__(config, weights, max_model_len)
-        own = Weights(weights.checkpoint, weights.backend)
-        self.images = Encoder(config, own.find("merger.ln_q.weight", "visual", "model.visual"))
+        visual = weights.whole().find("merger.ln_q.weight", "visual", "model.visual")
+        self.images = Encoder(config, visual)
         sections = config.rope.mrope_section or (16, 24, 24)
         if len(sections) != 3 or 2 * sum(sections) != config.head_size:
             raise SetupError(

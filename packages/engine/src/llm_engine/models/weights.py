@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple, Protocol, TypeVar
 
 import torch
@@ -11,30 +12,15 @@ from llm_engine.backends.buffers import AttentionShape
 from llm_engine.backends.contract import Backend
 from llm_engine.backends.groups import ALONE
 from llm_engine.backends.parameters import Activation, Matrix, Norm
-from llm_engine.backends.quantized import Quantized, concatenate
+from llm_engine.backends.quantized import Quantized
 from llm_engine.layers.attention import Attention, Context
 from llm_engine.layers.basic import AbsentEmbedding, AddNorm, Embedding, Linear, SplitEmbedding
 from llm_engine.layers.decoder import Block, Decoder
 from llm_engine.layers.mlp import Mlp
-from llm_engine.layers.sharding import Heads, Shard, as_slice, divide, widened
-from llm_proto.errors import SetupError
+from llm_engine.layers.sharding import Heads, Shard, divide, widened
+from llm_engine.models.tensors import Tensors, join
 
 _Layer = TypeVar("_Layer", bound=Linear)
-
-
-class Source(Protocol):
-    def __contains__(self, name: str) -> bool: ...
-
-    def read(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
-
-    def read_part(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
-        return self.read(name, shape)[part]
-
-    def read_quantized(
-        self, module: str, shape: tuple[int, int], rows: range, columns: range
-    ) -> Quantized | None:
-        """That part of a module's weight, if it is stored quantized. `read` widens such a one."""
-        return None
 
 
 class Rounder(Protocol):
@@ -57,37 +43,22 @@ class Projections(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Weights:
-    """The tensors under a prefix. `weights / "mlp"` goes one level down.
+class Weights(Tensors):
+    """Makes layers of the tensors under a prefix. `weights / "mlp"` goes one level down.
 
     `vocabulary`, `decoder`, `attention`, `mlp` and the experts are divided among the ranks. Every
     rank has all of anything else.
     """
 
-    checkpoint: Source
     backend: Backend
-    prefix: str = ""
     projections: list[Projections] = field(default_factory=list)  # so far, under any prefix
     shard: Shard = field(default_factory=Shard)
     rounding: Rounder | None = None  # for the vocabulary, linear layers and experts
     matrices: list[Matrix] = field(default_factory=list)  # so far, under any prefix
 
-    def __truediv__(self, name: str) -> "Weights":
-        return replace(self, prefix=f"{self.prefix}{name}.")
-
-    def __contains__(self, name: str) -> bool:
-        return self.prefix + name in self.checkpoint
-
-    def find(self, probe: str, *prefixes: str) -> "Weights":
-        """Under whichever prefix has that tensor, since a family is saved in several ways."""
-        choices = [self / prefix if prefix else self for prefix in prefixes]
-        return next((choice for choice in choices if probe in choice), choices[0])
-
-    def read(self, name: str, *shape: int, part: Sequence[range] = ()) -> Tensor:
-        """`part` says what to read of the first dimensions."""
-        if all(len(kept) == size for kept, size in zip(part, shape, strict=False)):
-            return self.checkpoint.read(self.prefix + name, shape)
-        return self.checkpoint.read_part(self.prefix + name, shape, tuple(map(as_slice, part)))
+    def whole(self) -> "Weights":
+        """For an image encoder: its layers are not divided or rounded, and take no adapters."""
+        return Weights(self.checkpoint, self.backend, prefix=self.prefix)
 
     def on_device(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.backend.device, torch.float32, copy=True)
@@ -102,16 +73,15 @@ class Weights:
 
         def load(module: Weights) -> Embedding:
             parts, group = self.shard.parts(rows, "tokens"), self.shard.tensor
-            weight = module._matrix("", (rows, size), parts[group.rank], range(size))
+            weight = module.read_matrix("", (rows, size), parts[group.rank], range(size))
             table = self._rounded(weight, self.rounding and self.rounding.for_tables)
             return self._noted(SplitEmbedding(self.backend, table, group, parts))
 
-        first = load(table) if self.shard.is_first else AbsentEmbedding(self.backend, rows, size)
+        absent = partial(AbsentEmbedding, self.backend, rows, size)
+        first = load(table) if self.shard.is_first else absent()
         if head is None or (head.prefix == table.prefix and self.shard.is_first):
             return first, first
-        return first, load(head) if self.shard.is_last else AbsentEmbedding(
-            self.backend, rows, size
-        )
+        return first, load(head) if self.shard.is_last else absent()
 
     def decoder(
         self, layers: int, block: Callable[[int], Block], norm: Callable[[], AddNorm]
@@ -143,13 +113,13 @@ class Weights:
         group = ALONE if columns is None else self.shard.tensor
         parts = [(name, outputs[name], part) for name in outputs for part in kept[name]]
         weights = [
-            self._matrix(f"{name}.", (size, inputs), part, own, transposed=transposed)
+            self.read_matrix(f"{name}.", (size, inputs), part, own, transposed=transposed)
             for name, size, part in parts
         ]
         offsets = None
         if bias and group.rank == 0:
-            offsets = _join([self.read(f"{n}.bias", size, part=[part]) for n, size, part in parts])
-        weight = self._rounded(self._fused(weights, list(outputs)), self.rounding)
+            offsets = join([self.read(f"{n}.bias", size, part=[part]) for n, size, part in parts])
+        weight = self._rounded(self.fuse(weights, list(outputs)), self.rounding)
         layer = self._noted(Linear(self.backend, weight, offsets, activation, group))
         modules = {self.prefix + name: size for name, size in outputs.items()}
         kept = {self.prefix + name: part for name, part in kept.items()}
@@ -210,11 +180,11 @@ class Weights:
         held, own = self._experts_part(count, inner)
 
         def stack(names: list[str], shape: tuple[int, int], *part: range) -> Tensor | Quantized:
-            parts = [self._matrix(f"{i}.{n}.", shape, *part) for i in held for n in names]
+            parts = [self.read_matrix(f"{i}.{n}.", shape, *part) for i in held for n in names]
             for each in parts:
                 if isinstance(each, Quantized):
                     each.check_stackable()
-            rows = self._fused(parts, [f"*.{name}" for name in names])
+            rows = self.fuse(parts, [f"*.{name}" for name in names])
             if isinstance(rows, Quantized):
                 return rows.stacked(len(held))
             return rows.view(len(held), -1, rows.shape[1])
@@ -228,7 +198,7 @@ class Weights:
         halves = [range(2 * inner)] if len(own) == inner else [own, widened(own, 1, inner)]
         ups = [self.read(f"{up}.weight", count, 2 * inner, size, part=[held, h]) for h in halves]
         downs = self.read(f"{down}.weight", count, size, inner, part=[held, range(size), own])
-        return self._experts(held, _join(ups, 1), downs)
+        return self._experts(held, join(ups, 1), downs)
 
     def norm(self, name: str, size: int, eps: float, *, layer_norm: bool = False) -> Norm:
         is_old = f"{name}.weight" not in self and f"{name}.gamma" in self  # as the first BERTs are
@@ -245,32 +215,6 @@ class Weights:
         if self.shard.has_whole_experts:
             return divide(count, group.size, "experts")[group.rank], range(inner)
         return range(count), self.shard.part(inner, "units of an expert")
-
-    def _matrix(
-        self,
-        module: str,
-        shape: tuple[int, int],
-        rows: range,
-        columns: range,
-        *,
-        transposed: bool = False,
-    ) -> Tensor | Quantized:
-        """`module` ends with a dot, or is empty for the prefix's own weight."""
-        stored = self.checkpoint.read_quantized((self.prefix + module)[:-1], shape, rows, columns)
-        if stored is None and transposed:  # quantizers store such a module like any other
-            return self.read(f"{module}weight", *shape[::-1], part=[columns, rows]).T
-        return stored or self.read(f"{module}weight", *shape, part=[rows, columns])
-
-    def _fused(self, parts: list[Tensor | Quantized], names: list[str]) -> Tensor | Quantized:
-        packed = [part for part in parts if isinstance(part, Quantized)]
-        if not packed:
-            return _join([part for part in parts if isinstance(part, Tensor)])
-        if len(packed) < len(parts) or (whole := concatenate(packed)) is None:
-            raise SetupError(
-                f"{' and '.join(self.prefix + name for name in names)} run as one matrix, so they "
-                "must be quantized alike: with the same bits, groups and order of inputs."
-            )
-        return whole
 
     def _rounded(self, weight: Tensor | Quantized, rounding: Rounder | None) -> Tensor | Quantized:
         if rounding is None or isinstance(weight, Quantized):
@@ -298,11 +242,3 @@ def _by_module(
         inside = [widened(part, 1, -start) for part in rows or () if 0 <= part.start - start < size]
         yield name, [range(size)] if rows is None or sum(map(len, inside)) == size else inside
         start += size
-
-
-def _join(parts: list[Tensor], dim: int = 0) -> Tensor:
-    if parts[0].is_meta:  # there torch.cat imports the compiler, which takes seconds
-        shape = list(parts[0].shape)
-        shape[dim] = sum(part.shape[dim] for part in parts)
-        return torch.empty(shape, dtype=parts[0].dtype, device="meta")
-    return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts, dim)

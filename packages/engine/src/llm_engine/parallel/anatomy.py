@@ -7,21 +7,17 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import NamedTuple
 
-import torch
-
 from llm_engine.backends.buffers import AttentionShape
 from llm_engine.backends.groups import Group
-from llm_engine.backends.registry import create_backend
 from llm_engine.layers.basic import AddNorm
 from llm_engine.layers.decoder import Block, Decoder
 from llm_engine.layers.mlp import Mixture, Mlp
 from llm_engine.layers.sharding import Shard
 from llm_engine.models.census import Tally, Widths
-from llm_engine.models.dummy import CountingCheckpoint
+from llm_engine.models.dummy import CountingCheckpoint, meta_backend
 from llm_engine.models.loading import Loader
 from llm_engine.models.weights import Weights
 from llm_engine.parallel.layout import Layout, divide_layers
-from llm_proto.settings import EngineSettings
 
 
 class Experts(NamedTuple):
@@ -97,8 +93,7 @@ class Anatomy:
         self.quantization = loader.quantization
         self._code, self._config = type(sample), loader.config
         self._has_head, self._is_tied = not loader.pooling, sample.head is sample.embedding
-        meta = EngineSettings(backend="reference", device="meta")
-        self._backend = create_backend(meta, torch.float32)
+        self._backend = meta_backend()
         self._whole = whole = self._sketch(Shard(), ())
         self._kinds = {layer: index for index, layer in enumerate(whole.layers)}
         self._parts = {Layout(): whole}
@@ -146,7 +141,7 @@ class Anatomy:
         return parts[-1]._replace(layers=[fullest[layer] for layer in self._whole.layers])
 
     def _sketch(self, shard: Shard, only: Sequence[int]) -> _Part:
-        counter = CountingCheckpoint(self._backend.device, self._backend.dtype)
+        counter = CountingCheckpoint()
         sketch = _Sketch(counter, self._backend, shard=shard, rounding=Tally(), only=only)
         model = self._code(self._config, sketch, 1)
         layers = [

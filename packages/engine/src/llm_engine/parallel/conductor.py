@@ -36,7 +36,7 @@ class Conductor:
 
     def forward(self, plan: Plan) -> Callable[[], Drafted] | None:
         with self._together():
-            self.team.steps[1] += 1
+            self.team.steps_begun += 1
             dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]
             self.team.broadcast(Forward(plan, dropped))
             return self.runner.forward(plan)
@@ -50,7 +50,7 @@ class Conductor:
         def result() -> Result:
             with self._together():
                 found = own()
-                team.steps[0] += 1
+                team.steps_finished += 1
                 if team.layout.reporter:
                     team.wait_for(lambda: team.results)
                     found = team.results.popleft()
@@ -91,7 +91,7 @@ class Conductor:
     @property
     def _collected(self) -> int:
         """The scheduler takes these steps to be done, but another rank may still be at them."""
-        return self.team.steps[0]
+        return self.team.steps_finished
 
     def _parts(self, data: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
         return np.split(data.reshape(-1, self.block_bytes), self._edges, axis=1)

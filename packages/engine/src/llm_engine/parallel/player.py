@@ -38,7 +38,7 @@ class Player:
 
     def _step(self) -> None:
         forward: Forward = self._team.commands.get()
-        self._team.steps[1] += 1
+        self._team.steps_begun += 1
         plan = forward.plan
         plan.new_adapters = [(place, self._own(new)) for place, new in plan.new_adapters]
         for number in forward.dropped_adapters:
@@ -63,7 +63,7 @@ class Player:
         team, result = self._team, self._in_flight.get()()
         if team.rank == team.layout.reporter:
             team.send(result)
-        team.steps[0] += 1
+        team.steps_finished += 1
         team.notify()
 
     def _answer(self) -> None:
@@ -76,12 +76,12 @@ class Player:
         self._team.send(Answer(ask.number, works[ask.what](*ask.arguments)))
 
     def _read(self, after: int, blocks: list[int]) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
-        self._team.wait_for(lambda: self._team.steps[0] >= after)
+        self._team.wait_for(lambda: self._team.steps_finished >= after)
         data = np.empty((len(blocks), self._runner.block_bytes), np.uint8)
         return data, self._runner.read_blocks(blocks, data)
 
     def _write(self, after: int, blocks: list[int], data: NDArray[np.uint8]) -> None:
-        self._team.wait_for(lambda: self._team.steps[0] >= after)
+        self._team.wait_for(lambda: self._team.steps_finished >= after)
         self._runner.write_blocks(blocks, data)
 
     def _load(self, number: int, adapter: Adapter) -> tuple[str, str | None, str | None] | None:

@@ -44,7 +44,7 @@ class Team(ABC):
         self.job, self.rank, self.layout = job, job.rank, Layout.of(job.settings)
         self.groups: list[Group] = []
         self.is_serving = False
-        self.steps = [0, 0]  # finished, and begun
+        self.steps_begun = self.steps_finished = 0
         self.failure: str | None = None
         self._on_end = on_end
         self._links: dict[int, Link] = {}
@@ -89,7 +89,7 @@ class Team(ABC):
 
     @property
     def progress(self) -> tuple[int, ...]:
-        return *self.steps, *(group.progress for group in self.groups)
+        return self.steps_finished, self.steps_begun, *(group.progress for group in self.groups)
 
     def name(self, rank: int) -> str:
         is_known = self.job.node.count > 1 and rank in self._nodes

@@ -16,7 +16,8 @@ from llm_engine.models.base import Model, find_model
 from llm_engine.models.checkpoint import Checkpoint
 from llm_engine.models.dummy import DummyCheckpoint
 from llm_engine.models.quantization.registry import Quantization
-from llm_engine.models.weights import Source, Weights
+from llm_engine.models.tensors import Source
+from llm_engine.models.weights import Weights
 from llm_engine.scheduling.plan import Drafts, Plan
 from llm_engine.scheduling.slots import Indices
 from llm_engine.scheduling.steering import Traits

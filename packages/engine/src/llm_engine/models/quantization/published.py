@@ -9,7 +9,7 @@ from llm_engine.backends.quantized import Quantized
 from llm_engine.models.checkpoint import Checkpoint
 from llm_engine.models.quantization.format import Format
 from llm_engine.models.quantization.stored import Stored
-from llm_engine.models.weights import Source
+from llm_engine.models.tensors import Source
 from llm_proto.errors import SetupError
 
 

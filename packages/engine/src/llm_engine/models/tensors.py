@@ -1,0 +1,87 @@
+"""Reads a checkpoint's tensors by name, whole or in part, plain or quantized."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol, Self
+
+import torch
+from torch import Tensor
+
+from llm_engine.backends.quantized import Quantized, concatenate
+from llm_engine.layers.sharding import as_slice
+from llm_proto.errors import SetupError
+
+
+class Source(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
+
+    def read_part(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
+        return self.read(name, shape)[part]
+
+    def read_quantized(
+        self, module: str, shape: tuple[int, int], rows: range, columns: range
+    ) -> Quantized | None:
+        """That part of a module's weight, if it is stored quantized. `read` widens such a one."""
+        return None
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """Those under a prefix. `tensors / "mlp"` goes one level down."""
+
+    checkpoint: Source
+    prefix: str = field(default="", kw_only=True)
+
+    def __truediv__(self, name: str) -> Self:
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.checkpoint
+
+    def find(self, probe: str, *prefixes: str) -> Self:
+        """Under whichever prefix has that tensor, since a family is saved in several ways."""
+        choices = [self / prefix if prefix else self for prefix in prefixes]
+        return next((choice for choice in choices if probe in choice), choices[0])
+
+    def read(self, name: str, *shape: int, part: Sequence[range] = ()) -> Tensor:
+        """`part` says what to read of the first dimensions."""
+        if all(len(kept) == size for kept, size in zip(part, shape, strict=False)):
+            return self.checkpoint.read(self.prefix + name, shape)
+        return self.checkpoint.read_part(self.prefix + name, shape, tuple(map(as_slice, part)))
+
+    def read_matrix(
+        self,
+        module: str,
+        shape: tuple[int, int],
+        rows: range,
+        columns: range,
+        *,
+        transposed: bool = False,
+    ) -> Tensor | Quantized:
+        """`module` ends with a dot, or is empty for the prefix's own weight."""
+        stored = self.checkpoint.read_quantized((self.prefix + module)[:-1], shape, rows, columns)
+        if stored is None and transposed:  # quantizers store such a module like any other
+            return self.read(f"{module}weight", *shape[::-1], part=[columns, rows]).T
+        return stored or self.read(f"{module}weight", *shape, part=[rows, columns])
+
+    def fuse(self, parts: list[Tensor | Quantized], names: list[str]) -> Tensor | Quantized:
+        """The rows of all the parts, which were read from the named modules."""
+        packed = [part for part in parts if isinstance(part, Quantized)]
+        if not packed:
+            return join([part for part in parts if isinstance(part, Tensor)])
+        if len(packed) < len(parts) or (whole := concatenate(packed)) is None:
+            raise SetupError(
+                f"{' and '.join(self.prefix + name for name in names)} run as one matrix, so they "
+                "must be quantized alike: with the same bits, groups and order of inputs."
+            )
+        return whole
+
+
+def join(parts: list[Tensor], dim: int = 0) -> Tensor:
+    if parts[0].is_meta:  # there torch.cat imports the compiler, which takes seconds
+        shape = list(parts[0].shape)
+        shape[dim] = sum(part.shape[dim] for part in parts)
+        return torch.empty(shape, dtype=parts[0].dtype, device="meta")
+    return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts, dim)
