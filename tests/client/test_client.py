@@ -1,11 +1,14 @@
 """llm-client against a real gateway. The HTTP API is the oracle."""
 
 import asyncio
+import dataclasses
 import socket
 import subprocess
 import sys
+from contextlib import asynccontextmanager
 
 import grpc
+import numpy as np
 import pydantic
 import pytest
 from grpclib.client import Channel
@@ -16,12 +19,14 @@ from grpclib.server import Server
 from opentelemetry.sdk.trace import TracerProvider
 
 import llm_client
-from llm_client import AsyncClient, Tool
+from llm_client import AsyncClient, Tool, _transport
 from llm_gateway.rpc.generated import gateway_pb2
+from llm_proto import channel as fleet_channel
 from llm_proto.addresses import Address
+from tests.damage import Raw
 from tests.gateway.test_dialects import ARGUMENTS, REPLY, SCHEMA
 from tests.models import SMOL
-from tests.servers import wait_for
+from tests.servers import PATIENCE, wait_for
 
 pytestmark = pytest.mark.anyio
 ASK = [{"role": "user", "content": "What is the capital of France?"}]
@@ -102,6 +107,12 @@ async def test_a_tool_loop(scripted):
         ("a", {"seed": 2**70}, llm_client.InvalidRequest, "seed"),
         ("a", {"temperature": "hot"}, llm_client.InvalidRequest, None),
         ("a", {"structured_outputs": {"choice": []}}, llm_client.InvalidRequest, None),
+        ("a", {"allowed_token_ids": ()}, llm_client.InvalidRequest, None),
+        ("a", {"structured_outputs": {"choice": "yes"}}, llm_client.InvalidRequest, None),
+        ("a", {"slo_ttft_ms": 0}, llm_client.InvalidRequest, "slo_ttft_ms"),
+        ("a", {"slo_tpot_ms": "80"}, llm_client.InvalidRequest, "slo_tpot_ms"),
+        ("\ud800", {}, llm_client.InvalidRequest, None),
+        ([1.5], {}, llm_client.InvalidRequest, None),
         ([-1], {}, llm_client.InvalidRequest, "prompt"),
         ([1] * 9000, {}, llm_client.ContextLengthExceeded, "prompt"),
         ("a" * 2**24, {}, llm_client.InvalidRequest, None),
@@ -109,10 +120,28 @@ async def test_a_tool_loop(scripted):
     ],
     ids=lambda value: repr(value)[:20],
 )
-async def test_errors_are_typed(client, prompt, options, error, param):
-    with pytest.raises(error) as caught:
-        await client.complete(prompt, **options)
+async def test_errors_are_typed(scripted, prompt, options, error, param):
+    async with AsyncClient(scripted("").grpc_address) as client:
+        with pytest.raises(error) as caught:
+            await client.complete(prompt, **options)
     assert getattr(caught.value, "param", None) == param
+
+
+async def test_latency_bounds_and_numpys_numbers_reach_the_worker(scripted):
+    gateway = scripted("Hi")
+    async with AsyncClient(gateway.grpc_address) as client:
+        await client.chat(ASK, slo_ttft_ms=900_000, slo_tpot_ms=np.float32(80))
+        await client.complete_stream(np.arange(3), slo_tpot_ms=2.5, seed=np.int64(7)).reply()
+        await client.complete("a")
+    both, one, none = gateway.requests
+    assert (900 - PATIENCE < both.bounds.ttft <= 900, both.bounds.tpot) == (True, 0.08)
+    assert (one.bounds, none.bounds) == ((np.inf, 0.0025), (np.inf, np.inf))
+    assert (one.prompt.tolist(), one.params.seed) == ([0, 1, 2], 7)
+
+
+def test_a_key_is_never_shown_in_an_error():
+    with pytest.raises(ValueError, match=r"^The API key has a character that is not [\w ]+\.$"):
+        AsyncClient(api_key="sécret")
 
 
 async def test_leaving_the_block_or_a_deadline_cancels_the_call(client, worker):
@@ -163,29 +192,102 @@ async def test_250_streams_are_open_at_once(scripted_pair, scripted):
         await asyncio.wait(calls)
 
 
-async def test_the_current_trace_goes_along():
+@asynccontextmanager
+async def served_by(**methods):
+    """A client of a server that has these handlers of raw bytes."""
+
     class Service:
         def __mapping__(self):
             return {
-                "/llm.gateway.v1.Gateway/ListModels": Handler(
-                    self.models,
-                    Cardinality.UNARY_UNARY,
-                    gateway_pb2.ListModelsRequest,
-                    gateway_pb2.Models,
+                f"/llm.gateway.v1.Gateway/{name}": Handler(
+                    run, Cardinality.UNARY_STREAM, *[bytes] * 2
                 )
+                for name, run in methods.items()
             }
 
-        async def models(self, stream):
-            model = gateway_pb2.Model(id=stream.metadata["traceparent"])
-            await stream.send_message(gateway_pb2.Models(models=[model]))
-
-    listener, server = Address("127.0.0.1", 0).listen(), Server([Service()])
+    listener, server = Address("127.0.0.1", 0).listen(), Server([Service()], codec=Raw())
     await server.start(sock=listener)
+    try:
+        async with AsyncClient(
+            str(Address.of(listener)), timeout=PATIENCE, max_retries=0
+        ) as client:
+            yield client
+    finally:
+        server.close()
+
+
+async def test_the_current_trace_goes_along():
+    async def models(stream):
+        model = gateway_pb2.Model(id=stream.metadata["traceparent"])
+        await stream.send_message(gateway_pb2.Models(models=[model]).SerializeToString())
+
     with TracerProvider().get_tracer("test").start_as_current_span("call") as span:
-        async with AsyncClient(str(Address.of(listener))) as client:
+        async with served_by(ListModels=models) as client:
             (seen,) = await client.models()
-    server.close()
     assert f"{span.get_span_context().trace_id:032x}" in seen.id
+
+
+async def test_streams_that_are_not_read_hold_up_no_other():
+    chunk, sent = gateway_pb2.Reply(choices=[{"text": "a" * 2**20}]).SerializeToString(), []
+
+    async def flood(stream):
+        while True:
+            await stream.send_message(chunk)
+            sent.append(len(chunk))
+
+    async def models(stream):
+        await stream.send_message(gateway_pb2.Models(models=[{}]).SerializeToString())
+
+    async with (
+        served_by(CompleteStream=flood, ListModels=models) as client,
+        client.complete_stream("a") as first,
+        client.complete_stream("a") as second,
+    ):
+        await anext(first), await anext(second)
+        await asyncio.to_thread(wait_for, lambda: len(sent) >= 6)  # more than one window holds
+        assert len(await client.models()) == 1
+
+
+@pytest.mark.parametrize(
+    ("data", "error"),
+    [
+        (b"\0\0\0\0\2\x08\xff", llm_client.ServerError),
+        (b"\0\0\0\0\x09cut", llm_client.Unavailable),
+        (b"\1\0\0\0\0", llm_client.Unavailable),
+        (b"", llm_client.ServerError),
+    ],
+)
+async def test_a_damaged_reply_is_a_typed_error(data, error):
+    async def models(stream):
+        await stream.send_initial_metadata()
+        await stream._stream.send_data(data) if data else None
+
+    async with served_by(ListModels=models) as client:
+        with pytest.raises(error):
+            await client.models()
+
+
+@pytest.fixture
+def frozen():
+    """The address of a peer that takes connections, and then neither reads nor answers."""
+    with Address("127.0.0.1", 0).listen() as listener:
+        yield str(Address.of(listener))
+
+
+@pytest.mark.parametrize("given", [_transport._CONFIGURATION, fleet_channel.CONFIGURATION])
+async def test_keepalive_finds_a_frozen_peer(frozen, monkeypatch, given):
+    spans = "_keepalive_time", "_keepalive_timeout", "_http2_min_sent_ping_interval_without_data"
+    sooner = dataclasses.replace(given, **{name: getattr(given, name) / 200 for name in spans})
+    monkeypatch.setattr(_transport, "_CONFIGURATION", sooner)
+    async with AsyncClient(frozen, timeout=PATIENCE, max_retries=0) as client:
+        with pytest.raises(llm_client.Unavailable, match="Connection lost"):
+            await client.models()
+
+
+async def test_a_deadline_ends_a_call_that_is_still_being_sent(frozen):
+    async with AsyncClient(frozen, timeout=0.2) as client:
+        with pytest.raises(llm_client.DeadlineExceeded):
+            await client.complete("a" * 2**23)
 
 
 async def test_health_and_reflection(gateway):

@@ -45,7 +45,7 @@ class AsyncClient:
         max_retries: int = 3,
         tls: bool | ssl.SSLContext = False,
     ) -> None:
-        key = api_key or os.environ.get("THROUGHLINE_API_KEY")
+        key = (api_key or os.environ.get("THROUGHLINE_API_KEY", "")).strip()
         self._transport = Transport(address, key, tls, max(max_retries, 0))
         self._timeout = timeout
 
@@ -105,36 +105,44 @@ class AsyncClient:
                 texts, model, dimensions=dimensions, truncate_prompt_tokens=truncate_prompt_tokens
             )
 
-        vectors = pb.Embeddings.parse(await self._one("Embed", request, {})).vectors
+        vectors = _convert.decode(pb.Embeddings, await self._one("Embed", request, {})).vectors
         return [list(struct.unpack(f"<{len(data) // 4}f", data)) for data in vectors]
 
     async def tokenize(
-        self, prompt: str | Sequence[Message], *, add_special_tokens: bool | None = None
+        self,
+        prompt: str | Sequence[Message],
+        *,
+        model: str = "",
+        add_special_tokens: bool | None = None,
     ) -> list[int]:
         """Messages are put into the chat template first."""
 
         def request() -> pb.TokenizeRequest:
             return pb.TokenizeRequest(
+                model=model,
                 prompt=prompt if isinstance(prompt, str) else "",
                 messages=[] if isinstance(prompt, str) else list(map(_convert.message, prompt)),
                 add_special_tokens=add_special_tokens,
             )
 
-        return pb.Tokens.parse(await self._one("Tokenize", request, {})).token_ids
+        return _convert.decode(pb.Tokens, await self._one("Tokenize", request, {})).token_ids
 
-    async def detokenize(self, token_ids: Sequence[int]) -> str:
-        request = pb.DetokenizeRequest(token_ids=_convert.token_ids("token_ids", token_ids))
-        return pb.Text.parse(await self._one("Detokenize", lambda: request, {})).text
+    async def detokenize(self, token_ids: Sequence[int], *, model: str = "") -> str:
+        def request() -> pb.DetokenizeRequest:
+            return pb.DetokenizeRequest(model, _convert.token_ids("token_ids", token_ids))
+
+        return _convert.decode(pb.Text, await self._one("Detokenize", request, {})).text
 
     async def models(self) -> list[Model]:
-        listed = pb.Models.parse(await self._one("ListModels", pb.ListModelsRequest, {}))
+        listed = _convert.decode(pb.Models, await self._one("ListModels", pb.ListModelsRequest, {}))
         return [Model(model.id, model.max_model_len) for model in listed.models]
 
     def _call(
         self, method: str, build: Build, options: Mapping[str, Any]
     ) -> AsyncGenerator[bytes, None]:
         seconds = options.get("timeout", self._timeout)
-        return self._transport.call(method, _convert.encode(build), seconds)
+        request, headers = _convert.encode(build), _convert.headers(options)
+        return self._transport.call(method, request, headers, seconds)
 
     async def _one(self, method: str, build: Build, options: Mapping[str, Any]) -> bytes:
         replies = [reply async for reply in self._call(method, build, options)]
@@ -144,5 +152,5 @@ class AsyncClient:
 
 
 def _reply(data: bytes) -> Reply:
-    got = pb.Reply.parse(data)
+    got = _convert.decode(pb.Reply, data)
     return Reply(list(map(_convert.choice, got.choices)), _convert.usage(got.usage))

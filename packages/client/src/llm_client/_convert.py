@@ -1,15 +1,22 @@
 """The public types to and from protobuf messages."""
 
 import json
+import operator
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from numbers import Integral, Real
+from typing import Any, TypeVar
 
 import betterproto2
 
-from llm_client._errors import InvalidRequest
+from llm_client._errors import InvalidRequest, ServerError
 from llm_client._generated.llm.gateway import v1 as pb
 from llm_client._types import Choice, Image, Logprob, Message, Tool, ToolCall, Usage
+
+M = TypeVar("M", bound=betterproto2.Message)
+
+# Options that travel as metadata. There a proxy can strip them, as it can over HTTP.
+_BOUNDS = {"slo_ttft_ms": "x-slo-ttft-ms", "slo_tpot_ms": "x-slo-tpot-ms"}
 
 
 def encode(build: Callable[[], betterproto2.Message]) -> bytes:
@@ -18,6 +25,22 @@ def encode(build: Callable[[], betterproto2.Message]) -> bytes:
         return bytes(build())
     except (TypeError, ValueError, AttributeError, OverflowError, struct.error) as error:
         raise InvalidRequest(f"The request cannot be encoded: {error}") from None
+
+
+def decode(kind: type[M], data: bytes) -> M:
+    try:
+        return kind.parse(data)
+    except (ValueError, TypeError, EOFError, KeyError, OverflowError, struct.error) as error:
+        raise ServerError(f"The gateway's reply is damaged: {error!r}") from None
+
+
+def headers(given: Mapping[str, Any]) -> dict[str, str]:
+    bounds = {name: given[name] for name in _BOUNDS if given.get(name) is not None}
+    for name, value in bounds.items():
+        if not isinstance(value, Real) or not float(value) > 0:
+            message = f"{name}: expected a positive number of milliseconds, got {value!r}."
+            raise InvalidRequest(message, name)
+    return {_BOUNDS[name]: str(float(value)) for name, value in bounds.items()}
 
 
 def chat_request(messages: Iterable[Message], given: Mapping[str, Any]) -> pb.ChatRequest:
@@ -109,35 +132,43 @@ def _tool(tool: Tool) -> pb.Tool:
 
 
 def _options(given: Mapping[str, Any]) -> pb.Options:
-    fields = {name: value for name, value in given.items() if value is not None}
-    fields.pop("timeout", None)
-    if [] in (fields.get("allowed_token_ids"), fields.get("structured_outputs", {}).get("choice")):
+    own = given.keys() - {"timeout", *_BOUNDS}
+    return pb.Options(**{n: _option(n, given[n]) for n in own if given[n] is not None})
+
+
+def _option(name: str, value: Any) -> Any:
+    if name in ("stop", "bad_words"):
+        return [value] if isinstance(value, str) else list(value)
+    if name == "allowed_token_ids":
+        return _not_empty(token_ids(name, value))
+    if name == "stop_token_ids":
+        return token_ids(name, value)
+    if name == "logit_bias":
+        ids = [int(key) if isinstance(key, str) else key for key in value]  # as JSON has them
+        return dict(zip(token_ids(name, ids), value.values(), strict=True))
+    if name == "structured_outputs":
+        return pb.StructuredOutputs(**{kind: _constraint(kind, v) for kind, v in value.items()})
+    return _in_range(name, [value], -(2**63), 2**63)[0] if isinstance(value, Integral) else value
+
+
+def _constraint(kind: str, value: Any) -> Any:
+    if kind == "choice" and isinstance(value, str):
+        raise TypeError("choice must be a list, even of one")
+    if kind == "choice":
+        return _not_empty(list(value))
+    return json.dumps(value) if isinstance(value, Mapping) else value
+
+
+def _not_empty(allowed: list[Any]) -> list[Any]:
+    """On the wire, an empty list is the same as no constraint."""
+    if not allowed:
         raise InvalidRequest("An empty list of tokens or choices allows no output.")
-    for name, value in fields.items():
-        if name in ("stop", "bad_words"):
-            fields[name] = [value] if isinstance(value, str) else list(value)
-        elif name.endswith("_token_ids"):
-            fields[name] = token_ids(name, value)
-        elif name == "logit_bias":
-            fields[name] = dict(zip(token_ids(name, value), value.values(), strict=True))
-        elif name == "structured_outputs":
-            kinds: dict[str, Any] = {
-                kind: json.dumps(v)
-                if isinstance(v, Mapping)
-                else list(v)
-                if kind == "choice"
-                else v
-                for kind, v in value.items()
-            }
-            fields[name] = pb.StructuredOutputs(**kinds)
-        elif isinstance(value, int):
-            _in_range(name, [value], -(2**63), 2**63)
-    return pb.Options(**fields)
+    return allowed
 
 
-def _in_range(name: str, values: Iterable[int], low: int, high: int) -> list[int]:
-    """The codec would wrap such a number around without a word."""
-    numbers = [int(value) for value in values]
+def _in_range(name: str, values: Iterable[Any], low: int, high: int) -> list[int]:
+    """The codec would wrap such a number around without a word, and takes none of numpy's."""
+    numbers = [operator.index(value) for value in values]
     if numbers and not low <= min(numbers) <= max(numbers) < high:
         raise InvalidRequest(f"{name}: a number is out of range.", name)
     return numbers

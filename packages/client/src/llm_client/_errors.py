@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from grpclib import GRPCError, Status
-from grpclib.exceptions import ProtocolError, StreamTerminatedError
 
 
 class ClientError(Exception):
@@ -51,7 +50,6 @@ class IncompleteOutput(ClientError):
         self.text = text
 
 
-FAILURES = (GRPCError, StreamTerminatedError, ProtocolError, OSError)
 _BY_STATUS: dict[Status, type[ClientError]] = {
     Status.NOT_FOUND: ModelNotFound,
     Status.UNAUTHENTICATED: AuthenticationFailed,
@@ -61,8 +59,11 @@ _BY_STATUS: dict[Status, type[ClientError]] = {
 
 
 def translate(error: Exception, trailers: Mapping[str, Any] | None, address: str) -> ClientError:
+    """grpclib raises many kinds for a broken connection: h2's, the socket's, even assertions."""
     if not isinstance(error, GRPCError):
-        return Unavailable(f"The connection to {address} failed: {error or type(error).__name__}")
+        return Unavailable(
+            f"The connection to {address} failed: {str(error) or type(error).__name__}"
+        )
     message, trailers = error.message or error.status.name, trailers or {}
     if error.status not in (Status.INVALID_ARGUMENT, Status.RESOURCE_EXHAUSTED):
         return _BY_STATUS.get(error.status, ServerError)(message)

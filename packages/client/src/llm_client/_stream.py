@@ -29,7 +29,7 @@ class Stream:
 
     async def __anext__(self) -> Choice:
         async for data in self._replies:
-            got = pb.Reply.parse(data)
+            got = _convert.decode(pb.Reply, data)
             if got.choices:
                 chunk = _convert.choice(got.choices[0])
                 _merge(self._choices.setdefault(chunk.index, Choice(chunk.index)), chunk)

@@ -15,7 +15,7 @@ from grpclib.const import Cardinality
 from grpclib.encoding.base import CodecBase
 from grpclib.exceptions import StreamTerminatedError
 
-from llm_client._errors import FAILURES, DeadlineExceeded, Unavailable, translate
+from llm_client._errors import DeadlineExceeded, Unavailable, translate
 
 _CALLS_PER_CONNECTION = 90  # HTTP/2 servers take 100, and more would wait or fail
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 8.0
@@ -44,11 +44,13 @@ class _Raw(CodecBase):
 
 class Transport:
     def __init__(
-        self, address: str, api_key: str | None, tls: bool | ssl.SSLContext, max_retries: int
+        self, address: str, api_key: str, tls: bool | ssl.SSLContext, max_retries: int
     ) -> None:
         host, _, port = address.rpartition(":")
-        if not host or not port.isdecimal() or "/" in host:
+        if not host or not port.isdecimal() or int(port) > 65535 or "/" in host:
             raise ValueError(f"{address!r} is not HOST:PORT, as in 127.0.0.1:50051.")
+        if not (api_key.isascii() and api_key.isprintable()):
+            raise ValueError("The API key has a character that is not printable ASCII.")
         if tls is True:
             tls = ssl.create_default_context()
         if tls:
@@ -65,7 +67,7 @@ class Transport:
             channel.close()
 
     async def call(
-        self, method: str, request: bytes, seconds: float | None
+        self, method: str, request: bytes, headers: dict[str, str], seconds: float | None
     ) -> AsyncGenerator[bytes, None]:
         """The replies. It tries again only while none has come. Closing it cancels the call."""
         now, started = asyncio.get_running_loop().time, False
@@ -74,7 +76,7 @@ class Transport:
             if self._closed:
                 raise RuntimeError("The client is closed.")
             try:
-                async with aclosing(self._attempt(method, request, deadline)) as replies:
+                async with aclosing(self._attempt(method, request, headers, deadline)) as replies:
                     async for reply in replies:
                         started = True
                         yield reply
@@ -87,7 +89,7 @@ class Transport:
             await asyncio.sleep(pause)
 
     async def _attempt(
-        self, method: str, request: bytes, deadline: float | None
+        self, method: str, request: bytes, headers: dict[str, str], deadline: float | None
     ) -> AsyncGenerator[bytes, None]:
         """The deadline covers only the waits here, and never interrupts the caller's own code."""
         channel = self._free_channel()
@@ -96,16 +98,15 @@ class Transport:
             Cardinality.UNARY_STREAM,
             bytes,
             bytes,
-            metadata=self._headers | _trace_headers(),
+            metadata=self._headers | headers | _trace_headers(),
         )
         self._calls[channel] += 1
         try:
             async with stream:
                 async with asyncio.timeout_at(deadline) as timer:
                     await stream.send_request()
-                    with suppress(
-                        StreamTerminatedError
-                    ):  # a refusal may come before it is all sent
+                    # A refusal may come before it is all sent.
+                    with suppress(StreamTerminatedError):
                         await stream.send_message(request, end=True)
                 while True:
                     async with asyncio.timeout_at(deadline) as timer:
@@ -113,7 +114,7 @@ class Transport:
                             await stream.recv_trailing_metadata()
                             return
                     yield reply
-        except FAILURES as error:
+        except Exception as error:
             if timer.expired():
                 raise DeadlineExceeded("The call did not end within its timeout.") from None
             raise translate(error, stream.trailing_metadata, self._address) from error

@@ -57,6 +57,8 @@ class Options(TypedDict, total=False):
 
     model: str
     timeout: float | None  # seconds, for the whole call with its retries
+    slo_ttft_ms: float  # the latency bound on the first token
+    slo_tpot_ms: float  # and on each later one, on average
     max_tokens: int
     min_tokens: int
     n: int
