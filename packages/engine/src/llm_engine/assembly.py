@@ -10,10 +10,14 @@ import torch
 from llm_engine.backends.contract import Backend
 from llm_engine.decoding.drafters.base import Blueprint, Target
 from llm_engine.decoding.drafters.registry import load_drafter
+from llm_engine.decoding.verifier import Verifier
+from llm_engine.execution.chooser import Chooser
 from llm_engine.execution.embedder import Embedder
-from llm_engine.execution.inputs import AdapterInput, ImageInput, Input
+from llm_engine.execution.images import ImageInput
+from llm_engine.execution.inputs import AdapterInput, Input
 from llm_engine.execution.kv_layout import KVLayout
 from llm_engine.execution.memory import MemoryBudget, out_of_memory
+from llm_engine.execution.output import Output
 from llm_engine.execution.runner import Runner
 from llm_engine.execution.stage import Stage
 from llm_engine.layers.sharding import Shard
@@ -21,6 +25,7 @@ from llm_engine.models.base import Model
 from llm_engine.models.census import Need
 from llm_engine.models.loading import Loader
 from llm_engine.models.lora import AdapterLibrary
+from llm_engine.models.pooling import Pooling
 from llm_engine.parallel.shares import Shares
 from llm_engine.parallel.team import Team
 from llm_proto.errors import SetupError
@@ -91,10 +96,8 @@ def assemble(
         if drafter and drafter.shapes:
             layout.add_drafter(drafter.shapes, is_stored=bool(drafter.digest))
         inputs = partial(_inputs, backend, model, adapters, settings, longest, shard.is_first)
-        parts = backend, model, drafter, layout, longest + bool(pooling), inputs
-        build: Callable[[int], Runner] = partial(Runner if shard.is_last else Stage, *parts)
-        if pooling and shard.is_last:
-            build = partial(Embedder, pooling, *parts)
+        output, length = _output(pooling, shard.is_last), longest + bool(pooling)
+        build = partial(Runner, backend, model, drafter, layout, length, inputs, output)
         if team is not None and settings.load_format != "dummy":
             team.agree({"the weights": Identity.of(files).weights_sample.hex()[:12]})
         blocks = memory.count_blocks(layout, longest, build)
@@ -139,3 +142,9 @@ def _inputs(
         size, cached = model.head.inputs, settings.encoder_cache_tokens
         inputs.append(ImageInput(backend, model.images, size, cached, longest, is_first))
     return inputs
+
+
+def _output(pooling: Pooling | None, is_last: bool) -> Callable[[Model, Verifier], Output]:
+    if not is_last:
+        return Stage
+    return partial(Embedder, pooling) if pooling else Chooser

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from llm_engine.decoding.guides import Guides, Matcher
 from llm_engine.execution.executor import Executor
-from llm_engine.execution.inputs import check_images
+from llm_engine.execution.images import check_images
 from llm_engine.models.base import ImageEncoder
 from llm_engine.models.lora import AdapterLibrary
 from llm_engine.scheduling.plan import Plan, Result

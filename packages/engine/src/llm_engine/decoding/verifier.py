@@ -14,6 +14,7 @@ class Verifier:
     """Only the device knows how long the drafts are, so the loop can go on running ahead."""
 
     def __init__(self, buffers: Buffers, blueprint: Blueprint | None) -> None:
+        self.buffers = buffers
         self._backend, self._state, self._batch = buffers.backend, buffers.state, buffers.batch
         self.drafter = blueprint.build(buffers) if blueprint else None
 
