@@ -5,12 +5,9 @@ import os
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import cached_property
-from numbers import Integral
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
 from tqdm import tqdm
 
 from llm_engine.decoding.grammar.compiler import GrammarCompiler
@@ -22,6 +19,7 @@ from llm_engine.outputs import (
     RequestOutput,
     request_output,
 )
+from llm_engine.prompts import Given, Prompt, one_each, read_prompts
 from llm_engine.startup import start_engine
 from llm_proto.adapters import Adapter, AdapterFiles
 from llm_proto.errors import InvalidRequest
@@ -33,7 +31,6 @@ from llm_proto.settings import EngineSettings, MediaSettings
 from llm_text import (
     ChoiceDecoder,
     Delta,
-    ImageSource,
     TextModel,
     Tokenizer,
     Toolbox,
@@ -42,21 +39,8 @@ from llm_text import (
     shortened,
 )
 
-T = TypeVar("T")
-# Text, token ids, or a mapping with "prompt" or "prompt_token_ids", and perhaps "cache_salt" and
-# "multi_modal_data".
-Prompt = str | list[int] | Mapping[str, Any]
-_MANY = (list, tuple, np.ndarray)
 Conversation = Sequence[Mapping[str, Any]]
 Loras = LoRARequest | Sequence[LoRARequest | None] | None  # one for all prompts, or one for each
-
-
-@dataclass(frozen=True)
-class _Input:
-    content: Any  # text, or token ids
-    cache_salt: str | None = None
-    add_special_tokens: bool = True
-    images: Sequence[ImageSource] = ()
 
 
 class LLM:
@@ -100,7 +84,9 @@ class LLM:
         lora_request: Loras = None,
     ) -> list[RequestOutput]:
         """Complete each prompt. Results are in the order of the prompts."""
-        return self._generate(_read_all(prompts), sampling_params, use_tqdm, priority, lora_request)
+        return self._generate(
+            read_prompts(prompts), sampling_params, use_tqdm, priority, lora_request
+        )
 
     def chat(
         self,
@@ -128,7 +114,7 @@ class LLM:
             for conversation in many
         ]
         inputs = [
-            _Input(text, add_special_tokens=False, images=list(find_images(conversation)))
+            Given(text, add_special_tokens=False, images=list(find_images(conversation)))
             for text, conversation in zip(texts, many, strict=True)
         ]
         return self._generate(inputs, sampling_params, use_tqdm, None, lora_request)
@@ -145,8 +131,8 @@ class LLM:
         """An embedding for each prompt, pooled as the checkpoint says."""
         if not self._engine.limits.embeds:
             raise InvalidRequest('This model generates text. Load it with runner="pooling".')
-        inputs, params = _read_all(prompts), embedding_params(truncate_prompt_tokens)
-        loras = _one_each("lora_request", lora_request, len(inputs))
+        inputs, params = read_prompts(prompts), embedding_params(truncate_prompt_tokens)
+        loras = one_each("lora_request", lora_request, len(inputs))
         decoders = [
             self._thread.submit(self._lower, given, params, 0, lora).result()[0]
             for given, lora in zip(inputs, loras, strict=True)
@@ -163,7 +149,7 @@ class LLM:
 
     def _generate(
         self,
-        inputs: list[_Input],
+        inputs: list[Given],
         params: SamplingParams | Sequence[SamplingParams] | None,
         use_tqdm: bool,
         priorities: Sequence[int] | None,
@@ -172,14 +158,14 @@ class LLM:
         if self._engine.limits.embeds:
             raise InvalidRequest("This model gives only embeddings. Call embed.")
         params = self.get_default_sampling_params() if params is None else params
-        loras = _one_each("lora_request", lora_request, len(inputs))
+        loras = one_each("lora_request", lora_request, len(inputs))
         groups = [
             # `replace` checks the parameters again, since the caller may have changed them.
             self._thread.submit(self._lower, given, dataclasses.replace(own), rank, lora).result()
             for given, own, rank, lora in zip(
                 inputs,
-                _one_each("sampling_params", params, len(inputs)),
-                _one_each("priority", 0 if priorities is None else priorities, len(inputs)),
+                one_each("sampling_params", params, len(inputs)),
+                one_each("priority", 0 if priorities is None else priorities, len(inputs)),
                 loras,
                 strict=True,
             )
@@ -191,7 +177,7 @@ class LLM:
         ]
 
     def _lower(
-        self, given: _Input, params: SamplingParams, priority: int, lora: LoRARequest | None
+        self, given: Given, params: SamplingParams, priority: int, lora: LoRARequest | None
     ) -> list[ChoiceDecoder]:
         """On the engine's thread, since the caller's may have an event loop."""
         text, limits = self._text, self._engine.limits
@@ -264,33 +250,3 @@ class LLM:
         for request_id in decoders:
             engine.abort(request_id)
         return replies
-
-
-def _read_all(prompts: Any) -> list[_Input]:
-    is_one = not isinstance(prompts, _MANY) or (len(prompts) and isinstance(prompts[0], Integral))
-    return [_read(prompt) for prompt in ([prompts] if is_one else prompts)]
-
-
-def _read(prompt: Prompt) -> _Input:
-    fields: Mapping[str, Any] = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
-    media = fields.get("multi_modal_data") or {}
-    if not isinstance(media, Mapping):
-        raise InvalidRequest('prompt: multi_modal_data must be as in {"image": picture}.', "prompt")
-    known = {"prompt", "prompt_token_ids", "cache_salt", "multi_modal_data"}
-    if unknown := (fields.keys() - known) or (media.keys() - {"image"}):
-        raise InvalidRequest(f"prompt: {min(unknown)!r} is not supported.", "prompt")
-    given = media.get("image", [])
-    images = [
-        ImageSource(image, f"multi_modal_data[{i}]")
-        for i, image in enumerate(given if isinstance(given, list | tuple) else [given])
-    ]
-    content = fields.get("prompt_token_ids", fields.get("prompt"))
-    return _Input(content, fields.get("cache_salt"), images=images)
-
-
-def _one_each(name: str, values: T | Sequence[T], count: int) -> Sequence[T]:
-    if not isinstance(values, Sequence):
-        return [values] * count
-    if len(values) != count:
-        raise InvalidRequest(f"{name}: there are {len(values)} for {count} prompts.", name)
-    return values

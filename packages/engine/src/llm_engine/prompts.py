@@ -1,0 +1,55 @@
+"""Reads the forms in which the offline API takes its prompts, and their options."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, TypeVar
+
+import numpy as np
+
+from llm_proto.errors import InvalidRequest
+from llm_text import ImageSource
+
+T = TypeVar("T")
+# Text, token ids, or a mapping with "prompt" or "prompt_token_ids", and perhaps "cache_salt" and
+# "multi_modal_data".
+Prompt = str | list[int] | Mapping[str, Any]
+_MANY = (list, tuple, np.ndarray)
+
+
+@dataclass(frozen=True)
+class Given:
+    content: Any  # text, or token ids
+    cache_salt: str | None = None
+    add_special_tokens: bool = True
+    images: Sequence[ImageSource] = ()
+
+
+def read_prompts(prompts: Any) -> list[Given]:
+    is_one = not isinstance(prompts, _MANY) or (len(prompts) and isinstance(prompts[0], Integral))
+    return [_read(prompt) for prompt in ([prompts] if is_one else prompts)]
+
+
+def _read(prompt: Prompt) -> Given:
+    fields: Mapping[str, Any] = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
+    media = fields.get("multi_modal_data") or {}
+    if not isinstance(media, Mapping):
+        raise InvalidRequest('prompt: multi_modal_data must be as in {"image": picture}.', "prompt")
+    known = {"prompt", "prompt_token_ids", "cache_salt", "multi_modal_data"}
+    if unknown := (fields.keys() - known) or (media.keys() - {"image"}):
+        raise InvalidRequest(f"prompt: {min(unknown)!r} is not supported.", "prompt")
+    given = media.get("image", [])
+    images = [
+        ImageSource(image, f"multi_modal_data[{i}]")
+        for i, image in enumerate(given if isinstance(given, list | tuple) else [given])
+    ]
+    content = fields.get("prompt_token_ids", fields.get("prompt"))
+    return Given(content, fields.get("cache_salt"), images=images)
+
+
+def one_each(name: str, values: T | Sequence[T], count: int) -> Sequence[T]:
+    if not isinstance(values, Sequence):
+        return [values] * count
+    if len(values) != count:
+        raise InvalidRequest(f"{name}: there are {len(values)} for {count} prompts.", name)
+    return values
