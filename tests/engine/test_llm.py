@@ -84,6 +84,23 @@ def test_a_prompt_of_one_token_has_no_logprobs_to_give(tiny):
     assert result.prompt_logprobs == [None]
 
 
+def test_a_long_prompt_is_scored_in_slices_that_the_trial_run_has_made_room_for(tiny, monkeypatch):
+    llm, sizes = LLM(tiny(), max_num_seqs=2, speculative_config="none"), []
+    runner = llm._engine.executor
+    logprobs = runner.backend.logprobs
+
+    def watched(logits, *rest):
+        sizes.append(len(logits))
+        return logprobs(logits, *rest)
+
+    monkeypatch.setattr(runner.backend, "logprobs", watched)
+    runner.warm_up()
+    room, sizes[:] = max(sizes), []
+    (result,) = llm.generate("a" * 1000, SamplingParams(prompt_logprobs=20), use_tqdm=False)
+    assert (len(result.prompt_logprobs), sum(sizes)) == (1000, 999)
+    assert max(sizes) <= room < 64
+
+
 @pytest.mark.parametrize("bad", ["", [10**6], "\ud800", {"multi_modal_data": 1}, [1.5]])
 def test_a_bad_prompt_is_refused_before_any_work(smol, bad):
     steps = smol._engine.scheduler.stats.steps

@@ -13,12 +13,14 @@ from llm_engine.scheduling.plan import Result, Verdicts
 from llm_engine.scheduling.pool import BlockPool
 from llm_engine.scheduling.registry import Served, build_scheduler
 from llm_engine.scheduling.steering import Traits
-from llm_proto import SamplingParams
+from llm_proto import InvalidRequest, SamplingParams
+from llm_proto.adapters import Adapter
 from llm_proto.request import Limits, Request
 from llm_proto.settings import Capacity, EngineSettings
 from llm_proto.step import Finish
 
 BLOCK, VOCAB, POISON = 16, 50, 49
+WEIGHTS = np.random.default_rng(0).integers(2**48, size=160)  # of each position, in a digest
 
 
 def next_token(tokens):
@@ -26,25 +28,24 @@ def next_token(tokens):
 
 
 class Device:
-    """A cache entry is the prefix that it was computed from, so a wrong block cannot pass."""
+    """A cache entry is a digest of the prefix that it came from, so a wrong block cannot pass."""
 
-    def __init__(self, groups, stages):
+    def __init__(self, blocks, groups, stages):
         self.groups, self.stages, self.plans, self.named = groups, stages, [], {}
         self.most_in_flight = 0
-        self.tokens, self.computed, self.tables, self.kv = {}, {}, {}, {}
-        self.random, self.draft_kv = random.Random(0), {}
+        self.tokens, self.computed, self.tables = {}, {}, {}
+        self.kv, self.draft_kv = np.zeros((2, blocks * BLOCK), np.int64)
+        self.random = random.Random(0)
         self.misread = 0  # times that a draft model found the wrong KV
 
-    def entries(self, slot, position):
-        blocks = self.tables[slot, position // BLOCK]
-        prefix = bytes(self.tokens[slot][: position + 1])
-        return [((block, position % BLOCK), (g, prefix)) for g, block in enumerate(blocks)]
-
     def run(self, kv, slot, begin, end):
-        """Writes those positions. Returns what is then read."""
-        for position in range(begin, end):
-            kv.update(self.entries(slot, position))
-        return [entry for position in range(end) for entry in self.entries(slot, position)]
+        """Writes those positions. Returns the places that are then read, and their right values."""
+        blocks = np.array([self.tables[slot][index] for index in range(-(-end // BLOCK))])
+        places = (blocks.T[..., None] * BLOCK + np.arange(BLOCK)).reshape(self.groups, -1)[:, :end]
+        digests = (WEIGHTS[:end] * (np.array(self.tokens[slot][:end]) + 1)).cumsum()
+        values = digests + np.arange(self.groups)[:, None]
+        kv[places[:, begin:]] = values[:, begin:]
+        return places, values
 
     def draft(self, plan, row, slot):
         """Mostly right, and of any grade."""
@@ -55,8 +56,8 @@ class Device:
         if drafts.feeds is not None and drafts.feeds[row]:
             begin = computed - drafts.lags[row]
             end = begin + drafts.feeds[row] + max(count - 1, 0)
-            reads = self.run(self.draft_kv, slot, begin, end)
-            self.misread += any(self.draft_kv.get(place) != content for place, content in reads)
+            places, values = self.run(self.draft_kv, slot, begin, end)
+            self.misread += (self.draft_kv[places] != values).any()
         return count, grade
 
     def forward(self, plan):
@@ -64,16 +65,18 @@ class Device:
         for arrival in plan.arrivals:
             self.tokens[arrival.slot] = arrival.tokens.tolist()
             self.computed[arrival.slot] = arrival.computed
-            self.tables = {key: v for key, v in self.tables.items() if key[0] != arrival.slot}
-        self.tables |= {(slot, index): blocks for slot, index, *blocks in plan.new_blocks}
+            self.tables[arrival.slot] = {}
+        for slot, index, *blocks in plan.new_blocks:
+            self.tables[slot][index] = blocks
         self.drafted, reads = [], []
         for row, (slot, count) in enumerate(zip(plan.slots, plan.counts.tolist(), strict=True)):
             self.drafted.append(self.draft(plan, row, slot) if plan.drafts else (0, 0))
             begin = self.computed[slot]
-            reads += self.run(self.kv, slot, begin, begin + count + self.drafted[-1][0])
+            reads.append(self.run(self.kv, slot, begin, begin + count + self.drafted[-1][0]))
             self.computed[slot] += count
-        assert all(self.kv[place] == content for place, content in reads)
-        self.named[plan.number] = {block for (block, _), _ in reads}
+        places, values = map(np.hstack, zip(*reads, strict=True))
+        assert (self.kv[places] == values).all()
+        self.named[plan.number] = set((places // BLOCK).ravel().tolist())
 
     def sample(self, plan, masks):
         ids, verdicts = [], []
@@ -97,7 +100,7 @@ class Rig:
     def __init__(self, blocks=64, groups=1, max_idle=10**6, drafter=None, stages=1, **settings):
         settings = EngineSettings(pipeline_parallel_size=stages, **settings)
         self.capacity = settings.capacity(Capacity(256, 512))
-        self.pool, self.device = BlockPool(blocks, max_idle), Device(groups, stages)
+        self.pool, self.device = BlockPool(blocks, max_idle), Device(blocks, groups, stages)
         tables = BlockTables(self.pool, groups, BLOCK, settings.enable_prefix_caching)
         limits = Limits(VOCAB, 120, blocks // groups * BLOCK)
         served = Served(b"model", limits, self.capacity, drafter)
@@ -105,11 +108,15 @@ class Rig:
         self.engine = Engine(self.scheduler, self.device)
         self.requests, self.outputs, self.finishes, self.cached = [], defaultdict(list), {}, {}
 
-    def add(self, prompt, priority=0, cache_salt=None, **params):
+    def add(self, prompt, priority=0, cache_salt=None, adapter=None, **params):
         number, params = len(self.requests), SamplingParams(**params)
-        self.requests.append(Request(number, np.int32(prompt), params, (), priority, cache_salt))
-        self.engine.limits.check(self.requests[-1])
-        self.engine.add(self.requests[-1])
+        adapter = adapter and Adapter(digest=adapter, source="the same name")
+        request = Request(
+            number, np.int32(prompt), params, (), priority, cache_salt, adapter=adapter
+        )
+        self.engine.check(request)
+        self.requests.append(request)
+        self.engine.add(request)
         return number
 
     def abort(self, number):
@@ -309,6 +316,32 @@ def test_salts_keep_caches_apart():
     rig = Rig()
     hits = [cached_tokens(rig, [1] * 33, cache_salt=salt) for salt in (None, "a", "b", "a", None)]
     assert hits == [0, 0, 0, 32, 32]
+
+
+def test_neither_a_name_nor_a_salt_can_pose_as_an_adapter():
+    rig = Rig(enable_lora=True)
+    options = [{"adapter": "a"}, {"adapter": "b"}, {"cache_salt": "a"}, {}, {"adapter": "a"}]
+    assert [cached_tokens(rig, [1] * 33, **each) for each in options] == [0, 0, 0, 0, 32]
+
+
+def test_a_batch_takes_the_most_adapters_and_the_base_model_but_no_more():
+    rig = Rig(enable_lora=True, max_loras=2)
+    for adapter in ("a", "b", "c", None):
+        rig.add([1, 2], adapter=adapter, max_tokens=3)
+    rig.run()
+    arrivals = [[a.request.id for a in plan.arrivals] for plan in rig.device.plans if plan.arrivals]
+    assert arrivals == [[0, 1, 3], [2]]
+    assert {place for plan in rig.device.plans for place, _ in plan.new_adapters} == {0, 1}
+
+
+def test_a_prompt_that_the_pool_cannot_hold_is_refused_and_the_longest_that_it_can_is_served():
+    rig = Rig(blocks=7, groups=2)
+    with pytest.raises(InvalidRequest, match="48 tokens, but the KV pool holds 48"):
+        rig.add([1] * 48)
+    for prompt in ([1] * 47, [2] * 47, [3]):
+        rig.add(prompt, max_tokens=5)
+    rig.run()
+    assert [len(rig.outputs[number]) for number in range(3)] == [1, 1, 5]
 
 
 def test_the_least_recently_used_tail_is_evicted_first():

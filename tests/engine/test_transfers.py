@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from llm_engine import LLM, SamplingParams
 from llm_proto.hashes import block_hashes, root_hash
@@ -108,6 +109,27 @@ def test_a_load_holds_up_nobody_and_choices_share_it(tiny):
     assert (second.outputs, second.engine.scheduler.stats.waiting) == ({1: expected[1]}, 2)
     assert second.run() == {0: expected[0], 10: expected[0], 1: expected[1]}
     assert second.transfers.loaded == 144
+
+
+def test_two_loads_that_the_pool_cannot_hold_together_take_turns(tiny):
+    store, expected = filled(tiny(), prompts := PROMPTS[::3])
+    second = Manual(tiny(), store, num_gpu_blocks_override=12)
+    for number, prompt in enumerate(prompts):
+        second.add(number, prompt)
+    second.step()
+    assert len(second.pending) == 1
+    assert (second.run(), second.transfers.loaded) == (expected, 144 + 128)
+
+
+def test_a_request_that_meets_nan_leaves_nothing_in_the_cache_or_the_store(edited):
+    folder = edited(family="qwen3")
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.embed_tokens.weight"][300] = np.nan
+    save_file(tensors, folder / "model.safetensors")
+    worker = Manual(folder, {})
+    worker.add(0, np.int32([1] * 20 + [300] + [1] * 40))
+    assert worker.run() == {0: [-1]}
+    assert (worker.pool.watch(), len(worker.store)) == ({}, 1)  # the block before it is sound
 
 
 def test_it_computes_what_is_faster_to_compute(tiny):
