@@ -20,18 +20,19 @@ def field_types(owner: Any) -> dict[str, Any]:
     return {field.name: hints[field.name] for field in dataclasses.fields(owner)}
 
 
-def checked(name: str, value: object, kind: Any) -> Any:
+def checked(name: str, value: Any, kind: Any) -> Any:
     """`value` as the annotation `kind`, or an error that names the field and the cause."""
     value = _without_numpy(value)
     try:
         return msgspec.convert(value, kind, str_keys=isinstance(value, dict))
     except (msgspec.ValidationError, UnicodeError) as error:
-        cause, _, path = str(error).partition(" - at ")
+        cause, _, path = str(error).partition(" - at `")
         place = name + path.rpartition("$")[2].rstrip("`").replace("[...]", "")
-        cause = cause.rstrip(".")
+        cause = cause.rstrip(".")[:200]  # it may quote the value
         cause = cause[0].lower() + cause[1:].replace("`", "")
         if ", got" not in cause and not path and not isinstance(value, dict):
-            cause += f", got {reprlib.repr(value)}"
+            is_counted = isinstance(value, list | str) and " of length " in cause
+            cause += f", got {len(value) if is_counted else reprlib.repr(value)}"
         raise InvalidRequest(f"{place}: {cause}.", name) from None
 
 

@@ -90,12 +90,7 @@ class Limits:
         if length == 0:
             raise InvalidRequest("prompt: it has no tokens; at least one is needed.", "prompt")
         if self.embeds and length > self.max_model_len:
-            raise InvalidRequest(
-                f"context_length_exceeded: an input has {length:,} tokens, but this model takes "
-                f"{self.max_model_len:,}. Shorten it, or set truncate_prompt_tokens.",
-                "prompt",
-                "context_length_exceeded",
-            )
+            raise input_too_long(f"{length:,}", self.max_model_len)
         if length >= self.max_model_len + self.embeds:
             raise prompt_too_long(f"{length:,}", self.max_model_len)
         if length >= self.pool_tokens:
@@ -148,6 +143,15 @@ def prompt_too_long(length: str, max_model_len: int) -> InvalidRequest:
     return InvalidRequest(
         f"context_length_exceeded: the prompt has {length} tokens, but this model's maximum "
         f"context length is {max_model_len:,}, output included. Shorten it.",
+        "prompt",
+        "context_length_exceeded",
+    )
+
+
+def input_too_long(length: str, max_model_len: int) -> InvalidRequest:
+    return InvalidRequest(
+        f"context_length_exceeded: an input has {length} tokens, but this model takes "
+        f"{max_model_len:,}. Shorten it, or set truncate_prompt_tokens.",
         "prompt",
         "context_length_exceeded",
     )

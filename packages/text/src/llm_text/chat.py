@@ -1,5 +1,6 @@
 """Renders a conversation with a model's chat template, in Jinja's sandbox."""
 
+import io
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -12,6 +13,8 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from llm_proto.errors import InvalidRequest, SetupError
+
+_MOST_INDENTED = 2**23  # characters; indenting can make a value a thousand times as long
 
 
 class _GenerationTag(Extension):
@@ -48,13 +51,21 @@ class ChatTemplate:
             return self._template.render({**options, **own})
         except Exception as error:  # a template is a program, and can fail in any way
             raise InvalidRequest(
-                f"messages: the model's chat template refused them: {error}", "messages"
+                f"messages: the model's chat template refused them: {str(error)[:500]}", "messages"
             ) from None
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter escapes HTML, which models were not trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, **options)
+    if encoder.indent is None:
+        return encoder.encode(value)
+    written = io.StringIO()
+    for piece in encoder.iterencode(value):
+        written.write(piece)
+        if written.tell() > _MOST_INDENTED:
+            raise ValueError(f"a value in them takes over {_MOST_INDENTED:,} characters as JSON.")
+    return written.getvalue()
 
 
 def _raise(message: str) -> NoReturn:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from llm_proto.errors import InvalidRequest
+from llm_proto.nesting import check_nesting
 from llm_text.chat import ChatTemplate
 from llm_text.images.layouts import Layout
 from llm_text.images.parts import image_in
@@ -18,7 +19,8 @@ from llm_text.replies.tools import CallFormat, Toolbox
 
 Message = dict[str, Any]
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+MAX_MESSAGES = 2**14
+ROLES = ("system", "developer", "user", "assistant", "tool")
 _CUT = "\ue000continue here\ue000"
 _IMAGE = "\ue000image\ue000"  # stands in the text until the template is called
 
@@ -61,6 +63,11 @@ class Conversations:
     ) -> str:
         if not messages:
             raise InvalidRequest("messages: at least one is needed.", "messages")
+        if len(messages) > MAX_MESSAGES:
+            raise InvalidRequest(
+                f"messages: there are {len(messages):,}, and the limit is {MAX_MESSAGES:,}.",
+                "messages",
+            )
         plain = [self._plain(message, f"messages[{i}]") for i, message in enumerate(messages)]
         if tools.functions:
             plain = self._with_tools(plain, tools)
@@ -120,8 +127,8 @@ class Conversations:
             )
         plain = {key: value for key, value in message.items() if value is not None}
         role, content = plain.get("role"), plain.get("content")
-        if role not in _ROLES:
-            raise InvalidRequest(f"{place}.role: expected one of {', '.join(_ROLES)}.", "messages")
+        if role not in ROLES:
+            raise InvalidRequest(f"{place}.role: expected one of {', '.join(ROLES)}.", "messages")
         if plain.get("function_call"):
             raise InvalidRequest(f"{place}.function_call: use tool_calls.", "messages")
         content = "" if content is None and role == "assistant" else content
@@ -167,8 +174,10 @@ def _call(call: Any, place: str) -> tuple[str, Any]:
     match call:
         case {"function": {"name": str(name), **function}}:
             arguments: Any = function.get("arguments") or {}
-            with suppress(TypeError, ValueError, RecursionError):
-                arguments = json.loads(arguments)
+            if isinstance(arguments, str):
+                with suppress(ValueError):
+                    check_nesting(arguments)
+                    arguments = json.loads(arguments)
             return name, arguments
     raise InvalidRequest(f"{place}: expected a function with a name and arguments.", "messages")
 

@@ -2,7 +2,7 @@
 
 import itertools
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from llm_proto.errors import InvalidRequest, SetupError
 from llm_proto.fields import checked
 from llm_proto.images import Image
 from llm_proto.model_files import ModelFiles
-from llm_proto.request import CacheSalt, Priority, Request, Tokens, prompt_too_long
+from llm_proto.request import CacheSalt, Priority, Request, Tokens, input_too_long, prompt_too_long
 from llm_proto.sampling import SamplingParams, TokenId
 from llm_proto.settings import MediaSettings
 from llm_text.chat import ChatTemplate
@@ -41,6 +41,7 @@ _DEFAULTS = {
 }
 _NEVER_IN_UTF8 = frozenset([0xC0, 0xC1, *range(0xF5, 0x100)])
 _NO_TOOLS = Toolbox()
+TooLong = Callable[[str, int], InvalidRequest]  # given a prompt's length in words, and the limit
 
 
 class TextModel:
@@ -128,7 +129,12 @@ class TextModel:
         return np.array(checked("prompt", prompt, list[TokenId]), np.int32)
 
     def encode_within(
-        self, prompt: Any, add_special_tokens: bool, params: SamplingParams, max_model_len: int
+        self,
+        prompt: Any,
+        add_special_tokens: bool,
+        params: SamplingParams,
+        max_model_len: int,
+        too_long: TooLong = prompt_too_long,
     ) -> Tokens:
         """Encode and truncate it, but tokenize little more of it than could be used.
 
@@ -136,15 +142,18 @@ class TextModel:
         """
         keep, from_end = params.truncate_prompt_tokens, params.truncation_side == "left"
         size = 6 * max_model_len
+        enough = max_model_len + min(max_model_len, 1024)  # the tokens next to a cut may differ
         while isinstance(prompt, str) and len(prompt) > size:
             part = prompt[-size:] if from_end else prompt[:size]
-            if len(self.tokenizer.encode(part)) > 2 * max_model_len:
+            if len(self.tokenizer.encode(part)) > enough:
                 if keep is None:
-                    raise prompt_too_long(f"over {2 * max_model_len:,}", max_model_len)
+                    raise too_long(f"over {max_model_len:,}", max_model_len)
                 prompt = part
             size *= 2
         tokens = self.encode(prompt, add_special_tokens)
         if keep is None:
+            if len(tokens) > max_model_len:  # now, before a request's other prompts are tokenized
+                raise too_long(f"{len(tokens):,}", max_model_len)
             return tokens
         keep = max_model_len - 1 if keep == -1 else keep
         return tokens[max(len(tokens) - keep, 0) :] if from_end else tokens[:keep]
@@ -156,16 +165,18 @@ class TextModel:
         add_special_tokens: bool,
         params: SamplingParams,
         max_model_len: int,
+        too_long: TooLong = prompt_too_long,
     ) -> tuple[Tokens, tuple[Image, ...]]:
         """With any images it is slow, and may wait for the network: keep it off an event loop."""
+        how = add_special_tokens, params, max_model_len, too_long
         if not sources:
-            return self.encode_within(prompt, add_special_tokens, params, max_model_len), ()
+            return self.encode_within(prompt, *how), ()
         if self.vision is None:
             raise sources[0].refusal("this model takes no images")
         if not isinstance(prompt, str):
             raise InvalidRequest("prompt: with images it must be text, not token ids.", "prompt")
         prompt, tiles = self.vision.expand(prompt, sources, max_model_len)
-        tokens = self.encode_within(prompt, add_special_tokens, params, max_model_len)
+        tokens = self.encode_within(prompt, *how)
         return tokens, self.vision.place(tokens, tiles)
 
     def encode_to_embed(
@@ -182,7 +193,7 @@ class TextModel:
                 )
             params = replace(params, truncate_prompt_tokens=keep)
         prompt = prompt.lower() if is_text and self._lowers_case else prompt
-        inner = self.encode_within(prompt, False, params, max_model_len)
+        inner = self.encode_within(prompt, False, params, max_model_len, input_too_long)
         return np.concatenate([before, inner, after]).astype(np.int32)
 
     def vocabulary(self, size: int) -> list[bytes]:

@@ -14,6 +14,7 @@ from llm_gateway.dialects.blocks import Block, BlockCall, image_part, tool_call
 from llm_gateway.generation import Generation
 from llm_proto.errors import InvalidRequest
 from llm_proto.fields import parse_fields
+from llm_proto.nesting import check_nesting
 from llm_proto.sampling import MaxTokens, SamplingParams
 from llm_text import Delta, TokenLogprob
 
@@ -177,7 +178,8 @@ def _block(block: Block) -> Json:
     if block.kind != "call":
         return {"type": kind, key: block.text} | ({"signature": ""} if kind == "thinking" else {})
     arguments = {}
-    with suppress(msgspec.DecodeError, RecursionError):  # they were cut off, or are malformed
+    with suppress(msgspec.DecodeError, InvalidRequest):  # they were cut off, or are malformed
+        check_nesting(block.text)
         arguments = msgspec.json.decode(block.text, type=Json)
     return {"type": kind, "id": block.call_id, "name": block.name, "input": arguments}
 

@@ -4,7 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
+
+from msgspec import Meta
 
 from llm_gateway.generation import Generation
 from llm_proto.adapters import Adapter
@@ -13,6 +15,11 @@ from llm_proto.identity import Identity
 from llm_text import ChoiceDecoder, Delta, TextModel
 
 Json = dict[str, Any]
+
+_TOKEN_ID = {"type": "integer", "minimum": 0}
+_ITEM = {"anyOf": [_TOKEN_ID, {"type": "string"}, {"type": "array", "items": _TOKEN_ID}]}
+# Text, token ids, or a list of either. Each prompt is checked as it is encoded.
+Prompts = str | Annotated[list[Any], Meta(extra_json_schema={"items": _ITEM})]
 
 
 class UnknownModel(Exception):
@@ -63,6 +70,11 @@ class Call(ABC):
     def error(cls, status: int, body: Json) -> Json:
         """An error as a reply or as an event, given OpenAI's form of it."""
         return body
+
+
+def each_prompt(given: Prompts) -> list[Any]:
+    is_list = isinstance(given, list) and given and isinstance(given[0], str | list)
+    return list(given) if is_list else [given]
 
 
 @contextmanager

@@ -7,6 +7,8 @@ from llm_proto.errors import InvalidRequest
 
 _GUIDED = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")}
 _GUIDED |= {"structural_tag": "structural_tag"}
+_WITH_SCHEMAS = ["guided_json", "structural_tag", "structured_outputs", "response_format", "tools"]
+_WITH_SCHEMAS += ["text", "output_config", "output_format"]
 
 
 def find_constraint(body: Json) -> tuple[str, Any]:
@@ -22,6 +24,11 @@ def find_constraint(body: Json) -> tuple[str, Any]:
         first, second, *_ = found
         raise InvalidRequest(f"{first}: it cannot be combined with {second}.", first)
     return next(iter(found.items()), ("structured_outputs", None))
+
+
+def may_have_schemas(body: Json) -> bool:
+    """In any dialect. However short a schema is, checking it can take long."""
+    return any(map(body.get, _WITH_SCHEMAS))
 
 
 def _response_format(format: Any) -> Json | None:

@@ -17,6 +17,7 @@ from llm_proto.sampling import SamplingParams
 from llm_text import Delta, ReplyForm, TokenLogprob
 
 MAX_CHOICES = 1024
+MAX_PROMPT_LOGPROBS = 2**22
 
 # Options that would change the answer and are not built, each with the values that ask for
 # nothing. Any other value is refused, since a constraint must never be dropped in silence.
@@ -104,6 +105,14 @@ class OpenAICall(Call):
         form: ReplyForm | None = None,
         images: tuple[Image, ...] = (),
     ) -> None:
+        if (width := params.prompt_logprobs) is not None:
+            count = sum(map(len, prompts)) * params.n * (width + 1)
+            if count > MAX_PROMPT_LOGPROBS:
+                raise InvalidRequest(
+                    f"prompt_logprobs: the reply would have {count:,} of them, and the limit is "
+                    f"{MAX_PROMPT_LOGPROBS:,}. Split the request, or ask for fewer alternatives.",
+                    "prompt_logprobs",
+                )
         self.choices_per_prompt = params.n
         self.choices = self._model.text.lower(
             prompts,

@@ -1,7 +1,9 @@
 """POST /v1/chat/completions. The other chat dialects are translated into its requests."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from llm_gateway.dialects.base import Json, ServedModel
 from llm_gateway.dialects.openai import OpenAICall, Options, prompt_logprobs_json
@@ -19,14 +21,33 @@ from llm_text import (
     Toolbox,
     find_images,
 )
+from llm_text.conversation import ROLES
+
+# For the OpenAPI document. Messages and tools are checked as they are rendered.
+_MESSAGE = {
+    "type": "object",
+    "properties": {
+        "role": {"enum": list(ROLES)},
+        "content": {"type": ["string", "array", "null"], "items": {"type": "object"}},
+        "tool_calls": {"type": ["array", "null"], "items": {"type": "object"}},
+        "tool_call_id": {"type": "string"},
+    },
+    "required": ["role"],
+}
+_FUNCTION = {
+    "type": "object",
+    "properties": {"name": {"type": "string"}, "parameters": {"type": "object"}},
+    "required": ["name"],
+}
+_TOOL = {"type": "object", "properties": {"function": _FUNCTION}, "required": ["function"]}
 
 
 @dataclass(kw_only=True)
 class Conversation:
     """The fields that decide the prompt."""
 
-    messages: list[Any]
-    tools: list[Any] | None = None
+    messages: Annotated[list[Any], Meta(extra_json_schema={"items": _MESSAGE})]
+    tools: Annotated[list[Any], Meta(extra_json_schema={"items": _TOOL})] | None = None
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
     add_generation_prompt: bool | None = None

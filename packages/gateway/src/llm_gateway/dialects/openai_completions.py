@@ -3,9 +3,8 @@
 import codecs
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
 
-from llm_gateway.dialects.base import Json, ServedModel
+from llm_gateway.dialects.base import Json, Prompts, ServedModel, each_prompt
 from llm_gateway.dialects.openai import MAX_CHOICES, OpenAICall, Options, prompt_logprobs_json
 from llm_gateway.generation import Generation
 from llm_proto.errors import InvalidRequest
@@ -16,7 +15,7 @@ from llm_text import Delta, TokenLogprob
 
 @dataclass(kw_only=True)
 class CompletionOptions(Options):
-    prompt: str | list[Any]
+    prompt: Prompts
     max_tokens: int | None = None
     echo: bool = False
     add_special_tokens: bool = True
@@ -52,9 +51,7 @@ class CompletionCall(OpenAICall):
         if self._echo and params.logprobs is not None:
             params.prompt_logprobs = max(params.logprobs, params.prompt_logprobs or 0)
 
-        prompt = options.prompt
-        is_list = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
-        self._prompts: list[Any] = list(prompt) if is_list else [prompt]
+        self._prompts = each_prompt(options.prompt)
         if len(self._prompts) * params.n > MAX_CHOICES:
             raise InvalidRequest(
                 f"prompt: {len(self._prompts):,} prompts with n = {params.n} make more than "
@@ -65,6 +62,8 @@ class CompletionCall(OpenAICall):
         special, longest = options.add_special_tokens, model.max_model_len
         encoded = [model.text.encode_within(p, special, params, longest) for p in self._prompts]
         self._lower(encoded, params)
+        if self._echo and params.truncate_prompt_tokens is not None:  # echo only what is kept
+            self._prompts = [tokens.tolist() for tokens in encoded]
 
     def _choice(self, delta: Delta) -> Json:
         if self._echo_only:

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from llm_gateway.dialects.base import Call, Json, ServedModel, naming
+from llm_gateway.dialects.base import Call, Json, Prompts, ServedModel, each_prompt, naming
 from llm_gateway.generation import Generation
 from llm_proto.errors import InvalidRequest
 from llm_proto.fields import parse_fields
@@ -23,7 +23,7 @@ MAX_INPUTS = 2048
 @dataclass(kw_only=True)
 class EmbeddingOptions:
     model: str = ""
-    input: str | list[Any]
+    input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Positive | None = None
     truncate_prompt_tokens: int | None = None
@@ -43,9 +43,7 @@ class EmbeddingsCall(Call):
         self.names = {"prompt": "input"}
         self._options = options = parse_fields(EmbeddingOptions, body)
         self._model_name = options.model or model.names[0]
-        given = options.input
-        is_list = isinstance(given, list) and given and isinstance(given[0], str | list)
-        inputs = given if is_list else [given]
+        inputs = each_prompt(options.input)
         if len(inputs) > MAX_INPUTS:
             raise InvalidRequest(
                 f"input: there are {len(inputs):,}, and the limit is {MAX_INPUTS:,}. Split the "

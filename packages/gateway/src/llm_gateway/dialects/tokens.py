@@ -1,6 +1,7 @@
 """The routes that only tokenize."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from llm_gateway.dialects.anthropic import MessagesCall
 from llm_gateway.dialects.base import Json, ServedModel
@@ -9,7 +10,7 @@ from llm_proto.errors import InvalidRequest
 from llm_proto.fields import parse_fields
 from llm_proto.sampling import SamplingParams, TokenId
 
-_MOST_TOKENS = 2**19
+MAX_TOKENS = 2**18  # or twice the context
 
 
 @dataclass(kw_only=True)
@@ -34,10 +35,11 @@ def tokenize(body: Json, model: ServedModel) -> Json:
         conversation = parse_fields(Conversation, body)
         prompt, special = conversation.render(model.text)[0], conversation.add_special_tokens
         images = conversation.images
-    longest = max(model.max_model_len, _MOST_TOKENS // 2)
-    ids = model.text.encode_with_images(prompt, images, special, SamplingParams(), longest)[
-        0
-    ].tolist()
+    too_long = partial(_too_long, "messages" if options.prompt is None else "prompt")
+    tokens, _ = model.text.encode_with_images(
+        prompt, images, special, SamplingParams(), _longest(model), too_long
+    )
+    ids = tokens.tolist()
     strings = list(map(model.text.tokenizer.token_name, ids)) if options.return_token_strs else None
     counts = {"count": len(ids), "max_model_len": model.max_model_len}
     return {**counts, "tokens": ids, "token_strs": strings}
@@ -46,6 +48,8 @@ def tokenize(body: Json, model: ServedModel) -> Json:
 def detokenize(body: Json, model: ServedModel) -> Json:
     """The text of token ids."""
     options, tokenizer = parse_fields(DetokenizeOptions, body), model.text.tokenizer
+    if len(options.tokens) > _longest(model):
+        raise _too_long("tokens", f"{len(options.tokens):,}", _longest(model))
     if options.tokens and tokenizer.token_name(highest := max(options.tokens)) is None:
         raise InvalidRequest(f"tokens: token id {highest} is outside the vocabulary.", "tokens")
     return {"prompt": tokenizer.decode(options.tokens)}
@@ -62,3 +66,11 @@ def tokenizer_info(model: ServedModel) -> Json:
     tokenizer = model.text.tokenizer
     config = {k: v for k, v in tokenizer.config.items() if not k.endswith(("_file", "_path"))}
     return config | tokenizer.named_tokens | {"chat_template": model.text.template}
+
+
+def _longest(model: ServedModel) -> int:
+    return max(MAX_TOKENS, 2 * model.max_model_len)
+
+
+def _too_long(field: str, length: str, most: int) -> InvalidRequest:
+    return InvalidRequest(f"{field}: there are {length} tokens, and the limit is {most:,}.", field)

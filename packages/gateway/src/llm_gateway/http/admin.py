@@ -1,7 +1,9 @@
 """The routes that list, add, drain and remove workers."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
+from msgspec import Meta
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -19,7 +21,7 @@ _OF_HEARTBEATS = ("running", "waiting", "free_blocks", "total_blocks", "isolated
 
 @dataclass(kw_only=True)
 class WorkerAddress:
-    address: str  # HOST:PORT
+    address: Annotated[str, Meta(max_length=1024, pattern=r"^[^\x00]*$", description="HOST:PORT")]
 
 
 class Admin:

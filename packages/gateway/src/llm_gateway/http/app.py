@@ -48,14 +48,22 @@ class Api:
         self._service = service
         summaries = "Generate a reply, whole or as server-sent events.", "Embed each input."
         self._admin = [*Admin(service.fleet).endpoints, *AdapterRoutes(service).endpoints]
+        self._page = Page()
         self._endpoints = [
+            *self._page.endpoints,
             Endpoint("GET", "/health", "200 while a worker can serve.", self._health, is_open=True),
             Endpoint("GET", "/metrics", "For Prometheus.", self._metrics, is_open=True),
             Endpoint("GET", "/version", "The gateway's version.", self._version),
             Endpoint("GET", "/openapi.json", "This document.", self._openapi),
             Endpoint("GET", "/v1/models", "The served names.", self._models),
             Endpoint("GET", "/v1/models/{name}", "One served name.", self._one_model),
-            Endpoint("GET", "/tokenizer_info", "Special tokens and template.", self._tokenizer),
+            Endpoint(
+                "GET",
+                "/tokenizer_info",
+                "Special tokens and template.",
+                self._tokenizer,
+                query=("model",),
+            ),
             Endpoint("POST", "/reset_prefix_cache", "Forget all prefixes.", self._reset),
             *self._admin,
             *(
@@ -79,10 +87,8 @@ class Api:
             Route(e.path.replace("{name}", "{name:path}"), e.handler, methods=[e.method])
             for e in self._endpoints
         ]
-        page = Page()
-        routes += [Route(path, page.serve) for path in page.paths]
         inner = Starlette(routes=routes, exception_handlers=dict.fromkeys(_EXPECTED, _refuse))
-        keys: dict[str, Keys | None] = dict.fromkeys(page.paths)
+        keys: dict[str, Keys | None] = dict.fromkeys(self._page.paths)
         keys |= {endpoint.path: None for endpoint in self._endpoints if endpoint.is_open}
         keys |= dict.fromkeys([endpoint.path for endpoint in self._admin], AdminKey(settings))
         return CORSMiddleware(

@@ -9,6 +9,7 @@ from starlette.responses import Response
 from llm_gateway.dialects.base import Call, Json
 from llm_gateway.service import DIALECTS, MAX_REQUEST_BYTES
 from llm_proto.errors import InvalidRequest
+from llm_proto.nesting import check_nesting
 
 BODY_SECONDS = 60.0
 
@@ -22,9 +23,10 @@ def encode_json(value: Json) -> bytes:
 
 
 def decode_json(body: bytes | bytearray) -> Json:
+    check_nesting(body)
     try:
         return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=Json)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+    except (msgspec.DecodeError, UnicodeError) as error:
         raise InvalidRequest(f"The body is not a valid JSON object: {error}.") from None
 
 

@@ -16,15 +16,19 @@ class Endpoint(NamedTuple):
     handler: Callable[..., Any]
     fields: tuple[type, ...] = ()  # of its body; later ones win
     is_open: bool = False  # it needs no API key
+    query: tuple[str, ...] = ()  # the names of its optional parameters
 
 
 def document(endpoints: Sequence[Endpoint]) -> Json:
     kinds = list(dict.fromkeys(kind for endpoint in endpoints for kind in endpoint.fields))
     _, schemas = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
+    paths: dict[str, Json] = {}
+    for endpoint in endpoints:
+        paths.setdefault(endpoint.path, {})[endpoint.method.lower()] = _operation(endpoint, schemas)
     return {
         "openapi": "3.1.0",
         "info": {"title": "Throughline", "version": version("llm-gateway")},
-        "paths": {e.path: {e.method.lower(): _operation(e, schemas)} for e in endpoints},
+        "paths": paths,
         "components": {
             "schemas": schemas,
             "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
@@ -39,9 +43,12 @@ def _operation(endpoint: Endpoint, schemas: Json) -> Json:
         "security": [] if endpoint.is_open else [{"key": []}],
         "responses": {"200": {"description": "Success."}, "4XX": error, "5XX": error},
     }
-    if "{name}" in endpoint.path:
-        name = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
-        operation["parameters"] = [name]
+    places = [("name", "path")] * ("{name}" in endpoint.path)
+    if places := places + [(name, "query") for name in endpoint.query]:
+        operation["parameters"] = [
+            {"name": name, "in": place, "required": place == "path", "schema": {"type": "string"}}
+            for name, place in places
+        ]
     if parts := [schemas[kind.__name__] for kind in endpoint.fields]:
         # Defaults are left out: a route's and a model's own replace those of the dataclasses.
         properties = {

@@ -7,6 +7,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
+from llm_gateway.http.openapi import Endpoint
+
 _TYPES = {
     ".html": "text/html",
     ".js": "text/javascript",
@@ -28,8 +30,12 @@ class Page:
             if (kind := _TYPES.get(PurePath(file.name).suffix))
         }
         self.paths = list(self._files)
+        self.endpoints = [
+            Endpoint("GET", "/", "The playground.", self._serve, is_open=True),
+            Endpoint("GET", "/web/{name}", "One of its files.", self._serve, is_open=True),
+        ]
 
-    async def serve(self, request: Request) -> Response:
+    async def _serve(self, request: Request) -> Response:
         if (found := self._files.get(request.scope["path"])) is None:
             raise HTTPException(404)
         return Response(found[0], headers=_HEADERS, media_type=found[1])

@@ -10,6 +10,7 @@ from llm_gateway.dialects.blocks import tool_call
 from llm_gateway.generation import Usage
 from llm_gateway.rpc.generated import gateway_pb2 as pb
 from llm_proto.errors import InvalidRequest
+from llm_proto.nesting import check_nesting
 from llm_text import Candidate, Delta
 
 
@@ -110,7 +111,8 @@ def _given(message: Message) -> Json:
 
 
 def _json(field: str, text: str) -> Json | None:
+    check_nesting(text, field)
     try:
         return msgspec.json.decode(text, type=Json) if text else None
-    except (msgspec.DecodeError, RecursionError) as error:
+    except msgspec.DecodeError as error:
         raise InvalidRequest(f"{field}: it is not a valid JSON object ({error}).", field) from None

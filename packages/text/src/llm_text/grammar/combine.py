@@ -40,13 +40,13 @@ def _common(key: str, a: Schema, b: Schema, keyword: str) -> Any:
     if key in _LOWER | _UPPER:
         return (max if key in _LOWER else min)(first, second)
     if key == "required":
-        return [*first, *(name for name in second if name not in first)]
+        return list(dict.fromkeys([*first, *second]))
     if key == "items":
         return {"allOf": [first, second]}
     if key == "properties":
         return first | second | {n: {"allOf": [first[n], second[n]]} for n in first if n in second}
     if key == "type":
         ours, theirs = (types_of(s) + ["integer"] * ("number" in types_of(s)) for s in (a, b))
-        if shared := [kind for kind in ours if kind in theirs]:
+        if shared := [kind for kind in dict.fromkeys(ours) if kind in theirs]:
             return shared
     raise Unenforceable(keyword, f"its parts disagree on {key}")

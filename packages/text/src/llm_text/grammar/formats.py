@@ -4,12 +4,13 @@ import json
 from typing import Any
 
 from llm_proto.errors import InvalidRequest
+from llm_proto.nesting import check_nesting
 from llm_proto.sampling import StructuredOutputsParams
+from llm_text.grammar.budget import MAX_GRAMMAR_BYTES, Budget
 from llm_text.grammar.schema import enforceable
 
 Format = dict[str, Any]
 
-MAX_GRAMMAR_BYTES = 2**20
 MAX_WHITESPACE = 12  # in a row, or a small model may write nothing else
 _FIELD = "structured_outputs"
 
@@ -30,8 +31,11 @@ def optional(content: Format) -> Format:
     return {"type": "optional", "content": content}
 
 
-def json_value(schema: Any, field: str, whitespace: int = MAX_WHITESPACE) -> Format:
-    rules = enforceable(schema, field)
+def json_value(
+    schema: Any, field: str, whitespace: int = MAX_WHITESPACE, budget: Budget | None = None
+) -> Format:
+    """The schemas of one grammar share a `budget`."""
+    rules = enforceable(schema, field, budget or Budget())
     return {"type": "json_schema", "json_schema": rules, "max_whitespace_cnt": whitespace}
 
 
@@ -63,15 +67,17 @@ def source(format: Format) -> str:
 
 
 def _structural_tag(tag: Any) -> Format:
+    budget = Budget()
     match tag:
         case {"format": dict(format)}:
-            return dict(_with_enforceable_schemas(format, 0))
+            return dict(_with_enforceable_schemas(format, budget, 0))
         case {"structures": list(items), "triggers": list(triggers)} if all(
             isinstance(item, dict) for item in items
         ):  # the older form
             tags = [
                 {"begin": item.get("begin"), "end": item.get("end")}
-                | {"type": "tag", "content": json_value(_decoded(item.get("schema")), _FIELD)}
+                | {"type": "tag"}
+                | {"content": json_value(_decoded(item.get("schema")), _FIELD, budget=budget)}
                 for item in items
             ]
             return {"type": "triggered_tags", "triggers": triggers, "tags": tags}
@@ -80,21 +86,24 @@ def _structural_tag(tag: Any) -> Format:
     )
 
 
-def _with_enforceable_schemas(part: Any, depth: int) -> Any:
+def _with_enforceable_schemas(part: Any, budget: Budget, depth: int) -> Any:
     if depth > 64:
         raise InvalidRequest(f"{_FIELD}: the structural tag is nested over 64 deep.", _FIELD)
     if isinstance(part, list):
-        return [_with_enforceable_schemas(item, depth + 1) for item in part]
+        return [_with_enforceable_schemas(item, budget, depth + 1) for item in part]
     if not isinstance(part, dict):
         return part
     if "json_schema" in part:
-        rules = enforceable(part["json_schema"], _FIELD)
+        rules = enforceable(part["json_schema"], _FIELD, budget)
         return {"max_whitespace_cnt": MAX_WHITESPACE} | part | {"json_schema": rules}
-    return {key: _with_enforceable_schemas(value, depth + 1) for key, value in part.items()}
+    return {key: _with_enforceable_schemas(value, budget, depth + 1) for key, value in part.items()}
 
 
 def _decoded(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    check_nesting(value, _FIELD)
     try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError) as error:
+        return json.loads(value)
+    except ValueError as error:
         raise InvalidRequest(f"{_FIELD}: it is not valid JSON ({error}).", _FIELD) from None

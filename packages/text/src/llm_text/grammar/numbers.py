@@ -36,7 +36,7 @@ def number_rules(schema: Schema, kind: str) -> Schema:
         first, last = -(-low // int(step)), high // int(step)
         if not 0 <= last - first < _MOST_MULTIPLES:
             raise Unenforceable(
-                "multipleOf", f"its range must hold 1 to {_MOST_MULTIPLES} multiples"
+                "multipleOf", f"its range must hold 1 to {_MOST_MULTIPLES:,} multiples"
             )
         return {"enum": [i * int(step) for i in range(first, last + 1)]}
     result: Schema = {"type": "integer" if whole else "number"}

@@ -25,7 +25,7 @@ class Pattern:
             raise Unenforceable("pattern", f"it is over {MAX_PATTERN_CHARS:,} characters")
         try:
             self._tree = _parser.parse(re.sub(r"(?<!\\)\(\?<(?=[A-Za-z_])", "(?P<", source))
-        except (re.error, RecursionError, OverflowError) as error:
+        except (re.error, ValueError, RecursionError, OverflowError) as error:
             raise Unenforceable("pattern", f"it is invalid or not supported ({error})") from None
         if self._tree.state.flags & re.IGNORECASE:
             raise Unenforceable("pattern", "the flag i is not supported")
@@ -41,19 +41,18 @@ class Pattern:
     def limit(self, least: int, most: int | None) -> bool:
         """Cut one repeat so that every match has such a length. False if that cannot be done."""
         nodes, state = list(self._tree), self._tree.state
-        options = [nodes]
+        widths = [_parser.SubPattern(state, [node]).getwidth() for node in nodes]
+        shortest, longest = (sum(width[end] for width in widths) for end in (0, 1))
+        if least <= shortest and (most is None or longest <= most):
+            return True
         for i, (code, value) in enumerate(nodes):
             if code in _REPEATS and value[2].getwidth() == (1, 1):
-                shortest, longest = _parser.SubPattern(state, nodes[:i] + nodes[i + 1 :]).getwidth()
-                low = max(value[0], least - shortest)
-                high = value[1] if most is None else min(value[1], most - longest)
+                low = max(value[0], least - (shortest - widths[i][0]))
+                high = value[1] if most is None else min(value[1], most - (longest - widths[i][1]))
                 if low <= high:
-                    options.append([*nodes[:i], (code, (low, high, value[2])), *nodes[i + 1 :]])
-        for option in options:
-            tree = _parser.SubPattern(state, option)
-            if least <= tree.getwidth()[0] and (most is None or tree.getwidth()[1] <= most):
-                self._tree = tree
-                return True
+                    nodes[i] = code, (low, high, value[2])
+                    self._tree = _parser.SubPattern(state, nodes)
+                    return True
         return False
 
     def rewritten(self) -> str:

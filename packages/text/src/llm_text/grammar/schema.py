@@ -6,13 +6,16 @@ What cannot be rewritten so is refused by name.
 
 import itertools
 import math
-from typing import Annotated, Any, Literal
+from contextlib import suppress
+from typing import Annotated, Any, Literal, TypedDict
 from urllib.parse import unquote
 
+import msgspec
 from msgspec import Meta
 
 from llm_proto.errors import InvalidRequest
 from llm_proto.fields import checked
+from llm_text.grammar.budget import Budget
 from llm_text.grammar.combine import Schema, Unenforceable, both, types_of
 from llm_text.grammar.numbers import BOUNDS, number_rules
 from llm_text.grammar.strings import string_rules
@@ -20,6 +23,7 @@ from llm_text.grammar.strings import string_rules
 MAX_DEPTH = 64
 MAX_PARTS = 10_000  # subschemas, and values of one enum
 _MOST_COUNTED = 64  # properties, under minProperties or maxProperties
+_MOST_BRANCHES = 256  # of a oneOf
 
 _Type = Literal["object", "array", "string", "integer", "number", "boolean", "null"]
 _Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
@@ -48,15 +52,16 @@ _KEYWORDS: dict[str, Any] = {
     **dict.fromkeys(["allOf", "anyOf", "oneOf"], _Parts),
     **{key: kind for keywords in _ABOUT.values() for key, kind in keywords.items()},
 }
+_Keywords = TypedDict("_Keywords", _KEYWORDS, total=False)  # type: ignore[misc]
 _REFUSED = {"not", "if", "contains", "dependencies", "dependentRequired", "dependentSchemas"}
 _REFUSED |= {"unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef"}
 _PYTHON_TYPES = {dict: "object", list: "array", str: "string", int: "integer", float: "number"}
 _PYTHON_TYPES |= {bool: "boolean", type(None): "null"}
 
 
-def enforceable(schema: Any, field: str) -> Schema:
+def enforceable(schema: Any, field: str, budget: Budget) -> Schema:
     """Raises `InvalidRequest`, which names the keyword and where it is."""
-    rewriter = _Rewriter(schema)
+    rewriter = _Rewriter(schema, budget)
     try:
         return rewriter.run()
     except (Unenforceable, InvalidRequest) as error:
@@ -65,9 +70,10 @@ def enforceable(schema: Any, field: str) -> Schema:
 
 
 class _Rewriter:
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: Any, budget: Budget) -> None:
         self.place = "#"
         self._root = root
+        self._budget = budget
         self._names: dict[str, str] = {}  # of the definitions, by reference
         self._pending: list[str] = []
         self._parts = 0
@@ -95,13 +101,18 @@ class _Rewriter:
                 places = (f"{place}/{keyword}/{i}" for i in itertools.count())
                 return {"anyOf": [self._rewrite(b, next(places), depth + 1) for b in branches]}
         if "enum" in schema or "const" in schema:
-            return {"enum": _values(schema)}
+            return self._leaf({"enum": _values(schema)})
         implied = [kind for kind, keywords in _ABOUT.items() if keywords.keys() & schema.keys()]
         forms = [self._typed(schema, kind, place, depth) for kind in types_of(schema) or implied]
         return {"anyOf": forms} if len(forms) > 1 else forms[0] if forms else {}
 
+    def _leaf(self, rules: Schema) -> Schema:
+        self._budget.spend(len(ascii(rules)))
+        return rules
+
     def _read(self, part: Any, depth: int) -> Schema:
         """Its keywords that assert something, checked."""
+        self._budget.spend()
         self._parts += 1
         if depth > MAX_DEPTH:
             raise Unenforceable("$ref or nesting", f"it is over {MAX_DEPTH} deep, or circular")
@@ -109,12 +120,18 @@ class _Rewriter:
             raise Unenforceable("size", f"it has over {MAX_PARTS:,} subschemas")
         if part is False:
             raise Unenforceable("false", "no value satisfies it")
-        schema = {} if part is True else checked("the schema", part, dict[str, Any])
+        schema = {} if part is True else part
+        if not isinstance(schema, dict):
+            schema = checked("the schema", part, dict[str, Any])
         if refused := _REFUSED & schema.keys():
             raise Unenforceable(min(refused))
         if schema.get("uniqueItems") and schema.get("maxItems") not in (0, 1):
             raise Unenforceable("uniqueItems")
-        return {k: checked(k, v, _KEYWORDS[k]) for k, v in schema.items() if k in _KEYWORDS}
+        keywords = _keywords(schema)
+        for key in ("type", "required"):
+            if isinstance(keywords.get(key), list):
+                keywords[key] = list(dict.fromkeys(keywords[key]))
+        return keywords
 
     def _flatten(self, schema: Schema, depth: int) -> Schema:
         """The same, with no `$ref` or `allOf` at its top."""
@@ -139,9 +156,11 @@ class _Rewriter:
 
     def _branches(self, schema: Schema, keyword: str, depth: int) -> list[Any]:
         rest, branches = {k: v for k, v in schema.items() if k != keyword}, schema[keyword]
+        if len(branches) > (most := MAX_PARTS if keyword == "anyOf" else _MOST_BRANCHES):
+            raise Unenforceable(keyword, f"it has over {most:,} branches")
         if any(_get(branch, "type") == "number" for branch in branches):
             # A Decimal, in some versions of pydantic: its string form has a lookahead.
-            branches = [b for b in branches if not str(_get(b, "pattern")).startswith("^(?!^[-+.]")]
+            branches = [branch for branch in branches if not _is_decimal_text(branch)]
         if not rest and keyword == "anyOf":
             return list(branches)
         flat = [both(self._flatten(self._read(b, depth), depth), rest, keyword) for b in branches]
@@ -153,16 +172,35 @@ class _Rewriter:
 
     def _exclusive(self, branches: list[Schema], depth: int) -> list[Schema]:
         """Branches that no value shares: their types or values differ, or those of a property."""
+        if len(branches) > _MOST_BRANCHES:
+            raise Unenforceable("oneOf", f"it has over {_MOST_BRANCHES} branches")
         objects = [branch for branch in branches if types_of(branch) == ["object"]]
         for name in objects[0].get("properties", {}) if len(objects) > 1 else ():
             tags = [self._read(b.get("properties", {}).get(name, True), depth) for b in objects]
-            if _disjoint([self._flatten(tag, depth) for tag in tags]):
-                others = [branch for branch in branches if branch not in objects]
-                if _disjoint([*others, {"type": "object"}]):
+            if self._disjoint([self._flatten(tag, depth) for tag in tags]):
+                others = [branch for branch in branches if types_of(branch) != ["object"]]
+                if self._disjoint([*others, {"type": "object"}]):
                     return [both(b, {"required": [name]}, "oneOf") for b in objects] + others
-        if not _disjoint(branches):
+        if not self._disjoint(branches):
             raise Unenforceable("oneOf", "a value could match two branches; use anyOf")
         return branches
+
+    def _disjoint(self, schemas: list[Schema]) -> bool:
+        listed: list[set[object] | None] = []
+        for schema in schemas:
+            has_values = "enum" in schema or "const" in schema
+            listed.append(set(map(_hashable, _values(schema))) if has_values else None)
+            self._budget.spend()
+        kinds = [{kind.replace("integer", "number") for kind in types_of(s)} for s in schemas]
+        for i, (ours, our_kinds) in enumerate(zip(listed, kinds, strict=True)):
+            self._budget.spend()
+            for theirs, their_kinds in zip(listed[:i], kinds, strict=False):
+                if ours is not None and theirs is not None:
+                    if not ours.isdisjoint(theirs):
+                        return False
+                elif not (our_kinds and their_kinds and our_kinds.isdisjoint(their_kinds)):
+                    return False
+        return True
 
     def _typed(self, schema: Schema, kind: str, place: str, depth: int) -> Schema:
         self.place = place
@@ -170,9 +208,9 @@ class _Rewriter:
             if schema.get(f"min{noun}", 0) > schema.get(f"max{noun}", math.inf):
                 raise Unenforceable(f"min{noun}", f"it is above max{noun}")
         if kind in ("integer", "number"):
-            return number_rules(schema, kind)
+            return self._leaf(number_rules(schema, kind))
         if kind == "string":
-            return {"type": kind, **string_rules(schema)}
+            return self._leaf({"type": kind, **string_rules(schema)})
         if kind == "array":
             return self._array(schema, place, depth + 1)
         return self._object(schema, place, depth + 1) if kind == "object" else {"type": kind}
@@ -193,9 +231,9 @@ class _Rewriter:
         named, patterns = schema.get("properties", {}), schema.get("patternProperties", {})
         if other is False and set(required) - named.keys():
             raise Unenforceable("required", "it names a property that is not allowed")
-        named = named | {name: other for name in required if name not in named}
-        named = {
-            name: part for name, part in named.items() if part is not False or name in required
+        self._budget.spend(sum(map(len, [*named, *required])))
+        named = {name: part for name, part in named.items() if part is not False} | {
+            name: named.get(name, other) for name in required
         }
         counts: Schema = {k: schema[k] for k in ("minProperties", "maxProperties") if k in schema}
         if len(patterns) + bool(named) + ("propertyNames" in schema) > 1:
@@ -224,6 +262,16 @@ class _Rewriter:
         return result
 
 
+def _keywords(schema: Schema) -> Schema:
+    with suppress(msgspec.ValidationError, UnicodeError):  # all at once is far faster
+        return dict(msgspec.convert(schema, _Keywords))
+    return {k: checked(k, v, _KEYWORDS[k]) for k, v in schema.items() if k in _KEYWORDS}
+
+
+def _is_decimal_text(part: Any) -> bool:
+    return _get(part, "type") == "string" and str(_get(part, "pattern")).startswith("^(?!^[-+.]")
+
+
 def _get(part: Any, key: str) -> Any:
     return part.get(key) if isinstance(part, dict) else None
 
@@ -246,15 +294,8 @@ def _values(schema: Schema) -> list[Any]:
     return list(values)
 
 
-def _disjoint(schemas: list[Schema]) -> bool:
-    def kinds(schema: Schema) -> set[str]:
-        return {kind.replace("integer", "number") for kind in types_of(schema)}
-
-    def apart(a: Schema, b: Schema) -> bool:
-        if all({"enum", "const"} & schema.keys() for schema in (a, b)):
-            return not any(value in _values(b) for value in _values(a))
-        return bool(kinds(a) and kinds(b) and kinds(a).isdisjoint(kinds(b)))
-
-    if len(schemas) > 256:
-        raise Unenforceable("oneOf", "it has over 256 branches")
-    return all(itertools.starmap(apart, itertools.combinations(schemas, 2)))
+def _hashable(value: Any) -> object:
+    """Equal values give equal results."""
+    if isinstance(value, dict):
+        return frozenset(zip(value, map(_hashable, value.values()), strict=True))
+    return tuple(map(_hashable, value)) if isinstance(value, list) else value

@@ -1,5 +1,6 @@
 """The `pattern` that enforces a JSON string's pattern, format and length together."""
 
+from functools import lru_cache
 from typing import Any
 
 from llm_text.grammar.combine import Unenforceable
@@ -64,11 +65,19 @@ def string_rules(schema: dict[str, Any]) -> dict[str, Any]:
         pattern = f"^{known}$"
     if pattern is None:
         return lengths
-    options = [Pattern(source) for source in (pattern, pattern, *_SHORTER.get(name or "", ()))]
-    options[0].open_free_end()
-    for option in options:
-        if option.limit(lengths.get("minLength", 0), lengths.get("maxLength")):
-            return {"pattern": option.rewritten()}
+    if within := _within(pattern, name, lengths.get("minLength", 0), lengths.get("maxLength")):
+        return {"pattern": within}
     raise Unenforceable(
         " and ".join(lengths), "it cannot be enforced beside this pattern or format"
     )
+
+
+@lru_cache(256)  # schemas repeat their formats, and requests their schemas
+def _within(pattern: str, format: str | None, least: int, most: int | None) -> str | None:
+    for i, source in enumerate((pattern, pattern, *_SHORTER.get(format or "", ()))):
+        option = Pattern(source)
+        if i == 0:
+            option.open_free_end()
+        if option.limit(least, most):
+            return option.rewritten()
+    return None

@@ -14,7 +14,7 @@ from llm_text.images.parts import Source
 MAX_IMAGE_BYTES = 32 * 2**20
 TOO_LARGE = f"the image is over the limit of {MAX_IMAGE_BYTES:,} bytes"
 FETCH_SECONDS = 10.0
-_REDIRECTS = 5
+MAX_REDIRECTS = 5
 # What is counted must be what is kept, so the body may not be compressed.
 _HEADERS = {"accept-encoding": "identity", "user-agent": "throughline"}
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
@@ -58,7 +58,7 @@ class UrlReader:
         return source._replace(content=data)
 
     async def _follow(self, client: httpx2.AsyncClient, url: httpx2.URL, source: Source) -> bytes:
-        for _ in range(_REDIRECTS + 1):
+        for _ in range(MAX_REDIRECTS + 1):
             if url.scheme not in ("http", "https") or (url.port or 0) not in range(2**16):
                 raise source.refusal("expected a data, http or https URL")
             if url.host not in self._allowed:
@@ -70,7 +70,7 @@ class UrlReader:
                 if response.next_request is None:
                     return await _body(response, source)
                 url = response.next_request.url
-        raise source.refusal(f"the URL has more than {_REDIRECTS} redirects")
+        raise source.refusal(f"the URL has more than {MAX_REDIRECTS} redirects")
 
 
 async def _body(response: httpx2.Response, source: Source) -> bytes:

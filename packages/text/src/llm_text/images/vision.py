@@ -15,7 +15,7 @@ from llm_text.images.layouts import Laid, Layout, Tile
 from llm_text.images.parts import Source
 from llm_text.images.urls import UrlReader
 
-_MOST_BYTES = 240 * 2**20  # of a prompt's pixels, so that it fits into a message to a worker
+MAX_SIZED_PIXELS = 80 * 2**20  # of a prompt, so that it fits into a message to a worker
 _REMEMBERED = 8  # files, since each turn of a conversation sends its images again
 _DECODERS = 4  # a picture can take 1 GB while it is decoded
 
@@ -50,8 +50,8 @@ class Vision:
             tiles += laid.tiles
             if (tokens := sum(tile.tokens for tile in tiles)) >= longest:
                 raise prompt_too_long(f"over {tokens:,}", longest)
-            if sum(tile.pixels.nbytes for tile in tiles) > _MOST_BYTES:
-                raise source.refusal(f"the images come to over {_MOST_BYTES // 3:,} pixels in all")
+            if sum(tile.pixels.nbytes for tile in tiles) > 3 * MAX_SIZED_PIXELS:
+                raise source.refusal(f"the images come to over {MAX_SIZED_PIXELS:,} pixels in all")
         return "".join(texts), tiles
 
     def place(self, tokens: Tokens, tiles: Sequence[Tile]) -> tuple[Image, ...]:

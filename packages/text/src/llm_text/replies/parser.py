@@ -52,10 +52,11 @@ class ReplyForm:
             answer = formats.either(self.calls.grammar(tools), answer)
         elif tools.choice == "auto" and any(function.strict for function in tools.functions):
             prose = {"type": "any_text", "excludes": list(self.calls.markers)}
-            answer = formats.sequence(prose, formats.optional(self.calls.grammar(tools)))
+            calls = self.calls.grammar(tools)
+            answer = formats.sequence(prose, formats.optional(calls))
             if self.calls.bare:  # then text must not start as a call could
                 start = {"type": "regex", "pattern": r"[ \n]{0,2}([!-;=-z|-~]|[^\x00-\x7f]|<[^|])"}
-                answer = formats.either(self.calls.grammar(tools), formats.sequence(start, prose))
+                answer = formats.either(calls, formats.sequence(start, prose))
         if answer is None or self.thinking == "no":
             return answer
         begin = "" if self.thinking == "begun" else THINK

@@ -9,6 +9,7 @@ from msgspec import Meta
 
 from llm_proto.errors import InvalidRequest
 from llm_proto.fields import checked
+from llm_text.grammar.budget import Budget
 from llm_text.grammar.formats import Format, json_value, sequence, text
 
 MAX_TOOLS = 512
@@ -93,7 +94,7 @@ class CallFormat:
 
     def grammar(self, tools: Toolbox) -> Format:
         """One call or more. Where calling is the model's choice, only strict tools are checked."""
-        tags = []
+        tags, budget = [], Budget()
         for function in tools.functions:
             if tools.only in (None, function.name):
                 schema = {"type": "object"} | (function.parameters or {"properties": {}})
@@ -101,7 +102,7 @@ class CallFormat:
                     schema = {"type": "object"}
                 name = json.dumps(function.name, ensure_ascii=False)
                 begin = f'{self.before}{{"name": {name}, "{self.key}": '
-                content = json_value(schema, "tools")
+                content = json_value(schema, "tools", budget=budget)
                 tags.append({"begin": begin, "content": content, "end": "}" + self.after})
         calls = {"type": "tags_with_separator", "tags": tags, "separator": self.separator}
         counts = {"at_least_one": True, "stop_after_first": not tools.parallel}

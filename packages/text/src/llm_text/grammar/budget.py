@@ -1,0 +1,24 @@
+"""What the schemas of one grammar may cost together."""
+
+import time
+
+from llm_text.grammar.combine import Unenforceable
+
+MAX_GRAMMAR_BYTES = 2**20
+SECONDS = 0.8
+
+
+class Budget:
+    """Through references, a small schema can stand for a huge one. Use it on one thread."""
+
+    def __init__(self) -> None:
+        self._deadline = time.thread_time() + SECONDS
+        self._written = 0
+
+    def spend(self, written: int = 0) -> None:
+        """Call it before each piece of work, and with the size of what will be in the grammar."""
+        self._written += written
+        if self._written > MAX_GRAMMAR_BYTES:
+            raise Unenforceable("size", f"the grammar is over {MAX_GRAMMAR_BYTES:,} bytes")
+        if time.thread_time() > self._deadline:
+            raise Unenforceable("size", f"checking it takes over {SECONDS} s; simplify it")
