@@ -1,6 +1,7 @@
 """What the packages declare. tools/check_install.py builds and installs them."""
 
 import ast
+import re
 import sys
 import tomllib
 from importlib.metadata import packages_distributions
@@ -64,3 +65,13 @@ def test_each_package_declares_what_it_imports():
 def test_each_package_has_the_licence(folder):
     assert project_in(folder)["license"] == "Apache-2.0"
     assert (folder / "LICENSE").read_text() == (ROOT / "LICENSE").read_text()
+
+
+def test_no_allowed_protobuf_is_older_than_the_generated_code():
+    """The runtime refuses code from a later compiler, even by a patch release."""
+    gateway = ROOT / "packages/gateway"
+    [code] = gateway.glob("src/**/*_pb2.py")
+    generated = re.search(r"Protobuf Python Version: (.+)", code.read_text())[1]
+    [allowed] = (each.specifier for each in requirements_of(gateway) if each.name == "protobuf")
+    [least] = (bound.version for bound in allowed if bound.operator == ">=")
+    assert Version(least) >= Version(generated)
