@@ -9,10 +9,14 @@ import torch
 
 from llm_engine import LLM, SamplingParams
 from llm_engine.parallel.placement import place, share_of
+from llm_engine.worker.loop import EngineLoop
 from llm_engine.worker.watchdog import Watchdog
-from llm_proto.errors import SetupError
+from llm_proto import codec, wire
+from llm_proto.errors import InvalidRequest, SetupError
+from llm_proto.images import Image
 from llm_proto.request import Request
 from llm_proto.settings import EngineSettings
+from tests.damage import damage, seeded
 from tests.models import EOS
 
 
@@ -34,6 +38,33 @@ def test_a_request_goes_on_from_any_token_with_the_same_bits(tiny):
     assert (40 < len(whole) < 60, whole[-1][0]) == (True, EOS)
     for count in range(1, len(whole)):
         assert rest([token for token, *_ in whole[:count]]) == whole[count:]
+
+
+@pytest.mark.parametrize(("family", "runner"), [("bert", "pooling"), ("qwen2-vl", "generate")])
+def test_whatever_passes_the_check_runs_to_its_end(tiny, family, runner):
+    """On models that embed or take images. A failure in a step would end the whole worker."""
+    engine = LLM(tiny(family), runner=runner, max_model_len=64, enforce_eager=True)._engine
+    loop, images, ended = EngineLoop(engine, 9), (), []
+    if (encoder := engine._images) is not None:
+        side = encoder.patch * encoder.merge
+        images = (Image.of(np.zeros((2 * side, side, 3), np.uint8), 3, 2),)
+    request = Request(1, np.arange(20), SamplingParams(max_tokens=2), images=images)
+    submit = wire.encode_submit([request])
+
+    @seeded(300)
+    def check(random):
+        try:
+            (own, *_) = wire.decode_submit(codec.parse(type(submit), damage(random, submit)))
+            loop.check(own := replace(own, adapter=None, grammar=None))
+        except (codec.Damaged, InvalidRequest):
+            return
+        engine.add(own)
+        while engine.busy:
+            ended.extend(token for token in engine.step() or () if token.finish)
+
+    check()
+    stats = engine.scheduler.stats
+    assert (len(ended) > 50, stats.free_blocks) == (True, stats.total_blocks)
 
 
 @pytest.mark.parametrize(("predicted", "limit"), [(0.1, 30), (20, 200), (None, 300)])

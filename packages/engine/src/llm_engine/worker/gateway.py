@@ -3,7 +3,6 @@
 import asyncio
 import dataclasses
 import time
-from functools import partial
 
 import anyio
 import numpy as np
@@ -87,8 +86,9 @@ class Gateway:
                 own = await self.connector.find(own, parent.traceparent, submit.kv_is_coming)
             if left := [i for i, request in enumerate(requests) if request.id in self.live]:
                 own, matchers = [own[i] for i in left], [matchers[i] for i in left]
-                tell = partial(call_soon, decided)
-                self.loop.submit(own, matchers, arrived, submit.alone, tell)
+                self.loop.submit(
+                    own, matchers, arrived, submit.alone, lambda e: call_soon(decided, e)
+                )
             else:  # all were aborted meanwhile
                 decided(None)
         except (InvalidRequest, Unavailable) as error:
@@ -149,7 +149,7 @@ class Gateway:
         if (compiler := self.compiler) is None or not requests[0].stop_token_ids:
             raise InvalidRequest("A grammar needs a vocabulary and a stop token.")
         for request in requests:  # the matcher takes its stop tokens on trust
-            self.loop.engine.limits.check(request)
+            self.loop.check(request)
         compiling = asyncio.wrap_future(compiler.compile(source))
         # If the gateway leaves meanwhile, asyncio would log a refusal, which quotes the grammar.
         compiling.add_done_callback(asyncio.Future.exception)

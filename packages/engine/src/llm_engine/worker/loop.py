@@ -11,7 +11,7 @@ from llm_engine.decoding.guides import Matcher
 from llm_engine.engine import Engine
 from llm_engine.scheduling.pool import Key
 from llm_engine.worker.probes import Probes
-from llm_proto.errors import Unavailable
+from llm_proto.errors import InvalidRequest, Unavailable
 from llm_proto.request import Request
 from llm_proto.step import Step
 
@@ -37,6 +37,14 @@ class EngineLoop:
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._submitted = self._added = self._counted = 0
 
+    def check(self, request: Request) -> None:
+        """Raises `InvalidRequest` for what would fail in a step, and so end every request."""
+        self.engine.check(request)
+        params = request.params
+        is_scored = params.logprobs is not None or params.prompt_logprobs is not None
+        if self.engine.limits.embeds and (is_scored or request.is_guided):
+            raise InvalidRequest("model: it embeds, and has no logprobs or constraints.", "model")
+
     def submit(
         self,
         requests: Sequence[Request],
@@ -48,7 +56,7 @@ class EngineLoop:
         """Raises what can be known at once. Else the engine's thread calls `decided`, before any
         step has a token of theirs, with the policy's refusal or None."""
         for request in requests:
-            self.engine.check(request)
+            self.check(request)
         waiting = self.stats.waiting + self._submitted - self._counted
         # Those from a lost worker were accepted once, and must not compete with new ones for room.
         most = self._max_waiting * (1 if requests[0].output is None else 2)
