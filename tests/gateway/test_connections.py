@@ -2,13 +2,16 @@
 
 import asyncio
 import socket
-from contextlib import asynccontextmanager
+import struct
+from contextlib import asynccontextmanager, suppress
 
 import anyio
 import pytest
 from starlette.applications import Starlette
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.routing import Route
+from structlog.testing import capture_logs
 
 from llm_gateway.http import bodies, server
 from llm_gateway.http.connection import Client
@@ -26,7 +29,9 @@ def anyio_backend(monkeypatch):
 
 
 async def count(request):
-    return Response(str(len(await bodies.read_body(request))))
+    with suppress(ClientDisconnect):
+        return Response(str(len(await bodies.read_body(request))))
+    return Response(status_code=400)
 
 
 async def large(request):
@@ -76,12 +81,13 @@ class Running:
 @asynccontextmanager
 async def serving(write_seconds=10 * PATIENCE):
     running = Running(write_seconds)
-    with anyio.fail_after(PATIENCE):
+    with anyio.fail_after(PATIENCE), capture_logs() as logs:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(running.server.serve, running.listener, running.stopping, 0.05)
             await anyio.wait_all_tasks_blocked()
             yield running
             running.stopping.set()
+    assert [line for line in logs if line["log_level"] == "error"] == []
 
 
 @pytest.mark.parametrize(("path", "status"), [("nowhere", 404), ("count/", 307), ("ticks", 200)])
@@ -120,6 +126,21 @@ async def test_a_route_hears_that_its_client_has_left(more):
         _, writer = await running.send("POST /until_left HTTP/1.1", 2, b"{}" + more)
         await running.until_it_holds(1)
         writer.close()
+        await running.until_it_holds(0)
+
+
+@pytest.mark.parametrize(
+    "sent", [b"", b"POST /count HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n"]
+)
+async def test_a_client_may_reset_its_connection_at_any_moment(sent):
+    async with serving() as running:
+        for turns in range(12):
+            with socket.create_connection(running.address) as client:
+                client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                client.sendall(sent)
+                for _ in range(turns):
+                    await anyio.lowlevel.checkpoint()
+        await anyio.wait_all_tasks_blocked()
         await running.until_it_holds(0)
 
 
@@ -170,7 +191,7 @@ async def test_a_burst_of_connections_waits_for_a_busy_server():
     async with serving() as running:
         # The loop cannot accept meanwhile, and a connection beyond the backlog would time out.
         sockets = [socket.create_connection(running.address, 10) for _ in range(400)]
-        for _ in range(20):  # a turn of a busy loop is long, so one accept in each is too few
+        for _ in range(40):  # a turn of a busy loop is long, so one accept in each is too few
             await anyio.lowlevel.checkpoint()
         assert len(running.server._connections) == 400
         for each in sockets:

@@ -61,6 +61,16 @@ def test_the_sdks_send_keys_over_tls(secured):
         )
 
 
+def test_a_failed_handshake_disturbs_nobody(secured):
+    gateway, http, _ = secured
+    with pytest.raises(httpx2.TransportError):
+        httpx2.get(f"http://{gateway.address}/health", trust_env=False)
+    with pytest.raises(httpx2.ConnectError, match="certificate"):
+        httpx2.get(f"https://{gateway.address}/health", trust_env=False)
+    assert http.get("/health").status_code == 200
+    assert "Traceback" not in gateway.log
+
+
 def test_grpc_needs_the_key_and_trust(secured):
     gateway, _, trust = secured
 

@@ -21,6 +21,8 @@ log = structlog.get_logger()
 # The kernel would take megabytes for a client that has stopped reading, before a write waits.
 _UNSENT_BYTES = 2**16
 _AGAIN_SECONDS = 0.5
+# Uvloop's one is too few for a busy loop, whose turns are long. All would pause the streams.
+_ACCEPTS_A_TURN = 64
 
 
 class _Config(hypercorn.Config):
@@ -63,11 +65,10 @@ class HttpServer:
                 attendants.cancel_scope.cancel()
 
     async def _accept(self, listener: socket.socket, attendants: TaskGroup) -> None:
-        """All that wait. Uvloop takes one in each turn, and a busy loop's turns are long."""
         while True:
             await anyio.wait_readable(listener)
             try:
-                for _ in range(BACKLOG):
+                for _ in range(_ACCEPTS_A_TURN):
                     attendants.start_soon(self._attend, listener.accept()[0])
             except (BlockingIOError, ConnectionError):
                 pass
