@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from llm_gateway.commands import batch
-from llm_gateway.settings import BatchSettings
+from llm_gateway.commands import batch, chat
+from llm_gateway.settings import BatchSettings, ChatSettings
 from llm_proto import SetupError
 from tests.models import SMOL
 from tests.servers import PATIENCE, Server, wait_for
@@ -31,6 +31,12 @@ def test_chat_keeps_the_history_and_shows_no_control_characters(scripted):
 def test_chat_reports_a_failure(scripted):
     done = run("chat", "--url", f"http://{scripted('Half', fails=True).address}/v1", "-q", "a")
     assert (done.returncode, done.stdout, "not finite" in done.stderr) == (1, "Half\n", True)
+
+
+def test_chat_says_when_its_url_is_not_a_gateways(scripted):
+    page = f"http://{scripted('').address}/?"
+    with pytest.raises(SetupError, match="lists no model"):
+        chat.chat(ChatSettings(url=page))
 
 
 def line(name, url="/v1/completions", **body):

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from llm_gateway.settings import GatewaySettings
 from llm_proto.errors import SetupError
 
+KEY_VARIABLES = ("THROUGHLINE_API_KEY", "VLLM_API_KEY")
 WRONG_KEY = "The API key is missing or wrong."
 
 
@@ -18,8 +19,7 @@ class Keys:
     refusal = WRONG_KEY
 
     def __init__(self, settings: GatewaySettings) -> None:
-        variables = (os.environ.get(name) for name in ("THROUGHLINE_API_KEY", "VLLM_API_KEY"))
-        keys = settings.api_key or tuple(filter(None, variables))
+        keys = settings.api_key or tuple(filter(None, map(os.environ.get, KEY_VARIABLES)))
         self._digests = [_digest(key) for key in keys]
 
     def admit(self, headers: Iterable[tuple[str, str | bytes]]) -> bool:

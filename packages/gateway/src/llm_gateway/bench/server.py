@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+from llm_gateway.access import KEY_VARIABLES
 from llm_proto.errors import SetupError
 
 _HOST = "127.0.0.1"
-_KEY_VARIABLES = ("THROUGHLINE_API_KEY", "VLLM_API_KEY")
 _CLOSING_SECONDS = 10
 
 
@@ -33,7 +33,7 @@ def serving(config: str) -> Iterator[str]:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env={name: v for name, v in os.environ.items() if name not in _KEY_VARIABLES},
+                env={name: v for name, v in os.environ.items() if name not in KEY_VARIABLES},
             )
         try:
             while not _is_healthy(port):

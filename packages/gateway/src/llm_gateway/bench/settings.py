@@ -6,11 +6,10 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from llm_proto.settings import Positive, Settings
+from llm_proto.settings import Positive, Seconds, Settings
 
 Count = Annotated[int, Meta(ge=0, le=2**30)]
 Rate = Annotated[float, Meta(gt=0)]
-Seconds = Annotated[float, Meta(gt=0, le=1e7)]
 
 
 @dataclass(frozen=True, kw_only=True)

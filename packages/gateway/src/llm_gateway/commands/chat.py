@@ -23,9 +23,7 @@ def chat(settings: ChatSettings) -> None:
     if settings.quick is not None:
         _reply(settings, [*messages, {"role": "user", "content": settings.quick}])
         return
-    with _open(settings, "models") as listing:
-        model = settings.model_name or json.load(listing)["data"][0]["id"]
-    _show(f"Chatting with {model}. Ctrl-C stops a reply, and Ctrl-D ends the chat.\n")
+    _show(f"Chatting with {_model(settings)}. Ctrl-C stops a reply, and Ctrl-D ends the chat.\n")
     with suppress(ImportError):
         import readline  # noqa: F401 (it gives `input` line editing and a history)
     with suppress(EOFError):
@@ -38,6 +36,12 @@ def chat(settings: ChatSettings) -> None:
             except SetupError as error:
                 print(_CONTROLS.sub("", str(error)), file=sys.stderr)
     print()
+
+
+def _model(settings: ChatSettings) -> str:
+    with _open(settings, "models") as listing, suppress(ValueError, LookupError, TypeError):
+        return settings.model_name or str(json.load(listing)["data"][0]["id"])
+    raise SetupError(f"{settings.url} lists no model. Is it a gateway's URL?")
 
 
 def _reply(settings: ChatSettings, messages: list[dict[str, str]]) -> str:
