@@ -28,7 +28,6 @@ from llm_gateway.ports import allow_many_sockets
 
 _SLOTS = 256
 _QUEUE_SHARE = 1.3  # of --streams, since not all that wait are streams
-_FILLS_A_SECOND = 60
 _WRITE_SECONDS = 5
 
 
@@ -78,12 +77,13 @@ class Soak:
 
     async def _overload(self) -> None:
         found, rate, seconds = self._found, 2 * self._found.capacity, 60 * self._args.minutes
+        room = _QUEUE_SHARE * self._args.streams + min(_SLOTS, self._args.streams)
         # The clients that make trouble come on top, so that those who stay are twice too many.
         kinds = STAYING | TROUBLE
         mixed_rate = rate * sum(kinds.values()) / sum(STAYING.values())
         async with asyncio.TaskGroup() as tasks:
-            filling = rate + _FILLS_A_SECOND
-            async for _ in self._arrivals(filling, 4 * self._args.streams / _FILLS_A_SECOND):
+            filling = rate + room / self._args.fill_seconds
+            async for _ in self._arrivals(filling, 2 * self._args.fill_seconds):
                 if found.refusals:
                     break
                 tasks.create_task(self._clients.visit(self._choose(STAYING)))
@@ -95,8 +95,7 @@ class Soak:
                 offered += kind in STAYING
             found.offered = offered / (time.monotonic() - began)
             print("Waiting for the queue to empty", flush=True)
-            waiting = _QUEUE_SHARE * self._args.streams + _SLOTS
-            self._clients.give_up_in(60 + 4 * waiting / found.capacity)
+            self._clients.give_up_in(60 + 4 * room / found.capacity)
 
     async def _arrivals(self, rate: float, seconds: float) -> AsyncIterator[None]:
         """Poisson arrivals. One that is late does not put off the others."""
@@ -129,17 +128,17 @@ class Soak:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, epilog="Other flags go to gateway serve.", allow_abbrev=False
-    )
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=MODEL)
     parser.add_argument("--minutes", type=float, default=20, help="Of overload.")
     parser.add_argument("--streams", type=int, default=2000, help="That must be open at once.")
     parser.add_argument("--output-tokens", type=int, default=24, help="Of a reply, on average.")
     parser.add_argument("--capacity-seconds", type=float, default=90)
+    parser.add_argument("--fill-seconds", type=float, default=60, help="To fill the queue.")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--logs", type=Path, help="A folder. Default: a new temporary one.")
-    args, flags = parser.parse_known_args()
+    parser.add_argument("--flags", nargs=argparse.REMAINDER, default=[], help="For gateway serve.")
+    args = parser.parse_args()
     args.logs = args.logs or Path(tempfile.mkdtemp(prefix="soak-"))
     args.logs.mkdir(parents=True, exist_ok=True)
     print(f"Logs are in {args.logs}", flush=True)
@@ -149,7 +148,7 @@ def main() -> None:
         f"--max-num-queued-reqs={round(_QUEUE_SHARE * args.streams)}",
         f"--client-write-timeout={_WRITE_SECONDS}",
     ]
-    with gateway(args.model, [*limits, *flags], 1, args.logs / "gateway.log") as front:
+    with gateway(args.model, [*limits, *args.flags], 1, args.logs / "gateway.log") as front:
         allow_many_sockets()  # only now, so that the gateway has to see to its own
         gc.freeze()
         verdicts = judge(Soak(args, front).run())
@@ -159,4 +158,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except KeyboardInterrupt:
+        sys.exit(130)
