@@ -21,7 +21,7 @@ class ScriptedWorker:
 
     def __init__(self, vocab_size):
         self.script, self.refusals, self.requests = [], 0, []
-        self.garble = None
+        self.refusal, self.garble = Unavailable("It is full."), None
         self.welcome = messages.Welcome(
             protocol_version=wire.PROTOCOL_VERSION,
             vocab_size=vocab_size,
@@ -63,7 +63,7 @@ class ScriptedWorker:
         verdict = messages.Verdict(request_id=requests[0].id)
         if self.refusals:
             self.refusals -= 1
-            verdict.rejection = wire.encode_rejection(Unavailable("It is full."))
+            verdict.rejection = wire.encode_rejection(self.refusal)
         await send(verdict=verdict)
         ids = np.uint64([request.id for request in requests])
         for i, token in enumerate([] if verdict.rejection else self.script, 1):

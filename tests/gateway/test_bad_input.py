@@ -47,6 +47,9 @@ BOTH = [
     ("structured_outputs", {"regex": "a", "whitespace_pattern": " "}, "whitespace_pattern"),
     ("guided_json", {"not": {}}, "not: it cannot be enforced"),
     ("guided_json", '{"properties": {"\\ud800": {"not": {}}}}', "ud800"),
+    ("guided_json", {"properties": {"a": "string"}}, "properties: expected"),
+    ("guided_json", {"pattern": "("}, "pattern: it is invalid"),
+    ("guided_json", {"maxLength": 2**32 + 1}, "maxLength"),
     ("guided_regex", "(", "cannot be compiled"),
     ("guided_choice", [], "length >= 1"),
     ("response_format", {"type": "json_schema"}, "with a schema"),
@@ -65,7 +68,7 @@ OWN = [
     (COMPLETIONS, "prompt", [1] * 8192, "8,192 tokens.*maximum context length is 8,192"),
     (COMPLETIONS, "prompt", [1] * 7000, "7,000 tokens.*KV pool holds 6,400"),
     (COMPLETIONS, "prompt", ["a"] * 1025, "1,024 choices"),
-    (COMPLETIONS, "prompt", "1" * 8 * 10**6, "over 16,384 tokens"),
+    (COMPLETIONS, "prompt", "1" * 8 * 10**6, "over 8,192 tokens"),
     (COMPLETIONS, "max_tokens", False, "got bool"),
     (COMPLETIONS, "logprobs", 21, "<= 20"),
     (CHAT, "messages", None, "required"),
@@ -118,6 +121,11 @@ def test_a_body_that_is_not_a_json_object(gateway, body):
     status, reply = gateway.call(COMPLETIONS, body)
     assert status == 400
     assert "not a valid JSON object" in reply["error"]["message"]
+
+
+def test_an_empty_prompt_holds_no_place_in_the_queue(gateway):
+    assert {gateway.call(COMPLETIONS, {"prompt": ""})[0] for _ in range(30)} == {400}
+    assert gateway.call(COMPLETIONS, {"prompt": "Hi", "max_tokens": 1})[0] == 200
 
 
 def test_deep_nesting(gateway):

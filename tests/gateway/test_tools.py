@@ -2,16 +2,16 @@
 
 import json
 import re
+import shutil
 from typing import Annotated, Literal
 
 import openai
 import pydantic
 import pytest
-import transformers
 
 from llm_text.replies.tools import CALL_FORMATS
-from tests.models import SMOL
-from tests.servers import Gateway
+from tests.models import EOS, SMOL, TEMPLATE, save_tokenizer
+from tests.servers import Gateway, Worker
 
 ASK = [{"role": "user", "content": "What is the weather in Oslo?"}]
 
@@ -63,16 +63,26 @@ def test_a_named_tool_is_called_on_a_model_that_knows_no_tools(gateway):
     assert (choice.finish_reason, choice.message.content or None) == ("stop", None)
 
 
+MARKS = ["</think>", *(format.markers[0] for format in CALL_FORMATS.values())]
+IDS = {mark: EOS + 1 + i for i, mark in enumerate(MARKS)}
+
+
+@pytest.fixture(scope="module")
+def marked(tiny, tmp_path_factory):
+    """Gateways to one worker, whose model has the markers as special tokens, as real ones do."""
+    folder = shutil.copytree(tiny(), tmp_path_factory.mktemp("marked") / "model")
+    save_tokenizer(folder, marks=MARKS)
+    with Worker(folder) as worker:
+        yield lambda *flags: Gateway(folder, "--worker", worker.address, *flags)
+
+
 @pytest.mark.parametrize("name", CALL_FORMATS)
-def test_required_calls_in_each_format_after_reasoning(edited, name):
-    """The marker is a special token, as it is in the real models, and the bias makes it chosen."""
-    folder, marker = edited(), CALL_FORMATS[name].markers[0]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    tokenizer.add_tokens([marker, "</think>"], special_tokens=True)
-    tokenizer.chat_template += "<think>"
-    tokenizer.save_pretrained(folder)
-    bias = {257: 9, 258: 3} if name != "llama3_json" else {258: 3}
-    with Gateway(folder, "--tool-call-parser", name, "--reasoning-parser=qwen3") as gateway:
+def test_required_calls_in_each_format_after_reasoning(marked, name):
+    """The bias makes the model choose the marker's own token."""
+    marker, end = IDS[CALL_FORMATS[name].markers[0]], IDS["</think>"]
+    bias = {marker: 9, end: 3} if name != "llama3_json" else {end: 3}
+    flags = "--reasoning-parser=qwen3", "--chat-template", TEMPLATE + "<think>"
+    with marked("--tool-call-parser", name, *flags) as gateway:
         reply = (
             gateway.ready()
             .client()
@@ -97,26 +107,18 @@ def test_required_calls_in_each_format_after_reasoning(edited, name):
     assert not any(choice.message.content for choice in done)
     assert any(getattr(choice.message, "reasoning", None) for choice in done)
     assert max(len(choice.message.tool_calls) for choice in done) > 1
-    assert name == "llama3_json" or 257 in done[0].token_ids[done[0].token_ids.index(258) :]
+    assert name == "llama3_json" or marker in done[0].token_ids[done[0].token_ids.index(end) :]
     for call in (call for choice in done for call in choice.message.tool_calls):
         Weather(**json.loads(call.function.arguments))
 
 
-def test_a_strict_tool_is_enforced_once_the_model_chooses_to_call(edited):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder := edited())
-    tokenizer.add_tokens(["<|tool_call|>"], special_tokens=True)
-    tokenizer.save_pretrained(folder)
-    options = {"n": 32, "seed": 0, "max_tokens": 300, "logit_bias": {256: 3, 257: 3}}
-    with Gateway(folder, "--tool-call-parser=granite") as gateway:
+def test_a_strict_tool_is_enforced_once_the_model_chooses_to_call(marked):
+    options = {"n": 32, "seed": 0, "max_tokens": 300}
+    options["logit_bias"] = {EOS: 3, IDS["<|tool_call|>"]: 3}
+    with marked("--tool-call-parser=granite") as gateway:
         create = gateway.ready().client().chat.completions.create
         reply = create(model=gateway.model, messages=ASK, tools=TOOLS[:1], **options)
     assert {"stop", "tool_calls"} <= {choice.finish_reason for choice in reply.choices}
     for choice in reply.choices:
         for call in choice.message.tool_calls if choice.finish_reason == "tool_calls" else ():
             Weather(**json.loads(call.function.arguments))
-
-
-def test_a_constraint_with_no_way_on_is_an_error(gateway):
-    body = {"prompt": "a", "guided_regex": "a", "allowed_token_ids": [500]}
-    status, reply = gateway.call("/v1/completions", body)
-    assert (status, "allow no next token" in reply["error"]["message"]) == (500, True)

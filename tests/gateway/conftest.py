@@ -1,0 +1,34 @@
+import json
+import shutil
+
+import pytest
+
+from tests.servers import ADMIN, Gateway
+
+
+@pytest.fixture(scope="session")
+def shared_small(tiny, tmp_path_factory):
+    folder = shutil.copytree(tiny(), tmp_path_factory.mktemp("brief") / "model")
+    defaults = folder / "generation_config.json"
+    defaults.write_text(json.dumps(json.loads(defaults.read_text()) | {"max_new_tokens": 4}))
+    flags = ADMIN, "--enable-lora", "--served-model-name", "text", "bert"
+    with Gateway(folder, *flags, others=[tiny("bert")], env={"HF_HUB_OFFLINE": "1"}) as gateway:
+        yield gateway.ready()
+
+
+@pytest.fixture
+def small(shared_small):
+    """A gateway with real workers for two small models: `text`, which is brief, and `bert`.
+
+    A test must leave the same workers, every block free, no traceback, and the same answer.
+    """
+    gateway, plain = shared_small, {"prompt": "Once", "temperature": 0}
+
+    def state():
+        _, reply = gateway.call("/v1/completions", plain)
+        return reply["choices"], [worker["pid"] for worker in gateway.workers_when_idle(2)]
+
+    start, before = len(gateway.log), state()
+    yield gateway
+    assert not gateway.log[start:].partition("Traceback")[2]
+    assert state() == before
