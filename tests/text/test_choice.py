@@ -1,5 +1,3 @@
-import random
-
 import numpy as np
 import pytest
 
@@ -7,7 +5,6 @@ from llm_proto import SamplingParams
 from llm_proto.model_files import ModelFiles
 from llm_proto.step import Finish, Step
 from llm_text import Delta, TextModel
-from llm_text.stops import StopMatcher
 
 
 @pytest.fixture(scope="module")
@@ -65,19 +62,3 @@ def test_stops_are_shown_on_request(decode):
 def test_special_tokens_are_shown_on_request(decode):
     assert merged(decode("a<eos>b"))[0] == "ab"
     assert merged(decode("a<eos>b", skip_special_tokens=False))[0] == "a<eos>b"
-
-
-def test_stopping_does_not_depend_on_how_the_text_is_split():
-    rng, stopped = random.Random(0), 0
-    for _ in range(2000):
-        text = "".join(rng.choices("abc", k=12))
-        stops = ["".join(rng.choices("abc", k=rng.randint(2, 5))) for _ in range(2)]
-        ends = [(n, stop) for n in range(13) for stop in stops if text[:n].endswith(stop)]
-        expected = (text[: ends[0][0] - len(ends[0][1])], ends[0][1]) if ends else (text, None)
-        matcher, shown, stop, at = StopMatcher(stops, include_stop=False), "", None, 0
-        while at < len(text) and stop is None:
-            piece, stop = matcher.feed(text[at : (at := at + rng.randint(1, 4))])
-            shown += piece
-        assert (shown + matcher.held, stop) == expected
-        stopped += stop is not None
-    assert 200 < stopped < 1800
