@@ -9,7 +9,6 @@ import pytest
 import torch
 import transformers
 
-TRAIN = sys.executable, "-m", "llm_engine.heads"
 QUESTIONS = [f"What is {n} times {n * 7 % 13}?" for n in range(140)]
 
 
@@ -25,7 +24,8 @@ def trained(target, tmp_path_factory):
     (folder / "prompts.txt").write_text("\r\n\r\n".join(QUESTIONS * 2), encoding="utf-16")
     flags = f"--output-dir={folder}", f"--prompts={folder / 'prompts.txt'}", "--held-out=12"
     sizes = "--output-len=40", "--epochs=5", "--learning-rate=0.01", "--draft-vocab-size=200"
-    command = [*TRAIN, target, *flags, *sizes, "--num-gpu-blocks-override=2048"]
+    command = [sys.executable, "-m", "llm_engine.heads", target, *flags, *sizes]
+    command += ["--num-gpu-blocks-override=2048"]
     done = subprocess.run(
         [*command, "--method", "medusa", "eagle", "eagle3"], capture_output=True, text=True
     )

@@ -1,6 +1,7 @@
 """The promise: tokens and logprobs depend, bit for bit, on the request and its seed alone."""
 
 import functools
+import itertools
 
 import pytest
 
@@ -17,6 +18,12 @@ PARAMS = [
     SamplingParams(seed=3, temperature=1.3, min_p=0.01, prompt_logprobs=1, **COMMON),
 ]
 PROMPTS = random_prompts([250, 33, 15, 70])
+CHUNKS = [
+    {"long_prefill_token_threshold": 1},
+    {"long_prefill_token_threshold": 7},
+    {"max_num_batched_tokens": 16},
+    {"max_num_batched_tokens": 101},
+]
 
 
 def bits(results):
@@ -27,22 +34,33 @@ def run(llm, prompts=PROMPTS, params=PARAMS):
     return llm.generate(prompts, params, use_tqdm=False)
 
 
-@pytest.fixture(scope="module", params=[SMOL, "qwen2-sliding"])
+# Only a real model's matrices are large enough to be cut into many tiles, and shared by threads.
+with_a_real_model = pytest.mark.parametrize("load", [SMOL, "qwen2-sliding"], indirect=True)
+with_small_models = pytest.mark.parametrize("load", ["llama", "qwen2-sliding"], indirect=True)
+
+
+@pytest.fixture
 def load(request, tiny):
     """Drafts would change the number of steps, which shows here that a feature was used."""
     model = SMOL if request.param == SMOL else tiny(request.param)
     return functools.partial(LLM, model, speculative_config="none")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def alone(load):
+    return each_alone(*load.args)
+
+
+@functools.cache
+def each_alone(model):
     """Each request by itself, cold, in one chunk, captured, on two threads."""
-    llm = load(threads=2, enable_prefix_caching=False)
+    llm = LLM(model, speculative_config="none", threads=2, enable_prefix_caching=False)
     results = bits(run(llm, prompt, p)[0] for prompt, p in zip(PROMPTS, PARAMS, strict=True))
     assert llm._engine.scheduler.stats.steps == 24 * len(PROMPTS)
     return results
 
 
+@with_a_real_model
 def test_among_31_others(load, alone):
     llm, others = load(max_num_batched_tokens=2048), random_prompts(range(1, 29), seed=1)
     results = run(
@@ -53,13 +71,13 @@ def test_among_31_others(load, alone):
 
 
 @pytest.mark.parametrize(
-    "settings",
+    ("load", "settings"),
     [
-        {"long_prefill_token_threshold": 1},
-        {"long_prefill_token_threshold": 7},
-        {"max_num_batched_tokens": 16},
-        {"max_num_batched_tokens": 101},
+        *itertools.product(["llama", "qwen2-sliding"], CHUNKS),
+        *itertools.product([SMOL], CHUNKS[1::2]),
     ],
+    indirect=["load"],
+    ids=str,
 )
 def test_in_chunks(load, alone, settings):
     llm = load(**settings)
@@ -67,6 +85,7 @@ def test_in_chunks(load, alone, settings):
     assert llm._engine.scheduler.stats.steps >= 23 + 250 / min(settings.values())
 
 
+@with_small_models
 def test_from_the_prefix_cache(load, alone):
     llm = load()
     run(llm)
@@ -75,6 +94,7 @@ def test_from_the_prefix_cache(load, alone):
     assert [result.num_cached_tokens for result in results] == [240, 32, 0, 0]
 
 
+@with_small_models
 def test_continued_from_its_own_output(load, alone):
     """Cached by decoding or recomputed by prefill, the next tokens are the same."""
     llm, (tokens, logprobs, _) = load(), alone[1]
@@ -85,6 +105,7 @@ def test_continued_from_its_own_output(load, alone):
         run(llm)
 
 
+@with_small_models
 @pytest.mark.parametrize("caching", [True, False])
 def test_preempted(load, alone, caching):
     groups = load()._engine.scheduler.blocks.groups
@@ -93,16 +114,19 @@ def test_preempted(load, alone, caching):
     assert llm._engine.scheduler.stats.preemptions > 0
 
 
+@with_a_real_model
 def test_eager(load, alone):
     assert bits(run(load(enforce_eager=True))) == alone
 
 
+@with_a_real_model
 @pytest.mark.parametrize("threads", [1, 7])
 def test_on_other_numbers_of_threads(load, alone, threads):
     """With more threads than cores, tasks are also taken over from threads that lose theirs."""
     assert bits(run(load(threads=threads))) == alone
 
 
+@with_small_models
 def test_another_seed_gives_other_tokens(load, alone):
     (result,) = run(load(), PROMPTS[1], SamplingParams(seed=9, **COMMON))
     assert result.outputs[0].token_ids != alone[1][0]

@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from llm_engine import LLM, SamplingParams, SetupError
+from llm_engine.heads import cli
 from llm_engine.heads.corpus import own_questions, read_corpus, write_corpus
-from tests.engine.drafters import TRAIN
 from tests.engine.speculation.truth import Truth
 from tests.models import GPT2, random_prompts
 from tests.parallel.ranks import started
@@ -94,10 +94,24 @@ def test_a_corpus_outlives_an_interruption_and_a_prompt_that_is_too_long(target,
     assert len(whole) == 119
 
 
-def test_another_models_corpus_is_refused(trained, tiny):
-    command = [*TRAIN, tiny(), f"--output-dir={trained[0]}"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert "was made with another model or other prompts" in done.stderr.splitlines()[-1]
+@pytest.fixture
+def complaint(monkeypatch, tmp_path):
+    """Gives what the command exits with. It runs in this process, which has torch already."""
+
+    def of(*arguments):
+        monkeypatch.setattr(sys, "argv", ["engine-train-heads", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            cli.main()
+        return ending.value.code
+
+    monkeypatch.setattr(cli, "configure_logs", lambda: None)
+    monkeypatch.chdir(tmp_path)
+    return of
+
+
+def test_another_models_corpus_is_refused(trained, tiny, complaint):
+    message = complaint(tiny(), f"--output-dir={trained[0]}")
+    assert "was made with another model or other prompts" in message
 
 
 def test_a_model_writes_its_own_prompts(target):
@@ -113,17 +127,16 @@ def test_a_model_writes_its_own_prompts(target):
         ("--num-tokens=1", "--held-out keeps 999"),
     ],
 )
-def test_the_command_says_what_is_wrong(target, tmp_path, flag, message):
-    command = [
-        Path(sys.executable).with_name("engine-train-heads"),
-        target,
-        flag,
-        "--held-out=999",
-        "--output-len=4",
-    ]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 1
-    assert message in done.stderr.splitlines()[-1]
+def test_the_command_says_what_is_wrong(target, complaint, flag, message):
+    assert message in complaint(target, flag, "--held-out=999", "--output-len=4")
+
+
+def test_the_installed_command_fails_with_one_line(target):
+    command = Path(sys.executable).with_name("engine-train-heads")
+    flag = f"--output-dir={target / 'config.json'}"
+    done = subprocess.run([command, target, flag], capture_output=True, text=True)
+    assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)
+    assert "config.json" in done.stderr
 
 
 @pytest.fixture

@@ -69,8 +69,10 @@ def assert_drafts_were_kept_and_rejected(llm):
 
 
 @pytest.fixture(scope="module")
-def plain(target):
-    return LLM(target, speculative_config="none")
+def plain(target, compiler):
+    llm = LLM(target, speculative_config="none")
+    llm._compiler = compiler
+    return llm
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +86,7 @@ def expected(plain):
 def load(request, target, plain, config_of):
     def loaded(**settings):
         llm = LLM(target, speculative_config=config_of(request.param), **settings)
-        llm._compiler = plain._compiler  # it is slow to start
+        llm._compiler = plain._compiler
         return llm
 
     return loaded
@@ -140,7 +142,9 @@ def test_the_prefix_cache_has_only_what_was_accepted(load, plain, expected):
     assert llm.generate(longer[0][:-1], use_tqdm=False)[0].num_cached_tokens == 112
 
 
-def test_every_way_of_ending_at_every_place_in_a_draft(load, plain, expected):
+@pytest.fixture(scope="module")
+def endings(plain, expected):
+    """Parameters that end one reply in every way at every token, and their plain results."""
     (whole,), _ = expected[0]
     ends = [{"max_tokens": n} for n in range(1, 48)]
     ends += [
@@ -150,8 +154,12 @@ def test_every_way_of_ending_at_every_place_in_a_draft(load, plain, expected):
         {"stop": [whole.text[n : n + 2]], "min_tokens": n // 2} for n in range(len(whole.text) - 1)
     ]
     params = [dataclasses.replace(PARAMS[0], **end) for end in ends]
-    llm, prompts = load(max_num_seqs=16), PROMPTS[:1] * len(params)
-    assert run(llm, prompts, params) == run(plain, prompts, params)
+    return params, run(plain, PROMPTS[:1] * len(params), params)
+
+
+def test_every_way_of_ending_at_every_place_in_a_draft(load, endings):
+    llm, (params, results) = load(max_num_seqs=16), endings
+    assert run(llm, PROMPTS[:1] * len(params), params) == results
     assert sum(stats(llm).accepted_tokens) > len(params)
 
 

@@ -3,6 +3,7 @@
 Each gives the logits of every token of a draft, for a history and the draft that was made.
 """
 
+import functools
 import json
 
 import torch
@@ -26,9 +27,12 @@ class Truth:
             ).hidden_states
         ]
 
+    @functools.cached_property
+    def drafter(self):
+        return transformers.AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.float32)
+
     def draft_model(self, history, draft):
-        model = transformers.AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.float32)
-        return model(torch.tensor([history + draft[:-1]])).logits[0, -len(draft) :]
+        return self.drafter(torch.tensor([history + draft[:-1]])).logits[0, -len(draft) :]
 
     def medusa(self, history, draft):
         h, rows = self.states(history)[-1][-1], []
