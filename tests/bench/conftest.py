@@ -10,6 +10,12 @@ from llm_proto import flags
 from tests.bench.scripted import ScriptedServer
 
 
+@pytest.fixture(autouse=True)
+def no_collections(monkeypatch):
+    """Each run begins with one, which takes most of a test's time in a process that has torch."""
+    monkeypatch.setattr("gc.collect", lambda: 0)
+
+
 @pytest.fixture
 def serve(tiny):
     with ExitStack() as stack:

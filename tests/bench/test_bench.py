@@ -12,11 +12,11 @@ from llm_proto.errors import SetupError
 
 @pytest.mark.parametrize("backend", ["openai", "openai-chat"])
 def test_known_delays_are_measured(serve, bench, backend):
-    server = serve(ttft=0.2, itl=0.1)
-    options = f"--backend {backend} --num-prompts 6 --goodput e2el:499 --save-detailed"
+    server = serve(ttft=0.1, itl=0.05)
+    options = f"--backend {backend} --num-prompts 6 --goodput e2el:249 --save-detailed"
     figures = bench(server.url, options)
-    assert 0.2 <= min(figures["ttfts"]) < 5
-    assert 0.5 <= min(figures["latencies"]) <= figures["duration"] < 20
+    assert 0.1 <= min(figures["ttfts"]) < 5
+    assert 0.25 <= min(figures["latencies"]) <= figures["duration"] < 20
     assert figures["mean_ttft_ms"] + 3 * figures["mean_tpot_ms"] == pytest.approx(
         figures["mean_e2el_ms"]
     )
@@ -42,7 +42,7 @@ def test_a_failed_request_is_never_served(serve, bench):
 
 
 def test_arrivals_do_not_wait_for_replies(serve, bench):
-    server = serve(ttft=1)
+    server = serve(ttft=0.4)
     figures = bench(server.url, "--request-rate 20 --duration 0.5 --burstiness inf --save-detailed")
     due = np.subtract(figures["start_times"], figures["queue_times"])
     assert due == pytest.approx(np.arange(1, 11) / 20)

@@ -61,7 +61,7 @@ def test_the_limits_with_the_most_capacity_win(tiny, serve, tmp_path, monkeypatc
 
 def test_the_file_that_it_writes_can_be_served(tiny, bench, tmp_path):
     path = tmp_path / "tuned.yaml"
-    search = "--max-num-seqs=2", "--duration=1", "--min-prompts=4", "--precision=1"
+    search = "--max-num-seqs=2", "--duration=0.2", "--min-prompts=4", "--precision=1"
     with tune(
         tiny(), *search, "--max-model-len=100", "--speculative-config=none", "-o", path
     ) as command:

@@ -21,6 +21,7 @@ from opentelemetry.sdk.trace import TracerProvider
 import llm_client
 from llm_client import AsyncClient, Tool, _transport
 from llm_gateway.rpc.generated import gateway_pb2
+from llm_proto import InvalidRequest
 from llm_proto import channel as fleet_channel
 from llm_proto.addresses import Address
 from tests.damage import Raw
@@ -309,6 +310,18 @@ def test_googles_client_works_and_damaged_bytes_are_refused(gateway):
         assert gateway_pb2.Tokens.FromString(reply).token_ids == [33]
         with pytest.raises(grpc.RpcError, match="damaged"):
             tokenize(b"\xff\xff")
+
+
+def test_an_error_of_any_length_and_alphabet_fits_into_the_trailers(
+    scripted, scripted_pair, monkeypatch
+):
+    monkeypatch.setattr(scripted_pair[1], "refusal", InvalidRequest("é" * 9000, "fïeld"))
+    with grpc.insecure_channel(scripted("", refusals=1).grpc_address) as channel:
+        complete = channel.unary_unary("/llm.gateway.v1.Gateway/Complete")
+        with pytest.raises(grpc.RpcError) as caught:
+            complete(gateway_pb2.CompleteRequest(prompt="a").SerializeToString())
+    error = caught.value
+    assert (error.code(), error.details()) == (grpc.StatusCode.INVALID_ARGUMENT, "é" * 1024)
 
 
 def test_it_imports_nothing_heavy():

@@ -96,7 +96,8 @@ def test_damage_on_the_bulk_path_stores_nothing_wrong(user):
                 socket.send_fds(connection, [protocol.YES], given)
                 os.close(file)
             connection.sendall(lease if is_local else mangle(random, lease + block))
-            connection.shutdown(socket.SHUT_WR)
+            with suppress(OSError):  # the store may have hung up already
+                connection.shutdown(socket.SHUT_WR)
             while connection.recv(999):
                 pass
         user.get([number])  # it compares what it gets

@@ -1,14 +1,20 @@
 import pytest
 
 from tests.servers import ADMIN, Gateway
-from tests.system.fleet.streams import FAULTY, PLUGIN, Streams, warm_up
+from tests.system.fleet.streams import FAULTY, KINDS, PLUGIN, Streams, warm_up
 
 
 @pytest.fixture(scope="session")
-def undisturbed(tiny):
-    """What a lone, plain worker gives for each kind of stream."""
+def single(tiny):
+    """Gives what a lone, plain worker replies to some streams."""
     with Gateway(tiny(), "--speculative-config=none") as gateway:
-        replies = Streams(gateway.ready()).replies()
+        yield lambda bodies: Streams(gateway.ready(), bodies).replies()
+
+
+@pytest.fixture(scope="session")
+def undisturbed(single):
+    """What it gives for each kind of stream."""
+    replies = single(KINDS)
     assert not any("error" in reply for reply in replies.values())
     assert (len(replies["stop"][0]["text"]), len(replies["characters"][0]["text"])) == (20, 49)
     assert len(replies["tool"][0]["call"]) > 100

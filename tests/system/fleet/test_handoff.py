@@ -1,16 +1,21 @@
 """Whatever becomes of a worker, its streams go on as if nothing had happened."""
 
+import asyncio
 import itertools
 import json
 import os
 import signal
 import time
 from contextlib import suppress
+from dataclasses import replace
 
 import psutil
 import pytest
 
-from tests.servers import ADMIN, PATIENCE, Gateway, Worker, wait_for
+import llm_client
+from tests.models import VOCAB
+from tests.scripted import ScriptedWorker
+from tests.servers import ADMIN, PATIENCE, Gateway, Worker, connect, wait_for
 from tests.system.fleet.proxy import Proxy
 from tests.system.fleet.streams import FAULTY, KINDS, LONG, PLUGIN, Streams, warm_up
 
@@ -69,7 +74,7 @@ def test_streams_that_get_drafts_survive_a_kill(tiny, undisturbed, method):
             KINDS
         )
         wait_for(lambda: gateway.metrics()["vllm:spec_decode_num_accepted_tokens_total"] > 100)
-        gateway.workers_when_idle(2)
+        wait_for(lambda: (left := gateway.admin()[1])["free_blocks"] == left["total_blocks"] > 0)
 
 
 def test_streams_survive_a_drain_at_any_token_and_it_never_counts(replicas, undisturbed):
@@ -120,34 +125,51 @@ def lone_worker(tiny):
         yield worker
 
 
-@pytest.mark.parametrize("fault", ["cut", "reject", "silence"])
-def test_the_network_fails_three_times_and_it_never_counts(tiny, lone_worker, fault):
-    bodies = {name: KINDS[name] | {"max_tokens": 500} for name in ("greedy", "sampled")}
+@pytest.fixture(scope="module")
+def direct(tiny, lone_worker):
+    with Gateway(tiny(), "--worker", lone_worker.address, "--client-write-timeout=1") as gateway:
+        yield gateway
+
+
+@pytest.fixture(scope="module")
+def proxied(tiny, lone_worker):
     with (
         Proxy(lone_worker.address) as proxy,
         Gateway(tiny(), "--worker", proxy.address, ADMIN) as gateway,
-        Gateway(tiny(), "--worker", lone_worker.address) as direct,
     ):
-        expected, streams = Streams(direct.ready(), bodies), Streams(gateway.ready(), bodies)
-        streams.under_way()
-        for count in (2, 4, 6):
-            getattr(proxy, fault)()
-            wait_for(lambda count=count: len(gateway.events("handed off")) >= count)
-        assert streams.replies() == expected.replies()
-        assert expected.replies()["greedy"]["usage"][1] == 500
-        assert not gateway.events("running a request alone")
-        gateway.workers_when_idle(1)
+        yield gateway, proxy
+
+
+@pytest.mark.parametrize("fault", ["cut", "reject", "silence"])
+def test_the_network_fails_three_times_and_it_never_counts(direct, proxied, fault):
+    bodies = {name: KINDS[name] | {"max_tokens": 500} for name in ("greedy", "sampled")}
+    gateway, proxy = proxied
+    start = len(gateway.ready().log)
+    expected, streams = Streams(direct.ready(), bodies), Streams(gateway, bodies).under_way()
+    for count in (2, 4, 6):
+        getattr(proxy, fault)()
+        wait_for(lambda count=count: len(gateway.events("handed off", start)) >= count)
+    assert streams.replies() == expected.replies()
+    assert expected.replies()["greedy"]["usage"][1] == 500
+    assert not gateway.events("running a request alone")
+    gateway.workers_when_idle(1)
 
 
 def test_a_handoff_goes_where_the_stream_has_room_to_finish(tiny, lone_worker, undisturbed):
+    async def welcome():
+        async with connect(lone_worker.address) as stream:
+            return (await stream.recv_message()).welcome
+
+    small = ScriptedWorker(VOCAB)  # like the others in all but its room
+    small.welcome = replace(asyncio.run(welcome()), max_model_len=200, worker_id=b"small")
+    small.script = [-1]
     with (
         Worker(tiny(), FAULTY, env=PLUGIN) as first,
-        Worker(tiny(), FAULTY, "--max-model-len=200", env=PLUGIN) as small,
         Gateway(tiny(), "--worker", first.address, ADMIN) as gateway,
     ):
-        address, bodies = small.address, dict.fromkeys("abcdefgh", KINDS["sampled"])
+        bodies = dict.fromkeys("abcdefgh", KINDS["sampled"])
         streams = Streams(gateway.ready(), bodies).under_way()
-        for other in (address, lone_worker.address):
+        for other in (small.address, lone_worker.address):
             gateway.admin("add", other)
         wait_for(lambda: all(worker["state"] == "ready" for worker in gateway.admin()))
         first.process.kill()
@@ -176,9 +198,23 @@ def test_a_gateway_drains_until_its_deadline(tiny, lone_worker, processes):
     with Gateway(tiny(), *flags) as gateway:
         wait_for(lambda: all(gateway.ready().call("/health")[0] == 200 for _ in range(12)))
         streams = Streams(gateway, bodies).under_way()
-        gateway.process.terminate()
-        wait_for(lambda: status(gateway, "/health") == 503)
-        wait_for(lambda: status(gateway, "/v1/completions", {"prompt": "a"}) == 503)
+
+        def terminate():
+            gateway.process.terminate()
+            wait_for(lambda: status(gateway, "/health") == 503)
+            wait_for(lambda: status(gateway, "/v1/completions", {"prompt": "a"}) == 503)
+
+        async def over_grpc():
+            async with (
+                llm_client.AsyncClient(gateway.grpc_address) as client,
+                client.complete_stream(**bodies["endless"]) as stream,
+            ):
+                await anext(stream)
+                await asyncio.to_thread(terminate)
+                await stream.reply()
+
+        with pytest.raises(llm_client.Unavailable, match="shutting down"):  # a status, not a reset
+            asyncio.run(over_grpc())
         replies = streams.replies()
         assert (replies["short"]["usage"][1], "error" in replies["short"]) == (100, False)
         assert "shutting down" in replies["endless"]["error"]
@@ -186,12 +222,11 @@ def test_a_gateway_drains_until_its_deadline(tiny, lone_worker, processes):
         assert "Traceback" not in gateway.log
 
 
-def test_a_client_that_stops_reading_holds_up_nobody(tiny, lone_worker, undisturbed):
+def test_a_client_that_stops_reading_holds_up_nobody(direct, lone_worker, undisturbed):
     flood = LONG | {"n": 64, "logprobs": 20, "max_tokens": 990, "stream": True}
-    with Gateway(tiny(), "--worker", lone_worker.address, "--client-write-timeout=1") as gateway:
-        connection = gateway.ready().send("/v1/completions", flood)
-        assert Streams(gateway).replies() == undisturbed
-        gateway.event("dropping a client that has stopped reading")
-        lone_worker.stats_when_idle()
-        assert gateway.metrics()["throughline_requests_total", "abandoned"] == 1
-        connection.close()
+    connection = direct.ready().send("/v1/completions", flood)
+    assert Streams(direct).replies() == undisturbed
+    direct.event("dropping a client that has stopped reading")
+    lone_worker.stats_when_idle()
+    assert direct.metrics()["throughline_requests_total", "abandoned"] == 1
+    connection.close()

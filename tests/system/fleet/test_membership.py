@@ -11,6 +11,7 @@ import trustme
 from grpclib import GRPCError
 
 import llm_client
+from llm_engine import LLM
 from llm_proto import SamplingParams, wire
 from llm_proto.addresses import Address
 from llm_proto.request import Request
@@ -127,17 +128,17 @@ def test_tls_checks_both_ends(tiny, tmp_path):
 
 
 def test_a_worker_with_another_model_is_refused(tiny, tmp_path):
-    folders = {n: shutil.copytree(tiny("qwen3"), tmp_path / n) for n in ("a", "b", "c", "same")}
+    folders = {n: shutil.copytree(tiny("qwen3"), tmp_path / n) for n in ("a", "b", "same")}
     for name, rows in (("a", slice(None)), ("b", slice(7, 8))):  # a sample misses the second
         weights = safetensors.torch.load_file(path := folders[name] / "model.safetensors")
         weights["model.embed_tokens.weight"][rows, -1] += 1
         safetensors.torch.save_file(weights, path)
-    path = folders["c"] / "tokenizer.json"
+    path = folders["a"] / "tokenizer.json"
     path.write_text(path.read_text().replace("<eos>", "<end>"))
     with ExitStack() as stack:
-        a, b, c, same = (stack.enter_context(Worker(folder)) for folder in folders.values())
+        a, b, same = (stack.enter_context(Worker(folder)) for folder in folders.values())
         gateway = stack.enter_context(Gateway(tiny("qwen3"), ADMIN, "--worker", same.address))
-        for worker, cause in ((a, "in its weights"), (b, "weights differ"), (c, "tokenizer.json")):
+        for worker, cause in ((a, "in its tokenizer.json and weights"), (b, "weights differ")):
             gateway.ready().admin("add", worker.address)
             assert cause in cause_of(gateway, worker.address)
         assert gateway.call("/v1/completions", HELLO)[0] == 200
@@ -216,13 +217,18 @@ def test_a_prefix_that_another_gateway_sent_is_found(tiny, pair, policy, cached)
 
 def test_several_models_share_a_port(tiny, undisturbed):
     names = "--served-model-name", "a", "b"
-    with Gateway(tiny(), *names, others=[tiny("gpt2")]) as both, Gateway(tiny("gpt2")) as second:
+    with Gateway(tiny(), *names, others=[tiny("gpt2")]) as both:
+        second = LLM(tiny("gpt2"))
+
+        def alone(prompt, **options):
+            return second.generate(prompt, SamplingParams(**options))[0].outputs[0].text
+
         assert [card["id"] for card in both.ready().call("/v1/models")[1]["data"]] == ["a", "b"]
         replies = Streams(
             both, {name: KINDS["greedy"] | {"model": name} for name in "ab"}
         ).replies()
         assert replies["a"] == undisturbed["greedy"] != replies["b"]
-        assert replies["b"] == Streams(second.ready(), {"b": KINDS["greedy"]}).replies()["b"]
+        assert replies["b"][0]["text"] == alone(**KINDS["greedy"])
         status, reply = both.call("/v1/completions", HELLO | {"model": "c"})
         assert (status, "Use 'a' or 'b'" in reply["error"]["message"]) == (404, True)
         assert [both.metrics()["vllm:generation_tokens_total", name] for name in "ab"] == [200] * 2
@@ -231,5 +237,4 @@ def test_several_models_share_a_port(tiny, undisturbed):
             async with llm_client.AsyncClient(both.grpc_address) as client:
                 return (await client.complete("Hello", model="b", max_tokens=8, seed=1)).text
 
-        alone = second.call("/v1/completions", HELLO)[1]["choices"][0]["text"]
-        assert asyncio.run(over_grpc()) == alone
+        assert asyncio.run(over_grpc()) == alone(**HELLO)

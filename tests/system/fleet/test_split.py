@@ -3,7 +3,6 @@
 import itertools
 import os
 import signal
-from pathlib import Path
 
 import psutil
 import pytest
@@ -53,17 +52,19 @@ def until_connected(gateway, workers=2):
 
 
 @pytest.fixture(scope="module")
-def single(tiny):
-    with Gateway(tiny()) as gateway:
-        yield lambda bodies: Streams(gateway.ready(), bodies).replies()
+def collector():
+    with Collector() as collector:
+        yield collector
 
 
 @pytest.fixture(scope="module")
-def shared_split(tiny, tmp_path_factory):
-    env = SLOW | {"FAULT_FILE": str(tmp_path_factory.mktemp("faults") / "next")}
+def shared_split(tiny, tmp_path_factory, collector):
+    fault_file = tmp_path_factory.mktemp("faults") / "next"
+    env = SLOW | {"FAULT_FILE": str(fault_file), "OTEL_BSP_SCHEDULE_DELAY": "50"}
     roomy = f"--prefix-cache-memory-bytes={2**26}"  # this model's default holds only two prompts
-    with Gateway(tiny(), *SPLIT, roomy, FAULTY, PATIENT, ADMIN, env=env) as gateway:
-        gateway.fault_file = Path(env["FAULT_FILE"])
+    traced = f"--otlp-traces-endpoint={collector.grpc_url}"
+    with Gateway(tiny(), *SPLIT, roomy, traced, FAULTY, PATIENT, ADMIN, env=env) as gateway:
+        gateway.fault_file = fault_file
         until_connected(gateway.ready())
         yield gateway
 
@@ -87,6 +88,15 @@ def test_split_serving_gives_the_tokens_of_one_worker(split, single):
     wait_for(lambda: split.more(LOADED, "1") == 5 * 592)
     assert split.more("vllm:prompt_tokens_total", "1") == 40
     assert (cached(split, bodies["greedy"]), split.more(SPLITS)) == (592, 5)
+
+
+def test_one_trace_runs_through_both_workers_and_the_store(split, collector):
+    trace_id = "ab" * 16
+    headers = {"traceparent": f"00-{trace_id}-{'cd' * 8}-01"}
+    assert split.call("/v1/completions", new(), headers)[0] == 200
+    expected = ["llm_request", "handoff", "kv_load", "kvstore_get"]
+    expected += ["kvstore_lookup", "queue", "prefill", "decode"] * 2
+    assert sorted(span.name for span in collector.trace(trace_id, 12)) == sorted(expected)
 
 
 @pytest.mark.parametrize("gone", [0, 1])
@@ -171,18 +181,6 @@ def test_a_store_that_is_full_or_frozen_costs_only_a_recompute(tiny, single):
             gateway.workers_when_idle(2)
             os.kill(store.process.pid, signal.SIGSTOP)
         assert gateway.metrics()[SPLITS] == 2
-
-
-def test_one_trace_runs_through_both_workers_and_the_store(tiny):
-    with Collector() as collector:
-        flags = *SPLIT, FAULTY, PATIENT, ADMIN, f"--otlp-traces-endpoint={collector.grpc_url}"
-        with Gateway(tiny(), *flags, env=SLOW | {"OTEL_BSP_SCHEDULE_DELAY": "50"}) as gateway:
-            until_connected(gateway.ready())
-            cached(gateway, new())
-            spans = collector.trace(gateway.event("request")["trace_id"], 12)
-    expected = ["llm_request", "handoff", "kv_load", "kvstore_get"]
-    expected += ["kvstore_lookup", "queue", "prefill", "decode"] * 2
-    assert sorted(span.name for span in spans) == sorted(expected)
 
 
 def test_local_workers_follow_the_load(tiny):
