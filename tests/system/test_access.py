@@ -40,13 +40,14 @@ def secured(worker, tmp_path_factory):
         yield gateway, http, trust
 
 
-def test_only_health_and_metrics_are_open_over_http(secured):
+def test_only_health_metrics_and_the_page_are_open_over_http(secured):
     _, http, _ = secured
+    open_paths = "/health", "/metrics", "/", "/web/{name}"
     paths = http.get("/openapi.json", headers={"x-api-key": "two"}).json()["paths"]
     for path, methods in paths.items():
         for headers in ({}, {"authorization": "Bearer on"}, {"authorization": "one"}):
-            status = http.request(next(iter(methods)), path, headers=headers).status_code
-            assert status == (200 if path in ("/health", "/metrics") else 401), path
+            reply = http.request(next(iter(methods)), path.format(name="main.js"), headers=headers)
+            assert reply.status_code == (200 if path in open_paths else 401), path
 
 
 def test_the_sdks_send_keys_over_tls(secured):

@@ -78,9 +78,10 @@ class HttpServer:
 
     async def _attend(self, accepted: socket.socket) -> None:
         loop, reader = asyncio.get_running_loop(), Reader()
+        protocol = asyncio.StreamReaderProtocol(reader)  # with TLS, uvloop returns another one
         try:
-            transport, protocol = await loop.connect_accepted_socket(
-                lambda: asyncio.StreamReaderProtocol(reader), accepted, ssl=self._tls
+            transport, _ = await loop.connect_accepted_socket(
+                lambda: protocol, accepted, ssl=self._tls
             )
         except OSError:  # its TLS handshake has failed
             accepted.close()
