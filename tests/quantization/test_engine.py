@@ -171,9 +171,9 @@ def test_quality_agrees_with_transformers(prose, tmp_path):
     command = [sys.executable, "-m", "llm_engine.bench", "quality", SMOL, *flags]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     found = json.loads(out.read_text())
-    ids = torch.tensor(transformers.AutoTokenizer.from_pretrained(SMOL).encode(text)[:512]).view(
-        4, -1
-    )
+    # AutoTokenizer leaves out the step of this model's tokenizer.json that splits off digits.
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(SMOL)
+    ids = torch.tensor(tokenizer.encode(text)[:512]).view(4, -1)
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     with torch.no_grad():
         truth = model(ids).logits[:, 64:-1].log_softmax(-1).gather(2, ids[:, 65:, None])
