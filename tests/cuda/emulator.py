@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from tests.cuda.interpreter import interpreter, wraps  # isort: skip
+import tests.cuda.recall  # noqa: F401  # isort: skip
 
 import numpy as np
 import torch
@@ -25,7 +26,9 @@ _pool = weakref.WeakSet()  # the storages that were allocated during a capture
 
 
 def poison(tensor):
-    return tensor.fill_(torch.nan if tensor.is_floating_point() else 2**30)
+    return tensor.fill_(
+        torch.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max // 2
+    )
 
 
 class Recorder(TorchDispatchMode):
@@ -164,3 +167,7 @@ class EmulatedDriver:
 class EmulatedBackend(CudaBackend):
     def __init__(self, settings, dtype):
         super().__init__(settings, dtype, EmulatedDriver())
+
+    def _empty(self, *shape, dtype):
+        memory = super()._empty(*shape, dtype=dtype)
+        return memory if _get_current_dispatch_mode() else poison(memory)
