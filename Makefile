@@ -7,15 +7,26 @@ RUN = $(UV) run --no-sync
 # A file's tests share fixtures, so each file stays in one process.
 PARALLEL = --numprocesses=$(JOBS) --dist=loadfile --no-loadscope-reorder
 OLDEST = 'torch==2.11.*' 'triton==3.6.*' 'transformers==5.17.*'
-CUDA_TESTS = tests/cuda tests/engine/test_kernels.py tests/engine/test_sampler.py \
+KERNEL_TESTS = tests/engine/test_kernels.py tests/engine/test_sampler.py \
   tests/engine/speculation/test_ops.py tests/families/test_kernels.py tests/parallel/test_kernels.py \
   tests/quantization/test_kernels.py
+SANITIZED_TESTS = $(KERNEL_TESTS) tests/engine/test_sanitizers.py tests/engine/test_capture.py \
+  tests/engine/test_crossed_features.py
+QUICK_TESTS = $(patsubst %,tests/engine/test_%.py,same_tokens kernels structured transfers slo llm) \
+  $(patsubst %,tests/gateway/test_%.py,openai dialects bad_input connections limits fleet) \
+  tests/client tests/text tests/proto tests/docs/test_references.py tests/docs/test_flags_page.py
 OLDEST_CORE = not (test_dry_run and (89- or head_sizes or would_fit or 8_bit_cache)) and \
   (not test_engine.py or qwen3-True or in_chunks[7] or eager_steps[False]) and \
   (not test_parallel.py or dcp2) and (not test_quantized.py or every_byte)
+# The instruction sets to sanitize. By default, the best that this CPU runs.
+ISAS ?= $(shell $(RUN) python -c 'from llm_engine.backends.cpu.native import *; print(instruction_sets()[0])')
+# Python has no sanitizer built in, so the runtime must load first. It leaks by design.
+SANITIZERS = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+  ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1
 CXX_SOURCES = $(shell find packages/engine/csrc -name '*.cpp' -o -name '*.h')
 
-.PHONY: serve setup test test-large test-oldest test-oldest-core lint format proto
+.PHONY: serve setup wheels lint format proto
+.PHONY: test test-quick test-cuda test-large test-sanitized test-install test-oldest test-oldest-core
 
 serve: | $(UV)
 	exec $(UV) run --no-dev gateway serve "$(MODEL)" $(ARGS)
@@ -23,18 +34,38 @@ serve: | $(UV)
 setup: | $(UV)
 	$(UV) sync
 
+wheels: | $(UV)
+	$(UV) build --all-packages --out-dir dist
+
 test: setup
-	$(RUN) pytest $(PARALLEL) $(ARGS)
+	$(RUN) pytest $(PARALLEL) -m 'not large and not cuda' $(ARGS)
+
+test-quick: setup
+	THROUGHLINE_TEST_BACKEND=cpu $(RUN) pytest $(PARALLEL) $(QUICK_TESTS) $(ARGS)
+
+# The cuda backend, on an emulated GPU.
+test-cuda: setup
+	$(RUN) pytest $(PARALLEL) -m cuda $(ARGS)
+
+test-install: setup
+	$(RUN) tools/check_install.py $(ARGS)
 
 test-large: setup
 	$(RUN) pytest -m large $(ARGS)
+
+# The C++ kernels under AddressSanitizer and UBSan. It needs CMake and GCC.
+test-sanitized: setup
+	cmake -S packages/engine -B build/sanitized -DSANITIZE=ON --log-level=WARNING
+	$(MAKE) -s -j$(JOBS) -C build/sanitized portable $(ISAS)
+	$(SANITIZERS) THROUGHLINE_CPU_KERNELS=build/sanitized THROUGHLINE_TEST_BACKEND=cpu \
+	  .venv/bin/pytest $(PARALLEL) --capture=sys $(SANITIZED_TESTS) $(ARGS)
 
 # The cuda backend's tests, on the oldest versions that it supports.
 test-oldest: | $(UV)
 	$(UV) venv --quiet --allow-existing .venv-oldest
 	$(UV) pip install --quiet --python .venv-oldest $(addprefix --editable ,proto $(wildcard packages/*)) \
 	  $(OLDEST) pytest pytest-timeout pytest-xdist
-	THROUGHLINE_TEST_BACKEND=emulated .venv-oldest/bin/pytest $(PARALLEL) $(CUDA_TESTS) $(ARGS)
+	THROUGHLINE_TEST_BACKEND=emulated .venv-oldest/bin/pytest $(PARALLEL) tests/cuda $(KERNEL_TESTS) $(ARGS)
 
 # The part of those that fits in CI's time. It leaves out sm_89, and most runs of whole models.
 test-oldest-core:

@@ -10,15 +10,27 @@ import pytest
 from llm_engine import LLM
 from llm_proto.model_files import ModelFiles
 from llm_text import TextModel
-from tests import models
+from tests import models, sanitized
 from tests.families.checkpoints import SAVERS
 from tests.scripted import ScriptedWorker
 from tests.servers import Gateway, Worker
 
 collect_ignore = [] if devices.CUDA else ["cuda"]
+if devices.SANITIZED:
+    sanitized.install()
 
 # A shell's background job ignores Ctrl-C, and so would the commands that tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks the cuda backend's tests: those in its folder, and those that get it as a parameter."""
+    for item in items:
+        params = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        names = {value for value in params if isinstance(value, str)}
+        if item.path.parent.name == "cuda" or names & {"cuda", "cuda-invariant", "emulated"}:
+            item.add_marker("cuda")
 
 
 @pytest.fixture(scope="session")

@@ -1,11 +1,7 @@
-"""Damages messages and files at random, and sends the bytes as they are.
-
-`EXAMPLES=50` in the environment runs fifty times as many examples.
-"""
+"""Damages messages and files at random, and sends the bytes as they are."""
 
 import asyncio
 import math
-import os
 import struct
 from contextlib import asynccontextmanager, suppress
 from random import Random
@@ -17,6 +13,7 @@ from grpclib import GRPCError, Status
 from grpclib.const import Cardinality
 from grpclib.encoding.base import CodecBase
 
+from tests.effort import EFFORT
 from tests.servers import PATIENCE
 
 REFUSALS = {Status.INVALID_ARGUMENT, Status.RESOURCE_EXHAUSTED}
@@ -33,7 +30,7 @@ def seeded(examples):
 
     def repeat(test):
         def run():
-            for seed in range(examples * int(os.environ.get("EXAMPLES", 1))):
+            for seed in range(examples * EFFORT):
                 try:
                     test(Random(seed))
                 except Exception as error:

@@ -1,9 +1,10 @@
 """Chooses the backends to test. Import it before torch or triton.
 
 By default those are the cpu backend, and the cuda backend on an emulated GPU. With
-THROUGHLINE_TEST_BACKEND set to `cuda` or `emulated`, it is that one alone.
+THROUGHLINE_TEST_BACKEND set to `cpu`, `cuda` or `emulated`, it is that one alone.
 """
 
+import ctypes
 import importlib
 import importlib.util
 import os
@@ -11,9 +12,13 @@ import sys
 from pathlib import Path
 
 ONLY = os.environ.get("THROUGHLINE_TEST_BACKEND")
-CUDA = ONLY or ("emulated" if importlib.util.find_spec("triton") else None)
+CPU = ONLY in (None, "cpu")
+CUDA = (
+    None if ONLY == "cpu" else ONLY or ("emulated" if importlib.util.find_spec("triton") else None)
+)
 ON_GPU = CUDA == "cuda"
-HOST = "reference" if ONLY else "cpu"  # to compare the others with
+HOST = "cpu" if CPU else "reference"  # to compare the others with
+SANITIZED = hasattr(ctypes.CDLL(None), "__asan_init")
 
 # As in a worker. Threads that spin make torch several times slower beside another test process.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

@@ -1,6 +1,8 @@
 cmake_minimum_required(VERSION 3.18)
 project(throughline_kernels LANGUAGES CXX)
 
+option(SANITIZE "Build for tests under AddressSanitizer and UBSan" OFF)
+
 include(CheckCXXCompilerFlag)
 find_package(Threads REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp csrc/formats/*.cpp csrc/ops/*.cpp)
@@ -20,6 +22,11 @@ function(add_kernels isa)
   target_include_directories(${isa} PRIVATE csrc)
   # The compiler must not fuse on its own: two tile shapes could then round differently.
   target_compile_options(${isa} PRIVATE -O3 -Wall -Wextra -ffp-contract=off -fno-math-errno ${ARGN})
+  if(SANITIZE)
+    set(checks -fsanitize=address,undefined -fno-sanitize-recover=all)
+    target_compile_options(${isa} PRIVATE -O1 -g1 -fno-omit-frame-pointer ${checks})
+    target_link_options(${isa} PRIVATE ${checks})
+  endif()
   target_link_libraries(${isa} PRIVATE Threads::Threads)
   install(TARGETS ${isa} LIBRARY DESTINATION llm_engine.libs)
 endfunction()

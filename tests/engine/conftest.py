@@ -14,9 +14,9 @@ from tests.engine.drafters import config_of, nearly, target, trained
 
 __all__ = ["config_of", "nearly", "target", "trained"]
 
-INSTRUCTION_SETS = [] if devices.ONLY else instruction_sets()
+INSTRUCTION_SETS = instruction_sets() if devices.CPU else []
 CUDA_MODES = ["cuda", "cuda-invariant"] if devices.CUDA else []
-GUARD = 256  # bytes
+GUARD = 0 if devices.SANITIZED else 256  # bytes; the sanitizer's own guards also catch reads
 POISON = 0x7F  # makes a NaN in fp16, and a huge number in any other type
 
 
@@ -41,8 +41,8 @@ def put():
     def empty(backend, *shape, dtype):
         size = math.prod(shape) * dtype.itemsize
         memory = torch.full((size + 2 * GUARD,), POISON, dtype=torch.uint8, device=backend.device)
-        guards.extend([memory[:GUARD], memory[-GUARD:]])
-        return memory[GUARD:-GUARD].view(dtype).view(shape)
+        guards.extend([memory[:GUARD], memory[GUARD + size :]])
+        return memory[GUARD : GUARD + size].view(dtype).view(shape)
 
     def copy(backend, tensor, dtype=None):
         if tensor is None:

@@ -1,11 +1,7 @@
-"""Engines and requests drawn at random: whatever features meet, the bits are a plain run's.
-
-THROUGHLINE_TEST_SEEDS sets how many seeds each case tries at the least.
-"""
+"""Engines and requests drawn at random: whatever features meet, the bits are a plain run's."""
 
 import dataclasses
 import itertools
-import os
 import random
 from collections import defaultdict
 
@@ -16,11 +12,12 @@ from llm_engine import LLM, SamplingParams, StructuredOutputsParams
 from llm_proto.adapters import AdapterFiles
 from llm_proto.hashes import block_hashes, request_root
 from llm_proto.step import Finish
+from tests.effort import EFFORT
 from tests.engine.test_transfers import Manual
 from tests.families.checkpoints import save_adapter
 from tests.models import EOS
 
-SEEDS = int(os.environ.get("THROUGHLINE_TEST_SEEDS", "2"))
+SEEDS = 2 * EFFORT  # at the least, for each case
 REQUESTS, LONGEST = 36, 160
 LETTERS = [64, 65, 66, 67]  # a to d
 LIST = {"type": "array", "items": {"enum": ["yes", "no"]}, "minItems": 6}

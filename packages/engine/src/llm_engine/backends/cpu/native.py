@@ -97,7 +97,9 @@ class Stream:
 
 
 def _path(isa: str) -> Path:
-    return Path(str(distribution("llm-engine").locate_file(f"llm_engine.libs/kernels-{isa}.so")))
+    """`THROUGHLINE_CPU_KERNELS` names a folder with another build, such as a sanitized one."""
+    installed = distribution("llm-engine").locate_file("llm_engine.libs")
+    return Path(os.environ.get("THROUGHLINE_CPU_KERNELS") or str(installed), f"kernels-{isa}.so")
 
 
 @functools.cache
