@@ -97,6 +97,12 @@ def draw_schema(rng, depth):
     return schema
 
 
+@pytest.mark.parametrize("others", [True, {"type": "null"}])
+def test_a_forbidden_property_cannot_come_as_an_additional_one(others):
+    rules = rewritten({"properties": {"a": False}, "additionalProperties": others})
+    assert list(filter(Draft202012Validator(rules).is_valid, [{}, {"a": None}])) == [{}]
+
+
 def test_schemas():
     allowed = Counter()
 

@@ -232,11 +232,12 @@ class _Rewriter:
         if other is False and set(required) - named.keys():
             raise Unenforceable("required", "it names a property that is not allowed")
         self._budget.spend(sum(map(len, [*named, *required])))
+        has_names = bool(named or required)  # one that is forbidden must not come as another
         named = {name: part for name, part in named.items() if part is not False} | {
             name: named.get(name, other) for name in required
         }
         counts: Schema = {k: schema[k] for k in ("minProperties", "maxProperties") if k in schema}
-        if len(patterns) + bool(named) + ("propertyNames" in schema) > 1:
+        if len(patterns) + has_names + ("propertyNames" in schema) > 1:
             keyword = "patternProperties" if patterns else "propertyNames"
             raise Unenforceable(keyword, "it must be the only rule on the names of properties")
         if counts and len(named) > _MOST_COUNTED:
@@ -244,7 +245,7 @@ class _Rewriter:
         if not named and counts.get("minProperties", 0) > 1:
             raise Unenforceable("minProperties", "unnamed properties could repeat")
         result = {"type": "object", "additionalProperties": False, **counts}
-        if named or ("properties" in schema and "additionalProperties" not in schema):
+        if has_names or ("properties" in schema and "additionalProperties" not in schema):
             parts = {
                 n: self._rewrite(p, f"{place}/properties/{n}", depth) for n, p in named.items()
             }
