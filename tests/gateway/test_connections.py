@@ -1,8 +1,10 @@
 """The HTTP server lets go of a socket when it should, whatever the client and the route do."""
 
 import asyncio
+import gc
 import socket
 import struct
+import weakref
 from contextlib import asynccontextmanager, suppress
 
 import anyio
@@ -142,6 +144,26 @@ async def test_a_client_may_reset_its_connection_at_any_moment(sent):
                     await anyio.lowlevel.checkpoint()
         await anyio.wait_all_tasks_blocked()
         await running.until_it_holds(0)
+
+
+@pytest.mark.parametrize("resets", [False, True])
+async def test_an_old_connection_is_freed_without_a_full_collection(resets):
+    async with serving() as running:
+        with socket.create_connection(running.address) as client:
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", resets, 0))
+            client.sendall(b"GET /until_left HTTP/1.1\r\nHost: a\r\n\r\n")
+            await running.until_it_holds(1)
+            await anyio.wait_all_tasks_blocked()
+            held = weakref.ref(*running.server._connections)
+            gc.collect(1)  # which makes it old
+            gc.disable()
+        try:
+            await running.until_it_holds(0)
+            await anyio.wait_all_tasks_blocked()
+            gc.collect(1)
+            assert held() is None
+        finally:
+            gc.enable()
 
 
 async def test_a_whole_reply_that_is_not_read_is_dropped():

@@ -2,6 +2,7 @@
 
 import signal
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import closing
 from typing import Protocol
 
 import anyio
@@ -15,6 +16,7 @@ from llm_gateway.fleet.fleet import Fleet
 from llm_gateway.fleet.local import LocalWorkers
 from llm_gateway.fleet.roster import Member, Roster, State
 from llm_gateway.fleet.supervisor import keep_running, supervise
+from llm_gateway.garbage import Pacer
 from llm_gateway.service import SHUTTING_DOWN, Service
 from llm_gateway.settings import ModelSettings
 from llm_gateway.telemetry.metrics import MAX_WORKERS, Meters
@@ -102,6 +104,7 @@ async def run_with_fleet(
         tasks.start_soon(end_after, _take_signals, fleet)
         tasks.start_soon(end_after, _follow, service, peers, drain_seconds)
         tasks.start_soon(end_after, work)
+        tasks.start_soon(_pace_collections, service)
         if local is not None:
             tasks.start_soon(discover, fleet.roster, fleet.sync)
             if local.store is not None:
@@ -129,6 +132,13 @@ async def _follow(service: Service, peers: Peers | None, drain_seconds: float) -
             ):
                 return
         await anyio.sleep(_POLL_SECONDS)
+
+
+async def _pace_collections(service: Service) -> None:
+    with closing(Pacer()) as pacer:
+        while True:
+            pacer.review(service.active)
+            await anyio.sleep(_POLL_SECONDS)
 
 
 async def _take_signals(fleet: Fleet) -> None:

@@ -68,6 +68,14 @@ class Connection(TCPServer):
                 self.transport.set_write_buffer_limits(0)
             await self.run()
 
+    def dispose(self) -> None:
+        """After `serve`. It breaks its cycles, which only a full garbage collection would free."""
+        self.drop()
+        for name in ("app", "protocol"):
+            vars(self).pop(name, None)
+        if error := self.reader.exception():
+            error.__traceback__ = error.__context__ = None
+
     def drop(self) -> None:
         """Close the socket now, and cancel all that works for it."""
         self.transport.abort()
@@ -94,6 +102,7 @@ class Connection(TCPServer):
         try:
             await self._routes(scope, client.receive, client.send)
         finally:
+            del scope[_KEY]  # the client leads back to its scope
             if self.ended.is_set() or self.transport.is_closing():
                 self.drop()
 

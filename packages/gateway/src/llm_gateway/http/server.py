@@ -94,5 +94,5 @@ class HttpServer:
         except Exception:
             log.exception("a connection has failed")
         finally:
-            connection.drop()
+            connection.dispose()
             self._connections.remove(connection)

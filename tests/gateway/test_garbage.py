@@ -1,0 +1,41 @@
+import gc
+from contextlib import closing
+
+import pytest
+
+from llm_gateway import garbage
+
+
+@pytest.fixture
+def full_collections():
+    """With all that exists set aside, so that they come soon and are short."""
+    seen = []
+
+    def note(phase, info):
+        seen.extend([info] * (phase == "stop" and info["generation"] == 2))
+
+    gc.freeze()
+    gc.collect()
+    gc.callbacks.append(note)
+    yield seen
+    gc.callbacks.remove(note)
+    gc.unfreeze()
+
+
+def test_full_collections_wait_while_it_is_busy(full_collections):
+    with closing(garbage.Pacer()) as pacer:
+        pacer.review(garbage.BUSY)
+        kept = [[] for _ in range(300_000)]
+        assert not full_collections
+        pacer.review(garbage.BUSY - 1)
+        kept += [[] for _ in range(10_000)]
+        assert full_collections
+
+
+def test_one_runs_when_memory_outgrows_the_load(full_collections, monkeypatch):
+    room = garbage.SPARE_BYTES + 1000 * garbage.SPARE_BYTES_EACH
+    with closing(garbage.Pacer()) as pacer:
+        for size, count in (5, 0), (5 + room, 0), (6 + room, 1), (7 + room, 1):
+            monkeypatch.setattr(garbage, "_resident_bytes", lambda size=size: size)
+            pacer.review(1000)
+            assert len(full_collections) == count
