@@ -1,9 +1,11 @@
 import gc
+import weakref
 from contextlib import closing
 
 import pytest
 
-from llm_gateway import garbage
+from llm_gateway import errors, garbage
+from llm_proto.errors import Unavailable
 
 
 @pytest.fixture
@@ -39,3 +41,18 @@ def test_one_runs_when_memory_outgrows_the_load(full_collections, monkeypatch):
             monkeypatch.setattr(garbage, "_resident_bytes", lambda size=size: size)
             pacer.review(1000)
             assert len(full_collections) == count
+
+
+def test_a_refusal_lets_go_of_the_frames_that_raised_it():
+    def refuse(request):
+        held.append(weakref.ref(request))
+        raise Unavailable("It is full.")
+
+    held = []
+    try:
+        refuse({"a request"})
+    except Unavailable as error:
+        refusal = error
+    assert held[0]() is not None
+    assert errors.failure(refusal)[0] == 503
+    assert held[0]() is None

@@ -34,6 +34,8 @@ def failure(error: Exception) -> tuple[int, Json]:
         case UnknownModel():
             return 404, error_json(str(error), 404, "model", "model_not_found")
         case Unavailable():
+            # Frames that hold it would be a cycle, which keeps the whole request under overload.
+            error.__traceback__ = None
             return 503, error_json(str(error), 503, code="unavailable")
         case GenerationFailed():
             return 500, error_json(str(error), 500, code="generation_failed")
