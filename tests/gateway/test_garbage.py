@@ -43,6 +43,20 @@ def test_one_runs_when_memory_outgrows_the_load(full_collections, monkeypatch):
             assert len(full_collections) == count
 
 
+def test_young_cycles_go_even_if_python_begins_no_collection():
+    class Cycle:
+        def __init__(self):
+            self.itself = self
+
+    with closing(garbage.Pacer()) as pacer:
+        pacer.review(garbage.BUSY)
+        gc.set_threshold(0)
+        held = weakref.ref(Cycle())
+        assert held() is not None
+        pacer.review(garbage.BUSY)
+        assert held() is None
+
+
 def test_a_refusal_lets_go_of_the_frames_that_raised_it():
     def refuse(request):
         held.append(weakref.ref(request))

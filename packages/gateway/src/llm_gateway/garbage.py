@@ -28,6 +28,9 @@ class Pacer:
         elif _resident_bytes() > self._clean_bytes + SPARE_BYTES + SPARE_BYTES_EACH * active:
             gc.collect()
             self._clean_bytes = _resident_bytes()
+        else:
+            # Python begins none while more is freed than made, so a drain's garbage would pile up.
+            gc.collect(0)
 
     def close(self) -> None:
         gc.set_threshold(*self._thresholds)
