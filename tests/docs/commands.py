@@ -47,7 +47,7 @@ def check(words):
     program, *arguments = words
     if program == "make":
         _check_make(arguments)
-    elif program.startswith("tools/"):
+    elif program.startswith(("tools/", ".ci/")):
         source = (ROOT / program).read_text()
         for flag in (word.partition("=")[0] for word in arguments if word.startswith("--")):
             assert f'"{flag}"' in source, f"{program} has no {flag}"
