@@ -31,24 +31,18 @@ def truth(name):
         prompts = [*map(encode, TEXTS), encode(LEDGER)[: 1100 if name == SMOL else 1001]]
     else:
         prompts = random_prompts([1, 5, 16, 17, 40, 100, 255, 700])
-    outputs, logprobs = _greedy(model, prompts[:-1]) + _greedy(model, prompts[-1:]), []
-    for prompt, output in zip(prompts, outputs, strict=True):
-        ids = torch.tensor([prompt + output])
+    outputs, logprobs = [], []
+    for prompt in prompts:
+        count = min(TOKENS, model.config.max_position_embeddings - len(prompt))
+        ids = torch.tensor([prompt])
+        ids = model.generate(
+            ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=count
+        )
         with torch.no_grad():
             scores = model(ids).logits[0, :-1].log_softmax(-1)
-        assert scores[-len(output) :].argmax(-1).tolist() == output  # as it is with no padding
+        outputs.append(ids[0, len(prompt) :].tolist())
         logprobs.append(scores.gather(1, ids[0, 1:, None])[:, 0])
     return prompts, outputs, logprobs
-
-
-def _greedy(model, prompts):
-    width = max(map(len, prompts))
-    ids = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt in prompts])
-    count = min(TOKENS, model.config.max_position_embeddings - width)
-    ids = model.generate(
-        ids.clamp(min=0), attention_mask=(ids >= 0).long(), do_sample=False, max_new_tokens=count
-    )
-    return ids[:, width:].tolist()
 
 
 @torch.no_grad()
