@@ -31,8 +31,10 @@ CXX_SOURCES = $(shell find packages/engine/csrc -name '*.cpp' -o -name '*.h')
 serve: | $(UV)
 	exec $(UV) run --no-dev gateway serve "$(MODEL)" $(ARGS)
 
+# uv compiles only what it copies. Under PYTHONDONTWRITEBYTECODE each process would compile the rest.
 setup: | $(UV)
 	$(UV) sync
+	$(RUN) python -m compileall -q proto packages
 
 wheels: | $(UV)
 	$(UV) build --all-packages --out-dir dist

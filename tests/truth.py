@@ -28,21 +28,28 @@ def truth(name):
     if name in (SMOL, GPT2):
         encode = transformers.AutoTokenizer.from_pretrained(name).encode
         # GPT-2 has 1,024 positions, so its long prompt is followed by fewer tokens.
-        prompts = [*map(encode, TEXTS), encode(LEDGER)[: 1100 if name == SMOL else 1001]]
+        batches = [[*map(encode, TEXTS)], [encode(LEDGER)[: 1100 if name == SMOL else 1001]]]
     else:
-        prompts = random_prompts([1, 5, 16, 17, 40, 100, 255, 700])
-    outputs, logprobs = [], []
-    for prompt in prompts:
-        count = min(TOKENS, model.config.max_position_embeddings - len(prompt))
-        ids = torch.tensor([prompt])
-        ids = model.generate(
-            ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=count
-        )
+        # One at a time, since LongRoPE goes by the longest text of a batch.
+        batches = [[prompt] for prompt in random_prompts([1, 5, 16, 17, 40, 100, 255, 700])]
+    prompts = [prompt for batch in batches for prompt in batch]
+    outputs = [output for batch in batches for output in _greedy(model, batch)]
+    logprobs = []
+    for prompt, output in zip(prompts, outputs, strict=True):
+        ids = torch.tensor([prompt + output])
         with torch.no_grad():
             scores = model(ids).logits[0, :-1].log_softmax(-1)
-        outputs.append(ids[0, len(prompt) :].tolist())
         logprobs.append(scores.gather(1, ids[0, 1:, None])[:, 0])
     return prompts, outputs, logprobs
+
+
+def _greedy(model, prompts):
+    width = max(map(len, prompts))
+    ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
+    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+    count = min(TOKENS, model.config.max_position_embeddings - width)
+    ids = model.generate(ids, attention_mask=mask, do_sample=False, max_new_tokens=count)
+    return ids[:, width:].tolist()
 
 
 @torch.no_grad()
