@@ -12,7 +12,10 @@ from PIL import Image, ImageOps
 
 from llm_engine import LLM, InvalidRequest, SamplingParams, SetupError
 from llm_engine.scheduling.images import Images
+from llm_proto.model_files import ModelFiles
+from llm_proto.settings import ImageSizes
 from llm_text.images.decoding import decode
+from llm_text.images.layouts import find_layout
 from llm_text.images.parts import Source
 from tests.engine.test_same_tokens import bits
 from tests.families.checkpoints import asking, file_of, picture
@@ -121,6 +124,18 @@ def test_pictures_can_be_made_smaller(tiny):
         LLM(tiny("idefics3"), mm_processor_kwargs='{"max_pixels": 9}')
 
 
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [("idefics3", {}), ("idefics3", {"do_image_splitting": False}), ("qwen2-vl", {})],
+)
+def test_a_pictures_size_tells_its_cost(tiny, family, sizes):
+    layout = find_layout(ModelFiles(str(tiny(family))), ImageSizes(**sizes))
+    for size in np.random.default_rng(0).integers(2, 300, (100, 2)).tolist():
+        tiles = layout.lay(picture(*size)).tiles
+        tokens, pixels = sum(t.tokens for t in tiles), sum(t.pixels.size // 3 for t in tiles)
+        assert layout.cost(tuple(size)) == (tokens, pixels)
+
+
 def _rotated():
     exif = Image.Exif()
     exif[0x0112] = 6  # to be turned clockwise
@@ -176,6 +191,9 @@ def test_what_cannot_be_used_is_named_and_harms_nothing(tiny):
         ([picture(1, 300)], "over 200 times as long"),
         ([picture()] * 3, "there are 3 images, and --limit-mm-per-prompt allows 2"),
         ([picture(48, 48)] * 2, "context_length_exceeded"),
+        # These are refused by their headers, before anything is decoded and found damaged.
+        ([_claiming(48, 48)] * 2, "context_length_exceeded"),
+        ([file_of(picture())[:200], _claiming(9000, 9000)], "over the limit of 67,108,864 pixels"),
         ([picture(), "<|image_pad|>"], "2 times, for 1 image"),
     ]:
         with pytest.raises(InvalidRequest, match=message):

@@ -1,7 +1,8 @@
 """Decodes an image file into RGB, the way that a viewer shows it."""
 
 import io
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -25,6 +26,21 @@ _TOO_MANY = f"the image is over the limit of {MAX_PIXELS:,} pixels"
 
 def decode(source: Source) -> Image.Image:
     """Of an animation, the first frame."""
+    with _opened(source) as picture:
+        picture.load()
+        turn = _orientation(picture)
+        return _in_rgb(picture if turn is None else picture.transpose(turn))
+
+
+def stored_size(source: Source) -> tuple[int, int]:
+    """From the header alone. Decoding may turn the picture on its side."""
+    with _opened(source) as picture:
+        return picture.size
+
+
+@contextmanager
+def _opened(source: Source) -> Iterator[Image.Image]:
+    """Any failure, in the block too, becomes the request's refusal."""
     content = source.content
     if isinstance(content, bytes) and len(content) > MAX_IMAGE_BYTES:
         raise source.refusal(TOO_LARGE)
@@ -37,9 +53,8 @@ def decode(source: Source) -> Image.Image:
             else content
         )
         if 0 < picture.width * picture.height <= MAX_PIXELS:  # only its header has been read
-            picture.load()
-            turn = _orientation(picture)
-            return _in_rgb(picture if turn is None else picture.transpose(turn))
+            yield picture
+            return
         cause = f"{_TOO_MANY}, or has none: it is {picture.width:,} by {picture.height:,}"
     except UnidentifiedImageError:
         cause = f"it is not an image in one of these formats: {', '.join(_FORMATS)}"

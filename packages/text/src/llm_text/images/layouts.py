@@ -15,6 +15,13 @@ from llm_proto.images import MAX_IMAGE_TOKENS
 from llm_proto.model_files import ModelFiles
 from llm_proto.settings import ImageSizes
 
+Size = tuple[int, int]  # width and height
+
+
+class Cost(NamedTuple):
+    tokens: int
+    pixels: int
+
 
 class Tile(NamedTuple):
     pixels: NDArray[np.uint8]
@@ -37,6 +44,10 @@ class Layout(ABC):
     def lay(self, picture: Image.Image) -> Laid:
         """Raises `ValueError` if the model cannot take it."""
 
+    @abstractmethod
+    def cost(self, size: Size) -> Cost:
+        """Of all the tiles that `lay` makes of a picture of this size. It raises as that does."""
+
 
 class Tiles(Layout):
     """Idefics3's: square tiles row by row, and then the whole picture as one more."""
@@ -54,10 +65,9 @@ class Tiles(Layout):
 
     def lay(self, picture: Image.Image) -> Laid:
         side, run = self._side, self.token * self._tokens
-        picture = self._resized(picture, min(self._longest, 4096), 2)
+        for size in self._resizings(picture.size):
+            picture = picture.resize(size, self._filter)
         text, tiles = "", []
-        if self._splits:
-            picture = self._resized(picture, _rounded_up(max(picture.size), side), side)
         if self._splits and max(picture.size) > side:
             pixels = np.asarray(picture)
             for row, strip in enumerate(np.vsplit(pixels, picture.height // side), 1):
@@ -70,13 +80,15 @@ class Tiles(Layout):
         text += f"{self._AROUND}<global-img>{run}{self._AROUND}"
         return Laid(text, [Tile(tile, self._tokens) for tile in tiles])
 
-    def _resized(self, picture: Image.Image, longer: int, unit: int) -> Image.Image:
-        """The shorter side follows the longer, up to a multiple of `unit`."""
-        aspect = picture.width / picture.height
-        shorter = _rounded_up(
-            max(int(longer / aspect if aspect >= 1 else longer * aspect), 1), unit
-        )
-        return picture.resize((longer, shorter) if aspect >= 1 else (shorter, longer), self._filter)
+    def cost(self, size: Size) -> Cost:
+        parts = math.prod(self._resizings(size)[-1]) // self._side**2
+        tiles = parts + 1 if self._splits and parts > 1 else 1
+        return Cost(tiles * self._tokens, tiles * self._side**2)
+
+    def _resizings(self, size: Size) -> list[Size]:
+        first = _scaled(size, min(self._longest, 4096), 2)
+        second = _scaled(first, _rounded_up(max(first), self._side), self._side)
+        return [first, second] if self._splits else [first]
 
 
 class Grid(Layout):
@@ -94,7 +106,16 @@ class Grid(Layout):
         self._filter = Image.Resampling(preprocessor.get("resample", Image.Resampling.BICUBIC))
 
     def lay(self, picture: Image.Image) -> Laid:
-        unit, sides, area = self._unit, picture.size, picture.width * picture.height
+        pixels = np.asarray(picture.resize(self._resizing(picture.size), self._filter))
+        tokens = self.cost(picture.size).tokens
+        return Laid(self.token * tokens, [Tile(pixels, tokens)])
+
+    def cost(self, size: Size) -> Cost:
+        pixels = math.prod(self._resizing(size))
+        return Cost(pixels // self._unit**2, pixels)
+
+    def _resizing(self, sides: Size) -> Size:
+        unit, area = self._unit, math.prod(sides)
         if max(sides) > 200 * min(sides):
             raise ValueError("one side of the image is over 200 times as long as the other")
         counts = [round(side / unit) for side in sides]
@@ -103,8 +124,7 @@ class Grid(Layout):
         elif math.prod(counts) * unit**2 < self._least:
             counts = [math.ceil(side * math.sqrt(self._least / area) / unit) for side in sides]
         across, down = counts
-        pixels = np.asarray(picture.resize((across * unit, down * unit), self._filter))
-        return Laid(self.token * (across * down), [Tile(pixels, across * down)])
+        return across * unit, down * unit
 
 
 _LAYOUTS: dict[str, type[Layout]] = {"idefics3": Tiles, "smolvlm": Tiles, "qwen2_5_vl": Grid}
@@ -125,6 +145,13 @@ def find_layout(files: ModelFiles, sizes: ImageSizes | None) -> Layout | None:
         return layout(config, files.preprocessor | given)
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise SetupError(f"Cannot read how {files.name!r} sizes images: {error!r}.") from None
+
+
+def _scaled(size: Size, longer: int, unit: int) -> Size:
+    """The shorter side follows the longer, up to a multiple of `unit`."""
+    aspect = size[0] / size[1]
+    shorter = _rounded_up(max(int(longer / aspect if aspect >= 1 else longer * aspect), 1), unit)
+    return (longer, shorter) if aspect >= 1 else (shorter, longer)
 
 
 def _rounded_up(size: int, unit: int) -> int:

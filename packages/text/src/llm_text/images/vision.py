@@ -10,7 +10,7 @@ from llm_proto.errors import InvalidRequest
 from llm_proto.images import Image
 from llm_proto.request import Tokens, prompt_too_long
 from llm_proto.settings import ImageCount, MediaSettings
-from llm_text.images.decoding import decode
+from llm_text.images.decoding import decode, stored_size
 from llm_text.images.layouts import Laid, Layout, Tile
 from llm_text.images.parts import Source
 from llm_text.images.urls import UrlReader
@@ -43,15 +43,12 @@ class Vision:
                 "model takes that text to mark an image's place, so it may stand nowhere else.",
                 "prompt",
             )
+        self._check_sizes(sources := self._urls.read(sources), longest)
         texts, tiles = [first], []
-        for source, after in zip(self._urls.read(sources), rest, strict=True):
+        for source, after in zip(sources, rest, strict=True):
             laid = (self._remembered if isinstance(source.content, bytes) else self._lay)(source)
             texts += laid.text, after
             tiles += laid.tiles
-            if (tokens := sum(tile.tokens for tile in tiles)) >= longest:
-                raise prompt_too_long(f"over {tokens:,}", longest)
-            if sum(tile.pixels.nbytes for tile in tiles) > 3 * MAX_SIZED_PIXELS:
-                raise source.refusal(f"the images come to over {MAX_SIZED_PIXELS:,} pixels in all")
         return "".join(texts), tiles
 
     def place(self, tokens: Tokens, tiles: Sequence[Tile]) -> tuple[Image, ...]:
@@ -67,10 +64,21 @@ class Vision:
             for tile, start in zip(tiles, starts, strict=True)
         )
 
-    def _lay(self, source: Source) -> Laid:
-        with self._decoders:
-            picture = decode(source)
+    def _check_sizes(self, sources: Sequence[Source], longest: int) -> None:
+        """Goes by the files' headers, since one picture can take a second to decode."""
+        tokens = pixels = 0
+        for source in sources:
+            width, height = stored_size(source)
             try:
-                return self.layout.lay(picture)
+                least = min(map(self.layout.cost, [(width, height), (height, width)]))
             except ValueError as error:
                 raise source.refusal(str(error)) from None
+            tokens, pixels = tokens + least.tokens, pixels + least.pixels
+            if tokens >= longest:
+                raise prompt_too_long(f"over {tokens:,}", longest)
+            if pixels > MAX_SIZED_PIXELS:
+                raise source.refusal(f"the images come to over {MAX_SIZED_PIXELS:,} pixels in all")
+
+    def _lay(self, source: Source) -> Laid:
+        with self._decoders:
+            return self.layout.lay(decode(source))
