@@ -188,6 +188,8 @@ def test_what_cannot_be_used_is_named_and_harms_nothing(tiny):
         ([_claiming(9000, 9000)], "over the limit of 67,108,864 pixels"),
         ([_claiming(90000, 90000)], "over the limit of 67,108,864 pixels"),
         ([bytes(2**25 + 1)], "over the limit of 33,554,432 bytes"),
+        (["data:image/png;base64," + "?" * 45 * 10**6], "over the limit of 33,554,432 bytes"),
+        (["data:image/png;base64,AAAA" + "\n" * 45 * 10**6], "not an image in one of these"),
         ([picture(1, 300)], "over 200 times as long"),
         ([picture()] * 3, "there are 3 images, and --limit-mm-per-prompt allows 2"),
         ([picture(48, 48)] * 2, "context_length_exceeded"),

@@ -104,3 +104,16 @@ def test_every_choice_gets_a_seed_of_its_own(smol_text):
     assert seeds(-2) == [-2, 0, 1]
     assert seeds(2**63 - 1)[1] == -(2**63)
     assert len({*seeds(None), *seeds(None)}) == 6
+
+
+@pytest.mark.parametrize("start", ["", " " * 2**16], ids=["even", "sparse at first"])
+def test_little_more_of_a_long_prompt_is_tokenized_than_shows_it_too_long(
+    smol_text, monkeypatch, start
+):
+    lengths, encode, limit = [], smol_text.tokenizer.encode, 2**17
+    monkeypatch.setattr(
+        smol_text.tokenizer, "encode", lambda text: lengths.append(len(text)) or encode(text)
+    )
+    with pytest.raises(InvalidRequest, match="over 131,072 tokens"):
+        smol_text.encode_within(start + "1" * 2**23, True, SamplingParams(), limit)
+    assert sum(lengths) < limit * (7 if start else 2)  # each digit is a token

@@ -141,15 +141,17 @@ class TextModel:
         Tokenizing takes hundreds of bytes a character, so it tries ever longer parts first.
         """
         keep, from_end = params.truncate_prompt_tokens, params.truncation_side == "left"
-        size = 6 * max_model_len
+        ample = 6 * max_model_len  # characters, for most text
+        size = min(ample, 2**16)
         enough = max_model_len + min(max_model_len, 1024)  # the tokens next to a cut may differ
         while isinstance(prompt, str) and len(prompt) > size:
             part = prompt[-size:] if from_end else prompt[:size]
-            if len(self.tokenizer.encode(part)) > enough:
+            if (count := len(self.tokenizer.encode(part))) > enough:
                 if keep is None:
                     raise too_long(f"over {max_model_len:,}", max_model_len)
                 prompt = part
-            size *= 2
+            likely = int(1.1 * size * enough / max(count, 1))  # if the rest is as dense
+            size = max(2 * size, min(likely, ample))
         tokens = self.encode(prompt, add_special_tokens)
         if keep is None:
             if len(tokens) > max_model_len:  # now, before a request's other prompts are tokenized

@@ -90,6 +90,9 @@ def _without_data_url(source: Source) -> Source:
     header, comma, payload = url.partition(",")
     if not comma or not header.lower().endswith(";base64"):
         raise source.refusal("a data URL must begin as in data:image/png;base64,")
+    least = len(payload) * 3 // 4 - 2  # bytes, unless it has blanks or escapes
+    if least > MAX_IMAGE_BYTES and not any(char in payload for char in " \t\r\n%"):
+        raise source.refusal(TOO_LARGE)  # sooner than by decoding it
     try:
         # As encoders write it: in lines, in either alphabet, and with or without its padding.
         text = unquote_to_bytes(payload).translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
