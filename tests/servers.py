@@ -144,9 +144,9 @@ def free_port():
 
 
 class Gateway(Server):
-    def __init__(self, model, *flags, others=(), env=None):
+    def __init__(self, model, *flags, others=(), **how):
         ports = "--port=0", "--grpc-port=0"
-        super().__init__("llm_gateway", "serve", model, *others, *ports, *flags, env=env)
+        super().__init__("llm_gateway", "serve", model, *others, *ports, *flags, **how)
         self.model = str(model)
 
     @functools.cached_property

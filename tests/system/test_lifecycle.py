@@ -2,7 +2,6 @@
 
 import os
 import re
-import resource
 import signal
 import socket
 
@@ -108,15 +107,10 @@ def test_a_model_with_no_chat_template_takes_one_from_a_config_file(edited, tmp_
 @pytest.fixture(scope="module")
 def cramped(tiny):
     """A gateway that was started with room for 128 files, and whose every event is large."""
-    worker, limits = ScriptedWorker(VOCAB), resource.getrlimit(resource.RLIMIT_NOFILE)
+    worker, shell = ScriptedWorker(VOCAB), ("sh", "-c", 'ulimit -Sn 128 && exec "$@"', "sh")
     worker.script = [5] * 16
     flags = "--worker", worker.address, "--client-write-timeout=0.5"
-    resource.setrlimit(resource.RLIMIT_NOFILE, (128, limits[1]))
-    try:
-        gateway = Gateway(tiny(), *flags, "--served-model-name", "m" * 4096)
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-    with gateway:
+    with Gateway(tiny(), *flags, "--served-model-name", "m" * 4096, within=shell) as gateway:
         yield gateway.ready()
 
 
