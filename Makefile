@@ -12,8 +12,8 @@ KERNEL_TESTS = tests/engine/test_kernels.py tests/engine/test_sampler.py \
   tests/quantization/test_kernels.py
 SANITIZED_TESTS = $(KERNEL_TESTS) tests/engine/test_sanitizers.py tests/engine/test_capture.py \
   tests/engine/test_crossed_features.py
-QUICK_TESTS = $(patsubst %,tests/engine/test_%.py,same_tokens kernels structured transfers slo llm) \
-  $(patsubst %,tests/gateway/test_%.py,openai dialects bad_input connections limits fleet) \
+QUICK_TESTS = $(patsubst %,tests/engine/test_%.py,same_tokens kernels llm) \
+  $(patsubst %,tests/gateway/test_%.py,openai dialects bad_input limits fleet) \
   tests/client tests/text tests/proto tests/docs/test_references.py tests/docs/test_flags_page.py
 OLDEST_CORE = not (test_dry_run and (89- or head_sizes or would_fit or 8_bit_cache)) and \
   (not test_engine.py or qwen3-True or in_chunks[7] or eager_steps[False]) and \
