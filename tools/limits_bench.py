@@ -13,7 +13,7 @@ import string
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import httpx2
@@ -67,8 +67,10 @@ def image_cases() -> Iterator[Case]:
         Image.new("1", (side, side)).save(file := io.BytesIO(), "PNG")
         return file.getvalue()
 
-    def asking(name: str, *files: bytes) -> Case:
-        urls = [f"data:image/png;base64,{base64.b64encode(file).decode()}" for file in files]
+    def asking(
+        name: str, *files: bytes, encode: Callable[[bytes], bytes] = base64.b64encode
+    ) -> Case:
+        urls = [f"data:image/png;base64,{encode(file).decode()}" for file in files]
         parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
         return _chat(name, messages=[_ASK | {"content": parts}])
 
@@ -76,6 +78,7 @@ def image_cases() -> Iterator[Case]:
     yield asking("images", *[png(8000)] * 9)
     yield asking("tokens of images", *[png(8000 - i) for i in range(8)])
     yield asking("an image's file", png(64) + bytes(47 * 2**20))
+    yield asking("the same, in lines", png(64) + bytes(46 * 2**20), encode=base64.encodebytes)
     yield asking("an image's pixels", png(12_000))
 
 

@@ -5,7 +5,6 @@ import binascii
 import ssl
 from collections.abc import Sequence
 from functools import cached_property
-from urllib.parse import unquote_to_bytes
 
 import httpx2
 
@@ -18,6 +17,7 @@ MAX_REDIRECTS = 5
 # What is counted must be what is kept, so the body may not be compressed.
 _HEADERS = {"accept-encoding": "identity", "user-agent": "throughline"}
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_BLANKS = b" \t\r\n"
 
 
 class UrlReader:
@@ -90,13 +90,30 @@ def _without_data_url(source: Source) -> Source:
     header, comma, payload = url.partition(",")
     if not comma or not header.lower().endswith(";base64"):
         raise source.refusal("a data URL must begin as in data:image/png;base64,")
-    least = len(payload) * 3 // 4 - 2  # bytes, unless it has blanks or escapes
-    if least > MAX_IMAGE_BYTES and not any(char in payload for char in " \t\r\n%"):
+    if _least_bytes(payload) > MAX_IMAGE_BYTES:
         raise source.refusal(TOO_LARGE)  # sooner than by decoding it
     try:
         # As encoders write it: in lines, in either alphabet, and with or without its padding.
-        text = unquote_to_bytes(payload).translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
+        text = _unescaped(payload.encode("ascii")).translate(_URL_SAFE, _BLANKS).rstrip(b"=")
         data = binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)
     except ValueError as error:
         raise source.refusal(f"the data URL is not valid base64 ({error})") from None
     return source._replace(content=data)
+
+
+def _least_bytes(payload: str) -> int:
+    """An escape has three characters, and may stand for a blank."""
+    widths = dict.fromkeys(_BLANKS.decode(), 1) | {"%": 3}
+    spare = sum(width * payload.count(char) for char, width in widths.items() if char in payload)
+    return (len(payload) - spare) * 3 // 4 - 2
+
+
+def _unescaped(text: bytes) -> bytes:
+    """Decodes `%2B` as quoted-printable's `=2B`, since urllib makes objects for each escape."""
+    if b"%" not in text:
+        return text
+    text = text.translate(None, _BLANKS)
+    plain = binascii.a2b_qp(text.replace(b"=", b"=3D").replace(b"%", b"="))
+    if len(plain) != len(text) - 2 * text.count(b"%"):
+        raise ValueError("a % is not followed by two hex digits")
+    return plain
