@@ -18,6 +18,7 @@ import structlog
 from llm_engine.parallel.layout import Layout
 from llm_engine.parallel.node import Node
 from llm_engine.worker.door import Door
+from llm_engine.worker.imports import lasting_imports
 from llm_engine.worker.joining import find_node
 from llm_engine.worker.settings import WorkerSettings
 from llm_kvstore.client import StoreClient
@@ -71,8 +72,9 @@ def _follow(
     model: str, settings: EngineSettings, worker: WorkerSettings, node: Node, ranks: range
 ) -> NoReturn:
     """A node other than the first has no service of its own."""
-    from llm_engine.parallel.processes import Job
-    from llm_engine.startup import follow
+    with lasting_imports():
+        from llm_engine.parallel.processes import Job
+        from llm_engine.startup import follow
 
     def end(failure: str | None) -> NoReturn:
         if failure is not None:
@@ -99,10 +101,11 @@ def _run(
 ) -> None:
     store, has_started = _store_client(worker, settings), threading.Event()
     # The imports come late: they take seconds, and a mistake in the flags should not wait for them.
-    from llm_engine.startup import start_engine
-    from llm_engine.worker.connector import StoreConnector
-    from llm_engine.worker.loop import EngineLoop
-    from llm_engine.worker.service import WorkerService
+    with lasting_imports():
+        from llm_engine.startup import start_engine
+        from llm_engine.worker.connector import StoreConnector
+        from llm_engine.worker.loop import EngineLoop
+        from llm_engine.worker.service import WorkerService
 
     def on_end(failure: str | None) -> None:
         """It exits from here, since the engine's thread may be waiting for a rank that is gone."""

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NoReturn
 import structlog
 
 from llm_engine.worker.cli import prepare_for_crashes
+from llm_engine.worker.imports import lasting_imports
 from llm_proto import supervision
 from llm_proto.logs import configure_logs
 
@@ -39,7 +40,8 @@ def main() -> NoReturn:
                     os.kill(parent, signal.SIGKILL)
         os._exit(0 if failure is None else 1)
 
-    from llm_engine.startup import follow  # late, so that it ends with its parent from the start
+    with lasting_imports():  # late, so that it ends with its parent from the start
+        from llm_engine.startup import follow
 
     follow(job, end)
 
