@@ -45,15 +45,15 @@ from llm_engine import SamplingParams, startup
 from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache
 from llm_engine.backends.contract import Latent
 from llm_engine.backends.cuda import CudaBackend
-from llm_engine.backends.cuda.driver import Chip
+from llm_engine.backends.cuda.driver import DeviceProperties
 from llm_engine.backends.cuda.kernels.lookup import sum_parts
 from llm_engine.backends.cuda.ptxas import Ptxas
 from llm_engine.backends.parameters import Activation, Routing
 from llm_engine.backends.quantized import Coding, Quantized
 from llm_engine.decoding.drafters import heads
 from llm_engine.models.head_checkpoint import HeadCheckpoint
-from llm_engine.parallel.layout import Layout
-from llm_engine.parallel.shares import Shares
+from llm_engine.parallel.config import ParallelConfig
+from llm_engine.parallel.partition import ModelPartition
 from llm_proto.images import Image
 from llm_proto.logs import configure_logs
 from llm_proto.model_files import ModelFiles
@@ -63,9 +63,9 @@ from llm_proto.settings import EngineSettings
 # Kernels are chosen as for this one, whichever assembles them. None of them runs.
 PTXAS = Ptxas("ptxas", (13, 4), "TRITON_PTXAS_PATH")
 CHIPS = {
-    90: (Chip("H100", (9, 0), 132, 232448, PTXAS), 80 * 2**30),
-    80: (Chip("A100", (8, 0), 108, 166912, PTXAS), 40 * 2**30),
-    89: (Chip("L4", (8, 9), 58, 101376, PTXAS), 22 * 2**30),
+    90: (DeviceProperties("H100", (9, 0), 132, 232448, PTXAS), 80 * 2**30),
+    80: (DeviceProperties("A100", (8, 0), 108, 166912, PTXAS), 40 * 2**30),
+    89: (DeviceProperties("L4", (8, 9), 58, 101376, PTXAS), 22 * 2**30),
 }
 aten = torch.ops.aten
 VIEWS = {aten.view.default, aten.view.dtype, aten.slice.Tensor, aten.select.int, aten.t.default}
@@ -203,10 +203,10 @@ def as_last_rank(layout):
     assemble = startup.assemble
 
     def assemble_share(files, loader, settings, backend):
-        team = mock.MagicMock(rank=layout.size - 1, store=torch.distributed.HashStore())
-        team.job.settings = settings
-        team.unless_failed, team.exchange = lambda work: work(), lambda value: [value]
-        return assemble(files, loader, settings, backend, (team, Shares(loader, layout)))
+        control = mock.MagicMock(rank=layout.size - 1, store=torch.distributed.HashStore())
+        control.job.settings = settings
+        control.unless_failed, control.exchange = lambda work: work(), lambda value: [value]
+        return assemble(files, loader, settings, backend, (control, ModelPartition(loader, layout)))
 
     return mock.patch.object(startup, "assemble", assemble_share)
 
@@ -305,7 +305,7 @@ def _inspect(kernel, tool, *options):
         return subprocess.check_output([tool.path, *options, file.name], text=True)
 
 
-def resources(kernel):
+def plugins(kernel):
     usage = _inspect(kernel, triton.knobs.nvidia.cuobjdump, "-res-usage")
     return {
         "name": kernel.name,
@@ -318,7 +318,7 @@ def resources(kernel):
 
 def describe(kernel):
     code = _inspect(kernel, triton.knobs.nvidia.nvdisasm, "-c", "--no-dataflow")
-    return resources(kernel) | {
+    return plugins(kernel) | {
         "wide_loads": len(re.findall(r"\bLDG\S*\.128", code)),
         "async_loads": len(re.findall(r"\bLDGSTS\S*\.128", code)),
         "wgmma": "HGMMA" in code,
@@ -337,8 +337,12 @@ def main(capability, model, settings="{}", *flags):
             backend, steps = CudaBackend(chosen, torch.bfloat16, driver), []
             multiply_in_each_form(backend)
         else:
-            with as_last_rank(Layout.of(chosen)) if "--last-rank" in flags else nullcontext():
-                engine = startup.start_engine(ModelFiles(model), Layout().applied_to(chosen))
+            with (
+                as_last_rank(ParallelConfig.of(chosen)) if "--last-rank" in flags else nullcontext()
+            ):
+                engine = startup.start_engine(
+                    ModelFiles(model), ParallelConfig().applied_to(chosen)
+                )
             backend, steps = engine.executor.backend, serve(engine, driver)
         kernels, reserved, driver.kernels = driver.kernels, driver.reserved, {}
         if "--shards" in flags:
@@ -347,8 +351,8 @@ def main(capability, model, settings="{}", *flags):
         "chip": dataclasses.asdict(driver.chip),
         "memory_share": reserved / driver.total,
         "steps": steps,
-        "kernels": list(map(describe if "--disassemble" in flags else resources, kernels.values())),
-        "shard_kernels": [resources(kernel) for kernel in driver.kernels.values()],
+        "kernels": list(map(describe if "--disassemble" in flags else plugins, kernels.values())),
+        "shard_kernels": [plugins(kernel) for kernel in driver.kernels.values()],
     }
     print(json.dumps(report), flush=True)
 

@@ -17,7 +17,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 from llm_engine.backends.cuda import CudaBackend
-from llm_engine.backends.cuda.driver import Chip
+from llm_engine.backends.cuda.driver import DeviceProperties
 from llm_engine.backends.cuda.ptxas import Ptxas
 from llm_engine.backends.groups import TorchGroup
 
@@ -117,7 +117,9 @@ class EmulatedNccl:
 class EmulatedDriver:
     device = torch.device("cpu")
     ptxas = Ptxas("", (13, 4), "TRITON_PTXAS_PATH")  # the interpreter assembles nothing
-    chip = Chip("emulated GPU", (9, 0), multiprocessors=4, shared_memory=232448, ptxas=ptxas)
+    chip = DeviceProperties(
+        "emulated GPU", (9, 0), multiprocessors=4, shared_memory=232448, ptxas=ptxas
+    )
 
     def __init__(self):
         self._pending = deque()  # pinned bytes, and what they were when their copy was queued

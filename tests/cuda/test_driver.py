@@ -13,7 +13,7 @@ from llm_engine.backends.cuda import CudaBackend
 from llm_engine.backends.cuda.driver import Driver
 from llm_engine.backends.cuda.ptxas import find_ptxas
 from llm_engine.backends.parameters import Activation
-from llm_engine.models.quantization.rounding import ROUNDINGS
+from llm_engine.models.quantization.rounding import ONLINE_QUANTIZERS
 from llm_proto.errors import SetupError
 from llm_proto.settings import EngineSettings
 
@@ -69,7 +69,7 @@ def test_the_ptxas_is_the_one_that_triton_takes(use_ptxas):
 
 
 def pack(backend):
-    weight = ROUNDINGS["int8"](torch.ones(64, 64), backend.device)
+    weight = ONLINE_QUANTIZERS["int8"](torch.ones(64, 64), backend.device)
     return backend.pack_quantized(weight, None, Activation.NONE)
 
 

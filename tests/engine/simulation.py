@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from llm_engine.engine import Engine
-from llm_engine.scheduling.blocks import BlockTables
-from llm_engine.scheduling.plan import Result, Verdicts
-from llm_engine.scheduling.pool import BlockPool
-from llm_engine.scheduling.registry import Served, build_scheduler
-from llm_engine.worker.probes import Probes
+from llm_engine.scheduling.cache.block_pool import BlockPool
+from llm_engine.scheduling.cache.manager import KVCacheManager
+from llm_engine.scheduling.output import AcceptanceCounts, ModelRunnerOutput
+from llm_engine.scheduling.registry import SchedulerConfig, build_scheduler
+from llm_engine.worker.calibration import CostCalibrator
 from llm_proto import SamplingParams
 from llm_proto.errors import Unavailable
 from llm_proto.request import UNBOUNDED, Bounds, Limits, Request
@@ -48,19 +48,19 @@ class Simulation:
     def __init__(
         self, policy="slo", blocks=10**5, noise=0.07, drafter=None, served=None, **settings
     ):
-        """`served` has the fields of `Served` that differ."""
+        """`served` has the fields of `SchedulerConfig` that differ."""
         settings = EngineSettings(scheduling_policy=policy, **settings)
-        tables = BlockTables(BlockPool(blocks, blocks), 1, 16, True)
+        tables = KVCacheManager(BlockPool(blocks, blocks), 1, 16, True)
         limits, capacity = Limits(1000, 8192, blocks * 16), settings.capacity(Capacity(256, 512))
         self.now = self._free_at = 0.0
-        served = Served(b"", limits, capacity, drafter)._replace(**served or {})
+        served = SchedulerConfig(b"", limits, capacity, drafter)._replace(**served or {})
         self.scheduler = build_scheduler(settings, served, tables, lambda: self.now)
         self.engine = Engine(self.scheduler, self)
         self.random, self.noise, self.slowness = random.Random(0), noise, 1.0
         self.acceptance = lambda request: 0.0  # the chance of each draft token
         self.fates, self.plans, self.seconds = [], [], {}
         if self.scheduler.policy.needs_costs:
-            Probes(self.engine).calibrate()
+            CostCalibrator(self.engine).calibrate()
             self.plans.clear()
 
     def forward(self, plan):
@@ -83,14 +83,16 @@ class Simulation:
     def sample(self, plan, masks):
         spans = (np.zeros(len(span.targets)) for span in plan.prompt_spans)
         scores = (Logprobs(zeros, zeros, *np.zeros((2, len(zeros), 0))) for zeros in spans)
-        result = Result(np.zeros(len(plan), np.int32), prompt_logprobs=tuple(scores))
+        result = ModelRunnerOutput(np.zeros(len(plan), np.int32), prompt_logprobs=tuple(scores))
         if plan.drafts:
             drafted = plan.drafts.most
             accepted = np.array(
                 [self._accept(*pair) for pair in zip(plan.slots, drafted, strict=True)]
             )
-            verdicts = Verdicts(drafted, accepted, np.zeros_like(drafted))
-            result = Result(np.zeros(len(plan) + accepted.sum(), np.int32), verdicts=verdicts)
+            verdicts = AcceptanceCounts(drafted, accepted, np.zeros_like(drafted))
+            result = ModelRunnerOutput(
+                np.zeros(len(plan) + accepted.sum(), np.int32), verdicts=verdicts
+            )
 
         def wait(end=self._free_at):
             self.now = max(self.now, end)

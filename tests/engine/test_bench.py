@@ -11,8 +11,8 @@ from llm_engine import LLM, SamplingParams
 from llm_engine.bench import limits
 from llm_engine.bench.limits import DeviceLimits
 from llm_engine.bench.steps import ridge, saturation
-from llm_engine.bench.workload import Workload
-from llm_engine.models.loading import Loader
+from llm_engine.bench.workload import EngineWorkload
+from llm_engine.models.loading import ModelLoader
 from llm_proto.model_files import ModelFiles
 from llm_proto.settings import EngineSettings
 
@@ -72,7 +72,7 @@ def test_only_steps_of_the_whole_batch_decoding_are_timed(tiny, runs_ahead):
         tiny(), max_num_seqs=3, max_num_batched_tokens=16, speculative_config="none"
     )._engine
     engine.scheduler.policy.runs_ahead = lambda plan: runs_ahead  # slo does not, in long steps
-    workload, params = Workload(engine, 0), SamplingParams(max_tokens=None)
+    workload, params = EngineWorkload(engine, 0), SamplingParams(max_tokens=None)
     steps = workload.decode(3, 40, params, 5)
     (_, none), (_, one) = workload.decode_work(1, 40), workload.decode_work(1, 41)
     assert np.diff([step.flops for step in steps]).tolist() == [3 * (one - none)] * 4
@@ -81,7 +81,10 @@ def test_only_steps_of_the_whole_batch_decoding_are_timed(tiny, runs_ahead):
 
 
 def test_the_limit_of_arithmetic_is_that_of_the_models_own_format(tiny, monkeypatch):
-    workload, multiplied = Workload(LLM(tiny(), backend="cpu", quantization="int8")._engine, 0), []
+    workload, multiplied = (
+        EngineWorkload(LLM(tiny(), backend="cpu", quantization="int8")._engine, 0),
+        [],
+    )
 
     def rate(backend, work):
         """On this device, quantized products reach 5 FLOP/s, and all else next to nothing."""
@@ -108,7 +111,7 @@ def test_the_ridge_and_the_saturation_point():
 
 def test_the_least_work_is_counted_from_the_steps(tiny):
     engine = LLM(tiny("qwen2-sliding"), dtype="float32")._engine
-    run = Workload(engine, 0).run(2, 50, SamplingParams(max_tokens=2))
+    run = EngineWorkload(engine, 0).run(2, 50, SamplingParams(max_tokens=2))
     body, head = 3 * 72 * (160 + 96 + 300), 72 * 301
     windowed_pairs = sum(min(i + 1, 37) for i in range(50))
     assert run.step_flops.tolist() == [
@@ -133,5 +136,5 @@ def test_the_configs_have_the_sizes_of_the_real_models(pytestconfig, name, param
     config = transformers.AutoConfig.from_pretrained(folder)
     with torch.device("meta"):
         theirs = transformers.AutoModelForCausalLM.from_config(config)
-    ours = Loader(ModelFiles(str(folder)), EngineSettings()).outline().parameters
+    ours = ModelLoader(ModelFiles(str(folder)), EngineSettings()).outline().parameters
     assert ours == theirs.num_parameters() == parameters

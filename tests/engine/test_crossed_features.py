@@ -270,7 +270,7 @@ class Trial:
         for replica in self.replicas:
             assert replica.pool.free == replica.pool.size, seed
             assert not replica.scheduler.sequences, seed
-            assert not replica.engine.guides, seed
+            assert not replica.engine.grammars, seed
         for request_id, expected in self.expected.items():
             features = self.features[request_id]
             assert self.got[request_id] == expected, (seed, features)

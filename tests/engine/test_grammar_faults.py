@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from llm_engine import LLM, InvalidRequest, SamplingParams, StructuredOutputsParams
-from llm_engine.decoding.grammar.protocol import Quota
+from llm_engine.decoding.grammar.protocol import CompileQuota
 from llm_proto.step import Finish
 from llm_text.grammar import formats
 
@@ -46,7 +46,7 @@ class Rig:
         self.llm._compiler = self.compiler = compiler
         self.engine, self.encode = self.llm._engine, self.llm.get_tokenizer().encode
         self.now = 0.0
-        self.engine.guides.clock = lambda: self.now
+        self.engine.grammars.clock = lambda: self.now
 
     def add(self, before=lambda call: None):
         prompt = np.int32(self.encode(f"{REPLY} {REPLY} "))
@@ -64,7 +64,7 @@ class Rig:
                 self.steps[token.step].append(token.id)
                 finishes[token.request_id] = token.finish
         stats = self.engine.scheduler.stats
-        assert (stats.free_blocks, len(self.engine.guides)) == (stats.total_blocks, 0)
+        assert (stats.free_blocks, len(self.engine.grammars)) == (stats.total_blocks, 0)
         return [finishes[key] for key in sorted(finishes)]
 
     def slow(self, seconds):
@@ -133,7 +133,7 @@ def compiled(compiler, format):
 
 
 def test_a_compile_that_takes_too_long_is_killed(compiler, monkeypatch):
-    monkeypatch.setattr(compiler, "quota", Quota(seconds=1))
+    monkeypatch.setattr(compiler, "quota", CompileQuota(seconds=1))
     optional = {f"p{i}": {"type": "integer"} for i in range(400)}
     schema = {"type": "object", "properties": optional, "maxProperties": 200}
     with pytest.raises(InvalidRequest, match="needs over 1 s or 2 GiB"):
@@ -144,7 +144,7 @@ def test_a_compile_that_takes_too_long_is_killed(compiler, monkeypatch):
 def test_a_compile_that_takes_too_much_memory_is_refused(compiler, monkeypatch):
     words = formats.either(*(formats.text(f"{i} words") for i in range(3000)))
     with monkeypatch.context() as patch:
-        patch.setattr(compiler, "quota", Quota(memory_bytes=0))
+        patch.setattr(compiler, "quota", CompileQuota(memory_bytes=0))
         with pytest.raises(InvalidRequest, match="needs over 30 s or 0 GiB"):
             compiled(compiler, words)
     assert compiled(compiler, words)

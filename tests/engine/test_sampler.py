@@ -5,7 +5,7 @@ import transformers
 
 from llm_engine.backends.buffers import Batch
 from llm_engine.decoding.sampler import allocate_state, load_arrivals
-from llm_engine.scheduling.plan import Arrival
+from llm_engine.scheduling.output import NewRequestData
 from llm_proto import SamplingParams
 from llm_proto.request import Request
 
@@ -17,7 +17,9 @@ def sequences(backend, count, prompt=(0,), output=(), **params):
     requests = [
         Request(i, np.int32(prompt), SamplingParams(seed=i, **params)) for i in range(count)
     ]
-    load_arrivals(backend, state, [Arrival(r.id, r, tokens, len(tokens) - 1) for r in requests])
+    load_arrivals(
+        backend, state, [NewRequestData(r.id, r, tokens, len(tokens) - 1) for r in requests]
+    )
     return state, *map(backend.upload, [np.arange(count, dtype=np.int32), np.ones(count, np.int32)])
 
 

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 from llm_engine.engine import Engine
-from llm_engine.scheduling.blocks import BlockTables
-from llm_engine.scheduling.plan import Result, Verdicts
-from llm_engine.scheduling.pool import BlockPool
-from llm_engine.scheduling.registry import Served, build_scheduler
-from llm_engine.scheduling.steering import Traits
+from llm_engine.scheduling.cache.block_pool import BlockPool
+from llm_engine.scheduling.cache.manager import KVCacheManager
+from llm_engine.scheduling.output import AcceptanceCounts, ModelRunnerOutput
+from llm_engine.scheduling.registry import SchedulerConfig, build_scheduler
+from llm_engine.scheduling.spec_decode.draft_length import DrafterInfo
 from llm_proto import InvalidRequest, SamplingParams
 from llm_proto.adapters import Adapter
 from llm_proto.request import Limits, Request
@@ -93,7 +93,9 @@ class Device:
                 tokens[length + kept :] = [max(last, 0)]
             self.computed[slot] += kept
             verdicts.append((drafted, kept, grade))
-        result = Result(np.int32(ids), verdicts=plan.drafts and Verdicts(*np.int32(verdicts).T))
+        result = ModelRunnerOutput(
+            np.int32(ids), verdicts=plan.drafts and AcceptanceCounts(*np.int32(verdicts).T)
+        )
         self.most_in_flight = max(self.most_in_flight, len(self.named))
         return lambda: (self.named.pop(plan.number), result)[1]
 
@@ -103,9 +105,9 @@ class Rig:
         settings = EngineSettings(pipeline_parallel_size=stages, **settings)
         self.capacity = settings.capacity(Capacity(256, 512))
         self.pool, self.device = BlockPool(blocks, max_idle), Device(blocks, groups, stages)
-        tables = BlockTables(self.pool, groups, BLOCK, settings.enable_prefix_caching)
+        tables = KVCacheManager(self.pool, groups, BLOCK, settings.enable_prefix_caching)
         limits = Limits(VOCAB, 120, blocks // groups * BLOCK)
-        served = Served(b"model", limits, self.capacity, drafter)
+        served = SchedulerConfig(b"model", limits, self.capacity, drafter)
         self.scheduler = build_scheduler(
             settings, served, tables, itertools.count(0, 0.02).__next__
         )
@@ -161,8 +163,8 @@ class Rig:
 
 DRAFTERS = {
     "none": None,
-    "graded": Traits(20, (0.0, 0.5, 0.9), adaptive=False, entries=40, pads=False),
-    "lagging": Traits(3, has_passes=True, lags=True, context=90, adaptive=False, entries=12),
+    "graded": DrafterInfo(20, (0.0, 0.5, 0.9), adaptive=False, entries=40, pads=False),
+    "lagging": DrafterInfo(3, has_passes=True, lags=True, context=90, adaptive=False, entries=12),
 }
 
 

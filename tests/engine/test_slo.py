@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 
-from llm_engine.scheduling.cost import Work
+from llm_engine.scheduling.cost import StepWork
 from llm_proto.request import Bounds
 from tests.engine.simulation import Simulation
 
@@ -52,7 +52,7 @@ def test_the_model_predicts_shapes_that_it_has_not_seen():
 
 def test_the_model_follows_the_machine_and_shrugs_off_a_hiccup():
     simulation = Simulation(noise=0)
-    predict = functools.partial(simulation.scheduler.meter.cost.predict, Work().plus(0, 384))
+    predict = functools.partial(simulation.scheduler.meter.cost.predict, StepWork().plus(0, 384))
     simulation.add(10, 1500)
     simulation.run(simulation.now + 10)
     before = predict()

@@ -254,7 +254,7 @@ def test_the_same_tokens_in_a_batch_and_when_preempted(llm, tiny):
     assert outputs == sample(llm, 6, **constraint)
     assert outputs[0] == sample(llm, 1, **constraint)[0]
     assert starved._engine.scheduler.stats.preemptions > 0
-    assert len(starved._engine.guides) == 0
+    assert len(starved._engine.grammars) == 0
 
 
 def test_a_grammar_wins_over_min_tokens_and_ignore_eos(llm):

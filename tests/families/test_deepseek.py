@@ -9,7 +9,7 @@ import transformers
 from llm_engine import SetupError
 from llm_engine.backends.registry import create_backend
 from llm_engine.models.base import find_model
-from llm_engine.models.loading import Loader
+from llm_engine.models.loading import ModelLoader
 from llm_proto.model_files import ModelFiles
 from llm_proto.settings import EngineSettings
 from tests.devices import HOST
@@ -57,7 +57,7 @@ def test_quantizing_a_model_adds_no_error_to_its_router(tiny, tmp_path, is_publi
         scheme = {"weights": {"num_bits": 8, "strategy": "channel"}}
         plain = writers.save_compressed(plain, folder := tmp_path, scheme, ignore=())
     backend = create_backend(settings, torch.bfloat16)
-    blocks = Loader(ModelFiles(str(folder)), settings).load(backend, id).model.decoder.blocks
+    blocks = ModelLoader(ModelFiles(str(folder)), settings).load(backend, id).model.decoder.blocks
     theirs = transformers.AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32)
     x = torch.randn(5, theirs.config.hidden_size, generator=torch.Generator().manual_seed(0))
     (got,) = fetch(backend, blocks[1].mlp.router(x))

@@ -11,7 +11,7 @@ import transformers
 from PIL import Image, ImageOps
 
 from llm_engine import LLM, InvalidRequest, SamplingParams, SetupError
-from llm_engine.scheduling.images import Images
+from llm_engine.scheduling.plugins.encoder_cache import EncoderCacheManager
 from llm_proto.model_files import ModelFiles
 from llm_proto.settings import ImageSizes
 from llm_text.images.decoding import decode
@@ -30,7 +30,9 @@ def chat(llm, conversations):
 
 
 def encoded(llm):
-    return next(r for r in llm._engine.scheduler.resources if isinstance(r, Images)).encoded
+    return next(
+        r for r in llm._engine.scheduler.plugins if isinstance(r, EncoderCacheManager)
+    ).encoded
 
 
 def their_inputs(folder, parts):

@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from llm_engine import LLM, InvalidRequest, LoRARequest, SamplingParams
-from llm_engine.scheduling.adapters import AdapterPlaces
+from llm_engine.scheduling.plugins.lora import LoRASlotManager
 from llm_proto.adapters import AdapterFiles
 from tests.engine.test_same_tokens import bits
 from tests.families.checkpoints import save_adapter
@@ -75,7 +75,7 @@ def test_adapters_share_a_batch_and_keep_their_bits(tiny, loras):
 def test_the_scheduler_keeps_to_the_slots_and_drops_the_least_recently_used(tiny, loras):
     expected = bits(run(LLM(tiny(), enable_lora=True), loras * 3))
     llm = LLM(tiny(), enable_lora=True, max_loras=2, num_gpu_blocks_override=7)
-    (places,) = (r for r in llm._engine.scheduler.resources if isinstance(r, AdapterPlaces))
+    (places,) = (r for r in llm._engine.scheduler.plugins if isinstance(r, LoRASlotManager))
     assert bits(run(llm, loras * 3)) == expected
     assert llm._engine.scheduler.stats.preemptions > 0
     loads = []

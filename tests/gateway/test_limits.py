@@ -7,7 +7,7 @@ from pathlib import Path
 import anyio
 import pytest
 
-from llm_engine.decoding import guides
+from llm_engine.decoding import structured_output
 from llm_engine.decoding.grammar import compiler, protocol
 from llm_gateway import adapters, service
 from llm_gateway.dialects import tokens
@@ -133,12 +133,12 @@ COMPARED = {
     "Time for a body to arrive": [bodies.BODY_SECONDS],
     "Tokens of a prompt and its output": [],
     "CPU time to check a constraint's schemas, or the tools'": [budget.SECONDS],
-    "CPU time to compile a grammar": [protocol.Quota().seconds],
-    "Memory to compile a grammar": [protocol.Quota().memory_bytes],
+    "CPU time to compile a grammar": [protocol.CompileQuota().seconds],
+    "Memory to compile a grammar": [protocol.CompileQuota().memory_bytes],
     "CPU time for a request's masks": [
-        guides._FIRST_SECONDS * 1000,
-        guides._TOKEN_SECONDS * 1000,
-        guides._SPARE_SECONDS,
+        structured_output._FIRST_SECONDS * 1000,
+        structured_output._TOKEN_SECONDS * 1000,
+        structured_output._SPARE_SECONDS,
     ],
     "Images": [ImageCount().image],
     "An image's file": [urls.MAX_IMAGE_BYTES],

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from llm_engine import SamplingParams
-from llm_engine.parallel.team import RankFailure
+from llm_engine.parallel.control.group import RankFailure
 from tests.parallel.ranks import ranks_of, started
 from tests.servers import ADMIN, PATIENCE, Gateway, Worker, is_gone, wait_for
 from tests.system.fleet.streams import FAULTY, KINDS, PLUGIN, Streams

@@ -9,11 +9,11 @@ import pytest
 
 from llm_engine.backends.buffers import AttentionShape
 from llm_engine.backends.groups import Group
-from llm_engine.backends.segment import Segment
+from llm_engine.backends.shared_memory import SharedMemorySegment
 from llm_engine.layers.sharding import Shard
-from llm_engine.parallel import messages
-from llm_engine.parallel.layout import divide_layers
-from llm_engine.parallel.ring import RING_BYTES, Ring
+from llm_engine.parallel.config import divide_layers
+from llm_engine.parallel.control import messages
+from llm_engine.parallel.control.shm_ring import RING_BYTES, ShmRingBuffer
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (15, 5), (64, 8), (28, 4), (128, 1)])
@@ -36,8 +36,13 @@ def test_the_last_stage_has_fewer_layers_for_its_head():
 
 
 def test_the_ring_never_overwrites_what_a_slow_rank_has_yet_to_read():
-    segment, place = Segment.create(RING_BYTES)
-    writer, reader, unread, refused = Ring(segment), Ring(Segment.attach(place)), [], 0
+    segment, place = SharedMemorySegment.create(RING_BYTES)
+    writer, reader, unread, refused = (
+        ShmRingBuffer(segment),
+        ShmRingBuffer(SharedMemorySegment.attach(place)),
+        [],
+        0,
+    )
     random = np.random.default_rng(0)
     for number in itertools.islice(itertools.cycle(range(251)), 300):
         data = bytes([number]) * int(random.integers(1, 2**21))
@@ -49,7 +54,7 @@ def test_the_ring_never_overwrites_what_a_slow_rank_has_yet_to_read():
             where, data = unread.pop(0)
             assert reader.read(where, 1) == data
     assert 0 < refused < 200
-    assert Segment.attach((*place[:2], bytes(16))) is None
+    assert SharedMemorySegment.attach((*place[:2], bytes(16))) is None
 
 
 def test_a_message_cannot_call_a_function():

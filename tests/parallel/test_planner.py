@@ -9,12 +9,12 @@ import torch
 
 from llm_engine.bench import cli, plan
 from llm_engine.bench.limits import DeviceLimits
-from llm_engine.models.loading import Loader
-from llm_engine.parallel import machine
-from llm_engine.parallel.anatomy import Anatomy
-from llm_engine.parallel.layout import Layout
-from llm_engine.parallel.planner import best_layout
-from llm_engine.parallel.shares import Shares
+from llm_engine.models.loading import ModelLoader
+from llm_engine.parallel.config import ParallelConfig
+from llm_engine.parallel.partition import ModelPartition
+from llm_engine.parallel.planning import machine
+from llm_engine.parallel.planning.planner import best_layout
+from llm_engine.parallel.planning.profile import ModelProfile
 from llm_gateway import cli as gateway_cli
 from llm_gateway.fleet import planning
 from llm_gateway.fleet.local import LocalProcess
@@ -92,7 +92,7 @@ def folder_of(tmp_path_factory):
 
 @pytest.fixture
 def loader_of(folder_of):
-    return lambda config: Loader(ModelFiles(folder_of(config)), EngineSettings())
+    return lambda config: ModelLoader(ModelFiles(folder_of(config)), EngineSettings())
 
 
 @pytest.fixture
@@ -129,18 +129,18 @@ def with_gpus(monkeypatch):
 @pytest.mark.parametrize(
     ("config", "layout"),
     [
-        (UNEVEN, Layout()),
-        (UNEVEN, Layout(2, 3)),
-        (UNEVEN, Layout(2, 1, 2)),
-        (FEW_EXPERTS, Layout(3, 2)),
-        (FEW_EXPERTS, Layout(4, 2, 2, True)),
+        (UNEVEN, ParallelConfig()),
+        (UNEVEN, ParallelConfig(2, 3)),
+        (UNEVEN, ParallelConfig(2, 1, 2)),
+        (FEW_EXPERTS, ParallelConfig(3, 2)),
+        (FEW_EXPERTS, ParallelConfig(4, 2, 2, True)),
     ],
 )
 def test_each_stage_counts_what_its_fullest_rank_would_load(loader_of, config, layout):
-    shares = Shares(loader := loader_of(config), layout)
+    shares = ModelPartition(loader := loader_of(config), layout)
     held = [loader.outline(shares.unconnected(rank)).parameters for rank in range(layout.size)]
     fullest = [max(held[first:][: layout.tensor]) for first in range(0, len(held), layout.tensor)]
-    assert [stage.parameters for stage in Anatomy(loader).stages(layout)] == fullest
+    assert [stage.parameters for stage in ModelProfile(loader).stages(layout)] == fullest
 
 
 def test_memory_of_llama_70b(rows, capsys):
@@ -185,7 +185,7 @@ def test_sums_between_nodes_take_the_network(rows):
 
 
 def test_deepseek_v3(planned, loader_of):
-    (whole,) = Anatomy(loader_of(DEEPSEEK_V3)).stages(Layout())
+    (whole,) = ModelProfile(loader_of(DEEPSEEK_V3)).stages(ParallelConfig())
     assert round(whole.parameters / 1e9) == 671  # as published, like the 37 below
     slow = "--bandwidth-gbs=1", "--memory=2000GiB", "--streams=1", "--input-len=1"
     (row,) = planned(DEEPSEEK_V3, "--gpu=H200", *slow)["estimates"]
@@ -267,9 +267,9 @@ def test_cores_share_the_measured_bandwidth(rows, monkeypatch):
 def test_auto_for_one_worker(loader_of, with_gpus, monkeypatch):
     large, on_gpus = loader_of(LLAMA_70B), EngineSettings(backend="cuda", parallel="auto")
     with_gpus(4)
-    assert best_layout(large, on_gpus) == Layout(4)
-    assert best_layout(large, EngineSettings(device="cuda:2")) == Layout(2)
-    assert best_layout(loader_of(BERT), on_gpus) == Layout()
+    assert best_layout(large, on_gpus) == ParallelConfig(4)
+    assert best_layout(large, EngineSettings(device="cuda:2")) == ParallelConfig(2)
+    assert best_layout(loader_of(BERT), on_gpus) == ParallelConfig()
     with_gpus(4, "NVIDIA L4", 22 * GIB)
     with pytest.raises(SetupError, match="No layout fits on 4 x NVIDIA L4"):
         best_layout(large, on_gpus)
@@ -278,8 +278,8 @@ def test_auto_for_one_worker(loader_of, with_gpus, monkeypatch):
 
     small = loader_of(LLAMA_8B | {"num_hidden_layers": 2, "vocab_size": 1000})
     monkeypatch.setattr(machine, "usable_cores", lambda: 2)
-    assert best_layout(small, EngineSettings(device="cpu")) == Layout()  # threads cost less
-    assert best_layout(small, EngineSettings(device="cpu", threads=1)) == Layout(2)
+    assert best_layout(small, EngineSettings(device="cpu")) == ParallelConfig()  # threads cost less
+    assert best_layout(small, EngineSettings(device="cpu", threads=1)) == ParallelConfig(2)
 
 
 @pytest.mark.parametrize(

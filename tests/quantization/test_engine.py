@@ -18,7 +18,7 @@ from llm_engine.bench.quality import measure_quality
 from llm_engine.bench.settings import QualitySettings
 from llm_engine.heads.settings import TrainingSettings
 from llm_engine.heads.training import train_heads
-from llm_engine.models.quantization.rounding import ROUNDINGS
+from llm_engine.models.quantization.rounding import ONLINE_QUANTIZERS
 from llm_proto.errors import SetupError
 from llm_proto.settings import EngineSettings
 from tests.engine.test_same_tokens import PARAMS, PROMPTS, bits, run
@@ -56,7 +56,7 @@ def formats(llm):
 def test_rounding_is_close_and_keeps_zeros(name, error):
     weight = torch.randn(3, 40, 300, generator=torch.Generator().manual_seed(0))
     weight[0, 0], weight[1, 0] = 0, weight[1, 0].abs()
-    rounded = ROUNDINGS[name](weight, torch.device("cpu"))
+    rounded = ONLINE_QUANTIZERS[name](weight, torch.device("cpu"))
     assert (rounded.widened() - weight).norm() / weight.norm() < error
     assert not rounded.widened()[0, 0].any()
     if rounded.coding is Coding.INT4:

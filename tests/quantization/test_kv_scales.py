@@ -13,7 +13,7 @@ from structlog.testing import capture_logs
 
 from llm_engine import LLM, SamplingParams, SetupError
 from llm_engine.backends.reference import ReferenceBackend
-from llm_engine.models.loading import Loader
+from llm_engine.models.loading import ModelLoader
 from llm_proto.model_files import ModelFiles
 from llm_proto.settings import EngineSettings
 from tests.devices import HOST
@@ -64,7 +64,7 @@ def changed(folder, into, change):
 
 def load(folder, kv_cache_dtype="fp8", kind=ReferenceBackend):
     settings = EngineSettings(kv_cache_dtype=kv_cache_dtype)
-    return Loader(ModelFiles(str(folder)), settings).load(kind(settings, torch.float32), id)
+    return ModelLoader(ModelFiles(str(folder)), settings).load(kind(settings, torch.float32), id)
 
 
 def scales_of(loaded):

@@ -11,7 +11,7 @@ from llm_engine import LLM, SamplingParams, SetupError
 from llm_engine.backends.registry import create_backend
 from llm_engine.models import checkpoint
 from llm_engine.models.checkpoint import Checkpoint
-from llm_engine.models.loading import Loader
+from llm_engine.models.loading import ModelLoader
 from llm_engine.models.quantization.registry import Quantization
 from llm_proto.model_files import ModelFiles
 from llm_proto.settings import EngineSettings
@@ -261,7 +261,7 @@ AWQ, GPTQ = {"quant_method": "awq"}, {"quant_method": "gptq", "bits": 4}
 def test_a_variant_is_refused_by_name_from_its_config_alone(tmp_path, config, message):
     (tmp_path / "config.json").write_text(json.dumps({"quantization_config": config}))
     with pytest.raises(SetupError, match=message):
-        Loader(ModelFiles(str(tmp_path)), EngineSettings())
+        ModelLoader(ModelFiles(str(tmp_path)), EngineSettings())
 
 
 def test_older_places_of_the_config_are_read(tmp_path):
@@ -275,7 +275,7 @@ def test_older_places_of_the_config_are_read(tmp_path):
 
 def load(folder):
     backend = create_backend(settings := EngineSettings(backend="reference"), torch.float32)
-    return Loader(ModelFiles(str(folder)), settings).load(backend, lambda need: None)
+    return ModelLoader(ModelFiles(str(folder)), settings).load(backend, lambda need: None)
 
 
 def damage(folder, tensor, change):

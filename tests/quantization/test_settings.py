@@ -12,12 +12,12 @@ from llm_engine.backends.quantized import Coding
 from llm_engine.backends.registry import create_backend
 from llm_engine.bench.plan import plan
 from llm_engine.bench.settings import PlanSettings
-from llm_engine.bench.workload import Workload
-from llm_engine.models.loading import Loader
-from llm_engine.models.quantization.rounding import ROUNDINGS
+from llm_engine.bench.workload import EngineWorkload
+from llm_engine.models.loading import ModelLoader
+from llm_engine.models.quantization.rounding import ONLINE_QUANTIZERS
+from llm_engine.parallel.control.group import disagreement
 from llm_engine.parallel.node import Node
-from llm_engine.parallel.processes import Job
-from llm_engine.parallel.team import disagreement
+from llm_engine.parallel.processes import RankLaunchArgs
 from llm_proto.model_files import ModelFiles
 from llm_proto.settings import EngineSettings
 from tests.parallel.test_planner import DEEPSEEK_V3, KV, LAYER, LLAMA_70B, NORMS, TABLE
@@ -36,7 +36,7 @@ def aligned(tmp_path_factory):
 
 
 def loader_of(folder, **settings):
-    return Loader(ModelFiles(str(folder)), EngineSettings(**settings))
+    return ModelLoader(ModelFiles(str(folder)), EngineSettings(**settings))
 
 
 def loaded(folder, **settings):
@@ -109,7 +109,9 @@ def test_the_log_and_the_fingerprint_follow_both_formats(aligned):
 
 @pytest.mark.parametrize("flag", ["quantization", "kv_cache_dtype"])
 def test_ranks_must_agree_on_them(flag):
-    first, other = (Job("m", EngineSettings(**own), Node(), 0) for own in ({}, {flag: "fp8"}))
+    first, other = (
+        RankLaunchArgs("m", EngineSettings(**own), Node(), 0) for own in ({}, {flag: "fp8"})
+    )
     assert f"in --{flag.replace('_', '-')}:" in disagreement("Rank 1", other.terms, first.terms)
 
 
@@ -149,7 +151,7 @@ def test_a_step_reads_the_packed_bytes(tmp_path):
     packed = 64 * (64 + 64 + 64) + 2 * 3 * 64 * 64  # two of three experts
     plain = 64 * (3 + 264)  # the router and the head
     size = packed * (1 / 2 + 5 / 32) + 2 * plain + 10 * 64  # a scale and a zero for each 32
-    assert Workload(engine, 0).decode_work(1, 9)[0] == size
+    assert EngineWorkload(engine, 0).decode_work(1, 9)[0] == size
 
 
 @pytest.fixture
@@ -165,7 +167,7 @@ def planned(tmp_path):
 
 @pytest.mark.parametrize(
     ("changes", "name", "matrix", "table"),
-    [({}, "int4", ROUNDINGS["int4"].bits / 8, 1), (AWQ, None, (4 + 24 / 128) / 8, 2)],
+    [({}, "int4", ONLINE_QUANTIZERS["int4"].bits / 8, 1), (AWQ, None, (4 + 24 / 128) / 8, 2)],
 )
 def test_the_planner_counts_quantized_weights(planned, changes, name, matrix, table):
     row = planned(LLAMA_70B | changes, "one rank", quantization=name, kv_cache_dtype="fp8")

@@ -11,13 +11,13 @@ import psutil
 from triton import knobs
 
 from gpu_check.figures import report
-from llm_engine.execution.runner import Runner
-from llm_engine.models.loading import Loader
+from llm_engine.execution.model_runner import ModelRunner
+from llm_engine.models.loading import ModelLoader
 
 _PHASES = {
-    "weights": (Loader, "load"),
-    "warm-up": (Runner, "warm_up"),
-    "graphs": (Runner, "capture"),
+    "weights": (ModelLoader, "load"),
+    "warm-up": (ModelRunner, "warm_up"),
+    "graphs": (ModelRunner, "capture"),
 }
 
 

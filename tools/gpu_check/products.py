@@ -12,7 +12,7 @@ from gpu_check.figures import attempt, report
 from gpu_check.timing import copies, measure
 from llm_engine.backends.contract import Backend
 from llm_engine.backends.parameters import Activation, Matrix
-from llm_engine.models.quantization.rounding import ROUNDINGS
+from llm_engine.models.quantization.rounding import ONLINE_QUANTIZERS
 
 _FP8, _TORCH_FP8 = torch.float8_e4m3fn, "torch fp8"
 
@@ -37,7 +37,7 @@ def shapes_of_8b(card: Card) -> dict[str, Shape]:
 
 def pack(backend: Backend, kind: str, weight: Tensor, activation: Activation) -> Matrix:
     """Rounded as by --quantization, if `kind` is one of its values."""
-    if rounding := ROUNDINGS.get(kind):
+    if rounding := ONLINE_QUANTIZERS.get(kind):
         return backend.pack_quantized(rounding(weight, backend.device), None, activation)
     return backend.pack(weight, None, activation)
 

@@ -8,7 +8,7 @@ from gpu_check.card import Card
 from gpu_check.figures import attempt
 from gpu_check.timing import measure
 from llm_engine.decoding.sampler import allocate_state, load_arrivals
-from llm_engine.scheduling.plan import Arrival
+from llm_engine.scheduling.output import NewRequestData
 from llm_proto.request import Request
 from llm_proto.sampling import SamplingParams
 
@@ -30,7 +30,9 @@ def run(card: Card) -> None:
         for kind, params in _KINDS.items():
             with attempt(name := f"{kind}, {rows:,} rows"):
                 request = Request(0, prompt, params)
-                arrivals = [Arrival(slot, request, prompt, len(prompt) - 1) for slot in range(rows)]
+                arrivals = [
+                    NewRequestData(slot, request, prompt, len(prompt) - 1) for slot in range(rows)
+                ]
                 load_arrivals(backend, state, arrivals)
                 # In a step, too, the logits have just been written, and may be in the cache.
                 sample = partial(backend.sample, logits, slots, ends, state)

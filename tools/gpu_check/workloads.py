@@ -11,7 +11,7 @@ from gpu_check.card import Card
 from gpu_check.engines import ENDLESS, decoding
 from gpu_check.figures import attempt, report
 from llm_engine.bench.limits import DeviceLimits
-from llm_engine.bench.workload import Run, Workload
+from llm_engine.bench.workload import EngineWorkload, WorkloadRun
 from llm_engine.engine import Engine
 from llm_proto.sampling import SamplingParams
 
@@ -23,7 +23,7 @@ class Workloads:
 
     def __init__(self, card: Card, engine: Engine) -> None:
         self.card, self.engine = card, engine
-        self._workload = Workload(engine, seed=0)
+        self._workload = EngineWorkload(engine, seed=0)
 
     @cached_property
     def _limits(self) -> DeviceLimits:
@@ -86,7 +86,7 @@ class Workloads:
             times[event.name[:48]] += event.time_range.elapsed_us()
         return times, len(events)
 
-    def _report_speed(self, name: str, runs: list[Run], tokens_each: int) -> None:
+    def _report_speed(self, name: str, runs: list[WorkloadRun], tokens_each: int) -> None:
         seconds = sum(run.seconds for run in runs)
         report(
             name,

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from llm_engine.backends.feed import Feed
+from llm_engine.backends.input_buffers import InputBuffers
 from tests.engine.test_kernels import fetch, ints, randn
 from tests.engine.test_sampler import sequences
 
@@ -66,7 +66,7 @@ def drafted_batch(backend, room, **params):
     for end, chosen in enumerate([[11, 21, 5], [12, 22, 5], [-1, 23, 5], [14, -1, 5]], 1):
         given = chosen, [0, 3, 2], [end, end, 0]
         backend.drafting.propose(*(backend.upload(np.int32(column)) for column in given), state)
-    feed, counts = Feed(backend, 16, 12), np.array([3, 1, 1, 1])
+    feed, counts = InputBuffers(backend, 16, 12), np.array([3, 1, 1, 1])
     tokens, entries = feed.fill(np.array([1, 0, 2, 3]), counts, counts, room)
     batch = feed.batch.first(tokens + room, entries + room)
     backend.drafting.append(batch, tokens, entries, state)

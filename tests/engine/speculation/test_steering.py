@@ -3,15 +3,17 @@
 import numpy as np
 import pytest
 
-from llm_engine.scheduling.acceptance import Acceptance
-from llm_engine.scheduling.plan import Verdicts
-from llm_engine.scheduling.steering import Traits
+from llm_engine.scheduling.output import AcceptanceCounts
+from llm_engine.scheduling.spec_decode.acceptance import AcceptanceEstimator
+from llm_engine.scheduling.spec_decode.draft_length import DrafterInfo
 from llm_proto.request import Bounds
 from tests.engine.simulation import Simulation
 
 
 def simulate(streams, acceptance, longest=11, adaptive=True, pads=False, tokens=600):
-    device = Simulation("fcfs", drafter=Traits(longest, adaptive=adaptive, entries=256, pads=pads))
+    device = Simulation(
+        "fcfs", drafter=DrafterInfo(longest, adaptive=adaptive, entries=256, pads=pads)
+    )
     device.acceptance = acceptance if callable(acceptance) else lambda request: acceptance
     for _ in range(streams):
         device.add(8, tokens)
@@ -51,7 +53,7 @@ def test_each_request_gets_its_own_length():
 
 
 def test_a_request_that_becomes_predictable_is_tried_again():
-    device = Simulation("fcfs", drafter=Traits(11, entries=256, pads=False))
+    device = Simulation("fcfs", drafter=DrafterInfo(11, entries=256, pads=False))
     fate = device.add(8, 2000)
     device.acceptance = lambda request: 0.95 * (len(fate.times) > 500)
     device.run()
@@ -62,7 +64,7 @@ def test_a_request_that_becomes_predictable_is_tried_again():
 @pytest.mark.parametrize("streams", [1, 4])
 def test_drafts_leave_a_stream_its_tpot_bound(streams):
     def steps(tpot):
-        device = Simulation("slo", noise=0, drafter=Traits(11, entries=256, pads=False))
+        device = Simulation("slo", noise=0, drafter=DrafterInfo(11, entries=256, pads=False))
         device.acceptance = lambda request: 0.97
         for _ in range(streams):
             device.add(8, 600, Bounds(9, tpot))
@@ -73,7 +75,10 @@ def test_drafts_leave_a_stream_its_tpot_bound(streams):
 
 
 def test_a_long_time_with_no_match_does_not_rule_out_the_next_request():
-    acceptance, no_match = Acceptance(1, (0.0, 0.9)), Verdicts(*np.zeros((3, 1), np.int32))
+    acceptance, no_match = (
+        AcceptanceEstimator(1, (0.0, 0.9)),
+        AcceptanceCounts(*np.zeros((3, 1), np.int32)),
+    )
     for _ in range(200):
         acceptance.observe(np.array([0]), no_match)
     assert acceptance.shares[1] < 0.001

@@ -11,9 +11,10 @@ import pytest
 from grpclib import GRPCError
 from torch.distributed import FileStore
 
-from llm_engine.parallel import rendezvous, shares
-from llm_engine.parallel.follower import Follower
-from llm_engine.parallel.processes import Job
+from llm_engine.parallel import partition
+from llm_engine.parallel.control import rendezvous
+from llm_engine.parallel.control.worker import WorkerControl
+from llm_engine.parallel.processes import RankLaunchArgs
 from llm_engine.worker.joining import find_node
 from llm_engine.worker.settings import WorkerSettings
 from llm_gateway.fleet.dial import Dialer, Refused
@@ -88,7 +89,7 @@ def test_a_worker_and_its_ranks_and_a_gateway_refuse_another_user(tiny):
         engine = EngineSettings(tensor_parallel_size=2)
         node = find_node(WorkerSettings(nnodes=2, node_rank=1), engine, TelemetrySettings())
         with pytest.raises(SetupError, match=f"uid {STRANGER}"):
-            Follower(Job("", engine, node, 1), print)._connect(false_master)
+            WorkerControl(RankLaunchArgs("", engine, node, 1), print)._connect(false_master)
         with (
             Worker(tiny(), *flags, "--node-rank=1", f"--master-port={master.port}"),
             stranger_before(worker.address) as false_worker,
@@ -102,7 +103,7 @@ def test_a_worker_and_its_ranks_and_a_gateway_refuse_another_user(tiny):
 
 def test_the_ranks_of_one_machine_meet_at_no_port_and_check_who_has_connected(tiny, monkeypatch):
     checked, check = [], rendezvous.refusing_other_users
-    monkeypatch.setattr(shares, "refusing_other_users", lambda: checked.append(1) or check())
+    monkeypatch.setattr(partition, "refusing_other_users", lambda: checked.append(1) or check())
     with started(tiny(), "tp2") as llm:
         assert isinstance(llm._engine.executor.team.store, FileStore)
     assert checked

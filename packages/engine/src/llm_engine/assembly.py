@@ -8,26 +8,26 @@ from typing import NamedTuple
 import torch
 
 from llm_engine.backends.contract import Backend
-from llm_engine.decoding.drafters.base import Blueprint, Target
+from llm_engine.decoding.drafters.base import DrafterFactory, TargetModel
 from llm_engine.decoding.drafters.registry import load_drafter
-from llm_engine.decoding.verifier import Verifier
-from llm_engine.execution.chooser import Chooser
-from llm_engine.execution.embedder import Embedder
-from llm_engine.execution.images import ImageInput
-from llm_engine.execution.inputs import AdapterInput, Input
+from llm_engine.decoding.verifier import DraftVerifier
+from llm_engine.execution.inputs import LoRAInput, StepInput
 from llm_engine.execution.kv_layout import KVLayout
+from llm_engine.execution.media import ImageInput
 from llm_engine.execution.memory import MemoryBudget, out_of_memory
-from llm_engine.execution.output import Output
-from llm_engine.execution.runner import Runner
-from llm_engine.execution.stage import Stage
+from llm_engine.execution.model_runner import ModelRunner
+from llm_engine.execution.output import StepOutput
+from llm_engine.execution.stage import PipelineStageOutput
 from llm_engine.layers.sharding import Shard
 from llm_engine.models.base import Model
-from llm_engine.models.census import Need
-from llm_engine.models.loading import Loader
+from llm_engine.models.footprint import WeightFootprint
+from llm_engine.models.loading import ModelLoader
 from llm_engine.models.lora import AdapterLibrary
 from llm_engine.models.pooling import Pooling
-from llm_engine.parallel.shares import Shares
-from llm_engine.parallel.team import Team
+from llm_engine.parallel.control.group import ControlGroup
+from llm_engine.parallel.partition import ModelPartition
+from llm_engine.tasks.embed import PoolingOutput
+from llm_engine.tasks.generate import SamplingOutput
 from llm_proto.errors import SetupError
 from llm_proto.identity import Identity
 from llm_proto.model_files import ModelFiles
@@ -36,9 +36,9 @@ from llm_proto.speculation import SpeculativeConfig
 
 
 class Assembly(NamedTuple):
-    runner: Runner
+    runner: ModelRunner
     adapters: AdapterLibrary
-    drafter: Blueprint | None
+    drafter: DrafterFactory | None
     layout: KVLayout
     blocks: int
     parameters: int
@@ -48,34 +48,34 @@ class Assembly(NamedTuple):
 
 def assemble(
     files: ModelFiles,
-    loader: Loader,
+    loader: ModelLoader,
     settings: EngineSettings,
     backend: Backend,
-    among: tuple[Team, Shares] | None = None,
+    among: tuple[ControlGroup, ModelPartition] | None = None,
 ) -> Assembly:
     """Ranks do this in step with each other."""
     pooling, longest = loader.pooling, loader.max_model_len
     if loader.is_unchunked and backend.capacity.tokens < longest:
         backend.capacity = backend.capacity._replace(tokens=longest)
-    team, shard, whole = None, Shard(), []
+    control, shard, whole = None, Shard(), []
     if among is not None:
-        team, shares = among
-        team.agree({"config.json": Identity.of(files).config_digest.hex()[:12]})
-        team.agree({"the backend": backend.identity, "the batch limits": str(backend.capacity)})
+        control, partition = among
+        control.agree({"config.json": Identity.of(files).config_digest.hex()[:12]})
+        control.agree({"the backend": backend.identity, "the batch limits": str(backend.capacity)})
         if backend.device_memory:  # without that flag it makes a trial run, which needs them all
             is_given = settings.kv_cache_memory_bytes is not None
-            team.agree({"--kv-cache-memory-bytes": "a size" if is_given else "none"})
-        shard, whole = shares.connect(team, backend), shares.whole.attention_shapes
+            control.agree({"--kv-cache-memory-bytes": "a size" if is_given else "none"})
+        shard, whole = partition.connect(control, backend), partition.whole.attention_shapes
     memory = MemoryBudget(backend, settings)
     try:
         model, parameters, size, digest, projections = loader.load(
-            backend, memory.check_weights, shard if team else None
+            backend, memory.check_weights, shard if control else None
         )
         elsewhere = set(range(len(whole))).difference(shard.layers or ())
         adapters = AdapterLibrary(backend, projections, settings, elsewhere)
         usual = backend.default_drafter if model.is_capturable else "none"
         drafter = load_drafter(
-            Target(
+            TargetModel(
                 settings.speculative_config or SpeculativeConfig(usual),
                 backend,
                 model,
@@ -83,7 +83,7 @@ def assemble(
                 longest,
                 settings.load_format == "dummy",
                 lambda more: memory.check_weights(
-                    Need(
+                    WeightFootprint(
                         size + more,
                         parameters + more // backend.dtype.itemsize,
                         loader.quantization.name,
@@ -97,11 +97,11 @@ def assemble(
             layout.add_drafter(drafter.shapes, is_stored=bool(drafter.digest))
         inputs = partial(_inputs, backend, model, adapters, settings, longest, shard.is_first)
         output, length = _output(pooling, shard.is_last), longest + bool(pooling)
-        build = partial(Runner, backend, model, drafter, layout, length, inputs, output)
-        if team is not None and settings.load_format != "dummy":
-            team.agree({"the weights": Identity.of(files).weights_sample.hex()[:12]})
+        build = partial(ModelRunner, backend, model, drafter, layout, length, inputs, output)
+        if control is not None and settings.load_format != "dummy":
+            control.agree({"the weights": Identity.of(files).weights_sample.hex()[:12]})
         blocks = memory.count_blocks(layout, longest, build)
-        runner = build(blocks := min(team.exchange(blocks)) if team else blocks)
+        runner = build(blocks := min(control.exchange(blocks)) if control else blocks)
         if backend.device_memory:
             runner.warm_up()
         if not settings.enforce_eager:
@@ -111,7 +111,7 @@ def assemble(
     return Assembly(runner, adapters, drafter, layout, blocks, parameters, size, digest)
 
 
-def for_task(settings: EngineSettings, loader: Loader) -> EngineSettings:
+def for_task(settings: EngineSettings, loader: ModelLoader) -> EngineSettings:
     """Without what a model that embeds has no use for."""
     if not loader.pooling:
         return settings
@@ -136,15 +136,15 @@ def _inputs(
     settings: EngineSettings,
     longest: int,
     is_first: bool,
-) -> list[Input]:
-    inputs: list[Input] = [AdapterInput(backend, adapters)] if adapters.slots else []
+) -> list[StepInput]:
+    inputs: list[StepInput] = [LoRAInput(backend, adapters)] if adapters.slots else []
     if model.images is not None:
         size, cached = model.head.inputs, settings.encoder_cache_tokens
         inputs.append(ImageInput(backend, model.images, size, cached, longest, is_first))
     return inputs
 
 
-def _output(pooling: Pooling | None, is_last: bool) -> Callable[[Model, Verifier], Output]:
+def _output(pooling: Pooling | None, is_last: bool) -> Callable[[Model, DraftVerifier], StepOutput]:
     if not is_last:
-        return Stage
-    return partial(Embedder, pooling) if pooling else Chooser
+        return PipelineStageOutput
+    return partial(PoolingOutput, pooling) if pooling else SamplingOutput

@@ -3,14 +3,14 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from llm_engine.decoding.guides import Guides, Matcher
+from llm_engine.decoding.structured_output import Matcher, StructuredOutputManager
 from llm_engine.execution.executor import Executor
-from llm_engine.execution.images import check_images
+from llm_engine.execution.media import check_images
 from llm_engine.models.base import ImageEncoder
 from llm_engine.models.lora import AdapterLibrary
-from llm_engine.scheduling.plan import Plan, Result
+from llm_engine.scheduling.cache.transfers import KVConnector, KVTransferManager
+from llm_engine.scheduling.output import ModelRunnerOutput, SchedulerOutput
 from llm_engine.scheduling.scheduler import Scheduler
-from llm_engine.scheduling.transfers import Connector, Transfers
 from llm_proto.request import Request
 from llm_proto.step import Step
 
@@ -31,8 +31,8 @@ class Engine:
         self.scheduler = scheduler
         self.executor = executor
         self.limits = scheduler.limits
-        self.guides = Guides(self.limits.vocab_size)
-        self.in_flight: deque[tuple[Plan, Callable[[], Result]]] = deque()
+        self.grammars = StructuredOutputManager(self.limits.vocab_size)
+        self.in_flight: deque[tuple[SchedulerOutput, Callable[[], ModelRunnerOutput]]] = deque()
 
     @property
     def busy(self) -> bool:
@@ -41,12 +41,12 @@ class Engine:
     @property
     def awaits_transfer(self) -> bool:
         """After a step that gave nothing: whether only the end of one can let anything run."""
-        return not self.in_flight and any(resource.is_busy for resource in self.scheduler.resources)
+        return not self.in_flight and any(plugin.is_busy for plugin in self.scheduler.plugins)
 
-    def connect(self, connector: Connector) -> Transfers:
+    def connect(self, connector: KVConnector) -> KVTransferManager:
         """From now on, load and save KV blocks there. It needs prefix caching."""
-        transfers = Transfers(self.scheduler.view, connector)
-        self.scheduler.resources.insert(0, transfers)  # so that a load overlaps any other wait
+        transfers = KVTransferManager(self.scheduler.view, connector)
+        self.scheduler.plugins.insert(0, transfers)  # so that a load overlaps any other wait
         return transfers
 
     def check(self, request: Request) -> None:
@@ -74,12 +74,12 @@ class Engine:
         """Raises `Unavailable`, and queues none, if the policy refuses them."""
         self.scheduler.add(requests, arrived, alone)
         for request, matcher in zip(requests, matchers, strict=True):
-            self.guides.add(request, matcher)
+            self.grammars.add(request, matcher)
 
     def abort(self, request_id: int) -> None:
         """End a request with no further tokens. One that has already ended is ignored."""
         self.scheduler.abort(request_id)
-        self.guides.drop([request_id])
+        self.grammars.drop([request_id])
 
     def close(self, failure: str | None = None) -> None:
         """End the other ranks, if there are any."""
@@ -95,7 +95,7 @@ class Engine:
         step = None if has_room else self._collect_oldest()
         # Only now are its sequences' tokens known on the host, and the masks depend on them.
         if plan:
-            masks = self.guides.masks(plan, self.scheduler.table, drafts)
+            masks = self.grammars.masks(plan, self.scheduler.table, drafts)
             self.in_flight.append((plan, self.executor.sample(plan, masks)))
         return step
 
@@ -104,5 +104,5 @@ class Engine:
             return None
         plan, wait = self.in_flight.popleft()
         step = self.scheduler.update(plan, wait())
-        self.guides.drop(step.request_ids[step.finishes != 0].tolist())
+        self.grammars.drop(step.request_ids[step.finishes != 0].tolist())
         return step

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from tqdm import tqdm
 
 from llm_engine.decoding.grammar.compiler import GrammarCompiler
-from llm_engine.decoding.guides import Matcher
+from llm_engine.decoding.structured_output import Matcher
 from llm_engine.exhaustion import out_of_memory_explained
 from llm_engine.outputs import (
     EmbeddingOutput,
@@ -20,7 +20,7 @@ from llm_engine.outputs import (
     RequestOutput,
     request_output,
 )
-from llm_engine.prompts import Given, Prompt, one_each, read_prompts
+from llm_engine.prompts import Prompt, PromptInput, one_each, read_prompts
 from llm_engine.startup import start_engine
 from llm_proto.adapters import Adapter, AdapterFiles
 from llm_proto.environment import VllmVariables
@@ -130,7 +130,7 @@ class LLM:
             for conversation in many
         ]
         inputs = [
-            Given(text, add_special_tokens=False, images=list(find_images(conversation)))
+            PromptInput(text, add_special_tokens=False, images=list(find_images(conversation)))
             for text, conversation in zip(texts, many, strict=True)
         ]
         return self._generate(inputs, sampling_params, use_tqdm, None, lora_request)
@@ -181,7 +181,7 @@ class LLM:
 
     def _generate(
         self,
-        inputs: list[Given],
+        inputs: list[PromptInput],
         params: SamplingParams | Sequence[SamplingParams] | None,
         use_tqdm: bool,
         priorities: Sequence[int] | None,
@@ -209,7 +209,7 @@ class LLM:
         ]
 
     def _lower(
-        self, given: Given, params: SamplingParams, priority: int, lora: LoRARequest | None
+        self, given: PromptInput, params: SamplingParams, priority: int, lora: LoRARequest | None
     ) -> list[ChoiceDecoder]:
         """On the engine's thread, since the caller's may have an event loop."""
         longest = self._engine.limits.max_model_len
@@ -227,7 +227,7 @@ class LLM:
         )
 
     def _lower_embedding(
-        self, given: Given, params: EmbeddingParams, lora: LoRARequest | None
+        self, given: PromptInput, params: EmbeddingParams, lora: LoRARequest | None
     ) -> ChoiceDecoder:
         (decoder,) = self._text.lower_embeddings(
             [given.content],

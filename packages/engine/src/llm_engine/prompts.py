@@ -18,19 +18,19 @@ _MANY = (list, tuple, np.ndarray)
 
 
 @dataclass(frozen=True)
-class Given:
+class PromptInput:
     content: Any  # text, or token ids
     cache_salt: str | None = None
     add_special_tokens: bool = True
     images: Sequence[ImageSource] = ()
 
 
-def read_prompts(prompts: Any) -> list[Given]:
+def read_prompts(prompts: Any) -> list[PromptInput]:
     is_one = not isinstance(prompts, _MANY) or (len(prompts) and isinstance(prompts[0], Integral))
     return [_read(prompt) for prompt in ([prompts] if is_one else prompts)]
 
 
-def _read(prompt: Prompt) -> Given:
+def _read(prompt: Prompt) -> PromptInput:
     fields: Mapping[str, Any] = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
     media = fields.get("multi_modal_data") or {}
     if not isinstance(media, Mapping):
@@ -44,7 +44,7 @@ def _read(prompt: Prompt) -> Given:
         for i, image in enumerate(given if isinstance(given, list | tuple) else [given])
     ]
     content = fields.get("prompt_token_ids", fields.get("prompt"))
-    return Given(content, fields.get("cache_salt"), images=images)
+    return PromptInput(content, fields.get("cache_salt"), images=images)
 
 
 def one_each(name: str, values: T | Sequence[T], count: int) -> Sequence[T]:

@@ -15,21 +15,21 @@ from llm_engine.engine import Engine
 from llm_engine.execution.executor import Executor
 from llm_engine.exhaustion import out_of_memory_explained
 from llm_engine.models.dtypes import choose_dtype
-from llm_engine.models.loading import Loader
-from llm_engine.parallel.conductor import Conductor
-from llm_engine.parallel.follower import Follower
-from llm_engine.parallel.layout import Layout
-from llm_engine.parallel.leader import Leader
+from llm_engine.models.loading import ModelLoader
+from llm_engine.parallel.config import ParallelConfig
+from llm_engine.parallel.control.driver import DriverControl
+from llm_engine.parallel.control.group import ControlGroup
+from llm_engine.parallel.control.worker import WorkerControl
+from llm_engine.parallel.executor import DistributedExecutor
 from llm_engine.parallel.node import Node
+from llm_engine.parallel.partition import ModelPartition
 from llm_engine.parallel.placement import for_new_threads, place
-from llm_engine.parallel.planner import best_layout
-from llm_engine.parallel.player import Player
-from llm_engine.parallel.processes import Job
-from llm_engine.parallel.shares import Shares
-from llm_engine.parallel.team import Team
-from llm_engine.scheduling.blocks import BlockTables
-from llm_engine.scheduling.pool import BlockPool
-from llm_engine.scheduling.registry import Served, build_scheduler
+from llm_engine.parallel.planning.planner import best_layout
+from llm_engine.parallel.processes import RankLaunchArgs
+from llm_engine.parallel.rank_worker import RankWorker
+from llm_engine.scheduling.cache.block_pool import BlockPool
+from llm_engine.scheduling.cache.manager import KVCacheManager
+from llm_engine.scheduling.registry import SchedulerConfig, build_scheduler
 from llm_proto.model_files import ModelFiles
 from llm_proto.request import Limits
 from llm_proto.settings import EngineSettings
@@ -47,45 +47,52 @@ def start_engine(
     on_end: OnEnd = lambda failure: None,
 ) -> Engine:
     """This process becomes rank 0 of any others. `on_end` is told when they end, and why."""
-    loader, node = Loader(files, settings), node or Node()
+    loader, node = ModelLoader(files, settings), node or Node()
     if settings.parallel == "auto":
         settings = best_layout(loader, settings).applied_to(settings)
-    layout = Layout.of(settings)
+    layout = ParallelConfig.of(settings)
     node.ranks(layout.size)  # it may refuse
     if layout.size == 1:
         settings = for_task(settings, loader)
         own = assemble(files, loader, settings, _create_backend(files, loader, settings))
         return _engine(loader, settings, own, own.runner, [own.digest])
-    shares = Shares(loader, layout)
-    team = Leader(Job(files.name, settings, node, 0), on_end)
-    with team.starting(), for_new_threads(), out_of_memory_explained():
+    partition = ModelPartition(loader, layout)
+    control = DriverControl(RankLaunchArgs(files.name, settings, node, 0), on_end)
+    with control.starting(), for_new_threads(), out_of_memory_explained():
         settings = for_task(settings, loader)
-        team.join()
-        own = _assemble_share(files, loader, team, shares)
-        digests, sizes = zip(*team.exchange(_summary(own)), strict=True)
-    conductor = Conductor(team, own.runner, shares.whole, sizes)
-    own.adapters.on_read = conductor.share_adapter
-    return _engine(loader, settings, own, conductor, list(digests))
+        control.join()
+        own = _assemble_share(files, loader, control, partition)
+        digests, sizes = zip(*control.exchange(_summary(own)), strict=True)
+    executor = DistributedExecutor(control, own.runner, partition.whole, sizes)
+    own.adapters.on_read = executor.share_adapter
+    return _engine(loader, settings, own, executor, list(digests))
 
 
-def follow(job: Job, on_end: OnEnd) -> NoReturn:
+def follow(launch_args: RankLaunchArgs, on_end: OnEnd) -> NoReturn:
     """Be one of the other ranks. `on_end` should end the process."""
-    team = Follower(job, on_end)
-    with team.starting(), out_of_memory_explained():
-        team.join()
-        loader = Loader(files := ModelFiles(job.model, job.settings.revision), job.settings)
-        own = _assemble_share(files, loader, team, Shares(loader, team.layout))
-        team.exchange(_summary(own))
-    Player(team, own.runner, own.adapters).play()
+    control = WorkerControl(launch_args, on_end)
+    with control.starting(), out_of_memory_explained():
+        control.join()
+        loader = ModelLoader(
+            files := ModelFiles(launch_args.model, launch_args.settings.revision),
+            launch_args.settings,
+        )
+        own = _assemble_share(files, loader, control, ModelPartition(loader, control.layout))
+        control.exchange(_summary(own))
+    RankWorker(control, own.runner, own.adapters).play()
 
 
-def _assemble_share(files: ModelFiles, loader: Loader, team: Team, shares: Shares) -> Assembly:
-    seat = team.job.node.seat(team.rank, team.layout.size)
-    settings = place(for_task(team.job.settings, loader), *seat)
+def _assemble_share(
+    files: ModelFiles, loader: ModelLoader, control: ControlGroup, partition: ModelPartition
+) -> Assembly:
+    seat = control.launch_args.node.seat(control.rank, control.layout.size)
+    settings = place(for_task(control.launch_args.settings, loader), *seat)
     own = assemble(
-        files, loader, settings, _create_backend(files, loader, settings), (team, shares)
+        files, loader, settings, _create_backend(files, loader, settings), (control, partition)
     )
-    log.info("rank loaded", rank=team.rank, layout=str(team.layout), weight_bytes=own.weight_bytes)
+    log.info(
+        "rank loaded", rank=control.rank, layout=str(control.layout), weight_bytes=own.weight_bytes
+    )
     return own
 
 
@@ -93,14 +100,14 @@ def _summary(own: Assembly) -> tuple[bytes, int]:
     return own.digest, own.runner.block_bytes
 
 
-def _create_backend(files: ModelFiles, loader: Loader, settings: EngineSettings) -> Backend:
+def _create_backend(files: ModelFiles, loader: ModelLoader, settings: EngineSettings) -> Backend:
     rounds_activations = backend_name(settings) == "cuda" or not loader.is_ours
     dtype = choose_dtype(settings.dtype, files.read_json("config.json"), rounds_activations)
     return create_backend(settings, dtype)
 
 
 def _engine(
-    loader: Loader,
+    loader: ModelLoader,
     settings: EngineSettings,
     own: Assembly,
     executor: Executor,
@@ -112,13 +119,13 @@ def _engine(
     idle_bytes = _max_idle_bytes(settings, backend, own.parameters * backend.dtype.itemsize)
     pool = BlockPool(own.blocks, idle_bytes // layout.block_bytes)
     caching = settings.enable_prefix_caching
-    tables = BlockTables(pool, len(layout.groups), layout.block_size, caching, layout.windows)
+    tables = KVCacheManager(pool, len(layout.groups), layout.block_size, caching, layout.windows)
     lengths = loader.max_model_len, layout.tokens_in(own.blocks)
-    served = Served(
+    served = SchedulerConfig(
         _fingerprint(loader, settings, own, digests),
         Limits(loader.config.vocab_size, *lengths, embeds=bool(loader.pooling)),
         backend.capacity,
-        own.drafter.traits if own.drafter else None,
+        own.drafter.info if own.drafter else None,
         images.merge**2 if images is not None else 0,
         loader.is_unchunked,
     )
@@ -131,7 +138,7 @@ def _engine(
 
 
 def _fingerprint(
-    loader: Loader, settings: EngineSettings, own: Assembly, digests: list[bytes]
+    loader: ModelLoader, settings: EngineSettings, own: Assembly, digests: list[bytes]
 ) -> bytes:
     """Of all that decides the bits of a KV block or a result, beside its request."""
     backend, is_fp8_kv = own.runner.backend, settings.kv_cache_dtype != "auto"
@@ -139,11 +146,11 @@ def _fingerprint(
     identity += [type(own.runner.model).__name__, repr(loader.pooling)]
     identity += filter(None, [own.runner.model.variant, own.drafter and own.drafter.digest])
     identity += filter(None, [loader.quantization.name, "fp8 KV" if is_fp8_kv else None])
-    identity += [str(Layout.of(settings))] if len(digests) > 1 else []
+    identity += [str(ParallelConfig.of(settings))] if len(digests) > 1 else []
     return hashlib.sha256(msgspec.json.encode([*identity, loader.config, *digests])).digest()
 
 
-def _log_loaded(loader: Loader, settings: EngineSettings, own: Assembly) -> None:
+def _log_loaded(loader: ModelLoader, settings: EngineSettings, own: Assembly) -> None:
     backend, is_fp8_kv = own.runner.backend, settings.kv_cache_dtype != "auto"
     log.info(
         "model loaded",

@@ -11,20 +11,20 @@ from llm_engine.backends.registry import create_backend
 from llm_engine.bench.limits import measure_limits
 from llm_engine.bench.settings import PlanSettings
 from llm_engine.bench.tables import labelled, table
-from llm_engine.models.loading import Loader
-from llm_engine.parallel.estimates import Deployment
-from llm_engine.parallel.layout import Layout
-from llm_engine.parallel.machine import (
+from llm_engine.models.loading import ModelLoader
+from llm_engine.parallel.config import ParallelConfig
+from llm_engine.parallel.planning.estimates import Deployment
+from llm_engine.parallel.planning.machine import (
+    DeviceRates,
+    Interconnect,
     Machine,
-    Rates,
-    Wire,
     detect,
     first_gpu,
     listed_gpus,
     nominal_cores,
     weight_bytes,
 )
-from llm_engine.parallel.planner import Goal, Option, make_plan
+from llm_engine.parallel.planning.planner import DeploymentOption, PlanningGoal, make_plan
 from llm_proto.errors import SetupError
 from llm_proto.model_files import ModelFiles
 from llm_proto.settings import EngineSettings, in_bytes
@@ -37,12 +37,12 @@ def plan(
     model: str, settings: EngineSettings, bench: PlanSettings, given: Collection[str]
 ) -> dict[str, Any]:
     """`given` names the flags that the user gave, since a size of 1 may be asked for too."""
-    loader = Loader(ModelFiles(model, settings.revision), settings)
+    loader = ModelLoader(ModelFiles(model, settings.revision), settings)
     goal, machine = _goal(settings, bench, given), _machine(settings, bench)
     results: dict[str, Any] = {"model": model, "machine": _machine_json(machine, settings)}
     if not loader.is_parallel:
         usual = machine.nodes * (machine.units if machine.is_gpu else 1)
-        best = _sizes(Deployment(Layout(), goal.replicas or usual))
+        best = _sizes(Deployment(ParallelConfig(), goal.replicas or usual))
         note = "This model runs on one rank only, and the planner has no estimates for it."
         return results | {"best": best, "notes": [note], "estimates": []}
     lengths, context, options = make_plan(loader, machine, settings, goal)
@@ -121,16 +121,16 @@ def _table(rows: list[dict[str, Any]], machine: dict[str, Any]) -> list[str]:
     return table([cells(row) for row in rows], has_names=True)
 
 
-def _goal(settings: EngineSettings, bench: PlanSettings, given: Collection[str]) -> Goal:
-    asked = _sizes(Deployment(Layout.of(settings), 1))
+def _goal(settings: EngineSettings, bench: PlanSettings, given: Collection[str]) -> PlanningGoal:
+    asked = _sizes(Deployment(ParallelConfig.of(settings), 1))
     fixed = [name for name in asked if name in given and name != "data_parallel_size"]
     if fixed and settings.parallel == "auto":
         raise SetupError(f"--parallel auto chooses --{fixed[0].replace('_', '-')} itself.")
-    return Goal(
+    return PlanningGoal(
         bench.input_len,
         bench.output_len,
-        bench.slo_ttft_ms / 1000 if bench.slo_ttft_ms else Goal.ttft,
-        bench.slo_tpot_ms / 1000 if bench.slo_tpot_ms else Goal.tpot,
+        bench.slo_ttft_ms / 1000 if bench.slo_ttft_ms else PlanningGoal.ttft,
+        bench.slo_tpot_ms / 1000 if bench.slo_tpot_ms else PlanningGoal.tpot,
         bench.streams,
         bench.data_parallel_size,
         lambda deployment: all(_sizes(deployment)[name] == asked[name] for name in fixed),
@@ -170,29 +170,31 @@ def _measured(machine: Machine, settings: EngineSettings) -> Machine:
     """Cores are timed alone too, since they share the memory's bandwidth."""
     dtype = torch.float32 if weight_bytes(settings) == 4 else torch.bfloat16
     if machine.is_gpu:
-        rates = Rates(*measure_limits(create_backend(settings, dtype)))
+        rates = DeviceRates(*measure_limits(create_backend(settings, dtype)))
         return replace(machine, rates=rates, basis="measured")
     memory, each, before = free_host_memory(), {}, torch.get_num_threads()
     for threads in sorted({1, machine.units}):
         torch.set_num_threads(threads)
         backend = create_backend(replace(settings, device="cpu", threads=threads), dtype)
-        each[threads] = Rates(*(rate / threads for rate in measure_limits(backend)))
+        each[threads] = DeviceRates(*(rate / threads for rate in measure_limits(backend)))
     torch.set_num_threads(before)
     lone, rates = each[1].bytes_per_second, each[machine.units]
     return replace(machine, memory=memory, rates=rates, lone_bandwidth=lone, basis="measured")
 
 
 def _corrected(machine: Machine, bench: PlanSettings) -> Machine:
-    def wire(usual: Wire, microseconds: float | None, gigabytes: float | None) -> Wire:
+    def wire(
+        usual: Interconnect, microseconds: float | None, gigabytes: float | None
+    ) -> Interconnect:
         seconds = usual.seconds if microseconds is None else microseconds / 1e6
-        return Wire(seconds, 1e9 * (gigabytes or 0) or usual.bytes_per_second)
+        return Interconnect(seconds, 1e9 * (gigabytes or 0) or usual.bytes_per_second)
 
     bandwidth, flops = 1e9 * (bench.bandwidth_gbs or 0), 1e12 * (bench.tflops or 0)
     basis = f"as given, or {machine.basis}" if bandwidth or flops else machine.basis
     return replace(
         machine,
         memory=in_bytes(bench.memory) if bench.memory else machine.memory,
-        rates=Rates(bandwidth or machine.rates[0], flops or machine.rates[1]),
+        rates=DeviceRates(bandwidth or machine.rates[0], flops or machine.rates[1]),
         lone_bandwidth=0 if bandwidth else machine.lone_bandwidth,
         link=wire(machine.link, bench.link_latency_us, bench.link_gbs),
         network=wire(machine.network, bench.network_latency_us, bench.network_gbs),
@@ -213,7 +215,7 @@ def _sizes(deployment: Deployment) -> dict[str, int]:
     }
 
 
-def _option_json(option: Option, machine: Machine) -> dict[str, Any]:
+def _option_json(option: DeploymentOption, machine: Machine) -> dict[str, Any]:
     deployment, footprint, speed, meets_bounds = option
     return {
         "layout": str(deployment.layout),

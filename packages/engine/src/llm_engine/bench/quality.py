@@ -14,10 +14,10 @@ from tqdm import tqdm
 
 from llm_engine.bench.settings import QualitySettings
 from llm_engine.bench.tables import labelled
-from llm_engine.execution.runner import Runner
-from llm_engine.models.loading import Loader
+from llm_engine.execution.model_runner import ModelRunner
+from llm_engine.models.loading import ModelLoader
 from llm_engine.models.quantization.registry import is_quantized
-from llm_engine.parallel.layout import Layout
+from llm_engine.parallel.config import ParallelConfig
 from llm_engine.startup import start_engine
 from llm_proto.errors import SetupError
 from llm_proto.model_files import ModelFiles
@@ -30,9 +30,9 @@ class Scorer:
     """Runs each window as a prompt, in one step of an engine as it serves."""
 
     def __init__(self, files: ModelFiles, settings: EngineSettings, window: int) -> None:
-        if Layout.of(settings).size > 1 or settings.parallel == "auto":
+        if ParallelConfig.of(settings).size > 1 or settings.parallel == "auto":
             raise SetupError("quality runs a model on one rank. Leave out the parallel flags.")
-        loader = Loader(files, replace(settings, max_model_len=None))
+        loader = ModelLoader(files, replace(settings, max_model_len=None))
         if loader.pooling and settings.runner != "generate":
             raise SetupError(f"quality needs a model that generates, and {files.name} embeds.")
         if window > loader.max_model_len:
@@ -50,7 +50,7 @@ class Scorer:
             gpu_memory_utilization=min(settings.gpu_memory_utilization, 0.45),  # there are two
         )
         self._engine = start_engine(files, settings)
-        assert isinstance(self._engine.executor, Runner)
+        assert isinstance(self._engine.executor, ModelRunner)
         self._runner = self._engine.executor
         self.vocab_size = self._engine.limits.vocab_size
 

@@ -11,7 +11,7 @@ from tqdm import trange
 from llm_engine.bench.limits import excess_note
 from llm_engine.bench.settings import LatencySettings, ThroughputSettings
 from llm_engine.bench.tables import labelled
-from llm_engine.bench.workload import Workload
+from llm_engine.bench.workload import EngineWorkload
 from llm_engine.startup import start_engine
 from llm_proto.model_files import ModelFiles
 from llm_proto.sampling import SamplingParams
@@ -26,7 +26,7 @@ def benchmark(
     engine = start_engine(ModelFiles(model, settings.revision), settings)
     startup = time.time() - psutil.Process().create_time()
     gc.freeze()  # as a worker does
-    workload = Workload(engine, bench.seed)
+    workload = EngineWorkload(engine, bench.seed)
     params = SamplingParams(
         temperature=bench.temperature, top_p=bench.top_p, max_tokens=bench.output_len
     )

@@ -14,7 +14,7 @@ Delay = Annotated[float, Meta(ge=0, le=1e9)]
 
 
 @dataclass(frozen=True, kw_only=True)
-class BenchSettings(Settings):
+class EngineBenchSettings(Settings):
     input_len: Annotated[Positive, "Tokens in each prompt."] = 32
     temperature: Annotated[float, Meta(ge=0, le=2), "0 is greedy."] = 1.0
     top_p: Annotated[float, Meta(gt=0, le=1), "1 is off."] = 1.0
@@ -23,25 +23,25 @@ class BenchSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RequestSettings(BenchSettings):
+class RandomRequestSettings(EngineBenchSettings):
     output_len: Annotated[Positive, "Tokens to generate for each prompt."] = 128
 
 
 @dataclass(frozen=True, kw_only=True)
-class LatencySettings(RequestSettings):
+class LatencySettings(RandomRequestSettings):
     batch_size: Annotated[Positive, "Requests in the batch."] = 8
     num_iters: Annotated[Positive, "Batches to time."] = 30
     num_iters_warmup: Annotated[Count, "Batches to run first."] = 10
 
 
 @dataclass(frozen=True, kw_only=True)
-class ThroughputSettings(RequestSettings):
+class ThroughputSettings(RandomRequestSettings):
     input_len: Annotated[Positive, "Tokens in each prompt."] = 1024
     num_prompts: Annotated[Positive, "Requests, all sent at once."] = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
-class StepSettings(BenchSettings):
+class StepSettings(EngineBenchSettings):
     batch_sizes: Annotated[tuple[Positive, ...], "To time."] = (1, 2, 4, 8, 16, 32, 64, 128, 256)
     num_iters: Annotated[Positive, "Steps to time at each size."] = 10
     num_iters_warmup: Annotated[Count, "Steps to run first."] = 2

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from llm_engine.bench.limits import DeviceLimits, excess_note
 from llm_engine.bench.settings import StepSettings
 from llm_engine.bench.tables import labelled, table
-from llm_engine.bench.workload import TimedStep, Workload
+from llm_engine.bench.workload import EngineWorkload, TimedStep
 from llm_engine.startup import start_engine
 from llm_proto.errors import SetupError
 from llm_proto.model_files import ModelFiles
@@ -41,7 +41,7 @@ def measure_steps(model: str, settings: EngineSettings, bench: StepSettings) -> 
         max_num_batched_tokens=settings.max_num_batched_tokens or max(2048, 8 * sizes[-1]),
     )
     engine = start_engine(ModelFiles(model, settings.revision), settings)
-    workload = Workload(engine, bench.seed)
+    workload = EngineWorkload(engine, bench.seed)
     runs: dict[int, list[TimedStep]] = {}
     params = SamplingParams(temperature=bench.temperature, top_p=bench.top_p, max_tokens=None)
     gc.freeze()  # as a worker does

@@ -11,19 +11,19 @@ from numpy.typing import NDArray
 from llm_engine.backends.parameters import Matrix
 from llm_engine.bench.limits import DeviceLimits, measure_limits
 from llm_engine.engine import Engine
-from llm_engine.execution.runner import Runner
+from llm_engine.execution.model_runner import ModelRunner
 from llm_engine.layers.attention import Attention, LatentAttention
 from llm_engine.layers.basic import AbsentEmbedding, Linear
 from llm_engine.layers.mlp import Mixture, Mlp
 from llm_engine.models.base import Model
-from llm_engine.parallel.conductor import Conductor
+from llm_engine.parallel.executor import DistributedExecutor
 from llm_proto.errors import InvalidRequest
 from llm_proto.request import Request
 from llm_proto.sampling import SamplingParams
 from llm_proto.step import Finish
 
 
-class Run(NamedTuple):
+class WorkloadRun(NamedTuple):
     seconds: float
     step_bytes: NDArray[np.float64]  # weights and KV that each step must read
     step_flops: NDArray[np.float64]
@@ -40,17 +40,17 @@ class TimedStep(NamedTuple):
     flops: float
 
 
-class Workload:
+class EngineWorkload:
     """With several ranks, it counts the whole model's work against all of their devices."""
 
     def __init__(self, engine: Engine, seed: int) -> None:
         self._engine, executor = engine, engine.executor
-        if isinstance(executor, Conductor):
+        if isinstance(executor, DistributedExecutor):
             own, self._model = executor.runner.model, executor.whole
             self.backend = executor.runner.backend
-            self._devices = executor.team.layout.size if self.backend.device_memory else 1
+            self._devices = executor.control.layout.size if self.backend.device_memory else 1
         else:
-            assert isinstance(executor, Runner)
+            assert isinstance(executor, ModelRunner)
             self.backend, self._model, self._devices = executor.backend, executor.model, 1
             own = executor.model
         self._weight_bytes = _weight_bytes(self._model, own, self.backend.dtype.itemsize)
@@ -62,7 +62,7 @@ class Workload:
         limits = measure_limits(self.backend, self._samples)
         return DeviceLimits(*(self._devices * limit for limit in limits))
 
-    def run(self, count: int, input_len: int, params: SamplingParams) -> Run:
+    def run(self, count: int, input_len: int, params: SamplingParams) -> WorkloadRun:
         """All requests arrive at once. Their prompts are new, so the prefix cache is of no help."""
         engine, steps = self._engine, {}
         requests = [self._request(input_len, params) for _ in range(count)]
@@ -75,7 +75,7 @@ class Workload:
                 steps[plan.number] = plan.counts, engine.scheduler.table.computed[plan.slots]
         seconds = time.perf_counter() - start
         work = [self._work(*step) for step in steps.values()]
-        return Run(seconds, *np.array(work, np.float64).T)
+        return WorkloadRun(seconds, *np.array(work, np.float64).T)
 
     def decode(
         self, count: int, input_len: int, params: SamplingParams, wanted: int

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from llm_engine.backends.contract import Backend
 from llm_engine.layers.basic import Linear
-from llm_engine.scheduling.plan import PromptSpan
+from llm_engine.scheduling.output import PromptSpan
 from llm_proto.step import Logprobs
 
 SLICE_ROWS = 48

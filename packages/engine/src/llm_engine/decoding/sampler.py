@@ -7,7 +7,7 @@ import torch
 
 from llm_engine.backends.buffers import SlotState
 from llm_engine.backends.contract import Backend
-from llm_engine.scheduling.plan import Arrival
+from llm_engine.scheduling.output import NewRequestData
 from llm_proto.request import MAX_STOP_IDS
 from llm_proto.sampling import MAX_LOGIT_BIAS
 
@@ -36,7 +36,7 @@ def allocate_state(backend: Backend, slots: int, max_model_len: int) -> SlotStat
     )
 
 
-def load_arrivals(backend: Backend, state: SlotState, arrivals: Sequence[Arrival]) -> None:
+def load_arrivals(backend: Backend, state: SlotState, arrivals: Sequence[NewRequestData]) -> None:
     """Write the slots of sequences that arrive, with one upload for each column."""
     requests = [arrival.request for arrival in arrivals]
     params = [request.params for request in requests]

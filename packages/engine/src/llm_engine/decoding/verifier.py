@@ -6,14 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from llm_engine.decoding.drafters.base import Blueprint, Buffers
-from llm_engine.scheduling.plan import Drafted, Plan, Verdicts
+from llm_engine.decoding.drafters.base import DrafterBuffers, DrafterFactory
+from llm_engine.scheduling.output import AcceptanceCounts, DraftTokenIds, SchedulerOutput
 
 
-class Verifier:
+class DraftVerifier:
     """Only the device knows how long the drafts are, so the loop can go on running ahead."""
 
-    def __init__(self, buffers: Buffers, blueprint: Blueprint | None) -> None:
+    def __init__(self, buffers: DrafterBuffers, blueprint: DrafterFactory | None) -> None:
         self.buffers = buffers
         self._backend, self._state, self._batch = buffers.backend, buffers.state, buffers.batch
         self.drafter = blueprint.build(buffers) if blueprint else None
@@ -27,7 +27,9 @@ class Verifier:
         if self.drafter is not None:
             self.drafter.capture()
 
-    def draft(self, plan: Plan, tokens: int, room: int) -> Callable[[], Drafted] | None:
+    def draft(
+        self, plan: SchedulerOutput, tokens: int, room: int
+    ) -> Callable[[], DraftTokenIds] | None:
         """The batch has the plan's `tokens`, and `room` for more. See `Executor.forward`."""
         if self.drafter is None or plan.drafts is None:
             return None
@@ -42,9 +44,9 @@ class Verifier:
             [batch.ends[-room:], batch.slots[-room:], batch.token_ids[-room:]]
         )
 
-        def drafted() -> Drafted:
+        def drafted() -> DraftTokenIds:
             ends, slots, token_ids = wait()
-            return Drafted(slots[ends > 0], token_ids[ends > 0])
+            return DraftTokenIds(slots[ends > 0], token_ids[ends > 0])
 
         return drafted
 
@@ -60,7 +62,7 @@ class Verifier:
         return verdicts
 
 
-def kept_entries(verdicts: Verdicts) -> NDArray[np.int64]:
+def kept_entries(verdicts: AcceptanceCounts) -> NDArray[np.int64]:
     """Sequence by sequence: its own entry, and those of its accepted drafts."""
     drafted, accepted, _ = verdicts
     own = np.arange(len(drafted))

@@ -6,7 +6,12 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from llm_engine.scheduling.plan import Drafted, Masks, Plan, Result
+from llm_engine.scheduling.output import (
+    DraftTokenIds,
+    GrammarBitmask,
+    ModelRunnerOutput,
+    SchedulerOutput,
+)
 
 
 class Executor(Protocol):
@@ -15,10 +20,12 @@ class Executor(Protocol):
     block_bytes: int
     stages: int  # the steps that it can run at once
 
-    def forward(self, plan: Plan) -> Callable[[], Drafted] | None:
+    def forward(self, plan: SchedulerOutput) -> Callable[[], DraftTokenIds] | None:
         """If the plan's drafts are masked, returns a function that waits for them."""
 
-    def sample(self, plan: Plan, masks: Masks | None) -> Callable[[], Result]:
+    def sample(
+        self, plan: SchedulerOutput, masks: GrammarBitmask | None
+    ) -> Callable[[], ModelRunnerOutput]:
         """Returns a function that waits for the step's result."""
 
     def read_blocks(self, blocks: list[int], into: NDArray[np.uint8]) -> NDArray[np.bool_]:

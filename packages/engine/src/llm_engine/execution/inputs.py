@@ -7,29 +7,29 @@ from torch import Tensor
 
 from llm_engine.backends.contract import Backend
 from llm_engine.models.lora import AdapterLibrary, AdapterWeights
-from llm_engine.scheduling.plan import Plan
+from llm_engine.scheduling.output import SchedulerOutput
 
 
-class Input(ABC):
+class StepInput(ABC):
     """It owns some fields of the batch. Like the runner, it only queues work."""
 
     fields: dict[str, Tensor]
 
     @abstractmethod
-    def fill(self, plan: Plan) -> None: ...
+    def fill(self, plan: SchedulerOutput) -> None: ...
 
     def warm_up(self) -> None:  # noqa: B027
         """Launch its kernels, and take as much memory as it ever will."""
 
 
-class AdapterInput(Input):
+class LoRAInput(StepInput):
     def __init__(self, backend: Backend, library: AdapterLibrary) -> None:
         self._backend, self._library = backend, library
         self.fields = {
             "adapters": backend.upload(np.full(backend.capacity.sequences, -1, np.int32))
         }
 
-    def fill(self, plan: Plan) -> None:
+    def fill(self, plan: SchedulerOutput) -> None:
         for place, adapter in plan.new_adapters:
             assert isinstance(adapter.weights, AdapterWeights)
             for tensor, row in zip(self._library.tensors, adapter.weights.rows, strict=True):

@@ -8,8 +8,8 @@ import torch
 
 from llm_engine.backends.contract import Backend
 from llm_engine.execution.kv_layout import KVLayout
-from llm_engine.execution.runner import Runner
-from llm_engine.models.census import Need
+from llm_engine.execution.model_runner import ModelRunner
+from llm_engine.models.footprint import WeightFootprint
 from llm_proto.errors import SetupError
 from llm_proto.settings import EngineSettings
 
@@ -37,7 +37,7 @@ class MemoryBudget:
             share = settings.gpu_memory_utilization * total
             self._allowed = int(min(share, self._free - _DEVICE_RESERVE * total))
 
-    def check_weights(self, need: Need) -> None:
+    def check_weights(self, need: WeightFootprint) -> None:
         if need.size <= self._allowed:
             return
         dtype, room = self._backend.dtype, self._allowed / _WITH_STEPS
@@ -56,7 +56,9 @@ class MemoryBudget:
             f"and {_size(self._allowed)} may be used. Use {', or '.join(remedies)}."
         )
 
-    def count_blocks(self, layout: KVLayout, longest: int, build: Callable[[int], Runner]) -> int:
+    def count_blocks(
+        self, layout: KVLayout, longest: int, build: Callable[[int], ModelRunner]
+    ) -> int:
         """The pool's size, once the model is loaded. `build` makes a runner with so many blocks."""
         self._backend.trim()
         settings, free = self._settings, self._backend.free_memory()
@@ -87,7 +89,7 @@ class MemoryBudget:
             )
         return blocks
 
-    def _left_by_trial(self, build: Callable[[int], Runner], free: int) -> int:
+    def _left_by_trial(self, build: Callable[[int], ModelRunner], free: int) -> int:
         """Graphs name the pool's addresses, so the trial's are thrown away with its one block."""
         backend, runner = self._backend, build(1)
         runner.warm_up()

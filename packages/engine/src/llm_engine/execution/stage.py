@@ -6,14 +6,14 @@ import numpy as np
 from torch import Tensor
 
 from llm_engine.backends.buffers import Batch
-from llm_engine.execution.output import Forward, Output
-from llm_engine.scheduling.plan import Masks, Plan, Result
+from llm_engine.execution.output import ForwardOutput, StepOutput
+from llm_engine.scheduling.output import GrammarBitmask, ModelRunnerOutput, SchedulerOutput
 
 
-class Stage(Output):
+class PipelineStageOutput(StepOutput):
     """It samples nothing, and so learns from each plan what has become of the sequences."""
 
-    def prepare(self, plan: Plan) -> None:
+    def prepare(self, plan: SchedulerOutput) -> None:
         assert plan.progress is not None
         backend, state, progress = self.backend, self.state, plan.progress
         backend.write(state.computed, progress.computed, plan.slots)
@@ -26,10 +26,12 @@ class Stage(Output):
     def project(self, hidden: Tensor, batch: Batch) -> tuple[Tensor, ...]:
         return ()
 
-    def finish(self, forward: Forward, plan: Plan, masks: Masks | None) -> Callable[[], Result]:
+    def finish(
+        self, forward: ForwardOutput, plan: SchedulerOutput, masks: GrammarBitmask | None
+    ) -> Callable[[], ModelRunnerOutput]:
         """The result has no tokens, and only shows that this stage is done with the step."""
         wait = self.backend.download([self.state.lengths[:1]])
-        return lambda: Result(wait()[0][:0])
+        return lambda: ModelRunnerOutput(wait()[0][:0])
 
-    def warm_up(self, forward: Forward, sequences: int) -> None:
+    def warm_up(self, forward: ForwardOutput, sequences: int) -> None:
         self.backend.synchronize()

@@ -20,14 +20,14 @@ _LONGEST_QUESTION = 64
 _TEMPERATURES = (0.0, 0.7)
 
 
-class Sample(msgspec.Struct):
+class CorpusSample(msgspec.Struct):
     prompt: list[int]
     answer: list[int]
 
 
-def read_corpus(path: Path) -> list[Sample]:
+def read_corpus(path: Path) -> list[CorpusSample]:
     try:
-        return msgspec.json.Decoder(Sample).decode_lines(path.read_bytes())
+        return msgspec.json.Decoder(CorpusSample).decode_lines(path.read_bytes())
     except (OSError, msgspec.DecodeError) as error:
         raise SetupError(f"Cannot read the corpus {path}: {error}.") from None
 
@@ -52,11 +52,11 @@ def write_corpus(
         private.touch(0o600)
     lines = journal.read_bytes().split(b"\n")[:-1]
     journal.write_bytes(b"".join(line + b"\n" for line in lines))
-    samples: list[Sample] = []
+    samples: list[CorpusSample] = []
     with tqdm(total=tokens, desc="Answering", unit="tokens", unit_scale=True, disable=None) as bar:
         while tokens > 0 and (some := list(islice(questions, _AT_ONCE))):
             if lines:
-                new = msgspec.json.decode(lines.pop(0), type=list[Sample])
+                new = msgspec.json.decode(lines.pop(0), type=list[CorpusSample])
             else:
                 new = _answer(llm, some, longest, seed + len(samples))
                 with journal.open("ab") as file:
@@ -85,7 +85,7 @@ def own_questions(llm: LLM, seed: int) -> Iterator[str]:
         yield from filter(None, new)
 
 
-def _answer(llm: LLM, questions: Sequence[str], longest: int, seed: int) -> list[Sample]:
+def _answer(llm: LLM, questions: Sequence[str], longest: int, seed: int) -> list[CorpusSample]:
     params = [
         SamplingParams(temperature=_TEMPERATURES[(seed + i) % 2], seed=seed + i, max_tokens=longest)
         for i in range(len(questions))
@@ -101,4 +101,6 @@ def _answer(llm: LLM, questions: Sequence[str], longest: int, seed: int) -> list
             return []
         first = _answer(llm, questions[:half], longest, seed)
         return first + _answer(llm, questions[half:], longest, seed + half)
-    return [Sample(result.prompt_token_ids, result.outputs[0].token_ids) for result in results]
+    return [
+        CorpusSample(result.prompt_token_ids, result.outputs[0].token_ids) for result in results
+    ]

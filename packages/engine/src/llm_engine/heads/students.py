@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from llm_engine.heads.teacher import Lesson, Teacher
+from llm_engine.heads.teacher import Teacher, TeacherBatch
 from llm_engine.layers.rotary import Rope, rotary_table
 
 _EPS, _THETA, _HEAD_SIZE = 1e-5, 10000.0, 64
@@ -21,7 +21,7 @@ class Student(nn.Module, ABC):
         self.vocab, self.size = teacher.embedding.shape
 
     @abstractmethod
-    def loss(self, lesson: Lesson) -> Tensor: ...
+    def loss(self, lesson: TeacherBatch) -> Tensor: ...
 
     @abstractmethod
     def published(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -43,7 +43,7 @@ class MedusaStudent(Student):
         self.layers = nn.ModuleList(nn.Linear(self.size, self.size) for _ in range(heads))
         self.lm_heads = nn.ModuleList(self.output_layer() for _ in range(heads))
 
-    def loss(self, lesson: Lesson) -> Tensor:
+    def loss(self, lesson: TeacherBatch) -> Tensor:
         wanted, total = self.wanted(lesson.hidden), torch.zeros((), device=lesson.hidden.device)
         for ahead, (layer, head) in enumerate(zip(self.layers, self.lm_heads, strict=True), 1):
             counts = lesson.is_answer[:, ahead:] & lesson.is_answer[:, :-ahead]
@@ -126,7 +126,7 @@ class EagleStudent(Student):
         self.fc = nn.Linear(2 * self.size, self.size, bias=False)
         self.layers = nn.ModuleList([_Block(self.size, self.size)])
 
-    def loss(self, lesson: Lesson) -> Tensor:
+    def loss(self, lesson: TeacherBatch) -> Tensor:
         def step(hidden: Tensor, tokens: Tensor, earlier: list[tuple[Tensor, Tensor]]) -> Tensor:
             x = self.fc(torch.cat([tokens, hidden], dim=2) / self.spread)
             out: Tensor = self.layers[0](x, x, earlier)
@@ -162,7 +162,7 @@ class Eagle3Student(Student):
         )
         self.norm, self.lm_head = nn.RMSNorm(self.size, _EPS), self.output_layer()
 
-    def loss(self, lesson: Lesson) -> Tensor:
+    def loss(self, lesson: TeacherBatch) -> Tensor:
         def step(hidden: Tensor, tokens: Tensor, earlier: list[tuple[Tensor, Tensor]]) -> Tensor:
             x = torch.cat([tokens, self.norms["hidden_norm"](hidden.float())], dim=2)
             out: Tensor = self.midlayer(hidden, x, earlier)

@@ -11,14 +11,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
-from llm_engine.heads.corpus import Sample
+from llm_engine.heads.corpus import CorpusSample
 from llm_engine.models.eagle import usual_taps
 from llm_proto.model_files import ModelFiles
 
 _AT_ONCE = 4  # samples in a batch
 
 
-class Lesson(NamedTuple):
+class TeacherBatch(NamedTuple):
     """A batch of samples. Each tensor starts with [samples, positions]."""
 
     tokens: Tensor
@@ -31,7 +31,7 @@ class Teacher:
     def __init__(
         self,
         files: ModelFiles,
-        samples: Sequence[Sample],
+        samples: Sequence[CorpusSample],
         vocab: int,
         is_tapped: bool,
         device: torch.device,
@@ -64,7 +64,9 @@ class Teacher:
         rows = torch.cat([getattr(lesson, name)[lesson.is_answer] for lesson in some]).float()
         return rows.square().mean(0).sqrt().clamp(min=1e-3).to(self.device)
 
-    def _read(self, body: Any, samples: Sequence[Sample], taps: tuple[int, ...]) -> Lesson:
+    def _read(
+        self, body: Any, samples: Sequence[CorpusSample], taps: tuple[int, ...]
+    ) -> TeacherBatch:
         tokens = pad_sequence(
             [torch.tensor(s.prompt + s.answer) for s in samples], batch_first=True
         )
@@ -76,7 +78,9 @@ class Teacher:
         ).hidden_states
         hidden = states[-1].to("cpu", torch.bfloat16)
         features = [states[tap].to("cpu", torch.bfloat16) for tap in taps]
-        return Lesson(tokens, is_answer, hidden, torch.cat([hidden[..., :0], *features], dim=2))
+        return TeacherBatch(
+            tokens, is_answer, hidden, torch.cat([hidden[..., :0], *features], dim=2)
+        )
 
 
 def _faster_dtype(device: torch.device) -> torch.dtype:

@@ -17,10 +17,10 @@ from tqdm import tqdm
 
 from llm_engine.backends.registry import create_backend
 from llm_engine.heads import corpus
-from llm_engine.heads.corpus import Sample
+from llm_engine.heads.corpus import CorpusSample
 from llm_engine.heads.settings import Kind, TrainingSettings
 from llm_engine.heads.students import Eagle3Student, EagleStudent, MedusaStudent, Student
-from llm_engine.heads.teacher import Lesson, Teacher
+from llm_engine.heads.teacher import Teacher, TeacherBatch
 from llm_engine.llm import LLM
 from llm_engine.models.quantization.registry import is_quantized
 from llm_engine.startup import start_engine
@@ -72,7 +72,7 @@ def train_heads(
 
 def _corpus(
     files: ModelFiles, engine: EngineSettings, settings: TrainingSettings, path: Path
-) -> list[Sample]:
+) -> list[CorpusSample]:
     given = settings.prompts and list(corpus.read_questions(Path(settings.prompts).expanduser()))
     origin = [str(files.folder.resolve()), engine.load_format == "dummy", given]
     stamp, digest = path.with_suffix(".origin"), hashlib.sha256(repr(origin).encode()).hexdigest()
@@ -126,7 +126,7 @@ def _fit(student: Student, kind: Kind, settings: TrainingSettings) -> None:
             tokens, is_answer, *states = (tensor.to(device) for tensor in lesson)
             with torch.autocast(device.type, torch.bfloat16, teacher.dtype == torch.bfloat16):
                 loss = student.loss(
-                    Lesson(tokens, is_answer, *(x.to(teacher.dtype) for x in states))
+                    TeacherBatch(tokens, is_answer, *(x.to(teacher.dtype) for x in states))
                 )
             optimizer.zero_grad()
             torch.autograd.backward(loss)
@@ -153,7 +153,7 @@ def _save(student: Student, folder: Path) -> None:
 
 
 def _acceptance(
-    files: ModelFiles, settings: EngineSettings, samples: Sequence[Sample], temperature: float
+    files: ModelFiles, settings: EngineSettings, samples: Sequence[CorpusSample], temperature: float
 ) -> dict[str, Any]:
     """In the real engine, over answers as long as those of the corpus."""
     engine = start_engine(files, settings)

@@ -12,7 +12,7 @@ from llm_engine.layers.basic import AddNorm, Linear, parameters_of
 
 
 @dataclass(frozen=True)
-class Context:
+class ContextParallelGroup:
     """Ranks that each keep some positions of a sequence, and attend to those for all heads."""
 
     backend: Backend
@@ -41,7 +41,7 @@ class Attention:
     output: Linear
     rotary: Tensor | None = None
     norms: tuple[Norm, Norm] | None = None  # of each query head and each key head
-    context: Context | None = None
+    context: ContextParallelGroup | None = None
     kv_scales: Tensor | None = None  # `LayerCache.scales`
 
     @property
@@ -77,7 +77,7 @@ class LatentAttention:
     expand: Linear
     output: Linear
     rotary: Tensor
-    context: Context | None = None
+    context: ContextParallelGroup | None = None
 
     @property
     def parameters(self) -> int:

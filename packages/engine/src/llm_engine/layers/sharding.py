@@ -11,7 +11,7 @@ from llm_proto.errors import SetupError
 _UNIT = 32  # rows or columns, of which every backend's kernels take whole multiples best
 
 
-class Heads(NamedTuple):
+class HeadShard(NamedTuple):
     """A rank's part of an attention layer."""
 
     shape: AttentionShape  # what it attends with: under context parallelism, its group's heads
@@ -46,7 +46,7 @@ class Shard:
     def part(self, total: int, what: str) -> range:
         return self.parts(total, what)[self.tensor.rank]
 
-    def heads(self, whole: AttentionShape) -> Heads:
+    def heads(self, whole: AttentionShape) -> HeadShard:
         """Query heads go with their KV head. Where those are too few, ranks share one."""
         shards, each = self.context.size, whole.heads // whole.kv_heads
         own, teams = self.tensor.rank // shards, self.tensor.size // shards
@@ -63,7 +63,7 @@ class Shard:
         shape = replace(
             whole, heads=len(queries), kv_heads=len(keys), shards=shards, shard=self.context.rank
         )
-        return Heads(shape, queries[as_slice(parts[shape.shard])], keys, tuple(map(len, parts)))
+        return HeadShard(shape, queries[as_slice(parts[shape.shard])], keys, tuple(map(len, parts)))
 
 
 def divide(total: int, count: int, what: str, unit: int = 1) -> list[range]:

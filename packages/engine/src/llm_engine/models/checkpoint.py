@@ -13,7 +13,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from llm_engine.exhaustion import is_out_of_memory
-from llm_engine.models.tensors import Source
+from llm_engine.models.tensors import TensorSource
 from llm_proto.errors import SetupError
 from llm_proto.model_files import ModelFiles
 
@@ -32,7 +32,7 @@ class Entry(NamedTuple):
         return max(int(bits[0]) // 8, 1) if bits else 1
 
 
-class Checkpoint(Source):
+class Checkpoint(TensorSource):
     def __init__(self, files: ModelFiles, is_quiet: bool = False) -> None:
         self._is_quiet = is_quiet
         self.entries: dict[str, Entry] = {}

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from llm_engine.backends.contract import Backend
 from llm_engine.backends.registry import create_backend
-from llm_engine.models.tensors import Source
+from llm_engine.models.tensors import TensorSource
 from llm_proto.settings import EngineSettings
 
 
-class DummyCheckpoint(Source):
+class DummyCheckpoint(TensorSource):
     """Each tensor is seeded by its name, and made on the device."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:

@@ -57,7 +57,7 @@ class FallbackConfig(ModelConfig, kw_only=True):
         return self.length
 
 
-class Definition:
+class TransformersDefinition:
     """What transformers knows of a model, before any weight is read."""
 
     def __init__(self, files: ModelFiles, settings: EngineSettings, embeds: bool) -> None:
@@ -165,7 +165,7 @@ class Definition:
 class Fallback(Model):
     is_capturable = False
 
-    def __init__(self, definition: Definition, backend: Backend) -> None:
+    def __init__(self, definition: TransformersDefinition, backend: Backend) -> None:
         self._backend, self._module = backend, definition.load(backend)
         self.variant = f"transformers {transformers.__version__}"
         self._shapes: list[AttentionShape] = []
@@ -208,7 +208,7 @@ class Fallback(Model):
             ids, positions = ids[None].long(), positions[None].long()
             return module(input_ids=ids, position_ids=positions, use_cache=False, paged=attend)
 
-    def _probe(self, definition: Definition) -> float:
+    def _probe(self, definition: TransformersDefinition) -> float:
         """Finds the layers' shapes. Returns the factor that the model puts on its logits."""
 
         def note(module: Any, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:

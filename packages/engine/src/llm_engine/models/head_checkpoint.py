@@ -7,7 +7,7 @@ import xxhash
 from safetensors.torch import load_file
 from torch import Tensor
 
-from llm_engine.models.tensors import Source
+from llm_engine.models.tensors import TensorSource
 from llm_proto.errors import SetupError
 from llm_proto.model_files import ModelFiles
 
@@ -16,7 +16,7 @@ _BLOCK = re.compile(r"^transformer\.")  # Speculators' name for the first EAGLE'
 _PICKLES = ("medusa_lm_head.pt", "pytorch_model.bin")
 
 
-class HeadCheckpoint(Source):
+class HeadCheckpoint(TensorSource):
     """Names lose the prefix that some formats give them."""
 
     def __init__(self, files: ModelFiles) -> None:

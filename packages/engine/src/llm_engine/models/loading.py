@@ -10,27 +10,27 @@ from llm_engine.backends.contract import Backend
 from llm_engine.layers.sharding import Shard
 from llm_engine.models.architectures import is_redefined
 from llm_engine.models.base import Model, ModelConfig, find_model, installed_model
-from llm_engine.models.census import Need, Tally, Widths
 from llm_engine.models.checkpoint import Checkpoint
 from llm_engine.models.dummy import CountingCheckpoint, DummyCheckpoint, meta_backend
+from llm_engine.models.footprint import ParameterCounter, WeightFootprint, WeightWidths
 from llm_engine.models.leftovers import refuse_unread, with_stored_head
 from llm_engine.models.pooling import Pooling, saved_pooling
 from llm_engine.models.quantization.kv_scales import KVScales
-from llm_engine.models.quantization.published import Published
+from llm_engine.models.quantization.published import QuantizedCheckpoint
 from llm_engine.models.quantization.registry import Quantization
-from llm_engine.models.quantization.rounding import ROUNDINGS
+from llm_engine.models.quantization.rounding import ONLINE_QUANTIZERS
 from llm_engine.models.weights import Projections, Weights
 from llm_proto.errors import SetupError
 from llm_proto.model_files import ModelFiles
 from llm_proto.settings import EngineSettings
 
 if TYPE_CHECKING:
-    from llm_engine.models.fallback import Definition
+    from llm_engine.models.fallback import TransformersDefinition
 
 log = structlog.get_logger()
 
 
-class Loaded(NamedTuple):
+class LoadedModel(NamedTuple):
     model: Model
     parameters: int
     weight_bytes: int
@@ -38,7 +38,7 @@ class Loaded(NamedTuple):
     projections: list[Projections]
 
 
-class Outline(NamedTuple):
+class ModelOutline(NamedTuple):
     """A model whose weights have their shapes, and no memory."""
 
     model: Model
@@ -46,11 +46,11 @@ class Outline(NamedTuple):
     matrices: int  # of those, the ones that quantization is for: in linear layers and experts,
     tables: int  # and in the embedding and the output head
 
-    def weight_bytes(self, widths: Widths) -> int:
+    def weight_bytes(self, widths: WeightWidths) -> int:
         return widths.of(self.parameters, self.matrices, self.tables)
 
 
-class Loader:
+class ModelLoader:
     """Making one reads no weights, so that a mistake shows early."""
 
     def __init__(self, files: ModelFiles, settings: EngineSettings) -> None:
@@ -100,21 +100,24 @@ class Loader:
     def is_parallel(self) -> bool:
         return isinstance(self._code, type) and self._code.is_parallel
 
-    def outline(self, shard: Shard | None = None) -> Outline:
+    def outline(self, shard: Shard | None = None) -> ModelOutline:
         """Of the whole model, or of one rank's part. It must be one of ours."""
         assert isinstance(self._code, type)
-        counter, tally = CountingCheckpoint(), Tally()
+        counter, tally = CountingCheckpoint(), ParameterCounter()
         weights = Weights(counter, meta_backend(), shard=shard or Shard(), rounding=tally)
         model = self._code(self.config, weights, 1)
-        return Outline(model, counter.elements, tally.elements, tally.for_tables.elements)
+        return ModelOutline(model, counter.elements, tally.elements, tally.for_tables.elements)
 
     def load(
-        self, backend: Backend, check_memory: Callable[[Need], None], shard: Shard | None = None
-    ) -> Loaded:
+        self,
+        backend: Backend,
+        check_memory: Callable[[WeightFootprint], None],
+        shard: Shard | None = None,
+    ) -> LoadedModel:
         """`check_memory` is told what the weights will take, before they are read."""
         code, quantization, plain = self._code, self.quantization, backend.dtype.itemsize
         outline = cache(lambda: self.outline(shard))  # not always needed, and it can take seconds
-        source: Checkpoint | Published | DummyCheckpoint
+        source: Checkpoint | QuantizedCheckpoint | DummyCheckpoint
         checkpoint = kv_scales = None
         if self._is_dummy:
             source = DummyCheckpoint(backend.device, backend.dtype)
@@ -132,13 +135,15 @@ class Loader:
 
         def if_rounded() -> dict[str, int]:
             can_be = isinstance(code, type) and not quantization.is_published
-            return {name: size_in(Quantization.rounded(name)) for name in ROUNDINGS if can_be}
+            return {
+                name: size_in(Quantization.rounded(name)) for name in ONLINE_QUANTIZERS if can_be
+            }
 
-        if isinstance(source, Published) and shard is None:
+        if isinstance(source, QuantizedCheckpoint) and shard is None:
             size = source.weight_bytes(plain)
         else:
             size = size_in(quantization) if quantization.name else parameters * plain
-        check_memory(Need(size, parameters, quantization.name, if_rounded))
+        check_memory(WeightFootprint(size, parameters, quantization.name, if_rounded))
         if not isinstance(code, type):
             from llm_engine.models.fallback import Fallback
 
@@ -146,7 +151,7 @@ class Loader:
                 kv_scales.finish()
             model = self._directed(Fallback(code, backend))
             parameters = parameters or model.parameters
-            return Loaded(model, parameters, parameters * plain, code.digest(), [])
+            return LoadedModel(model, parameters, parameters * plain, code.digest(), [])
         weights = Weights(
             source,
             backend,
@@ -161,11 +166,11 @@ class Loader:
             refuse_unread(checkpoint)
         saved = sum(matrix.parameters * plain - matrix.nbytes for matrix in weights.matrices)
         size = parameters * plain - saved
-        return Loaded(built, parameters, size, source.finish(), weights.projections)
+        return LoadedModel(built, parameters, size, source.finish(), weights.projections)
 
     def _define(
         self, raw: dict[str, Any], settings: EngineSettings, is_ours: bool
-    ) -> "tuple[type[Model] | Definition, ModelConfig]":
+    ) -> "tuple[type[Model] | TransformersDefinition, ModelConfig]":
         files, embeds = self._files, bool(self.pooling)
         if is_ours:
             return find_model(raw | {"preprocessor": files.preprocessor, "embeds": embeds})
@@ -178,7 +183,7 @@ class Loader:
             )
         from llm_engine.models import fallback  # it takes seconds
 
-        definition = fallback.Definition(files, settings, embeds)
+        definition = fallback.TransformersDefinition(files, settings, embeds)
         if settings.enable_lora:
             raise SetupError(
                 "--enable-lora does not work with a model that transformers runs. "

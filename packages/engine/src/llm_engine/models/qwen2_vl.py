@@ -14,9 +14,9 @@ from llm_engine.backends.parameters import Activation
 from llm_engine.layers.attention import Attention
 from llm_engine.layers.basic import Linear
 from llm_engine.layers.decoder import Block
+from llm_engine.layers.encoder_batch import encoder_batch
 from llm_engine.layers.mlp import Mlp
 from llm_engine.layers.rotary import Positive
-from llm_engine.layers.spans import spans
 from llm_engine.models.base import ImageEncoder, Size
 from llm_engine.models.qwen2 import Qwen2, Qwen2Config
 from llm_engine.models.vision import Colour, Preprocessor, side_by_side, squares
@@ -66,7 +66,7 @@ class Qwen2Vl(Qwen2):
     def __init__(self, config: Qwen2VlConfig, weights: Weights, max_model_len: int) -> None:
         super().__init__(config, weights, max_model_len)
         visual = weights.whole().find("merger.ln_q.weight", "visual", "model.visual")
-        self.images = Encoder(config, visual)
+        self.images = Qwen2VlEncoder(config, visual)
         sections = config.rope.mrope_section or (16, 24, 24)
         if len(sections) != 3 or 2 * sum(sections) != config.head_size:
             raise SetupError(
@@ -81,7 +81,7 @@ class Qwen2Vl(Qwen2):
         return super().forward(batch)
 
 
-class Encoder(ImageEncoder):
+class Qwen2VlEncoder(ImageEncoder):
     """Its rows are sorted by window. Most layers attend only within those."""
 
     has_grid = True
@@ -114,7 +114,7 @@ class Encoder(ImageEncoder):
         patches = np.tile(patches, vision.temporal_patch_size).reshape(len(order), -1)
         residual = backend.join([self._patches(backend.join([backend.upload(patches)]))], True)
         batch = partial(
-            spans, backend, self._shape, angles=backend.upload(self._angles(places[order]))
+            encoder_batch, backend, self._shape, angles=backend.upload(self._angles(places[order]))
         )
         whole, windowed = batch([len(order)]), batch(np.unique(windows, return_counts=True)[1])
         update = None

@@ -12,7 +12,7 @@ from llm_engine.layers.sharding import as_slice
 from llm_proto.errors import SetupError
 
 
-class Source(Protocol):
+class TensorSource(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
@@ -31,7 +31,7 @@ class Source(Protocol):
 class Tensors:
     """Those under a prefix. `tensors / "mlp"` goes one level down."""
 
-    checkpoint: Source
+    checkpoint: TensorSource
     prefix: str = field(default="", kw_only=True)
 
     def __truediv__(self, name: str) -> Self:

@@ -13,11 +13,11 @@ from llm_engine.backends.contract import Backend
 from llm_engine.backends.groups import ALONE
 from llm_engine.backends.parameters import Activation, Matrix, Norm
 from llm_engine.backends.quantized import Quantized
-from llm_engine.layers.attention import Attention, Context
+from llm_engine.layers.attention import Attention, ContextParallelGroup
 from llm_engine.layers.basic import AbsentEmbedding, AddNorm, Embedding, Linear, SplitEmbedding
 from llm_engine.layers.decoder import Block, Decoder
 from llm_engine.layers.mlp import Mlp, Router
-from llm_engine.layers.sharding import Heads, Shard, divide, widened
+from llm_engine.layers.sharding import HeadShard, Shard, divide, widened
 from llm_engine.models.quantization.kv_scales import KVScales
 from llm_engine.models.tensors import Tensors, join
 
@@ -163,9 +163,9 @@ class Weights(Tensors):
             kv_scales=None if stored is None else stored.of(module, whole.kv_heads, heads.keys),
         )
 
-    def context(self, heads: Heads) -> Context | None:
+    def context(self, heads: HeadShard) -> ContextParallelGroup | None:
         group = self.shard.context
-        return Context(self.backend, group, heads.counts) if group.size > 1 else None
+        return ContextParallelGroup(self.backend, group, heads.counts) if group.size > 1 else None
 
     def mlp(
         self,

@@ -19,7 +19,7 @@ _OF_A_NODE = ("device", "threads", "revision", "kv_cache_memory_bytes")
 
 
 @dataclass(frozen=True)
-class Job:
+class RankLaunchArgs:
     """All that a rank is started with."""
 
     model: str
@@ -37,14 +37,14 @@ class Job:
         return {"its version": version("llm-engine"), "--nnodes": str(self.node.count)} | flags
 
 
-class Processes:
+class RankProcesses:
     """Each exits when its standard input closes, so none outlives even a killed parent."""
 
     def __init__(self) -> None:
         self._all: dict[int, subprocess.Popen[bytes]] = {}
         self._stopped: dict[int, float] = {}
 
-    def start(self, job: Job, ranks: range) -> None:
+    def start(self, launch_args: RankLaunchArgs, ranks: range) -> None:
         for rank in ranks:
             self._all[rank] = process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "llm_engine.worker.rank", str(rank)],
@@ -56,7 +56,9 @@ class Processes:
                 process_group=0,
             )
             assert process.stdin is not None
-            process.stdin.write(pickle.dumps(replace(job, rank=rank)))  # others could read a flag
+            process.stdin.write(
+                pickle.dumps(replace(launch_args, rank=rank))
+            )  # others could read a flag
 
     def ending(self, rank: int, patience: float = 0) -> str | None:
         """How that rank has ended, if it is one of these and has."""

@@ -21,7 +21,7 @@ _USUAL = 256  # tokens of context
 _WINDOW = 1024  # steps over which the error is reported
 
 
-class Work(NamedTuple):
+class StepWork(NamedTuple):
     """What a step computes."""
 
     tokens: int = 0
@@ -37,18 +37,20 @@ class Work(NamedTuple):
         pairs = float(counts @ (ends - counts / 2))
         return cls(int(counts.sum()), len(counts), int(ends.sum()), pairs)
 
-    def plus(self, start: int, count: int, scored: bool = False) -> "Work":
+    def plus(self, start: int, count: int, scored: bool = False) -> "StepWork":
         """With one more sequence, which computes `count` tokens from position `start`."""
         pairs = self.pairs + count * (start + count / 2)
         rows, keys = self.rows + 1 + scored * count, self.keys + start + count
-        return Work(self.tokens + count, rows, keys, pairs, self.passes, self.fed)
+        return StepWork(self.tokens + count, rows, keys, pairs, self.passes, self.fed)
 
-    def drafting(self, tokens: int, context: int, passes: int = 0, fed: int = 0) -> "Work":
+    def drafting(self, tokens: int, context: int, passes: int = 0, fed: int = 0) -> "StepWork":
         """With draft tokens. Each is like one more stream, whose keys have just been read."""
-        return Work(*map(operator.add, self, (tokens, tokens, 0, tokens * context, passes, fed)))
+        return StepWork(
+            *map(operator.add, self, (tokens, tokens, 0, tokens * context, passes, fed))
+        )
 
 
-class StepCost:
+class StepCostModel:
     """A linear fit for the least relative error, times the machine's pace in the last few steps.
 
     No weight is negative, so more work never costs less. Old steps are forgotten class by class,
@@ -64,18 +66,18 @@ class StepCost:
         self._ratios: deque[float] = deque(maxlen=_WINDOW)
         self._steps = 0
 
-    def predict(self, work: Work) -> float:
+    def predict(self, work: StepWork) -> float:
         """In seconds; 0 before any step."""
         return self._pace * self._fitted(work)
 
     def prices(self) -> tuple[float, float, float]:
         """Of any step, of one more stream in it, and of a prompt's token; for usual lengths."""
-        one, many = (self.predict(Work(n, n, n * _USUAL, n * _USUAL)) for n in (1, 17))
-        row, chunk = (many - one) / 16, self.predict(Work().plus(_USUAL, 256))
+        one, many = (self.predict(StepWork(n, n, n * _USUAL, n * _USUAL)) for n in (1, 17))
+        row, chunk = (many - one) / 16, self.predict(StepWork().plus(_USUAL, 256))
         return one - row, row, chunk / 256
 
     def most_tokens(
-        self, work: Work, start: int, most: int, seconds: float, scored: bool = False
+        self, work: StepWork, start: int, most: int, seconds: float, scored: bool = False
     ) -> int:
         """The longest chunk from position `start` that can join `work` within `seconds`."""
         least = most if self.predict(work.plus(start, most, scored)) <= seconds else 0
@@ -85,7 +87,7 @@ class StepCost:
             least, most = (count, most) if fits else (least, count - 1)
         return least
 
-    def observe(self, work: Work, predicted: float, seconds: float) -> None:
+    def observe(self, work: StepWork, predicted: float, seconds: float) -> None:
         """`predicted` is what was said of the step before it ran."""
         seconds, fitted = max(seconds, 1e-6), self._fitted(work)
         moments = self._moments[min(work.tokens.bit_length(), _SIZES - 1)]
@@ -102,7 +104,7 @@ class StepCost:
         if is_new or self._steps % _REFIT == 0:
             self._refit()
 
-    def _fitted(self, work: Work) -> float:
+    def _fitted(self, work: StepWork) -> float:
         return float(sum(map(operator.mul, self._weights, _features(work))))
 
     def _refit(self) -> None:
@@ -126,5 +128,5 @@ class StepCost:
             self.tail = float(ratios[len(ratios) * 99 // 100])
 
 
-def _features(work: Work) -> tuple[float, ...]:
+def _features(work: StepWork) -> tuple[float, ...]:
     return 1.0, *work, *[max(work.tokens - knot, 0) for knot in _KNOTS]

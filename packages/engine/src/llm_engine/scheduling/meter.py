@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from llm_engine.scheduling.cost import StepCost
-from llm_engine.scheduling.plan import Plan
+from llm_engine.scheduling.cost import StepCostModel
+from llm_engine.scheduling.output import SchedulerOutput
 
 _SIZES = 16
 
@@ -11,11 +11,11 @@ _SIZES = 16
 class StepMeter:
     def __init__(self, clock: Callable[[], float]) -> None:
         self.clock = clock
-        self.cost = StepCost()
+        self.cost = StepCostModel()
         self.tokens = 0
         self.sizes = [0] * _SIZES  # how many steps had up to 1, 2, 4... tokens; the last, any more
         self._collected_at = 0.0
-        self._in_flight: list[Plan] = []
+        self._in_flight: list[SchedulerOutput] = []
 
     def free_at(self) -> float:
         """When the steps in flight should be done."""
@@ -28,11 +28,11 @@ class StepMeter:
         """Of the steps in flight; 0 if nothing is known. Any thread may ask."""
         return max((plan.seconds for plan in self._in_flight.copy()), default=0.0)
 
-    def planned(self, plan: Plan) -> None:
+    def planned(self, plan: SchedulerOutput) -> None:
         plan.planned_at, plan.seconds = self.clock(), self.cost.predict(plan.work)
         self._in_flight.append(plan)
 
-    def collected(self, plan: Plan) -> None:
+    def collected(self, plan: SchedulerOutput) -> None:
         # It began when it was planned, or when the step before it ended.
         now, began = self.clock(), max(plan.planned_at, self._collected_at)
         if plan.is_typical:

@@ -4,9 +4,9 @@ import math
 from collections import abc
 from dataclasses import dataclass
 
-from llm_engine.scheduling.blocks import BlockTables
-from llm_engine.scheduling.cost import StepCost, Work
-from llm_engine.scheduling.plan import Plan
+from llm_engine.scheduling.cache.manager import KVCacheManager
+from llm_engine.scheduling.cost import StepCostModel, StepWork
+from llm_engine.scheduling.output import SchedulerOutput
 from llm_engine.scheduling.sequence import Sequence
 from llm_engine.scheduling.slots import SlotTable
 from llm_engine.scheduling.waiting import WaitingQueue
@@ -14,13 +14,13 @@ from llm_proto.request import Request
 
 
 @dataclass(frozen=True)
-class View:
+class SchedulerState:
     """The scheduler's state. A policy only reads it."""
 
     table: SlotTable
     waiting: WaitingQueue
-    blocks: BlockTables
-    cost: StepCost
+    blocks: KVCacheManager
+    cost: StepCostModel
     budget: int  # the most tokens in a step
     chunk: int  # and of one sequence
     is_paced: bool  # whether a step may be cut short of that, since nobody chose the budget
@@ -33,7 +33,7 @@ class View:
         return {s: max(self.blocks.cached_tokens(s), s.loadable(size) * size) for s in own}
 
 
-class Allowance:
+class TokenBudget:
     """What is left of a step for prompts and then drafts, once each stream has its token."""
 
     seconds = math.inf  # that the whole step may take
@@ -60,14 +60,14 @@ class Allowance:
         """What the step has so far should not wait for more."""
 
 
-class Fcfs:
+class FcfsPolicy:
     """By arrival, in steps that are as full as they can be. Other policies change parts of it."""
 
     needs_costs = False  # whether the step-cost model must be fitted before the first request
     needs_fairness = True  # whether a server must keep its order from holding up small calls
     is_whole = False  # whether all of a prompt must be in one step
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: SchedulerState) -> None:
         self.view = view
 
     def rank(self, request: Request, arrived: float) -> float:
@@ -77,11 +77,15 @@ class Fcfs:
     def check(self, sequences: abc.Sequence[Sequence], start: float) -> None:
         """Raise `Unavailable` to refuse a submission. The device is free from the time `start`."""
 
-    def allowance(self, streams: Work, start: float) -> Allowance:
-        return Allowance(self.view.budget - streams.tokens, self.is_whole)
+    def token_budget(self, streams: StepWork, start: float) -> TokenBudget:
+        return TokenBudget(self.view.budget - streams.tokens, self.is_whole)
 
     def choose(
-        self, line: list[Sequence], admitting: bool, plan: Plan, allowance: Allowance
+        self,
+        line: list[Sequence],
+        admitting: bool,
+        plan: SchedulerOutput,
+        token_budget: TokenBudget,
     ) -> Sequence:
         """Who gets tokens next. `line` has, by rank, those that run behind and the queue's first.
 
@@ -89,13 +93,13 @@ class Fcfs:
         """
         return line[0]
 
-    def served(self, sequence: Sequence, plan: Plan) -> None:
+    def served(self, sequence: Sequence, plan: SchedulerOutput) -> None:
         """Told of one that was chosen, and got tokens."""
 
-    def make_room(self, sequence: Sequence, plan: Plan) -> None:
+    def make_room(self, sequence: Sequence, plan: SchedulerOutput) -> None:
         """Told of one that was chosen, and found no slot or too few blocks."""
 
-    def runs_ahead(self, plan: Plan) -> bool:
+    def runs_ahead(self, plan: SchedulerOutput) -> bool:
         """Whether to plan the next step while this one runs."""
         return True
 
@@ -103,12 +107,12 @@ class Fcfs:
         """Told of each sequence that ends before its limit."""
 
 
-class Priority(Fcfs):
+class PriorityPolicy(FcfsPolicy):
     def rank(self, request: Request, arrived: float) -> float:
         return request.priority + super().rank(request, arrived)
 
 
-class Unchunked(Priority):
+class UnchunkedPolicy(PriorityPolicy):
     """For embeddings that need all of a prompt's rows in one step."""
 
     is_whole = True

@@ -4,65 +4,75 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from llm_engine.scheduling.adapters import AdapterPlaces
-from llm_engine.scheduling.blocks import BlockTables
-from llm_engine.scheduling.images import Images
+from llm_engine.scheduling.cache.manager import KVCacheManager
+from llm_engine.scheduling.cache.windows import Windows
 from llm_engine.scheduling.meter import StepMeter
-from llm_engine.scheduling.pipeline import Pipeline
-from llm_engine.scheduling.policy import Fcfs, Priority, Unchunked, View
-from llm_engine.scheduling.resources import Resource
+from llm_engine.scheduling.plugins.base import SchedulerPlugin
+from llm_engine.scheduling.plugins.encoder_cache import EncoderCacheManager
+from llm_engine.scheduling.plugins.logprobs import LogprobsCollector
+from llm_engine.scheduling.plugins.lora import LoRASlotManager
+from llm_engine.scheduling.plugins.pipeline import PipelineMicrobatcher
+from llm_engine.scheduling.policies.slo import SloPolicy
+from llm_engine.scheduling.policy import FcfsPolicy, PriorityPolicy, SchedulerState, UnchunkedPolicy
 from llm_engine.scheduling.scheduler import Scheduler
-from llm_engine.scheduling.scoring import Scoring
-from llm_engine.scheduling.slo import Slo
 from llm_engine.scheduling.slots import SlotTable
-from llm_engine.scheduling.speculation import Speculation
-from llm_engine.scheduling.steering import Traits
+from llm_engine.scheduling.spec_decode.draft_length import DrafterInfo
+from llm_engine.scheduling.spec_decode.plugin import SpecDecodePlugin
 from llm_engine.scheduling.waiting import WaitingQueue
-from llm_engine.scheduling.windows import Windows
 from llm_proto.request import Limits
 from llm_proto.settings import Capacity, EngineSettings
 
-POLICIES: dict[str, type[Fcfs]] = {"fcfs": Fcfs, "priority": Priority, "slo": Slo}
+POLICIES: dict[str, type[FcfsPolicy]] = {
+    "fcfs": FcfsPolicy,
+    "priority": PriorityPolicy,
+    "slo": SloPolicy,
+}
 
 
-class Served(NamedTuple):
+class SchedulerConfig(NamedTuple):
     """What scheduling knows of the loaded model."""
 
     fingerprint: bytes
     limits: Limits
     capacity: Capacity
-    drafter: Traits | None = None
+    drafter: DrafterInfo | None = None
     token_patches: int = 0  # that make one token of an image; 0 if it takes no images
     is_unchunked: bool = False
 
 
 def build_scheduler(
     settings: EngineSettings,
-    served: Served,
-    blocks: BlockTables,
+    served: SchedulerConfig,
+    blocks: KVCacheManager,
     clock: Callable[[], float] = time.monotonic,
 ) -> Scheduler:
     limits, (slots, budget), meter = served.limits, served.capacity, StepMeter(clock)
     table = SlotTable(slots, limits.max_model_len + limits.embeds)
     chunk = settings.long_prefill_token_threshold or budget
     is_paced, stages = settings.max_num_batched_tokens is None, settings.pipeline_parallel_size
-    view = View(table, WaitingQueue(), blocks, meter.cost, budget, chunk, is_paced, stages)
-    policy = Unchunked if served.is_unchunked else POLICIES[settings.scheduling_policy]
-    resources = list(_resources(settings, served, view))
-    return Scheduler(view, policy(view), resources, meter, limits, served.fingerprint)
+    view = SchedulerState(
+        table, WaitingQueue(), blocks, meter.cost, budget, chunk, is_paced, stages
+    )
+    policy = UnchunkedPolicy if served.is_unchunked else POLICIES[settings.scheduling_policy]
+    plugins = list(_plugins(settings, served, view))
+    return Scheduler(view, policy(view), plugins, meter, limits, served.fingerprint)
 
 
-def _resources(settings: EngineSettings, served: Served, view: View) -> Iterator[Resource]:
+def _plugins(
+    settings: EngineSettings, served: SchedulerConfig, view: SchedulerState
+) -> Iterator[SchedulerPlugin]:
     """All but `Transfers`, which comes with a connector."""
-    yield Scoring(view.table)
+    yield LogprobsCollector(view.table)
     if served.drafter is not None:
-        yield Speculation(served.drafter, view)
+        yield SpecDecodePlugin(served.drafter, view)
     if view.stages > 1:
-        yield Pipeline(view.table, view.stages)
+        yield PipelineMicrobatcher(view.table, view.stages)
     if any(view.blocks.windows):
         yield Windows(view)
     if settings.enable_lora:
-        yield AdapterPlaces(view, settings.max_loras)
+        yield LoRASlotManager(view, settings.max_loras)
     if served.token_patches:
         patches = settings.max_num_encoder_patches or 2 * view.budget
-        yield Images(view, patches, served.token_patches, settings.encoder_cache_tokens)
+        yield EncoderCacheManager(
+            view, patches, served.token_patches, settings.encoder_cache_tokens
+        )

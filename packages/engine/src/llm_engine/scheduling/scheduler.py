@@ -6,15 +6,15 @@ from collections import abc
 
 import numpy as np
 
-from llm_engine.scheduling.cost import Work
-from llm_engine.scheduling.fair import Fair
+from llm_engine.scheduling.cost import StepWork
 from llm_engine.scheduling.meter import StepMeter
-from llm_engine.scheduling.plan import Plan, Result
-from llm_engine.scheduling.policy import Allowance, Fcfs, View
-from llm_engine.scheduling.residents import Residents
-from llm_engine.scheduling.resources import Resource
+from llm_engine.scheduling.output import ModelRunnerOutput, SchedulerOutput
+from llm_engine.scheduling.plugins.base import SchedulerPlugin
+from llm_engine.scheduling.policies.fair import FairPolicy
+from llm_engine.scheduling.policy import FcfsPolicy, SchedulerState, TokenBudget
+from llm_engine.scheduling.running import RunningQueue
 from llm_engine.scheduling.sequence import Sequence
-from llm_engine.scheduling.stats import Stats
+from llm_engine.scheduling.stats import SchedulerStats
 from llm_proto.hashes import request_root
 from llm_proto.request import Limits, Request
 from llm_proto.step import Finish, Step
@@ -23,53 +23,53 @@ from llm_proto.step import Finish, Step
 class Scheduler:
     """There are no phases: decode, prefill and recompute differ only in how far one is behind.
 
-    It knows no feature. Each takes part as one of its `resources`.
+    It knows no feature. Each takes part as one of its `plugins`.
     """
 
     def __init__(
         self,
-        view: View,
-        policy: Fcfs,
-        resources: list[Resource],
+        view: SchedulerState,
+        policy: FcfsPolicy,
+        plugins: list[SchedulerPlugin],
         meter: StepMeter,
         limits: Limits,
         fingerprint: bytes,
     ) -> None:
         self.view, self.table, self.blocks = view, view.table, view.blocks
         self.policy = policy
-        self.resources = resources
+        self.plugins = plugins
         self.meter = meter
         self.limits = limits
         self.fingerprint = fingerprint
         self.sequences: dict[int, Sequence] = {}  # those that have not ended, by request id
         self.waiting = view.waiting
-        self.residents = Residents(view, resources)
+        self.running_queue = RunningQueue(view, plugins)
         self._arrivals = itertools.count()
         self._scheduled = 0
 
     @property
-    def stats(self) -> Stats:
-        stats = Stats(
-            steps=self.residents.collected,
+    def stats(self) -> SchedulerStats:
+        stats = SchedulerStats(
+            steps=self.running_queue.collected,
             running=len(self.table.sequences),
             waiting=len(self.waiting) + len(self.waiting.aside),
             free_blocks=self.blocks.pool.free,
             total_blocks=self.blocks.pool.size,
-            preemptions=self.residents.preemptions,
+            preemptions=self.running_queue.preemptions,
             tokens=self.meter.tokens,
             step_sizes=self.meter.sizes.copy(),
             cost_error=self.meter.cost.error,
             isolated=self.waiting.chosen is not None,
         )
-        for resource in self.resources:
-            stats.waiting += len(resource.held)
-            resource.report(stats)
+        for plugin in self.plugins:
+            stats.waiting += len(plugin.held)
+            plugin.report(stats)
         return stats
 
     def share(self) -> None:
         """From now on, each `add` is the call of somebody who waits. It must be idle."""
         if self.policy.needs_fairness:
-            self.policy = Fair(self.policy, self.residents, self.resources)
+            self.policy = FairPolicy(self.policy, self.running_queue, self.plugins)
 
     def add(
         self, requests: abc.Sequence[Request], arrived: float | None = None, alone: bool = False
@@ -100,107 +100,115 @@ class Scheduler:
         sequence = self.sequences.get(request_id)
         if sequence is not None and sequence.slot is not None:
             self._end(sequence.slot)
-            self.residents.release_leaving()
+            self.running_queue.release_leaving()
         elif sequence is not None:
-            if not any(sequence in resource.held for resource in self.resources):
+            if not any(sequence in plugin.held for plugin in self.plugins):
                 self.waiting.remove(sequence)
-            for resource in self.resources:
-                resource.release(sequence)
+            for plugin in self.plugins:
+                plugin.release(sequence)
             del self.sequences[request_id]
 
     def isolate(self) -> None:
         """Preempt everything, and run only what is added as `alone` until the queue is told."""
         self.waiting.isolate()
-        for slot in self.residents.running.tolist():
-            self.residents.stop(slot)
-        self.residents.release_leaving()
+        for slot in self.running_queue.running.tolist():
+            self.running_queue.stop(slot)
+        self.running_queue.release_leaving()
 
-    def schedule(self) -> Plan:
+    def schedule(self) -> SchedulerOutput:
         """Plan the next step: a token for each that is one behind, then the others by rank."""
-        plan, table, residents = Plan(self._scheduled + 1), self.table, self.residents
-        slots = residents.running
-        for resource in self.resources:
-            slots = resource.due(slots)
-        if not (roomy := residents.grow(slots, plan)):
-            slots = slots[np.isin(slots, residents.running)]
+        plan, table, running_queue = (
+            SchedulerOutput(self._scheduled + 1),
+            self.table,
+            self.running_queue,
+        )
+        slots = running_queue.running
+        for plugin in self.plugins:
+            slots = plugin.due(slots)
+        if not (roomy := running_queue.grow(slots, plan)):
+            slots = slots[np.isin(slots, running_queue.running)]
         wanted = np.minimum(table.behind(slots), table.capacity[slots] - table.computed[slots])
         plan.slots = slots[wanted == 1][: self.view.budget]
         plan.counts = np.ones_like(plan.slots)
-        plan.samples = residents.advance(plan.slots, plan.counts, plan)
-        plan.work = Work.of(plan.counts, table.computed[plan.slots])
+        plan.samples = running_queue.advance(plan.slots, plan.counts, plan)
+        plan.work = StepWork.of(plan.counts, table.computed[plan.slots])
         behind = sorted(table.sequences[slot] for slot in slots[wanted > 1].tolist())
-        allowance = self.policy.allowance(plan.work, self.meter.free_at())
-        self._catch_up(plan, behind, allowance, admitting=roomy)
+        token_budget = self.policy.token_budget(plan.work, self.meter.free_at())
+        self._catch_up(plan, behind, token_budget, admitting=roomy)
         if plan:
-            for resource in self.resources:
-                resource.planned(plan)
-            for resource in self.resources:
-                resource.extend(plan, allowance)
+            for plugin in self.plugins:
+                plugin.planned(plan)
+            for plugin in self.plugins:
+                plugin.extend(plan, token_budget)
             self.meter.planned(plan)
             self._scheduled += 1
         return plan
 
-    def update(self, plan: Plan, result: Result) -> Step:
+    def update(self, plan: SchedulerOutput, result: ModelRunnerOutput) -> Step:
         """Take in the result of the oldest step in flight."""
-        for resource in self.resources:
-            resource.settle(plan, result)
+        for plugin in self.plugins:
+            plugin.settle(plan, result)
         self.meter.collected(plan)
         slots, step = self.table.append(plan, result)
         for slot in slots[step.finishes == Finish.ERROR].tolist():
             if not self.table.cornered[slot]:
-                self.residents.distrust(slot)
-        for resource in self.resources:
-            resource.collected(plan, result, step)
+                self.running_queue.distrust(slot)
+        for plugin in self.plugins:
+            plugin.collected(plan, result, step)
         for slot in slots[step.finishes != Finish.NONE].tolist():
             self._end(slot)
-        self.residents.collected = plan.number
-        self.residents.release_leaving()
+        self.running_queue.collected = plan.number
+        self.running_queue.release_leaving()
         return step
 
     def _catch_up(
-        self, plan: Plan, behind: list[Sequence], allowance: Allowance, admitting: bool
+        self,
+        plan: SchedulerOutput,
+        behind: list[Sequence],
+        token_budget: TokenBudget,
+        admitting: bool,
     ) -> None:
         """Share the rest of the step among those that run behind and those that wait."""
-        while allowance.tokens > 0:
+        while token_budget.tokens > 0:
             line = behind.copy()
             if admitting := admitting and bool(self.waiting):
                 bisect.insort(line, self.waiting.first)
             if not line:
                 break
-            sequence = self.policy.choose(line, admitting, plan, allowance)
-            if not allowance.tokens:  # the policy has ended the step
+            sequence = self.policy.choose(line, admitting, plan, token_budget)
+            if not token_budget.tokens:  # the policy has ended the step
                 break
             if sequence in behind:
                 behind.remove(sequence)
-                self._extend(plan, sequence, allowance)
-            elif not (admitting := self._admit(plan, sequence, allowance)):
+                self._extend(plan, sequence, token_budget)
+            elif not (admitting := self._admit(plan, sequence, token_budget)):
                 # The policy may have preempted one to make room.
-                behind = [other for other in behind if other.slot in self.residents.running]
+                behind = [other for other in behind if other.slot in self.running_queue.running]
 
-    def _admit(self, plan: Plan, sequence: Sequence, allowance: Allowance) -> bool:
+    def _admit(self, plan: SchedulerOutput, sequence: Sequence, token_budget: TokenBudget) -> bool:
         """False if it must stay in the queue, and so all others there."""
-        if not allowance.admits(sequence):
+        if not token_budget.admits(sequence):
             return False
-        if self.residents.has_vacancy:
-            if not all(resource.ready(sequence) for resource in self.resources):
+        if self.running_queue.has_vacancy:
+            if not all(plugin.ready(sequence) for plugin in self.plugins):
                 self.waiting.remove(sequence)  # a resource holds it now
                 return True
-            if self.residents.admit(sequence, plan, self.meter.free_at()):
-                self._extend(plan, sequence, allowance)
+            if self.running_queue.admit(sequence, plan, self.meter.free_at()):
+                self._extend(plan, sequence, token_budget)
                 return True
         self.policy.make_room(sequence, plan)
         return False
 
-    def _extend(self, plan: Plan, sequence: Sequence, allowance: Allowance) -> None:
+    def _extend(self, plan: SchedulerOutput, sequence: Sequence, token_budget: TokenBudget) -> None:
         slot = np.array([sequence.slot])
         start = int(self.table.computed[slot][0])
         count = min(len(sequence.tokens) - start, self.view.chunk)
-        for resource in self.resources:
-            count = resource.limit(sequence, start, count)
+        for plugin in self.plugins:
+            count = plugin.limit(sequence, start, count)
         if not count:
             return
-        count = allowance.take(sequence, start, count)
-        samples = self.residents.advance(slot, np.array([count]), plan)
+        count = token_budget.take(sequence, start, count)
+        samples = self.running_queue.advance(slot, np.array([count]), plan)
         plan.slots, plan.counts = np.append(plan.slots, slot), np.append(plan.counts, count)
         plan.samples = np.append(plan.samples, samples)
         plan.work = plan.work.plus(start, count, sequence.scores_prompt)
@@ -211,4 +219,4 @@ class Scheduler:
         if (known := self.table.known[slot]) < self.table.max_length[slot]:
             self.policy.stopped(int(known - self.table.prompt_length[slot]))
         self.table.ended[slot] = True
-        self.residents.stop(slot)
+        self.running_queue.stop(slot)

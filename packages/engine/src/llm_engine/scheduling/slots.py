@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from llm_engine.scheduling.plan import Plan, Result
+from llm_engine.scheduling.output import ModelRunnerOutput, SchedulerOutput
 from llm_engine.scheduling.sequence import Sequence
 from llm_proto.request import MAX_STOP_IDS
 from llm_proto.step import Finish, Step
@@ -74,7 +74,7 @@ class SlotTable:
         sequence.slot = None
         self.vacant.append(slot)
 
-    def map_new_blocks(self, slot: int, block_size: int, plan: Plan) -> None:
+    def map_new_blocks(self, slot: int, block_size: int, plan: SchedulerOutput) -> None:
         """Tell the plan of the blocks that the sequence has gained."""
         blocks, mapped = self.sequences[slot].blocks, int(self.capacity[slot]) // block_size
         plan.new_blocks += [(slot, index, *blocks[index]) for index in range(mapped, len(blocks))]
@@ -103,7 +103,7 @@ class SlotTable:
         self.computed[slots] += drafts
         self.length[slots] += drafts
 
-    def append(self, plan: Plan, result: Result) -> tuple[Indices, Step]:
+    def append(self, plan: SchedulerOutput, result: ModelRunnerOutput) -> tuple[Indices, Step]:
         """Record a step's tokens, up to each sequence's end. Returns them, and the slot of each."""
         slots, is_live = plan.slots, plan.samples & ~self.ended[plan.slots]
         depths = np.zeros_like(slots)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass
-class Stats:
+class SchedulerStats:
     steps: int
     running: int
     waiting: int

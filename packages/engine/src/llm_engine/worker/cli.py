@@ -16,11 +16,11 @@ import anyio
 import structlog
 
 from llm_engine.exhaustion import out_of_memory_explained
-from llm_engine.parallel.layout import Layout
+from llm_engine.parallel.config import ParallelConfig
 from llm_engine.parallel.node import Node
-from llm_engine.worker.door import Door
 from llm_engine.worker.imports import lasting_imports
 from llm_engine.worker.joining import find_node
+from llm_engine.worker.listener import WorkerListener
 from llm_engine.worker.settings import WorkerSettings
 from llm_kvstore.client import StoreClient
 from llm_proto import flags, supervision, trust
@@ -55,11 +55,14 @@ def main() -> None:
         configure_logs(telemetry := flags.build(TelemetrySettings, values))
         variables.warn()
         node = find_node(worker, engine, telemetry)
-        ranks = node.ranks(Layout.of(engine).size)
+        ranks = node.ranks(ParallelConfig.of(engine).size)
         if node.index > 0:
             with out_of_memory_explained():
                 _follow(values["model"], engine, worker, node, ranks)
-        door, tracer = Door(worker), Tracer("engine-worker", telemetry.otlp_traces_endpoint)
+        door, tracer = (
+            WorkerListener(worker),
+            Tracer("engine-worker", telemetry.otlp_traces_endpoint),
+        )
         if worker.supervised:
             supervision.end_with_supervisor(partial(_exit, tracer))
         with out_of_memory_explained():
@@ -80,7 +83,7 @@ def _follow(
 ) -> NoReturn:
     """A node other than the first has no service of its own."""
     with lasting_imports():
-        from llm_engine.parallel.processes import Job
+        from llm_engine.parallel.processes import RankLaunchArgs
         from llm_engine.startup import follow
 
     def end(failure: str | None) -> NoReturn:
@@ -88,13 +91,13 @@ def _follow(
             log.error("the worker has failed", cause=failure)
         os._exit(0 if failure is None else 1)
 
-    follow(Job(model, _place_replica(settings, worker, node), node, ranks[0]), end)
+    follow(RankLaunchArgs(model, _place_replica(settings, worker, node), node, ranks[0]), end)
 
 
 def _place_replica(settings: EngineSettings, worker: WorkerSettings, node: Node) -> EngineSettings:
     from llm_engine.parallel.placement import place
 
-    ranks = node.siblings * len(node.ranks(Layout.of(settings).size))
+    ranks = node.siblings * len(node.ranks(ParallelConfig.of(settings).size))
     return place(settings, worker.data_parallel_rank, worker.data_parallel_size, ranks)
 
 
@@ -103,7 +106,7 @@ def _run(
     settings: EngineSettings,
     worker: WorkerSettings,
     node: Node,
-    door: Door,
+    door: WorkerListener,
     tracer: Tracer,
 ) -> None:
     store, has_started = _store_client(worker, settings), threading.Event()

@@ -14,7 +14,7 @@ import numpy as np
 import structlog
 
 from llm_engine.engine import Engine
-from llm_engine.scheduling.transfers import Span
+from llm_engine.scheduling.cache.transfers import BlockSpan
 from llm_kvstore.client import StoreClient, StoreError
 from llm_kvstore.lane import Lane
 from llm_kvstore.protocol import Deadline
@@ -90,11 +90,13 @@ class StoreConnector:
         self._block_seconds -= 0.05 * max(self._block_seconds - self._size / _FIRST_RATE, 0)
         return False
 
-    def load(self, span: Span, seconds: float, trace: str, done: Callable[[int], None]) -> None:
+    def load(
+        self, span: BlockSpan, seconds: float, trace: str, done: Callable[[int], None]
+    ) -> None:
         work = partial(self._load, span, Deadline(max(seconds, self._timeout)), trace)
         self._loaders.submit(self._run, work, span, done)
 
-    def save(self, span: Span, done: Callable[[int], None]) -> None:
+    def save(self, span: BlockSpan, done: Callable[[int], None]) -> None:
         self._saves.add(deadline := Deadline(_SAVE_SECONDS))
         work = partial(self._save, span, deadline)
         self._savers.submit(self._run, work, span, done)
@@ -108,7 +110,7 @@ class StoreConnector:
         return Deadline(max(deadline.left(), self._timeout))
 
     def _run(
-        self, work: Callable[[Lane], Iterator[int]], span: Span, done: Callable[[int], None]
+        self, work: Callable[[Lane], Iterator[int]], span: BlockSpan, done: Callable[[int], None]
     ) -> None:
         moved = 0
         try:
@@ -123,7 +125,7 @@ class StoreConnector:
         self.failures += moved < len(span.hashes)
         self._post(partial(done, moved))
 
-    def _load(self, span: Span, deadline: Deadline, trace: str, lane: Lane) -> Iterator[int]:
+    def _load(self, span: BlockSpan, deadline: Deadline, trace: str, lane: Lane) -> Iterator[int]:
         began, moved = time.monotonic(), 0
         own = (self._tracer if trace else Tracer()).start("kv_load", TraceContext(trace), began)
         try:
@@ -143,7 +145,7 @@ class StoreConnector:
                 weight = min(moved / 64, 0.5)  # a short load is mostly latency
                 self._block_seconds += weight * (seconds / moved - self._block_seconds)
 
-    def _save(self, span: Span, deadline: Deadline, lane: Lane) -> Iterator[int]:
+    def _save(self, span: BlockSpan, deadline: Deadline, lane: Lane) -> Iterator[int]:
         for keys, blocks in _batches(span, lane.capacity, deadline):
             self.client.session()  # it raises if there is none
             finite = self._executor.read_blocks(blocks, data := lane.blocks[: len(keys)])
@@ -153,7 +155,9 @@ class StoreConnector:
             yield lane.put(keys, Deadline(4 * self._timeout)) if keys else 0
 
 
-def _batches(span: Span, most: int, deadline: Deadline) -> Iterator[tuple[list[bytes], list[int]]]:
+def _batches(
+    span: BlockSpan, most: int, deadline: Deadline
+) -> Iterator[tuple[list[bytes], list[int]]]:
     for start in range(0, len(span.hashes), most):
         deadline.left()  # it raises once that has passed
         rows = span.blocks[start : start + most]

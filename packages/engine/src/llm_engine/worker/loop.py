@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from llm_engine.decoding.guides import Matcher
+from llm_engine.decoding.structured_output import Matcher
 from llm_engine.engine import Engine
-from llm_engine.scheduling.pool import Key
-from llm_engine.worker.probes import Probes
+from llm_engine.scheduling.cache.block_pool import BlockKey
+from llm_engine.worker.calibration import CostCalibrator
 from llm_proto.errors import InvalidRequest, Unavailable
 from llm_proto.request import Request
 from llm_proto.step import Step
@@ -19,7 +19,7 @@ _PROBE_SECONDS = 2.0
 _KEPT = 64  # one place in so many of the queue is kept for small calls
 
 Decided = Callable[[Unavailable | None], object]
-CacheChanged = Callable[[dict[Key, bool]], object]
+CacheChanged = Callable[[dict[BlockKey, bool]], object]
 
 
 class EngineLoop:
@@ -27,7 +27,7 @@ class EngineLoop:
 
     def __init__(self, engine: Engine, max_waiting: int, needs_costs: bool = False) -> None:
         self.engine = engine
-        self._probes, self._probed_at = Probes(engine), -math.inf
+        self._probes, self._probed_at = CostCalibrator(engine), -math.inf
         if needs_costs or engine.scheduler.policy.needs_costs:
             self._probes.calibrate()
         engine.scheduler.share()

@@ -16,7 +16,7 @@ from llm_proto.errors import SetupError
 from llm_proto.logs import configure_logs
 
 if TYPE_CHECKING:
-    from llm_engine.parallel.processes import Job
+    from llm_engine.parallel.processes import RankLaunchArgs
 
 log = structlog.get_logger()
 
@@ -26,16 +26,16 @@ _PARENT_SECONDS = 2.0
 def main() -> NoReturn:
     prepare_for_crashes()
     parent = os.getppid()
-    job: Job = supervision.read_from_parent()
+    launch_args: RankLaunchArgs = supervision.read_from_parent()
     supervision.end_with_supervisor(lambda: os._exit(1))
-    configure_logs(job.node.telemetry)
+    configure_logs(launch_args.node.telemetry)
 
     def end(failure: str | None) -> NoReturn:
         """Its parent reports a failure, and ends it. One that does not has hung."""
         if failure is not None:
             time.sleep(_PARENT_SECONDS)
             log.error("the worker has failed", cause=failure)
-            if job.node.is_worker and os.getppid() == parent:
+            if launch_args.node.is_worker and os.getppid() == parent:
                 with suppress(OSError):
                     os.kill(parent, signal.SIGKILL)
         os._exit(0 if failure is None else 1)
@@ -44,10 +44,10 @@ def main() -> NoReturn:
         with out_of_memory_explained(), lasting_imports():
             from llm_engine.startup import follow
     except SetupError as error:
-        log.error("a rank cannot start", rank=job.rank, cause=str(error))
+        log.error("a rank cannot start", rank=launch_args.rank, cause=str(error))
         os._exit(1)
 
-    follow(job, end)
+    follow(launch_args, end)
 
 
 if __name__ == "__main__":

@@ -16,12 +16,12 @@ from grpclib.const import Cardinality, Handler
 from grpclib.health.service import Health
 
 from llm_engine.decoding.grammar.compiler import GrammarCompiler
-from llm_engine.scheduling.pool import Key
+from llm_engine.scheduling.cache.block_pool import BlockKey
 from llm_engine.worker.connector import StoreConnector
-from llm_engine.worker.door import GREETING_BYTES, Door, GatewayStream
-from llm_engine.worker.gateway import Gateway
+from llm_engine.worker.gateway_session import GatewaySession
+from llm_engine.worker.listener import GREETING_BYTES, GatewayStream, WorkerListener
 from llm_engine.worker.loop import EngineLoop
-from llm_engine.worker.spans import Spans
+from llm_engine.worker.spans import RequestSpans
 from llm_engine.worker.watchdog import Watchdog
 from llm_proto import channel, wire
 from llm_proto.codec import Damaged
@@ -41,7 +41,7 @@ class WorkerService:
         self,
         loop: EngineLoop,
         welcome: messages.Welcome,
-        door: Door,
+        door: WorkerListener,
         tracer: Tracer,
         connector: StoreConnector | None,
     ) -> None:
@@ -49,11 +49,13 @@ class WorkerService:
         self._welcome = welcome
         self._door = door
         self._connector = connector
-        self._spans = Spans(tracer)
-        self._gateways: dict[int, Gateway] = {}
+        self._spans = RequestSpans(tracer)
+        self._gateways: dict[int, GatewaySession] = {}
         self._numbers = itertools.count()
         self._compiler: GrammarCompiler | None = None  # gateways with one vocabulary share it
-        self._isolators: dict[Gateway, int] = {}  # with their requests' ids; the first has its turn
+        self._isolators: dict[
+            GatewaySession, int
+        ] = {}  # with their requests' ids; the first has its turn
         self._is_leaving = False
 
     def __mapping__(self) -> dict[str, Handler]:
@@ -126,7 +128,7 @@ class WorkerService:
         )
         with outbox, pending:
             async with anyio.create_task_group() as tasks:
-                gateway = self._gateways[number] = Gateway(
+                gateway = self._gateways[number] = GatewaySession(
                     number << REQUEST_ID_BITS,
                     link_id,
                     self._loop,
@@ -146,7 +148,7 @@ class WorkerService:
                     gateway.abort(gateway.live)
                     self._end_isolation(gateway)
 
-    async def _read(self, stream: GatewayStream, gateway: Gateway, tasks: TaskGroup) -> None:
+    async def _read(self, stream: GatewayStream, gateway: GatewaySession, tasks: TaskGroup) -> None:
         async for message in stream:
             if message.submit is not None:
                 await tasks.start(gateway.submit, message.submit)
@@ -171,7 +173,7 @@ class WorkerService:
                 self._end_isolation(gateway)
         gateway.scope.cancel()
 
-    def _isolate(self, gateway: Gateway, request_id: int) -> None:
+    def _isolate(self, gateway: GatewaySession, request_id: int) -> None:
         if gateway in self._isolators:
             gateway.answer(request_id, InvalidRequest("It has already asked for an isolation."))
             return
@@ -183,7 +185,7 @@ class WorkerService:
         gateway, request_id = next(iter(self._isolators.items()))
         self._loop.isolate(partial(self._call_soon, gateway.answer, request_id))
 
-    def _end_isolation(self, gateway: Gateway) -> None:
+    def _end_isolation(self, gateway: GatewaySession) -> None:
         had_turn = gateway is next(iter(self._isolators), None)
         self._isolators.pop(gateway, None)
         if had_turn:
@@ -198,7 +200,7 @@ class WorkerService:
             if (rows := numbers == number).any():
                 gateway.deliver(step, rows)
 
-    def _tell_of_cache(self, changes: dict[Key, bool]) -> None:
+    def _tell_of_cache(self, changes: dict[BlockKey, bool]) -> None:
         for gateway in self._gateways.values():
             if gateway.watches_cache:
                 gateway.tell_of_cache(changes)

@@ -17,7 +17,7 @@ class _Submission:
     decode: Span | None = None
 
 
-class Spans:
+class RequestSpans:
     """The choices of a submission share its spans: prefill ends with the first token of any."""
 
     def __init__(self, tracer: Tracer) -> None:

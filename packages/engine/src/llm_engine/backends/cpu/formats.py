@@ -16,7 +16,7 @@ _SAMPLED_WEIGHTS = 2**14
 _MOST_PATCHES = 0.004  # of the weights; each costs a mispredicted branch
 
 
-class Format(ABC):
+class PanelFormat(ABC):
     """Of one weight. A stack of matrices counts as their rows, one after the other."""
 
     name: str
@@ -34,7 +34,7 @@ class Format(ABC):
         return {}
 
 
-class Floats(Format):
+class FloatPanels(PanelFormat):
     def __init__(self, weight: Tensor, dtype: torch.dtype) -> None:
         self.name, self.depth = str(dtype).removeprefix("torch."), weight.shape[-1]
         self._weight, self._dtype = weight.flatten(0, -2), dtype
@@ -44,7 +44,7 @@ class Floats(Format):
         return _bytes(self._weight[columns.flatten(1)].to(self._dtype).mT)
 
 
-class Compact(Floats):
+class CompactPanels(FloatPanels):
     """Only for a weight that it `suits`."""
 
     NAME = "compact bfloat16"
@@ -86,7 +86,7 @@ class Compact(Floats):
         self._counts.append(torch.from_numpy(counts + 1))
 
 
-class BFloatPairs(Format):
+class BFloatPairs(PanelFormat):
     name = "bfloat16 pairs"
 
     def __init__(self, weight: Tensor) -> None:
@@ -100,13 +100,13 @@ class BFloatPairs(Format):
         return _bytes(rows.contiguous().view(torch.int32).mT)
 
 
-class _Scaled(Format):
+class _Scaled(PanelFormat):
     def __init__(self, weight: Quantized) -> None:
         self.depth, self.group, self.order = weight.codes.shape[-1], weight.group, weight.order
         self._codes, self._scales = weight.codes.flatten(0, -2), weight.scales.flatten(0, -2)
 
 
-class Fp8(_Scaled):
+class Fp8Panels(_Scaled):
     name = "fp8"
 
     def __init__(self, weight: Quantized) -> None:
@@ -119,7 +119,7 @@ class Fp8(_Scaled):
         return torch.cat([_bytes(scales, 2), _bytes(codes, 2)], dim=2).flatten(1)
 
 
-class Integers(_Scaled):
+class IntegerPanels(_Scaled):
     def __init__(self, weight: Quantized) -> None:
         super().__init__(weight)
         self._is_narrow = weight.coding is Coding.INT4

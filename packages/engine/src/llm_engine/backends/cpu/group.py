@@ -13,7 +13,7 @@ from torch import Tensor
 from llm_engine.backends.cpu.launcher import Launcher
 from llm_engine.backends.groups import Group, Peers, TorchGroup
 from llm_engine.backends.host import lazy_zeros
-from llm_engine.backends.segment import Place, Segment
+from llm_engine.backends.shared_memory import SegmentHandle, SharedMemorySegment
 
 log = structlog.get_logger()
 
@@ -21,7 +21,7 @@ _LINE = 16  # words of 8 bytes; neighbouring cache lines are fetched together
 _Function = ctypes.CFUNCTYPE(None, ctypes.c_int)
 
 
-class Board:
+class ShmExchangeBuffer:
     """The memory that csrc/ops/exchange.cpp works on."""
 
     def __init__(self, peers: Peers, gloo: TorchGroup, rows: int) -> None:
@@ -44,7 +44,7 @@ class CpuGroup(Group):
         super().__init__(peers.rank, peers.size)
         self._launcher, self._on_error = launcher, peers.on_error
         self._gloo = TorchGroup(peers)
-        self.board = board = Board(peers, self._gloo, rows)
+        self.board = board = ShmExchangeBuffer(peers, self._gloo, rows)
         self._launch = partial(
             launcher.launch, slots=board.slots, signs=board.signs, rank=self.rank
         )
@@ -121,14 +121,14 @@ class CpuGroup(Group):
         self._gloo.receive(slots[self.rank - 1])
 
 
-def _share(peers: Peers, gloo: TorchGroup, size: int) -> Segment | None:
+def _share(peers: Peers, gloo: TorchGroup, size: int) -> SharedMemorySegment | None:
     """The same one for all ranks, or None for all."""
     if peers.rank == 0:
-        segment, place = Segment.create(size) or (None, None)
+        segment, place = SharedMemorySegment.create(size) or (None, None)
         peers.store.set("board", msgspec.json.encode(place).decode())
     else:
-        place = msgspec.json.decode(peers.store.get("board"), type=Place | None)
-        segment = Segment.attach(place) if place else None
+        place = msgspec.json.decode(peers.store.get("board"), type=SegmentHandle | None)
+        segment = SharedMemorySegment.attach(place) if place else None
     if gloo.sum(torch.tensor([[segment is None]], dtype=torch.float32)).item():
         log.warning("the ranks of this node cannot share memory, and use gloo, which is slower")
         return None

@@ -6,7 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from llm_engine.backends.cpu.formats import BFloatPairs, Compact, Floats, Format, Fp8, Integers
+from llm_engine.backends.cpu.formats import (
+    BFloatPairs,
+    CompactPanels,
+    FloatPanels,
+    Fp8Panels,
+    IntegerPanels,
+    PanelFormat,
+)
 from llm_engine.backends.cpu.native import Kernels
 from llm_engine.backends.host import lazy_zeros
 from llm_engine.backends.parameters import Activation, Matrix
@@ -18,7 +25,7 @@ _SLICE_ELEMENTS = 2**20  # bounds the temporary copies
 
 @dataclass(frozen=True, kw_only=True)
 class Panels(Matrix):
-    """`weight` is uint8 [panels, bytes]. The rest is its `Format`'s."""
+    """`weight` is uint8 [panels, bytes]. The rest is its `PanelFormat`'s."""
 
     format: str
     depth: int
@@ -35,7 +42,7 @@ class Packer:
 
     def __init__(self, kernels: Kernels, dtype: torch.dtype, bf16_products: bool) -> None:
         self._lanes, self._dtype, self._bf16_products = kernels.lanes, dtype, bf16_products
-        self._can_compact = dtype == torch.bfloat16 and kernels.has_format(Compact.NAME)
+        self._can_compact = dtype == torch.bfloat16 and kernels.has_format(CompactPanels.NAME)
         self._arena = torch.empty(0, dtype=torch.uint8)
 
     def pack(
@@ -45,10 +52,10 @@ class Packer:
 
     def pack_floats(self, weight: Tensor, dtype: torch.dtype) -> Panels:
         """In a format that never rounds the activations."""
-        return self._panels(Floats(weight, dtype), weight.shape, None, Activation.NONE)
+        return self._panels(FloatPanels(weight, dtype), weight.shape, None, Activation.NONE)
 
     def _panels(
-        self, form: Format, shape: tuple[int, ...], bias: Tensor | None, activation: Activation
+        self, form: PanelFormat, shape: tuple[int, ...], bias: Tensor | None, activation: Activation
     ) -> Panels:
         (*stack, rows, inputs), gated = shape, activation.is_gated
         count, outputs = math.prod(stack), rows // (2 if gated else 1)
@@ -78,7 +85,7 @@ class Packer:
     def arrange(self, weight: Tensor, gated: bool) -> Tensor:
         """Its panels as plain floats, outside of the arena."""
         columns = self._column_order(len(weight) // (2 if gated else 1), gated)
-        return Floats(weight, self._dtype).panels(columns).view(self._dtype).flatten()
+        return FloatPanels(weight, self._dtype).panels(columns).view(self._dtype).flatten()
 
     def allocate(self, rows: int, row_bytes: int) -> Tensor:
         size = rows * row_bytes
@@ -87,14 +94,14 @@ class Packer:
         taken, self._arena = self._arena[:size], self._arena[-(-size // 64) * 64 :]
         return taken.view(rows, row_bytes)
 
-    def _format_of(self, weight: Tensor | Quantized) -> Format:
+    def _format_of(self, weight: Tensor | Quantized) -> PanelFormat:
         if isinstance(weight, Quantized):
-            return Fp8(weight) if weight.coding is Coding.FP8 else Integers(weight)
+            return Fp8Panels(weight) if weight.coding is Coding.FP8 else IntegerPanels(weight)
         if self._bf16_products:
             return BFloatPairs(weight)
-        if self._can_compact and (compact := Compact(weight)).suits:
+        if self._can_compact and (compact := CompactPanels(weight)).suits:
             return compact
-        return Floats(weight, self._dtype)
+        return FloatPanels(weight, self._dtype)
 
     def _column_order(self, outputs: int, gated: bool) -> Tensor:
         """[panels, 2, lanes]: each lane's row of the weight. Lanes to spare repeat the last."""

@@ -21,7 +21,7 @@ from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache, SlotS
 from llm_engine.backends.contract import Backend, Download, Graph, Latent
 from llm_engine.backends.cuda.drafting import CudaDraftOps
 from llm_engine.backends.cuda.driver import Driver
-from llm_engine.backends.cuda.graphs import Graphs, Pieces
+from llm_engine.backends.cuda.graphs import CudaGraphRunner, PiecewiseGraph
 from llm_engine.backends.cuda.group import HostGroup, NcclGroup
 from llm_engine.backends.cuda.kernels import (
     adjust,
@@ -42,7 +42,7 @@ from llm_engine.backends.cuda.kernels.norm import add_norm
 from llm_engine.backends.cuda.kernels.reweigh import reweigh
 from llm_engine.backends.cuda.kernels.rotary import rotate_and_store
 from llm_engine.backends.cuda.packed import Packed, pack_quantized
-from llm_engine.backends.cuda.transfers import Transfers
+from llm_engine.backends.cuda.transfers import HostDeviceCopier
 from llm_engine.backends.groups import Group, Peers
 from llm_engine.backends.parameters import Activation, Adapters, Matrix, Norm, Routing
 from llm_engine.backends.quantized import Quantized
@@ -89,10 +89,10 @@ class CudaBackend(Backend):
                 cause=f"{chip.ptxas} can miscompile it",
                 remedy=chip.ptxas.remedy,
             )
-        self._transfers = Transfers(driver)
+        self._transfers = HostDeviceCopier(driver)
         self._workspaces: dict[tuple[str, int], Tensor] = {}
         self._attentions: dict[tuple[AttentionShape, bool], PagedAttention] = {}
-        self._pieces: Pieces | None = None
+        self._pieces: PiecewiseGraph | None = None
         self.drafting = CudaDraftOps(self._empty, self._choose)
 
     def activate(self) -> None:
@@ -163,7 +163,7 @@ class CudaBackend(Backend):
         return _Router(self._padded(weight, dtype), None, Activation.NONE, inputs, outputs)
 
     def capture(self, step: Callable[[Batch], tuple[Tensor, ...]], batch: Batch) -> Graph:
-        graphs = Graphs(step, batch)
+        graphs = CudaGraphRunner(step, batch)
         graphs.capture(self._driver, partial(setattr, self, "_pieces"))
         return graphs
 

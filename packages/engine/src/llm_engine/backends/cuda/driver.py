@@ -36,7 +36,7 @@ _ABORT_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
-class Chip:
+class DeviceProperties:
     name: str
     capability: tuple[int, int]
     multiprocessors: int
@@ -61,7 +61,7 @@ class Driver:
             raise SetupError(
                 f"The cuda backend cannot use the device {device!r}: {cause}"
             ) from None
-        self.chip = Chip(
+        self.chip = DeviceProperties(
             found.name,
             (found.major, found.minor),
             found.multi_processor_count,
@@ -72,7 +72,7 @@ class Driver:
         self._results = torch.cuda.Stream(self.device)
         self._captures = torch.cuda.Stream(self.device)
         self._blocks = torch.cuda.Stream(self.device)
-        self._recorders: list[weakref.ref[Recorder]] = []
+        self._recorders: list[weakref.ref[GraphCapture]] = []
 
     def activate(self) -> None:
         torch.cuda.set_device(self.device)
@@ -125,7 +125,7 @@ class Driver:
             self.mark()()
 
     @contextmanager
-    def capturing(self) -> Iterator[Callable[[], "Recorder"]]:
+    def capturing(self) -> Iterator[Callable[[], "GraphCapture"]]:
         """Gives a function that starts a graph. All such graphs share one memory pool."""
         pool, collects = torch.cuda.graph_pool_handle(), gc.isenabled()
         self.synchronize()
@@ -145,8 +145,8 @@ class Driver:
         with _by_default(_NCCL_ENVIRONMENT | nccl_interface(peers.host)):
             return Nccl(_process_group(peers, self.device), self._discard_graphs)
 
-    def _record(self, pool: "torch.cuda._POOL_HANDLE") -> "Recorder":
-        self._recorders.append(weakref.ref(recorder := Recorder(pool)))
+    def _record(self, pool: "torch.cuda._POOL_HANDLE") -> "GraphCapture":
+        self._recorders.append(weakref.ref(recorder := GraphCapture(pool)))
         return recorder
 
     def _discard_graphs(self) -> None:
@@ -155,7 +155,7 @@ class Driver:
                 recorder.discard()
 
 
-class Recorder:
+class GraphCapture:
     """From its creation until `end`, work is recorded and not run."""
 
     def __init__(self, pool: "torch.cuda._POOL_HANDLE") -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from llm_engine.backends.buffers import Batch
-from llm_engine.backends.cuda.driver import Driver, Recorder
+from llm_engine.backends.cuda.driver import Driver, GraphCapture
 
 # Launches work for a step of so many tokens and sequences.
 Launch = Callable[[int, int], None]
@@ -34,10 +34,10 @@ def buckets(tokens: int, sequences: int) -> list[Bucket]:
     return sorted(found)
 
 
-class Pieces:
+class PiecewiseGraph:
     """A step as it is captured: graphs, and between them what is launched anew each time."""
 
-    def __init__(self, start_graph: Callable[[], Recorder], bucket: Bucket) -> None:
+    def __init__(self, start_graph: Callable[[], GraphCapture], bucket: Bucket) -> None:
         self.bucket = bucket
         self.launches: list[Launch] = []
         self._start_graph = start_graph
@@ -54,7 +54,7 @@ class Pieces:
         self.launches.append(lambda tokens, sequences: replay())
 
 
-class Graphs:
+class CudaGraphRunner:
     """Runs a step in the smallest bucket that holds it, or eagerly if none does.
 
     The graphs share one pool, and so overwrite each other's memory. That is safe because each ends
@@ -70,7 +70,7 @@ class Graphs:
         _, tokens, sequences = map(max, zip(*self._buckets, strict=True))
         self._results = step(batch.first(tokens, sequences))
 
-    def capture(self, driver: Driver, announce: Callable[[Pieces | None], None]) -> None:
+    def capture(self, driver: Driver, announce: Callable[[PiecewiseGraph | None], None]) -> None:
         """The batch must be empty. `announce` is told which capture is under way."""
         # Largest first, so that the others fit in the memory that it leaves.
         order = sorted(self._buckets, key=lambda bucket: bucket[1:], reverse=True)
@@ -78,7 +78,7 @@ class Graphs:
             for bucket in tqdm(order, "Capturing graphs", leave=False, disable=None):
                 batch = self._batch.first(bucket.tokens, bucket.sequences)
                 self._step(batch)  # cuBLAS may not set itself up within a capture
-                announce(pieces := Pieces(start_graph, bucket))
+                announce(pieces := PiecewiseGraph(start_graph, bucket))
                 try:
                     self._keep(self._step(batch))
                 finally:

@@ -20,7 +20,7 @@ WORDS = 16  # of a row, in a turn
 
 
 @dataclass(frozen=True)
-class Form:
+class PackedLayout:
     """The constants of a kernel that reads a `Packed`."""
 
     coding: str
@@ -37,7 +37,7 @@ class Form:
 class Packed(Matrix):
     """(code - zero) * scale * factor. `weight` has the codes: int32 [count * turns, rows * 16]."""
 
-    form: Form
+    form: PackedLayout
     factors: Tensor  # float32 [count * rows]
     # [count * groups, rows], in the activations' format. A row of one group needs only its factor.
     scales: Tensor | None
@@ -45,7 +45,7 @@ class Packed(Matrix):
     order: Tensor | None
 
     @property
-    def operands(self) -> tuple[Tensor | Form | None, ...]:
+    def operands(self) -> tuple[Tensor | PackedLayout | None, ...]:
         return self.weight, self.factors, self.scales, self.zeros, self.form
 
 
@@ -63,7 +63,7 @@ def pack_quantized(
     groups = -(-turns * depth // weight.group)
     inputs = weight.inputs if order is None else columns
     device, run = driver.device, 2 if driver.chip.capability[0] == 9 else 4
-    form = Form(weight.coding.value, rows, inputs, depth, turns, weight.group, groups, run)
+    form = PackedLayout(weight.coding.value, rows, inputs, depth, turns, weight.group, groups, run)
 
     def paired(tensor: Tensor) -> Tensor:
         """On the device as [count, rows, columns], with each gate beside its value."""
@@ -107,7 +107,7 @@ def _power_above(scales: Tensor) -> Tensor:
     return ((exponents + 1).clamp(max=254) << 23).view(torch.float32)
 
 
-def _words(codes: Tensor, form: Form) -> Tensor:
+def _words(codes: Tensor, form: PackedLayout) -> Tensor:
     codes = functional.pad(codes, (0, form.turns * form.depth - codes.shape[1]))
     # From [row, turn, word, run, thread, pair, half] to [turn, row, thread, word, half, field].
     columns = codes.reshape(form.rows, form.turns, 4, -1, 4, form.run // 2, 2)

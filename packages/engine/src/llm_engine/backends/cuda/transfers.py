@@ -18,7 +18,7 @@ _TYPES: dict[torch.dtype, np.dtype[Any]] = {
 _TORCH_TYPES = {theirs: ours for ours, theirs in _TYPES.items()}
 
 
-class Transfers:
+class HostDeviceCopier:
     """Uploads pass through pinned buffers in turn. Each is reused once its copies have run."""
 
     def __init__(self, driver: Driver, buffers: int = 8, buffer_bytes: int = 2**22) -> None:

@@ -9,14 +9,14 @@ from torch import Tensor
 from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache, SlotState
 from llm_engine.backends.contract import Backend
 from llm_engine.models.base import Model
-from llm_engine.scheduling.plan import Drafts, Plan
-from llm_engine.scheduling.steering import Traits
+from llm_engine.scheduling.output import ScheduledDrafts, SchedulerOutput
+from llm_engine.scheduling.spec_decode.draft_length import DrafterInfo
 from llm_proto.model_files import ModelFiles
 from llm_proto.speculation import SpeculativeConfig
 
 
 @dataclass(frozen=True)
-class Target:
+class TargetModel:
     """What a drafter is loaded for."""
 
     config: SpeculativeConfig
@@ -29,7 +29,7 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Buffers:
+class DrafterBuffers:
     """A runner's buffers."""
 
     backend: Backend
@@ -43,7 +43,7 @@ class Drafter(ABC):
     """Like the runner, it only queues work."""
 
     @abstractmethod
-    def draft(self, plan: Plan, drafts: Drafts) -> None:
+    def draft(self, plan: SchedulerOutput, drafts: ScheduledDrafts) -> None:
         """Before the target's step, whose sequences are already in its batch."""
 
     @abstractmethod
@@ -61,12 +61,12 @@ class Drafter(ABC):
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class DrafterFactory:
     """A drafter whose weights are loaded. Each runner builds its own on them."""
 
     name: str
-    traits: Traits
-    build: Callable[[Buffers], Drafter]
+    info: DrafterInfo
+    build: Callable[[DrafterBuffers], Drafter]
     shapes: Sequence[AttentionShape] = ()  # of its layers that have KV
     taps: tuple[int, ...] = ()  # the target's layers that it reads
     # If its KV is written in every step, that goes to a KV store with the target's, under this.

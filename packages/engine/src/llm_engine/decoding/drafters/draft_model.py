@@ -8,20 +8,20 @@ from torch import Tensor
 from torch.nn import functional
 
 from llm_engine.backends.buffers import Batch
-from llm_engine.backends.feed import Feed, Pass
+from llm_engine.backends.input_buffers import CapturedForward, InputBuffers
 from llm_engine.backends.quantized import Quantized
-from llm_engine.decoding.drafters.base import Blueprint, Buffers, Target
+from llm_engine.decoding.drafters.base import DrafterBuffers, DrafterFactory, TargetModel
 from llm_engine.decoding.drafters.network import NetworkDrafter
 from llm_engine.models.base import Model, find_model
 from llm_engine.models.checkpoint import Checkpoint
 from llm_engine.models.dummy import DummyCheckpoint
 from llm_engine.models.leftovers import with_stored_head
 from llm_engine.models.quantization.registry import Quantization
-from llm_engine.models.tensors import Source
+from llm_engine.models.tensors import TensorSource
 from llm_engine.models.weights import Weights
-from llm_engine.scheduling.plan import Drafts, Plan
+from llm_engine.scheduling.output import ScheduledDrafts, SchedulerOutput
 from llm_engine.scheduling.slots import Indices
-from llm_engine.scheduling.steering import Traits
+from llm_engine.scheduling.spec_decode.draft_length import DrafterInfo
 from llm_proto.errors import SetupError
 from llm_proto.model_files import ModelFiles
 from llm_proto.speculation import SpeculativeConfig
@@ -30,14 +30,14 @@ _LONGEST = 7
 _TABLES = ("embed_tokens", "wte", "lm_head")
 
 
-def load(target: Target, files: ModelFiles) -> Blueprint:
+def load(target: TargetModel, files: ModelFiles) -> DrafterFactory:
     _check_tokens(target.files, files)
     model_type, config = find_model(raw := files.read_json("config.json"))
     quantization = Quantization.of(raw, None, target.is_dummy)
     if not model_type.is_causal or config.attends_both_ways:
         raise SetupError(f"The draft model {files.name!r} is an encoder.")
     backend, vocab = target.backend, target.model.head.outputs
-    source: Source = DummyCheckpoint(backend.device, backend.dtype)
+    source: TensorSource = DummyCheckpoint(backend.device, backend.dtype)
     checkpoint = None
     if not target.is_dummy:
         config = with_stored_head(config, stored := Checkpoint(files))
@@ -50,22 +50,27 @@ def load(target: Target, files: ModelFiles) -> Blueprint:
     if checkpoint is not None:
         checkpoint.finish()
     longest = target.config.num_speculative_tokens or _LONGEST
-    traits = Traits(longest, has_passes=True, lags=True, context=context)
-    return Blueprint(
-        "draft_model", traits, partial(DraftModel, model, target.config), model.attention_shapes
+    info = DrafterInfo(longest, has_passes=True, lags=True, context=context)
+    return DrafterFactory(
+        "draft_model",
+        info,
+        partial(DraftModelDrafter, model, target.config),
+        model.attention_shapes,
     )
 
 
-class DraftModel(NetworkDrafter):
-    def __init__(self, model: Model, config: SpeculativeConfig, buffers: Buffers) -> None:
+class DraftModelDrafter(NetworkDrafter):
+    def __init__(self, model: Model, config: SpeculativeConfig, buffers: DrafterBuffers) -> None:
         super().__init__(config, buffers)
         self._model = model
         sizes = buffers.backend.capacity
-        self._feed = Feed(buffers.backend, sizes.tokens, sizes.sequences, caches=buffers.caches)
-        self.passes = [Pass(buffers.backend, self._forward, self._feed.batch)]
+        self._feed = InputBuffers(
+            buffers.backend, sizes.tokens, sizes.sequences, caches=buffers.caches
+        )
+        self.passes = [CapturedForward(buffers.backend, self._forward, self._feed.batch)]
 
     def logits(
-        self, depth: int, rows: Indices, plan: Plan, drafts: Drafts
+        self, depth: int, rows: Indices, plan: SchedulerOutput, drafts: ScheduledDrafts
     ) -> tuple[Tensor, Tensor]:
         counts = np.ones_like(rows)
         ends = counts + depth
@@ -83,10 +88,10 @@ class DraftModel(NetworkDrafter):
         return (self._model.head(backend.gather(self._model.forward(batch), batch.last_rows)),)
 
 
-class _Resized(Source):
+class _Resized(TensorSource):
     """The models of a family pad their one vocabulary to different sizes."""
 
-    def __init__(self, source: Source, stored: int, wanted: int) -> None:
+    def __init__(self, source: TensorSource, stored: int, wanted: int) -> None:
         self._source, self._stored, self._wanted = source, stored, wanted
 
     def __contains__(self, name: str) -> bool:

@@ -7,35 +7,35 @@ import numpy as np
 from torch import Tensor
 
 from llm_engine.backends.buffers import Batch
-from llm_engine.backends.feed import Feed, Pass
-from llm_engine.decoding.drafters.base import Blueprint, Buffers, Target
+from llm_engine.backends.input_buffers import CapturedForward, InputBuffers
+from llm_engine.decoding.drafters.base import DrafterBuffers, DrafterFactory, TargetModel
 from llm_engine.decoding.drafters.network import NetworkDrafter
 from llm_engine.models.eagle import EagleHead, load_eagle
 from llm_engine.models.head_checkpoint import HeadCheckpoint
 from llm_engine.models.medusa import Medusa
-from llm_engine.scheduling.plan import Drafts, Plan
+from llm_engine.scheduling.output import ScheduledDrafts, SchedulerOutput
 from llm_engine.scheduling.slots import Indices
-from llm_engine.scheduling.steering import Traits
+from llm_engine.scheduling.spec_decode.draft_length import DrafterInfo
 from llm_proto.model_files import ModelFiles
 from llm_proto.speculation import SpeculativeConfig
 
 _LONGEST = 5
 
 
-def medusa(target: Target, files: ModelFiles) -> Blueprint:
+def medusa(target: TargetModel, files: ModelFiles) -> DrafterFactory:
     checkpoint = HeadCheckpoint(files)
     target.check_memory(checkpoint.elements * target.backend.dtype.itemsize)
     heads = Medusa(
         checkpoint, target.backend, target.model, target.config.num_speculative_tokens or _LONGEST
     )
-    traits, taps = (
-        Traits(len(heads.heads), (0.4,), has_passes=True),
+    info, taps = (
+        DrafterInfo(len(heads.heads), (0.4,), has_passes=True),
         (len(target.model.decoder.blocks),),
     )
-    return Blueprint("medusa", traits, partial(MedusaDrafter, heads, target.config), taps=taps)
+    return DrafterFactory("medusa", info, partial(MedusaDrafter, heads, target.config), taps=taps)
 
 
-def eagle(target: Target, files: ModelFiles) -> Blueprint:
+def eagle(target: TargetModel, files: ModelFiles) -> DrafterFactory:
     checkpoint = HeadCheckpoint(files)
     target.check_memory(checkpoint.elements * target.backend.dtype.itemsize)
     head = load_eagle(
@@ -45,25 +45,25 @@ def eagle(target: Target, files: ModelFiles) -> Blueprint:
         target.model,
         target.max_model_len,
     )
-    traits = Traits(target.config.num_speculative_tokens or _LONGEST, has_passes=True)
+    info = DrafterInfo(target.config.num_speculative_tokens or _LONGEST, has_passes=True)
     build = partial(EagleDrafter, head, target.config)
-    return Blueprint(
-        type(head).__name__.lower(), traits, build, head.attention_shapes, head.taps, head.digest
+    return DrafterFactory(
+        type(head).__name__.lower(), info, build, head.attention_shapes, head.taps, head.digest
     )
 
 
 class HeadDrafter(NetworkDrafter):
     """It carries a hidden state for each slot from the end of one step to the next one's draft."""
 
-    def __init__(self, size: int, config: SpeculativeConfig, buffers: Buffers) -> None:
+    def __init__(self, size: int, config: SpeculativeConfig, buffers: DrafterBuffers) -> None:
         super().__init__(config, buffers)
         backend, slots = buffers.backend, len(buffers.state.lengths)
         rows = min(slots, backend.capacity.tokens)
-        self.feed = Feed(backend, rows, rows, caches=buffers.caches, singles=True)
+        self.feed = InputBuffers(backend, rows, rows, caches=buffers.caches, singles=True)
         self.carried = backend.zeros(slots, size, dtype=backend.activation_dtype)
 
     def logits(
-        self, depth: int, rows: Indices, plan: Plan, drafts: Drafts
+        self, depth: int, rows: Indices, plan: SchedulerOutput, drafts: ScheduledDrafts
     ) -> tuple[Tensor, Tensor]:
         ones = np.ones_like(rows)
         sizes = self.feed.fill(plan.slots[rows], ones, ones * depth)
@@ -78,12 +78,12 @@ class HeadDrafter(NetworkDrafter):
 
 
 class MedusaDrafter(HeadDrafter):
-    def __init__(self, heads: Medusa, config: SpeculativeConfig, buffers: Buffers) -> None:
+    def __init__(self, heads: Medusa, config: SpeculativeConfig, buffers: DrafterBuffers) -> None:
         assert buffers.batch.features is not None
         self._heads, self._features = heads, buffers.batch.features
         super().__init__(self._features.shape[1], config, buffers)
         steps = [partial(self._guess, head) for head in range(len(heads.heads))]
-        self.passes = [Pass(buffers.backend, step, self.feed.batch) for step in steps]
+        self.passes = [CapturedForward(buffers.backend, step, self.feed.batch) for step in steps]
 
     def follow(self, tokens: int, entries: int, sequences: int) -> None:
         self.carry(self._features, sequences)
@@ -99,13 +99,14 @@ class EagleDrafter(HeadDrafter):
     make a draft a little worse.
     """
 
-    def __init__(self, head: EagleHead, config: SpeculativeConfig, buffers: Buffers) -> None:
+    def __init__(self, head: EagleHead, config: SpeculativeConfig, buffers: DrafterBuffers) -> None:
         super().__init__(head.size, config, buffers)
         self._head = head
         self.passes = [
-            Pass(buffers.backend, step, self.feed.batch) for step in (self._first, self._next)
+            CapturedForward(buffers.backend, step, self.feed.batch)
+            for step in (self._first, self._next)
         ]
-        self._following = Pass(
+        self._following = CapturedForward(
             buffers.backend, self._follow, replace(buffers.batch, caches=buffers.caches)
         )
 

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llm_engine.backends.feed import Pass
-from llm_engine.decoding.drafters.base import Buffers, Drafter
-from llm_engine.scheduling.plan import Drafts, Plan
+from llm_engine.backends.input_buffers import CapturedForward
+from llm_engine.decoding.drafters.base import Drafter, DrafterBuffers
+from llm_engine.scheduling.output import ScheduledDrafts, SchedulerOutput
 from llm_engine.scheduling.slots import Indices
 from llm_proto.speculation import MAX_DRAFT_TOKENS, SpeculativeConfig
 
@@ -16,9 +16,9 @@ from llm_proto.speculation import MAX_DRAFT_TOKENS, SpeculativeConfig
 class NetworkDrafter(Drafter):
     """It samples with the target's parameters and noise, and so agrees with it more often."""
 
-    passes: list[Pass]  # whose first results are logits
+    passes: list[CapturedForward]  # whose first results are logits
 
-    def __init__(self, config: SpeculativeConfig, buffers: Buffers) -> None:
+    def __init__(self, config: SpeculativeConfig, buffers: DrafterBuffers) -> None:
         backend, entries = buffers.backend, len(buffers.batch.slots)
         self.buffers = buffers
         # Row i says that every entry ends i tokens on. All rows are aligned alike.
@@ -33,11 +33,11 @@ class NetworkDrafter(Drafter):
 
     @abstractmethod
     def logits(
-        self, depth: int, rows: Indices, plan: Plan, drafts: Drafts
+        self, depth: int, rows: Indices, plan: SchedulerOutput, drafts: ScheduledDrafts
     ) -> tuple[Tensor, Tensor]:
         """For that token of these rows' drafts. Also returns their slots, on the device."""
 
-    def draft(self, plan: Plan, drafts: Drafts) -> None:
+    def draft(self, plan: SchedulerOutput, drafts: ScheduledDrafts) -> None:
         firsts = (drafts.most.cumsum() - drafts.most).astype(np.int32)
         if self._q is not None:
             self.buffers.backend.write(self._q_rows, firsts, plan.slots)

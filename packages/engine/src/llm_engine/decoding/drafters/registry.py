@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from llm_engine.decoding.drafters import draft_model, heads, ngram
-from llm_engine.decoding.drafters.base import Blueprint, Target
+from llm_engine.decoding.drafters.base import DrafterFactory, TargetModel
 from llm_proto.errors import SetupError
 from llm_proto.model_files import ModelFiles
 
-WITH_WEIGHTS: dict[str, Callable[[Target, ModelFiles], Blueprint]] = {
+WITH_WEIGHTS: dict[str, Callable[[TargetModel, ModelFiles], DrafterFactory]] = {
     "draft_model": draft_model.load,
     "eagle": heads.eagle,
     "eagle3": heads.eagle,
@@ -16,7 +16,7 @@ WITH_WEIGHTS: dict[str, Callable[[Target, ModelFiles], Blueprint]] = {
 }
 
 
-def load_drafter(target: Target) -> Blueprint | None:
+def load_drafter(target: TargetModel) -> DrafterFactory | None:
     config, backend = target.config, target.backend
     if config.method == "none":
         return None
@@ -36,10 +36,10 @@ def load_drafter(target: Target) -> Blueprint | None:
             found = WITH_WEIGHTS[method](target, files)
         except SetupError as error:
             raise SetupError(f"--speculative-config: {error}") from None
-    traits = replace(
-        found.traits, adaptive=config.adaptive, entries=backend.most_entries, pads=backend.pads
+    info = replace(
+        found.info, adaptive=config.adaptive, entries=backend.most_entries, pads=backend.pads
     )
-    return replace(found, traits=traits)
+    return replace(found, info=info)
 
 
 def _guess_method(files: ModelFiles) -> str:

@@ -17,8 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llm_engine.decoding.grammar.matcher import StrictMatcher, masks_after_lead_bytes
-from llm_engine.decoding.grammar.protocol import COMPILED, REFUSED, Quota
-from llm_engine.decoding.guides import Matcher
+from llm_engine.decoding.grammar.protocol import COMPILED, REFUSED, CompileQuota
+from llm_engine.decoding.structured_output import Matcher
 from llm_proto.errors import InvalidRequest, Unavailable
 from llm_proto.request import Request
 
@@ -32,7 +32,7 @@ class GrammarCompiler:
 
     def __init__(self, tokens: Sequence[bytes]) -> None:
         self.tokens = list(tokens)  # those that no grammar may choose are empty
-        self.quota = Quota()
+        self.quota = CompileQuota()
         self.cache_bytes, self._cached_bytes = 2**28, 0
         self._cache: OrderedDict[str, tuple[Future[Any], int]] = OrderedDict()
         self._pending: dict[str, Future[Any]] = {}
@@ -97,7 +97,7 @@ class GrammarCompiler:
                 del self._pending[source]
 
 
-def _load(reply: bytes, info: Any, helper: "_Helper", quota: Quota) -> Any:
+def _load(reply: bytes, info: Any, helper: "_Helper", quota: CompileQuota) -> Any:
     import xgrammar
 
     if reply.startswith(COMPILED):
@@ -129,7 +129,7 @@ class _Helper:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def ask(self, source: str, quota: Quota, tokens: list[bytes]) -> bytes:
+    def ask(self, source: str, quota: CompileQuota, tokens: list[bytes]) -> bytes:
         """Its reply; empty if there is none."""
         try:
             ours, theirs = socket.socketpair()

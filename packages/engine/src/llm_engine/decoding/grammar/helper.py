@@ -18,7 +18,7 @@ from contextlib import suppress
 import psutil
 import xgrammar
 
-from llm_engine.decoding.grammar.protocol import COMPILED, REFUSED, Quota
+from llm_engine.decoding.grammar.protocol import COMPILED, REFUSED, CompileQuota
 from llm_proto import supervision
 
 # What xgrammar repeats in a string of limited length, and what JSON allows there.
@@ -50,7 +50,7 @@ def main() -> None:
     os.killpg(0, signal.SIGKILL)  # its children too
 
 
-def _limit_this_process(quota: Quota) -> None:
+def _limit_this_process(quota: CompileQuota) -> None:
     os.nice(5)
     signal.alarm(4 * quota.seconds)
     memory = psutil.Process().memory_info().vms + quota.memory_bytes

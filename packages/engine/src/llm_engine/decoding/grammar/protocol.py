@@ -5,7 +5,7 @@ from typing import NamedTuple
 COMPILED, REFUSED = b"+", b"-"  # a reply's first byte; the grammar or the cause follows
 
 
-class Quota(NamedTuple):
+class CompileQuota(NamedTuple):
     """What one grammar may take to compile."""
 
     seconds: int = 30  # of CPU time

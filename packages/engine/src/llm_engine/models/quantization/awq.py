@@ -5,8 +5,8 @@ from typing import Annotated, Any
 import msgspec
 
 from llm_engine.backends.quantized import Coding, Quantized
-from llm_engine.models.quantization.format import Format, bits_per_weight
-from llm_engine.models.quantization.stored import Stored, count
+from llm_engine.models.quantization.format import QuantizationConfig, bits_per_weight
+from llm_engine.models.quantization.stored import QuantizedModule, count
 
 _ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # a word has its even outputs first
 
@@ -22,7 +22,7 @@ class _Config(msgspec.Struct):
     backend: str | None = None
 
 
-class Awq(Format):
+class Awq(QuantizationConfig):
     method, aliases, marks = "awq", ("awq_marlin", "moe_wna16"), ("qweight",)
 
     def __init__(self, config: dict[str, Any]) -> None:
@@ -39,7 +39,7 @@ class Awq(Format):
         self._group = max(own.group_size, 0)
         self.bits, self.nearest = bits_per_weight(4, self._group, True), "int4"
 
-    def read(self, module: Stored) -> Quantized:
+    def read(self, module: QuantizedModule) -> Quantized:
         size, rows, outputs = self._group or module.inputs, module.rows, module.outputs
         groups = count(module.inputs, size)
         whole, part = (module.inputs, outputs), (module.columns, rows)

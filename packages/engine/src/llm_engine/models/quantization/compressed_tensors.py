@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from llm_engine.backends.quantized import Coding, Quantized
-from llm_engine.models.quantization.format import Format, bits_per_weight
-from llm_engine.models.quantization.stored import Stored, count
+from llm_engine.models.quantization.format import QuantizationConfig, bits_per_weight
+from llm_engine.models.quantization.stored import QuantizedModule, count
 
 _LAYOUTS = ("int-quantized", "float-quantized", "naive-quantized", "pack-quantized")
 _CODINGS = {("int", 4): Coding.INT4, ("int", 8): Coding.INT8, ("float", 8): Coding.FP8}
@@ -39,7 +39,7 @@ class _Scheme(msgspec.Struct):
         """The other kinds of act-order leave no trace in the files."""
         return self.group > 0 and self.actorder in (True, "group", "dynamic")
 
-    def block(self, module: Stored) -> tuple[int, int]:
+    def block(self, module: QuantizedModule) -> tuple[int, int]:
         """The rows and columns that share a scale."""
         is_whole = self.strategy == "tensor" or not (self.strategy or self.group_size)
         rows = module.outputs if is_whole else 1
@@ -60,7 +60,7 @@ class _Config(msgspec.Struct):
     kv_cache_scheme: dict[str, Any] | None = None
 
 
-class CompressedTensors(Format):
+class CompressedTensors(QuantizationConfig):
     method, aliases = "compressed-tensors", ("compressed_tensors",)
     marks = ("weight_scale", "weight_packed")
 
@@ -86,7 +86,7 @@ class CompressedTensors(Format):
         self.bits = bits_per_weight(widest.num_bits, widest.group, not widest.symmetric)
         self.nearest = _CODINGS[widest.type, widest.num_bits].value
 
-    def read(self, module: Stored) -> Quantized:
+    def read(self, module: QuantizedModule) -> Quantized:
         scheme = max(self._schemes, key=lambda each: _fit(each, module))
         coding, block = _CODINGS[scheme.type, scheme.num_bits], scheme.block(module)
         shape, part = (module.outputs, module.inputs), (module.rows, module.columns)
@@ -117,7 +117,7 @@ class CompressedTensors(Format):
         return scheme
 
 
-def _fit(scheme: _Scheme, module: Stored) -> tuple[bool, ...]:
+def _fit(scheme: _Scheme, module: QuantizedModule) -> tuple[bool, ...]:
     """The tensors choose among schemes, since `targets` has the names of modules in memory."""
     if (packed := module.shape("weight_packed")) is not None:
         words = count(module.inputs * scheme.num_bits, 32)
@@ -133,7 +133,7 @@ def _fit(scheme: _Scheme, module: Stored) -> tuple[bool, ...]:
     )
 
 
-def _zeros(scheme: _Scheme, module: Stored) -> Tensor:
+def _zeros(scheme: _Scheme, module: QuantizedModule) -> Tensor:
     name, block = "weight_zero_point", scheme.block(module)
     if block[0] == 1 and module.is_of(name, "I32"):
         groups = count(module.inputs, block[1])

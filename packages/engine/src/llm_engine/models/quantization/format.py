@@ -6,13 +6,13 @@ from typing import Any, ClassVar, TypeVar
 import msgspec
 
 from llm_engine.backends.quantized import Quantized
-from llm_engine.models.quantization.stored import Stored
+from llm_engine.models.quantization.stored import QuantizedModule
 from llm_proto.errors import SetupError
 
 Config = TypeVar("Config")
 
 
-class Format(ABC):
+class QuantizationConfig(ABC):
     """Making one refuses any variant that it cannot read."""
 
     method: ClassVar[str]  # the config's `quant_method`
@@ -26,7 +26,7 @@ class Format(ABC):
     def __init__(self, config: dict[str, Any]) -> None: ...
 
     @abstractmethod
-    def read(self, module: Stored) -> Quantized: ...
+    def read(self, module: QuantizedModule) -> Quantized: ...
 
     def parse(self, config: dict[str, Any], kind: type[Config]) -> Config:
         try:

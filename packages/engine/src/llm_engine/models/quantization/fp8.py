@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import msgspec
 
 from llm_engine.backends.quantized import Coding, Quantized
-from llm_engine.models.quantization.format import Format, bits_per_weight
-from llm_engine.models.quantization.stored import Stored
+from llm_engine.models.quantization.format import QuantizationConfig, bits_per_weight
+from llm_engine.models.quantization.stored import QuantizedModule
 
 _Side = Annotated[int, msgspec.Meta(ge=1)]
 _USUAL_BLOCK = 128, 128  # transformers' default
@@ -20,7 +20,7 @@ class _Config(msgspec.Struct):
     weight_scale_semantics: str | None = None
 
 
-class Fp8(Format):
+class Fp8(QuantizationConfig):
     # Both are multiplied by: the second is the inverse of what the weights were multiplied by.
     method, marks = "fp8", ("weight_scale", "weight_scale_inv")
 
@@ -35,7 +35,7 @@ class Fp8(Format):
         self._block = own.weight_block_size
         self.bits, self.nearest = bits_per_weight(8, self._block and self._block[1], False), "fp8"
 
-    def read(self, module: Stored) -> Quantized:
+    def read(self, module: QuantizedModule) -> Quantized:
         name, shape = next((n, s) for n in self.marks if (s := module.shape(n)) is not None)
         rows = module.outputs if math.prod(shape) == 1 else 1
         has_blocks = len(shape) == 2 and shape[1] > 1

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 import msgspec
 
 from llm_engine.backends.quantized import Quantized
-from llm_engine.models.quantization.format import Format, bits_per_weight
-from llm_engine.models.quantization.stored import INTEGERS, Stored, count
+from llm_engine.models.quantization.format import QuantizationConfig, bits_per_weight
+from llm_engine.models.quantization.stored import INTEGERS, QuantizedModule, count
 
 # The first version stores each zero less one. GPTQModel subtracts from whole words, so that a zero
 # of 0 borrows from its neighbour, and only adding to whole words undoes that.
@@ -32,7 +32,7 @@ class _Config(msgspec.Struct):
     dynamic: dict[str, _Override | bool | None] | None = None  # for some modules
 
 
-class Gptq(Format):
+class Gptq(QuantizationConfig):
     method, aliases, marks = "gptq", ("gptq_marlin", "moe_wna16"), ("qweight",)
 
     def __init__(self, config: dict[str, Any]) -> None:
@@ -54,7 +54,7 @@ class Gptq(Format):
         self.bits = bits_per_weight(own.bits, own.group_size, not own.sym)
         self.nearest = f"int{own.bits}"
 
-    def read(self, module: Stored) -> Quantized:
+    def read(self, module: QuantizedModule) -> Quantized:
         (bits, size), rows, outputs = self._kind(module), module.rows, module.outputs
         groups, ones = count(module.inputs, size), _ONES[bits] * self._is_first_version
         codes = module.packed("qweight", bits, (module.inputs, outputs), (module.columns, rows), 0)
@@ -65,7 +65,7 @@ class Gptq(Format):
         index = module.groups(size, "g_idx" if has_index else None)
         return Quantized.of(INTEGERS[bits], codes, scales.T, zeros.T, index)
 
-    def _kind(self, module: Stored) -> tuple[int, int]:
+    def _kind(self, module: QuantizedModule) -> tuple[int, int]:
         """Its bits and group size: those of the config's that give its tensors' shapes."""
         inputs, outputs = module.inputs, module.outputs
         kinds = [(bits, size or inputs) for bits, size in self._kinds]

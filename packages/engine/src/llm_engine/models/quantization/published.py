@@ -7,16 +7,16 @@ from torch import Tensor
 
 from llm_engine.backends.quantized import Quantized
 from llm_engine.models.checkpoint import Checkpoint
-from llm_engine.models.quantization.format import Format
-from llm_engine.models.quantization.stored import Stored
-from llm_engine.models.tensors import Source
+from llm_engine.models.quantization.format import QuantizationConfig
+from llm_engine.models.quantization.stored import QuantizedModule
+from llm_engine.models.tensors import TensorSource
 from llm_proto.errors import SetupError
 
 
-class Published(Source):
+class QuantizedCheckpoint(TensorSource):
     """Each such module seems to have a `weight`, which is widened when it is read."""
 
-    def __init__(self, checkpoint: Checkpoint, format: Format) -> None:
+    def __init__(self, checkpoint: Checkpoint, format: QuantizationConfig) -> None:
         self._checkpoint, self._format = checkpoint, format
 
     def __contains__(self, name: str) -> bool:
@@ -35,7 +35,9 @@ class Published(Source):
             )
         rows, columns = (*part, slice(None), slice(None))[:2]
         own = range(shape[0])[rows], range(shape[1])[columns]
-        module = Stored(self._checkpoint, name.removesuffix(".weight"), shape[0], shape[1], *own)
+        module = QuantizedModule(
+            self._checkpoint, name.removesuffix(".weight"), shape[0], shape[1], *own
+        )
         return self._format.read(module).widened().contiguous()
 
     def read_quantized(
@@ -43,7 +45,7 @@ class Published(Source):
     ) -> Quantized | None:
         if not self._is_quantized(f"{module}.weight"):
             return None
-        return self._format.read(Stored(self._checkpoint, module, *shape, rows, columns))
+        return self._format.read(QuantizedModule(self._checkpoint, module, *shape, rows, columns))
 
     def weight_bytes(self, plain: int) -> int:
         """In memory, where a weight that is not quantized takes `plain`."""

@@ -3,18 +3,18 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from llm_engine.models.census import Widths
 from llm_engine.models.checkpoint import Checkpoint
+from llm_engine.models.footprint import WeightWidths
 from llm_engine.models.quantization.awq import Awq
 from llm_engine.models.quantization.compressed_tensors import CompressedTensors
-from llm_engine.models.quantization.format import Format
+from llm_engine.models.quantization.format import QuantizationConfig
 from llm_engine.models.quantization.fp8 import Fp8
 from llm_engine.models.quantization.gptq import Gptq
-from llm_engine.models.quantization.published import Published
-from llm_engine.models.quantization.rounding import ROUNDINGS, Rounding
+from llm_engine.models.quantization.published import QuantizedCheckpoint
+from llm_engine.models.quantization.rounding import ONLINE_QUANTIZERS, OnlineQuantizer
 from llm_proto.errors import SetupError
 
-FORMATS: dict[str, type[Format]] = {
+FORMATS: dict[str, type[QuantizationConfig]] = {
     kind.method: kind for kind in (Awq, CompressedTensors, Fp8, Gptq)
 }
 
@@ -22,8 +22,8 @@ FORMATS: dict[str, type[Format]] = {
 @dataclass(frozen=True)
 class Quantization:
     name: str = ""  # of the format or the rounding
-    format: Format | None = None
-    rounding: Rounding | None = None
+    format: QuantizationConfig | None = None
+    rounding: OnlineQuantizer | None = None
     is_published: bool = False  # even if its weights are random, and so are rounded
     kv_scheme: dict[str, Any] | None = None  # compressed-tensors' `kv_cache_scheme`
 
@@ -39,16 +39,16 @@ class Quantization:
         cls, config: dict[str, Any], asked: str | None, is_dummy: bool
     ) -> "Quantization":
         methods = [method for method, kind in FORMATS.items() if asked in (method, *kind.aliases)]
-        if asked and asked not in ROUNDINGS and not methods:
+        if asked and asked not in ONLINE_QUANTIZERS and not methods:
             raise SetupError(
-                f"--quantization: {asked!r} is not one of {', '.join(ROUNDINGS)}, which round the "
+                f"--quantization: {asked!r} is not one of {', '.join(ONLINE_QUANTIZERS)}, which round the "
                 f"weights as they load. A checkpoint in {', '.join(FORMATS)} needs no flag."
             )
         if (found := _format(config)) is None:
-            if asked and asked not in ROUNDINGS:
+            if asked and asked not in ONLINE_QUANTIZERS:
                 raise SetupError(
                     f"--quantization {asked} is for a checkpoint that is quantized so, and this "
-                    f"one's config.json names no quantized weights. Use {', '.join(ROUNDINGS)} to "
+                    f"one's config.json names no quantized weights. Use {', '.join(ONLINE_QUANTIZERS)} to "
                     "round its weights as they load."
                 )
             return cls.rounded(asked) if asked else cls()
@@ -62,16 +62,16 @@ class Quantization:
 
     @classmethod
     def rounded(cls, name: str) -> "Quantization":
-        return cls(name, rounding=ROUNDINGS[name])
+        return cls(name, rounding=ONLINE_QUANTIZERS[name])
 
-    def source(self, checkpoint: Checkpoint) -> Checkpoint | Published:
-        return checkpoint if self.format is None else Published(checkpoint, self.format)
+    def source(self, checkpoint: Checkpoint) -> Checkpoint | QuantizedCheckpoint:
+        return checkpoint if self.format is None else QuantizedCheckpoint(checkpoint, self.format)
 
-    def widths(self, plain: int) -> Widths:
+    def widths(self, plain: int) -> WeightWidths:
         """`plain` is the bytes of a weight that is not quantized."""
         if self.rounding is not None:
-            return Widths(plain, self.rounding.bits / 8, self.rounding.for_tables.bits / 8)
-        return Widths(plain, self.format.bits / 8 if self.format else plain, plain)
+            return WeightWidths(plain, self.rounding.bits / 8, self.rounding.for_tables.bits / 8)
+        return WeightWidths(plain, self.format.bits / 8 if self.format else plain, plain)
 
 
 def is_quantized(config: dict[str, Any]) -> bool:
@@ -84,7 +84,7 @@ def _own_config(config: dict[str, Any]) -> Any:
     return next((level[key] for level in levels for key in keys if level.get(key)), None)
 
 
-def _format(config: dict[str, Any]) -> Format | None:
+def _format(config: dict[str, Any]) -> QuantizationConfig | None:
     if not (own := _own_config(config)):
         return None
     method = own.get("quant_method") if isinstance(own, dict) else None

@@ -12,7 +12,7 @@ from llm_engine.backends.quantized import BLOCK, Coding, Quantized
 _SLICE_ELEMENTS = {"cpu": 2**18}  # on a CPU, every pass over a slice stays in the cache
 
 
-class Rounding(ABC):
+class OnlineQuantizer(ABC):
     """One value of --quantization."""
 
     coding: ClassVar[Coding]
@@ -23,7 +23,7 @@ class Rounding(ABC):
         """The codes, scales and any zeros of float32 rows that are whole blocks long."""
 
     @property
-    def for_tables(self) -> "Rounding":
+    def for_tables(self) -> "OnlineQuantizer":
         """For the embedding and the output head."""
         return self
 
@@ -39,7 +39,7 @@ class Rounding(ABC):
         return Quantized(self.coding, codes, scales, zeros[0] if zeros else None, inputs)
 
 
-class Int8(Rounding):
+class Int8Quantizer(OnlineQuantizer):
     """With a scale for each output."""
 
     coding, bits = Coding.INT8, 8
@@ -49,7 +49,7 @@ class Int8(Rounding):
         return _over(rows, scales).round_().to(torch.int8), scales
 
 
-class Fp8(Rounding):
+class Fp8Quantizer(OnlineQuantizer):
     """Likewise."""
 
     coding, bits = Coding.FP8, 8
@@ -59,14 +59,14 @@ class Fp8(Rounding):
         return _over(rows, scales).to(torch.float8_e4m3fn).view(torch.int8), scales
 
 
-class Int4(Rounding):
+class Int4Quantizer(OnlineQuantizer):
     """With a scale and a zero for each 32 weights."""
 
     coding, bits = Coding.INT4, 4.75
 
     @property
-    def for_tables(self) -> Rounding:
-        return Int8()
+    def for_tables(self) -> OnlineQuantizer:
+        return Int8Quantizer()
 
     def round(self, rows: Tensor) -> tuple[Tensor, ...]:
         groups = rows.unflatten(1, (-1, BLOCK))
@@ -84,4 +84,8 @@ def _over(values: Tensor, scales: Tensor) -> Tensor:
     return values / scales.where(scales != 0, 1)
 
 
-ROUNDINGS: dict[str, Rounding] = {"int8": Int8(), "int4": Int4(), "fp8": Fp8()}
+ONLINE_QUANTIZERS: dict[str, OnlineQuantizer] = {
+    "int8": Int8Quantizer(),
+    "int4": Int4Quantizer(),
+    "fp8": Fp8Quantizer(),
+}

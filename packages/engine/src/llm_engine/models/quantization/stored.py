@@ -17,7 +17,7 @@ _SCALES = (torch.float16, torch.bfloat16, torch.float32, torch.float8_e8m0fnu)
 
 
 @dataclass(frozen=True)
-class Stored:
+class QuantizedModule:
     """A module whose weight is [outputs, inputs], of which `rows` and `columns` are wanted."""
 
     checkpoint: Checkpoint

@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from llm_engine.backends.buffers import Batch, LayerCache
-from llm_engine.backends.cuda.driver import Chip
+from llm_engine.backends.cuda.driver import DeviceProperties
 from llm_engine.backends.cuda.kernels import EXACT
 from llm_engine.backends.cuda.kernels.entries import converts_fp8
 from llm_engine.backends.cuda.kernels.softmax import (
@@ -46,7 +46,7 @@ class PagedAttention:
         self,
         cache: LayerCache,
         query_dtype: torch.dtype,
-        chip: Chip,
+        chip: DeviceProperties,
         invariant: bool,
         allocate: Callable[..., Tensor],
     ) -> None:
@@ -105,7 +105,7 @@ class PagedAttention:
 
 
 def _tiling(
-    cache: LayerCache, item_size: int, chip: Chip, invariant: bool, prefill: bool
+    cache: LayerCache, item_size: int, chip: DeviceProperties, invariant: bool, prefill: bool
 ) -> Tiling:
     """`item_size` is that of the queries, to which 8-bit keys and values are widened."""
     shape = cache.shape

@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from llm_engine.backends.cuda.driver import Chip
+from llm_engine.backends.cuda.driver import DeviceProperties
 
 
-def converts_fp8(chip: Chip) -> bool:
+def converts_fp8(chip: DeviceProperties) -> bool:
     """Whether it has an instruction for that. For the others, Triton refuses the very type."""
     return chip.capability >= (8, 9)
 

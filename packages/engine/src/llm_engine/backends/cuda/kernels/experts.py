@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llm_engine.backends.cuda.driver import Chip
+from llm_engine.backends.cuda.driver import DeviceProperties
 from llm_engine.backends.cuda.kernels import EXACT, aligned
 from llm_engine.backends.cuda.kernels.codes import multiply_packed, outputs
 from llm_engine.backends.cuda.kernels.linear import DEPTH_BYTES, multiply, nonlinearity
@@ -30,7 +30,7 @@ def experts(
     routing: Routing,
     up: Matrix,
     down: Matrix,
-    chip: Chip,
+    chip: DeviceProperties,
 ) -> Tensor:
     rows, chosen, count = len(x), routing.chosen, up.count
     ids = allocate(rows * chosen, dtype=torch.int32)

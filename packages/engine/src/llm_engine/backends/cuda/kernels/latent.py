@@ -13,7 +13,7 @@ from torch import Tensor
 
 from llm_engine.backends.buffers import Batch, LayerCache
 from llm_engine.backends.contract import Latent
-from llm_engine.backends.cuda.driver import Chip
+from llm_engine.backends.cuda.driver import DeviceProperties
 from llm_engine.backends.cuda.kernels import EXACT
 from llm_engine.backends.cuda.kernels.entries import (
     converts_fp8,
@@ -50,7 +50,7 @@ def latent_attention(
     cache: LayerCache,
     rotary: Tensor,
     query_dtype: torch.dtype,
-    chip: Chip,
+    chip: DeviceProperties,
 ) -> None:
     shape, table = cache.shape, cache.block_table
     sizes = Sizes(

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llm_engine.backends.cuda.driver import Chip
+from llm_engine.backends.cuda.driver import DeviceProperties
 from llm_engine.backends.cuda.kernels import EXACT
 from llm_engine.backends.parameters import Activation, Matrix
 
@@ -88,7 +88,9 @@ DEPTH_BYTES = 128  # of each row, in one turn of the loop; the same in every til
 _BAND = tl.constexpr(8)  # rows of tiles that run together, and so share weights in the L2 cache
 
 
-def matmul(out: Tensor, x: Tensor, matrix: Matrix, chip: Chip, addend: Tensor | None) -> None:
+def matmul(
+    out: Tensor, x: Tensor, matrix: Matrix, chip: DeviceProperties, addend: Tensor | None
+) -> None:
     """Each output is one running sum over the inputs, in order, whichever tile it falls in."""
     rows, gated = len(x), matrix.activation.is_gated
     tile = _choose_tile(rows, len(matrix.weight), x.element_size(), chip)
@@ -118,7 +120,7 @@ def matmul(out: Tensor, x: Tensor, matrix: Matrix, chip: Chip, addend: Tensor | 
     )
 
 
-def _choose_tile(rows: int, columns: int, item_size: int, chip: Chip) -> _Tile:
+def _choose_tile(rows: int, columns: int, item_size: int, chip: DeviceProperties) -> _Tile:
     """The largest that keeps most multiprocessors busy. It changes only at powers of two."""
     rows = max(triton.next_power_of_2(rows), 64)
     for tile in _TILES if item_size == 2 else ():  # fp32 has no tensor cores to feed

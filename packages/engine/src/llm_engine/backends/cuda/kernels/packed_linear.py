@@ -13,11 +13,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llm_engine.backends.cuda.driver import Chip
+from llm_engine.backends.cuda.driver import DeviceProperties
 from llm_engine.backends.cuda.kernels import EXACT
 from llm_engine.backends.cuda.kernels.codes import multiply_packed, outputs
 from llm_engine.backends.cuda.kernels.linear import finish, place
-from llm_engine.backends.cuda.packed import WORDS, Form, Packed
+from llm_engine.backends.cuda.packed import WORDS, Packed, PackedLayout
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class _Tile:
     warps: int
     most_stages: int
 
-    def options(self, form: Form, item_size: int, chip: Chip) -> dict[str, int]:
+    def options(self, form: PackedLayout, item_size: int, chip: DeviceProperties) -> dict[str, int]:
         """A tile of four warps leaves room for a second, which decodes while it waits."""
         groups = 2 * 4 * item_size  # bytes of a row's scales and zeros, at most
         stage = self.tokens * form.depth * item_size + self.rows * (4 * WORDS + groups)
@@ -45,7 +45,7 @@ def matmul(
     out: Tensor,
     x: Tensor,
     matrix: Packed,
-    chip: Chip,
+    chip: DeviceProperties,
     addend: Tensor | None,
 ) -> None:
     tokens, form = len(x), matrix.form
@@ -68,7 +68,7 @@ def matmul(
         _add_segments[grid](matrix.factors, form, *ending, _MERGED_TOKENS, _MERGED_ROWS, **EXACT)
 
 
-def _choose_tile(tokens: int, matrix: Packed, item_size: int, chip: Chip) -> _Tile:
+def _choose_tile(tokens: int, matrix: Packed, item_size: int, chip: DeviceProperties) -> _Tile:
     """It changes only at powers of two."""
     if tokens <= SMALL.tokens or item_size == 4:  # fp32 has no tensor cores to feed
         return SMALL
@@ -80,7 +80,7 @@ def _choose_tile(tokens: int, matrix: Packed, item_size: int, chip: Chip) -> _Ti
     return _LARGE if programs >= 0.7 * chip.multiprocessors else MEDIUM
 
 
-def _segments(form: Form, chip: Chip) -> int:
+def _segments(form: PackedLayout, chip: DeviceProperties) -> int:
     """Enough for two programs on each multiprocessor."""
     wanted = round(2 * chip.multiprocessors / triton.cdiv(form.rows, SMALL.rows))
     return max(1, min(wanted, form.turns // _FEWEST_TURNS, 8))

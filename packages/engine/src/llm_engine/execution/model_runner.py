@@ -1,0 +1,136 @@
+"""Carries out plans on one device: fills the fixed buffers, and replays the captured step."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from llm_engine.backends.buffers import Batch
+from llm_engine.backends.contract import Backend
+from llm_engine.backends.input_buffers import CapturedForward, InputBuffers
+from llm_engine.decoding.drafters.base import DrafterBuffers, DrafterFactory
+from llm_engine.decoding.sampler import allocate_state, load_arrivals
+from llm_engine.decoding.verifier import DraftVerifier
+from llm_engine.execution.inputs import StepInput
+from llm_engine.execution.kv_layout import KVLayout
+from llm_engine.execution.kv_pool import KVPool
+from llm_engine.execution.output import ForwardOutput, StepOutput
+from llm_engine.models.base import Model
+from llm_engine.scheduling.output import (
+    DraftTokenIds,
+    GrammarBitmask,
+    ModelRunnerOutput,
+    SchedulerOutput,
+)
+
+
+class ModelRunner:
+    """The executor of a single device. It only queues work, and so never waits.
+
+    It holds what every model needs. The rest is in its inputs, its verifier and its output.
+    """
+
+    stages = 1
+
+    def __init__(
+        self,
+        backend: Backend,
+        model: Model,
+        drafter: DrafterFactory | None,
+        layout: KVLayout,
+        max_model_len: int,
+        inputs: Callable[[], list[StepInput]],
+        output: Callable[[Model, DraftVerifier], StepOutput],
+        blocks: int,
+    ) -> None:
+        self._inputs = inputs()
+        self.backend = backend
+        self.model = model
+        self._pool = pool = KVPool(layout, blocks, max_model_len)
+        self.block_bytes = pool.block_bytes
+        (slots, tokens), head = backend.capacity, model.head
+        self.state = allocate_state(backend, slots, max_model_len)
+        taps, dtype = drafter.taps if drafter else (), backend.activation_dtype
+        features = backend.zeros(tokens, len(taps) * head.inputs, dtype=dtype) if taps else None
+        self._feed = InputBuffers(
+            backend,
+            tokens,
+            backend.most_entries,
+            caches=pool.caches,
+            taps=taps,
+            features=features,
+            key_counts=None if model.is_causal else self.state.lengths,
+            **{name: field for each in self._inputs for name, field in each.fields.items()},
+        )
+        self.batch = self._feed.batch
+        self._pass = CapturedForward(backend, self._forward, self.batch)
+        self._verifier = DraftVerifier(
+            DrafterBuffers(backend, self.state, self.batch, pool.draft_caches, head.outputs),
+            drafter,
+        )
+        self._output = output(model, self._verifier)
+        self._last = ForwardOutput((), 0, 0)
+
+    @property
+    def hidden(self) -> Tensor:
+        """The final hidden states of the last step's tokens."""
+        return self._last.tensors[0]
+
+    def warm_up(self) -> None:
+        """Run every op on empty batches, from the largest down, before any request arrives.
+
+        That compiles every kernel, and takes as much memory as any real step will.
+        """
+        backend, slots = self.backend, self.backend.capacity.sequences
+        backend.write(self.state.lengths, np.ones(slots, np.int32))  # so that none gets a token
+        self._verifier.warm_up()
+        for tokens, entries in self._pass.warm_up_sizes():
+            self._run(tokens, entries)
+            self._output.warm_up(self._last, min(entries, slots))
+        for each in self._inputs:
+            each.warm_up()
+
+    def capture(self) -> None:
+        if self.model.is_capturable:
+            self._pass.capture()
+        self._verifier.capture()
+
+    def forward(self, plan: SchedulerOutput) -> Callable[[], DraftTokenIds] | None:
+        self.backend.activate()
+        self._output.prepare(plan)
+        if plan.arrivals:
+            load_arrivals(self.backend, self.state, plan.arrivals)
+        if plan.new_blocks:
+            self._pool.map_blocks(np.array(plan.new_blocks, np.int64))
+        for each in self._inputs:
+            each.fill(plan)
+        room = int(plan.drafts.most.sum()) if plan.drafts else 0
+        tokens, sequences = self._feed.fill(plan.slots, plan.counts, plan.counts, room)
+        drafted = self._verifier.draft(plan, tokens, room)
+        self._run(tokens + room, sequences + room)
+        return drafted
+
+    def sample(
+        self, plan: SchedulerOutput, masks: GrammarBitmask | None
+    ) -> Callable[[], ModelRunnerOutput]:
+        return self._output.finish(self._last, plan, masks)
+
+    def read_blocks(self, blocks: list[int], into: NDArray[np.uint8]) -> NDArray[np.bool_]:
+        return self._pool.read_blocks(blocks, into)
+
+    def write_blocks(self, blocks: list[int], data: NDArray[np.uint8]) -> None:
+        self._pool.write_blocks(blocks, data)
+
+    def explain_stall(self) -> str:
+        return ""
+
+    def close(self, failure: str | None) -> None:
+        """It has nothing that garbage collection does not free."""
+
+    def _run(self, tokens: int, entries: int) -> None:
+        self._last = ForwardOutput(self._pass.graph(tokens, entries), tokens, entries)
+
+    def _forward(self, batch: Batch) -> tuple[Tensor, ...]:
+        self.backend.prepare(batch, self.state)
+        return self._output.project(self.model.forward(batch), batch)

@@ -1,0 +1,44 @@
+"""Counts a model's parameters by how they would be kept, and from that their bytes."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class WeightWidths(NamedTuple):
+    """The bytes of one weight, with its share of scales."""
+
+    plain: float
+    matrix: float
+    table: float
+
+    def of(self, parameters: int, matrices: int, tables: int = 0) -> int:
+        """Of so many parameters, some of which are in matrices and in tables."""
+        rest = parameters - matrices - tables
+        return round(rest * self.plain + matrices * self.matrix + tables * self.table)
+
+
+class WeightFootprint(NamedTuple):
+    """The memory that weights will take."""
+
+    size: int
+    parameters: int
+    quantization: str = ""
+    if_rounded: Callable[[], dict[str, int]] = dict  # the size under each value of --quantization
+
+
+class ParameterCounter:
+    """Takes the place of a rounding, and counts the weights that it would round."""
+
+    elements = 0
+
+    @cached_property
+    def for_tables(self) -> "ParameterCounter":
+        return ParameterCounter()
+
+    def __call__(self, weight: Tensor, device: torch.device) -> Tensor:
+        self.elements += weight.numel()
+        return weight

@@ -1,0 +1,88 @@
+"""How many ranks there are, and what each of them does."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+
+from llm_proto.errors import SetupError
+from llm_proto.settings import EngineSettings
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    """Ranks are numbered stage by stage, so that those that talk most are on one node."""
+
+    tensor: int = 1
+    pipeline: int = 1
+    context: int = 1  # it divides `tensor`
+    experts: bool = False  # whether a stage's ranks have whole ones
+
+    @classmethod
+    def of(cls, settings: EngineSettings) -> "ParallelConfig":
+        tensor, context = settings.tensor_parallel_size, settings.decode_context_parallel_size
+        tensor = context if tensor == 1 else tensor
+        if tensor % context:
+            raise SetupError(
+                f"--decode-context-parallel-size {context} must divide --tensor-parallel-size "
+                f"{tensor}, since it uses the same ranks."
+            )
+        if settings.enable_expert_parallel and tensor == 1:
+            raise SetupError(
+                "--enable-expert-parallel divides the experts among the tensor-parallel ranks, so "
+                "it needs a --tensor-parallel-size of 2 or more."
+            )
+        pipeline = settings.pipeline_parallel_size
+        if pipeline > 1 and settings.scheduling_policy == "slo":
+            raise SetupError(
+                "--scheduling-policy slo does not work with --pipeline-parallel-size: it predicts "
+                "the times of steps that run one after another."
+            )
+        return cls(tensor, pipeline, context, settings.enable_expert_parallel)
+
+    def applied_to(self, settings: EngineSettings) -> EngineSettings:
+        return replace(
+            settings,
+            tensor_parallel_size=self.tensor,
+            pipeline_parallel_size=self.pipeline,
+            decode_context_parallel_size=self.context,
+            enable_expert_parallel=self.experts,
+            parallel="manual",
+        )
+
+    @property
+    def size(self) -> int:
+        return self.tensor * self.pipeline
+
+    @property
+    def reporter(self) -> int:
+        """The rank whose results count. The others of its stage come to the same ones."""
+        return self.size - self.tensor
+
+    def groups_of(self, rank: int) -> tuple[range, range, range]:
+        """The ranks that it shares its layers with, its sequences' KV, and a pipeline."""
+        stage, context = rank - rank % self.tensor, rank - rank % self.context
+        return (
+            range(stage, stage + self.tensor),
+            range(context, context + self.context),
+            range(rank % self.tensor, self.size, self.tensor),
+        )
+
+    def __str__(self) -> str:
+        sizes = {"tp": self.tensor, "pp": self.pipeline, "dcp": self.context}
+        parts = [f"{name}{size}" for name, size in sizes.items() if size > 1]
+        return " ".join(parts + ["ep"] * self.experts) or "one rank"
+
+
+def divide_layers(work: Sequence[int], head: int, stages: int) -> list[range]:
+    """Each stage's layers, with about equal work. The last also has the output head's."""
+    if stages > len(work):
+        raise SetupError(
+            f"--pipeline-parallel-size is {stages}, but the model has only {len(work)} layers."
+        )
+    before, edges = [0, *accumulate(work)], [0]
+    for left in range(stages, 1, -1):
+        done = before[edges[-1]]
+        aim = done + (before[-1] + head - done) / left
+        choices = range(edges[-1] + 1, len(work) - left + 2)
+        edges.append(min((abs(before[edge] - aim), edge) for edge in choices)[1])
+    return [range(*pair) for pair in pairwise([*edges, len(work)])]

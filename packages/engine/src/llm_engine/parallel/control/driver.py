@@ -1,0 +1,175 @@
+"""Rank 0's side of the team: it lets the others in, and tells them what to do."""
+
+import itertools
+import socket
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from torch.distributed import TCPStore
+
+from llm_engine.backends.shared_memory import SharedMemorySegment
+from llm_engine.parallel.control.group import ControlGroup, disagreement, start_thread
+from llm_engine.parallel.control.link import RankLink
+from llm_engine.parallel.control.messages import (
+    AllGather,
+    RankHeartbeat,
+    RankHello,
+    RankWelcome,
+    RpcReply,
+    RpcRequest,
+    Shutdown,
+    decode,
+    encode,
+)
+from llm_engine.parallel.control.rendezvous import create_store
+from llm_engine.parallel.control.shm_ring import RING_BYTES, ShmRingBuffer
+from llm_engine.parallel.processes import RankLaunchArgs
+from llm_engine.scheduling.output import ModelRunnerOutput
+from llm_proto import peers
+from llm_proto.addresses import Address
+
+T = TypeVar("T")
+
+_GREETING_SECONDS = 10.0
+
+
+class DriverControl(ControlGroup):
+    def __init__(self, launch_args: RankLaunchArgs, on_end: Callable[[str | None], object]) -> None:
+        super().__init__(launch_args, on_end)
+        self.others = range(1, self.layout.size)
+        self.results: deque[ModelRunnerOutput] = deque()  # from the last stage of a pipeline
+        self._said: defaultdict[int, deque[Any]] = defaultdict(deque)
+        self._answers: defaultdict[int, dict[int, Any]] = defaultdict(dict)
+        self._progress: dict[int, tuple[int, ...]] = {}
+        self._ring_readers: list[int] = []
+        self._numbers = itertools.count()
+        self._admitting = threading.Lock()
+
+    def join(self) -> None:
+        node, master = self.launch_args.node, self.launch_args.node.master
+        with Address(node.leader_host, 0 if node.port_key else master.port).listen() as listener:
+            port = Address.of(listener).port
+            if node.port_key:
+                TCPStore(*master).set(node.port_key, str(port))
+            own = replace(node, master=Address(master.host, port), port_key=None)
+            self._start_others(replace(self.launch_args, node=own))
+            start_thread(self._accept, listener)
+            try:
+                self._wait_for_all()
+            finally:
+                with suppress(OSError):
+                    listener.shutdown(socket.SHUT_RDWR)
+        farthest = max(self.others, key=self._nodes.__getitem__)
+        self.host = self._links[farthest].socket.getsockname()[0]
+        self._welcome()
+
+    def exchange(self, value: T) -> list[T]:
+        self.wait_for(lambda: all(self._said[rank] for rank in self.others))
+        values = [value, *(self._said[rank].popleft() for rank in self.others)]
+        self.broadcast(AllGather(values))
+        return values
+
+    def broadcast(self, message: object) -> None:
+        """From one thread at a time."""
+        data, readers = encode(message), self._ring_readers
+        where = self._ring.write(data, readers) if self._ring and readers else None
+        note = data if where is None else encode(where)
+        for rank in self.others:
+            self._links[rank].send(note if rank in readers else data)
+
+    def ask(self, what: str, arguments: Mapping[int, tuple[Any, ...]]) -> Callable[[], list[Any]]:
+        """From any thread. Returns a function that waits for the other ranks' answers."""
+        answers = self._answers[number := next(self._numbers)]
+        for rank in self.others:
+            self._links[rank].send(encode(RpcRequest(number, what, arguments[rank])))
+
+        def wait() -> list[Any]:
+            self.wait_for(lambda: len(answers) == len(self.others))
+            del self._answers[number]
+            return [answers[rank] for rank in self.others]
+
+        return wait
+
+    def laggard(self) -> str | None:
+        """The first of the ranks that have come least far, unless all are alike."""
+        every = {0: self.progress} | self._progress
+        if len(set(every.values())) == 1:
+            return None
+        # A stage that waits for the one before it has finished no more steps than that.
+        least = min(every, key=lambda rank: (every[rank][0], rank)) // self.layout.tensor
+        stage = [rank for rank in every if rank // self.layout.tensor == least]
+        return self.name(min(sorted(stage), key=every.__getitem__))
+
+    def _take(self, rank: int, message: Any) -> None:
+        if isinstance(message, RankHeartbeat):
+            self._progress[rank] = message.progress
+            return
+        if isinstance(message, AllGather):
+            self._said[rank].append(message.value)
+        elif isinstance(message, RpcReply):
+            self._answers[message.number][rank] = message.value
+        else:
+            self.results.append(message)
+        self.notify()
+
+    def _accept(self, listener: socket.socket) -> None:
+        with suppress(OSError):
+            while True:
+                start_thread(self._admit, RankLink(listener.accept()[0]))
+
+    def _admit(self, link: RankLink) -> None:
+        hello, node = None, self.launch_args.node
+        if node.own_user_only and not peers.is_own_user(link.socket):
+            return link.close()
+        link.socket.settimeout(_GREETING_SECONDS)
+        with suppress(Exception):  # anything may connect, and that must not end the worker
+            if link.prove_token(node.token, is_leader=True):
+                hello = decode(link.receive())
+        if not isinstance(hello, RankHello):
+            return link.close()
+        link.socket.settimeout(None)
+        with self._admitting:
+            if not (failure := self._objection(hello)):
+                self._nodes[hello.rank], self._links[hello.rank] = hello.node, link
+        if failure:
+            link.send(encode(Shutdown(failure)))
+            link.close()
+            return self.end(failure)
+        self.notify()
+        return self._listen(hello.rank, link)
+
+    def _objection(self, hello: RankHello) -> str | None:
+        name = f"Rank {hello.rank} (on node {hello.node})"
+        if failure := disagreement(name, hello.terms, self.launch_args.terms):
+            return failure
+        if hello.rank in self._links or hello.rank not in self.others:
+            return f"Rank {hello.rank} has joined twice. Give each node its own --node-rank."
+        return None
+
+    def _wait_for_all(self) -> None:
+        def have_joined() -> bool:
+            return len(self._links) == len(self.others) or self.failure is not None
+
+        with self._changed:
+            is_whole = self._changed.wait_for(
+                have_joined, seconds := self.launch_args.node.join_timeout
+            )
+        if not is_whole:
+            missing = ", ".join(str(rank) for rank in self.others if rank not in self._links)
+            self.end(f"Rank {missing} did not join within {seconds:g} s. See --join-timeout.")
+        self.check()
+
+    def _welcome(self) -> None:
+        segment, place = SharedMemorySegment.create(RING_BYTES) or (None, None)
+        self._ring = ShmRingBuffer(segment) if segment else None
+        nodes = [self._nodes[rank] for rank in range(self.layout.size)]
+        self.welcome = RankWelcome(nodes, self.host, place)
+        self.broadcast(self.welcome)
+        self._ring_readers = [rank for rank, reads in enumerate(self.exchange(False)) if reads]
+        self.is_private = len(self._ring_readers) == len(self.others)
+        self.store, store_place = create_store(self.host, self.is_private)
+        self.exchange(store_place)

@@ -1,0 +1,78 @@
+"""Gives a rank its share of a model, and the groups that it computes with."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+
+from torch.distributed import PrefixStore
+
+from llm_engine.backends.contract import Backend
+from llm_engine.backends.groups import ALONE, Group, Peers
+from llm_engine.layers.mlp import Mixture
+from llm_engine.layers.sharding import Shard
+from llm_engine.models.base import Model
+from llm_engine.models.loading import ModelLoader
+from llm_engine.parallel.config import ParallelConfig, divide_layers
+from llm_engine.parallel.control.group import ControlGroup
+from llm_engine.parallel.control.rendezvous import refusing_other_users
+from llm_proto.errors import SetupError
+
+
+class ModelPartition:
+    """Making one reads no weights and starts no process, so that a bad layout is refused early."""
+
+    def __init__(self, loader: ModelLoader, layout: ParallelConfig) -> None:
+        if not loader.is_parallel:
+            raise SetupError(
+                "This model runs on one rank only: encoders, and models that transformers runs, "
+                "cannot be divided. Use --data-parallel-size for more devices."
+            )
+        self.whole: Model = loader.outline().model
+        self._layout, blocks = layout, self.whole.decoder.blocks
+        if layout.experts and not any(isinstance(block.mlp, Mixture) for block in blocks):
+            raise SetupError("--enable-expert-parallel needs a mixture of experts; this is dense.")
+        work = [block.attention.parameters + block.mlp.parameters for block in blocks]
+        head = 0 if loader.pooling else self.whole.head.matrix.parameters
+        self._stages = divide_layers(work, head, layout.pipeline)
+        kinds = {type(block.mlp): layer for layer, block in enumerate(blocks)}
+        for rank in range(layout.tensor):
+            shard = self.unconnected(rank)
+            shard.heads(blocks[0].attention.shape)
+        for layer in kinds.values():
+            loader.outline(replace(self.unconnected(0), layers=range(layer, layer + 1)))
+
+    def unconnected(self, rank: int) -> Shard:
+        return self._shard(rank, lambda ranks: Group(ranks.index(rank), len(ranks)))
+
+    def connect(self, control: ControlGroup, backend: Backend) -> Shard:
+        """It waits for the other ranks."""
+        formed: dict[range, Group] = {}
+        shape, head = self.whole.attention_shapes[0], self.whole.head
+        width = max(head.outputs, head.inputs, shape.heads * max(shape.head_size, 256))
+        pipeline = self._layout.groups_of(control.rank)[2]
+
+        def form(ranks: range) -> Group:
+            if ranks not in formed:
+                peers = Peers(
+                    PrefixStore(str(ranks), control.store),
+                    ranks.index(control.rank),
+                    len(ranks),
+                    control.host,
+                    ranks != pipeline and len({control.welcome.nodes[rank] for rank in ranks}) == 1,
+                    head.inputs if ranks == pipeline else width,
+                    control.launch_args.settings.distributed_backend,
+                    control.blame,
+                )
+                with refusing_other_users() if control.is_private else nullcontext():
+                    formed[ranks] = control.unless_failed(lambda: backend.connect(peers))
+                    control.groups.append(formed[ranks])
+            return formed[ranks]
+
+        return self._shard(control.rank, form)
+
+    def _shard(self, rank: int, form: Callable[[range], Group]) -> Shard:
+        layout = self._layout
+        tensor, context, pipeline = (
+            form(ranks) if len(ranks) > 1 else ALONE for ranks in layout.groups_of(rank)
+        )
+        return Shard(tensor, context, pipeline, self._stages[pipeline.rank], layout.experts)

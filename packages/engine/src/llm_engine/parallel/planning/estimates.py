@@ -1,0 +1,223 @@
+"""Estimates one deployment's memory, latency and throughput, from the roofline and the wires."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from llm_engine.backends.buffers import AttentionShape
+from llm_engine.parallel.config import ParallelConfig
+from llm_engine.parallel.planning.machine import DeviceRates, Machine, kv_bytes, weight_bytes
+from llm_engine.parallel.planning.profile import (
+    ExpertsProfile,
+    LayerProfile,
+    ModelProfile,
+    StageProfile,
+)
+from llm_proto.settings import EngineSettings
+
+# Assumptions.
+_LAYER_SECONDS = 25e-6  # for a layer's small kernels and the gaps between its large ones
+_GRAPH_BYTES = 2**30  # on a GPU, with its libraries' workspaces
+_BYTES_PER_ACTIVATION, _BYTES_PER_LOGIT = 32, 8  # at the peak of its largest step
+
+
+class Deployment(NamedTuple):
+    layout: ParallelConfig
+    replicas: int
+    nodes: int = 1  # that each replica spans
+    units: int = 1  # of each rank
+
+
+class RequestLengths(NamedTuple):
+    """Of every request."""
+
+    prompt: int
+    output: int
+
+
+class SpeedEstimate(NamedTuple):
+    """With so many streams, each of which sends its next request when its last has ended."""
+
+    streams: int  # over all replicas
+    ttft: float  # seconds, with no queue
+    tpot: float  # seconds, with the others' prompts
+    decode: float  # seconds for each token while no prompt comes
+    tokens_per_second: float  # of output, over all replicas
+
+
+class _Step(NamedTuple):
+    streams: float  # that decode
+    prompt: float = 0  # the tokens of a chunk
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """In bytes, of the fullest rank; and what the pool of a replica then holds."""
+
+    weights: int
+    kv: int
+    pool_tokens: int
+    streams: int
+
+
+class Estimator:
+    """Making one raises `SetupError` if the model cannot be divided so."""
+
+    def __init__(
+        self,
+        profile: ModelProfile,
+        machine: Machine,
+        settings: EngineSettings,
+        deployment: Deployment,
+        lengths: RequestLengths,
+    ) -> None:
+        self.deployment = deployment
+        self._profile, self._machine, self._settings = profile, machine, settings
+        self._layout, self._lengths = deployment.layout, lengths
+        self._stages = profile.stages(deployment.layout)
+        self._capacity = settings.capacity(machine.capacity)
+        self._widths = profile.quantization.widths(weight_bytes(settings))
+        self._kv_size = kv_bytes(settings)
+        self._activation = weight_bytes(settings) if machine.is_gpu else 4
+        self._in_node = self._layout.size // deployment.nodes  # of one replica's ranks
+        self._neighbours = math.ceil(deployment.replicas / (machine.nodes // deployment.nodes))
+        self.footprint = self._footprint()
+
+    @property
+    def most_streams(self) -> int:
+        """That one replica runs at once."""
+        return max(min(self.footprint.streams, *self._capacity), 1)
+
+    def speed(self, streams: int) -> SpeedEstimate:
+        """A pipeline has a batch in each stage, and a prompt's chunks follow each other."""
+        (prompt, output), layout = self._lengths, self._layout
+        own = math.ceil(streams / self.deployment.replicas)  # of the busiest replica
+        batches = min(layout.pipeline, own)
+        busy = min(self._in_node, layout.tensor * batches) * self._neighbours
+        rates = self._machine.rates_of(self.deployment.units, busy * self.deployment.units)
+        plain = self._times(_Step(own / batches), rates)
+        decode = max(sum(plain), batches * max(plain))
+
+        others = (own - 1) / batches
+        room = max(self._capacity.tokens - others, 1)
+        chunks = math.ceil(prompt / min(room, self._settings.long_prefill_token_threshold or room))
+        mixed = self._times(_Step(others, prompt / chunks), rates)
+        ttft = sum(mixed) + (chunks - 1) * max(mixed) + (max(plain) if others else 0)
+
+        # A lone prompt holds the streams up in every stage in turn; many of them overlap.
+        extra = [max(longer - usual, 0) for longer, usual in zip(mixed, plain, strict=True)]
+        arrivals = (own - 1) / output  # for each of a stream's tokens
+        alone = sum(extra) + (chunks - 1) * max(extra)
+        delay = max(min(arrivals, 1) * alone, arrivals * chunks * max(extra))
+        request = ttft + (output - 1) * decode + output * delay
+        return SpeedEstimate(streams, ttft, decode + delay, decode, streams * output / request)
+
+    def _footprint(self) -> MemoryEstimate:
+        weights = [stage.weight_bytes(self._widths) for stage in self._stages]
+        tokens, streams, length = math.inf, math.inf, sum(self._lengths)
+        for stage, own in zip(self._stages, weights, strict=True):
+            room = max(self._room(own, sum(weights) / len(weights)), 0)
+            tokens = min(tokens, room / self._kv_bytes(stage, 1))
+            streams = min(streams, room / self._kv_bytes(stage, length))
+        if blocks := self._settings.num_gpu_blocks_override:
+            tokens = min(tokens, blocks * self._settings.block_size * self._layout.context)
+            streams = min(streams, tokens / length)
+        kv = tokens * max(self._kv_bytes(stage, 1) for stage in self._stages)
+        return MemoryEstimate(max(weights), int(kv), int(tokens), int(streams))
+
+    def _room(self, weights: int, mean_weights: float) -> float:
+        """For a rank's pool. A GPU is its own, while ranks on cores share their node's memory."""
+        machine, settings, profile = self._machine, self._settings, self._profile
+        if machine.is_gpu:
+            sequences, tokens = self._capacity
+            steps = _GRAPH_BYTES + tokens * profile.hidden * _BYTES_PER_ACTIVATION
+            steps += sequences * profile.vocabulary * _BYTES_PER_LOGIT
+            free = machine.memory - weights - steps
+            usual = free - (1 - settings.gpu_memory_utilization) * machine.memory
+        else:
+            ranks = self._in_node * self._neighbours
+            free = int(machine.memory / ranks - mean_weights)
+            usual = free / 2 if ranks == 1 else min(free, machine.memory / (3 * ranks))
+        if (given := settings.kv_cache_memory_bytes) is not None:
+            return given if given <= free else 0
+        return usual
+
+    def _kv_bytes(self, stage: StageProfile, length: int) -> float:
+        return self._kv_size * sum(
+            count * layer.shape.width * _keys(layer.shape, length)
+            for layer, count in stage.layers.items()
+        )
+
+    def _times(self, step: _Step, rates: DeviceRates) -> list[float]:
+        """Of each stage."""
+        profile, layout, times = self._profile, self._layout, []
+        tokens, entries = step.streams + step.prompt, step.streams + bool(step.prompt)
+        for index, stage in enumerate(self._stages):
+            seconds = sum(n * self._layer(layer, step, rates) for layer, n in stage.layers.items())
+            if index == 0:
+                seconds += self._sum(layout.tensor, tokens * profile.hidden)
+            else:
+                is_near = index * layout.tensor % self._in_node and layout.tensor <= self._in_node
+                wire = self._machine.link if is_near else self._machine.network
+                seconds += wire.seconds + 4 * tokens * profile.hidden / wire.bytes_per_second
+            if stage.head:
+                seconds += _roofline(
+                    stage.head * self._widths.table, 2 * stage.head * entries, rates
+                )
+                seconds += self._gather(layout.tensor, entries * profile.vocabulary)
+            times.append(seconds)
+        return times
+
+    def _layer(self, layer: LayerProfile, step: _Step, rates: DeviceRates) -> float:
+        (prompt, output), shape, layout = self._lengths, layer.shape, self._layout
+        tokens = step.streams + step.prompt
+        seconds = _LAYER_SECONDS + 2 * self._sum(layout.tensor, tokens * self._profile.hidden)
+        seconds += _roofline(layer.dense_bytes(self._widths), 2 * layer.dense * tokens, rates)
+        if layer.experts:
+            read, products = _expert_load(layer.experts, tokens)
+            size = layer.experts.size
+            seconds += _roofline(read * size * self._widths.matrix, 2 * products * size, rates)
+        value = shape.latent or shape.head_size
+        flops = 2 * shape.heads * (shape.head_size + value)  # for each query and key
+        keys = step.streams * _keys(shape, prompt + output / 2)
+        seconds += _roofline(keys * shape.width * self._kv_size, keys * flops, rates)
+        seconds += step.prompt * _keys(shape, prompt / 2) * flops / rates.flops_per_second
+        heads = tokens * shape.heads
+        seconds += self._gather(layout.context, heads * shape.head_size)
+        seconds += self._gather(layout.context, heads * layout.context)
+        return seconds + self._sum(layout.context, heads * value)
+
+    def _sum(self, ranks: int, elements: float) -> float:
+        """Round a ring; or, where the order must be fixed, with every rank's term sent to all."""
+        settings = self._settings
+        is_ordered = settings.batch_invariant or settings.distributed_backend == "gloo"
+        copies = ranks if is_ordered or not self._machine.is_gpu else 2
+        return self._gather(ranks, copies * elements)
+
+    def _gather(self, ranks: int, elements: float) -> float:
+        """`elements` are those of all ranks together."""
+        wire = self._machine.network if self._in_node % ranks else self._machine.link
+        received = elements * self._activation * (ranks - 1) / ranks
+        return wire.seconds * math.log2(ranks) + received / wire.bytes_per_second
+
+
+def _roofline(read: float, flops: float, rates: DeviceRates) -> float:
+    return max(read / rates.bytes_per_second, flops / rates.flops_per_second)
+
+
+def _keys(shape: AttentionShape, length: float) -> float:
+    """Those that a rank keeps of a sequence."""
+    return min(length, shape.window or length) / shape.shards
+
+
+def _expert_load(experts: ExpertsProfile, tokens: float) -> tuple[float, float]:
+    """The experts that the busiest rank reads, and the rows it multiplies, if routing is even."""
+    share = experts.held / experts.total
+    read = experts.total * (1 - (1 - experts.chosen / experts.total) ** tokens)
+
+    def busiest(total: float, spread: float) -> float:
+        """The expected maximum of 1 / share binomial draws, roughly."""
+        variance = total * share * (1 - share) * spread
+        return min(total, total * share + math.sqrt(-2 * variance * math.log(share)))
+
+    return busiest(read, max(1 - read / experts.total, 0)), busiest(tokens * experts.chosen, 1)

@@ -1,0 +1,169 @@
+"""Counts what the fullest rank of each pipeline stage holds, with no weights and in little time."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from typing import NamedTuple
+
+from llm_engine.backends.buffers import AttentionShape
+from llm_engine.backends.groups import Group
+from llm_engine.layers.basic import AddNorm
+from llm_engine.layers.decoder import Block, Decoder
+from llm_engine.layers.mlp import Mixture, Mlp
+from llm_engine.layers.sharding import Shard
+from llm_engine.models.dummy import CountingCheckpoint, meta_backend
+from llm_engine.models.footprint import ParameterCounter, WeightWidths
+from llm_engine.models.loading import ModelLoader
+from llm_engine.models.weights import Weights
+from llm_engine.parallel.config import ParallelConfig, divide_layers
+
+
+class ExpertsProfile(NamedTuple):
+    total: int  # in the whole layer
+    chosen: int  # by each token
+    held: int  # by this rank, whole or in slices
+    size: int  # the parameters that it has of each
+
+
+class LayerProfile(NamedTuple):
+    """A rank's part of one."""
+
+    parameters: int
+    matrices: int  # of those, the ones that quantization is for
+    shape: AttentionShape
+    experts: ExpertsProfile | None
+
+    @property
+    def dense(self) -> int:
+        """The parameters that every token uses."""
+        return self.parameters - (self.experts.held * self.experts.size if self.experts else 0)
+
+    def dense_bytes(self, widths: WeightWidths) -> int:
+        return widths.of(self.dense, self.matrices - (self.parameters - self.dense))
+
+
+class StageProfile(NamedTuple):
+    layers: dict[LayerProfile, int]  # how many of each kind
+    head: int  # its parameters of the output head
+    parameters: int  # all that it holds
+    tables: int  # of those, the embedding's and the head's
+
+    def weight_bytes(self, widths: WeightWidths) -> int:
+        matrices = sum(count * layer.matrices for layer, count in self.layers.items())
+        return widths.of(self.parameters, matrices, self.tables)
+
+
+class _Part(NamedTuple):
+    layers: list[LayerProfile]
+    table: int  # of the embedding, and as many of the head
+    rest: int  # what every stage has, such as an image encoder
+
+
+@dataclass(frozen=True)
+class _Sketch(Weights):
+    """Builds only some layers, notes their sizes, and takes no time over each expert."""
+
+    only: Sequence[int] = ()
+    sizes: list[tuple[int, int]] = field(default_factory=list)  # parameters, and in matrices
+
+    def decoder(
+        self, layers: int, block: Callable[[int], Block], norm: Callable[[], AddNorm]
+    ) -> Decoder:
+        assert isinstance(self.checkpoint, CountingCheckpoint)
+        assert isinstance(self.rounding, ParameterCounter)
+        blocks = []
+        for index in self.only or range(layers):
+            read, rounded = self.checkpoint.elements, self.rounding.elements
+            blocks.append(block(index))
+            self.sizes.append((self.checkpoint.elements - read, self.rounding.elements - rounded))
+        return Decoder(blocks, norm())
+
+    def experts(self, count: int, size: int, inner: int, gate: str, up: str, down: str) -> Mlp:
+        return self.stacked_experts(count, size, inner, up, down)
+
+
+class ModelProfile:
+    """The model's own code divides it, on the meta device, and for one layer of each kind."""
+
+    def __init__(self, loader: ModelLoader) -> None:
+        sample = loader.outline(Shard(layers=range(1))).model
+        self.hidden, self.vocabulary = sample.head.inputs, loader.config.vocab_size
+        self.quantization = loader.quantization
+        self._code, self._config = type(sample), loader.config
+        self._has_head, self._is_tied = not loader.pooling, sample.head is sample.embedding
+        self._backend = meta_backend()
+        self._whole = whole = self._sketch(Shard(), ())
+        self._kinds = {layer: index for index, layer in enumerate(whole.layers)}
+        self._parts = {ParallelConfig(): whole}
+        self.has_experts = any(layer.experts for layer in whole.layers)
+
+    def stages(self, layout: ParallelConfig) -> list[StageProfile]:
+        """Raises `SetupError` if the model cannot be divided so."""
+        if (within := replace(layout, pipeline=1)) not in self._parts:
+            self._parts[within] = self._fullest(within)
+        part, stages = self._parts[within], []
+        work = [layer.dense + _used(layer.experts) for layer in self._whole.layers]
+        for own in divide_layers(work, self._whole.table * self._has_head, layout.pipeline):
+            layers, is_first = part.layers[own.start : own.stop], own.start == 0
+            has_head = self._has_head and own.stop == len(work)
+            tables = (is_first or has_head) if self._is_tied else is_first + has_head
+            held = sum(layer.parameters for layer in layers) + tables * part.table + part.rest
+            stages.append(
+                StageProfile(Counter(layers), part.table * has_head, held, tables * part.table)
+            )
+        return stages
+
+    def kv_share(self, tensor: int, context: int) -> Fraction:
+        """Of a layer's KV, on the rank that has most of it."""
+        heads = self._whole.layers[0].shape.kv_heads
+        return Fraction(math.ceil(heads / (tensor // context)), heads * context)
+
+    def _fullest(self, layout: ParallelConfig) -> _Part:
+        """The last rank gets what does not divide evenly, but another may have the most heads."""
+        shards = [
+            Shard(
+                Group(rank, layout.tensor),
+                Group(rank % layout.context, layout.context),
+                has_whole_experts=layout.experts,
+            )
+            for rank in range(layout.tensor)
+        ]
+        heads = [shard.heads(self._whole.layers[0].shape) for shard in shards]
+        most = max((len(own.keys), len(own.queries), rank) for rank, own in enumerate(heads))[2]
+        indices = list(self._kinds.values())
+        parts = [self._sketch(shards[rank], indices) for rank in sorted({most, len(shards) - 1})]
+        fullest = {
+            kind: max((part.layers[i] for part in parts), key=lambda layer: layer.parameters)
+            for i, kind in enumerate(self._kinds)
+        }
+        return parts[-1]._replace(layers=[fullest[layer] for layer in self._whole.layers])
+
+    def _sketch(self, shard: Shard, only: Sequence[int]) -> _Part:
+        counter = CountingCheckpoint()
+        sketch = _Sketch(
+            counter, self._backend, shard=shard, rounding=ParameterCounter(), only=only
+        )
+        model = self._code(self._config, sketch, 1)
+        layers = [
+            LayerProfile(*sizes, replace(block.attention.shape, scale=1), _experts(block.mlp))
+            for sizes, block in zip(sketch.sizes, model.decoder.blocks, strict=True)
+        ]
+        table = model.embedding.matrix.parameters
+        tables = table * (1 if self._is_tied else 2)
+        rest = counter.elements - sum(layer.parameters for layer in layers) - tables
+        return _Part(layers, table, rest)
+
+
+def _experts(mlp: Mlp | Mixture) -> ExpertsProfile | None:
+    if not isinstance(mlp, Mixture):
+        return None
+    held = mlp.experts.up.matrix.count
+    return ExpertsProfile(
+        mlp.router.outputs, mlp.routing.chosen, held, mlp.experts.parameters // held
+    )
+
+
+def _used(experts: ExpertsProfile | None) -> int:
+    return experts.chosen * experts.size if experts else 0

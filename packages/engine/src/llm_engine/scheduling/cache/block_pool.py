@@ -1,0 +1,92 @@
+"""The KV blocks: who holds them, and which cached prefix each one stores."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+BlockKey = tuple[int, bytes]  # a group of layers, and a block's hash
+
+
+class BlockPool:
+    """A block is in use, idle (cached, but held by nobody), empty, or not yet touched.
+
+    Memory becomes resident when a block is first written. So the pool hands out untouched blocks
+    only while at most `max_idle` are idle; beyond that it evicts the least recently used.
+    """
+
+    def __init__(self, size: int, max_idle: int) -> None:
+        self.size = size
+        self.max_idle = max_idle
+        self.holders: list[int] = []  # for each block touched so far
+        self._empty: list[int] = []
+        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._blocks: dict[BlockKey, int] = {}
+        self._keys: dict[int, BlockKey] = {}
+        self._tenants: dict[int, str] = {}  # of the same blocks
+        self._changes: dict[BlockKey, bool] | None = None  # once watched: whether each is now there
+
+    @property
+    def free(self) -> int:
+        return self.size - len(self.holders) + len(self._empty) + len(self._idle)
+
+    def allocate(self) -> int:
+        if self._empty:
+            block = self._empty.pop()
+        elif len(self._idle) > self.max_idle or len(self.holders) == self.size:
+            block, _ = self._idle.popitem(last=False)
+            self.unpublish(block)
+        else:
+            block = len(self.holders)
+            self.holders.append(0)
+        self.holders[block] = 1
+        return block
+
+    def share(self, block: int) -> None:
+        self._idle.pop(block, None)
+        self.holders[block] += 1
+
+    def release(self, block: int) -> None:
+        self.holders[block] -= 1
+        if self.holders[block] == 0:
+            if block in self._keys:
+                self._idle[block] = None
+            else:
+                self._empty.append(block)
+
+    def forget(self, tenant: str | None = None) -> None:
+        """Make one tenant's blocks unfindable, or everybody's."""
+        for block in [b for b, owner in self._tenants.items() if tenant in (None, owner)]:
+            if block in self._idle:
+                del self._idle[block]
+                self._empty.append(block)
+            self.unpublish(block)
+
+    def count_idle(self, blocks: Iterable[int]) -> int:
+        return sum(block in self._idle for block in blocks)
+
+    def find(self, key: BlockKey, otherwise: int) -> int:
+        return self._blocks.get(key, otherwise)
+
+    def publish(self, block: int, key: BlockKey, tenant: str = "") -> None:
+        """Make a held block findable, unless another has the same content."""
+        if self._blocks.setdefault(key, block) == block:
+            self._keys[block], self._tenants[block] = key, tenant
+            if self._changes is not None:
+                self._changes[key] = True
+
+    def unpublish(self, block: int) -> None:
+        """Make a block that is not idle unfindable."""
+        if block in self._keys:
+            del self._blocks[key := self._keys.pop(block)], self._tenants[block]
+            if self._changes is not None:
+                self._changes[key] = False
+
+    def watch(self) -> dict[BlockKey, bool]:
+        """All that is findable. From now on, call `take_changes` often."""
+        self._changes = self._changes or {}
+        return dict.fromkeys(self._blocks, True)
+
+    def take_changes(self) -> dict[BlockKey, bool]:
+        if not self._changes:
+            return {}
+        changes, self._changes = self._changes, {}
+        return changes

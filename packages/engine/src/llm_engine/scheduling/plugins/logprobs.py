@@ -1,0 +1,49 @@
+"""Asks for logprobs. A prompt's come chunk by chunk, and go out with the first token."""
+
+import numpy as np
+
+from llm_engine.scheduling.output import ModelRunnerOutput, PromptSpan, SchedulerOutput
+from llm_engine.scheduling.plugins.base import SchedulerPlugin
+from llm_engine.scheduling.sequence import Sequence
+from llm_engine.scheduling.slots import SlotTable
+from llm_proto.step import Logprobs, Step
+
+
+class LogprobsCollector(SchedulerPlugin):
+    def __init__(self, table: SlotTable) -> None:
+        self._table = table
+        self._parts: dict[int, list[Logprobs]] = {}  # by slot, for those that owe them
+
+    def reserve(self, sequence: Sequence, slot: int) -> None:
+        if sequence.scores_prompt:
+            self._parts[slot] = []
+
+    def release(self, sequence: Sequence) -> None:
+        if sequence.slot in self._parts:
+            del self._parts[sequence.slot]
+
+    def planned(self, plan: SchedulerOutput) -> None:
+        plan.logprobs = int(self._table.logprobs[plan.slots].max())
+        for slot in self._parts:
+            request, end = self._table.sequences[slot].request, self._table.computed[slot]
+            for i in np.flatnonzero(plan.slots == slot):
+                targets = request.prompt[end - plan.counts[i] + 1 : end + 1]
+                row, width = int(plan.counts[:i].sum()), request.params.prompt_logprobs or 0
+                plan.prompt_spans += [PromptSpan(slot, row, targets, width)] if len(targets) else []
+
+    def collected(self, plan: SchedulerOutput, result: ModelRunnerOutput, step: Step) -> None:
+        for span, part in zip(plan.prompt_spans, result.prompt_logprobs, strict=True):
+            self._parts[span.slot].append(part)
+        for slot in list(self._parts):
+            request = self._table.sequences[slot].request
+            if self._table.known[slot] > len(request.prompt):
+                width = request.params.prompt_logprobs or 0
+                step.prompt_logprobs[request.id] = Logprobs.join(
+                    [_none(width), *self._parts.pop(slot)]
+                )
+
+
+def _none(width: int) -> Logprobs:
+    """A prompt of one token has no scores."""
+    floats, ints = np.empty((0, width), np.float32), np.empty((0, width), np.int32)
+    return Logprobs(floats.ravel(), ints.ravel(), ints, floats)

@@ -1,0 +1,40 @@
+"""Keeps a batch in each stage of a pipeline."""
+
+import numpy as np
+
+from llm_engine.scheduling.output import PipelineProgress, SchedulerOutput
+from llm_engine.scheduling.plugins.base import SchedulerPlugin
+from llm_engine.scheduling.sequence import Sequence
+from llm_engine.scheduling.slots import Indices, SlotTable
+
+
+class PipelineMicrobatcher(SchedulerPlugin):
+    """A stream goes on once its token has come back from the last stage. A prompt's chunks need
+    not wait, and follow each other through the stages."""
+
+    def __init__(self, table: SlotTable, stages: int) -> None:
+        self._table, self._stages = table, stages
+        self._told = np.zeros_like(table.known)  # tokens that the earlier stages have
+
+    def reserve(self, sequence: Sequence, slot: int) -> None:
+        self._told[slot] = self._table.known[slot]
+
+    def due(self, slots: Indices) -> Indices:
+        """A batch takes only its share of the streams, and first those that have waited longest."""
+        table, is_due = self._table, self._table.length[slots] == self._table.known[slots]
+        is_stream = table.behind(slots) == 1
+        ready = np.flatnonzero(is_due & is_stream)
+        ready = ready[table.last_step[slots[ready]].argsort(kind="stable")]
+        is_due[ready[-(-np.count_nonzero(is_stream) // self._stages) :]] = False
+        due: Indices = slots[is_due]
+        return due
+
+    def planned(self, plan: SchedulerOutput) -> None:
+        table, slots = self._table, plan.slots
+        known = table.known[slots]
+        counts, self._told[slots] = known - self._told[slots], known
+        owners = slots.repeat(counts)
+        positions = np.arange(len(owners)) + (known - counts.cumsum()).repeat(counts)
+        computed = (table.computed[slots] - plan.counts).astype(np.int32)
+        new = table.tokens[owners, positions]
+        plan.progress = PipelineProgress(computed, known.astype(np.int32), owners, positions, new)

@@ -1,0 +1,1 @@
+"""The scheduling policies that go beyond arrival order."""

@@ -1,0 +1,114 @@
+"""Keeps one large API call from holding up the small ones that come after it."""
+
+from collections import abc
+
+from llm_engine.scheduling.cost import StepWork
+from llm_engine.scheduling.output import SchedulerOutput
+from llm_engine.scheduling.plugins.base import SchedulerPlugin
+from llm_engine.scheduling.policies.pacing import PacedBudget, is_long
+from llm_engine.scheduling.policy import FcfsPolicy, TokenBudget
+from llm_engine.scheduling.running import RunningQueue
+from llm_engine.scheduling.sequence import Sequence, smallest_first
+from llm_proto.request import Request
+
+_USUAL_OUTPUT = 64  # tokens of each sequence's output that count towards its call's size
+
+
+class FairPolicy(FcfsPolicy):
+    """Another policy's order, except that in every second step much smaller calls may overtake.
+
+    So calls of a like size finish in order, and a large one keeps half of the steps, half of the
+    slots and half of the blocks however many small ones come.
+    """
+
+    def __init__(
+        self, order: FcfsPolicy, running_queue: RunningQueue, plugins: list[SchedulerPlugin]
+    ) -> None:
+        super().__init__(order.view)
+        self.is_whole = order.is_whole
+        self._order, self._running_queue, self._plugins = order, running_queue, plugins
+        self._overtaker: Sequence | None = None  # the latest choice, if it was out of order
+        self._overtaken_in = -1  # the last step that gave tokens to one
+
+    def rank(self, request: Request, arrived: float) -> float:
+        return self._order.rank(request, arrived)
+
+    def check(self, sequences: abc.Sequence[Sequence], start: float) -> None:
+        """It refuses nothing, and notes the call's size: the tokens that it will compute."""
+        size = sum(min(s.max_length - len(s.tokens), _USUAL_OUTPUT) for s in sequences)
+        for sequence, cached in self.view.starts(sequences).items():
+            size += len(sequence.tokens) - cached
+            size += sum(plugin.extra_tokens(sequence) for plugin in self._plugins)
+        for sequence in sequences:
+            sequence.call_size = size
+
+    def token_budget(self, streams: StepWork, start: float) -> TokenBudget:
+        if self.view.is_paced:
+            return PacedBudget(self.view, streams, self.is_whole)
+        return super().token_budget(streams, start)
+
+    def runs_ahead(self, plan: SchedulerOutput) -> bool:
+        return not (self.view.is_paced and self.view.stages == 1 and is_long(plan))
+
+    def choose(
+        self,
+        line: list[Sequence],
+        admitting: bool,
+        plan: SchedulerOutput,
+        token_budget: TokenBudget,
+    ) -> Sequence:
+        first, self._overtaker = line[0], None
+        if self._overtaken_in == plan.number - 1:
+            return first
+        begun = [sequence for sequence in line if sequence.slot is not None]
+        candidates = [*begun, self.view.waiting.smallest] if admitting else begun
+        left = self._left(first)
+        for sequence in sorted(candidates, key=smallest_first):
+            if not sequence.is_dwarfed(first, left):
+                break
+            if sequence.slot is not None or self._may_start(sequence):
+                self._overtaker = sequence
+                return sequence
+        if self._overtaken_in == plan.number:
+            token_budget.hurry()  # their first tokens come when the step ends
+        return first
+
+    def served(self, sequence: Sequence, plan: SchedulerOutput) -> None:
+        if sequence is self._overtaker:
+            self._overtaken_in = plan.number
+
+    def make_room(self, sequence: Sequence, plan: SchedulerOutput) -> None:
+        """Only in a step after which the room will be its own, and not the preempted one's."""
+        if not sequence.may_preempt or self._running_queue.leaving:
+            return
+        if self._overtaken_in >= plan.number - 1:
+            return
+        victim = self._running_queue.newest_of_larger(sequence)
+        if victim is None:
+            sequence.may_preempt = False  # or it would begin again when the preempted come back
+        elif self._may_pass(sequence, min(victim, self.view.waiting.first)):
+            self._running_queue.preempt(victim)
+
+    def _left(self, sequence: Sequence) -> int:
+        """Its call's size, less what it has computed itself.
+
+        A copy of a prompt that is under way is thus never much smaller, and waits for its blocks.
+        """
+        if sequence.slot is None:
+            return sequence.call_size
+        done = int(self.view.table.computed[sequence.slot]) - sequence.cached_tokens
+        return sequence.call_size - done
+
+    def _may_start(self, sequence: Sequence) -> bool:
+        first = self.view.waiting.first
+        has_hope = sequence.may_preempt or self._running_queue.has_vacancy
+        return has_hope and (sequence is first or self._may_pass(sequence, first))
+
+    def _may_pass(self, sequence: Sequence, older: Sequence) -> bool:
+        """Those that pass one that waits hold at most half of the slots, and of the blocks that it
+        does not need. So it gets in once those before it have ended."""
+        table, blocks = self.view.table, self.view.blocks
+        passed = [len(other.blocks) for other in table.sequences.values() if older < other]
+        own, needed = (-(-len(s.tokens) // blocks.block_size) for s in (sequence, older))
+        spare = blocks.pool.size // blocks.groups - needed
+        return 2 * (len(passed) + 1) <= len(table.known) and 2 * (sum(passed) + own) <= spare

@@ -1,0 +1,237 @@
+"""The policy that aims at goodput: requests served within their latency bounds."""
+
+import heapq
+import itertools
+import math
+from collections import abc
+
+import numpy as np
+
+from llm_engine.scheduling.cost import StepWork
+from llm_engine.scheduling.output import SchedulerOutput
+from llm_engine.scheduling.policy import FcfsPolicy, SchedulerState, TokenBudget
+from llm_engine.scheduling.sequence import Sequence
+from llm_engine.scheduling.slots import Indices
+from llm_proto.errors import Unavailable
+from llm_proto.request import UNBOUNDED, Request
+
+_PATIENCE = 30.0  # seconds after which a request with no TTFT bound goes before any newcomer
+_LONG_STEP = 0.03  # seconds; beside these, planning takes too little time to be worth hiding
+_STEPS_PER_TTFT = 4  # a newcomer waits for the step under way, so that gets only part of a bound
+_REMEMBER = 60.0  # seconds for which a TTFT bound keeps the steps short
+_LEAST_PREFILL = 1.15  # times its streams' own cost, a step may always take
+_HEADROOM, _MANY_STEPS = 1.1, 8  # for the more urgent ones that will overtake a long prompt
+_USUAL_OUTPUT = 512  # tokens, at the most
+_IDLE_GRACE = 1.5  # on the bounds, when trying costs nobody anything
+
+
+class SloPolicy(FcfsPolicy):
+    """Least slack first, in steps that keep every stream's TPOT; the rest is refused on arrival.
+
+    A request's slack is the time left to its TTFT bound. So its rank never changes, it rises as
+    it waits, and nothing starves. Taking its own prefill time off the slack would make prompts take
+    turns, and the choices of one prompt would each compute it.
+    """
+
+    needs_costs, needs_fairness = True, False
+
+    def __init__(self, view: SchedulerState) -> None:
+        super().__init__(view)
+        self._last_rank = 0.0  # of any accepted request that has a bound
+        self._tightest_ttft, self._tightest_until = math.inf, 0.0
+        self._usual_output = math.inf  # of those that stop before their limit
+
+    def rank(self, request: Request, arrived: float) -> float:
+        return arrived + min(request.bounds.ttft, _PATIENCE) * (request.output is None)
+
+    def runs_ahead(self, plan: SchedulerOutput) -> bool:
+        return plan.seconds < _LONG_STEP  # running ahead makes a newcomer wait for two steps
+
+    def stopped(self, output_tokens: int) -> None:
+        usual = output_tokens if self._usual_output == math.inf else self._usual_output
+        self._usual_output = usual + 0.05 * (output_tokens - usual)
+
+    def token_budget(self, streams: StepWork, start: float) -> TokenBudget:
+        table = self.view.table
+        tpot = float(table.tpot[table.streaming()].min(initial=math.inf))
+        return _TimedBudget(self, streams, start, self._step_seconds(streams, tpot, start), tpot)
+
+    def pace(self, tpot: float) -> float:
+        """The step to plan for a TPOT bound. The less predictable steps are, the shorter it is."""
+        return tpot * min(max(1.15 / self.view.cost.tail, 0.65), 0.9)
+
+    def check(self, sequences: abc.Sequence[Sequence], start: float) -> None:
+        first, view = sequences[0], self.view
+        if (bounds := first.request.bounds) == UNBOUNDED or first.request.output is not None:
+            return
+        grace = 1.0 if view.table.sequences or view.waiting else _IDLE_GRACE
+        starts = view.starts(sequences)
+        self._remember(first, starts[first], start)
+        step, tpot = self._all_decoding(sequences)
+        if step > grace * self.pace(tpot):
+            raise _refusal(f"a token would take {step * 1e3:,.0f} ms", tpot, "TPOT", 1.0)
+        if bounds.ttft < math.inf:
+            room = self._wait_for_room(sequences, step)
+            self._check_ttft(starts, start + room, tpot, grace)
+        self._last_rank = max(self._last_rank, first.rank[0])
+        for sequence, cached in starts.items():
+            sequence.cached_tokens = cached  # for later forecasts, until it is admitted
+
+    def _check_ttft(
+        self, new: dict[Sequence, int], start: float, tpot: float, grace: float
+    ) -> None:
+        """`new` has the position that each new prompt starts from."""
+        first, (streams, begun), now = min(new), self._backlog(), min(new).arrived
+        horizon = max(self._last_rank, first.deadline)
+        after = self._forecast(begun | new, streams, tpot, start, horizon)
+        seconds = max(after.get(sequence, max(after.values())) for sequence in new) - now
+        if seconds > _MANY_STEPS * self._step_seconds(streams, tpot, start):
+            seconds *= _HEADROOM
+        if seconds > grace * (bound := first.request.bounds.ttft):
+            cause = f"the first token would take {seconds * 1e3:,.0f} ms"
+            raise _refusal(cause, bound, "TTFT", seconds - bound)
+        for sequence, end in self._forecast(begun, streams, tpot, start, horizon).items():
+            if end <= sequence.deadline < after.get(sequence, math.inf):
+                raise Unavailable(
+                    "The worker is overloaded: this request would make an accepted one miss its "
+                    "TTFT bound. Try again later.",
+                    "slo",
+                    end - now,
+                )
+
+    def _remember(self, sequence: Sequence, cached: int, now: float) -> None:
+        """Only a bound that an idle device could meet has a claim on later steps."""
+        ttft = sequence.request.bounds.ttft
+        alone = self.view.cost.predict(StepWork().plus(cached, len(sequence.tokens) - cached))
+        if alone <= ttft and (ttft <= 1.25 * self._tightest_ttft or now > self._tightest_until):
+            self._tightest_ttft, self._tightest_until = ttft, now + _REMEMBER
+
+    def _step_seconds(self, streams: StepWork, tpot: float, now: float) -> float:
+        least = self.view.cost.predict(streams.plus(0, 1))
+        ttft = self._tightest_ttft if now <= self._tightest_until else math.inf
+        # Much shorter than twice the least, a step would spend its time reading weights.
+        for_newcomers = max(ttft / _STEPS_PER_TTFT, 2 * least)
+        return max(min(self.pace(tpot), for_newcomers), _LEAST_PREFILL * least)
+
+    def _backlog(self) -> tuple[StepWork, dict[Sequence, int]]:
+        """The streams' work in a step; and where each prompt under way will go on from."""
+        table = self.view.table
+        slots = np.fromiter(table.sequences, np.int64)
+        slots = slots[~table.ended[slots]]
+        behind = table.behind(slots)
+        streams = slots[behind == 1]
+        prompts = {table.sequences[s]: int(table.computed[s]) for s in slots[behind > 1].tolist()}
+        return StepWork.of(np.ones_like(streams), table.length[streams]), prompts
+
+    def _forecast(
+        self,
+        known: dict[Sequence, int],
+        streams: StepWork,
+        tpot: float,
+        start: float,
+        horizon: float,
+    ) -> dict[Sequence, float]:
+        """When each of these prompts, and of those that wait, will be done; up to the horizon."""
+        view, ends, clock = self.view, dict[Sequence, float](), start
+        for sequence in heapq.merge(sorted(known), view.waiting):
+            if ends and max(sequence.rank[0], clock) > horizon:
+                break
+            begin, end = known.get(sequence, sequence.cached_tokens), len(sequence.tokens)
+            seconds = self._step_seconds(streams, tpot, start)
+            most, middle = min(view.chunk, view.budget - streams.tokens), (begin + end) // 2
+            count = max(view.cost.most_tokens(streams, middle, most, seconds), 1)
+            clock += (end - begin) / count * view.cost.predict(streams.plus(middle, count))
+            ends[sequence] = clock + view.cost.predict(streams.plus(end, 1)) / 2  # its last step
+            streams = streams.plus(end, 1)
+        return ends
+
+    def _all_decoding(self, new: abc.Sequence[Sequence]) -> tuple[float, float]:
+        """A step's time once all that has a slot or a promise is decoding, and its bound."""
+        table = self.view.table
+        slots = np.fromiter(table.sequences, np.int64)
+        ends = table.length[slots] + self._growth(table.max_length[slots] - table.length[slots])
+        work = StepWork.of(np.ones_like(slots), ends)
+        tpot = min(table.tpot[slots].min(initial=math.inf), new[0].request.bounds.tpot)
+        for sequence in itertools.islice(itertools.chain(new, self._promised()), len(table.vacant)):
+            length = len(sequence.tokens)
+            work = work.plus(length + int(self._growth(sequence.max_length - length)), 1)
+            tpot = min(tpot, sequence.request.bounds.tpot)
+        return self.view.cost.predict(work), float(tpot)
+
+    def _growth(self, room: Indices | int) -> Indices:
+        """How much longer a context will be on average, given the room that it has left."""
+        return np.asarray(np.minimum(room, int(min(self._usual_output, _USUAL_OUTPUT))) // 2)
+
+    def _promised(self) -> abc.Iterator[Sequence]:
+        for sequence in self.view.waiting:
+            if sequence.rank[0] > self._last_rank:
+                return
+            yield sequence
+
+    def _wait_for_room(self, new: abc.Sequence[Sequence], step: float) -> float:
+        """Seconds until enough sequences have ended, if slots or blocks are short."""
+        table, blocks = self.view.table, self.view.blocks
+        ahead = [*(sequence for sequence in self._promised() if sequence < new[0]), *new]
+        prompts = {id(sequence.tokens): len(sequence.tokens) for sequence in ahead}.values()
+        needed = (sum(prompts) // blocks.block_size + len(ahead)) * blocks.groups
+        slots = np.fromiter(table.sequences, np.int64)
+        if not len(slots) or (len(ahead) <= len(table.vacant) and needed <= blocks.pool.free):
+            return 0.0
+        each = (blocks.pool.size - blocks.pool.free) / len(slots)
+        ends = max(len(ahead) - len(table.vacant), math.ceil((needed - blocks.pool.free) / each))
+        # One that has passed the usual length is taken to be halfway.
+        made = table.length[slots] - table.prompt_length[slots]
+        left = np.minimum(
+            table.max_length[slots] - table.length[slots],
+            np.maximum(self._usual_output - made, made),
+        )
+        rounds, index = divmod(ends - 1, len(slots))
+        return step * float(np.sort(left)[index] + rounds * np.mean(made + left))
+
+
+class _TimedBudget(TokenBudget):
+    """It fills the step only as far as the step-cost model says that it ends in time."""
+
+    def __init__(
+        self, policy: SloPolicy, streams: StepWork, start: float, seconds: float, tpot: float
+    ) -> None:
+        super().__init__(policy.view.budget - streams.tokens)
+        self._policy = policy
+        self._cost = policy.view.cost
+        self._work = self._streams = streams
+        self._start = start
+        self.seconds = seconds
+        self._tpot = tpot
+
+    @property
+    def spare_seconds(self) -> float:
+        return min(self.seconds, self._policy.pace(self._tpot))
+
+    def admits(self, sequence: Sequence) -> bool:
+        """One more stream must leave the others their TPOT. Those with bounds were checked."""
+        if sequence.request.bounds != UNBOUNDED or sequence.has_output:
+            return True
+        step = self._cost.predict(self._streams.plus(len(sequence.tokens), 1))
+        return step * _LEAST_PREFILL <= self._policy.pace(self._tpot)
+
+    def take(self, sequence: Sequence, start: int, wanted: int) -> int:
+        most, scored = min(wanted, self.tokens), sequence.scores_prompt
+        count = max(self._cost.most_tokens(self._work, start, most, self.seconds, scored), 1)
+        self._work = self._work.plus(start, count, scored)
+        self._streams = self._streams.plus(len(sequence.tokens), 1)
+        self._tpot = min(self._tpot, sequence.request.bounds.tpot)
+        if start + count == len(sequence.tokens) and not sequence.has_output:
+            # Its first token comes when the step ends, so those behind it must not draw that out.
+            self.seconds = min(self.seconds, (sequence.deadline - self._start) / 2)
+        is_full = count < wanted or self._cost.predict(self._work.plus(0, 1)) > self.seconds
+        self.tokens = 0 if is_full else self.tokens - count
+        return count
+
+
+def _refusal(cause: str, bound: float, name: str, retry_after: float) -> Unavailable:
+    return Unavailable(
+        f"The worker cannot keep a {name} bound of {bound * 1e3:,.0f} ms now: {cause}. "
+        "Try again later, or with a wider bound.",
+        "slo",
+        retry_after,
+    )

@@ -1,0 +1,136 @@
+"""The sequences that have slots: how they get their blocks, share them, and give them up."""
+
+from collections import Counter
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llm_engine.scheduling.output import NewRequestData, SchedulerOutput
+from llm_engine.scheduling.plugins.base import SchedulerPlugin
+from llm_engine.scheduling.policy import SchedulerState
+from llm_engine.scheduling.sequence import Sequence
+from llm_engine.scheduling.slots import Indices
+
+_HOG = 8  # a call that has more than one in so many of the running sequences gives way first
+
+
+class RunningQueue:
+    """Each is running or leaving.
+
+    One that ends or is preempted is leaving until no step in flight names it. Only then do its slot
+    and blocks go to others.
+    """
+
+    def __init__(self, view: SchedulerState, plugins: list[SchedulerPlugin]) -> None:
+        self.running: Indices = np.empty(0, np.int64)  # slots, in order of admission
+        self.leaving: list[int] = []
+        self.preemptions = 0
+        self.collected = 0  # the number of the last step that is no longer in flight
+        self._table, self._blocks, self._waiting = view.table, view.blocks, view.waiting
+        self._plugins = plugins
+
+    @property
+    def has_vacancy(self) -> bool:
+        """A preempted sequence that is still leaving must not lose its place to a newer one."""
+        promised = sum(plugin.promised_slots for plugin in self._plugins)
+        return len(self._table.vacant) > promised and bool(self._table.ended[self.leaving].all())
+
+    def admit(self, sequence: Sequence, plan: SchedulerOutput, now: float) -> bool:
+        """Take it from the queue, if there are blocks for all of its tokens."""
+        if (cached := self._blocks.reserve(sequence)) is None:
+            self._reclaim()
+            return False
+        self._waiting.remove(sequence)
+        if not sequence.has_output:
+            sequence.cached_tokens = cached
+        if sequence.queued is None:
+            sequence.queued = now - sequence.arrived
+        slot = self._table.occupy(sequence, cached)
+        self._table.last_step[slot] = plan.number  # even with no tokens: it may fill its prefix
+        self.running = np.append(self.running, slot)
+        for plugin in self._plugins:
+            plugin.reserve(sequence, slot)
+        plan.arrivals.append(NewRequestData(slot, sequence.request, sequence.tokens, cached))
+        self._table.map_new_blocks(slot, self._blocks.block_size, plan)
+        return True
+
+    def grow(self, slots: Indices, plan: SchedulerOutput) -> bool:
+        """Give a block to each sequence that has filled its last. False if any had to go short."""
+        table, roomy = self._table, True
+        full = (table.computed[slots] == table.capacity[slots]) & (table.behind(slots) > 0)
+        for sequence in sorted(table.sequences[slot] for slot in slots[full].tolist()):
+            while sequence.slot is not None and sequence.slot not in self.leaving:
+                if self._blocks.grow(sequence):
+                    table.map_new_blocks(sequence.slot, self._blocks.block_size, plan)
+                    break
+                roomy = False
+                if self.leaving or self._reclaim():  # it only sits this step out
+                    break
+                newest = max(table.sequences[slot] for slot in self.running.tolist())
+                self.preempt(self.newest_of_larger(newest) or newest)
+        return roomy
+
+    def advance(self, slots: Indices, counts: Indices, plan: SchedulerOutput) -> NDArray[np.bool_]:
+        """Count so many tokens of each as computed. Returns which of them then get a new one."""
+        samples = self._table.advance(slots, counts, plan.number)
+        self._publish(slots)
+        return samples
+
+    def distrust(self, slot: int) -> None:
+        """Keep the KV of a sequence whose logits were not finite from everyone else, for good."""
+        sequence = self._table.sequences[slot]
+        self._blocks.unpublish(sequence)
+        self._table.published[slot] = len(sequence.blocks)
+
+    def stop(self, slot: int) -> None:
+        """Unless it has ended, it will queue again once it is released."""
+        if slot not in self.leaving:
+            self.running = self.running[self.running != slot]
+            self.leaving.append(slot)
+
+    def release_leaving(self) -> None:
+        table = self._table
+        for slot in [slot for slot in self.leaving if table.last_step[slot] <= self.collected]:
+            sequence = table.sequences[slot]
+            self._publish(np.array([slot]))
+            self._blocks.release(sequence.blocks)
+            self.leaving.remove(slot)
+            for plugin in self._plugins:
+                plugin.release(sequence)
+            table.vacate(slot)
+            if not table.ended[slot]:
+                self._waiting.add(sequence)
+
+    def preempt(self, sequence: Sequence) -> None:
+        assert sequence.slot is not None
+        self.preemptions += 1
+        sequence.preemptions += 1
+        self.stop(sequence.slot)
+        self.release_leaving()
+
+    def newest_of_larger(self, sequence: Sequence) -> Sequence | None:
+        """Of the much larger call that has the most running, if that is many. Never its last."""
+        running = (self._table.sequences[slot] for slot in self.running.tolist())
+        larger = [other for other in running if sequence.is_dwarfed(other, other.call_size)]
+        for call, count in Counter(other.call for other in larger).most_common(1):
+            if count > max(len(self.running) / _HOG, 1):
+                return max(other for other in larger if other.call == call)
+        return None
+
+    def _reclaim(self) -> bool:
+        return sum(plugin.reclaim() for plugin in self._plugins) > 0
+
+    def _publish(self, slots: Indices) -> None:
+        """Offer the blocks whose tokens are confirmed and whose computation is planned.
+
+        Steps run in order, and a layer writes all its KV before it reads any. So even a sequence
+        in the same step can use them, and `n` copies of a prompt are computed once.
+        """
+        table = self._table
+        full = np.minimum(table.computed[slots], table.known[slots]) // self._blocks.block_size
+        due = full > table.published[slots]
+        for slot, end in zip(slots[due].tolist(), full[due].tolist(), strict=True):
+            begin, table.published[slot] = int(table.published[slot]), end
+            self._blocks.publish(table.sequences[slot], table.tokens[slot], begin, end)
+            for plugin in self._plugins:
+                plugin.published(table.sequences[slot], end, int(table.last_step[slot]))

@@ -1,0 +1,56 @@
+"""How likely a request's next draft token is to be accepted, from what became of earlier ones."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llm_engine.scheduling.output import AcceptanceCounts
+from llm_engine.scheduling.slots import Indices
+
+# What each estimate counts for, in trials. A request's own rests on that of all requests, and that
+# on the drafter's priors. The record of all is capped, so that it cannot deny a newcomer its try.
+_PRIOR, _MOST_COMMON, _COMMON = 8.0, 32.0, 4.0
+_MEMORY = 0.9  # what a draft leaves of the weight of its request's earlier ones
+_FADING = 0.97
+_NEWCOMER = 0.2  # how much less is known of the grades once a request arrives
+
+
+class AcceptanceEstimator:
+    """By slot and grade. A trial is a draft token all of whose forerunners were accepted."""
+
+    def __init__(self, slots: int, priors: tuple[float, ...]) -> None:
+        self.shares = np.full(len(priors), 1 / len(priors))  # how often each grade comes up
+        self._priors = np.array(priors)
+        self._own = np.zeros((slots, len(priors), 2))  # successes and trials
+        self._common = np.zeros((len(priors), 2))
+
+    def rates(self, slots: Indices) -> NDArray[np.float64]:
+        """[slots, grades]"""
+        own, (successes, trials) = self._own[slots], self._common.T
+        common = (successes + _PRIOR * self._priors) / (trials + _PRIOR)
+        return np.asarray((own[..., 0] + _COMMON * common) / (own[..., 1] + _COMMON))
+
+    def observe(self, slots: Indices, verdicts: AcceptanceCounts) -> None:
+        drafted, accepted, grades = verdicts
+        self.shares += 0.05 * (
+            np.bincount(grades, minlength=len(self.shares)) / len(slots) - self.shares
+        )
+        if drafted.any():
+            counts = np.stack([accepted, np.minimum(accepted + 1, drafted)], axis=1)
+            kept = np.where(drafted > 0, _MEMORY, 1)[:, None]
+            self._own[slots, grades] = self._own[slots, grades] * kept + counts
+            np.add.at(self._common, grades, counts)
+            self._common /= np.maximum(self._common[:, 1:] / _MOST_COMMON, 1)
+
+    def forget(self, slot: int) -> None:
+        self._own[slot] = 0
+        self._doubt_shares(_NEWCOMER)
+
+    def fade(self) -> None:
+        """Call it as time passes, so that what was given up is tried again."""
+        self._own *= _FADING
+        self._common *= _FADING
+        self._doubt_shares(1 - _FADING)
+
+    def _doubt_shares(self, weight: float) -> None:
+        """They are seen only in steps that ask for drafts."""
+        self.shares += weight * (1 / len(self.shares) - self.shares)

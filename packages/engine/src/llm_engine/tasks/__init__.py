@@ -1,0 +1,1 @@
+"""What a model is served for: generating tokens, or embedding."""

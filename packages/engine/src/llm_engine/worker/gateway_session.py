@@ -1,0 +1,157 @@
+"""One gateway's requests on this worker."""
+
+import asyncio
+import dataclasses
+import time
+
+import anyio
+import numpy as np
+import structlog
+from anyio.abc import TaskStatus
+from anyio.streams.memory import MemoryObjectSendStream
+from numpy.typing import NDArray
+
+from llm_engine.decoding.grammar.compiler import GrammarCompiler
+from llm_engine.decoding.structured_output import Matcher
+from llm_engine.scheduling.cache.block_pool import BlockKey
+from llm_engine.worker.connector import StoreConnector
+from llm_engine.worker.loop import EngineLoop
+from llm_engine.worker.spans import RequestSpans
+from llm_proto import wire
+from llm_proto.adapters import Adapter
+from llm_proto.codec import Damaged
+from llm_proto.errors import InvalidRequest, Unavailable
+from llm_proto.request import Request
+from llm_proto.step import Step
+from llm_proto.traces import TraceContext
+from llm_proto.wire import messages
+
+log = structlog.get_logger()
+
+_CHANGES_A_MESSAGE = 2**14
+
+
+@dataclasses.dataclass(eq=False)
+class GatewaySession:
+    """In the engine, a request's id is its gateway's `base` plus the id that the gateway chose."""
+
+    base: int
+    link_id: bytes
+    loop: EngineLoop
+    spans: RequestSpans
+    outbox: MemoryObjectSendStream[messages.WorkerMessage]
+    scope: anyio.CancelScope
+    connector: StoreConnector | None
+    live: set[int] = dataclasses.field(default_factory=set)
+    compiler: GrammarCompiler | None = None  # for its vocabulary
+    watches_cache: bool = False
+    last_id: int = -1
+
+    def send(self, message: messages.WorkerMessage) -> None:
+        try:
+            self.outbox.send_nowait(message)
+        except anyio.WouldBlock:
+            log.warning("dropping a gateway that has stopped reading")
+            self.scope.cancel()
+        except (anyio.ClosedResourceError, anyio.BrokenResourceError):
+            pass  # it has left
+
+    def answer(self, request_id: int, error: InvalidRequest | Unavailable | None = None) -> None:
+        rejection = None if error is None else wire.encode_rejection(error)
+        self.send(messages.WorkerMessage(verdict=messages.Verdict(request_id, rejection)))
+
+    async def submit(self, submit: messages.Submit, task_status: TaskStatus[None]) -> None:
+        """Later messages are read while its grammar compiles, and the store is asked."""
+        task_status.started()
+        arrived, call_soon = time.monotonic(), asyncio.get_running_loop().call_soon_threadsafe
+        ids: set[int] = set()
+
+        def decided(error: InvalidRequest | Unavailable | None) -> None:
+            if error is not None:
+                self.live -= ids
+                self.spans.close((self.base + i for i in ids), "refused")
+            self.answer(int.from_bytes(submit.request_ids[:8], "little"), error)
+
+        try:
+            requests = wire.decode_submit(submit)
+            ids = self._claim([request.id for request in requests])
+            own = [dataclasses.replace(r, id=self.base + r.id) for r in requests]
+            parent = TraceContext(submit.traceparent, submit.tracestate)
+            self.spans.open([r.id for r in own], parent, arrived, len(own[0].tokens))
+            matchers = await self._matchers(requests)
+            if (adapter := own[0].adapter) is not None:
+                adapter = await self._load(adapter)
+                own = [dataclasses.replace(request, adapter=adapter) for request in own]
+            if self.connector is not None:
+                own = await self.connector.find(own, parent.traceparent, submit.kv_is_coming)
+            if left := [i for i, request in enumerate(requests) if request.id in self.live]:
+                own, matchers = [own[i] for i in left], [matchers[i] for i in left]
+                self.loop.submit(
+                    own, matchers, arrived, submit.alone, lambda e: call_soon(decided, e)
+                )
+            else:  # all were aborted meanwhile
+                decided(None)
+        except (InvalidRequest, Unavailable) as error:
+            decided(error)
+
+    async def check_adapter(self, message: messages.CheckAdapter) -> None:
+        try:
+            await self._load(wire.decode_adapter(message.adapter or messages.Adapter()))
+            self.answer(message.request_id)
+        except InvalidRequest as error:
+            self.answer(message.request_id, error)
+
+    def abort(self, ids: set[int]) -> None:
+        ids = ids & self.live
+        self.live -= ids
+        for request_id in ids:
+            self.loop.abort(self.base + request_id)
+        self.spans.close(self.base + request_id for request_id in ids)
+
+    def deliver(self, step: Step, rows: NDArray[np.bool_]) -> None:
+        part = step if rows.all() else step.take(rows)
+        part.request_ids = part.request_ids - np.uint64(self.base)
+        part.prompt_logprobs = {i - self.base: v for i, v in part.prompt_logprobs.items()}
+        self.live.difference_update(part.request_ids[part.finishes != 0].tolist())
+        self.send(messages.WorkerMessage(step=wire.encode_step(part)))
+
+    def tell_of_cache(self, changes: dict[BlockKey, bool]) -> None:
+        """The first group of layers stands for all."""
+        self.watches_cache = True
+        found = [(digest, is_there) for (group, digest), is_there in changes.items() if not group]
+        for start in range(0, len(found), _CHANGES_A_MESSAGE):
+            part = found[start : start + _CHANGES_A_MESSAGE]
+            message = messages.CacheChanges(
+                stored=b"".join([digest for digest, is_there in part if is_there]),
+                removed=b"".join([digest for digest, is_there in part if not is_there]),
+            )
+            self.send(messages.WorkerMessage(cache_changes=message))
+
+    def _claim(self, ids: list[int]) -> set[int]:
+        """An id that came back could meet its aborted namesake in the engine."""
+        if len(new := set(ids)) < len(ids):
+            raise InvalidRequest("A request's id is already in use.")
+        if min(new) <= self.last_id:
+            raise Damaged(f"ids must rise, but {min(new)} follows {self.last_id}")
+        self.live |= new
+        self.last_id = max(new)
+        return new
+
+    async def _load(self, adapter: Adapter) -> Adapter:
+        library = self.loop.engine.adapters
+        return library.loaded(adapter) or await anyio.to_thread.run_sync(
+            library.load, adapter, abandon_on_cancel=True
+        )
+
+    async def _matchers(self, requests: list[Request]) -> list[Matcher | None]:
+        if (source := requests[0].grammar) is None:
+            return [None] * len(requests)
+        if (compiler := self.compiler) is None or not requests[0].stop_token_ids:
+            raise InvalidRequest("A grammar needs a vocabulary and a stop token.")
+        for request in requests:  # the matcher takes its stop tokens on trust
+            self.loop.check(request)
+        compiling = asyncio.wrap_future(compiler.compile(source))
+        # If the gateway leaves meanwhile, asyncio would log a refusal, which quotes the grammar.
+        compiling.add_done_callback(asyncio.Future.exception)
+        compiled = await asyncio.shield(compiling)  # other requests may wait for the same grammar
+        return [compiler.matcher(compiled, request) for request in requests]
