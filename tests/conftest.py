@@ -8,7 +8,7 @@ from tests import devices  # isort: skip
 import pytest
 
 from llm_engine import LLM
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_text import TextModel
 from tests import models, sanitized
 from tests.families.checkpoints import SAVERS

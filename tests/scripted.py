@@ -6,10 +6,11 @@ import threading
 import numpy as np
 from grpclib.const import Cardinality, Handler
 
-from llm_proto import channel, wire
-from llm_proto.addresses import Address
+from llm_proto import wire
 from llm_proto.errors import Unavailable
 from llm_proto.step import Finish, Step
+from llm_proto.transport import channel
+from llm_proto.transport.addresses import Address
 from llm_proto.wire import messages
 
 

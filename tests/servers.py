@@ -23,8 +23,9 @@ from grpclib.client import Channel
 from grpclib.const import Cardinality
 from prometheus_client.parser import text_string_to_metric_families
 
-from llm_proto import channel, wire
-from llm_proto.addresses import Address
+from llm_proto import wire
+from llm_proto.transport import channel
+from llm_proto.transport.addresses import Address
 from llm_proto.wire import messages
 
 PATIENCE = 180  # seconds; it only keeps a failure from becoming a hang

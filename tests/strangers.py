@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from llm_proto.addresses import Address
+from llm_proto.transport.addresses import Address
 
 STRANGER = 54321
 

@@ -14,7 +14,7 @@ import numpy as np
 import openai
 from cluster import Gateway, gateway, run_one_of, wait_for
 
-from llm_gateway.fleet.router import Router, Standing
+from llm_gateway.fleet.router import Router, WorkerLoad
 from llm_proto import SamplingParams
 from llm_proto.hashes import block_hashes, root_hash
 from llm_proto.request import Request
@@ -73,7 +73,7 @@ def hits(model: str, folder: Path) -> None:
 
 @dataclass
 class _Scripted:
-    standing: Standing
+    worker_load: WorkerLoad
 
 
 def decision(model: str, folder: Path) -> None:
@@ -82,12 +82,12 @@ def decision(model: str, folder: Path) -> None:
     prompts = rng.integers(49152, size=(200, 2000), dtype=np.int32)
     chains = [block_hashes(root_hash(b"model"), prompt, 16) for prompt in prompts]
     for holders in (0, 1, 64):
-        workers = [_Scripted(Standing(b"model")) for _ in range(64)]
+        workers = [_Scripted(WorkerLoad(b"model")) for _ in range(64)]
         for i, worker in enumerate(workers):
-            worker.standing.hear(messages.Heartbeat(running=8 + i % 3))
-            worker.standing.prefixes.update(rng.bytes(32) for _ in range(20000))
+            worker.worker_load.hear(messages.Heartbeat(running=8 + i % 3))
+            worker.worker_load.prefixes.update(rng.bytes(32) for _ in range(20000))
             for chain in chains if i < holders else ():
-                worker.standing.prefixes.update(chain[: rng.integers(60, 126)])
+                worker.worker_load.prefixes.update(chain[: rng.integers(60, 126)])
         router, seconds = Router[_Scripted]("prefix"), []
         for prompt in prompts:
             request, start = Request(0, prompt, SamplingParams()), time.perf_counter()

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
-from llm_proto import flags
+from llm_proto.cli import flags
 from llm_proto.settings import EngineSettings, TelemetrySettings
 
 PAGE = Path(__file__).resolve().parent.parent / "docs/flags.md"

@@ -18,7 +18,7 @@ BETTERPROTO = [
 TARGETS = {
     "proto/src/llm_proto/generated": [
         *BETTERPROTO,
-        "--python_betterproto2_opt=google_protobuf_descriptors",  # for `llm_proto.codec`
+        "--python_betterproto2_opt=google_protobuf_descriptors",  # for `llm_proto.transport.codec`
         f"{PROTO}/llm/kvstore/v1/kvstore.proto",
         f"{PROTO}/llm/worker/v1/worker.proto",
     ],

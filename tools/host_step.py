@@ -14,7 +14,7 @@ import torch
 from llm_engine.backends.cpu import CpuBackend
 from llm_engine.startup import start_engine
 from llm_proto import SamplingParams, wire
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_proto.request import Request
 from llm_proto.settings import EngineSettings
 

@@ -12,10 +12,10 @@ import openai
 import psutil
 from cluster import SECRET, Gateway, Process, gateway, run_one_of, wait_for
 
+from llm_kvstore.bulk_client import BulkChannel
 from llm_kvstore.client import StoreClient
-from llm_kvstore.lane import Lane
 from llm_kvstore.protocol import Deadline
-from llm_proto.addresses import Address
+from llm_proto.transport.addresses import Address
 
 _BLOCK, _MEMORY = 2**21, 2**30  # 16 tokens of an 8B model
 
@@ -29,7 +29,7 @@ def bulk(model: str, folder: Path) -> None:
         with closing(StoreClient(address, SECRET)) as client:
             wait_for(lambda: client.is_up)
             for name, share_memory in (("Shared memory", True), ("TCP", False)):
-                rounds = [_round(Lane(client, _BLOCK, share_memory)) for _ in range(7)]
+                rounds = [_round(BulkChannel(client, _BLOCK, share_memory)) for _ in range(7)]
                 (put, get), first = np.median(rounds, axis=0) / 1e9, rounds[0][0] / 1e9
                 print(f"{name}: get {get:.2f} GB/s; put {put:.2f}, in the first round {first:.2f}")
         resident = psutil.Process(store.process.pid).memory_info().rss
@@ -38,7 +38,7 @@ def bulk(model: str, folder: Path) -> None:
         store.end()
 
 
-def _round(lane: Lane) -> list[float]:
+def _round(lane: BulkChannel) -> list[float]:
     lane.blocks[:] = np.random.default_rng().integers(256, size=_BLOCK, dtype=np.uint8)
     count, rates = _MEMORY // 2 // lane.blocks.nbytes, []
     batches = [[secrets.token_bytes(32) for _ in lane.blocks] for _ in range(count)]

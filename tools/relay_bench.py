@@ -15,10 +15,11 @@ import psutil
 from grpclib.const import Cardinality, Handler
 from grpclib.server import Server, Stream
 
-from llm_proto import channel, wire
-from llm_proto.addresses import Address
-from llm_proto.model_files import ModelFiles
+from llm_proto import wire
+from llm_proto.hub.model_files import ModelFiles
 from llm_proto.step import Step
+from llm_proto.transport import channel
+from llm_proto.transport.addresses import Address
 from llm_proto.wire import messages
 
 _EVENT = b"data: {"

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from llm_gateway.bench.cli import COMMANDS
-from llm_proto import flags
+from llm_proto.cli import flags
 from tests.bench.scripted import ScriptedServer
 
 

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from llm_gateway.bench import tuner
-from llm_gateway.bench.load import LoadGenerator, Run
+from llm_gateway.bench.load import LoadGenerator, LoadRun
 from llm_gateway.bench.outcome import Outcome
 from llm_gateway.bench.settings import GoalSettings, RequestSettings, TuneSettings, WorkloadSettings
 from llm_proto.errors import SetupError
@@ -32,7 +32,7 @@ def test_the_limits_with_the_most_capacity_win(tiny, serve, tmp_path, monkeypatc
 
     def run(self, target, load, draw):
         ttft = 0.01 if load.rate <= capacities[configs[-1].get("max-num-seqs")] else 0.2
-        return Run([Outcome("random", 0, 0, [ttft], input_tokens=1, output_tokens=1)], 1)
+        return LoadRun([Outcome("random", 0, 0, [ttft], input_tokens=1, output_tokens=1)], 1)
 
     monkeypatch.setattr(tuner, "serving", serving)
     monkeypatch.setattr(LoadGenerator, "run", run)

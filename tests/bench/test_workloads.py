@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from llm_gateway.bench.prompts import Writer
+from llm_gateway.bench.prompts import PromptWriter
 from llm_gateway.bench.sharegpt import read_exchanges
 from llm_proto.errors import SetupError
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_text import Tokenizer
 from tests import models
 
@@ -23,7 +23,7 @@ RECORDS = [
 
 def test_prompts_have_their_exact_length_in_a_real_vocabulary():
     tokenizer, rng = Tokenizer(ModelFiles(models.SMOL)), random.Random(0)
-    writer = Writer(tokenizer)
+    writer = PromptWriter(tokenizer)
     for length in [1, 2, 64, 1000] * 10:
         assert len(tokenizer.encode(writer.write(length, rng))) == length
 

@@ -22,8 +22,8 @@ import llm_client
 from llm_client import AsyncClient, Tool, _transport
 from llm_gateway.rpc.generated import gateway_pb2
 from llm_proto import InvalidRequest
-from llm_proto import channel as fleet_channel
-from llm_proto.addresses import Address
+from llm_proto.transport import channel as fleet_channel
+from llm_proto.transport.addresses import Address
 from tests.damage import Raw
 from tests.gateway.test_dialects import ARGUMENTS, REPLY, SCHEMA
 from tests.models import SMOL

@@ -54,9 +54,9 @@ from llm_engine.decoding.drafters import heads
 from llm_engine.models.head_checkpoint import HeadCheckpoint
 from llm_engine.parallel.config import ParallelConfig
 from llm_engine.parallel.partition import ModelPartition
-from llm_proto.images import Image
-from llm_proto.logs import configure_logs
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
+from llm_proto.media import Image
+from llm_proto.observability.logs import configure_logs
 from llm_proto.request import Request
 from llm_proto.settings import EngineSettings
 

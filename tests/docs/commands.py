@@ -3,7 +3,7 @@
 import re
 import shlex
 
-from llm_proto import flags
+from llm_proto.cli import flags
 from tests.docs.markdown import ROOT
 from tools.generate_flags import find_commands
 

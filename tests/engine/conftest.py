@@ -6,7 +6,7 @@ import torch
 from llm_engine.backends.cpu.native import instruction_sets
 from llm_engine.backends.registry import create_backend
 from llm_engine.decoding.grammar.compiler import GrammarCompiler
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_proto.settings import EngineSettings
 from llm_text import TextModel
 from tests import devices, models

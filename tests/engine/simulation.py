@@ -14,7 +14,7 @@ from llm_engine.scheduling.registry import SchedulerConfig, build_scheduler
 from llm_engine.worker.calibration import CostCalibrator
 from llm_proto import SamplingParams
 from llm_proto.errors import Unavailable
-from llm_proto.request import UNBOUNDED, Bounds, Limits, Request
+from llm_proto.request import UNBOUNDED, LatencySLO, Limits, Request
 from llm_proto.settings import Capacity, EngineSettings
 from llm_proto.step import Logprobs
 
@@ -138,7 +138,7 @@ class Simulation:
         """3 times its unloaded TTFT, and 5 times its TPOT."""
         fate = self.add(prompt)
         self.run()
-        return Bounds(3 * fate.ttft, 5 * fate.tpot)
+        return LatencySLO(3 * fate.ttft, 5 * fate.tpot)
 
     def mixed(self, rate, seconds, seed=0):
         """Short chats, with a long prompt for every four. Returns the fates of each class."""

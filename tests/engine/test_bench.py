@@ -13,7 +13,7 @@ from llm_engine.bench.limits import DeviceLimits
 from llm_engine.bench.steps import ridge, saturation
 from llm_engine.bench.workload import EngineWorkload
 from llm_engine.models.loading import ModelLoader
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_proto.settings import EngineSettings
 
 

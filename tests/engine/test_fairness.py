@@ -8,7 +8,7 @@ import pytest
 from llm_engine.worker.loop import EngineLoop
 from llm_proto import SamplingParams
 from llm_proto.errors import Unavailable
-from llm_proto.images import Image
+from llm_proto.media import Image
 from llm_proto.request import Limits, Request
 from llm_proto.settings import Capacity
 from tests.engine.simulation import Simulation

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from llm_engine.scheduling.cost import StepWork
-from llm_proto.request import Bounds
+from llm_proto.request import LatencySLO
 from tests.engine.simulation import Simulation
 
 
@@ -68,7 +68,7 @@ def test_the_model_follows_the_machine_and_shrugs_off_a_hiccup():
 @pytest.mark.parametrize("tpot", [0.05, 0.2])
 def test_chunks_are_as_large_as_the_streams_bound_allows(tpot):
     simulation = Simulation(noise=0)
-    stream = simulation.add(10, 300, Bounds(tpot=tpot))
+    stream = simulation.add(10, 300, LatencySLO(tpot=tpot))
     long = simulation.add(1900, 1, at=simulation.now + 0.2)
     simulation.run()
     assert long.times[0] < stream.times[-1]
@@ -77,7 +77,9 @@ def test_chunks_are_as_large_as_the_streams_bound_allows(tpot):
 
 def test_the_least_slack_goes_first_even_past_a_prompt_under_way():
     simulation = Simulation(max_num_batched_tokens=32)
-    fates = [simulation.add(300, 1, Bounds(ttft), at=simulation.now + 0.05) for ttft in (20, 9, 3)]
+    fates = [
+        simulation.add(300, 1, LatencySLO(ttft), at=simulation.now + 0.05) for ttft in (20, 9, 3)
+    ]
     simulation.run()
     assert fates[2].times < fates[1].times < fates[0].times
 
@@ -86,7 +88,7 @@ def test_a_request_with_no_bound_is_never_refused_and_never_starves():
     simulation = Simulation()
     start, patient = simulation.now, None
     for i in range(500):  # half again as many as it can take
-        simulation.add(100, 1, Bounds(1.0), at=start + i * 0.09)
+        simulation.add(100, 1, LatencySLO(1.0), at=start + i * 0.09)
         patient = simulation.add(1000, 1) if i == 30 else patient
     assert 10 < patient.ttft < 33
     assert any(fate.refusal for fate in simulation.fates)
@@ -94,11 +96,11 @@ def test_a_request_with_no_bound_is_never_refused_and_never_starves():
 
 def test_a_refusal_says_why_and_when_to_come_back():
     simulation = Simulation()
-    fates = [simulation.add(1000, 1, Bounds(4.5)) for _ in range(3)]
+    fates = [simulation.add(1000, 1, LatencySLO(4.5)) for _ in range(3)]
     refusal = fates[2].refusal
     assert [bool(fate.refusal) for fate in fates] == [False, False, True]
     assert (refusal.reason, "TTFT bound of 4,500 ms" in str(refusal)) == ("slo", True)
-    again = simulation.add(1000, 1, Bounds(4.5), at=simulation.now + 2 * refusal.retry_after)
+    again = simulation.add(1000, 1, LatencySLO(4.5), at=simulation.now + 2 * refusal.retry_after)
     simulation.run()
     assert good([*fates[:2], again]) == 1
 
@@ -107,13 +109,13 @@ def test_a_cached_prompt_is_accepted_where_a_new_one_is_not():
     simulation = Simulation()
     prompt = simulation.add(1000, 1).request.prompt
     simulation.run()
-    assert simulation.add(1000, 1, Bounds(0.3)).refusal
-    assert not simulation.add(prompt, 1, Bounds(0.3)).refusal
+    assert simulation.add(1000, 1, LatencySLO(0.3)).refusal
+    assert not simulation.add(prompt, 1, LatencySLO(0.3)).refusal
 
 
 def test_streams_are_accepted_only_while_all_keep_their_tpot():
     simulation = Simulation()
-    fates = [simulation.add(2, 200, Bounds(tpot=0.05)) for _ in range(60)]
+    fates = [simulation.add(2, 200, LatencySLO(tpot=0.05)) for _ in range(60)]
     unbounded = [simulation.add(2, 100, at=simulation.now) for _ in range(60)]
     simulation.run()
     accepted = [fate for fate in fates if not fate.refusal]
@@ -130,15 +132,15 @@ def test_the_wait_for_a_slot_or_for_blocks_counts(limit):
     for _ in range(2):
         simulation.add(400, 150)
     simulation.run(simulation.now + 1.5)
-    assert simulation.add(300, 1, Bounds(1.2)).refusal
-    patient = simulation.add(300, 1, Bounds(8))
+    assert simulation.add(300, 1, LatencySLO(1.2)).refusal
+    patient = simulation.add(300, 1, LatencySLO(8))
     simulation.run()
     assert 1.2 < patient.ttft < 8
 
 
 def test_an_impossible_bound_does_not_slow_the_others():
     simulation = Simulation()
-    assert simulation.add(10, 1, Bounds(0.001, math.inf)).refusal
+    assert simulation.add(10, 1, LatencySLO(0.001, math.inf)).refusal
     simulation.add(1024, 1)
     simulation.run()
     assert [plan.work.tokens for plan in simulation.plans] == [512, 512]

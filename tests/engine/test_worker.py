@@ -11,11 +11,12 @@ from llm_engine import LLM, SamplingParams
 from llm_engine.parallel.placement import place, share_of
 from llm_engine.worker.loop import EngineLoop
 from llm_engine.worker.watchdog import Watchdog
-from llm_proto import codec, wire
+from llm_proto import wire
 from llm_proto.errors import InvalidRequest, SetupError
-from llm_proto.images import Image
+from llm_proto.media import Image
 from llm_proto.request import Request
 from llm_proto.settings import EngineSettings
+from llm_proto.transport import codec
 from tests.damage import damage, seeded
 from tests.models import EOS
 
@@ -56,7 +57,7 @@ def test_whatever_passes_the_check_runs_to_its_end(tiny, family, runner):
         try:
             (own, *_) = wire.decode_submit(codec.parse(type(submit), damage(random, submit)))
             loop.check(own := replace(own, adapter=None, grammar=None))
-        except (codec.Damaged, InvalidRequest):
+        except (codec.ProtocolError, InvalidRequest):
             return
         engine.add(own)
         while engine.busy:

@@ -10,7 +10,7 @@ from llm_engine import SetupError
 from llm_engine.backends.registry import create_backend
 from llm_engine.models.base import find_model
 from llm_engine.models.loading import ModelLoader
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_proto.settings import EngineSettings
 from tests.devices import HOST
 from tests.engine.test_kernels import fetch

@@ -10,7 +10,7 @@ from sentence_transformers.sentence_transformer import modules
 
 from llm_engine import LLM, InvalidRequest, SetupError
 from llm_engine.models.pooling import saved_pooling
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 TEXTS = ["A cat sits on the mat.", "a", "Die Straße ist naß. " * 4, "words " * 400]

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from llm_engine import LLM, InvalidRequest, SamplingParams, SetupError
 from llm_engine.scheduling.plugins.encoder_cache import EncoderCacheManager
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_proto.settings import ImageSizes
 from llm_text.images.decoding import decode
 from llm_text.images.layouts import find_layout

@@ -4,7 +4,7 @@ import stat
 
 import pytest
 
-from llm_gateway.commands.batch import Batch
+from llm_gateway.commands.batch import BatchRunner
 from llm_gateway.settings import BatchSettings
 
 
@@ -14,5 +14,5 @@ def test_dropping_a_torn_row_keeps_the_files_mode(tmp_path, mode):
     requests.write_text("{}\n")
     output.write_text('{"id":"batch_req_')
     output.chmod(mode)
-    Batch("model", BatchSettings(input_file=str(requests), output_file=str(output)))
+    BatchRunner("model", BatchSettings(input_file=str(requests), output_file=str(output)))
     assert (output.read_text(), stat.S_IMODE(output.stat().st_mode)) == ("", mode)

@@ -16,7 +16,7 @@ from starlette.routing import Route
 from structlog.testing import capture_logs
 
 from llm_gateway.http import bodies, server
-from llm_gateway.http.connection import Client
+from llm_gateway.http.connection import HttpClient
 from tests.servers import PATIENCE
 
 pytestmark = pytest.mark.anyio
@@ -53,7 +53,7 @@ class Ticks(Response):
         await send({"type": "http.response.start", "status": 200, "headers": []})
         for _ in range(3):
             await anyio.sleep(0.1)
-            assert Client.of(scope).write(b"tick")
+            assert HttpClient.of(scope).write(b"tick")
         await send({"type": "http.response.body"})
 
 

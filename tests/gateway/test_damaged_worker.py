@@ -12,23 +12,24 @@ import pytest
 from llm_gateway.errors import retry_after
 from llm_gateway.fleet import connection
 from llm_gateway.fleet import link as link_module
+from llm_gateway.fleet.autoscaling import LoadEstimator
 from llm_gateway.fleet.checks import check_welcome
-from llm_gateway.fleet.demand import Demand
-from llm_gateway.fleet.dial import Dialer
-from llm_gateway.fleet.job import Job
+from llm_gateway.fleet.dial import WorkerDialer
 from llm_gateway.fleet.link import WorkerLink
+from llm_gateway.fleet.request_group import RequestGroup
 from llm_gateway.fleet.router import cached_tokens
 from llm_gateway.rpc import translate
-from llm_gateway.telemetry.metrics import Meters, Scrape
-from llm_gateway.telemetry.timing import Timing
-from llm_proto import InvalidRequest, SamplingParams, codec, wire
+from llm_gateway.telemetry.metrics import MetricsCollector, ModelMetrics
+from llm_gateway.telemetry.timing import ChoiceTiming
+from llm_proto import InvalidRequest, SamplingParams, wire
 from llm_proto.adapters import Adapter
-from llm_proto.codec import Damaged
 from llm_proto.errors import Unavailable
-from llm_proto.model_files import ModelFiles
-from llm_proto.request import UNBOUNDED, Bounds, Request
+from llm_proto.hub.model_files import ModelFiles
+from llm_proto.observability.traces import TraceContext
+from llm_proto.request import UNBOUNDED, LatencySLO, Request
 from llm_proto.step import Finish, Logprobs, Step
-from llm_proto.traces import TraceContext
+from llm_proto.transport import codec
+from llm_proto.transport.codec import ProtocolError
 from llm_proto.wire import messages
 from llm_text import TextModel
 from tests.damage import damage, seeded
@@ -71,28 +72,28 @@ def linked(welcome=WELCOME):
 
 
 def job_of(request):
-    return Job([request], 0, UNBOUNDED, TraceContext())
+    return RequestGroup([request], 0, UNBOUNDED, TraceContext())
 
 
 async def hear(link, request, replies):
     """The job's tokens, and whether the worker was dropped."""
-    submitting = asyncio.create_task(link.submit(job := job_of(request)))
+    submitting = asyncio.create_task(link.submit(group := job_of(request)))
     await asyncio.sleep(0)
     try:
         for data in replies:
             link.receive(codec.parse(From, data))
-    except Damaged:
-        return job.tokens, True
+    except ProtocolError:
+        return group.tokens, True
     finally:
         link.release("the test is over")
         (refusal,) = await asyncio.gather(submitting, return_exceptions=True)
         assert isinstance(refusal, Unavailable | InvalidRequest | None)
         retry_after(refusal)
-    return job.tokens, False
+    return group.tokens, False
 
 
 def test_all_that_a_link_lets_through_can_be_decoded_counted_and_sent(tiny):
-    text, meters, outcomes = TextModel(ModelFiles(str(tiny()))), Meters("model"), set()
+    text, meters, outcomes = TextModel(ModelFiles(str(tiny()))), ModelMetrics("model"), set()
 
     @seeded(300)
     def check(random):
@@ -104,12 +105,12 @@ def test_all_that_a_link_lets_through_can_be_decoded_counted_and_sent(tiny):
         try:
             welcome = damage(random, WELCOME) if random.random() < 0.2 else bytes(WELCOME)
             check_welcome(welcome := codec.parse(messages.Welcome, welcome))
-        except Damaged:
+        except ProtocolError:
             return
         (link, _sent), (choice,) = linked(welcome), text.lower([PROMPT], PARAMS)
         tokens, is_dropped = asyncio.run(hear(link, choice.request, replies))
         outcomes.add((len(tokens), is_dropped))
-        timing, row = Timing(choice, 0, 0), meters.engine(0)
+        timing, row = ChoiceTiming(choice, 0, 0), meters.engine(0)
         for _, token in tokens:
             translate.choice(delta := choice.feed(token)).SerializeToString()
             assert all(0 <= token_id < link.limits.vocab_size for token_id in delta.token_ids)
@@ -118,13 +119,13 @@ def test_all_that_a_link_lets_through_can_be_decoded_counted_and_sent(tiny):
         assert len(tokens) <= PARAMS.max_tokens
         assert 0 <= choice.cached_tokens <= len(PROMPT)
         assert cached_tokens([link], choice.request) == 0
-        demand = Demand(10, 256)
-        demand.update(0, [])
-        demand.arrived(1, 999, Bounds(1, 1))
-        demand.update(1, [link.heartbeat] if link.heartbeat else [])
-        assert all(map(math.isfinite, demand.wanted.values()))
+        load_estimator = LoadEstimator(10, 256)
+        load_estimator.update(0, [])
+        load_estimator.arrived(1, 999, LatencySLO(1, 1))
+        load_estimator.update(1, [link.heartbeat] if link.heartbeat else [])
+        assert all(map(math.isfinite, load_estimator.wanted.values()))
         if random.random() < 0.1:
-            Scrape([(meters, [link.report])], [demand.wanted]).text()
+            MetricsCollector([(meters, [link.report])], [load_estimator.wanted]).text()
 
     check()
     assert outcomes >= {(2, False), (1, True), (0, True)}
@@ -160,8 +161,13 @@ def test_a_worker_that_freezes_while_much_is_unsent_is_given_up(monkeypatch):
 
     async def submit():
         opened = asyncio.Event()
-        link, dialer = WorkerLink(0, lambda: link.welcome and opened.set()), Dialer(address, None)
-        running = asyncio.create_task(connection.Connection(link, dialer, lambda *_: None).run())
+        link, dialer = (
+            WorkerLink(0, lambda: link.welcome and opened.set()),
+            WorkerDialer(address, None),
+        )
+        running = asyncio.create_task(
+            connection.WorkerConnection(link, dialer, lambda *_: None).run()
+        )
         async with asyncio.timeout(PATIENCE):
             await opened.wait()
             with pytest.raises(Unavailable, match="silent"):

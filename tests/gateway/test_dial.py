@@ -5,7 +5,7 @@ import pytest
 import uvloop
 from grpclib.exceptions import StreamTerminatedError
 
-from llm_gateway.fleet.dial import Dialer
+from llm_gateway.fleet.dial import WorkerDialer
 
 
 @pytest.mark.parametrize("turns", range(4))
@@ -21,7 +21,7 @@ def test_a_port_that_shuts_as_it_is_dialled_is_a_lost_connection(turns):
         listener = socket.create_server(("127.0.0.1", 0))
         shutting = asyncio.create_task(shut(listener))
         with pytest.raises((ConnectionError, StreamTerminatedError)):
-            async with Dialer(listener.getsockname(), None).connect(10):
+            async with WorkerDialer(listener.getsockname(), None).connect(10):
                 pass
         await shutting
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_text import Tokenizer
 from tests.gateway.bodies import ASK, CHAT, COMPLETIONS
 from tests.models import SMOL

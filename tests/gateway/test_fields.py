@@ -21,7 +21,7 @@ from openai.types.responses import response_create_params as responses
 from llm_gateway.dialects.base import ServedModel
 from llm_gateway.service import DIALECTS
 from llm_proto import InvalidRequest
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_text import TextModel
 from tests.families.checkpoints import data_url, picture
 from tests.gateway.bodies import ASK, CHAT, COMPLETIONS, MESSAGES, RESPONSES

@@ -9,7 +9,7 @@ from llm_client import AsyncClient
 from llm_gateway import fingerprint
 from llm_gateway.settings import ModelSettings
 from llm_proto.adapters import Adapter
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 
 
 def digest(folder, template=None, **settings):

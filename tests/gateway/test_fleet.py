@@ -9,26 +9,26 @@ import numpy as np
 import pytest
 
 from llm_gateway.fleet import discovery
-from llm_gateway.fleet.demand import Demand
-from llm_gateway.fleet.job import Job
+from llm_gateway.fleet.autoscaling import LoadEstimator
 from llm_gateway.fleet.link import WorkerLink
-from llm_gateway.fleet.roster import Roster, State
-from llm_gateway.fleet.router import Router, Standing
+from llm_gateway.fleet.registry import RegistryState, WorkerRegistry
+from llm_gateway.fleet.request_group import RequestGroup
+from llm_gateway.fleet.router import Router, WorkerLoad
 from llm_proto import SamplingParams, wire
 from llm_proto.hashes import block_hashes, root_hash
-from llm_proto.request import UNBOUNDED, Bounds, Request
+from llm_proto.observability.traces import TraceContext
+from llm_proto.request import UNBOUNDED, LatencySLO, Request
 from llm_proto.step import Step
-from llm_proto.traces import TraceContext
 from llm_proto.wire import messages
 
 PROMPT = np.arange(2000, dtype=np.int32)
 
 
 def worker(cached=0, salt=None, **beat):
-    standing, digest = Standing(b"model"), root_hash(b"model", cache_salt=salt)
-    standing.prefixes.update(block_hashes(digest, PROMPT[:cached], 16))
-    standing.hear(messages.Heartbeat(**{"total_blocks": 100, "free_blocks": 100} | beat))
-    return SimpleNamespace(standing=standing)
+    worker_load, digest = WorkerLoad(b"model"), root_hash(b"model", cache_salt=salt)
+    worker_load.prefixes.update(block_hashes(digest, PROMPT[:cached], 16))
+    worker_load.hear(messages.Heartbeat(**{"total_blocks": 100, "free_blocks": 100} | beat))
+    return SimpleNamespace(worker_load=worker_load)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_a_burst_with_one_prefix_makes_no_hot_spot():
     for _ in range(60):
         index = workers.index(router.choose(workers, Request(1, PROMPT, SamplingParams())))
         counts[index] += 1
-        workers[index].standing.count(counts[index])
+        workers[index].worker_load.count(counts[index])
     assert min(counts) < counts[0] <= 1.25 * min(counts) + 5
 
 
@@ -66,10 +66,10 @@ def test_late_tokens_are_ignored_even_when_a_job_returns():
         outbox, sent = anyio.create_memory_object_stream(9)
         link.open(messages.Welcome(vocab_size=9, max_model_len=99, pool_tokens=99), outbox)
         request = Request(0, PROMPT[:3], SamplingParams(seed=1))
-        job = Job([request], 0, UNBOUNDED, TraceContext("", ""))
+        group = RequestGroup([request], 0, UNBOUNDED, TraceContext("", ""))
 
         async def place():
-            task = asyncio.create_task(link.submit(job))
+            task = asyncio.create_task(link.submit(group))
             while (submit := messages.GatewayMessage.parse(await sent.receive()).submit) is None:
                 pass
             (request,) = wire.decode_submit(submit)
@@ -87,17 +87,17 @@ def test_late_tokens_are_ignored_even_when_a_job_returns():
         new = await place()
         say(old, 7)
         say(new, 8)
-        return new.output.tolist(), job.outputs[0].tolist()
+        return new.output.tolist(), group.outputs[0].tolist()
 
     assert asyncio.run(run()) == ([5], [5, 8])
 
 
 def test_a_name_is_followed_as_it_changes(monkeypatch):
     answers = [["127.0.0.1", "127.0.0.2"], None, ["127.0.0.2", "127.0.0.3", "127.0.0.4"]]
-    roster, seen = Roster(State(["workers.test:7"])), []
+    registry, seen = WorkerRegistry(RegistryState(["workers.test:7"])), []
 
     async def look_up(host, port, type):
-        seen.append({member.engine: member.address for member in roster.read().members})
+        seen.append({member.engine: member.address for member in registry.read().members})
         if not answers:
             scope.cancel()
         elif found := answers.pop(0):
@@ -107,7 +107,7 @@ def test_a_name_is_followed_as_it_changes(monkeypatch):
     async def run():
         nonlocal scope
         with anyio.CancelScope() as scope:
-            await discovery.discover(roster, lambda: None)
+            await discovery.discover(registry, lambda: None)
 
     scope = None
     monkeypatch.setattr(anyio, "getaddrinfo", look_up)
@@ -122,18 +122,18 @@ def test_the_workers_wanted_follow_the_mix_and_the_bounds():
 
     def wanted(long, short, bounds=UNBOUNDED):
         """For so many requests each second, of which none is served any more."""
-        demand = Demand(10, 256)
-        demand.ended(1, 100)
-        demand.update(0, [beat])
-        demand.ended(1, 100)
+        load_estimator = LoadEstimator(10, 256)
+        load_estimator.ended(1, 100)
+        load_estimator.update(0, [beat])
+        load_estimator.ended(1, 100)
         for second in range(1, 30):
             for tokens in [1000] * long + [50] * short:
-                demand.arrived(1, tokens, bounds)
-            demand.update(second, [beat])
-        return demand.wanted["prefill"], demand.wanted["decode"]
+                load_estimator.arrived(1, tokens, bounds)
+            load_estimator.update(second, [beat])
+        return load_estimator.wanted["prefill"], load_estimator.wanted["decode"]
 
     assert wanted(2, 0) == pytest.approx((2 / 0.8, 0.2 / 0.75 / 0.8))
     assert wanted(0, 8) == pytest.approx((0, (0.8 + 0.4) / 0.75 / 0.8))
-    assert wanted(2, 0, Bounds(ttft=2.5))[0] == pytest.approx(2 / 0.5)
-    assert wanted(2, 0, Bounds(ttft=0.1))[0] == pytest.approx(2 / 0.3)
-    assert wanted(0, 8, Bounds(tpot=0.02 / 0.9))[1] == pytest.approx(1.2 / 0.5 / 0.8)
+    assert wanted(2, 0, LatencySLO(ttft=2.5))[0] == pytest.approx(2 / 0.5)
+    assert wanted(2, 0, LatencySLO(ttft=0.1))[0] == pytest.approx(2 / 0.3)
+    assert wanted(0, 8, LatencySLO(tpot=0.02 / 0.9))[1] == pytest.approx(1.2 / 0.5 / 0.8)

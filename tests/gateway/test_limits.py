@@ -12,18 +12,18 @@ from llm_engine.decoding.grammar import compiler, protocol
 from llm_gateway import adapters, service
 from llm_gateway.dialects import tokens
 from llm_gateway.dialects.base import ServedModel
-from llm_gateway.fleet import pool
+from llm_gateway.fleet import worker_pool as pool
 from llm_gateway.http import bodies
 from llm_gateway.http.admin import WorkerAddress
-from llm_gateway.pixels import Pixels
+from llm_gateway.image_limiter import ImageLimiter
 from llm_gateway.settings import ModelSettings
 from llm_proto import InvalidRequest, SamplingParams
-from llm_proto.channel import WORKER_MESSAGE_BYTES
 from llm_proto.errors import Unavailable
-from llm_proto.fields import parse_fields
-from llm_proto.images import MAX_IMAGE_TOKENS
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
+from llm_proto.media import MAX_IMAGE_TOKENS
 from llm_proto.settings import EngineSettings, ImageCount
+from llm_proto.transport.channel import WORKER_MESSAGE_BYTES
+from llm_proto.validation.fields import parse_fields
 from llm_text import ImageSource, TextModel
 from llm_text.grammar import budget
 from llm_text.images import decoding, urls, vision
@@ -218,7 +218,7 @@ def test_sized_pixels_are_limited_in_a_request_and_in_a_process(tiny, monkeypatc
         return text.encode_with_images("<image>", sources, False, SamplingParams(), 4096)[1]
 
     async def fill(images, size):
-        with (pixels := Pixels(size)).holding(images), pytest.raises(Unavailable):
+        with (pixels := ImageLimiter(size)).holding(images), pytest.raises(Unavailable):
             await pixels.run(read)
         await pixels.run(read)
 

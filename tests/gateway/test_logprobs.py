@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from llm_gateway.dialects.base import ServedModel
-from llm_gateway.dialects.openai_completions import CompletionCall
+from llm_gateway.dialects.openai_completions import CompletionRequest
 from llm_gateway.generation import Usage
 from llm_gateway.json_text import JsonArray, encode_json, gathered, json_pieces
 from llm_gateway.prompt_scores import PromptScores
 from llm_proto import SamplingParams
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_proto.step import Finish, Logprobs, Step
 from llm_text import Delta, TextModel, Toolbox
 from llm_text.choice import ScoredTokens
@@ -106,7 +106,7 @@ def test_a_choice_that_is_ahead_waits_for_its_prompts_scores(text):
 def test_a_large_reply_is_made_and_written_in_small_pieces(text):
     rows, model = 1000, ServedModel(["text"], "", text, None, max_model_len=4096)
     body = {"prompt": [1] * (rows + 1), "prompt_logprobs": 20, "n": 8}
-    call = CompletionCall(body, model)
+    call = CompletionRequest(body, model)
     scored = ScoredTokens(text.tokenizer, [1] * rows, scores(rows, 20), 20)
     replies = [Delta(i, prompt_logprobs=scored) for i in range(8)]
     generation = SimpleNamespace(system_fingerprint="", usage=lambda _: Usage(0, 0, 0, 0))

@@ -6,7 +6,7 @@ import pytest
 
 from llm_gateway import ports
 from llm_gateway.settings import GatewaySettings
-from llm_proto.addresses import Address
+from llm_proto.transport.addresses import Address
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,10 @@
 import pytest
 
 from llm_gateway.dialects.base import ServedModel
-from llm_gateway.dialects.openai_responses import ResponsesCall
+from llm_gateway.dialects.openai_responses import ResponsesRequest
 from llm_gateway.dialects.truncation import newest_turns
 from llm_proto import InvalidRequest
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_text import TextModel
 
 CONTEXT = 400
@@ -30,7 +30,7 @@ def prompt(tiny):
     def lowered(items, context=CONTEXT, pool=0, **fields):
         model = ServedModel(["text"], "", text, None, max_model_len=context, max_length=pool)
         body = {"instructions": "Be brief.", "input": items, "truncation": "auto"} | fields
-        return ResponsesCall(body, model).choices[0].request.prompt.tolist()
+        return ResponsesRequest(body, model).choices[0].request.prompt.tolist()
 
     return lowered
 

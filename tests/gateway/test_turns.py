@@ -8,15 +8,15 @@ import anyio
 import pytest
 
 from llm_gateway import cli
-from llm_gateway.caller import Caller
-from llm_gateway.dialects.openai_chat import ChatCall
-from llm_gateway.dialects.openai_completions import CompletionCall
+from llm_gateway.dialects.openai_chat import ChatCompletionRequest
+from llm_gateway.dialects.openai_completions import CompletionRequest
 from llm_gateway.fleet.discovery import discover
 from llm_gateway.models import load_models
-from llm_gateway.running import Setup
+from llm_gateway.request_context import RequestContext
+from llm_gateway.running import SharedState
 from llm_gateway.settings import GatewaySettings
 from llm_proto import InvalidRequest
-from llm_proto.traces import Tracer
+from llm_proto.observability.traces import Tracer
 from llm_text import Delta
 from tests import models
 from tests.scripted import ScriptedWorker
@@ -39,14 +39,16 @@ def generate(tiny):
 
     @asynccontextmanager
     async def generating(dialect, body):
-        setup = Setup(load_models(roots, None, settings), settings, local)
+        setup = SharedState(load_models(roots, None, settings), settings, local)
         service = setup.service(Tracer("gateway", None))
         async with anyio.create_task_group() as tasks:
             service.fleet.start(tasks)
-            tasks.start_soon(discover, service.fleet.roster, service.fleet.sync)
+            tasks.start_soon(discover, service.fleet.registry, service.fleet.sync)
             await service.fleet.pools[0].until_ready()
             size = len(json.dumps(body))
-            async with service.generate(Caller("/", {}), size, lambda: body, dialect) as started:
+            async with service.generate(
+                RequestContext("/", {}), size, lambda: body, dialect
+            ) as started:
                 yield service, *started
             tasks.cancel_scope.cancel()
 
@@ -57,7 +59,7 @@ def generate(tiny):
 async def test_a_large_chat_is_tokenized_on_another_thread(generate):
     threads = []
 
-    class Watched(ChatCall):
+    class Watched(ChatCompletionRequest):
         def __init__(self, *arguments):
             threads.append(threading.current_thread())
             super().__init__(*arguments)
@@ -79,7 +81,7 @@ async def test_large_requests_leave_threads_for_the_others(generate):
         return {}
 
     async with (
-        generate(CompletionCall, {"prompt": "a"}) as (service, *_),
+        generate(CompletionRequest, {"prompt": "a"}) as (service, *_),
         anyio.create_task_group() as tasks,
     ):
         for _ in range(8):
@@ -92,7 +94,7 @@ async def test_large_requests_leave_threads_for_the_others(generate):
 
 
 async def test_a_reply_with_many_logprobs_is_written_on_another_thread(generate):
-    class Watched(CompletionCall):
+    class Watched(CompletionRequest):
         def whole(self, *_):
             return threading.current_thread()
 
@@ -113,8 +115,8 @@ async def test_tokens_that_have_piled_up_are_decoded_a_few_at_a_time(generate):
             turns.append(len(sizes))
             await anyio.lowlevel.checkpoint()
 
-    async with generate(CompletionCall, body) as (service, _, generation):
-        while service.fleet.links[0].has_jobs:  # noqa: ASYNC110
+    async with generate(CompletionRequest, body) as (service, _, generation):
+        while service.fleet.links[0].has_groups:  # noqa: ASYNC110
             await anyio.sleep(0.01)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(count_turns)

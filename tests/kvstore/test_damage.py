@@ -16,14 +16,14 @@ from llm_kvstore import client, protocol
 from llm_kvstore import store as stores
 from llm_kvstore.bulk import BulkServer
 from llm_kvstore.client import StoreClient, StoreError
-from llm_kvstore.disk import Disk
-from llm_kvstore.memory import Memory
+from llm_kvstore.disk import DiskTier
+from llm_kvstore.memory import MemoryTier
 from llm_kvstore.protocol import messages
 from llm_kvstore.service import MESSAGE_BYTES, StoreService
-from llm_kvstore.shared import Shared
-from llm_proto import channel, codec
-from llm_proto.addresses import Address
-from llm_proto.traces import Tracer
+from llm_kvstore.shared import ValkeyTier
+from llm_proto.observability.traces import Tracer
+from llm_proto.transport import channel, codec
+from llm_proto.transport.addresses import Address
 from tests.damage import REFUSALS, Raw, damage, mangle, seeded, spoiled, status_of
 from tests.kvstore.users import User, content, keys, using, valkey_server
 from tests.servers import PATIENCE, Store, wait_for
@@ -121,7 +121,7 @@ class Garbler(codec.Codec):
 @pytest.mark.parametrize("share_memory", [True, False])
 def test_a_client_takes_nothing_wrong_from_a_damaged_store(share_memory, monkeypatch):
     monkeypatch.setattr(client, "_PING_SECONDS", 0.01)
-    store, garbler, outcomes = stores.Store(Memory(2**24), [], 1), Garbler(), set()
+    store, garbler, outcomes = stores.Store(MemoryTier(2**24), [], 1), Garbler(), set()
     service = StoreService(
         store, BulkServer(store, Address("127.0.0.1", 0).listen()), "a", Tracer()
     )
@@ -164,7 +164,7 @@ def whole(user):
 
 
 def write(tier, number):
-    block = Memory(2**20).allocate(*keys([number]), SIZE)
+    block = MemoryTier(2**20).allocate(*keys([number]), SIZE)
     block.data[:], block.digest = content(number, SIZE).tobytes(), digests([number])[0]
     tier.write(block)
 
@@ -178,7 +178,7 @@ def read(store, number):
 
 def check_damaged_blocks(tier, load, save):
     """`load` and `save` reach the stored bytes of a key."""
-    store, numbers = stores.Store(Memory(3 * 4096), [tier], 1), iter(range(10**6))
+    store, numbers = stores.Store(MemoryTier(3 * 4096), [tier], 1), iter(range(10**6))
 
     @seeded(150)
     def check(random):
@@ -199,30 +199,30 @@ def test_a_damaged_file_is_a_miss(tmp_path):
     def path(key):
         return tmp_path / "blocks" / key.hex()
 
-    disk = Disk(tmp_path, 2**20)
+    disk = DiskTier(tmp_path, 2**20)
     check_damaged_blocks(disk, lambda k: path(k).read_bytes(), lambda k, v: path(k).write_bytes(v))
 
 
 def test_a_damaged_value_is_a_miss():
     with valkey_server() as (_, url), valkey.Valkey.from_url(url) as server:
         name = b"throughline:1:".__add__
-        tier = Shared(url, 99)
+        tier = ValkeyTier(url, 99)
         check_damaged_blocks(
             tier, lambda k: server.get(name(k)), lambda k, v: server.set(name(k), v)
         )
         server.rpush(name(*keys([-1])), "a list")
-        assert not read(stores.Store(Memory(2**20), [tier], 1), -1)
+        assert not read(stores.Store(MemoryTier(2**20), [tier], 1), -1)
 
 
 def test_what_is_no_file_in_the_folder_is_passed_over(tmp_path):
-    first = Disk(tmp_path, 2**20)
+    first = DiskTier(tmp_path, 2**20)
     write(first, 0)
     os.close(first._claim)
     folder, pipe, link = (tmp_path / "blocks" / key.hex() for key in keys([1, 2, 3]))
     folder.mkdir()
     os.mkfifo(pipe)
     link.symlink_to(tmp_path / "nothing")
-    store = stores.Store(Memory(2**20), [Disk(tmp_path, 2**20)], 1)
+    store = stores.Store(MemoryTier(2**20), [DiskTier(tmp_path, 2**20)], 1)
     assert [read(store, number) for number in range(4)] == [True, False, False, False]
 
 
@@ -237,6 +237,6 @@ def test_a_server_that_is_no_valkey_is_a_miss(reply):
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
         server.daemon_threads = True
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        tier = Shared(f"valkey://{Address.of(server.socket)}", 99)
-        assert not read(stores.Store(Memory(2**20), [tier], 1), 1)
+        tier = ValkeyTier(f"valkey://{Address.of(server.socket)}", 99)
+        assert not read(stores.Store(MemoryTier(2**20), [tier], 1), 1)
         server.shutdown()

@@ -9,11 +9,11 @@ import valkey
 from llm_kvstore import client, protocol
 from llm_kvstore import store as stores
 from llm_kvstore.client import StoreError
-from llm_kvstore.disk import Disk
-from llm_kvstore.memory import Memory
-from llm_kvstore.shared import Shared
-from llm_proto.addresses import Address
+from llm_kvstore.disk import DiskTier
+from llm_kvstore.memory import MemoryTier
+from llm_kvstore.shared import ValkeyTier
 from llm_proto.errors import SetupError
+from llm_proto.transport.addresses import Address
 from tests.kvstore.test_damage import SIZE, read, write
 from tests.kvstore.users import content, keys, using, valkey_server
 from tests.servers import Store, wait_for
@@ -21,7 +21,7 @@ from tests.strangers import STRANGER, require_root
 
 
 def store_of(tier):
-    return stores.Store(Memory(2**20), [tier], 1)
+    return stores.Store(MemoryTier(2**20), [tier], 1)
 
 
 def value_of(key, data):
@@ -48,7 +48,7 @@ def test_blocks_are_private_whatever_the_folder_and_the_umask(tmp_path, old):
         open_folder(tmp_path, old)
     umask = os.umask(0)
     try:
-        write(disk := Disk(tmp_path, 2**20), 3)
+        write(disk := DiskTier(tmp_path, 2**20), 3)
     finally:
         os.umask(umask)
     modes = [path.stat().st_mode & 0o777 for path in sorted(tmp_path.glob("blocks*/**/*"))]
@@ -60,7 +60,7 @@ def test_blocks_are_private_whatever_the_folder_and_the_umask(tmp_path, old):
 
 
 def test_blocks_do_not_go_to_a_folder_that_takes_the_place_of_theirs(tmp_path):
-    disk = Disk(tmp_path, 2**20)
+    disk = DiskTier(tmp_path, 2**20)
     (tmp_path / "blocks").rename(tmp_path / "moved")
     (tmp_path / "blocks").mkdir()
     write(disk, 1)
@@ -70,7 +70,7 @@ def test_blocks_do_not_go_to_a_folder_that_takes_the_place_of_theirs(tmp_path):
 def test_another_users_block_is_not_read(tmp_path):
     require_root()
     os.chown(open_folder(tmp_path, [1, 2])[0], STRANGER, -1)
-    store = store_of(Disk(tmp_path, 2**20))
+    store = store_of(DiskTier(tmp_path, 2**20))
     assert [read(store, number) for number in (1, 2)] == [False, True]
 
 
@@ -82,16 +82,16 @@ def test_another_users_folder_is_refused(tmp_path, is_link):
         (tmp_path / "blocks").symlink_to((tmp_path / "blocks").rename(tmp_path / "elsewhere"))
     os.chown(tmp_path / "blocks", STRANGER, -1, follow_symlinks=False)
     with pytest.raises(SetupError, match="another user"):
-        Disk(tmp_path, 2**20)
+        DiskTier(tmp_path, 2**20)
 
 
 def test_a_writer_to_valkey_cannot_change_a_block_without_the_token():
     with valkey_server() as (_, url), valkey.Valkey.from_url(url) as server:
-        tier, (key,) = Shared(url, 99, "token"), keys([1])
+        tier, (key,) = ValkeyTier(url, 99, "token"), keys([1])
         write(tier, 1)
         (name,) = server.keys()
-        assert not read(store_of(Shared(url, 99, "another")), 1)
-        assert read(store_of(Shared(url, 99, "token")), 1)
+        assert not read(store_of(ValkeyTier(url, 99, "another")), 1)
+        assert read(store_of(ValkeyTier(url, 99, "token")), 1)
         signature, forged = server.get(name)[-32:], value_of(key, bytes(SIZE))
         write(tier, 2)
         (other,) = set(server.keys()) - {name}

@@ -11,10 +11,10 @@ import xxhash
 
 from llm_kvstore import protocol
 from llm_kvstore.client import StoreClient, StoreError
-from llm_kvstore.disk import Disk
-from llm_kvstore.memory import Memory
+from llm_kvstore.disk import DiskTier
+from llm_kvstore.memory import MemoryTier
 from llm_kvstore.protocol import Deadline
-from llm_proto.addresses import Address
+from llm_proto.transport.addresses import Address
 from tests.kvstore.users import SIZE, content, keys, using, valkey_server
 from tests.servers import PATIENCE, Store, program, wait_for
 
@@ -24,7 +24,7 @@ def test_the_longest_prefix_comes_back(share_memory):
     with using(Store(), share_memory=share_memory) as user:
         assert (user.lookup([1]), user.get([1]), user.put([1, 2, 4]), user.put([2])) == (0, 0, 3, 1)
         assert (user.lookup([1, 2, 3, 4]), user.get([1, 2, 3, 4]), user.get([4, 1])) == (2, 2, 2)
-        assert user.lane.shares_memory == share_memory
+        assert user.channel.shares_memory == share_memory
         assert user.ask("Get", [1], size=SIZE // 2).count == 0
 
 
@@ -157,7 +157,7 @@ def test_the_disk_is_bounded_and_is_written_before_an_exit(tmp_path):
 
 
 def test_a_full_disk_makes_room(tmp_path):
-    disk, memory = Disk(tmp_path, 2**30), Memory(2**30)
+    disk, memory = DiskTier(tmp_path, 2**30), MemoryTier(2**30)
     blocks = [memory.allocate(key, SIZE) for key in keys(range(4))]
     for block in blocks[:3]:
         disk.write(block)

@@ -7,10 +7,10 @@ from contextlib import closing, contextmanager
 
 import numpy as np
 
+from llm_kvstore.bulk_client import BulkChannel
 from llm_kvstore.client import StoreClient
-from llm_kvstore.lane import Lane
 from llm_kvstore.protocol import Deadline, messages
-from llm_proto.addresses import Address
+from llm_proto.transport.addresses import Address
 from tests.servers import PATIENCE, free_port, program
 
 SIZE = 2**16
@@ -26,18 +26,22 @@ def content(number, size=SIZE):
 
 class User:
     def __init__(self, client, size, share_memory):
-        self.client, self.lane, self._size = client, Lane(client, size, share_memory), size
+        self.client, self.channel, self._size = (
+            client,
+            BulkChannel(client, size, share_memory),
+            size,
+        )
 
     def put(self, numbers, seconds=PATIENCE):
         for row, number in enumerate(numbers):
-            self.lane.blocks[row] = content(number, self._size)
-        return self.lane.put(keys(numbers), Deadline(seconds))
+            self.channel.blocks[row] = content(number, self._size)
+        return self.channel.put(keys(numbers), Deadline(seconds))
 
     def get(self, numbers, seconds=PATIENCE):
-        self.lane.blocks[: len(numbers)] = 0
-        count = self.lane.get(keys(numbers), Deadline(seconds))
+        self.channel.blocks[: len(numbers)] = 0
+        count = self.channel.get(keys(numbers), Deadline(seconds))
         for row, number in enumerate(numbers[:count]):
-            assert np.array_equal(self.lane.blocks[row], content(number, self._size))
+            assert np.array_equal(self.channel.blocks[row], content(number, self._size))
         return count
 
     def lookup(self, numbers):

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 
-from llm_proto.trust import TOKEN_VARIABLE
+from llm_proto.transport.trust import TOKEN_VARIABLE
 from tests.parallel.two_nodes import SECRET, assert_serves_as_one_rank
 from tests.servers import PATIENCE, Server, Worker, free_port, is_gone, program, wait_for
 

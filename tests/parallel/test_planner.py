@@ -19,9 +19,9 @@ from llm_gateway import cli as gateway_cli
 from llm_gateway.fleet import planning
 from llm_gateway.fleet.local import LocalProcess
 from llm_gateway.settings import GatewaySettings
-from llm_proto import flags
+from llm_proto.cli import flags
 from llm_proto.errors import SetupError
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_proto.settings import EngineSettings
 
 GIB = 2**30

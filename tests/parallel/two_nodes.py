@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from llm_engine import SamplingParams
-from llm_proto.trust import TOKEN_VARIABLE
+from llm_proto.transport.trust import TOKEN_VARIABLE
 from tests.parallel.ranks import ranks_of, started
 from tests.servers import PATIENCE, Gateway, Worker, is_gone, wait_for
 

@@ -3,7 +3,7 @@
 import pytest
 from structlog.testing import capture_logs
 
-from llm_proto.environment import VllmVariables
+from llm_proto.cli.environment import VllmVariables
 from llm_proto.errors import SetupError
 from llm_proto.settings import EngineSettings, TelemetrySettings
 from tests.servers import Gateway

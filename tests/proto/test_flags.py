@@ -4,7 +4,8 @@ import json
 import pytest
 
 from llm_gateway.settings import GatewaySettings
-from llm_proto import SetupError, flags
+from llm_proto import SetupError
+from llm_proto.cli import flags
 from llm_proto.settings import EngineSettings
 from llm_proto.speculation import SpeculativeConfig
 

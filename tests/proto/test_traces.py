@@ -7,7 +7,7 @@ from opentelemetry import trace
 from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from llm_proto.traces import TraceContext, _exporter, find_collector
+from llm_proto.observability.traces import TraceContext, _exporter, find_collector
 
 OTLP = "OTEL_EXPORTER_OTLP_"
 

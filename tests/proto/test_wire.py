@@ -6,13 +6,14 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from llm_proto import InvalidRequest, SamplingParams, codec, wire
+from llm_proto import InvalidRequest, SamplingParams, wire
 from llm_proto.adapters import Adapter
-from llm_proto.codec import Damaged
 from llm_proto.hashes import block_hashes, root_hash
-from llm_proto.images import Image
-from llm_proto.request import Bounds, Request
+from llm_proto.media import Image
+from llm_proto.request import LatencySLO, Request
 from llm_proto.step import Logprobs, Step
+from llm_proto.transport import codec
+from llm_proto.transport.codec import ProtocolError
 from llm_proto.wire import messages
 from tests.damage import damage, seeded
 
@@ -72,7 +73,7 @@ def test_a_step_arrives_unchanged(width):
 
 
 def test_a_step_with_a_short_column_is_refused():
-    with pytest.raises(Damaged, match="does not fit"):
+    with pytest.raises(ProtocolError, match="does not fit"):
         wire.decode_step(wire.messages.Step(finishes=b"\0\0", request_ids=bytes(8)))
 
 
@@ -98,7 +99,7 @@ def random_requests(random):
         "cache_salt": random.choice([None, "\0😀"]),
         "grammar": random.choice([None, "{}"]),
         "bad_words": (tuple(ids(random)),),
-        "bounds": Bounds(random.choice([0, 0.1, math.inf]), random.choice([1e-9, math.inf])),
+        "bounds": LatencySLO(random.choice([0, 0.1, math.inf]), random.choice([1e-9, math.inf])),
         "adapter": random.choice([None, Adapter("digest", "source", "revision")]),
         "images": (Image.of(pixels, *ids(random, 1) * 2),) * random.randrange(3),
         "tenant": random.choice(["", "a"]),
@@ -163,18 +164,18 @@ def test_any_request_step_or_vocabulary_arrives_unchanged(random):
 
 @seeded(150)
 def test_what_is_damaged_is_refused_or_has_columns_that_fit(random):
-    with suppress(Damaged, InvalidRequest):
+    with suppress(ProtocolError, InvalidRequest):
         data = damage(random, wire.encode_submit(random_requests(random)))
         requests = wire.decode_submit(codec.parse(messages.Submit, data))
         again = wire.decode_submit(through_bytes(wire.encode_submit(requests)))
         assert plain(again) == plain(requests)
-    with suppress(Damaged):
+    with suppress(ProtocolError):
         data = damage(random, wire.encode_step(random_step(random)))
         step = wire.decode_step(codec.parse(messages.Step, data))
         columns = [*vars(step).values(), *(step.logprobs or ())]
         assert {len(c) for c in columns if isinstance(c, np.ndarray)} == {len(step)}
         assert all(len({*map(len, scores)}) == 1 for scores in step.prompt_logprobs.values())
-    with suppress(Damaged):
+    with suppress(ProtocolError):
         data = damage(random, wire.encode_vocabulary([b"ab", b"", b"cde"]))
         message = codec.parse(messages.Vocabulary, data)
         assert b"".join(wire.decode_vocabulary(message, 99)) == message.tokens
@@ -183,7 +184,7 @@ def test_what_is_damaged_is_refused_or_has_columns_that_fit(random):
 def test_a_message_that_is_cut_short_inside_a_field_is_refused():
     data = bytes(messages.GatewayMessage(abort=wire.encode_abort([1, 2])))
     for length in range(1, len(data)):
-        with pytest.raises(Damaged, match="no GatewayMessage"):
+        with pytest.raises(ProtocolError, match="no GatewayMessage"):
             codec.parse(messages.GatewayMessage, data[:length])
 
 

@@ -14,7 +14,7 @@ from structlog.testing import capture_logs
 from llm_engine import LLM, SamplingParams, SetupError
 from llm_engine.backends.reference import ReferenceBackend
 from llm_engine.models.loading import ModelLoader
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_proto.settings import EngineSettings
 from tests.devices import HOST
 from tests.parallel.ranks import started

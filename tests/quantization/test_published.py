@@ -13,7 +13,7 @@ from llm_engine.models import checkpoint
 from llm_engine.models.checkpoint import Checkpoint
 from llm_engine.models.loading import ModelLoader
 from llm_engine.models.quantization.registry import Quantization
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_proto.settings import EngineSettings
 from tests.families.checkpoints import asking, picture
 from tests.parallel.ranks import assert_alike, started

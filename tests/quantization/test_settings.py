@@ -18,7 +18,7 @@ from llm_engine.models.quantization.rounding import ONLINE_QUANTIZERS
 from llm_engine.parallel.control.group import disagreement
 from llm_engine.parallel.node import Node
 from llm_engine.parallel.processes import RankLaunchArgs
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_proto.settings import EngineSettings
 from tests.parallel.test_planner import DEEPSEEK_V3, KV, LAYER, LLAMA_70B, NORMS, TABLE
 from tests.quantization.writers import PUBLISHED, copy_published, save_aligned

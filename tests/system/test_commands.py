@@ -100,7 +100,9 @@ def test_a_batch_is_read_the_same_however_it_was_saved(tmp_path, encoding, endin
 def test_a_file_that_is_not_lines_of_requests_is_refused_whole(tmp_path, content, cause):
     (path := tmp_path / "in").write_text(content)
     with pytest.raises(SetupError, match=cause):
-        batch.Batch("m", BatchSettings(input_file=str(path), output_file=str(tmp_path / "out")))
+        batch.BatchRunner(
+            "m", BatchSettings(input_file=str(path), output_file=str(tmp_path / "out"))
+        )
     assert not (tmp_path / "out").exists()
 
 
@@ -125,7 +127,7 @@ def test_an_interrupted_batch_resumes(tiny, tmp_path):
 def test_a_batch_does_not_overwrite_another_file(tmp_path):
     (path := tmp_path / "in").write_text(LINES[0])
     with pytest.raises(SetupError, match="do not come from this input"):
-        batch.Batch("m", BatchSettings(input_file=str(path), output_file=str(path)))
+        batch.BatchRunner("m", BatchSettings(input_file=str(path), output_file=str(path)))
     assert path.read_text() == LINES[0]
 
 

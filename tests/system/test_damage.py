@@ -13,12 +13,13 @@ from grpclib.health.v1.health_pb2 import HealthCheckRequest
 from grpclib.reflection.v1.reflection_pb2 import ServerReflectionRequest
 
 from llm_gateway.rpc.generated import gateway_pb2 as pb
-from llm_proto import SamplingParams, channel, wire
+from llm_proto import SamplingParams, wire
 from llm_proto.adapters import Adapter
-from llm_proto.addresses import Address
-from llm_proto.images import Image
-from llm_proto.model_files import ModelFiles
-from llm_proto.request import Bounds, Request
+from llm_proto.hub.model_files import ModelFiles
+from llm_proto.media import Image
+from llm_proto.request import LatencySLO, Request
+from llm_proto.transport import channel
+from llm_proto.transport.addresses import Address
 from llm_proto.wire import messages
 from llm_text import TextModel
 from tests.damage import REFUSALS, Raw, damage, frame, opened, seeded, spoiled, status_of
@@ -58,7 +59,7 @@ _RICH = SamplingParams(
 SUBMITS = [
     submit(1),
     submit(2, 3, params=_RICH, bad_words=((3, 4),), cache_salt="salt", eos_token_ids=(EOS,)),
-    submit(4, 5, output=np.int32([8, 9]), bounds=Bounds(9, 1), priority=-3),
+    submit(4, 5, output=np.int32([8, 9]), bounds=LatencySLO(9, 1), priority=-3),
     submit(6, grammar=grammar("[ab]{3}"), eos_token_ids=(EOS,)),
     submit(7, images=(Image.of(np.zeros((2, 2, 3), np.uint8), 1, 1),), adapter=Adapter("0", "/")),
 ]

@@ -17,7 +17,7 @@ from grpclib.client import Channel
 from grpclib.health.v1.health_grpc import HealthStub
 from grpclib.health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-from llm_proto.addresses import Address
+from llm_proto.transport.addresses import Address
 from tests.servers import PATIENCE, Gateway, free_port, program, wait_for
 
 FOLDER = Path(__file__).parents[2] / "deploy/kubernetes"

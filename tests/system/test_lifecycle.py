@@ -9,7 +9,7 @@ import openai
 import pytest
 import safetensors.torch
 
-from llm_proto.addresses import Address
+from llm_proto.transport.addresses import Address
 from tests.models import VOCAB
 from tests.scripted import ScriptedWorker
 from tests.servers import PATIENCE, Gateway, Worker, is_gone, wait_for

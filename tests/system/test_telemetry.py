@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace import TracerProvider
 
 import llm_client
 from llm_engine import LLM, SamplingParams
-from llm_proto.addresses import Address
+from llm_proto.transport.addresses import Address
 from tests.collector import Collector
 from tests.servers import PATIENCE, Gateway, Worker, wait_for
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from llm_client import AsyncClient
-from llm_gateway.access import Keys
+from llm_gateway.access import ApiKeys
 from llm_gateway.settings import GatewaySettings
 from llm_proto.errors import SetupError
-from llm_proto.images import Image
+from llm_proto.media import Image
 from llm_proto.request import Request
 from llm_proto.sampling import SamplingParams
 from tests.models import SMOL
@@ -51,7 +51,7 @@ def test_a_key_hits_only_its_own_prefixes_over_http_and_grpc(keyed, gateway, pro
     assert [asyncio.run(over_grpc(key)) for key in "ab"] == [32, 0]
     assert cached(keyed, "b", prompt) == 32
     # Nor can a caller with no key, on the same worker, name a key's cache as its salt.
-    salt = Keys(GatewaySettings(api_key=("a",))).tenant([("x-api-key", "a")])
+    salt = ApiKeys(GatewaySettings(api_key=("a",))).tenant([("x-api-key", "a")])
     assert cached(gateway, "", prompt, cache_salt=salt) == cached(gateway, "", prompt) == 0
 
 
@@ -97,7 +97,7 @@ def test_tenants_do_not_share_encoded_images():
 def test_an_empty_key_does_not_let_everyone_in(monkeypatch, name):
     monkeypatch.setenv(name, " ")
     with pytest.raises(SetupError, match=f"{name} is empty"):
-        Keys(GatewaySettings())
+        ApiKeys(GatewaySettings())
     monkeypatch.setenv(name, "from a file\n")
-    keys = Keys(GatewaySettings())
+    keys = ApiKeys(GatewaySettings())
     assert (keys.admit([("x-api-key", "from a file")]), keys.admit([])) == (True, False)

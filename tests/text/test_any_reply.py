@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm_proto import SamplingParams
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_proto.step import Finish, Step
 from llm_text import Delta, ReplyForm, TextModel, Toolbox
 from llm_text.replies.tools import CALL_FORMATS

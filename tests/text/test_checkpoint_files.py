@@ -10,7 +10,7 @@ import tokenizers
 import transformers
 
 from llm_proto import SetupError
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_text import TextModel, Tokenizer
 from tests.models import GPT2
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from llm_proto import SamplingParams
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_proto.step import Finish, Step
 from llm_text import Delta, TextModel
 

@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 from llm_proto import InvalidRequest
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_text import TextModel, Toolbox
 from tests.models import TEMPLATE
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from llm_engine import LLM, InvalidRequest, SamplingParams, SetupError
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_text import TextModel
 from tests.models import EOS
 

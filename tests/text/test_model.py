@@ -5,7 +5,7 @@ import tokenizers
 import transformers
 
 from llm_proto import InvalidRequest, SamplingParams, SetupError
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_text import TextModel, Tokenizer
 from tests.models import EOS, GPT2, SMOL
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_text import Delta, ReplyForm, TextModel, Toolbox
 from llm_text.replies.parser import ReplyParser
 from llm_text.replies.tools import CALL_FORMATS, detect_format

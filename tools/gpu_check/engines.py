@@ -13,7 +13,7 @@ import numpy as np
 from gpu_check.card import Card
 from llm_engine.engine import Engine
 from llm_engine.startup import start_engine
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_proto.request import Request, Tokens
 from llm_proto.sampling import SamplingParams
 from llm_proto.settings import EngineSettings

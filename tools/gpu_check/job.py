@@ -7,7 +7,7 @@ from contextlib import nullcontext
 
 from gpu_check.card import Card, emulated_card, fake_card
 from llm_proto.errors import SetupError
-from llm_proto.logs import configure_logs
+from llm_proto.observability.logs import configure_logs
 
 _AHEAD = "--compile-ahead"
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from llm_proto.errors import InvalidRequest, SetupError
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 
 # PEFT's keys that change nothing once the tensors are trained. Any other that is set, and that no
 # struct here declares, is refused: PEFT gains variants with each release.

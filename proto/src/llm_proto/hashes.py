@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from llm_proto.codec import Damaged
-from llm_proto.images import Image
+from llm_proto.media import Image
 from llm_proto.request import Request, Tokens
+from llm_proto.transport.codec import ProtocolError
 
 HASH_BYTES = 32
 
@@ -44,9 +44,9 @@ def block_hashes(
 
 
 def split_hashes(data: bytes, width: int = HASH_BYTES) -> list[bytes]:
-    """Raises `Damaged` if there is part of one."""
+    """Raises `ProtocolError` if there is part of one."""
     if len(data) % width:
-        raise Damaged(f"a list of {len(data):,} bytes is not of {width}-byte hashes")
+        raise ProtocolError(f"a list of {len(data):,} bytes is not of {width}-byte hashes")
     return list(np.frombuffer(data, f"V{width}").tolist())
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from llm_proto.adapters import Adapter
 from llm_proto.errors import InvalidRequest
-from llm_proto.images import Image
+from llm_proto.media import Image
 from llm_proto.sampling import INT32_MAX, MAX_STOP_TOKEN_IDS, SamplingParams
 
 MAX_EOS_TOKEN_IDS = 16
@@ -22,14 +22,14 @@ Priority = Annotated[int, Meta(ge=-INT32_MAX - 1, le=INT32_MAX)]
 CacheSalt = Annotated[str, Meta(min_length=1, max_length=1024)]
 
 
-class Bounds(NamedTuple):
+class LatencySLO(NamedTuple):
     """The most seconds to the first token, and for each later one on average."""
 
     ttft: float = math.inf
     tpot: float = math.inf
 
 
-UNBOUNDED = Bounds()
+UNBOUNDED = LatencySLO()
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +44,7 @@ class Request:
     cache_salt: str | None = None
     grammar: str | None = None  # one of xgrammar's structural tags, as JSON
     bad_words: tuple[tuple[int, ...], ...] = ()
-    bounds: Bounds = UNBOUNDED  # like `priority`, it decides only when the tokens come
+    bounds: LatencySLO = UNBOUNDED  # like `priority`, it decides only when the tokens come
     output: Tokens | None = None  # so far, if it was accepted by another worker
     stored_blocks: int = 0  # leading ones, that a worker has found in its KV store
     trace: str = ""  # W3C's traceparent, for their loading

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from llm_proto.errors import InvalidRequest
-from llm_proto.fields import check_fields
+from llm_proto.validation.fields import check_fields
 
 INT32_MAX = 2**31 - 1
 MAX_LOGPROBS = 20

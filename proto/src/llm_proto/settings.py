@@ -8,8 +8,8 @@ from typing import Annotated, Literal, NamedTuple
 from msgspec import Meta, Struct
 
 from llm_proto.errors import InvalidRequest, SetupError
-from llm_proto.fields import check_fields
 from llm_proto.speculation import SpeculativeConfig, read_text
+from llm_proto.validation.fields import check_fields
 
 Positive = Annotated[int, Meta(ge=1, le=2**30)]
 Bytes = Annotated[int, Meta(ge=0)]

@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from llm_proto.adapters import Adapter
-from llm_proto.codec import Damaged
 from llm_proto.errors import InvalidRequest, Unavailable
 from llm_proto.generated.llm.worker import v1 as messages
-from llm_proto.images import Image
-from llm_proto.request import Bounds, Request
+from llm_proto.media import Image
+from llm_proto.request import LatencySLO, Request
 from llm_proto.sampling import SamplingParams
 from llm_proto.step import Logprobs, Step
+from llm_proto.transport.codec import ProtocolError
 
 __all__ = [
     "PROTOCOL_VERSION",
@@ -115,7 +115,7 @@ def decode_submit(message: messages.Submit) -> list[Request]:
     params = SamplingParams(
         **scalars, logit_bias=bias, stop_token_ids=stop_ids, allowed_token_ids=allowed
     )
-    bounds = Bounds(*(math.inf if b is None else b for b in (message.ttft, message.tpot)))
+    bounds = LatencySLO(*(math.inf if b is None else b for b in (message.ttft, message.tpot)))
     if not (bounds.ttft >= 0 and bounds.tpot > 0):
         raise InvalidRequest("A submission has a latency bound that is not a positive number.")
     shared = eos, message.priority, message.cache_salt or None, message.grammar or None, words
@@ -154,7 +154,7 @@ def decode_vocabulary(message: messages.Vocabulary, size: int) -> list[bytes]:
     """Exactly `size` tokens."""
     lengths = _list(message.lengths, "<i4")
     if min(lengths, default=0) < 0 or not 0 < sum(lengths) == len(message.tokens):
-        raise Damaged("the lengths of a vocabulary do not match its tokens")
+        raise ProtocolError("the lengths of a vocabulary do not match its tokens")
     ends = itertools.accumulate(lengths[:size], initial=0)
     tokens = [message.tokens[start:end] for start, end in itertools.pairwise(ends)]
     return tokens + [b""] * (size - len(tokens))
@@ -199,7 +199,7 @@ def encode_step(step: Step) -> messages.Step:
 
 
 def decode_step(message: messages.Step) -> Step:
-    """Raises `Damaged` if the columns differ in length."""
+    """Raises `ProtocolError` if the columns differ in length."""
     rows = len(message.finishes)
     logprobs = message.logprobs
     return Step(
@@ -246,4 +246,4 @@ def _unpack(data: bytes, dtype: str, *shape: int) -> NDArray[Any]:
     try:
         return np.frombuffer(data, dtype).reshape(shape)
     except ValueError:
-        raise Damaged(f"a column of {len(data):,} bytes does not fit its shape") from None
+        raise ProtocolError(f"a column of {len(data):,} bytes does not fit its shape") from None

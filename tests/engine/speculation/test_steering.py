@@ -6,7 +6,7 @@ import pytest
 from llm_engine.scheduling.output import AcceptanceCounts
 from llm_engine.scheduling.spec_decode.acceptance import AcceptanceEstimator
 from llm_engine.scheduling.spec_decode.draft_length import DrafterInfo
-from llm_proto.request import Bounds
+from llm_proto.request import LatencySLO
 from tests.engine.simulation import Simulation
 
 
@@ -67,7 +67,7 @@ def test_drafts_leave_a_stream_its_tpot_bound(streams):
         device = Simulation("slo", noise=0, drafter=DrafterInfo(11, entries=256, pads=False))
         device.acceptance = lambda request: 0.97
         for _ in range(streams):
-            device.add(8, 600, Bounds(9, tpot))
+            device.add(8, 600, LatencySLO(9, tpot))
         device.run()
         return [device.seconds[plan.number] for plan in device.plans[10:] if plan.drafts]
 

@@ -4,7 +4,7 @@ import asyncio
 import threading
 from contextlib import suppress
 
-from llm_proto.addresses import Address
+from llm_proto.transport.addresses import Address
 
 
 class Proxy:

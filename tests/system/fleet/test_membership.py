@@ -13,8 +13,8 @@ from grpclib import GRPCError
 import llm_client
 from llm_engine import LLM
 from llm_proto import SamplingParams, wire
-from llm_proto.addresses import Address
 from llm_proto.request import Request
+from llm_proto.transport.addresses import Address
 from llm_proto.wire import messages
 from tests.collector import Collector
 from tests.models import VOCAB, random_prompts

@@ -17,13 +17,13 @@ from llm_engine.parallel.control.worker import WorkerControl
 from llm_engine.parallel.processes import RankLaunchArgs
 from llm_engine.worker.joining import find_node
 from llm_engine.worker.settings import WorkerSettings
-from llm_gateway.fleet.dial import Dialer, Refused
+from llm_gateway.fleet.dial import WorkerDialer, WorkerRefused
 from llm_kvstore import protocol
 from llm_kvstore.client import StoreClient, StoreError
-from llm_proto import peers, trust
-from llm_proto.addresses import Address
 from llm_proto.errors import SetupError
 from llm_proto.settings import EngineSettings, TelemetrySettings
+from llm_proto.transport import peers, trust
+from llm_proto.transport.addresses import Address
 from tests.kvstore.users import User, using
 from tests.parallel.ranks import started
 from tests.servers import PATIENCE, Store, Worker, connect, free_port, wait_for
@@ -58,7 +58,7 @@ def test_a_system_that_does_not_tell_needs_a_token(monkeypatch):
     with pytest.raises(SetupError, match=trust.TOKEN_VARIABLE):
         trust.listen("127.0.0.1:0", is_guarded=False)
     with pytest.raises(trust.Untrusted, match="does not tell"):
-        trust.check_server(peers.End.of("127.0.0.1", 1), peers.End.of("127.0.0.1", 2))
+        trust.check_server(peers.SocketEnd.of("127.0.0.1", 1), peers.SocketEnd.of("127.0.0.1", 2))
 
 
 async def welcome_of(address):
@@ -67,7 +67,7 @@ async def welcome_of(address):
 
 
 async def dial(address):
-    async with Dialer(address, None).connect(PATIENCE) as (_, welcome):
+    async with WorkerDialer(address, None).connect(PATIENCE) as (_, welcome):
         return welcome
 
 
@@ -97,7 +97,7 @@ def test_a_worker_and_its_ranks_and_a_gateway_refuse_another_user(tiny):
             assert asyncio.run(dial(Address.parse(worker.address))).vocab_size
             with pytest.raises(GRPCError, match="serves only its own user"):
                 asyncio.run(welcome_of(false_worker))
-            with pytest.raises(Refused, match=rf"another user \(uid {STRANGER}\)"):
+            with pytest.raises(WorkerRefused, match=rf"another user \(uid {STRANGER}\)"):
                 asyncio.run(dial(false_worker))
 
 

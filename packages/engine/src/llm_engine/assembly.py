@@ -29,8 +29,8 @@ from llm_engine.parallel.partition import ModelPartition
 from llm_engine.tasks.embed import PoolingOutput
 from llm_engine.tasks.generate import SamplingOutput
 from llm_proto.errors import SetupError
-from llm_proto.identity import Identity
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.identity import ModelIdentity
+from llm_proto.hub.model_files import ModelFiles
 from llm_proto.settings import EngineSettings
 from llm_proto.speculation import SpeculativeConfig
 
@@ -60,7 +60,7 @@ def assemble(
     control, shard, whole = None, Shard(), []
     if among is not None:
         control, partition = among
-        control.agree({"config.json": Identity.of(files).config_digest.hex()[:12]})
+        control.agree({"config.json": ModelIdentity.of(files).config_digest.hex()[:12]})
         control.agree({"the backend": backend.identity, "the batch limits": str(backend.capacity)})
         if backend.device_memory:  # without that flag it makes a trial run, which needs them all
             is_given = settings.kv_cache_memory_bytes is not None
@@ -99,7 +99,7 @@ def assemble(
         output, length = _output(pooling, shard.is_last), longest + bool(pooling)
         build = partial(ModelRunner, backend, model, drafter, layout, length, inputs, output)
         if control is not None and settings.load_format != "dummy":
-            control.agree({"the weights": Identity.of(files).weights_sample.hex()[:12]})
+            control.agree({"the weights": ModelIdentity.of(files).weights_sample.hex()[:12]})
         blocks = memory.count_blocks(layout, longest, build)
         runner = build(blocks := min(control.exchange(blocks)) if control else blocks)
         if backend.device_memory:

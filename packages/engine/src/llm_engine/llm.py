@@ -23,13 +23,13 @@ from llm_engine.outputs import (
 from llm_engine.prompts import Prompt, PromptInput, one_each, read_prompts
 from llm_engine.startup import start_engine
 from llm_proto.adapters import Adapter, AdapterFiles
-from llm_proto.environment import VllmVariables
+from llm_proto.cli.environment import VllmVariables
 from llm_proto.errors import InvalidRequest
-from llm_proto.fields import check_fields, checked, field_types
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_proto.request import Request
 from llm_proto.sampling import SamplingParams
 from llm_proto.settings import EngineSettings, MediaSettings
+from llm_proto.validation.fields import check_fields, checked, field_types
 from llm_text import (
     ChoiceDecoder,
     DefaultsSource,

@@ -30,7 +30,7 @@ from llm_engine.parallel.rank_worker import RankWorker
 from llm_engine.scheduling.cache.block_pool import BlockPool
 from llm_engine.scheduling.cache.manager import KVCacheManager
 from llm_engine.scheduling.registry import SchedulerConfig, build_scheduler
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_proto.request import Limits
 from llm_proto.settings import EngineSettings
 

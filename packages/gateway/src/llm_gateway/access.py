@@ -15,7 +15,7 @@ WRONG_KEY = "The API key is missing or wrong."
 Headers = Iterable[tuple[str, str | bytes]]
 
 
-class Keys:
+class ApiKeys:
     """The API keys, each a tenant with a prefix cache of its own. With none, everyone is let in."""
 
     refusal = WRONG_KEY

@@ -11,11 +11,11 @@ from msgspec import Meta
 
 from llm_gateway.dialects.base import ServedModel, UnknownModel
 from llm_gateway.fleet.fleet import Fleet
-from llm_gateway.fleet.pool import NO_WORKER
-from llm_gateway.fleet.roster import Named
+from llm_gateway.fleet.registry import RegisteredAdapter
+from llm_gateway.fleet.worker_pool import NO_WORKER
 from llm_proto.adapters import AdapterFiles
 from llm_proto.errors import InvalidRequest, SetupError, Unavailable
-from llm_proto.fields import parse_fields
+from llm_proto.validation.fields import parse_fields
 
 log = structlog.get_logger()
 
@@ -35,27 +35,27 @@ class AdapterSource(AdapterName):
     load_inplace: bool = False  # it replaces one of that name
 
 
-class Adapters:
+class LoRARegistry:
     """They are on the roster, so that a change holds at once for all the gateway's processes."""
 
     def __init__(self, models: Sequence[ServedModel], fleet: Fleet) -> None:
         self._models, self._fleet = models, fleet
 
     @property
-    def named(self) -> dict[str, Named]:
-        return self._fleet.roster.read().adapters
+    def named(self) -> dict[str, RegisteredAdapter]:
+        return self._fleet.registry.read().adapters
 
     async def load(self, source: AdapterSource) -> None:
         """It is served only once every connected worker of its model has taken it."""
         named = await anyio.to_thread.run_sync(_read, source, self._models, abandon_on_cancel=True)
         await self._check(named)
-        with self._fleet.roster.edit() as state:
+        with self._fleet.registry.edit() as state:
             _add(state.adapters, source, named)
         log.info("adapter loaded", name=source.lora_name, digest=named.digest)
 
     def unload(self, name: str) -> None:
         """Requests that have it go on to their end."""
-        with self._fleet.roster.edit() as state:
+        with self._fleet.registry.edit() as state:
             if state.adapters.pop(name, None) is None:
                 raise UnknownModel(f"lora_name: no adapter is named {name[:200]!r}.")
         log.info("adapter unloaded", name=name)
@@ -70,7 +70,7 @@ class Adapters:
             except Unavailable:
                 continue
 
-    async def _check(self, named: Named) -> None:
+    async def _check(self, named: RegisteredAdapter) -> None:
         if not (links := self._fleet.pools[named.model].links):
             raise Unavailable(NO_WORKER)
         for link in links:
@@ -79,9 +79,9 @@ class Adapters:
 
 def read_modules(
     modules: Sequence[str | dict[str, str | None]], models: Sequence[ServedModel]
-) -> dict[str, Named]:
+) -> dict[str, RegisteredAdapter]:
     """Those of --lora-modules."""
-    adapters: dict[str, Named] = {}
+    adapters: dict[str, RegisteredAdapter] = {}
     for module in modules:
         try:
             source = _source(module)
@@ -107,7 +107,7 @@ def _source(module: str | dict[str, str | None]) -> AdapterSource:
     return parse_fields(AdapterSource, fields | renamed)
 
 
-def _read(source: AdapterSource, models: Sequence[ServedModel]) -> Named:
+def _read(source: AdapterSource, models: Sequence[ServedModel]) -> RegisteredAdapter:
     if any(source.lora_name in model.names for model in models):
         raise InvalidRequest(f"lora_name: {source.lora_name!r} is a model's name.", "lora_name")
     base = source.base_model_name
@@ -116,10 +116,12 @@ def _read(source: AdapterSource, models: Sequence[ServedModel]) -> Named:
         known = " or ".join(repr(model.names[0]) for model in models)
         raise InvalidRequest(f"base_model_name: it must be {known}.", "base_model_name")
     adapter = AdapterFiles(source.lora_path).adapter
-    return Named(found[0], adapter.digest, adapter.source, adapter.revision)
+    return RegisteredAdapter(found[0], adapter.digest, adapter.source, adapter.revision)
 
 
-def _add(adapters: dict[str, Named], source: AdapterSource, named: Named) -> None:
+def _add(
+    adapters: dict[str, RegisteredAdapter], source: AdapterSource, named: RegisteredAdapter
+) -> None:
     if source.lora_name in adapters and not source.load_inplace:
         raise InvalidRequest(
             f"lora_name: {source.lora_name!r} is taken. Set load_inplace to replace it.",

@@ -10,20 +10,20 @@ from typing import Any
 
 import structlog
 
-from llm_gateway.access import Keys
+from llm_gateway.access import ApiKeys
 from llm_gateway.bench.cli import COMMANDS as BENCH_COMMANDS
 from llm_gateway.fleet.local import LocalWorkers
+from llm_gateway.fleet.local_config import worker_sets
 from llm_gateway.fleet.planning import planned_crews
-from llm_gateway.fleet.staffing import crews
 from llm_gateway.ports import allow_many_sockets, is_on_loopback, listen
 from llm_gateway.settings import BatchSettings, ChatSettings, GatewaySettings, ModelSettings
-from llm_proto import flags
-from llm_proto.addresses import Address
-from llm_proto.environment import VllmVariables
+from llm_proto.cli import flags
+from llm_proto.cli.environment import VllmVariables
 from llm_proto.errors import SetupError
-from llm_proto.logs import configure_logs
+from llm_proto.observability.logs import configure_logs
+from llm_proto.observability.traces import Tracer, find_collector
 from llm_proto.settings import EngineSettings, TelemetrySettings
-from llm_proto.traces import Tracer, find_collector
+from llm_proto.transport.addresses import Address
 
 log = structlog.get_logger()
 
@@ -65,27 +65,29 @@ def _serve(values: dict[str, Any]) -> None:
     """Serve models over OpenAI's and Anthropic's APIs, and over gRPC."""
     settings = flags.build(GatewaySettings, values)
     find_collector(collector := values.get("otlp_traces_endpoint"))  # so that a mistake shows now
-    is_guarded = bool(Keys(settings)) or settings.ssl_cert_reqs == ssl.CERT_REQUIRED
+    is_guarded = bool(ApiKeys(settings)) or settings.ssl_cert_reqs == ssl.CERT_REQUIRED
     listeners = listen(settings)
     if not is_guarded and not is_on_loopback(listeners[0].http):
         log.warning("there is no API key, so anyone who reaches the port can use it")
     with _start_workers(values["models"], values, settings) as workers:
         from llm_gateway.commands.serve import serve
         from llm_gateway.models import load_models
-        from llm_gateway.running import Setup
+        from llm_gateway.running import SharedState
 
         models = load_models(values["models"], values.get("revision"), settings)
-        serve(Setup(models, settings, workers, len(listeners)), settings, listeners, collector)
+        serve(
+            SharedState(models, settings, workers, len(listeners)), settings, listeners, collector
+        )
 
 
 def _batch(values: dict[str, Any]) -> None:
     """Answer a file of requests in OpenAI's batch format."""
-    from llm_gateway.commands.batch import Batch
+    from llm_gateway.commands.batch import BatchRunner
     from llm_gateway.models import load_models
-    from llm_gateway.running import Setup
+    from llm_gateway.running import SharedState
 
     settings = flags.build(BatchSettings, values)
-    batch = Batch(values["model"], settings)
+    batch = BatchRunner(values["model"], settings)
     values.setdefault("log_level", "warning")  # a line for each request would bury the progress bar
     configure_logs(telemetry := flags.build(TelemetrySettings, values))
     with (
@@ -93,7 +95,7 @@ def _batch(values: dict[str, Any]) -> None:
         closing(Tracer("gateway", telemetry.otlp_traces_endpoint)) as tracer,
     ):
         models = load_models([values["model"]], values.get("revision"), settings)
-        batch.run(Setup(models, settings, workers), tracer)
+        batch.run(SharedState(models, settings, workers), tracer)
 
 
 def _chat(values: dict[str, Any]) -> None:
@@ -118,5 +120,5 @@ def _start_workers(
     if engine.parallel == "auto":
         each = planned_crews(models, settings, engine, values.keys())
     else:
-        each = crews(len(models), settings, engine)
+        each = worker_sets(len(models), settings, engine)
     return LocalWorkers(models, settings, each, telemetry)

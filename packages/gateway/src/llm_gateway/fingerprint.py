@@ -8,7 +8,7 @@ import msgspec
 from llm_gateway.settings import ModelSettings
 from llm_proto.adapters import Adapter
 from llm_proto.errors import SetupError
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 
 _PACKAGES = ("llm-gateway", "llm-text", "llm-proto")
 # By name, since two copies of a model may differ in files that nothing reads.

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 import anyio.lowlevel
 import structlog
 
-from llm_gateway.fleet.job import Job
-from llm_gateway.fleet.pool import Poisonous, Pool
+from llm_gateway.fleet.request_group import RequestGroup
 from llm_gateway.fleet.roles import PREFILLED
+from llm_gateway.fleet.worker_pool import RequestCrashesWorker, WorkerPool
 from llm_gateway.prompt_scores import PromptScores
 from llm_gateway.telemetry import series
-from llm_gateway.telemetry.metrics import Meters
-from llm_gateway.telemetry.timing import Timing, count_whole
+from llm_gateway.telemetry.metrics import ModelMetrics
+from llm_gateway.telemetry.timing import ChoiceTiming, count_whole
 from llm_proto.errors import InvalidRequest
+from llm_proto.observability.traces import Tracer
 from llm_proto.step import Finish
-from llm_proto.traces import Tracer
 from llm_text import ChoiceDecoder, Delta
 
 log = structlog.get_logger()
@@ -47,20 +47,20 @@ class Generation:
     def __init__(
         self,
         choices: Sequence[ChoiceDecoder],
-        job: Job,
-        pool: Pool,
-        meters: Meters,
+        group: RequestGroup,
+        pool: WorkerPool,
+        meters: ModelMetrics,
         tracer: Tracer,
     ) -> None:
-        self.timings = [Timing(choice, job.arrived, time.monotonic()) for choice in choices]
+        self.timings = [ChoiceTiming(choice, group.arrived, time.monotonic()) for choice in choices]
         self.failure: Exception | None = None
         self.handoffs = 0
         self._choices = choices
-        self._job = job
+        self._group = group
         self._pool = pool
         self._meters = meters
         self._tracer = tracer
-        self._open: dict[int, Timing] = {}
+        self._open: dict[int, ChoiceTiming] = {}
         self._is_behind = False
         is_scored = choices[0].request.params.prompt_logprobs is not None
         self._scores = PromptScores(choices) if is_scored else None
@@ -77,7 +77,7 @@ class Generation:
     @property
     def system_fingerprint(self) -> str:
         """Of the worker that is writing it, and so it may change at a handoff."""
-        return self._job.system_fingerprint
+        return self._group.system_fingerprint
 
     def usage(self, choices_per_prompt: int) -> Usage:
         firsts = self._choices[::choices_per_prompt]
@@ -100,8 +100,8 @@ class Generation:
         if self._is_behind:
             await anyio.lowlevel.checkpoint()
         try:
-            while not self._job.tokens:
-                await (self._job.wait() if self._job.loss is None else self._hand_off())
+            while not self._group.tokens:
+                await (self._group.wait() if self._group.loss is None else self._hand_off())
             if self._scores is None:
                 return self._decode()
             self._scores.add(self._decode())
@@ -112,25 +112,25 @@ class Generation:
 
     async def _place(self) -> None:
         try:
-            await self._pool.place(self._job)
-        except Poisonous as error:
+            await self._pool.place(self._group)
+        except RequestCrashesWorker as error:
             raise GenerationFailed(str(error)) from None
-        assert self._job.link is not None
-        self._row = self._meters.engine(self._job.link.engine)
+        assert self._group.link is not None
+        self._row = self._meters.engine(self._group.link.engine)
 
     async def _hand_off(self) -> None:
-        job, began = self._job, time.monotonic()
-        assert job.loss is not None
-        assert job.link is not None
+        group, began = self._group, time.monotonic()
+        assert group.loss is not None
+        assert group.link is not None
         details: dict[str, str | int] = {
-            "cause": job.loss.cause,
-            "from_engine": job.link.engine,
-            "output_tokens": sum(map(len, job.outputs)),
+            "cause": group.loss.cause,
+            "from_engine": group.link.engine,
+            "output_tokens": sum(map(len, group.outputs)),
         }
-        span, error = self._tracer.start("handoff", job.trace, began), "unfinished"
+        span, error = self._tracer.start("handoff", group.trace, began), "unfinished"
         try:
             await self._place()
-            details["to_engine"], error = job.link.engine, ""
+            details["to_engine"], error = group.link.engine, ""
         finally:
             span.end({f"throughline.{key}": value for key, value in details.items()}, error or None)
         if details["cause"] == PREFILLED:
@@ -141,7 +141,7 @@ class Generation:
         log.info("handed off", waited_ms=round((time.monotonic() - began) * 1e3, 1), **details)
 
     def _decode(self) -> list[Delta]:
-        tokens, taken = self._job.tokens, 0
+        tokens, taken = self._group.tokens, 0
         deltas: list[Delta] = []
         for index, token in tokens:
             # What came before an error goes out first.
@@ -159,17 +159,17 @@ class Generation:
                 if delta.finish_reason:
                     timing.finish(self._row, token, delta.finish_reason)
                     del self._open[index]
-                    self._job.stop(index)  # a worker knows nothing of stop strings
+                    self._group.stop(index)  # a worker knows nothing of stop strings
         del tokens[:taken]
         self._is_behind = bool(tokens)
         return deltas
 
     def close(self) -> None:
         """Aborts what is left."""
-        self._job.stop()
+        self._group.stop()
         if all(timing.reason for timing in self.timings):
             count_whole(self._row, self.timings)
-            self._pool.demand.ended(len(self._choices), sum(map(len, self._job.outputs)))
+            self._pool.load_estimator.ended(len(self._choices), sum(map(len, self._group.outputs)))
         for timing in self._open.values():
             timing.end(self._row, "abort" if self.failure is None else "error")
 

@@ -7,8 +7,8 @@ from llm_gateway.dialects.base import ServedModel
 from llm_gateway.fingerprint import text_digest
 from llm_gateway.settings import ModelSettings
 from llm_proto.errors import SetupError
-from llm_proto.identity import Identity
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.identity import ModelIdentity
+from llm_proto.hub.model_files import ModelFiles
 from llm_text import TextModel
 
 
@@ -28,7 +28,7 @@ def load_models(
             generation_config=settings.generation_config,
         )
         digest = text_digest(files, template, settings)
-        models.append(ServedModel(names, root, text, Identity.of(files), text_digest=digest))
+        models.append(ServedModel(names, root, text, ModelIdentity.of(files), text_digest=digest))
     return models
 
 

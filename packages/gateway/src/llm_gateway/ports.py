@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from llm_gateway.settings import GatewaySettings
-from llm_proto.addresses import Address
 from llm_proto.errors import SetupError
+from llm_proto.transport.addresses import Address
 
 BACKLOG = 2048  # connections that may wait to be accepted
 _GRPC_PORTS = range(50051, 50100)

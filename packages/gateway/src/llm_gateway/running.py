@@ -10,18 +10,18 @@ import structlog
 
 from llm_gateway.adapters import read_modules
 from llm_gateway.dialects.base import ServedModel
-from llm_gateway.fleet.demand import Demand
+from llm_gateway.fleet.autoscaling import LoadEstimator
 from llm_gateway.fleet.discovery import discover
 from llm_gateway.fleet.fleet import Fleet
 from llm_gateway.fleet.local import LocalWorkers
-from llm_gateway.fleet.roster import Member, Roster, State
+from llm_gateway.fleet.registry import RegisteredWorker, RegistryState, WorkerRegistry
 from llm_gateway.fleet.supervisor import keep_running, supervise
-from llm_gateway.garbage import Pacer
+from llm_gateway.gc_pacer import GcPacer
 from llm_gateway.service import SHUTTING_DOWN, Service
 from llm_gateway.settings import ModelSettings
-from llm_gateway.telemetry.metrics import MAX_WORKERS, Meters
+from llm_gateway.telemetry.metrics import MAX_WORKERS, ModelMetrics
 from llm_proto.errors import SetupError
-from llm_proto.traces import Tracer
+from llm_proto.observability.traces import Tracer
 
 log = structlog.get_logger()
 
@@ -29,7 +29,7 @@ _POLL_SECONDS = 0.2
 _START_POLL_SECONDS = 0.02
 
 
-class Peers(Protocol):
+class OtherApiServers(Protocol):
     """The gateway's other processes."""
 
     def is_over(self, closing: bool) -> bool:
@@ -39,7 +39,7 @@ class Peers(Protocol):
         """Whether none needs this process any more."""
 
 
-class Setup:
+class SharedState:
     """What a gateway's processes share. Make it before they fork."""
 
     def __init__(
@@ -54,24 +54,24 @@ class Setup:
         self.models = models
         self.local = local
         self._settings = settings
-        self._meters = [Meters(model.names[0], processes) for model in models]
+        self._meters = [ModelMetrics(model.names[0], processes) for model in models]
         scaling = settings.scaling_window, settings.prefill_threshold, processes
-        self._demands = [Demand(*scaling) for _ in models]
+        self._demands = [LoadEstimator(*scaling) for _ in models]
         members = [
-            Member(engine, "", model=worker.model, is_off=not worker.post.is_fixed)
+            RegisteredWorker(engine, "", model=worker.model, is_off=not worker.post.is_fixed)
             for engine, worker in enumerate(local.workers)
         ]
         adapters = read_modules(settings.lora_modules, models)
-        state = State([*dict.fromkeys(settings.worker)], members, adapters=adapters)
+        state = RegistryState([*dict.fromkeys(settings.worker)], members, adapters=adapters)
         state.reached = [set() for _ in range(processes)]
-        self._roster = Roster(state)
+        self._registry = WorkerRegistry(state)
 
     def service(self, tracer: Tracer, process: int = 0) -> Service:
         """Call it in the event loop."""
-        for meters, demand in zip(self._meters, self._demands, strict=True):
-            meters.process = demand.process = process
+        for meters, load_estimator in zip(self._meters, self._demands, strict=True):
+            meters.process = load_estimator.process = process
         token = self.local.token
-        fleet = Fleet(self.models, self._settings, self._roster, token, self._demands, process)
+        fleet = Fleet(self.models, self._settings, self._registry, token, self._demands, process)
         return Service(self.models, self._settings, fleet, self._meters, tracer)
 
 
@@ -79,7 +79,7 @@ async def run_with_fleet(
     service: Service,
     local: LocalWorkers | None,
     job: Callable[[], Awaitable[None]],
-    peers: Peers | None = None,
+    peers: OtherApiServers | None = None,
     drain_seconds: float = 0.0,
 ) -> SetupError | None:
     """Starts the job once every process has its workers. Ends with it, on a signal, or on an error.
@@ -112,7 +112,7 @@ async def run_with_fleet(
         tasks.start_soon(end_after, work)
         tasks.start_soon(_pace_collections, service)
         if local is not None:
-            tasks.start_soon(discover, fleet.roster, fleet.sync)
+            tasks.start_soon(discover, fleet.registry, fleet.sync)
             if local.store is not None:
                 tasks.start_soon(end_after, keep_running, local.store)
             for engine, worker in enumerate(local.workers):
@@ -120,13 +120,13 @@ async def run_with_fleet(
     return errors[0] if errors else None
 
 
-async def _follow(service: Service, peers: Peers | None, drain_seconds: float) -> None:
+async def _follow(service: Service, peers: OtherApiServers | None, drain_seconds: float) -> None:
     """Follows the roster, until the process should end."""
     fleet, deadline = service.fleet, None
     while True:
         fleet.sync()
         for pool in fleet.pools:
-            pool.update_demand()
+            pool.update_load_estimate()
         if peers is not None and peers.is_over(fleet.is_closing):
             return
         if fleet.is_closing:
@@ -141,7 +141,7 @@ async def _follow(service: Service, peers: Peers | None, drain_seconds: float) -
 
 
 async def _pace_collections(service: Service) -> None:
-    with closing(Pacer()) as pacer:
+    with closing(GcPacer()) as pacer:
         while True:
             pacer.review(service.active)
             await anyio.sleep(_POLL_SECONDS)
@@ -152,7 +152,7 @@ async def _take_signals(fleet: Fleet) -> None:
     try:
         with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
             while await anext(signals) == signal.SIGTERM:
-                with fleet.roster.edit() as state:
+                with fleet.registry.edit() as state:
                     if not state.closing:
                         log.info("draining")
                     state.closing = True

@@ -10,38 +10,38 @@ from typing import TypeVar
 import anyio
 import structlog
 
-from llm_gateway.adapters import Adapters
-from llm_gateway.caller import Caller
-from llm_gateway.dialects.anthropic import MessagesCall
-from llm_gateway.dialects.base import Call, Json, ServedModel, UnknownModel, naming
+from llm_gateway.adapters import LoRARegistry
+from llm_gateway.dialects.anthropic import MessagesRequest
+from llm_gateway.dialects.base import ApiRequest, Json, ServedModel, UnknownModel, naming
 from llm_gateway.dialects.constraints import may_have_schemas
-from llm_gateway.dialects.openai_chat import ChatCall
-from llm_gateway.dialects.openai_completions import CompletionCall
-from llm_gateway.dialects.openai_embeddings import EmbeddingsCall
-from llm_gateway.dialects.openai_responses import ResponsesCall
+from llm_gateway.dialects.openai_chat import ChatCompletionRequest
+from llm_gateway.dialects.openai_completions import CompletionRequest
+from llm_gateway.dialects.openai_embeddings import EmbeddingRequest
+from llm_gateway.dialects.openai_responses import ResponsesRequest
 from llm_gateway.fleet.fleet import Fleet
-from llm_gateway.fleet.job import Job
-from llm_gateway.fleet.pool import NO_WORKER
+from llm_gateway.fleet.request_group import RequestGroup
+from llm_gateway.fleet.worker_pool import NO_WORKER
 from llm_gateway.generation import Generation
-from llm_gateway.pixels import Pixels, has_images
+from llm_gateway.image_limiter import ImageLimiter, has_images
+from llm_gateway.request_context import RequestContext
+from llm_gateway.request_record import RequestRecord
 from llm_gateway.settings import ModelSettings
-from llm_gateway.telemetry.metrics import Meters, Scrape
-from llm_gateway.telemetry.record import Record
+from llm_gateway.telemetry.metrics import MetricsCollector, ModelMetrics
 from llm_proto.adapters import Adapter
 from llm_proto.errors import InvalidRequest, Unavailable
-from llm_proto.traces import Tracer
+from llm_proto.observability.traces import Tracer
 from llm_text import Delta
 
 log = structlog.get_logger()
 T = TypeVar("T")
 Read = Callable[[], Json]  # gives a request's body
 
-DIALECTS: dict[str, type[Call]] = {
-    "/v1/chat/completions": ChatCall,
-    "/v1/completions": CompletionCall,
-    "/v1/responses": ResponsesCall,
-    "/v1/messages": MessagesCall,
-    "/v1/embeddings": EmbeddingsCall,
+DIALECTS: dict[str, type[ApiRequest]] = {
+    "/v1/chat/completions": ChatCompletionRequest,
+    "/v1/completions": CompletionRequest,
+    "/v1/responses": ResponsesRequest,
+    "/v1/messages": MessagesRequest,
+    "/v1/embeddings": EmbeddingRequest,
 }
 MAX_REQUEST_BYTES = 8 * 2**20
 _MAX_BYTES_WITH_IMAGES = 64 * 2**20
@@ -60,12 +60,12 @@ class Service:
         models: Sequence[ServedModel],
         settings: ModelSettings,
         fleet: Fleet,
-        meters: Sequence[Meters],
+        meters: Sequence[ModelMetrics],
         tracer: Tracer,
     ) -> None:
         self.models = models
         self.fleet = fleet
-        self.adapters = Adapters(models, fleet)
+        self.adapters = LoRARegistry(models, fleet)
         has_images = any(model.text.vision for model in models)
         self.max_request_bytes = _MAX_BYTES_WITH_IMAGES if has_images else MAX_REQUEST_BYTES
         self.active = 0  # generations under way
@@ -76,7 +76,7 @@ class Service:
         self._created = int(time.time())
         # Large requests have threads of their own, so that a few cannot hold up all the others.
         self._threads, self._threads_for_large = anyio.CapacityLimiter(4), anyio.CapacityLimiter(4)
-        self._pixels = Pixels(settings.max_image_memory_bytes)
+        self._image_limiter = ImageLimiter(settings.max_image_memory_bytes)
         self._scraper = anyio.CapacityLimiter(1)
 
     @property
@@ -106,27 +106,33 @@ class Service:
 
     @asynccontextmanager
     async def generate(
-        self, caller: Caller, size: int, read: Read, dialect: type[Call]
-    ) -> AsyncIterator[tuple[Call, Generation]]:
+        self, context: RequestContext, size: int, read: Read, dialect: type[ApiRequest]
+    ) -> AsyncIterator[tuple[ApiRequest, Generation]]:
         """Enters once a worker has accepted the request. Leaving, in any way, aborts the rest."""
-        with self._counted(), Record(caller, self._tracer, self._meters[0]) as record:
+        with self._counted(), RequestRecord(context, self._tracer, self._meters[0]) as record:
             if self.fleet.is_closing:
                 raise Unavailable(SHUTTING_DOWN)
-            record.bounds = caller.bounds(self.settings.bounds)
+            record.bounds = context.bounds(self.settings.bounds)
             index, call = await self._parse(size, read, dialect, record)
             requests = [choice.request for choice in call.choices]
-            if caller.tenant:
-                requests = [request.for_tenant(caller.tenant) for request in requests]
+            if context.tenant:
+                requests = [request.for_tenant(context.tenant) for request in requests]
             digest = self.models[index].text_digest
-            job = Job(requests, caller.arrived, record.bounds, record.span.context, digest)
+            group = RequestGroup(
+                requests, context.arrived, record.bounds, record.span.context, digest
+            )
             pool = self.fleet.pools[index]
-            generation = Generation(call.choices, job, pool, record.meters, self._tracer)
-            with naming(call.names), closing(generation), self._pixels.holding(requests[0].images):
+            generation = Generation(call.choices, group, pool, record.meters, self._tracer)
+            with (
+                naming(call.names),
+                closing(generation),
+                self._image_limiter.holding(requests[0].images),
+            ):
                 await generation.start()
                 record.generation = generation
                 yield call, generation
 
-    async def whole(self, call: Call, generation: Generation) -> Json:
+    async def whole(self, call: ApiRequest, generation: Generation) -> Json:
         """The reply to a request that is not streamed."""
         return await self.written(generation, lambda replies: call.whole(replies, generation))
 
@@ -143,7 +149,7 @@ class Service:
 
     async def metrics(self) -> bytes:
         models = [(meters, self.fleet.reports(i)) for i, meters in enumerate(self._meters)]
-        scrape = Scrape(models, [pool.demand.wanted for pool in self.fleet.pools])
+        scrape = MetricsCollector(models, [pool.load_estimator.wanted for pool in self.fleet.pools])
         return await anyio.to_thread.run_sync(scrape.text, limiter=self._scraper)
 
     def cards(self) -> list[Json]:
@@ -172,8 +178,8 @@ class Service:
         }
 
     async def _parse(
-        self, size: int, read: Read, dialect: type[Call], record: Record
-    ) -> tuple[int, Call]:
+        self, size: int, read: Read, dialect: type[ApiRequest], record: RequestRecord
+    ) -> tuple[int, ApiRequest]:
         body = await self._run(size, read)
         index, adapter = self.find(body.get("model"))
         record.meters, model = self._meters[index], self._model(index, adapter)
@@ -204,7 +210,7 @@ class Service:
         self, size: int, work: Callable[[Json, ServedModel], T], body: Json, model: ServedModel
     ) -> T:
         if model.text.vision is not None and await self._run(size, partial(has_images, body)):
-            return await self._pixels.run(partial(work, body, model))
+            return await self._image_limiter.run(partial(work, body, model))
         size += _INLINE_BYTES * may_have_schemas(body)
         return await self._run(size, partial(work, body, model))
 

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from llm_proto.errors import SetupError
-from llm_proto.request import Bounds
+from llm_proto.request import LatencySLO
 from llm_proto.settings import MediaSettings, Port, Positive, Seconds, Settings
 
 Workers = Annotated[int, Meta(ge=0, le=256)]
@@ -89,8 +89,8 @@ class ModelSettings(MediaSettings):
     enable_log_requests: Annotated[bool, "Put each request's prompt into the log."] = False
 
     @property
-    def bounds(self) -> Bounds:
-        return Bounds()
+    def bounds(self) -> LatencySLO:
+        return LatencySLO()
 
     def names(self, models: Sequence[str]) -> list[Sequence[str]]:
         """Those that each model is served under."""
@@ -158,8 +158,8 @@ class GatewaySettings(ModelSettings):
     allow_credentials: Annotated[bool, "For CORS."] = False
 
     @property
-    def bounds(self) -> Bounds:
-        return Bounds(*((ms or math.inf) / 1000 for ms in (self.slo_ttft_ms, self.slo_tpot_ms)))
+    def bounds(self) -> LatencySLO:
+        return LatencySLO(*((ms or math.inf) / 1000 for ms in (self.slo_ttft_ms, self.slo_tpot_ms)))
 
 
 @dataclass(frozen=True, kw_only=True)

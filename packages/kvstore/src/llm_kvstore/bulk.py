@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 
 from llm_kvstore.protocol import LEASE_BYTES, STALE, YES, Deadline, receive, send
 from llm_kvstore.store import Lease, Store
-from llm_proto import peers
+from llm_proto.transport import peers
 
 _MOST_CONNECTIONS = 2048
 _FIRST_SECONDS = 10.0  # to show a lease

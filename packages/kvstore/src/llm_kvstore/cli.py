@@ -13,18 +13,19 @@ import anyio
 import structlog
 
 from llm_kvstore.bulk import BulkServer
-from llm_kvstore.disk import Disk
-from llm_kvstore.memory import Memory
+from llm_kvstore.disk import DiskTier
+from llm_kvstore.memory import MemoryTier
 from llm_kvstore.metrics import serve_metrics
 from llm_kvstore.service import MESSAGE_BYTES, StoreService
 from llm_kvstore.store import Store
 from llm_kvstore.tier import Tier
-from llm_proto import channel, flags, supervision, trust
-from llm_proto.addresses import Address
+from llm_proto.cli import flags, supervision
 from llm_proto.errors import SetupError
-from llm_proto.logs import configure_logs
+from llm_proto.observability.logs import configure_logs
+from llm_proto.observability.traces import Tracer
 from llm_proto.settings import Port, Positive, Seconds, Settings, TelemetrySettings, in_bytes
-from llm_proto.traces import Tracer
+from llm_proto.transport import channel, trust
+from llm_proto.transport.addresses import Address
 
 log = structlog.get_logger()
 
@@ -77,13 +78,13 @@ async def _serve(settings: StoreSettings, tracer: Tracer) -> None:
     own_user_only = not (token or settings.allow_unauthenticated)
     listener = trust.listen(settings.listen, is_guarded=not own_user_only)
     address = Address.of(listener)
-    disk = Disk(Path(settings.dir), in_bytes(settings.disk)) if settings.dir else None
+    disk = DiskTier(Path(settings.dir), in_bytes(settings.disk)) if settings.dir else None
     tiers: list[Tier] = [disk] if disk else []
     if url := settings.valkey or os.environ.get("THROUGHLINE_VALKEY"):
-        from llm_kvstore.shared import Shared
+        from llm_kvstore.shared import ValkeyTier
 
-        tiers.append(Shared(url, settings.valkey_ttl, token))
-    store = Store(Memory(in_bytes(settings.memory)), tiers, settings.lease_timeout)
+        tiers.append(ValkeyTier(url, settings.valkey_ttl, token))
+    store = Store(MemoryTier(in_bytes(settings.memory)), tiers, settings.lease_timeout)
     bulk = BulkServer(store, Address(address.host, settings.bulk_port).listen(), own_user_only)
     metrics = None
     if settings.metrics_listen:

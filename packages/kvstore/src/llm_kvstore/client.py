@@ -15,9 +15,9 @@ from grpclib.client import Channel, UnaryUnaryMethod
 
 from llm_kvstore import protocol
 from llm_kvstore.protocol import Deadline, messages
-from llm_proto import channel, trust
-from llm_proto.addresses import Address
-from llm_proto.codec import Damaged
+from llm_proto.transport import channel, trust
+from llm_proto.transport.addresses import Address
+from llm_proto.transport.codec import ProtocolError
 
 log = structlog.get_logger()
 
@@ -102,7 +102,7 @@ class StoreClient:
             async with asyncio.timeout(deadline.left()), self._calls:
                 grant: messages.Grant = await _call(session.connection, method, ask, messages.Grant)
             if grant.count > len(ask.keys) // protocol.KEY_BYTES:
-                raise Damaged("it grants more than was asked")
+                raise ProtocolError("it grants more than was asked")
         except Exception as error:
             raise session.fail(error) from None
         return grant
@@ -155,5 +155,5 @@ class StoreClient:
 async def _call(connection: Channel, method: str, request: Any, reply: type) -> Any:
     call = UnaryUnaryMethod[Any, Any](connection, protocol.ROUTE + method, type(request), reply)
     if (answer := await channel.receive(partial(call, request))) is None:
-        raise Damaged("it is missing")
+        raise ProtocolError("it is missing")
     return answer

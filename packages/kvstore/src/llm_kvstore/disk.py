@@ -19,7 +19,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from llm_kvstore.memory import Block
+from llm_kvstore.memory import StoredBlock
 from llm_kvstore.protocol import DIGEST_BYTES
 from llm_proto.errors import SetupError
 
@@ -28,7 +28,7 @@ _PART = "part"
 _SECTOR = 4096
 
 
-class Disk:
+class DiskTier:
     name = "disk"
 
     def __init__(self, folder: Path, capacity: int) -> None:
@@ -51,7 +51,7 @@ class Disk:
             for key in filter(self._sizes.__contains__, keys):
                 self._sizes.move_to_end(key)
 
-    def read(self, block: Block) -> bool:
+    def read(self, block: StoredBlock) -> bool:
         if block.key not in self._sizes:
             return False
         try:
@@ -66,7 +66,7 @@ class Disk:
             raise
         return True
 
-    def write(self, block: Block) -> None:
+    def write(self, block: StoredBlock) -> None:
         """Only one thread writes."""
         size = _cost(DIGEST_BYTES + len(block.data))
         if size > self._capacity:
@@ -89,7 +89,7 @@ class Disk:
             self.used -= self._sizes.pop(key, 0)
         self._unlink(key.hex())
 
-    def _write_file(self, block: Block) -> None:
+    def _write_file(self, block: StoredBlock) -> None:
         with open(_PART, "wb", opener=self._open) as file:
             file.write(block.digest)
             file.write(block.data)

@@ -11,7 +11,7 @@ _MAP = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_POPULATE", 0)
 
 
 @dataclass(eq=False, slots=True)
-class Block:
+class StoredBlock:
     key: bytes
     data: mmap.mmap  # a mapping of its own, so that what is freed leaves the process
     digest: bytes = b""
@@ -19,13 +19,13 @@ class Block:
     pins: int = 1  # it is neither evicted nor reused while it has any
 
 
-class Memory:
+class MemoryTier:
     """The least recently used go first. Blocks that are being written count too."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.used = self.evictions = 0
-        self._blocks: OrderedDict[bytes, Block] = OrderedDict()
+        self._blocks: OrderedDict[bytes, StoredBlock] = OrderedDict()
         self._lock = threading.Lock()
 
     def __contains__(self, key: bytes) -> bool:
@@ -36,17 +36,17 @@ class Memory:
             for key in filter(self._blocks.__contains__, keys):
                 self._blocks.move_to_end(key)
 
-    def due(self, keys: Iterable[bytes], now: float) -> list[Block]:
+    def due(self, keys: Iterable[bytes], now: float) -> list[StoredBlock]:
         with self._lock:
             return [block for key in keys if (block := self._blocks.get(key)) and block.due <= now]
 
-    def pin(self, key: bytes) -> Block | None:
+    def pin(self, key: bytes) -> StoredBlock | None:
         with self._lock:
             if block := self._blocks.get(key):
                 block.pins += 1
             return block
 
-    def allocate(self, key: bytes, size: int) -> Block | None:
+    def allocate(self, key: bytes, size: int) -> StoredBlock | None:
         """A pinned block to fill, unless all the rest is pinned."""
         with self._lock:
             spare = None
@@ -58,17 +58,17 @@ class Memory:
                 self.used, self.evictions = self.used - _cost(len(victim.data)), self.evictions + 1
                 spare = victim.data if len(victim.data) == size else spare
             try:
-                block = Block(key, spare or mmap.mmap(-1, size, _MAP))
+                block = StoredBlock(key, spare or mmap.mmap(-1, size, _MAP))
             except OSError:
                 return None
             self.used += _cost(size)
             return block
 
-    def commit(self, block: Block) -> None:
+    def commit(self, block: StoredBlock) -> None:
         with self._lock:
             self._blocks.setdefault(block.key, block)
 
-    def release(self, blocks: Iterable[Block]) -> None:
+    def release(self, blocks: Iterable[StoredBlock]) -> None:
         with self._lock:
             for block in blocks:
                 block.pins -= 1

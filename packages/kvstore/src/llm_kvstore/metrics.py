@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from llm_kvstore.disk import Disk
+from llm_kvstore.disk import DiskTier
 from llm_kvstore.store import Store
-from llm_proto.addresses import Address
 from llm_proto.errors import SetupError
+from llm_proto.transport.addresses import Address
 
 
-def serve_metrics(address: Address, store: Store, disk: Disk | None) -> Address:
+def serve_metrics(address: Address, store: Store, disk: DiskTier | None) -> Address:
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
     registry.register(_Collector(store, disk))
@@ -23,7 +23,7 @@ def serve_metrics(address: Address, store: Store, disk: Disk | None) -> Address:
 
 
 class _Collector:
-    def __init__(self, store: Store, disk: Disk | None) -> None:
+    def __init__(self, store: Store, disk: DiskTier | None) -> None:
         self._store = store
         self._disk = disk
 

@@ -15,10 +15,10 @@ from llm_kvstore import protocol
 from llm_kvstore.bulk import BulkServer
 from llm_kvstore.protocol import messages
 from llm_kvstore.store import Store
-from llm_proto import trust
-from llm_proto.codec import Damaged
 from llm_proto.hashes import split_hashes
-from llm_proto.traces import TraceContext, Tracer
+from llm_proto.observability.traces import TraceContext, Tracer
+from llm_proto.transport import trust
+from llm_proto.transport.codec import ProtocolError
 
 MESSAGE_BYTES = 2**22
 
@@ -65,9 +65,9 @@ class StoreService:
         self._check(ask.caller or messages.Caller())
         began, keys = time.monotonic(), split_hashes(ask.keys)
         if len(keys) > protocol.MOST_KEYS:
-            raise Damaged(f"it has over {protocol.MOST_KEYS:,} keys")
+            raise ProtocolError(f"it has over {protocol.MOST_KEYS:,} keys")
         if name != "Lookup" and not 0 < ask.size * len(keys) <= protocol.MOST_LEASED_BYTES:
-            raise Damaged(f"a lease is for 1 to {protocol.MOST_LEASED_BYTES:,} bytes")
+            raise ProtocolError(f"a lease is for 1 to {protocol.MOST_LEASED_BYTES:,} bytes")
         granted = grant(keys, ask)
         if (parent := TraceContext(ask.traceparent)).trace_id:
             counts = {
@@ -86,7 +86,7 @@ class StoreService:
 
     def _put(self, keys: list[bytes], ask: messages.Ask) -> messages.Grant:
         if len(digests := split_hashes(ask.digests, protocol.DIGEST_BYTES)) != len(keys):
-            raise Damaged("it has not one digest for each key")
+            raise ProtocolError("it has not one digest for each key")
         lease = self._store.put(keys, digests, ask.size)
         return messages.Grant(len(lease.blocks), lease.id)
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import valkey
 
-from llm_kvstore.memory import Block
+from llm_kvstore.memory import StoredBlock
 from llm_kvstore.protocol import DIGEST_BYTES, Data
 from llm_proto.errors import SetupError
 
@@ -21,7 +21,7 @@ _TIMEOUT_SECONDS = 0.25  # for each read or write of the socket
 _REST_SECONDS = 2.0  # after a failure, so that one that is down costs no time
 
 
-class Shared:
+class ValkeyTier:
     name = "valkey"
 
     def __init__(self, url: str, ttl: int, token: str | None = None) -> None:
@@ -43,7 +43,7 @@ class Shared:
     def touch(self, keys: Sequence[bytes]) -> None:
         """The server keeps its own order."""
 
-    def read(self, block: Block) -> bool:
+    def read(self, block: StoredBlock) -> bool:
         if (value := self._call(self._client.get, self._name(block.key))) is None:
             return False
         # Any other value fails for want of a digest.
@@ -53,7 +53,7 @@ class Shared:
                 block.digest, block.data[:] = digest, data
         return True
 
-    def write(self, block: Block) -> None:
+    def write(self, block: StoredBlock) -> None:
         value = b"".join(
             [block.digest, block.data, self._sign(block.key, block.digest, block.data)]
         )

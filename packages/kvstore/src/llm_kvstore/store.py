@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import structlog
 
-from llm_kvstore.memory import Block, Memory
+from llm_kvstore.memory import MemoryTier, StoredBlock
 from llm_kvstore.protocol import LEASE_BYTES, Deadline, digest
 from llm_kvstore.tier import Tier
 
@@ -24,7 +24,7 @@ _RENEW_SECONDS = 600.0  # so that a tier keeps a block that is only ever read fr
 @dataclass(frozen=True)
 class Lease:
     id: bytes
-    blocks: list[Block]  # pinned
+    blocks: list[StoredBlock]  # pinned
     is_put: bool
     deadline: Deadline
 
@@ -32,7 +32,7 @@ class Lease:
 class Store:
     """Any thread may call it. A new block goes to every tier, in the background."""
 
-    def __init__(self, memory: Memory, tiers: Sequence[Tier], lease_seconds: float) -> None:
+    def __init__(self, memory: MemoryTier, tiers: Sequence[Tier], lease_seconds: float) -> None:
         self.memory = memory
         self.counts = Counter[tuple[str, str]]()  # by event and tier
         self.leases: dict[bytes, Lease] = {}  # those not yet used
@@ -40,7 +40,9 @@ class Store:
         self._lease_seconds = lease_seconds
         self._warned: dict[str, float] = {}
         self._lock = threading.Lock()
-        self._backlogs = {tier: queue.Queue[Block]() for tier in tiers}  # bounded by `_write_back`
+        self._backlogs = {
+            tier: queue.Queue[StoredBlock]() for tier in tiers
+        }  # bounded by `_write_back`
         for tier in tiers:
             threading.Thread(target=self._write, args=[tier], daemon=True).start()
 
@@ -112,14 +114,14 @@ class Store:
         for backlog in self._backlogs.values():
             backlog.join()
 
-    def _lease(self, blocks: list[Block], is_put: bool) -> Lease:
+    def _lease(self, blocks: list[StoredBlock], is_put: bool) -> Lease:
         lease_id = secrets.token_bytes(LEASE_BYTES)
         lease = Lease(lease_id, blocks, is_put, Deadline(self._lease_seconds))
         if blocks:
             self.leases[lease_id] = lease
         return lease
 
-    def _promote(self, key: bytes, size: int) -> Block | None:
+    def _promote(self, key: bytes, size: int) -> StoredBlock | None:
         if not self._tiers or (block := self.memory.allocate(key, size)) is None:
             return None
         for tier in self._tiers:
@@ -133,12 +135,12 @@ class Store:
         self.memory.release([block])
         return None
 
-    def _is_whole(self, block: Block, place: str) -> bool:
+    def _is_whole(self, block: StoredBlock, place: str) -> bool:
         is_whole = digest(block.key, block.data) == block.digest
         self._count("damaged", place, not is_whole)
         return is_whole
 
-    def _write_back(self, block: Block) -> None:
+    def _write_back(self, block: StoredBlock) -> None:
         """A slow tier may pin only its share of half the memory."""
         most = self.memory.capacity / 2 / len(block.data) / max(len(self._tiers), 1)
         block.due = time.monotonic() + _RENEW_SECONDS

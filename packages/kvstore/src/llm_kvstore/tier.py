@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from llm_kvstore.memory import Block
+from llm_kvstore.memory import StoredBlock
 
 
 class Tier(Protocol):
@@ -16,9 +16,9 @@ class Tier(Protocol):
     def touch(self, keys: Sequence[bytes]) -> None:
         """Count these as used, in this order. It never fails."""
 
-    def read(self, block: Block) -> bool:
+    def read(self, block: StoredBlock) -> bool:
         """Fills in its data and digest. False if there is no such block."""
 
-    def write(self, block: Block) -> None: ...
+    def write(self, block: StoredBlock) -> None: ...
 
     def drop(self, key: bytes) -> None: ...

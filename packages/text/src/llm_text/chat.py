@@ -13,7 +13,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from llm_proto.errors import InvalidRequest, SetupError
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 
 _MOST_INDENTED = 2**23  # characters; indenting can make a value a thousand times as long
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from llm_proto.errors import InvalidRequest
-from llm_proto.nesting import check_nesting
+from llm_proto.validation.nesting import check_nesting
 from llm_text.chat import ChatTemplate
 from llm_text.images.layouts import Layout
 from llm_text.images.parts import image_in

@@ -10,11 +10,11 @@ from msgspec import Meta
 from numpy.typing import NDArray
 
 from llm_proto.errors import InvalidRequest, SetupError
-from llm_proto.fields import checked
+from llm_proto.hub.sentence_config import SentenceConfig
 from llm_proto.request import Tokens, input_too_long
 from llm_proto.sampling import SamplingParams
-from llm_proto.sentence_config import SentenceConfig
 from llm_proto.settings import Positive
+from llm_proto.validation.fields import checked
 from llm_text.chat import ChatTemplate
 from llm_text.tokenizer import Tokenizer
 from llm_text.tokenizer_config import special_tokens

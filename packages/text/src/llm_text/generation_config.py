@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from llm_proto.errors import InvalidRequest, SetupError
-from llm_proto.fields import checked
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_proto.sampling import Count, SamplingParams, TokenId
+from llm_proto.validation.fields import checked
 
 DefaultsSource = Literal["auto", "vllm"]  # "vllm" takes only the EOS tokens from the checkpoint
 

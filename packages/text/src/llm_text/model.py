@@ -8,13 +8,13 @@ from typing import Any
 
 from llm_proto.adapters import Adapter
 from llm_proto.errors import InvalidRequest, SetupError
-from llm_proto.fields import checked
-from llm_proto.images import Image
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
+from llm_proto.hub.sentence_config import SentenceConfig
+from llm_proto.media import Image
 from llm_proto.request import CacheSalt, Priority, Request, Tokens, prompt_too_long
 from llm_proto.sampling import SamplingParams
-from llm_proto.sentence_config import SentenceConfig
 from llm_proto.settings import MediaSettings
+from llm_proto.validation.fields import checked
 from llm_text.chat import ChatTemplate, saved_templates
 from llm_text.choice import ChoiceDecoder
 from llm_text.conversation import Conversations

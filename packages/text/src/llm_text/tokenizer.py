@@ -9,10 +9,10 @@ import numpy as np
 import tokenizers
 
 from llm_proto.errors import InvalidRequest, SetupError
-from llm_proto.fields import checked
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_proto.request import Tokens, prompt_too_long
 from llm_proto.sampling import SamplingParams, TokenId
+from llm_proto.validation.fields import checked
 from llm_text import tokenizer_config
 
 TooLong = Callable[[str, int], InvalidRequest]  # given a prompt's length in words, and the limit

@@ -5,7 +5,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
 from llm_proto.errors import SetupError
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 
 Config = dict[str, Any]
 

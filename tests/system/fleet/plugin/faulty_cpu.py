@@ -16,11 +16,11 @@ from pathlib import Path
 from llm_engine.backends.cpu import CpuBackend
 from llm_engine.engine import Engine
 from llm_engine.execution.model_runner import ModelRunner
-from llm_kvstore.lane import Lane
+from llm_kvstore.bulk_client import BulkChannel
 
 __all__ = ["CpuBackend"]
 
-_step, _forward, _expect_yes = Engine.step, ModelRunner.forward, Lane._expect_yes
+_step, _forward, _expect_yes = Engine.step, ModelRunner.forward, BulkChannel._expect_yes
 _TOKEN_SECONDS = float(os.environ.get("TOKEN_SECONDS", 0))
 
 
@@ -55,4 +55,4 @@ def _faulty_yes(lane, deadline):
 
 
 CpuBackend.default_drafter = "none"  # so that a stream lasts as long as its tokens say
-Engine.step, ModelRunner.forward, Lane._expect_yes = _faulty_step, _slow_forward, _faulty_yes
+Engine.step, ModelRunner.forward, BulkChannel._expect_yes = _faulty_step, _slow_forward, _faulty_yes

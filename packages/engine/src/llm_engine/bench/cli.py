@@ -13,11 +13,11 @@ from llm_engine.bench.settings import (
     StepSettings,
     ThroughputSettings,
 )
-from llm_proto import flags
-from llm_proto.environment import VllmVariables
+from llm_proto.cli import flags
+from llm_proto.cli.environment import VllmVariables
+from llm_proto.cli.extras import require_extra
 from llm_proto.errors import InvalidRequest, SetupError
-from llm_proto.extras import require_extra
-from llm_proto.logs import configure_logs
+from llm_proto.observability.logs import configure_logs
 from llm_proto.settings import EngineSettings
 
 _COMMANDS = {

@@ -26,7 +26,7 @@ from llm_engine.parallel.planning.machine import (
 )
 from llm_engine.parallel.planning.planner import DeploymentOption, PlanningGoal, make_plan
 from llm_proto.errors import SetupError
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_proto.settings import EngineSettings, in_bytes
 
 _GIB = 2**30

@@ -20,7 +20,7 @@ from llm_engine.models.quantization.registry import is_quantized
 from llm_engine.parallel.config import ParallelConfig
 from llm_engine.startup import start_engine
 from llm_proto.errors import SetupError
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_proto.request import Request
 from llm_proto.sampling import SamplingParams
 from llm_proto.settings import EngineSettings

@@ -13,7 +13,7 @@ from llm_engine.bench.settings import LatencySettings, ThroughputSettings
 from llm_engine.bench.tables import labelled
 from llm_engine.bench.workload import EngineWorkload
 from llm_engine.startup import start_engine
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_proto.sampling import SamplingParams
 from llm_proto.settings import EngineSettings
 

@@ -15,7 +15,7 @@ from llm_engine.bench.tables import labelled, table
 from llm_engine.bench.workload import EngineWorkload, TimedStep
 from llm_engine.startup import start_engine
 from llm_proto.errors import SetupError
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_proto.sampling import SamplingParams
 from llm_proto.settings import EngineSettings
 

@@ -12,7 +12,7 @@ from llm_engine.execution.inputs import StepInput
 from llm_engine.models.base import ImageEncoder
 from llm_engine.scheduling.output import SchedulerOutput
 from llm_proto.errors import InvalidRequest
-from llm_proto.images import MAX_IMAGE_TOKENS, Image
+from llm_proto.media import MAX_IMAGE_TOKENS, Image
 from llm_proto.request import Request
 
 

@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 
 from llm_engine.heads.settings import TrainingSettings
-from llm_proto import flags
+from llm_proto.cli import flags
 from llm_proto.errors import InvalidRequest, SetupError
-from llm_proto.logs import configure_logs
+from llm_proto.observability.logs import configure_logs
 from llm_proto.settings import EngineSettings
 
 

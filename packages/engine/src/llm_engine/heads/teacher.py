@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from llm_engine.heads.corpus import CorpusSample
 from llm_engine.models.eagle import usual_taps
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 
 _AT_ONCE = 4  # samples in a batch
 

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from llm_engine.exhaustion import is_out_of_memory
 from llm_engine.models.tensors import TensorSource
 from llm_proto.errors import SetupError
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 
 _MOST_RESIDENT = 2**26  # bytes
 _PIECE = 2**22  # elements that are compared at a time

@@ -16,7 +16,7 @@ from llm_engine.exhaustion import is_out_of_memory
 from llm_engine.layers.basic import Linear
 from llm_engine.models.base import Model, ModelConfig
 from llm_proto.errors import SetupError
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_proto.settings import EngineSettings
 
 log = structlog.get_logger()

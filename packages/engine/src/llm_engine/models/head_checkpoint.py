@@ -9,7 +9,7 @@ from torch import Tensor
 
 from llm_engine.models.tensors import TensorSource
 from llm_proto.errors import SetupError
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 
 _PREFIX = re.compile(r"^(?:(?:model|medusa_heads?)\.|fusion_)")
 _BLOCK = re.compile(r"^transformer\.")  # Speculators' name for the first EAGLE's

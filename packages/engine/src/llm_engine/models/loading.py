@@ -21,7 +21,7 @@ from llm_engine.models.quantization.registry import Quantization
 from llm_engine.models.quantization.rounding import ONLINE_QUANTIZERS
 from llm_engine.models.weights import Projections, Weights
 from llm_proto.errors import SetupError
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_proto.settings import EngineSettings
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llm_proto.errors import SetupError
-from llm_proto.model_files import ModelFiles
-from llm_proto.sentence_config import SentenceConfig
+from llm_proto.hub.model_files import ModelFiles
+from llm_proto.hub.sentence_config import SentenceConfig
 
 # By the older keys of a config.
 _MODES = {

@@ -4,9 +4,9 @@ import ipaddress
 import secrets
 from dataclasses import dataclass, field
 
-from llm_proto.addresses import Address
 from llm_proto.errors import SetupError
 from llm_proto.settings import TelemetrySettings
+from llm_proto.transport.addresses import Address
 
 
 @dataclass(frozen=True)

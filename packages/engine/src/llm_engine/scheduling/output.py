@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from llm_engine.scheduling.cost import StepWork
 from llm_proto.adapters import Adapter
-from llm_proto.images import Image
+from llm_proto.media import Image
 from llm_proto.request import Request, Tokens
 from llm_proto.step import Logprobs
 

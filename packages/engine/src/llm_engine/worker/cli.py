@@ -23,15 +23,16 @@ from llm_engine.worker.joining import find_node
 from llm_engine.worker.listener import WorkerListener
 from llm_engine.worker.settings import WorkerSettings
 from llm_kvstore.client import StoreClient
-from llm_proto import flags, supervision, trust
-from llm_proto.addresses import Address
-from llm_proto.environment import VllmVariables
+from llm_proto.cli import flags, supervision
+from llm_proto.cli.environment import VllmVariables
 from llm_proto.errors import SetupError
-from llm_proto.identity import Identity
-from llm_proto.logs import configure_logs
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.identity import ModelIdentity
+from llm_proto.hub.model_files import ModelFiles
+from llm_proto.observability.logs import configure_logs
+from llm_proto.observability.traces import Tracer
 from llm_proto.settings import EngineSettings, TelemetrySettings
-from llm_proto.traces import Tracer
+from llm_proto.transport import trust
+from llm_proto.transport.addresses import Address
 from llm_proto.wire import PROTOCOL_VERSION, messages
 
 log = structlog.get_logger()
@@ -131,7 +132,7 @@ def _run(
     engine = start_engine(files := ModelFiles(model, settings.revision), settings, node, on_end)
     if worker.kvstore and not engine.scheduler.blocks.caching:
         raise SetupError("--kvstore is of no use to this model, which takes each input whole.")
-    identity = Identity.of(files)
+    identity = ModelIdentity.of(files)
     if settings.load_format == "dummy":
         identity = identity._replace(weights_sample=b"")
     welcome = messages.Welcome(

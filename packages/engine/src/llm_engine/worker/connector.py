@@ -15,12 +15,12 @@ import structlog
 
 from llm_engine.engine import Engine
 from llm_engine.scheduling.cache.transfers import BlockSpan
+from llm_kvstore.bulk_client import BulkChannel
 from llm_kvstore.client import StoreClient, StoreError
-from llm_kvstore.lane import Lane
 from llm_kvstore.protocol import Deadline
 from llm_proto.hashes import block_hashes, request_root
+from llm_proto.observability.traces import TraceContext, Tracer
 from llm_proto.request import Request
-from llm_proto.traces import TraceContext, Tracer
 
 log = structlog.get_logger()
 
@@ -110,13 +110,16 @@ class StoreConnector:
         return Deadline(max(deadline.left(), self._timeout))
 
     def _run(
-        self, work: Callable[[Lane], Iterator[int]], span: BlockSpan, done: Callable[[int], None]
+        self,
+        work: Callable[[BulkChannel], Iterator[int]],
+        span: BlockSpan,
+        done: Callable[[int], None],
     ) -> None:
         moved = 0
         try:
             if not hasattr(self._own, "lane"):
-                self._own.lane = Lane(self.client, self._size)
-            for count in work(self._own.lane):
+                self._own.channel = BulkChannel(self.client, self._size)
+            for count in work(self._own.channel):
                 moved += count
         except (StoreError, TimeoutError):
             pass  # the client logs why
@@ -125,14 +128,16 @@ class StoreConnector:
         self.failures += moved < len(span.hashes)
         self._post(partial(done, moved))
 
-    def _load(self, span: BlockSpan, deadline: Deadline, trace: str, lane: Lane) -> Iterator[int]:
+    def _load(
+        self, span: BlockSpan, deadline: Deadline, trace: str, channel: BulkChannel
+    ) -> Iterator[int]:
         began, moved = time.monotonic(), 0
         own = (self._tracer if trace else Tracer()).start("kv_load", TraceContext(trace), began)
         try:
-            for keys, blocks in _batches(span, lane.capacity, deadline):
-                if count := lane.get(keys, self._for_batch(deadline), own.context.traceparent):
+            for keys, blocks in _batches(span, channel.capacity, deadline):
+                if count := channel.get(keys, self._for_batch(deadline), own.context.traceparent):
                     groups = self._blocks.groups
-                    self._executor.write_blocks(blocks[: count * groups], lane.blocks[:count])
+                    self._executor.write_blocks(blocks[: count * groups], channel.blocks[:count])
                 moved += count
                 yield count
                 if count < len(keys):
@@ -145,14 +150,14 @@ class StoreConnector:
                 weight = min(moved / 64, 0.5)  # a short load is mostly latency
                 self._block_seconds += weight * (seconds / moved - self._block_seconds)
 
-    def _save(self, span: BlockSpan, deadline: Deadline, lane: Lane) -> Iterator[int]:
-        for keys, blocks in _batches(span, lane.capacity, deadline):
+    def _save(self, span: BlockSpan, deadline: Deadline, channel: BulkChannel) -> Iterator[int]:
+        for keys, blocks in _batches(span, channel.capacity, deadline):
             self.client.session()  # it raises if there is none
-            finite = self._executor.read_blocks(blocks, data := lane.blocks[: len(keys)])
+            finite = self._executor.read_blocks(blocks, data := channel.blocks[: len(keys)])
             if not (kept := finite.reshape(len(keys), -1).all(axis=1)).all():
                 keys = list(itertools.compress(keys, np.ravel(kept)))
                 data[: len(keys)] = data[kept]
-            yield lane.put(keys, Deadline(4 * self._timeout)) if keys else 0
+            yield channel.put(keys, Deadline(4 * self._timeout)) if keys else 0
 
 
 def _batches(

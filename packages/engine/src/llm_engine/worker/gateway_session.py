@@ -19,11 +19,11 @@ from llm_engine.worker.loop import EngineLoop
 from llm_engine.worker.spans import RequestSpans
 from llm_proto import wire
 from llm_proto.adapters import Adapter
-from llm_proto.codec import Damaged
 from llm_proto.errors import InvalidRequest, Unavailable
+from llm_proto.observability.traces import TraceContext
 from llm_proto.request import Request
 from llm_proto.step import Step
-from llm_proto.traces import TraceContext
+from llm_proto.transport.codec import ProtocolError
 from llm_proto.wire import messages
 
 log = structlog.get_logger()
@@ -132,7 +132,7 @@ class GatewaySession:
         if len(new := set(ids)) < len(ids):
             raise InvalidRequest("A request's id is already in use.")
         if min(new) <= self.last_id:
-            raise Damaged(f"ids must rise, but {min(new)} follows {self.last_id}")
+            raise ProtocolError(f"ids must rise, but {min(new)} follows {self.last_id}")
         self.live |= new
         self.last_id = max(new)
         return new

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from llm_engine.parallel.node import Node
 from llm_engine.worker.settings import WorkerSettings
-from llm_proto import trust
-from llm_proto.addresses import Address
 from llm_proto.errors import SetupError
 from llm_proto.settings import EngineSettings, TelemetrySettings
+from llm_proto.transport import trust
+from llm_proto.transport.addresses import Address
 
 
 def find_node(worker: WorkerSettings, engine: EngineSettings, telemetry: TelemetrySettings) -> Node:

@@ -9,9 +9,10 @@ from grpclib import GRPCError, Status
 from grpclib.server import Stream
 
 from llm_engine.worker.settings import WorkerSettings
-from llm_proto import channel, trust, wire
-from llm_proto.addresses import Address
+from llm_proto import wire
 from llm_proto.errors import SetupError
+from llm_proto.transport import channel, trust
+from llm_proto.transport.addresses import Address
 from llm_proto.wire import messages
 
 GatewayStream = Stream[messages.GatewayMessage, messages.WorkerMessage]

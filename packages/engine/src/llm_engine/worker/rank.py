@@ -11,9 +11,9 @@ import structlog
 from llm_engine.exhaustion import out_of_memory_explained
 from llm_engine.worker.cli import prepare_for_crashes
 from llm_engine.worker.imports import lasting_imports
-from llm_proto import supervision
+from llm_proto.cli import supervision
 from llm_proto.errors import SetupError
-from llm_proto.logs import configure_logs
+from llm_proto.observability.logs import configure_logs
 
 if TYPE_CHECKING:
     from llm_engine.parallel.processes import RankLaunchArgs

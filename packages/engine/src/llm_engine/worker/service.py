@@ -23,11 +23,12 @@ from llm_engine.worker.listener import GREETING_BYTES, GatewayStream, WorkerList
 from llm_engine.worker.loop import EngineLoop
 from llm_engine.worker.spans import RequestSpans
 from llm_engine.worker.watchdog import Watchdog
-from llm_proto import channel, wire
-from llm_proto.codec import Damaged
+from llm_proto import wire
 from llm_proto.errors import InvalidRequest
+from llm_proto.observability.traces import Tracer
 from llm_proto.step import Step
-from llm_proto.traces import Tracer
+from llm_proto.transport import channel
+from llm_proto.transport.codec import ProtocolError
 from llm_proto.wire import REQUEST_ID_BITS, messages
 
 log = structlog.get_logger()
@@ -113,8 +114,8 @@ class WorkerService:
         try:
             hello = await self._door.greet(stream, self._welcome)
             await self._join(stream, hello.link_id)
-        except* (Damaged, GRPCError) as group:  # grpclib does not look inside a group
-            if isinstance(error := group.exceptions[0], Damaged):
+        except* (ProtocolError, GRPCError) as group:  # grpclib does not look inside a group
+            if isinstance(error := group.exceptions[0], ProtocolError):
                 log.warning("dropping a gateway that sent a damaged message", cause=str(error))
             raise error from None
 

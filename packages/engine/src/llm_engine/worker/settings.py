@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from llm_proto import supervision
+from llm_proto.cli import supervision
 from llm_proto.settings import Port, Positive, Ranks, Role, Seconds, Settings
 
 

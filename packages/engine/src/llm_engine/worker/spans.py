@@ -4,8 +4,8 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from llm_proto.observability.traces import Span, TraceContext, Tracer
 from llm_proto.step import Step
-from llm_proto.traces import Span, TraceContext, Tracer
 
 
 @dataclass(eq=False)

@@ -6,9 +6,9 @@ import aiohttp
 import anyio
 from prometheus_client.parser import text_string_to_metric_families
 
-from llm_gateway.bench.client import Client, Target
+from llm_gateway.bench.client import BenchClient, BenchTarget
 from llm_gateway.bench.results import Figures
-from llm_proto.channel import HEARTBEAT_SECONDS
+from llm_proto.transport.channel import HEARTBEAT_SECONDS
 
 _PREFIX = "vllm:spec_decode_num_"
 _SECONDS = 5.0
@@ -16,7 +16,7 @@ _SECONDS = 5.0
 Counts = Counter[tuple[str, str]]  # by name and position
 
 
-async def read_counts(client: Client, target: Target) -> Counts:
+async def read_counts(client: BenchClient, target: BenchTarget) -> Counts:
     """Over all of the model's workers. It is empty if the server does not speculate, or say."""
     if await _scrape(client, target):
         await anyio.sleep(1.2 * HEARTBEAT_SECONDS)  # a gateway's counters are that far behind
@@ -42,7 +42,7 @@ def acceptance(before: Counts, after: Counts) -> Figures:
     }
 
 
-async def _scrape(client: Client, target: Target) -> Counts:
+async def _scrape(client: BenchClient, target: BenchTarget) -> Counts:
     counts, limit = Counts(), aiohttp.ClientTimeout(_SECONDS)
     try:
         async with (

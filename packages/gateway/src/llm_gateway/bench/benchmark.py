@@ -10,9 +10,9 @@ import anyio
 
 from llm_gateway.bench import results, tables
 from llm_gateway.bench.acceptance import acceptance, read_counts
-from llm_gateway.bench.client import Client, Target
+from llm_gateway.bench.client import BenchClient, BenchTarget
 from llm_gateway.bench.files import writable, writing
-from llm_gateway.bench.load import Load, LoadGenerator, Run
+from llm_gateway.bench.load import LoadGenerator, LoadLevel, LoadRun
 from llm_gateway.bench.results import Figures
 from llm_gateway.bench.settings import (
     BenchSettings,
@@ -47,7 +47,7 @@ class Benchmark:
             if not settings.plot.lower().endswith(_IMAGES):
                 raise SetupError(f"--plot: the file's name must end in {', '.join(_IMAGES)}.")
             self._image = writable(Path(settings.plot))
-        self._client = client = Client(requests, workload, settings.backend)
+        self._client = client = BenchClient(requests, workload, settings.backend)
         urls = filter(None, [settings.base_url, settings.compare_url])
         self._targets = [anyio.run(client.find, url, settings.model) for url in urls]
         if len(set(self._targets)) != 1 + bool(settings.compare_url):
@@ -66,7 +66,7 @@ class Benchmark:
             "burstiness": _json_number(workload.burstiness),
             "seed": workload.seed,
         }
-        self._runs: dict[tuple[Load, Target], list[Figures]] = {}
+        self._runs: dict[tuple[LoadLevel, BenchTarget], list[Figures]] = {}
 
     def run(self) -> None:
         generator, settings = self._generator, self._settings
@@ -104,7 +104,7 @@ class Benchmark:
         if not any(figures["completed"] for figures in runs):
             raise SetupError("No request was served.")
 
-    def _figures(self, target: Target, load: Load, run: Run) -> Figures:
+    def _figures(self, target: BenchTarget, load: LoadLevel, run: LoadRun) -> Figures:
         figures = results.summarize(*run, self._generator.bounds, self._percentiles)
         return {
             "base_url": target.url,
@@ -115,7 +115,7 @@ class Benchmark:
             **(results.details(run.outcomes) if self._settings.save_detailed else {}),
         }
 
-    def _curve(self, target: Target) -> list[Figures]:
+    def _curve(self, target: BenchTarget) -> list[Figures]:
         return [
             results.medians(self._runs[load, target])
             | {"base_url": target.url, "load": str(load), "request_rate": _json_number(load.rate)}
@@ -150,19 +150,19 @@ class Benchmark:
                 self._output.write_text(json.dumps(content, indent=2) + "\n")
 
 
-def _loads(settings: BenchSettings) -> list[Load]:
+def _loads(settings: BenchSettings) -> list[LoadLevel]:
     if settings.duration and settings.num_prompts:
         raise SetupError("Give --duration or --num-prompts, not both.")
     loads = []
     for rate in sorted(set(settings.request_rate)) or [math.inf]:
         for concurrency in sorted(set(settings.max_concurrency)) or [0]:
             if not settings.duration:
-                loads.append(Load(rate, concurrency or None, settings.num_prompts or 1000))
+                loads.append(LoadLevel(rate, concurrency or None, settings.num_prompts or 1000))
             elif math.isfinite(rate):
                 requests = max(1, round(rate * settings.duration))
-                loads.append(Load(rate, concurrency or None, requests))
+                loads.append(LoadLevel(rate, concurrency or None, requests))
             elif concurrency:
-                loads.append(Load(rate, concurrency, seconds=settings.duration))
+                loads.append(LoadLevel(rate, concurrency, seconds=settings.duration))
             else:
                 raise SetupError("--duration needs a --request-rate or a --max-concurrency.")
     return loads

@@ -12,8 +12,8 @@ from llm_gateway.bench.settings import (
     TuneSettings,
     WorkloadSettings,
 )
-from llm_proto import flags
-from llm_proto.extras import require_extra
+from llm_proto.cli import flags
+from llm_proto.cli.extras import require_extra
 from llm_proto.settings import EngineSettings
 
 

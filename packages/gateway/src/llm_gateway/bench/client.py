@@ -19,12 +19,12 @@ from llm_proto.errors import SetupError
 _REFUSALS = (429, 503)
 
 
-class Target(NamedTuple):
+class BenchTarget(NamedTuple):
     url: str
     model: str
 
 
-class Client:
+class BenchClient:
     def __init__(
         self, settings: RequestSettings, workload: WorkloadSettings, backend: str | None = None
     ) -> None:
@@ -55,7 +55,7 @@ class Client:
             headers=self._headers,
         )
 
-    async def find(self, url: str, model: str | None) -> Target:
+    async def find(self, url: str, model: str | None) -> BenchTarget:
         url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         try:
             async with self.connect() as http, http.get(f"{url}/v1/models") as reply:
@@ -63,7 +63,7 @@ class Client:
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise SetupError(f"Cannot reach {url}: {self._cause(error)}.") from None
         try:
-            return Target(url, model or str(json.loads(body)["data"][0]["id"]))
+            return BenchTarget(url, model or str(json.loads(body)["data"][0]["id"]))
         except (ValueError, LookupError, TypeError):
             raise SetupError(
                 f"{url}/v1/models names no model (status {reply.status}: {error_message(body)}). "
@@ -73,7 +73,7 @@ class Client:
     async def ask(
         self,
         http: aiohttp.ClientSession,
-        target: Target,
+        target: BenchTarget,
         history: list[str],
         turn: Turn,
         bounds: Latencies,
@@ -110,7 +110,7 @@ class Client:
         elif self._options.get("ignore_eos") and said:
             outcome.is_short = said < turn.output_len
 
-    def _body(self, target: Target, texts: list[str], turn: Turn) -> bytes:
+    def _body(self, target: BenchTarget, texts: list[str], turn: Turn) -> bytes:
         body: dict[str, Any] = {"model": target.model}
         if self.is_chat:
             roles = "user", "assistant"

@@ -17,13 +17,13 @@ import anyio
 from tqdm import tqdm
 
 from llm_gateway.bench.bounds import Bound, Latencies, resolve
-from llm_gateway.bench.client import Client, Target
+from llm_gateway.bench.client import BenchClient, BenchTarget
 from llm_gateway.bench.outcome import Outcome
-from llm_gateway.bench.prompts import Writer
+from llm_gateway.bench.prompts import PromptWriter
 from llm_gateway.bench.settings import GoalSettings, WorkloadSettings
 from llm_gateway.bench.workloads import WORKLOADS, Conversation, arrivals
 from llm_proto.errors import SetupError
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_text import Tokenizer
 
 # A run that ends by the clock draws its requests this many at a time.
@@ -31,7 +31,7 @@ _BATCH = 1000
 
 
 @dataclass(frozen=True)
-class Load:
+class LoadLevel:
     rate: float = math.inf
     concurrency: int | None = None
     requests: int | None = None  # if none, then `seconds` ends the run
@@ -43,7 +43,7 @@ class Load:
         return ", ".join(parts) or "all at once"
 
 
-class Run(NamedTuple):
+class LoadRun(NamedTuple):
     outcomes: list[Outcome]
     seconds: float
 
@@ -58,7 +58,7 @@ class Draw(NamedTuple):
 class LoadGenerator:
     def __init__(
         self,
-        client: Client,
+        client: BenchClient,
         tokenizer: str,
         settings: WorkloadSettings,
         goal: GoalSettings,
@@ -68,7 +68,7 @@ class LoadGenerator:
         if settings.dataset_path and settings.dataset_name != "sharegpt":
             raise SetupError("--dataset-path needs --dataset-name sharegpt.")
         try:
-            self._writer = Writer(Tokenizer(ModelFiles(tokenizer, revision)))
+            self._writer = PromptWriter(Tokenizer(ModelFiles(tokenizer, revision)))
         except SetupError as error:
             raise SetupError(f"Prompts need the model's --tokenizer. {error}") from None
         self._workload = WORKLOADS[settings.dataset_name](settings, self._writer, client.is_chat)
@@ -82,12 +82,12 @@ class LoadGenerator:
     def draw(self, round_: int = 0) -> Draw:
         return Draw(self._settings.seed + round_, self._words.getrandbits(64))
 
-    def warm_up(self, target: Target) -> None:
+    def warm_up(self, target: BenchTarget) -> None:
         """A request of each class also shows that the server takes them at all."""
         count = 1 + math.ceil(self._settings.num_warmups / len(self.bounds) / self._workload.turns)
         self._sample(target, count, "warm-up")
 
-    def set_bounds(self, target: Target, always_measure: bool = False) -> None:
+    def set_bounds(self, target: BenchTarget, always_measure: bool = False) -> None:
         if always_measure or any(bound.is_multiple for bound in self._wanted):
             outcomes = self._sample(target, self._goal.num_unloaded, "unloaded")
             for kind in self.bounds:
@@ -95,7 +95,7 @@ class LoadGenerator:
                 self.unloaded[kind] = {m: statistics.median(s[m] for s in seen) for m in seen[0]}
         self.bounds = resolve(self._wanted, self._workload.kinds, self.unloaded)
 
-    def run(self, target: Target, load: Load, draw: Draw) -> Run:
+    def run(self, target: BenchTarget, load: LoadLevel, draw: Draw) -> LoadRun:
         order, words = map(random.Random, draw)
         plan: Iterable[tuple[float, Conversation]]
         if load.requests:
@@ -110,10 +110,10 @@ class LoadGenerator:
             plan = ((math.nan, talk) for batch in batches for talk in batch)
         return self._send(target, plan, load, self.bounds, str(load))
 
-    def _sample(self, target: Target, count: int, title: str) -> list[Outcome]:
+    def _sample(self, target: BenchTarget, count: int, title: str) -> list[Outcome]:
         """One at a time, and with no bounds for the server to refuse them by."""
         talks = list(self._workload.samples(count, *map(random.Random, self.draw())))
-        load = Load(concurrency=1, requests=sum(map(len, talks)))
+        load = LoadLevel(concurrency=1, requests=sum(map(len, talks)))
         outcomes = self._send(target, ((0, talk) for talk in talks), load, {}, title).outcomes
         for outcome in outcomes:
             if outcome.error:
@@ -125,12 +125,12 @@ class LoadGenerator:
 
     def _send(
         self,
-        target: Target,
+        target: BenchTarget,
         plan: Iterable[tuple[float, Conversation]],
-        load: Load,
+        load: LoadLevel,
         bounds: Mapping[str, Latencies],
         title: str,
-    ) -> Run:
+    ) -> LoadRun:
         """A conversation that is due at NaN is sent as soon as there is room."""
         outcomes: list[Outcome] = []
         start = 0.0
@@ -179,6 +179,6 @@ class LoadGenerator:
             gc.collect()
             gc.freeze()  # a full collection would show as a gap in every stream
             try:
-                return Run(outcomes, anyio.run(send_all, backend_options={"use_uvloop": True}))
+                return LoadRun(outcomes, anyio.run(send_all, backend_options={"use_uvloop": True}))
             finally:
                 gc.unfreeze()

@@ -11,7 +11,7 @@ _ENOUGH_WORDS = 256
 _TRIES = 32
 
 
-class Writer:
+class PromptWriter:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         ids = itertools.takewhile(lambda i: tokenizer.token_name(i) is not None, itertools.count())

@@ -25,7 +25,7 @@ class _PromptDetails(msgspec.Struct):
     cached_tokens: int | None = None
 
 
-class Usage(msgspec.Struct):
+class ReportedUsage(msgspec.Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     prompt_tokens_details: _PromptDetails | None = None
@@ -33,7 +33,7 @@ class Usage(msgspec.Struct):
 
 class _Chunk(msgspec.Struct):
     choices: list[_Choice] | None = None
-    usage: Usage | None = None
+    usage: ReportedUsage | None = None
     error: Any = None
 
 
@@ -42,7 +42,7 @@ _decode = msgspec.json.Decoder(_Chunk).decode
 
 class StreamReader:
     def __init__(self, outcome: Outcome) -> None:
-        self.usage = Usage()
+        self.usage = ReportedUsage()
         self._outcome = outcome
         self._pieces: list[str] = []
         self._rest = b""

@@ -10,9 +10,9 @@ import msgspec
 import yaml
 
 from llm_gateway.bench import results, tables
-from llm_gateway.bench.client import Client, Target
+from llm_gateway.bench.client import BenchClient, BenchTarget
 from llm_gateway.bench.files import writable, writing
-from llm_gateway.bench.load import Load, LoadGenerator
+from llm_gateway.bench.load import LoadGenerator, LoadLevel
 from llm_gateway.bench.results import Figures
 from llm_gateway.bench.search import highest_rate
 from llm_gateway.bench.server import serving
@@ -51,7 +51,7 @@ class Tuner:
         self._output = writable(Path(settings.output))
         self._json = writable(Path(settings.result_filename)) if settings.result_filename else None
         # A server has to know the bounds to schedule by them, and they may differ by class.
-        client = Client(dataclasses.replace(requests, send_slo_headers=True), workload)
+        client = BenchClient(dataclasses.replace(requests, send_slo_headers=True), workload)
         revision = None if requests.tokenizer else engine.revision
         self._generator = LoadGenerator(
             client, requests.tokenizer or model, workload, goal, revision
@@ -90,7 +90,7 @@ class Tuner:
         """Limits that cannot beat the best rate so far are dismissed after one trial."""
         generator, precision = self._generator, self._settings.precision
         with serving(self._config(limits)) as url:
-            target = Target(url, self._model)
+            target = BenchTarget(url, self._model)
             generator.warm_up(target)
             if not generator.unloaded:
                 generator.set_bounds(target, always_measure=True)
@@ -106,10 +106,10 @@ class Tuner:
             self._best = limits, rate
         self._save()  # each time, so that Ctrl-C keeps the best so far
 
-    def _sustains(self, target: Target, limits: BatchLimits, rate: float) -> bool:
+    def _sustains(self, target: BenchTarget, limits: BatchLimits, rate: float) -> bool:
         generator = self._generator
         requests = max(self._settings.min_prompts, round(rate * self._settings.duration))
-        run = generator.run(target, Load(rate, requests=requests), generator.draw())
+        run = generator.run(target, LoadLevel(rate, requests=requests), generator.draw())
         figures = results.summarize(*run, generator.bounds, [99])
         prefill = max(each["ttft"] for each in generator.unloaded.values())
         backlog = ((figures["p99_ttft_ms"] or 0) - prefill) / 1000

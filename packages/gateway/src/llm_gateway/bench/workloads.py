@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from llm_gateway.bench.prompts import Writer
+from llm_gateway.bench.prompts import PromptWriter
 from llm_gateway.bench.settings import WorkloadSettings
 from llm_gateway.bench.sharegpt import read_exchanges
 from llm_proto.errors import SetupError
@@ -28,7 +28,7 @@ Conversation = list[Turn]  # each turn is sent when the last one's reply has com
 class Workload(ABC):
     turns = 1
 
-    def __init__(self, settings: WorkloadSettings, writer: Writer, is_chat: bool) -> None:
+    def __init__(self, settings: WorkloadSettings, writer: PromptWriter, is_chat: bool) -> None:
         self.kinds: list[str] = [settings.dataset_name]
         self._settings = settings
         self._writer = writer
@@ -51,7 +51,7 @@ class Workload(ABC):
 
 
 class MultiTurn(Workload):
-    def __init__(self, settings: WorkloadSettings, writer: Writer, is_chat: bool) -> None:
+    def __init__(self, settings: WorkloadSettings, writer: PromptWriter, is_chat: bool) -> None:
         super().__init__(settings, writer, is_chat)
         self.turns = settings.num_turns
 
@@ -98,7 +98,7 @@ class RequestClass(NamedTuple):
 class Mixed(Workload):
     """Classes of random prompts, in exact shares. `random` is a mix of one."""
 
-    def __init__(self, settings: WorkloadSettings, writer: Writer, is_chat: bool) -> None:
+    def __init__(self, settings: WorkloadSettings, writer: PromptWriter, is_chat: bool) -> None:
         super().__init__(settings, writer, is_chat)
         self._classes = (
             [RequestClass.parse(text) for text in settings.mix]
@@ -135,7 +135,7 @@ class ShareGPT(Workload):
     # Random tokens lead each prompt, since a sweep sends the same exchanges at every load.
     _LEAD = 4
 
-    def __init__(self, settings: WorkloadSettings, writer: Writer, is_chat: bool) -> None:
+    def __init__(self, settings: WorkloadSettings, writer: PromptWriter, is_chat: bool) -> None:
         super().__init__(settings, writer, is_chat)
         if not settings.dataset_path:
             raise SetupError("--dataset-name sharegpt needs --dataset-path.")

@@ -13,16 +13,16 @@ import anyio
 import msgspec
 from tqdm import tqdm
 
-from llm_gateway.caller import Caller
 from llm_gateway.dialects.base import Json
 from llm_gateway.errors import failure
 from llm_gateway.http.bodies import decode_json
 from llm_gateway.json_text import json_pieces
-from llm_gateway.running import Setup, run_with_fleet
+from llm_gateway.request_context import RequestContext
+from llm_gateway.running import SharedState, run_with_fleet
 from llm_gateway.service import DIALECTS, Service
 from llm_gateway.settings import BatchSettings
 from llm_proto.errors import InvalidRequest, SetupError, Unavailable
-from llm_proto.traces import Tracer
+from llm_proto.observability.traces import Tracer
 
 _RETRIES = 30  # a second apart, for a worker that is full or reconnecting
 
@@ -33,7 +33,7 @@ class _Line(NamedTuple):
     data: bytes
 
 
-class Batch:
+class BatchRunner:
     """Each row is written as soon as it is done. Rows that the output already has are skipped."""
 
     def __init__(self, model: str, settings: BatchSettings) -> None:
@@ -50,14 +50,14 @@ class Batch:
         self._failed = sum(done.values())
         self._left = len(self._todo)
 
-    def run(self, setup: Setup, tracer: Tracer) -> None:
+    def run(self, setup: SharedState, tracer: Tracer) -> None:
         if self._todo and (error := anyio.run(self._run, setup, tracer)):
             raise SetupError(f"{error} Run the same command to resume.")
         if self._left:
             raise SetupError(f"{self._left:,} requests are left. Run the same command to resume.")
         print(f"{len(self._lines):,} rows are in {self._output}; {self._failed:,} are errors.")
 
-    async def _run(self, setup: Setup, tracer: Tracer) -> SetupError | None:
+    async def _run(self, setup: SharedState, tracer: Tracer) -> SetupError | None:
         service, lines, errors = setup.service(tracer), iter(self._todo), []
 
         async def answer_lines(
@@ -117,10 +117,10 @@ async def _generate(service: Service, request: Json, size: int) -> Json:
     if not isinstance(body, dict):
         raise InvalidRequest("body: expected an object.", "body")
     whole = body | {"stream": False, "stream_options": None}
-    caller, retries = Caller(url, {"x-request-id": request["custom_id"]}), _RETRIES
+    context, retries = RequestContext(url, {"x-request-id": request["custom_id"]}), _RETRIES
     while True:
         try:
-            async with service.generate(caller, size, lambda: whole, DIALECTS[url]) as (call, own):
+            async with service.generate(context, size, lambda: whole, DIALECTS[url]) as (call, own):
                 return await service.whole(call, own)
         except Unavailable as error:
             # A queue that the file's other lines have filled is sure to have room again.

@@ -8,17 +8,17 @@ import anyio
 import structlog
 
 from llm_gateway.access import tls_context
+from llm_gateway.api_servers import ApiServerProcesses
 from llm_gateway.fleet.dial import worker_tls
 from llm_gateway.http.app import Api
 from llm_gateway.http.server import HttpServer
 from llm_gateway.ports import Listeners, is_on_loopback
 from llm_gateway.rpc.server import serve_rpc
-from llm_gateway.running import Peers, Setup, run_with_fleet
+from llm_gateway.running import OtherApiServers, SharedState, run_with_fleet
 from llm_gateway.settings import GatewaySettings
-from llm_gateway.siblings import Siblings
-from llm_proto.addresses import Address
 from llm_proto.errors import SetupError
-from llm_proto.traces import Tracer
+from llm_proto.observability.traces import Tracer
+from llm_proto.transport.addresses import Address
 
 log = structlog.get_logger()
 
@@ -26,11 +26,11 @@ _CLOSING_SECONDS = 2.0  # for the streams' last events to be written
 
 
 def serve(
-    setup: Setup, settings: GatewaySettings, listeners: list[Listeners], collector: str | None
+    setup: SharedState, settings: GatewaySettings, listeners: list[Listeners], collector: str | None
 ) -> None:
     """Serve until a signal. Raises `SetupError` if it cannot start, or a process of it ends."""
 
-    def run(process: int, peers: Peers) -> None:
+    def run(process: int, peers: OtherApiServers) -> None:
         with closing(Tracer("gateway", collector)) as tracer:
             main = partial(_run, setup, settings, listeners[process], tracer, process, peers)
             if error := anyio.run(main, backend_options={"use_uvloop": True}):
@@ -39,17 +39,17 @@ def serve(
     tls_context(settings, ["h2"])  # so that a bad file is reported once, and early
     worker_tls(settings)
     gc.freeze()
-    with Siblings(listeners, run) as siblings:
+    with ApiServerProcesses(listeners, run) as siblings:
         run(0, siblings)
 
 
 async def _run(
-    setup: Setup,
+    setup: SharedState,
     settings: GatewaySettings,
     own: Listeners,
     tracer: Tracer,
     process: int,
-    peers: Peers,
+    peers: OtherApiServers,
 ) -> SetupError | None:
     service, stopping, is_first = setup.service(tracer, process), anyio.Event(), process == 0
     url = f"{'https' if settings.ssl_certfile else 'http'}://{Address.of(own.http)}"

@@ -14,8 +14,8 @@ from llm_gateway.dialects.base import Json
 from llm_gateway.dialects.blocks import (
     CHAT_ONLY,
     DIRECT_CALLS,
-    Block,
-    BlockCall,
+    ContentBlock,
+    ContentBlockRequest,
     add_reasoning,
     image_part,
     tool_call,
@@ -25,9 +25,9 @@ from llm_gateway.dialects.rules import FieldRules, hint, refused, unsupported
 from llm_gateway.generation import Generation
 from llm_gateway.json_text import JsonArray
 from llm_proto.errors import InvalidRequest
-from llm_proto.fields import parse_fields
-from llm_proto.nesting import check_nesting
 from llm_proto.sampling import MaxTokens, SamplingParams
+from llm_proto.validation.fields import parse_fields
+from llm_proto.validation.nesting import check_nesting
 from llm_text import Delta
 
 _ERROR_TYPES = {
@@ -70,7 +70,7 @@ _FAILED = {"type": "text", "text": "Error: the tool call failed."}
 
 
 @dataclass(kw_only=True)
-class Turn:
+class MessageParam:
     role: Literal["user", "assistant", "system"]
     content: str | list[dict[str, Any]] | None = None
     clear_at: Literal["never", "next_user_message"] | None = None
@@ -87,7 +87,7 @@ class ToolChoice:
 @dataclass(kw_only=True)
 class MessagesOptions:
     model: str = ""
-    messages: list[Turn]
+    messages: list[MessageParam]
     system: str | list[dict[str, Any]] | None = None
     max_tokens: MaxTokens | None = None
     stop_sequences: list[str] | None = None
@@ -99,7 +99,7 @@ class MessagesOptions:
     output_format: dict[str, Any] | None = None
 
 
-class MessagesCall(BlockCall):
+class MessagesRequest(ContentBlockRequest):
     fields = (SamplingParams, MessagesOptions)
     renamed: ClassVar = {
         "stop": "stop_sequences",
@@ -150,15 +150,15 @@ class MessagesCall(BlockCall):
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
         yield {"type": "message_start", "message": self._head(generation) | empty}
 
-    def _open(self, block: Block) -> Iterator[Json]:
+    def _open(self, block: ContentBlock) -> Iterator[Json]:
         """A call waits until it is whole: clients run one with whatever part they can read."""
         if block.kind != "call":
             yield _block_start(block)
 
-    def _grow(self, block: Block, text: str, logprobs: JsonArray | None) -> Json:
+    def _grow(self, block: ContentBlock, text: str, logprobs: JsonArray | None) -> Json:
         return {"type": "ping"} if block.kind == "call" else _block_delta(block, text)
 
-    def _close(self, block: Block) -> Iterator[Json]:
+    def _close(self, block: ContentBlock) -> Iterator[Json]:
         if block.kind == "call":
             if _arguments(block) is None:
                 name = json.dumps(block.name, ensure_ascii=False)
@@ -191,7 +191,7 @@ class MessagesCall(BlockCall):
         return {"stop_reason": reason, "stop_sequence": stop if reason == "stop_sequence" else None}
 
 
-def _messages(turn: Turn, place: str) -> list[Json]:
+def _messages(turn: MessageParam, place: str) -> list[Json]:
     """A turn's tool results become messages of their own, before the rest of it."""
     if turn.content is None:
         raise InvalidRequest(f"{place}: this field is required.", "messages")
@@ -252,24 +252,24 @@ def _tool(tool: Json, place: str) -> Json:
     return {"function": function}
 
 
-def _block(block: Block) -> Json:
+def _block(block: ContentBlock) -> Json:
     kind, _, key = _BLOCKS[block.kind]
     if block.kind != "call":
         return {"type": kind, key: block.text} | ({"signature": ""} if kind == "thinking" else {})
     return {"type": kind, "id": block.call_id, "name": block.name, "input": _arguments(block)}
 
 
-def _block_start(block: Block) -> Json:
+def _block_start(block: ContentBlock) -> Json:
     empty = _block(replace(block, text="{}" if block.kind == "call" else ""))
     return {"type": "content_block_start", "index": block.index, "content_block": empty}
 
 
-def _block_delta(block: Block, text: str) -> Json:
+def _block_delta(block: ContentBlock, text: str) -> Json:
     _, kind, key = _BLOCKS[block.kind]
     return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
 
 
-def _arguments(call: Block) -> Json | None:
+def _arguments(call: ContentBlock) -> Json | None:
     """None if they were cut off, or are no JSON object."""
     with suppress(msgspec.DecodeError, InvalidRequest):
         check_nesting(call.text)

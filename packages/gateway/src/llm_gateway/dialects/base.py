@@ -12,7 +12,7 @@ from msgspec import Meta
 from llm_gateway.generation import Generation
 from llm_proto.adapters import Adapter
 from llm_proto.errors import InvalidRequest
-from llm_proto.identity import Identity
+from llm_proto.hub.identity import ModelIdentity
 from llm_text import ChoiceDecoder, Delta, TextModel
 
 log = structlog.get_logger()
@@ -34,7 +34,7 @@ class ServedModel:
     names: Sequence[str]
     root: str  # the hub name or folder
     text: TextModel
-    identity: Identity
+    identity: ModelIdentity
     text_digest: bytes = b""  # the gateway's part of replies' system_fingerprint
     max_model_len: int = 0  # known once a worker is connected
     adapter: Adapter | None = None  # the one that a request names
@@ -48,7 +48,7 @@ class ServedModel:
             log.info("a hint has no effect on this model", field=name, model=self.names[0])
 
 
-class Call(ABC):
+class ApiRequest(ABC):
     """One request, parsed, with the means to write its reply.
 
     Making one raises `InvalidRequest`. It may tokenize, and so may be done on another thread.

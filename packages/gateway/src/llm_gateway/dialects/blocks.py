@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
-from llm_gateway.dialects.base import Call, Json, ServedModel, naming
-from llm_gateway.dialects.openai_chat import ChatCall
+from llm_gateway.dialects.base import ApiRequest, Json, ServedModel, naming
+from llm_gateway.dialects.openai_chat import ChatCompletionRequest
 from llm_gateway.dialects.rules import FieldRules, Rule, refused
 from llm_gateway.generation import Generation
 from llm_gateway.json_text import JsonArray
@@ -31,7 +31,7 @@ DIRECT_CALLS = Rule(
 
 
 @dataclass
-class Block:
+class ContentBlock:
     kind: Kind
     index: int
     call_id: str | None = None
@@ -40,7 +40,7 @@ class Block:
     logprobs: JsonArray = field(default_factory=JsonArray)
 
 
-class BlockCall(Call):
+class ContentBlockRequest(ApiRequest):
     """A chat request in another dialect. A whole reply is what its stream would have built."""
 
     named_events = True
@@ -50,13 +50,15 @@ class BlockCall(Call):
     def __init__(self, body: Json, model: ServedModel, drops_turns: bool = False) -> None:
         model.note_unused(self.rules.check(body))
         with naming(self.renamed):
-            chat = ChatCall(self.translate(body) | {"stream_options": None}, model, drops_turns)
+            chat = ChatCompletionRequest(
+                self.translate(body) | {"stream_options": None}, model, drops_turns
+            )
         self._chat = chat
         self.choices, self.stream = chat.choices, chat.stream
         self.names = self.renamed | {k: self.renamed.get(v, v) for k, v in chat.names.items()}
         self._body = body
         self._model_name = chat.model_name
-        self._blocks: list[Block] = []
+        self._blocks: list[ContentBlock] = []
         self._last: Delta | None = None
         self._has_started = False
 
@@ -74,14 +76,16 @@ class BlockCall(Call):
                 events += self._add("text", delta.text)
             for call in delta.calls:
                 if call.name is not None:
-                    events += self._next(Block("call", len(self._blocks), call.id, call.name))
+                    events += self._next(
+                        ContentBlock("call", len(self._blocks), call.id, call.name)
+                    )
                 if call.arguments:
                     events += self._add("call", call.arguments)
         return events
 
     def last_events(self, generation: Generation) -> list[Json]:
         assert self._last is not None
-        events = [] if self._blocks else list(self._next(Block("text", 0)))
+        events = [] if self._blocks else list(self._next(ContentBlock("text", 0)))
         return [*events, *self._close(self._blocks[-1]), *self._end(self._last, generation)]
 
     def whole(self, replies: list[Delta], generation: Generation) -> Json:
@@ -91,13 +95,13 @@ class BlockCall(Call):
 
     def _add(self, kind: Kind, text: str, logprobs: JsonArray | None = None) -> Iterator[Json]:
         if not self._blocks or self._blocks[-1].kind != kind:
-            yield from self._next(Block(kind, len(self._blocks)))
+            yield from self._next(ContentBlock(kind, len(self._blocks)))
         self._blocks[-1].text += text
         if logprobs is not None:
             self._blocks[-1].logprobs.runs += logprobs.runs
         yield self._grow(self._blocks[-1], text, logprobs)
 
-    def _next(self, block: Block) -> Iterator[Json]:
+    def _next(self, block: ContentBlock) -> Iterator[Json]:
         if self._blocks:
             yield from self._close(self._blocks[-1])
         self._blocks.append(block)
@@ -112,13 +116,13 @@ class BlockCall(Call):
     def _start(self, generation: Generation) -> Iterator[Json]: ...
 
     @abstractmethod
-    def _open(self, block: Block) -> Iterator[Json]: ...
+    def _open(self, block: ContentBlock) -> Iterator[Json]: ...
 
     @abstractmethod
-    def _grow(self, block: Block, text: str, logprobs: JsonArray | None) -> Json: ...
+    def _grow(self, block: ContentBlock, text: str, logprobs: JsonArray | None) -> Json: ...
 
     @abstractmethod
-    def _close(self, block: Block) -> Iterator[Json]: ...
+    def _close(self, block: ContentBlock) -> Iterator[Json]: ...
 
     @abstractmethod
     def _end(self, last: Delta, generation: Generation) -> Iterator[Json]: ...

@@ -9,16 +9,16 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from llm_gateway.dialects import llama_cpp
-from llm_gateway.dialects.base import Call, Json, ServedModel, naming
+from llm_gateway.dialects.base import ApiRequest, Json, ServedModel, naming
 from llm_gateway.dialects.constraints import find_constraint
 from llm_gateway.dialects.rules import FieldRules, Rule, hint, refused
 from llm_gateway.generation import Generation
 from llm_gateway.json_text import JsonArray
 from llm_proto.errors import InvalidRequest
-from llm_proto.fields import pick_fields
-from llm_proto.images import Image
+from llm_proto.media import Image
 from llm_proto.request import Tokens
 from llm_proto.sampling import SamplingParams
+from llm_proto.validation.fields import pick_fields
 from llm_text import Candidate, Delta, ReplyForm, TokenLogprob
 
 MAX_CHOICES = 1024
@@ -91,7 +91,7 @@ class Options:
     response_format: dict[str, Any] | None = None
 
 
-class OpenAICall(Call):
+class OpenAIRequest(ApiRequest):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]

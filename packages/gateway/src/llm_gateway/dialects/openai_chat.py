@@ -10,16 +10,16 @@ from msgspec import Meta
 from llm_gateway.dialects import llama_cpp
 from llm_gateway.dialects.base import Json, ServedModel
 from llm_gateway.dialects.hints import Hints
-from llm_gateway.dialects.openai import OpenAICall, Options, prompt_logprobs_json
+from llm_gateway.dialects.openai import OpenAIRequest, Options, prompt_logprobs_json
 from llm_gateway.dialects.rules import unsupported
 from llm_gateway.dialects.truncation import room_for_reply, shortened
 from llm_gateway.generation import Generation
 from llm_gateway.json_text import JsonArray
 from llm_proto.errors import InvalidRequest
-from llm_proto.fields import parse_fields
-from llm_proto.images import Image
+from llm_proto.media import Image
 from llm_proto.request import Tokens
 from llm_proto.sampling import LogprobCount, MaxTokens, SamplingParams
+from llm_proto.validation.fields import parse_fields
 from llm_text import (
     CallDelta,
     Candidate,
@@ -113,7 +113,7 @@ class ChatOptions(Options, Conversation):
     return_prompt_text: bool = False
 
 
-class ChatCall(OpenAICall):
+class ChatCompletionRequest(OpenAIRequest):
     fields = (SamplingParams, ChatOptions)
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"

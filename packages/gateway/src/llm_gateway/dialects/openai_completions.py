@@ -9,12 +9,12 @@ from typing import ClassVar
 
 from llm_gateway.dialects import llama_cpp
 from llm_gateway.dialects.base import Json, Prompts, ServedModel, each_prompt
-from llm_gateway.dialects.openai import MAX_CHOICES, OpenAICall, Options, prompt_logprobs_json
+from llm_gateway.dialects.openai import MAX_CHOICES, OpenAIRequest, Options, prompt_logprobs_json
 from llm_gateway.generation import Generation
 from llm_gateway.json_text import JsonArray
 from llm_proto.errors import InvalidRequest
-from llm_proto.fields import parse_fields
 from llm_proto.sampling import SamplingParams
+from llm_proto.validation.fields import parse_fields
 from llm_text import Candidate, Delta, TokenLogprob
 
 
@@ -49,7 +49,7 @@ class _Echo:
     fields: Json
 
 
-class CompletionCall(OpenAICall):
+class CompletionRequest(OpenAIRequest):
     fields = (SamplingParams, CompletionOptions)
     id_prefix = "cmpl"
     operation = whole_object = chunk_object = "text_completion"

@@ -10,12 +10,12 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from llm_gateway.dialects.base import Call, Json, Prompts, ServedModel, each_prompt, naming
+from llm_gateway.dialects.base import ApiRequest, Json, Prompts, ServedModel, each_prompt, naming
 from llm_gateway.dialects.rules import FieldRules, refused
 from llm_gateway.generation import Generation
 from llm_gateway.json_text import JsonArray
 from llm_proto.errors import InvalidRequest
-from llm_proto.fields import parse_fields
+from llm_proto.validation.fields import parse_fields
 from llm_text import Delta, EmbeddingParams
 
 MAX_INPUTS = 2048
@@ -60,7 +60,7 @@ class EmbeddingOptions(EmbeddingParams):
         return given.pop() if given else None
 
 
-class EmbeddingsCall(Call):
+class EmbeddingRequest(ApiRequest):
     fields = (EmbeddingOptions,)
     operation = "embeddings"
     embeds = True

@@ -11,8 +11,8 @@ from llm_gateway.dialects.base import Json, ServedModel
 from llm_gateway.dialects.blocks import (
     CHAT_ONLY,
     DIRECT_CALLS,
-    Block,
-    BlockCall,
+    ContentBlock,
+    ContentBlockRequest,
     add_reasoning,
     image_part,
     tool_call,
@@ -21,8 +21,8 @@ from llm_gateway.dialects.openai import ONLY_TEXT_AND_IMAGES
 from llm_gateway.dialects.rules import FieldRules, Rule, hint, refused, unsupported
 from llm_gateway.generation import Generation
 from llm_gateway.json_text import JsonArray
-from llm_proto.fields import parse_fields
 from llm_proto.sampling import MaxTokens, SamplingParams
+from llm_proto.validation.fields import parse_fields
 from llm_text import Delta
 
 _STATEFUL = Rule(
@@ -85,7 +85,7 @@ class ResponsesOptions:
     truncation: Literal["auto", "disabled"] = "disabled"
 
 
-class ResponsesCall(BlockCall):
+class ResponsesRequest(ContentBlockRequest):
     fields = (SamplingParams, ResponsesOptions)
     renamed: ClassVar = {
         "messages": "input",
@@ -144,30 +144,30 @@ class ResponsesCall(BlockCall):
     def _event(self, kind: str, **fields: Any) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
-    def _place(self, block: Block) -> Json:
+    def _place(self, block: ContentBlock) -> Json:
         place = {"item_id": self._item_id(block), "output_index": block.index}
         return place if block.kind == "call" else place | {"content_index": 0}
 
-    def _item_id(self, block: Block) -> str:
+    def _item_id(self, block: ContentBlock) -> str:
         return f"{_BLOCKS[block.kind][0]}_{self._id}{block.index}"
 
     def _start(self, generation: Generation) -> Iterator[Json]:
         for kind in ("created", "in_progress"):
             yield self._event(kind, response=self._response("in_progress", generation))
 
-    def _open(self, block: Block) -> Iterator[Json]:
+    def _open(self, block: ContentBlock) -> Iterator[Json]:
         item = self._item(block, "in_progress")
         yield self._event("output_item.added", output_index=block.index, item=item)
         if block.kind != "call":
-            empty = _part(Block(block.kind, block.index))
+            empty = _part(ContentBlock(block.kind, block.index))
             yield self._event("content_part.added", **self._place(block), part=empty)
 
-    def _grow(self, block: Block, text: str, logprobs: JsonArray | None) -> Json:
+    def _grow(self, block: ContentBlock, text: str, logprobs: JsonArray | None) -> Json:
         scores: Json = {"logprobs": logprobs or []} if block.kind == "text" else {}
         name = f"{_BLOCKS[block.kind][1]}.delta"
         return self._event(name, **self._place(block), delta=text, **scores)
 
-    def _close(self, block: Block) -> Iterator[Json]:
+    def _close(self, block: ContentBlock) -> Iterator[Json]:
         name, place = f"{_BLOCKS[block.kind][1]}.done", self._place(block)
         if block.kind == "call":
             yield self._event(name, **place, name=block.name, arguments=block.text)
@@ -216,7 +216,7 @@ class ResponsesCall(BlockCall):
             "parallel_tool_calls": body.get("parallel_tool_calls") is not False,
         }
 
-    def _item(self, block: Block, status: str = "completed") -> Json:
+    def _item(self, block: ContentBlock, status: str = "completed") -> Json:
         cut = self._last and self._last.finish_reason == "length" and block is self._blocks[-1]
         content = [_part(block)] if status == "completed" else []
         item = {"id": self._item_id(block), "status": "incomplete" if cut and content else status}
@@ -228,7 +228,7 @@ class ResponsesCall(BlockCall):
         return {**item, "type": "message", "role": "assistant", "content": content}
 
 
-def _part(block: Block) -> Json:
+def _part(block: ContentBlock) -> Json:
     part = {"type": _BLOCKS[block.kind][1], "text": block.text}
     if block.kind == "text":
         return {**part, "annotations": [], "logprobs": block.logprobs}

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from functools import partial
 
-from llm_gateway.dialects.anthropic import MessagesCall
+from llm_gateway.dialects.anthropic import MessagesRequest
 from llm_gateway.dialects.base import Json, ServedModel
 from llm_gateway.dialects.openai_chat import Conversation
 from llm_gateway.dialects.rules import FieldRules, refused
 from llm_proto.errors import InvalidRequest
-from llm_proto.fields import parse_fields
 from llm_proto.sampling import SamplingParams, TokenId
+from llm_proto.validation.fields import parse_fields
 
 MAX_TOKENS = 2**18  # or twice the context
 # The fields of vLLM and llama.cpp that are not built.
@@ -71,9 +71,9 @@ def detokenize(body: Json, model: ServedModel) -> Json:
 
 def count_tokens(body: Json, model: ServedModel) -> Json:
     """The length of the prompt that a request to /v1/messages would have."""
-    MessagesCall.rules.check(body)
+    MessagesRequest.rules.check(body)
     return {
-        "input_tokens": tokenize(MessagesCall.translate(body) | {"prompt": None}, model)["count"]
+        "input_tokens": tokenize(MessagesRequest.translate(body) | {"prompt": None}, model)["count"]
     }
 
 

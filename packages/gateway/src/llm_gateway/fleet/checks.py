@@ -1,12 +1,12 @@
-"""What a gateway demands of a worker's messages before it uses them. Each raises `Damaged`."""
+"""Checks on a worker's messages, before a gateway uses them. Each raises `ProtocolError`."""
 
 import math
 
 import numpy as np
 
-from llm_proto.codec import Damaged
 from llm_proto.request import Limits, Request
 from llm_proto.step import Finish, Logprobs, Token
+from llm_proto.transport.codec import ProtocolError
 from llm_proto.wire import messages
 
 # Far above any real worker's. The gateway makes lists of these sizes.
@@ -22,13 +22,13 @@ def check_welcome(welcome: messages.Welcome) -> None:
         and welcome.max_model_len
         and welcome.pool_tokens
     ):
-        raise Damaged("the sizes of its model are out of range")
+        raise ProtocolError("the sizes of its model are out of range")
 
 
 def check_heartbeat(beat: messages.Heartbeat) -> None:
     figures = beat.step_seconds, beat.row_seconds, beat.token_seconds
     if beat.free_blocks > beat.total_blocks or not all(abs(x) <= _MOST_SECONDS for x in figures):
-        raise Damaged("a heartbeat's figures are out of range")
+        raise ProtocolError("a heartbeat's figures are out of range")
 
 
 def check_token(token: Token, request: Request, before: int, limits: Limits) -> None:
@@ -37,11 +37,11 @@ def check_token(token: Token, request: Request, before: int, limits: Limits) -> 
         return
     params, step = request.params, token.step
     if token.finish > _ERROR or (not token.finish and before + 1 == params.max_tokens):
-        raise Damaged("a request does not end as it should")
+        raise ProtocolError("a request does not end as it should")
     if (step.embeddings is not None) != limits.embeds:
-        raise Damaged("a step is of the wrong kind of model")
+        raise ProtocolError("a step is of the wrong kind of model")
     if not 0 <= token.id < limits.vocab_size:
-        raise Damaged(f"the token {token.id} is outside the vocabulary")
+        raise ProtocolError(f"the token {token.id} is outside the vocabulary")
     if params.logprobs is not None:
         own = step.logprobs and step.logprobs.take(slice(token.row, token.row + 1))
         _check_logprobs(own, 1, params.logprobs, limits)
@@ -53,7 +53,7 @@ def _check_first(token: Token, request: Request, limits: Limits) -> None:
     step = token.step
     queued = 0 if step.queued is None else step.queued[token.row]
     if not (0 <= token.cached_tokens <= len(request.prompt) and math.isfinite(queued)):
-        raise Damaged("a request's cached tokens or time in the queue are out of range")
+        raise ProtocolError("a request's cached tokens or time in the queue are out of range")
     if (width := request.params.prompt_logprobs) is not None:
         scores = step.prompt_logprobs.get(token.request_id)
         _check_logprobs(scores, len(request.prompt) - 1, width, limits)
@@ -61,6 +61,6 @@ def _check_first(token: Token, request: Request, limits: Limits) -> None:
 
 def _check_logprobs(scores: Logprobs | None, rows: int, width: int, limits: Limits) -> None:
     if scores is None or len(scores.chosen) != rows or scores.top.shape[1] < width:
-        raise Damaged("a step lacks logprobs that were asked for")
+        raise ProtocolError("a step lacks logprobs that were asked for")
     if scores.top_ids.view(np.uint32).max(initial=0) >= limits.vocab_size:
-        raise Damaged("a step has logprobs of tokens outside the vocabulary")
+        raise ProtocolError("a step has logprobs of tokens outside the vocabulary")

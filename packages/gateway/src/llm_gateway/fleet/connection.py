@@ -7,11 +7,11 @@ import anyio
 import structlog
 from grpclib.exceptions import GRPCError, StreamTerminatedError
 
-from llm_gateway.fleet.dial import Dialer, Refused, WorkerStream
-from llm_gateway.fleet.job import Crash
+from llm_gateway.fleet.dial import WorkerDialer, WorkerRefused, WorkerStream
 from llm_gateway.fleet.link import OUTBOX_MESSAGES, WorkerLink
-from llm_proto import channel
-from llm_proto.codec import Damaged
+from llm_gateway.fleet.request_group import SuspectedCrash
+from llm_proto.transport import channel
+from llm_proto.transport.codec import ProtocolError
 from llm_proto.wire import messages
 
 log = structlog.get_logger()
@@ -22,24 +22,24 @@ _RETRY_SECONDS = 0.5
 _INQUEST_SECONDS = 0.4
 
 
-class _Orderly(OSError):
+class _OrderlyClose(OSError):
     """The connection ends, but not by a crash."""
 
 
-class Connection:
+class WorkerConnection:
     def __init__(
         self,
         link: WorkerLink,
-        dialer: Dialer,
+        dialer: WorkerDialer,
         admit: Callable[[WorkerLink, messages.Welcome], None],
     ) -> None:
-        """`admit` raises `Refused`, or gives the link to its model's pool."""
+        """`admit` raises `WorkerRefused`, or gives the link to its model's pool."""
         self._link = link
         self._dialer = dialer
         self._admit = admit
         self._link_id = secrets.token_bytes(16)
         self._silent_ticks = 0
-        self._crash: Crash | None = None  # the last, until it is settled
+        self._crash: SuspectedCrash | None = None  # the last, until it is settled
 
     async def run(self) -> None:
         """Until cancelled."""
@@ -61,7 +61,9 @@ class Connection:
         link, welcome = self._link, self._link.welcome
         cause = channel.cause_of(error)
         if welcome is not None or cause != link.cause:
-            is_refusal = isinstance(error, Refused | GRPCError | Damaged) and welcome is None
+            is_refusal = (
+                isinstance(error, WorkerRefused | GRPCError | ProtocolError) and welcome is None
+            )
             event = "worker refused" if is_refusal else "worker unavailable"
             log.warning(event, engine=link.engine, address=str(self._dialer.address), cause=cause)
         link.cause = cause
@@ -69,10 +71,10 @@ class Connection:
         if welcome is None:
             await anyio.sleep(_RETRY_SECONDS)
             return
-        is_sudden = not isinstance(error, _Orderly | TimeoutError | Damaged)
-        if is_sudden and link.has_jobs and await self._has_crashed(welcome):
-            self._crash = Crash(welcome.worker_id)
-        if isinstance(error, Damaged):
+        is_sudden = not isinstance(error, _OrderlyClose | TimeoutError | ProtocolError)
+        if is_sudden and link.has_groups and await self._has_crashed(welcome):
+            self._crash = SuspectedCrash(welcome.worker_id)
+        if isinstance(error, ProtocolError):
             link.count_damage()
         link.release(cause, self._crash)
         if not is_sudden:
@@ -84,7 +86,11 @@ class Connection:
         async def compare() -> None:
             async with self._dialer.connect(_INQUEST_SECONDS) as (_, welcome):
                 is_new = welcome.worker_id != before.worker_id
-                raise ConnectionError("it is another process") if is_new else _Orderly("it lives")
+                raise (
+                    ConnectionError("it is another process")
+                    if is_new
+                    else _OrderlyClose("it lives")
+                )
 
         error = await _failure_of(compare)
         return isinstance(error, ConnectionError | StreamTerminatedError)
@@ -102,7 +108,7 @@ class Connection:
                     tasks.start_soon(self._watch)
                     async for message in pending:
                         await stream.send_message(message)
-                    raise _Orderly("it has stopped reading")
+                    raise _OrderlyClose("it has stopped reading")
 
     async def _watch(self) -> None:
         """Ticks are counted, so that a pause of the gateway's own is not taken for silence."""
@@ -110,13 +116,13 @@ class Connection:
         while self._silent_ticks * _TICK <= FROZEN_SECONDS:
             await anyio.sleep(_TICK)
             self._silent_ticks += 1
-        raise _Orderly(f"it has been silent for {FROZEN_SECONDS:.0f} s")
+        raise _OrderlyClose(f"it has been silent for {FROZEN_SECONDS:.0f} s")
 
     async def _read(self, stream: WorkerStream, begin: Callable[[], None]) -> None:
         while (message := await channel.receive(stream.recv_message)) is not None:
             self._silent_ticks = 0
             if message.leaving is not None:
-                raise _Orderly("it is shutting down")
+                raise _OrderlyClose("it is shutting down")
             if self._link.welcome is None:
                 begin()
             self._link.receive(message)
@@ -136,5 +142,5 @@ async def _failure_of(work: Callable[[], Awaitable[None]]) -> Exception:
 
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(run)
-    orderly = [error for error in errors if isinstance(error, _Orderly)]
+    orderly = [error for error in errors if isinstance(error, _OrderlyClose)]
     return (orderly or errors or [ConnectionError("the connection was lost")])[0]

@@ -12,21 +12,22 @@ from grpclib.const import Cardinality
 
 from llm_gateway.fleet.checks import check_welcome
 from llm_gateway.settings import ModelSettings
-from llm_proto import channel, trust, wire
-from llm_proto.addresses import Address
-from llm_proto.channel import GuardedChannel
+from llm_proto import wire
 from llm_proto.errors import SetupError
+from llm_proto.transport import channel, trust
+from llm_proto.transport.addresses import Address
+from llm_proto.transport.channel import GuardedChannel
 from llm_proto.wire import messages
 
 WorkerStream = grpclib.client.Stream[bytes, messages.WorkerMessage]
 
 
-class Refused(Exception):
+class WorkerRefused(Exception):
     """The worker is there, but it is not one to use."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Dialer:
+class WorkerDialer:
     address: Address
     token: str | None
     tls: ssl.SSLContext | None = None
@@ -59,16 +60,20 @@ class Dialer:
         reply = await _ask(stream, messages.GatewayMessage(hello=hello))
         if reply.challenge is not None:
             if self.token is None:
-                raise Refused(f"it has a token, so set {trust.TOKEN_VARIABLE} or --worker-token")
+                raise WorkerRefused(
+                    f"it has a token, so set {trust.TOKEN_VARIABLE} or --worker-token"
+                )
             nonces = nonces[0], reply.challenge.nonce
             proof = messages.Proof(trust.prove(self.token, "gateway", nonces))
             reply = await _ask(stream, messages.GatewayMessage(proof=proof))
         if (welcome := reply.welcome) is None or welcome.protocol_version != wire.PROTOCOL_VERSION:
             theirs = welcome.protocol_version if welcome else "another"
-            raise Refused(f"it speaks protocol {theirs}, and the gateway {wire.PROTOCOL_VERSION}")
+            raise WorkerRefused(
+                f"it speaks protocol {theirs}, and the gateway {wire.PROTOCOL_VERSION}"
+            )
         given = welcome.proof and welcome.proof.digest
         if self.token and not trust.is_proved(given, self.token, "worker", nonces):
-            raise Refused("it does not have the gateway's token")
+            raise WorkerRefused("it does not have the gateway's token")
         check_welcome(welcome)
         return welcome
 
@@ -77,7 +82,7 @@ async def _ask(stream: WorkerStream, message: messages.GatewayMessage) -> messag
     try:
         await stream.send_message(bytes(message))
     except trust.Untrusted as error:
-        raise Refused(str(error)) from None
+        raise WorkerRefused(str(error)) from None
     except AttributeError as error:  # grpclib's, if the connection was reset as it opened
         if error.name != "_transport":
             raise

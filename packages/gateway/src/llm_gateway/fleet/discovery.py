@@ -6,8 +6,8 @@ from collections.abc import Callable
 import anyio
 import structlog
 
-from llm_gateway.fleet.roster import Roster
-from llm_proto.addresses import Address
+from llm_gateway.fleet.registry import WorkerRegistry
+from llm_proto.transport.addresses import Address
 
 log = structlog.get_logger()
 
@@ -27,7 +27,7 @@ async def resolve(source: str) -> list[str]:
     return sorted({str(Address(str(entry[4][0]), port)) for entry in found})
 
 
-async def discover(roster: Roster, changed: Callable[[], None]) -> None:
+async def discover(registry: WorkerRegistry, changed: Callable[[], None]) -> None:
     """While a name does not resolve, its workers stay: the name server may be all that is down."""
     failing: set[str] = set()
 
@@ -40,13 +40,13 @@ async def discover(roster: Roster, changed: Callable[[], None]) -> None:
             failing.add(source)
             return
         failing.discard(source)
-        with roster.edit() as state:
+        with registry.edit() as state:
             if source in state.sources:
                 state.set_addresses(source, addresses)
         changed()
 
     while True:
         async with anyio.create_task_group() as tasks:
-            for source in roster.read().sources:
+            for source in registry.read().sources:
                 tasks.start_soon(look_up, source)
         await anyio.sleep(_AGAIN_SECONDS)

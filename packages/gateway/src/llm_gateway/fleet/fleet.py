@@ -7,17 +7,17 @@ import structlog
 from anyio.abc import TaskGroup
 
 from llm_gateway.dialects.base import ServedModel
-from llm_gateway.fleet.connection import Connection
-from llm_gateway.fleet.demand import Demand
-from llm_gateway.fleet.dial import Dialer, Refused, worker_tls
+from llm_gateway.fleet.autoscaling import LoadEstimator
+from llm_gateway.fleet.connection import WorkerConnection
+from llm_gateway.fleet.dial import WorkerDialer, WorkerRefused, worker_tls
 from llm_gateway.fleet.link import WorkerLink
-from llm_gateway.fleet.pool import Pool
-from llm_gateway.fleet.roster import Member, Roster
+from llm_gateway.fleet.registry import RegisteredWorker, WorkerRegistry
+from llm_gateway.fleet.worker_pool import WorkerPool
 from llm_gateway.settings import ModelSettings
-from llm_gateway.telemetry.metrics import Report
-from llm_proto import trust
-from llm_proto.addresses import Address
-from llm_proto.identity import Identity
+from llm_gateway.telemetry.metrics import WorkerReport
+from llm_proto.hub.identity import ModelIdentity
+from llm_proto.transport import trust
+from llm_proto.transport.addresses import Address
 from llm_proto.wire import messages
 
 log = structlog.get_logger()
@@ -28,14 +28,14 @@ class Fleet:
         self,
         models: Sequence[ServedModel],
         settings: ModelSettings,
-        roster: Roster,
+        registry: WorkerRegistry,
         local_token: str,
-        demands: Sequence[Demand],
+        demands: Sequence[LoadEstimator],
         process: int,
     ) -> None:
-        self.roster = roster
-        self.pools = [Pool(settings, demand) for demand in demands]
-        self.members: dict[int, Member] = {}  # these three, by engine
+        self.registry = registry
+        self.pools = [WorkerPool(settings, load_estimator) for load_estimator in demands]
+        self.members: dict[int, RegisteredWorker] = {}  # these three, by engine
         self.links: dict[int, WorkerLink] = {}
         self._scopes: dict[int, anyio.CancelScope] = {}
         self.is_closing = False
@@ -59,7 +59,7 @@ class Fleet:
 
     def started_models(self) -> set[int]:
         """Those that every process has had a worker for; none until all have had each local one."""
-        state = self.roster.read()
+        state = self.registry.read()
         reached = set.intersection(*state.reached)
         local = [m for m in state.members if m.model is not None and not (m.is_off or m.draining)]
         awaited = {(member.engine, member.model) for member in local}
@@ -71,7 +71,7 @@ class Fleet:
 
     def sync(self) -> None:
         """Bring the links into line with the roster. Call it often, and after each edit."""
-        state = self.roster.read()
+        state = self.registry.read()
         self.is_closing = state.closing
         members = {member.engine: member for member in state.members if not member.is_off}
         if members == self.members or self._tasks is None:
@@ -90,7 +90,7 @@ class Fleet:
             self.links[engine].is_draining = member.draining
         self._update_pools()
 
-    def reports(self, model: int) -> list[Report]:
+    def reports(self, model: int) -> list[WorkerReport]:
         """A worker that has never been reached counts for the first model."""
         return [link.report for link in self.links.values() if (link.model or 0) == model]
 
@@ -102,13 +102,17 @@ class Fleet:
         for link in self.links.values():
             link.release(reason)
 
-    async def _connect(self, member: Member, link: WorkerLink, scope: anyio.CancelScope) -> None:
+    async def _connect(
+        self, member: RegisteredWorker, link: WorkerLink, scope: anyio.CancelScope
+    ) -> None:
         address = Address.parse(member.address)
-        dialer = Dialer(address, self._tokens[0])
+        dialer = WorkerDialer(address, self._tokens[0])
         if member.source:
-            dialer = Dialer(address, self._tokens[1], self._tls, Address.parse(member.source).host)
+            dialer = WorkerDialer(
+                address, self._tokens[1], self._tls, Address.parse(member.source).host
+            )
         with scope:
-            await Connection(link, dialer, self._admit).run()
+            await WorkerConnection(link, dialer, self._admit).run()
 
     def _update_pools(self) -> None:
         if self._tasks is None:
@@ -118,7 +122,7 @@ class Fleet:
         linked = {(link.engine, i) for i, pool in enumerate(self.pools) for link in pool.links}
         if not linked <= self._reached:
             self._reached |= linked
-            with self.roster.edit() as state:
+            with self.registry.edit() as state:
                 state.reached[self._process] = self._reached
         for member in self.members.values():
             if member.model is not None and self._has_workers:
@@ -126,32 +130,38 @@ class Fleet:
 
     def _admit(self, link: WorkerLink, welcome: messages.Welcome) -> None:
         if (member := self.members.get(link.engine)) is None:
-            raise Refused("it has been removed")
+            raise WorkerRefused("it has been removed")
         for other in self.links.values():
             if welcome.worker_id and other.worker_id == welcome.worker_id:
-                raise Refused(f"it is worker {other.engine}, under another address")
+                raise WorkerRefused(f"it is worker {other.engine}, under another address")
         index = self._identify(welcome) if member.model is None else member.model
         model = self._models[index]
         if self.pools[index].links and self.pools[index].embeds != welcome.embeds:
-            raise Refused(f"its --runner differs from that of {model.root}'s other workers")
+            raise WorkerRefused(f"its --runner differs from that of {model.root}'s other workers")
         if welcome.weights_digest:
-            with self.roster.edit() as state:
+            with self.registry.edit() as state:
                 if not state.set_weights(link.engine, index, welcome.weights_digest):
-                    raise Refused(f"its weights differ from those of {model.root}'s other workers")
+                    raise WorkerRefused(
+                        f"its weights differ from those of {model.root}'s other workers"
+                    )
         link.model, link.vocabulary = index, model.text.vocabulary
         link.worker_id = welcome.worker_id
         log.info("worker connected", engine=link.engine, address=member.address, model=model.root)
 
     def _identify(self, welcome: messages.Welcome) -> int:
         """By its files; and among models that are alike in those, by its name."""
-        theirs = Identity(welcome.config_digest, welcome.tokenizer_digest, welcome.weights_sample)
+        theirs = ModelIdentity(
+            welcome.config_digest, welcome.tokenizer_digest, welcome.weights_sample
+        )
         differences = [model.identity.difference(theirs) for model in self._models]
         alike = [index for index, difference in enumerate(differences) if difference is None]
         named = [index for index in alike if self._models[index].root == welcome.model]
         if named or len(alike) == 1:
             return (named or alike)[0]
         if alike:
-            raise Refused(f"its model {welcome.model!r} could be several; use the gateway's name")
+            raise WorkerRefused(
+                f"its model {welcome.model!r} could be several; use the gateway's name"
+            )
         found = zip(self._models, differences, strict=True)
         causes = "; ".join(f"from {model.root} in its {difference}" for model, difference in found)
-        raise Refused(f"its model {welcome.model!r} differs {causes}")
+        raise WorkerRefused(f"its model {welcome.model!r} differs {causes}")

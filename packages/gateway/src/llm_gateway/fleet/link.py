@@ -10,16 +10,16 @@ import anyio
 from anyio.streams.memory import MemoryObjectSendStream
 
 from llm_gateway.fleet.checks import check_heartbeat, check_token
-from llm_gateway.fleet.job import Crash, Job
-from llm_gateway.fleet.router import Standing
-from llm_gateway.telemetry.metrics import Report
+from llm_gateway.fleet.request_group import RequestGroup, SuspectedCrash
+from llm_gateway.fleet.router import WorkerLoad
+from llm_gateway.telemetry.metrics import WorkerReport
 from llm_proto import wire
 from llm_proto.adapters import Adapter
-from llm_proto.channel import WORKER_MESSAGE_BYTES
-from llm_proto.codec import Damaged
 from llm_proto.errors import InvalidRequest, Unavailable
 from llm_proto.hashes import split_hashes
 from llm_proto.request import Limits
+from llm_proto.transport.channel import WORKER_MESSAGE_BYTES
+from llm_proto.transport.codec import ProtocolError
 from llm_proto.wire import messages
 
 OUTBOX_MESSAGES = 65536
@@ -40,28 +40,28 @@ class WorkerLink:
         self.welcome: messages.Welcome | None = None  # set while it is connected
         self.heartbeat: messages.Heartbeat | None = None
         self.limits = Limits(0, 0, 0)
-        self.standing = Standing()
+        self.worker_load = WorkerLoad()
         self._changed = changed
         self._outbox: MemoryObjectSendStream[bytes] | None = None
         self._ids = itertools.count(1)
-        self._jobs: dict[Job, dict[int, int]] = {}  # their requests' ids, by index
-        self._requests: dict[int, tuple[Job, int]] = {}  # by id
+        self._groups: dict[RequestGroup, dict[int, int]] = {}  # their requests' ids, by index
+        self._requests: dict[int, tuple[RequestGroup, int]] = {}  # by id
         self._verdicts: dict[int, asyncio.Future[Exception | None]] = {}
         self._unanswered: set[int] = set()  # on this connection, even if nobody waits any more
         self._has_vocabulary = self._tells_of_cache = self._is_isolated = False
 
     @property
-    def has_jobs(self) -> bool:
-        return bool(self._jobs)
+    def has_groups(self) -> bool:
+        return bool(self._groups)
 
     @property
     def requests(self) -> int:
         return len(self._requests)
 
     @property
-    def report(self) -> Report:
+    def report(self) -> WorkerReport:
         state = "down" if self.welcome is None else "draining" if self.is_draining else "ready"
-        return Report(self.engine, state, self.welcome, self.heartbeat)
+        return WorkerReport(self.engine, state, self.welcome, self.heartbeat)
 
     def open(self, welcome: messages.Welcome, outbox: MemoryObjectSendStream[bytes]) -> None:
         self.welcome, self._outbox, self.cause = welcome, outbox, ""
@@ -69,61 +69,61 @@ class WorkerLink:
         self.limits = Limits(
             welcome.vocab_size, welcome.max_model_len, welcome.pool_tokens, welcome.embeds
         )
-        self.standing = Standing(welcome.fingerprint, welcome.block_size or 16)
+        self.worker_load = WorkerLoad(welcome.fingerprint, welcome.block_size or 16)
         self._has_vocabulary = self._tells_of_cache = self._is_isolated = False
         self._changed()
 
     def close(self) -> None:
         """It takes no more. Its jobs stay until `release`."""
         self.welcome = self.heartbeat = self._outbox = None
-        self.standing, self.worker_id = Standing(), b""
+        self.worker_load, self.worker_id = WorkerLoad(), b""
         self._changed()
 
-    def release(self, cause: str, crash: Crash | None = None) -> None:
+    def release(self, cause: str, crash: SuspectedCrash | None = None) -> None:
         """Take every job off, to go on elsewhere, and wait for no more answers."""
-        self.move_jobs(cause, crash)
+        self.move_groups(cause, crash)
         for verdict in self._verdicts.values():
             if not verdict.done():
                 verdict.set_result(Unavailable(f"The worker was lost: {cause}."))
 
     def count_damage(self) -> None:
         """Against each job, so that none goes round for ever among workers that garble it."""
-        for job in self._jobs:
-            job.damages += 1
+        for group in self._groups:
+            group.damages += 1
 
-    def move_jobs(self, cause: str, crash: Crash | None = None) -> None:
+    def move_groups(self, cause: str, crash: SuspectedCrash | None = None) -> None:
         is_isolated = self._is_isolated  # then those that were set aside are beyond suspicion
-        for job in list(self._jobs):
-            self.abort(job, self._jobs[job])
-            job.lose(cause, crash if job.trial is not None or not is_isolated else None)
+        for group in list(self._groups):
+            self.abort(group, self._groups[group])
+            group.lose(cause, crash if group.isolated_run is not None or not is_isolated else None)
 
-    async def submit(self, job: Job, alone: bool = False) -> None:
+    async def submit(self, group: RequestGroup, alone: bool = False) -> None:
         """Returns once the worker has accepted what is left of the job, or raises its refusal."""
         if self._outbox is None:
             raise Unavailable(_NOT_CONNECTED)
-        requests = {i: replace(r, id=next(self._ids)) for i, r in job.remaining().items()}
+        requests = {i: replace(r, id=next(self._ids)) for i, r in group.remaining().items()}
         for request in requests.values():  # the worker does too, but need not receive them
             self.limits.check(request)
         # Half of the outbox is kept for aborts, of which each request sends at most one.
         if self.requests + len(requests) > OUTBOX_MESSAGES // 2:
             raise Unavailable("The worker takes no more requests. Try again later.", "queue_full")
         submit = wire.encode_submit([*requests.values()])
-        submit.kv_is_coming = job.kv_is_coming
-        submit.alone, (submit.traceparent, submit.tracestate) = alone, job.trace
-        ids = self._jobs[job] = {index: request.id for index, request in requests.items()}
-        self._requests |= {request_id: (job, index) for index, request_id in ids.items()}
-        self.standing.count(self.requests)
-        job.send_on(self)
-        if not job.is_resumed:
-            job.max_length = max(map(self.limits.max_length, requests.values()))
+        submit.kv_is_coming = group.kv_is_coming
+        submit.alone, (submit.traceparent, submit.tracestate) = alone, group.trace
+        ids = self._groups[group] = {index: request.id for index, request in requests.items()}
+        self._requests |= {request_id: (group, index) for index, request_id in ids.items()}
+        self.worker_load.count(self.requests)
+        group.send_on(self)
+        if not group.is_resumed:
+            group.max_length = max(map(self.limits.max_length, requests.values()))
         try:
             await self._ask(min(ids.values()), messages.GatewayMessage(submit=submit))
         except Exception:
-            self._forget(job, ids)
+            self._forget(group, ids)
             raise
 
-    def abort(self, job: Job, indices: Iterable[int]) -> None:
-        if ids := self._forget(job, indices):
+    def abort(self, group: RequestGroup, indices: Iterable[int]) -> None:
+        if ids := self._forget(group, indices):
             self._send(messages.GatewayMessage(abort=wire.encode_abort(ids)))
 
     async def reset_prefix_cache(self, tenant: str | None) -> None:
@@ -156,7 +156,7 @@ class WorkerLink:
         self._send(messages.GatewayMessage(end_isolation=messages.EndIsolation()))
 
     def receive(self, message: messages.WorkerMessage) -> None:
-        """Raises `Damaged` for one that cannot be right. No job gets any of what is wrong in it."""
+        """Take in a message. Raises `ProtocolError` for a bad one, of which no request gets any."""
         if message.step is not None:
             self._deliver(message.step)
         elif message.verdict is not None:
@@ -164,14 +164,14 @@ class WorkerLink:
         elif message.heartbeat is not None:
             check_heartbeat(message.heartbeat)
             self.heartbeat = message.heartbeat
-            self.standing.hear(message.heartbeat)
+            self.worker_load.hear(message.heartbeat)
         elif message.cache_changes is not None:
-            self.standing.prefixes.difference_update(split_hashes(message.cache_changes.removed))
-            self.standing.prefixes.update(split_hashes(message.cache_changes.stored))
+            self.worker_load.prefixes.difference_update(split_hashes(message.cache_changes.removed))
+            self.worker_load.prefixes.update(split_hashes(message.cache_changes.stored))
 
     def _decide(self, verdict: messages.Verdict) -> None:
         if verdict.request_id not in self._unanswered:
-            raise Damaged("a verdict answers nothing that was asked")
+            raise ProtocolError("a verdict answers nothing that was asked")
         self._unanswered.remove(verdict.request_id)
         if (future := self._verdicts.get(verdict.request_id)) and not future.done():
             rejection = verdict.rejection
@@ -182,22 +182,22 @@ class WorkerLink:
         step.received = time.monotonic()
         for token in step:
             if found := self._requests.get(token.request_id):
-                job, index = found
+                group, index = found
                 if token.request_id in self._unanswered:
-                    raise Damaged("a token has come before its request's verdict")
-                check_token(token, job.requests[index], len(job.outputs[index]), self.limits)
+                    raise ProtocolError("a token has come before its request's verdict")
+                check_token(token, group.requests[index], len(group.outputs[index]), self.limits)
                 if token.finish:
-                    self._forget(job, [index])
-                job.receive(index, token)
+                    self._forget(group, [index])
+                group.receive(index, token)
 
-    def _forget(self, job: Job, indices: Iterable[int]) -> list[int]:
-        own = self._jobs.get(job, {})
+    def _forget(self, group: RequestGroup, indices: Iterable[int]) -> list[int]:
+        own = self._groups.get(group, {})
         ids = [own.pop(index) for index in list(indices) if index in own]
         for request_id in ids:
             del self._requests[request_id]
         if not own:
-            self._jobs.pop(job, None)
-        self.standing.count(self.requests)
+            self._groups.pop(group, None)
+        self.worker_load.count(self.requests)
         return ids
 
     async def _ask(self, request_id: int, message: messages.GatewayMessage) -> None:

@@ -12,14 +12,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple, Self
 
-from llm_gateway.fleet.staffing import Crew, Post, store_of
+from llm_gateway.fleet.local_config import LocalWorkerSet, WorkerSlot, store_of
 from llm_gateway.settings import ModelSettings
-from llm_proto import environment, flags
-from llm_proto.addresses import Address
+from llm_proto.cli import environment, flags
+from llm_proto.cli.extras import require_extra
 from llm_proto.errors import SetupError
-from llm_proto.extras import require_extra
 from llm_proto.settings import TelemetrySettings
-from llm_proto.trust import STORE_TOKEN_VARIABLE, TOKEN_VARIABLE, find_token
+from llm_proto.transport.addresses import Address
+from llm_proto.transport.trust import STORE_TOKEN_VARIABLE, TOKEN_VARIABLE, find_token
 
 _EXIT_SECONDS, _STORE_EXIT_SECONDS = 2.0, 20.0  # a store first writes what is left to its disk
 
@@ -77,7 +77,7 @@ class LocalProcess:
 
 class LocalWorker(NamedTuple):
     model: int
-    post: Post
+    post: WorkerSlot
     process: LocalProcess
 
 
@@ -88,14 +88,14 @@ class LocalWorkers:
         self,
         models: Sequence[str],
         settings: ModelSettings,
-        crews: Sequence[Crew],
+        worker_sets: Sequence[LocalWorkerSet],
         telemetry: TelemetrySettings,
     ) -> None:
         fleet_token = find_token(settings.worker_token)
-        if crews[0].posts:
+        if worker_sets[0].posts:
             require_engine()
         self.token = secrets.token_hex(32)
-        self.step_timeout = crews[0].engine.step_timeout
+        self.step_timeout = worker_sets[0].engine.step_timeout
         self.store: LocalProcess | None = None
         self.workers: list[LocalWorker] = []
         tokens = {TOKEN_VARIABLE: self.token}
@@ -107,10 +107,10 @@ class LocalWorkers:
         elif store and STORE_TOKEN_VARIABLE not in os.environ:
             tokens[STORE_TOKEN_VARIABLE] = fleet_token or ""
         options += [f"--kvstore={Address.parse(store)}"] if store else []
-        for index, (model, crew) in enumerate(zip(models, crews, strict=True)):
-            alike = [*options, f"--data-parallel-size={len(crew.posts)}"]
-            alike += flags.to_flags(crew.engine)
-            for rank, post in enumerate(crew.posts, crew.first_rank):
+        for index, (model, worker_set) in enumerate(zip(models, worker_sets, strict=True)):
+            alike = [*options, f"--data-parallel-size={len(worker_set.posts)}"]
+            alike += flags.to_flags(worker_set.engine)
+            for rank, post in enumerate(worker_set.posts, worker_set.first_rank):
                 own = [f"--data-parallel-rank={rank}", f"--role={post.role}", "--", model]
                 process = LocalProcess("engine worker", "llm_engine.worker", alike + own, tokens)
                 self.workers.append(LocalWorker(index, post, process))

@@ -13,9 +13,9 @@ from typing import Any
 import structlog
 
 from llm_gateway.fleet.local import require_engine
-from llm_gateway.fleet.staffing import Crew, posts
+from llm_gateway.fleet.local_config import LocalWorkerSet, posts
 from llm_gateway.settings import ModelSettings
-from llm_proto import flags
+from llm_proto.cli import flags
 from llm_proto.errors import SetupError
 from llm_proto.settings import EngineSettings
 
@@ -31,7 +31,7 @@ _SIZES = (
 
 def planned_crews(
     models: Sequence[str], settings: ModelSettings, engine: EngineSettings, given: Collection[str]
-) -> list[Crew]:
+) -> list[LocalWorkerSet]:
     """`given` names the flags that the user gave.
 
     A model's workers all get the same sizes, since those decide the bits of its tokens.
@@ -47,7 +47,7 @@ def planned_crews(
     options += [f"--data-parallel-size={len(each)}"] * is_counted
     for name, seconds in (("ttft", settings.bounds.ttft), ("tpot", settings.bounds.tpot)):
         options += [f"--slo-{name}-ms={1000 * seconds}"] * math.isfinite(seconds)
-    crews = []
+    worker_sets = []
     for index, model in enumerate(models):
         plan = ask_planner(model, options)
         best, machine = plan["best"], plan["machine"]
@@ -61,8 +61,8 @@ def planned_crews(
             own = replace(own, device=f"cuda:{first}")
         if not is_counted:
             each = posts(replace(settings, data_parallel_size=best["data_parallel_size"]))
-        crews.append(Crew(each, own, 0))
-    return crews
+        worker_sets.append(LocalWorkerSet(each, own, 0))
+    return worker_sets
 
 
 def ask_planner(model: str, options: list[str]) -> dict[str, Any]:

@@ -20,7 +20,7 @@ _SPREAD, _SPREAD_SHARE = 4.0, 0.25  # how far above the least load a prefix may 
 
 
 @dataclass(eq=False)
-class Standing:
+class WorkerLoad:
     """What is known of one worker's load and prefix cache."""
 
     fingerprint: bytes = b""
@@ -42,11 +42,11 @@ class Standing:
         self._own, self.load = own, own + self._others
 
 
-class Candidate(Protocol):
-    standing: Standing
+class RoutableWorker(Protocol):
+    worker_load: WorkerLoad
 
 
-C = TypeVar("C", bound=Candidate)
+C = TypeVar("C", bound=RoutableWorker)
 
 
 class Router(Generic[C]):
@@ -60,23 +60,23 @@ class Router(Generic[C]):
 
     def choose(self, workers: Sequence[C], request: Request) -> C:
         chosen = self._choose(workers, request) if len(workers) > 1 else workers[0]
-        chosen.standing.turn = next(self._turns)
+        chosen.worker_load.turn = next(self._turns)
         return chosen
 
 
-def cached_tokens(workers: Sequence[Candidate], request: Request) -> int:
+def cached_tokens(workers: Sequence[RoutableWorker], request: Request) -> int:
     """The most of its prompt that any of them has."""
-    most, chains = 0, dict[bytes, _Chain]()
-    for standing in (worker.standing for worker in workers if worker.standing.prefixes):
-        if (chain := chains.get(standing.fingerprint)) is None:
-            chain = chains[standing.fingerprint] = _Chain(request, standing)
-        if chain.may_have(standing.prefixes, most + standing.block_size):
-            most = max(most, chain.tokens_in(standing.prefixes))
+    most, chains = 0, dict[bytes, _PromptHashes]()
+    for worker_load in (worker.worker_load for worker in workers if worker.worker_load.prefixes):
+        if (chain := chains.get(worker_load.fingerprint)) is None:
+            chain = chains[worker_load.fingerprint] = _PromptHashes(request, worker_load)
+        if chain.may_have(worker_load.prefixes, most + worker_load.block_size):
+            most = max(most, chain.tokens_in(worker_load.prefixes))
     return most
 
 
 def _by_turn(workers: Sequence[C], request: Request) -> C:
-    return min(workers, key=lambda worker: worker.standing.turn)
+    return min(workers, key=lambda worker: worker.worker_load.turn)
 
 
 def _by_load(workers: Sequence[C], request: Request) -> C:
@@ -85,27 +85,33 @@ def _by_load(workers: Sequence[C], request: Request) -> C:
 
 def _by_prefix(workers: Sequence[C], request: Request) -> C:
     best = _by_load(workers, request)
-    least, most = best.standing.load, best.standing.load * (1 + _SPREAD_SHARE) + _SPREAD
-    lowest, chains = (least, best.standing.turn), dict[bytes, _Chain]()
+    least, most = best.worker_load.load, best.worker_load.load * (1 + _SPREAD_SHARE) + _SPREAD
+    lowest, chains = (least, best.worker_load.turn), dict[bytes, _PromptHashes]()
     for worker in workers:
-        standing = worker.standing
-        if standing.load > most or not standing.prefixes:
+        worker_load = worker.worker_load
+        if worker_load.load > most or not worker_load.prefixes:
             continue
-        if (chain := chains.get(standing.fingerprint)) is None:
-            chain = chains[standing.fingerprint] = _Chain(request, standing)
-        if chain.may_have(standing.prefixes, (standing.load - lowest[0]) * _TOKENS):
-            cost = standing.load - chain.tokens_in(standing.prefixes) / _TOKENS, standing.turn
+        if (chain := chains.get(worker_load.fingerprint)) is None:
+            chain = chains[worker_load.fingerprint] = _PromptHashes(request, worker_load)
+        if chain.may_have(worker_load.prefixes, (worker_load.load - lowest[0]) * _TOKENS):
+            cost = (
+                worker_load.load - chain.tokens_in(worker_load.prefixes) / _TOKENS,
+                worker_load.turn,
+            )
             if cost < lowest:
                 best, lowest = worker, cost
     return best
 
 
-class _Chain:
+class _PromptHashes:
     """A prompt's block hashes, for workers of one fingerprint. It hashes no more than it must."""
 
-    def __init__(self, request: Request, standing: Standing) -> None:
-        self._prompt, self._size = request.prompt[:-1], standing.block_size  # the last is computed
-        root = request_root(standing.fingerprint, request)
+    def __init__(self, request: Request, worker_load: WorkerLoad) -> None:
+        self._prompt, self._size = (
+            request.prompt[:-1],
+            worker_load.block_size,
+        )  # the last is computed
+        root = request_root(worker_load.fingerprint, request)
         self._images = request.images
         self._hashes = block_hashes(root, self._prompt[: 8 * self._size], self._size, self._images)
         self._backwards: list[bytes] = self._hashes[::-1]

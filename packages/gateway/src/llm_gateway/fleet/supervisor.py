@@ -23,10 +23,10 @@ _STABLE_SECONDS = 60.0  # a worker that lasted so long starts that row anew
 
 async def supervise(fleet: Fleet, engine: int, worker: LocalWorker, patience: float) -> None:
     """Raises `SetupError` if the first start of a fixed worker fails."""
-    process, demand = worker.process, fleet.pools[worker.model].demand
+    process, load_estimator = worker.process, fleet.pools[worker.model].load_estimator
 
     def publish(address: str | None) -> None:
-        with fleet.roster.edit() as state:
+        with fleet.registry.edit() as state:
             (member,) = [member for member in state.members if member.engine == engine]
             member.address, member.is_off = address or "", address is None
             member.pid = process.process.pid
@@ -47,7 +47,7 @@ async def supervise(fleet: Fleet, engine: int, worker: LocalWorker, patience: fl
         ticks = 0
         while ticks <= seconds:
             await anyio.sleep(1)
-            wanted = demand.wanted.get(worker.post.role, 0) > worker.post.number
+            wanted = load_estimator.wanted.get(worker.post.role, 0) > worker.post.number
             ticks = ticks + 1 if wanted == is_wanted else 0
 
     if worker.post.is_fixed:
@@ -57,7 +57,7 @@ async def supervise(fleet: Fleet, engine: int, worker: LocalWorker, patience: fl
         log.info("starting a worker for the load", engine=engine, role=worker.post.role)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(partial(keep_running, process, attend, is_new=True, engine=engine))
-            await until_wanted(False, demand.window)
+            await until_wanted(False, load_estimator.window)
             tasks.cancel_scope.cancel()
         log.info("ending a worker that is not needed", engine=engine, role=worker.post.role)
         if process.is_started:

@@ -8,7 +8,7 @@ from llm_gateway.dialects.base import naming
 from llm_gateway.http.bodies import decode_json, json_response, read_body
 from llm_gateway.http.openapi import Endpoint
 from llm_gateway.service import Service
-from llm_proto.fields import parse_fields
+from llm_proto.validation.fields import parse_fields
 
 
 class AdapterRoutes:

@@ -10,11 +10,11 @@ from starlette.responses import Response
 from llm_gateway.dialects.base import Json
 from llm_gateway.fleet.discovery import resolve
 from llm_gateway.fleet.fleet import Fleet
-from llm_gateway.fleet.roster import Member, State
+from llm_gateway.fleet.registry import RegisteredWorker, RegistryState
 from llm_gateway.http.bodies import decode_json, json_response, read_body
 from llm_gateway.http.openapi import Endpoint
 from llm_proto.errors import InvalidRequest, SetupError
-from llm_proto.fields import parse_fields
+from llm_proto.validation.fields import parse_fields
 
 _OF_HEARTBEATS = ("running", "waiting", "free_blocks", "total_blocks", "isolated")
 
@@ -24,7 +24,7 @@ class WorkerAddress:
     address: Annotated[str, Meta(max_length=1024, pattern=r"^[^\x00]*$", description="HOST:PORT")]
 
 
-class Admin:
+class AdminRoutes:
     """Each route answers with the list."""
 
     def __init__(self, fleet: Fleet) -> None:
@@ -48,7 +48,7 @@ class Admin:
             found = await resolve(address)
         except (OSError, SetupError) as error:
             raise InvalidRequest(f"address: cannot resolve it: {error}", "address") from None
-        with self._fleet.roster.edit() as state:
+        with self._fleet.registry.edit() as state:
             if not _members(state, address):
                 state.sources = list(dict.fromkeys([*state.sources, address]))
                 state.set_addresses(address, found)
@@ -58,7 +58,7 @@ class Admin:
 
     async def _drain(self, request: Request) -> Response:
         address = await _address(request)
-        with self._fleet.roster.edit() as state:
+        with self._fleet.registry.edit() as state:
             if not (members := _members(state, address)):
                 raise InvalidRequest(f"address: no worker has {address[:200]!r}.", "address")
             for member in members:
@@ -67,7 +67,7 @@ class Admin:
 
     async def _remove(self, request: Request) -> Response:
         address = await _address(request)
-        with self._fleet.roster.edit() as state:
+        with self._fleet.registry.edit() as state:
             if address not in state.sources:
                 raise InvalidRequest(
                     f"address: {address[:200]!r} was not given to --worker or added. A local "
@@ -78,7 +78,7 @@ class Admin:
             state.set_addresses(address, [])
         return await self._list(request)
 
-    def _describe(self, member: Member) -> Json:
+    def _describe(self, member: RegisteredWorker) -> Json:
         link = self._fleet.links[member.engine]
         beat = link.heartbeat
         return {
@@ -97,5 +97,5 @@ async def _address(request: Request) -> str:
     return parse_fields(WorkerAddress, decode_json(await read_body(request))).address
 
 
-def _members(state: State, address: str) -> list[Member]:
+def _members(state: RegistryState, address: str) -> list[RegisteredWorker]:
     return [m for m in state.members if address and address in (m.address, m.source)]

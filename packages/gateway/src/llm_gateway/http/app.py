@@ -11,25 +11,25 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from llm_gateway.access import AdminKey, Keys
-from llm_gateway.caller import Caller
+from llm_gateway.access import AdminKey, ApiKeys
 from llm_gateway.dialects import tokens
 from llm_gateway.dialects.anthropic import MessagesOptions
-from llm_gateway.dialects.base import Call, Json, ServedModel, UnknownModel
+from llm_gateway.dialects.base import ApiRequest, Json, ServedModel, UnknownModel
 from llm_gateway.dialects.openai_chat import Conversation
 from llm_gateway.errors import error_json, failure, retry_after
 from llm_gateway.http.adapters import AdapterRoutes
-from llm_gateway.http.admin import Admin
+from llm_gateway.http.admin import AdminRoutes
 from llm_gateway.http.bodies import (
     decode_json,
     error_response,
     json_response,
     read_body,
 )
-from llm_gateway.http.exchange import Exchange
+from llm_gateway.http.generation_response import GenerationResponse
 from llm_gateway.http.guard import KeyGuard, OriginGuard
 from llm_gateway.http.openapi import Endpoint, document
 from llm_gateway.http.page import Page
+from llm_gateway.request_context import RequestContext
 from llm_gateway.service import DIALECTS, Service
 from llm_gateway.settings import GatewaySettings
 from llm_gateway.telemetry.metrics import CONTENT_TYPE
@@ -48,9 +48,9 @@ _TOKENIZING: dict[str, tuple[Callable[[Json, ServedModel], Json], tuple[type, ..
 class Api:
     def __init__(self, service: Service, settings: GatewaySettings) -> None:
         self._service, self._settings = service, settings
-        self._keys, self._admin_key = Keys(settings), AdminKey(settings)
+        self._keys, self._admin_key = ApiKeys(settings), AdminKey(settings)
         summaries = "Generate a reply, whole or as server-sent events.", "Embed each input."
-        self._admin = [*Admin(service.fleet).endpoints, *AdapterRoutes(service).endpoints]
+        self._admin = [*AdminRoutes(service.fleet).endpoints, *AdapterRoutes(service).endpoints]
         self._page = Page()
         self._endpoints = [
             *self._page.endpoints,
@@ -91,7 +91,7 @@ class Api:
             for e in self._endpoints
         ]
         inner = Starlette(routes=routes, exception_handlers=dict.fromkeys(_EXPECTED, _refuse))
-        keys: dict[str, Sequence[Keys | AdminKey]] = dict.fromkeys(self._page.paths, ())
+        keys: dict[str, Sequence[ApiKeys | AdminKey]] = dict.fromkeys(self._page.paths, ())
         keys |= {endpoint.path: () for endpoint in self._endpoints if endpoint.is_open}
         keys |= {endpoint.path: [self._admin_key] for endpoint in self._admin}
         keys[_RESET] = [self._keys, self._admin_key]
@@ -132,12 +132,12 @@ class Api:
         await self._service.reset_prefix_cache(tenant)
         return json_response({"success": True})
 
-    async def _generate(self, dialect: type[Call], request: Request) -> Response:
+    async def _generate(self, dialect: type[ApiRequest], request: Request) -> Response:
         body = await read_body(request, self._service.max_request_bytes)
         # Only now, since a slow upload is not the server's latency.
         tenant = self._keys.tenant(request.headers.items())
-        caller = Caller(request.scope["path"], request.headers, tenant)
-        return Exchange(dialect, body, caller, self._service)
+        context = RequestContext(request.scope["path"], request.headers, tenant)
+        return GenerationResponse(dialect, body, context, self._service)
 
     async def _compute(
         self, work: Callable[[Json, ServedModel], Json], request: Request

@@ -6,11 +6,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from llm_gateway.dialects.base import Call, Json
+from llm_gateway.dialects.base import ApiRequest, Json
 from llm_gateway.json_text import encode_json
 from llm_gateway.service import DIALECTS, MAX_REQUEST_BYTES
 from llm_proto.errors import InvalidRequest
-from llm_proto.nesting import check_nesting
+from llm_proto.validation.nesting import check_nesting
 
 BODY_SECONDS = 60.0
 
@@ -29,7 +29,7 @@ def json_response(value: Json, status: int = 200) -> Response:
 
 def error_response(path: str, status: int, body: Json) -> Response:
     """In the form of the path's dialect."""
-    dialect = DIALECTS.get(path.removesuffix("/count_tokens"), Call)
+    dialect = DIALECTS.get(path.removesuffix("/count_tokens"), ApiRequest)
     return json_response(dialect.error(status, body), status)
 
 

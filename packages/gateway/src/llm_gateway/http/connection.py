@@ -26,7 +26,7 @@ _KEY = "throughline.client"
 _PIECE_BYTES = 2**16  # each has its own deadline, so that a slow reader is not a stalled one
 
 
-class Reader(asyncio.StreamReader):
+class SocketReader(asyncio.StreamReader):
     """Tells of the end of the socket, even while what came before it is unread."""
 
     def __init__(self) -> None:
@@ -42,13 +42,13 @@ class Reader(asyncio.StreamReader):
         self.ended.set()
 
 
-class Connection(TCPServer):
+class HttpConnection(TCPServer):
     def __init__(
         self,
         app: ASGIApp,
         config: hypercorn.Config,
         context: WorkerContext,
-        reader: Reader,
+        reader: SocketReader,
         writer: asyncio.StreamWriter,
         write_seconds: float,
     ) -> None:
@@ -98,7 +98,7 @@ class Connection(TCPServer):
         if scope["type"] != "http":
             await self._routes(scope, receive, send)
             return
-        scope[_KEY] = client = Client(self, scope["http_version"] == "1.1", receive, send)
+        scope[_KEY] = client = HttpClient(self, scope["http_version"] == "1.1", receive, send)
         try:
             await self._routes(scope, client.receive, client.send)
         finally:
@@ -107,11 +107,11 @@ class Connection(TCPServer):
                 self.drop()
 
 
-class Client:
+class HttpClient:
     """The other end of one request. Once it has left or stalled, sending does nothing."""
 
     def __init__(
-        self, connection: Connection, is_chunked: bool, receive: Receive, send: Send
+        self, connection: HttpConnection, is_chunked: bool, receive: Receive, send: Send
     ) -> None:
         self.has_stalled = False
         self._connection = connection
@@ -123,8 +123,8 @@ class Client:
         self._body_deadline = anyio.current_time() + bodies.BODY_SECONDS
 
     @staticmethod
-    def of(scope: Scope) -> "Client":
-        client: Client = scope[_KEY]
+    def of(scope: Scope) -> "HttpClient":
+        client: HttpClient = scope[_KEY]
         return client
 
     async def receive(self) -> Message:

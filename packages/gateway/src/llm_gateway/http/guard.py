@@ -9,7 +9,7 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from llm_gateway.access import AdminKey, Keys
+from llm_gateway.access import AdminKey, ApiKeys
 from llm_gateway.errors import error_json
 from llm_gateway.http.bodies import error_response
 from llm_gateway.settings import GatewaySettings
@@ -23,7 +23,7 @@ class KeyGuard:
     """ASGI middleware that answers 401 unless the caller has one of the keys that a path takes."""
 
     def __init__(
-        self, app: ASGIApp, usual: Keys, by_path: Mapping[str, Sequence[Keys | AdminKey]]
+        self, app: ASGIApp, usual: ApiKeys, by_path: Mapping[str, Sequence[ApiKeys | AdminKey]]
     ) -> None:
         """A path with an empty list is open."""
         self._app, self._usual, self._by_path = app, [usual], by_path

@@ -13,7 +13,7 @@ from anyio.abc import TaskGroup
 from hypercorn.asyncio.worker_context import WorkerContext
 from starlette.types import ASGIApp
 
-from llm_gateway.http.connection import Connection, Reader
+from llm_gateway.http.connection import HttpConnection, SocketReader
 from llm_gateway.ports import BACKLOG
 
 log = structlog.get_logger()
@@ -38,7 +38,7 @@ class HttpServer:
         self._write_seconds = write_seconds
         self._config = _Config()
         self._context = WorkerContext(max_requests=None)
-        self._connections: set[Connection] = set()
+        self._connections: set[HttpConnection] = set()
 
     async def serve(
         self, listener: socket.socket, stopping: anyio.Event, closing_seconds: float
@@ -77,7 +77,7 @@ class HttpServer:
                 await anyio.sleep(_AGAIN_SECONDS)
 
     async def _attend(self, accepted: socket.socket) -> None:
-        loop, reader = asyncio.get_running_loop(), Reader()
+        loop, reader = asyncio.get_running_loop(), SocketReader()
         protocol = asyncio.StreamReaderProtocol(reader)  # with TLS, uvloop returns another one
         try:
             transport, _ = await loop.connect_accepted_socket(
@@ -88,7 +88,7 @@ class HttpServer:
             return
         writer = asyncio.StreamWriter(transport, protocol, reader, loop)
         parts = self._app, self._config, self._context, reader, writer, self._write_seconds
-        self._connections.add(connection := Connection(*parts))
+        self._connections.add(connection := HttpConnection(*parts))
         try:
             await connection.serve()
         except Exception:

@@ -11,15 +11,15 @@ from grpclib.const import Cardinality, Handler, Status
 from grpclib.exceptions import StreamTerminatedError
 from grpclib.server import Stream
 
-from llm_gateway.access import Keys
-from llm_gateway.caller import Caller
+from llm_gateway.access import ApiKeys
 from llm_gateway.dialects import tokens
-from llm_gateway.dialects.base import Call, Json
-from llm_gateway.dialects.openai_chat import ChatCall
-from llm_gateway.dialects.openai_completions import CompletionCall
-from llm_gateway.dialects.openai_embeddings import EmbeddingsCall
+from llm_gateway.dialects.base import ApiRequest, Json
+from llm_gateway.dialects.openai_chat import ChatCompletionRequest
+from llm_gateway.dialects.openai_completions import CompletionRequest
+from llm_gateway.dialects.openai_embeddings import EmbeddingRequest
 from llm_gateway.errors import failure, retry_after
 from llm_gateway.generation import Generation
+from llm_gateway.request_context import RequestContext
 from llm_gateway.rpc import translate
 from llm_gateway.rpc.generated import gateway_pb2 as pb
 from llm_gateway.service import Service
@@ -35,14 +35,14 @@ _MESSAGE_BYTES, _DETAIL = 2048, re.compile(r"[ -~]{1,256}")
 
 
 class GatewayHandlers:
-    def __init__(self, service: Service, keys: Keys) -> None:
+    def __init__(self, service: Service, keys: ApiKeys) -> None:
         self._service = service
         self._keys = keys
 
     def __mapping__(self) -> dict[str, Handler]:
         chat, complete = (
-            (ChatCall, translate.chat_body),
-            (CompletionCall, translate.completion_body),
+            (ChatCompletionRequest, translate.chat_body),
+            (CompletionRequest, translate.completion_body),
         )
         methods: dict[str, Method] = {
             "Chat": partial(self._whole, *chat),
@@ -66,14 +66,22 @@ class GatewayHandlers:
         }
 
     def _generate(
-        self, dialect: type[Call], body: Callable[[Any], Json], request: Any, stream: AnyStream
-    ) -> AbstractAsyncContextManager[tuple[Call, Generation]]:
+        self,
+        dialect: type[ApiRequest],
+        body: Callable[[Any], Json],
+        request: Any,
+        stream: AnyStream,
+    ) -> AbstractAsyncContextManager[tuple[ApiRequest, Generation]]:
         metadata: Mapping[str, str | bytes] = stream.metadata or {}
-        caller = Caller(stream._method_name, metadata, self._keys.tenant(metadata.items()))
-        return self._service.generate(caller, request.ByteSize(), partial(body, request), dialect)
+        context = RequestContext(stream._method_name, metadata, self._keys.tenant(metadata.items()))
+        return self._service.generate(context, request.ByteSize(), partial(body, request), dialect)
 
     async def _whole(
-        self, dialect: type[Call], body: Callable[[Any], Json], request: Any, stream: AnyStream
+        self,
+        dialect: type[ApiRequest],
+        body: Callable[[Any], Json],
+        request: Any,
+        stream: AnyStream,
     ) -> None:
         def write(replies: list[Delta]) -> pb.Reply:
             return _last_reply(generation, len(replies), list(map(translate.choice, replies)))
@@ -83,7 +91,11 @@ class GatewayHandlers:
         await stream.send_message(reply)
 
     async def _streamed(
-        self, dialect: type[Call], body: Callable[[Any], Json], request: Any, stream: AnyStream
+        self,
+        dialect: type[ApiRequest],
+        body: Callable[[Any], Json],
+        request: Any,
+        stream: AnyStream,
     ) -> None:
         generating = self._generate(dialect, body, request, stream)
         watch = StallWatch(self._service.settings.client_write_timeout)
@@ -96,9 +108,9 @@ class GatewayHandlers:
                 await stream.send_message(_last_reply(generation, len(call.choices), []))
 
     async def _embed(self, request: pb.EmbedRequest, stream: AnyStream) -> None:
-        generating = self._generate(EmbeddingsCall, translate.embed_body, request, stream)
+        generating = self._generate(EmbeddingRequest, translate.embed_body, request, stream)
         async with generating as (call, generation):
-            assert isinstance(call, EmbeddingsCall)
+            assert isinstance(call, EmbeddingRequest)
             vectors = [call.vector(reply).tobytes() for reply in await generation.whole()]
         usage = translate.usage(generation.usage(1))
         embeddings = pb.Embeddings(vectors=vectors, usage=usage)

@@ -11,18 +11,18 @@ from grpclib.health.check import ServiceCheck
 from grpclib.health.service import Health
 from grpclib.reflection.service import ServerReflection
 
-from llm_gateway.access import WRONG_KEY, Keys, tls_context
+from llm_gateway.access import WRONG_KEY, ApiKeys, tls_context
 from llm_gateway.ports import BACKLOG
 from llm_gateway.rpc.handlers import AnyStream, GatewayHandlers
 from llm_gateway.service import Service
 from llm_gateway.settings import GatewaySettings
-from llm_proto import channel
+from llm_proto.transport import channel
 
 
 class _Keyed:
     """Services behind the API key. It counts their calls under way, but for health checks."""
 
-    def __init__(self, services: list[Any], keys: Keys) -> None:
+    def __init__(self, services: list[Any], keys: ApiKeys) -> None:
         self._services = services
         self._keys = keys
         self.calls = 0
@@ -55,7 +55,7 @@ async def serve_rpc(
     async def is_ready() -> bool:
         return service.is_ready
 
-    handlers = GatewayHandlers(service, keys := Keys(settings))
+    handlers = GatewayHandlers(service, keys := ApiKeys(settings))
     health = Health({handlers: [ServiceCheck(is_ready, check_ttl=0.2)]})
     services = ServerReflection.extend([handlers, health])
     keyed = _Keyed(services, keys)

@@ -10,7 +10,7 @@ from llm_gateway.dialects.blocks import tool_call
 from llm_gateway.generation import Usage
 from llm_gateway.rpc.generated import gateway_pb2 as pb
 from llm_proto.errors import InvalidRequest
-from llm_proto.nesting import check_nesting
+from llm_proto.validation.nesting import check_nesting
 from llm_text import Candidate, Delta
 
 

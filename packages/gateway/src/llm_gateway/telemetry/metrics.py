@@ -12,7 +12,7 @@ from prometheus_client.core import (
 )
 
 from llm_gateway.telemetry import series
-from llm_gateway.telemetry.tally import Row, Tally, cumulative, families
+from llm_gateway.telemetry.shared_counters import CounterRow, SharedCounters, cumulative, families
 from llm_proto.wire import messages
 
 MAX_WORKERS = 1024  # of one model
@@ -26,7 +26,7 @@ _OF_STORES = {  # by a heartbeat's field
 }
 
 
-class Report(NamedTuple):
+class WorkerReport(NamedTuple):
     """The last that is known of a worker."""
 
     engine: int
@@ -35,26 +35,28 @@ class Report(NamedTuple):
     heartbeat: messages.Heartbeat | None
 
 
-class Meters:
+class ModelMetrics:
     """One model's counts. Make it before the processes fork, and set `process` in each."""
 
     def __init__(self, name: str, processes: int = 1) -> None:
         self.name = name
         self.process = 0
-        self.by_engine = Tally(series.BY_ENGINE, MAX_WORKERS, processes)
-        self.by_model = Tally(series.BY_MODEL, 1, processes)
+        self.by_engine = SharedCounters(series.BY_ENGINE, MAX_WORKERS, processes)
+        self.by_model = SharedCounters(series.BY_MODEL, 1, processes)
         self.model()
 
-    def engine(self, number: int) -> Row:
+    def engine(self, number: int) -> CounterRow:
         return self.by_engine.row(number, self.process)
 
-    def model(self) -> Row:
+    def model(self) -> CounterRow:
         return self.by_model.row(0, self.process)
 
 
-class Scrape:
+class MetricsCollector:
     def __init__(
-        self, models: Sequence[tuple[Meters, Sequence[Report]]], wanted: Sequence[dict[str, float]]
+        self,
+        models: Sequence[tuple[ModelMetrics, Sequence[WorkerReport]]],
+        wanted: Sequence[dict[str, float]],
     ) -> None:
         self._models = models
         self._wanted = wanted  # workers, by model and role

@@ -1,6 +1,6 @@
 """The metrics that the gateway counts. Those named `vllm:` have vLLM's labels and buckets."""
 
-from llm_gateway.telemetry.tally import Layout
+from llm_gateway.telemetry.shared_counters import CounterLayout
 
 _FIRST = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560)  # fmt: skip  # noqa: E501
 _NEXT = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)  # fmt: skip  # noqa: E501
@@ -9,7 +9,7 @@ _TOKENS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
 _FEW = (1, 2, 5, 10, 20)
 
 # For each model and worker. As in vLLM, each of a request's choices counts as one.
-BY_ENGINE = Layout()
+BY_ENGINE = CounterLayout()
 _counter, _histogram = BY_ENGINE.counter, BY_ENGINE.histogram
 
 PROMPT_TOKENS = _counter("vllm:prompt_tokens", "Prompt tokens, cached ones included.")
@@ -37,7 +37,7 @@ N = _histogram("vllm:request_params_n", "A request's choices.", _FEW)
 PREEMPTIONS = _histogram("vllm:request_num_preemptions", "A request's preemptions.", (0, *_FEW))
 
 # For each model. A request counts as one, however many choices it has.
-BY_MODEL = Layout()
+BY_MODEL = CounterLayout()
 
 REQUESTS = BY_MODEL.counter(
     "throughline_requests",

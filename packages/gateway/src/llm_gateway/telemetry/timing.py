@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llm_gateway.telemetry import series
-from llm_gateway.telemetry.tally import Row
+from llm_gateway.telemetry.shared_counters import CounterRow
 from llm_proto.step import Token
 from llm_text import ChoiceDecoder
 
 
 @dataclass(slots=True)
-class Timing:
+class ChoiceTiming:
     """One choice's. A token counts from when the gateway had it, however slow the client is."""
 
     choice: ChoiceDecoder
@@ -33,7 +33,7 @@ class Timing:
     def prefill(self) -> float:
         return max(self.first - self.submitted - self.queued, 0)
 
-    def token(self, row: Row, token: Token) -> None:
+    def token(self, row: CounterRow, token: Token) -> None:
         """After the choice has been fed it."""
         now = token.step.received
         row.add(series.OUTPUT_TOKENS)
@@ -49,7 +49,7 @@ class Timing:
                 row.add(counter, token.cached_tokens)
         self.last = now
 
-    def finish(self, row: Row, token: Token, reason: str) -> None:
+    def finish(self, row: CounterRow, token: Token, reason: str) -> None:
         choice, decode, preemptions = self.choice, self.last - self.first, token.step.preemptions
         self.end(row, "length" if reason == "length" else "stop")
         for histogram, value in (
@@ -68,12 +68,12 @@ class Timing:
             if value is not None:
                 row.observe(histogram, value)
 
-    def end(self, row: Row, reason: str) -> None:
+    def end(self, row: CounterRow, reason: str) -> None:
         if self.reason is None:
             self.reason = reason
             row.add(series.ENDED, value=reason)
 
 
-def count_whole(row: Row, timings: Sequence[Timing]) -> None:
+def count_whole(row: CounterRow, timings: Sequence[ChoiceTiming]) -> None:
     row.observe(series.N, len(timings))
     row.observe(series.LONGEST, max(timing.choice.output_tokens for timing in timings))

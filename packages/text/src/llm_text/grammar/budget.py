@@ -8,7 +8,7 @@ MAX_GRAMMAR_BYTES = 2**20
 SECONDS = 0.8
 
 
-class Budget:
+class SchemaBudget:
     """Through references, a small schema can stand for a huge one. Use it on one thread."""
 
     def __init__(self) -> None:

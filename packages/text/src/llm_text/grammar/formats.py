@@ -4,9 +4,9 @@ import json
 from typing import Any
 
 from llm_proto.errors import InvalidRequest
-from llm_proto.nesting import check_nesting
 from llm_proto.sampling import StructuredOutputsParams
-from llm_text.grammar.budget import MAX_GRAMMAR_BYTES, Budget
+from llm_proto.validation.nesting import check_nesting
+from llm_text.grammar.budget import MAX_GRAMMAR_BYTES, SchemaBudget
 from llm_text.grammar.schema import enforceable
 
 Format = dict[str, Any]
@@ -32,10 +32,10 @@ def optional(content: Format) -> Format:
 
 
 def json_value(
-    schema: Any, field: str, whitespace: int = MAX_WHITESPACE, budget: Budget | None = None
+    schema: Any, field: str, whitespace: int = MAX_WHITESPACE, budget: SchemaBudget | None = None
 ) -> Format:
     """The schemas of one grammar share a `budget`."""
-    rules = enforceable(schema, field, budget or Budget())
+    rules = enforceable(schema, field, budget or SchemaBudget())
     return {"type": "json_schema", "json_schema": rules, "max_whitespace_cnt": whitespace}
 
 
@@ -67,7 +67,7 @@ def source(format: Format) -> str:
 
 
 def _structural_tag(tag: Any) -> Format:
-    budget = Budget()
+    budget = SchemaBudget()
     match tag:
         case {"format": dict(format)}:
             return dict(_with_enforceable_schemas(format, budget, 0))
@@ -86,7 +86,7 @@ def _structural_tag(tag: Any) -> Format:
     )
 
 
-def _with_enforceable_schemas(part: Any, budget: Budget, depth: int) -> Any:
+def _with_enforceable_schemas(part: Any, budget: SchemaBudget, depth: int) -> Any:
     if depth > 64:
         raise InvalidRequest(f"{_FIELD}: the structural tag is nested over 64 deep.", _FIELD)
     if isinstance(part, list):

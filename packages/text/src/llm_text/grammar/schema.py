@@ -14,8 +14,8 @@ import msgspec
 from msgspec import Meta
 
 from llm_proto.errors import InvalidRequest
-from llm_proto.fields import checked
-from llm_text.grammar.budget import Budget
+from llm_proto.validation.fields import checked
+from llm_text.grammar.budget import SchemaBudget
 from llm_text.grammar.combine import Schema, Unenforceable, both, types_of
 from llm_text.grammar.numbers import BOUNDS, number_rules
 from llm_text.grammar.strings import string_rules
@@ -59,7 +59,7 @@ _PYTHON_TYPES = {dict: "object", list: "array", str: "string", int: "integer", f
 _PYTHON_TYPES |= {bool: "boolean", type(None): "null"}
 
 
-def enforceable(schema: Any, field: str, budget: Budget) -> Schema:
+def enforceable(schema: Any, field: str, budget: SchemaBudget) -> Schema:
     """Raises `InvalidRequest`, which names the keyword and where it is."""
     rewriter = _Rewriter(schema, budget)
     try:
@@ -70,7 +70,7 @@ def enforceable(schema: Any, field: str, budget: Budget) -> Schema:
 
 
 class _Rewriter:
-    def __init__(self, root: Any, budget: Budget) -> None:
+    def __init__(self, root: Any, budget: SchemaBudget) -> None:
         self.place = "#"
         self._root = root
         self._budget = budget

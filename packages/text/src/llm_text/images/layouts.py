@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from llm_proto.errors import SetupError
-from llm_proto.images import MAX_IMAGE_TOKENS
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
+from llm_proto.media import MAX_IMAGE_TOKENS
 from llm_proto.settings import ImageSizes
 
 Size = tuple[int, int]  # width and height

@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from llm_proto.errors import InvalidRequest
-from llm_proto.images import Image
+from llm_proto.media import Image
 from llm_proto.request import Tokens, prompt_too_long
 from llm_proto.settings import ImageCount, MediaSettings
 from llm_text.images.decoding import decode, stored_size

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from llm_proto.errors import InvalidRequest
-from llm_proto.fields import checked
-from llm_text.grammar.budget import Budget
+from llm_proto.validation.fields import checked
+from llm_text.grammar.budget import SchemaBudget
 from llm_text.grammar.formats import Format, json_value, sequence, text
 
 MAX_TOOLS = 512
@@ -94,7 +94,7 @@ class CallFormat:
 
     def grammar(self, tools: Toolbox) -> Format:
         """One call or more. Where calling is the model's choice, only strict tools are checked."""
-        tags, budget = [], Budget()
+        tags, budget = [], SchemaBudget()
         for function in tools.functions:
             if tools.only in (None, function.name):
                 schema = {"type": "object"} | (function.parameters or {"properties": {}})

@@ -11,7 +11,7 @@ from llm_engine.backends.contract import Backend
 from llm_engine.models.base import Model
 from llm_engine.scheduling.output import ScheduledDrafts, SchedulerOutput
 from llm_engine.scheduling.spec_decode.draft_length import DrafterInfo
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_proto.speculation import SpeculativeConfig
 
 

@@ -16,7 +16,7 @@ from llm_engine.models.medusa import Medusa
 from llm_engine.scheduling.output import ScheduledDrafts, SchedulerOutput
 from llm_engine.scheduling.slots import Indices
 from llm_engine.scheduling.spec_decode.draft_length import DrafterInfo
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 from llm_proto.speculation import SpeculativeConfig
 
 _LONGEST = 5

@@ -6,7 +6,7 @@ from dataclasses import replace
 from llm_engine.decoding.drafters import draft_model, heads, ngram
 from llm_engine.decoding.drafters.base import DrafterFactory, TargetModel
 from llm_proto.errors import SetupError
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 
 WITH_WEIGHTS: dict[str, Callable[[TargetModel, ModelFiles], DrafterFactory]] = {
     "draft_model": draft_model.load,

@@ -19,7 +19,7 @@ import psutil
 import xgrammar
 
 from llm_engine.decoding.grammar.protocol import COMPILED, REFUSED, CompileQuota
-from llm_proto import supervision
+from llm_proto.cli import supervision
 
 # What xgrammar repeats in a string of limited length, and what JSON allows there.
 _COUNTED_CHAR, _JSON_CHAR = r"([^\"\\\r\n])", r"([^\"\\\0-\x1f])"

@@ -17,6 +17,7 @@ from llm_proto.errors import SetupError
 FORMATS: dict[str, type[QuantizationConfig]] = {
     kind.method: kind for kind in (Awq, CompressedTensors, Fp8, Gptq)
 }
+_ONLINE = ", ".join(ONLINE_QUANTIZERS)
 
 
 @dataclass(frozen=True)
@@ -41,14 +42,14 @@ class Quantization:
         methods = [method for method, kind in FORMATS.items() if asked in (method, *kind.aliases)]
         if asked and asked not in ONLINE_QUANTIZERS and not methods:
             raise SetupError(
-                f"--quantization: {asked!r} is not one of {', '.join(ONLINE_QUANTIZERS)}, which round the "
+                f"--quantization: {asked!r} is not one of {_ONLINE}, which round the "
                 f"weights as they load. A checkpoint in {', '.join(FORMATS)} needs no flag."
             )
         if (found := _format(config)) is None:
             if asked and asked not in ONLINE_QUANTIZERS:
                 raise SetupError(
                     f"--quantization {asked} is for a checkpoint that is quantized so, and this "
-                    f"one's config.json names no quantized weights. Use {', '.join(ONLINE_QUANTIZERS)} to "
+                    f"one's config.json names no quantized weights. Use {_ONLINE} to "
                     "round its weights as they load."
                 )
             return cls.rounded(asked) if asked else cls()

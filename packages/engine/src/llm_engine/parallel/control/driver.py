@@ -29,8 +29,8 @@ from llm_engine.parallel.control.rendezvous import create_store
 from llm_engine.parallel.control.shm_ring import RING_BYTES, ShmRingBuffer
 from llm_engine.parallel.processes import RankLaunchArgs
 from llm_engine.scheduling.output import ModelRunnerOutput
-from llm_proto import peers
-from llm_proto.addresses import Address
+from llm_proto.transport import peers
+from llm_proto.transport.addresses import Address
 
 T = TypeVar("T")
 

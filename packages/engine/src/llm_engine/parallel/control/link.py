@@ -6,7 +6,7 @@ import socket
 import threading
 from contextlib import suppress
 
-from llm_proto import trust
+from llm_proto.transport import trust
 
 _LENGTH_BYTES, _PROOF_BYTES = 8, 32
 

@@ -11,9 +11,9 @@ from datetime import timedelta
 import psutil
 from torch.distributed import FileStore, Store, TCPStore
 
-from llm_proto import peers
-from llm_proto.addresses import Address
 from llm_proto.errors import SetupError
+from llm_proto.transport import peers
+from llm_proto.transport.addresses import Address
 
 _WAIT = timedelta(days=1)  # the team decides when a rank has failed
 
@@ -47,7 +47,7 @@ def refusing_other_users() -> Iterator[None]:
     ports = {each.laddr[1] for each in connections if not each.raddr and each.laddr not in before}
     for each in connections:
         if each.raddr and each.laddr[1] in ports:
-            user = peers.user_at(peers.End.of(*each.raddr), peers.End.of(*each.laddr))
+            user = peers.user_at(peers.SocketEnd.of(*each.raddr), peers.SocketEnd.of(*each.laddr))
             if user not in (None, 0, os.geteuid()):
                 raise SetupError(
                     f"Another user (uid {user}) has connected to a port of the ranks, and could "

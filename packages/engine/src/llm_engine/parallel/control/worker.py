@@ -24,9 +24,9 @@ from llm_engine.parallel.control.messages import (
 from llm_engine.parallel.control.rendezvous import open_store
 from llm_engine.parallel.control.shm_ring import ShmRingBuffer
 from llm_engine.parallel.processes import RankLaunchArgs
-from llm_proto import peers, trust
-from llm_proto.addresses import Address
 from llm_proto.errors import SetupError
+from llm_proto.transport import peers, trust
+from llm_proto.transport.addresses import Address
 
 T = TypeVar("T")
 

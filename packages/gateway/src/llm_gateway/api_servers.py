@@ -11,20 +11,22 @@ from typing import Self
 import structlog
 
 from llm_gateway.ports import Listeners
-from llm_gateway.running import Peers
+from llm_gateway.running import OtherApiServers
 from llm_proto.errors import SetupError
 
 log = structlog.get_logger()
 
 
-class Siblings:
+class ApiServerProcesses:
     """Forks them. The end of any ends this process too, unless they are all draining.
 
     A sibling shuts down when its socket to this process closes, so it cannot outlive even a killed
     one.
     """
 
-    def __init__(self, listeners: list[Listeners], run: Callable[[int, Peers], None]) -> None:
+    def __init__(
+        self, listeners: list[Listeners], run: Callable[[int, OtherApiServers], None]
+    ) -> None:
         self._links: dict[int, socket.socket] = {}
         for number, own in enumerate(listeners[1:], 1):
             ours, theirs = socket.socketpair()

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from llm_proto.addresses import Address
 from llm_proto.errors import SetupError
+from llm_proto.transport.addresses import Address
 
 HELP = (
     "Report the address, or why it cannot start, as a JSON line on standard output; "

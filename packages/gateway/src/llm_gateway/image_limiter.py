@@ -7,14 +7,14 @@ from typing import TypeVar
 import anyio
 
 from llm_proto.errors import Unavailable
-from llm_proto.images import Image
+from llm_proto.media import Image
 
 T = TypeVar("T")
 
 _NESTS = ("messages", "input", "content", "output", "system")
 
 
-class Pixels:
+class ImageLimiter:
     """A few bytes of a file can be megabytes of pixels, which are kept until the request ends."""
 
     def __init__(self, most_bytes: int) -> None:

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from llm_gateway import errors, garbage
+from llm_gateway import errors, gc_pacer
 from llm_proto.errors import Unavailable
 
 
@@ -25,20 +25,20 @@ def full_collections():
 
 
 def test_full_collections_wait_while_it_is_busy(full_collections):
-    with closing(garbage.Pacer()) as pacer:
-        pacer.review(garbage.BUSY)
+    with closing(gc_pacer.GcPacer()) as pacer:
+        pacer.review(gc_pacer.BUSY)
         kept = [[] for _ in range(300_000)]
         assert not full_collections
-        pacer.review(garbage.BUSY - 1)
+        pacer.review(gc_pacer.BUSY - 1)
         kept += [[] for _ in range(10_000)]
         assert full_collections
 
 
 def test_one_runs_when_memory_outgrows_the_load(full_collections, monkeypatch):
-    room = garbage.SPARE_BYTES + 1000 * garbage.SPARE_BYTES_EACH
-    with closing(garbage.Pacer()) as pacer:
+    room = gc_pacer.SPARE_BYTES + 1000 * gc_pacer.SPARE_BYTES_EACH
+    with closing(gc_pacer.GcPacer()) as pacer:
         for size, count in (5, 0), (5 + room, 0), (6 + room, 1), (7 + room, 1):
-            monkeypatch.setattr(garbage, "_resident_bytes", lambda size=size: size)
+            monkeypatch.setattr(gc_pacer, "_resident_bytes", lambda size=size: size)
             pacer.review(1000)
             assert len(full_collections) == count
 
@@ -48,12 +48,12 @@ def test_young_cycles_go_even_if_python_begins_no_collection():
         def __init__(self):
             self.itself = self
 
-    with closing(garbage.Pacer()) as pacer:
-        pacer.review(garbage.BUSY)
+    with closing(gc_pacer.GcPacer()) as pacer:
+        pacer.review(gc_pacer.BUSY)
         gc.set_threshold(0)
         held = weakref.ref(Cycle())
         assert held() is not None
-        pacer.review(garbage.BUSY)
+        pacer.review(gc_pacer.BUSY)
         assert held() is None
 
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from llm_gateway.telemetry.tally import Layout, Tally
-from llm_proto.request import Bounds
+from llm_gateway.telemetry.shared_counters import CounterLayout, SharedCounters
+from llm_proto.request import LatencySLO
 from llm_proto.wire import messages
 
 _BUSY = 0.8  # the most of its time that a worker is planned to work
@@ -17,7 +17,7 @@ _SLOWDOWN = 4.0  # with no TPOT bound, a step may take so many times the least
 _SHORTEST_WINDOW = 0.25  # of the whole: the first request is not yet a rate
 
 
-class Load(NamedTuple):
+class OfferedLoad(NamedTuple):
     """Sums over some time. Refused requests count too."""
 
     choices: float = 0
@@ -32,7 +32,7 @@ class Load(NamedTuple):
     output_tokens: float = 0  # of those
 
 
-class Prices(NamedTuple):
+class StepPrices(NamedTuple):
     """In seconds, from the workers' step-cost models."""
 
     step: float
@@ -40,7 +40,9 @@ class Prices(NamedTuple):
     token: float
 
 
-def workers_wanted(load: Load, seconds: float, prices: Prices, output: float) -> dict[str, float]:
+def workers_wanted(
+    load: OfferedLoad, seconds: float, prices: StepPrices, output: float
+) -> dict[str, float]:
     """`output` is the usual length of a choice."""
     prefill, busy = load.long_tokens * prices.token, _BUSY
     if load.urgency and prefill:
@@ -54,7 +56,7 @@ def workers_wanted(load: Load, seconds: float, prices: Prices, output: float) ->
     return {"prefill": prefill / busy / seconds, "decode": decode / _BUSY / seconds}
 
 
-class Demand:
+class LoadEstimator:
     """One model's. Make it before the processes fork, and set `process` in each."""
 
     def __init__(self, window: float, threshold: int, processes: int = 1) -> None:
@@ -62,18 +64,18 @@ class Demand:
         self.process = 0
         self.wanted: dict[str, float] = {}  # by role; not rounded, so that gateways' add up
         self._threshold = threshold
-        layout = Layout()
-        self._series = [layout.counter(name, "") for name in Load._fields]
-        self._tally = Tally(layout, 1, processes)
-        self._tally.row(0, 0)
+        layout = CounterLayout()
+        self._series = [layout.counter(name, "") for name in OfferedLoad._fields]
+        self._counters = SharedCounters(layout, 1, processes)
+        self._counters.row(0, 0)
         self._history: deque[tuple[float, NDArray[np.float64]]] = deque()
         self._output = 16.0
 
-    def arrived(self, choices: int, tokens: int, bounds: Bounds) -> None:
+    def arrived(self, choices: int, tokens: int, bounds: LatencySLO) -> None:
         is_long = tokens >= self._threshold
         urgent, paced = is_long and bounds.ttft < math.inf, bounds.tpot < math.inf
         self._add(
-            Load(
+            OfferedLoad(
                 choices,
                 tokens * (not is_long),
                 tokens * is_long,
@@ -86,25 +88,25 @@ class Demand:
         )
 
     def ended(self, choices: int, output_tokens: int) -> None:
-        self._add(Load(ended_choices=choices, output_tokens=output_tokens))
+        self._add(OfferedLoad(ended_choices=choices, output_tokens=output_tokens))
 
     def update(self, now: float, beats: Sequence[messages.Heartbeat]) -> None:
-        ((_, totals),) = self._tally.totals()
+        ((_, totals),) = self._counters.totals()
         self._history.append((now, totals))
         while len(self._history) > 2 and self._history[1][0] <= now - self.window:
             self._history.popleft()
         began, before = self._history[0]
-        load = Load(*(totals - before).tolist())
+        load = OfferedLoad(*(totals - before).tolist())
         if load.ended_choices:
             self._output = load.output_tokens / load.ended_choices
         known = [(b.step_seconds, b.row_seconds, b.token_seconds) for b in beats if b.token_seconds]
         if known:
             seconds = max(now - began, _SHORTEST_WINDOW * self.window)
-            prices = Prices(*np.median(known, axis=0).tolist())
+            prices = StepPrices(*np.median(known, axis=0).tolist())
             self.wanted = workers_wanted(load, seconds, prices, self._output)
 
-    def _add(self, load: Load) -> None:
-        row = self._tally.row(0, self.process)
+    def _add(self, load: OfferedLoad) -> None:
+        row = self._counters.row(0, self.process)
         for series, amount in zip(self._series, load, strict=True):
             if amount:
                 row.add(series, amount)

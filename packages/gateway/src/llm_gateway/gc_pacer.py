@@ -14,7 +14,7 @@ SPARE_BYTES, SPARE_BYTES_EACH = 2**26, 2**17
 _NEVER = 2**31 - 1
 
 
-class Pacer:
+class GcPacer:
     def __init__(self) -> None:
         self._thresholds = gc.get_threshold()
         self._clean_bytes: int | None = None  # set while collections are put off

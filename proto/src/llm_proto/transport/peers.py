@@ -14,7 +14,7 @@ _ESTABLISHED, _LISTENING = "01", "0A"
 _CREDENTIALS = struct.Struct("iII")  # process, user and group
 
 
-class End(NamedTuple):
+class SocketEnd(NamedTuple):
     """One end of a TCP connection."""
 
     host: ipaddress.IPv4Address | ipaddress.IPv6Address
@@ -28,8 +28,8 @@ class End(NamedTuple):
 
 
 class _Socket(NamedTuple):
-    near: End
-    far: End
+    near: SocketEnd
+    far: SocketEnd
     state: str
     user: int
     is_open: bool  # in a process; otherwise `user` may be 0, whoever made it
@@ -39,7 +39,7 @@ def are_users_known() -> bool:
     return os.access(_TABLES[0], os.R_OK)
 
 
-def user_at(peer: End, own: End) -> int | None:
+def user_at(peer: SocketEnd, own: SocketEnd) -> int | None:
     """The user whose socket is at `peer`. None if that has closed, or is not on this machine."""
     for _ in range(2):  # a table that changes as it is read can skip a line
         listeners = set[int]()
@@ -55,9 +55,9 @@ def user_at(peer: End, own: End) -> int | None:
     return None
 
 
-def ends_of(connection: socket.socket) -> tuple[End, End]:
+def ends_of(connection: socket.socket) -> tuple[SocketEnd, SocketEnd]:
     """The peer's, and then this process's. Raises `OSError` if the connection is lost."""
-    return End.of(*connection.getpeername()), End.of(*connection.getsockname())
+    return SocketEnd.of(*connection.getpeername()), SocketEnd.of(*connection.getsockname())
 
 
 def is_own_user(connection: socket.socket) -> bool:
@@ -80,8 +80,8 @@ def _sockets_on(port: int) -> Iterator[_Socket]:
                     yield _Socket(_parse(near), _parse(far), state, int(user), inode != "0")
 
 
-def _parse(text: str) -> End:
+def _parse(text: str) -> SocketEnd:
     """The host is in words of 32 bits, each printed as a number of this machine's."""
     host, port = text.split(":")
     words = [int(host[start : start + 8], 16) for start in range(0, len(host), 8)]
-    return End.of(struct.pack(f"={len(words)}I", *words), int(port, 16))
+    return SocketEnd.of(struct.pack(f"={len(words)}I", *words), int(port, 16))

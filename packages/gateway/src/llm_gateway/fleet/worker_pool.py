@@ -7,11 +7,11 @@ import anyio
 import structlog
 
 from llm_gateway.fleet import roles
-from llm_gateway.fleet.demand import Demand
-from llm_gateway.fleet.job import Job, Loss
+from llm_gateway.fleet.autoscaling import LoadEstimator
+from llm_gateway.fleet.crash_isolation import CRASHES_BEFORE_ISOLATION, IsolatedRun
 from llm_gateway.fleet.link import WorkerLink
+from llm_gateway.fleet.request_group import RequestGroup, WorkerLoss
 from llm_gateway.fleet.router import Router
-from llm_gateway.fleet.trial import CRASHES_BEFORE_TRIAL, Trial
 from llm_gateway.settings import ModelSettings
 from llm_proto.errors import InvalidRequest, Unavailable
 
@@ -20,17 +20,17 @@ log = structlog.get_logger()
 NO_WORKER = "No worker is ready. The model may still be loading."
 _ATTEMPTS = 3  # workers that a job is offered to in one round
 _AGAIN_SECONDS = 0.25  # between rounds
-_APPEAL_SECONDS = 10.0  # for a worker that seems to have crashed to turn up unharmed
+_RECONNECT_SECONDS = 10.0  # for a worker that seems to have crashed to turn up unharmed
 _MOST_PARKED = 8192  # new jobs that wait for a restart
 
 
-class Poisonous(Exception):
+class RequestCrashesWorker(Exception):
     """The job crashed a worker that ran nothing else."""
 
 
-class Pool:
-    def __init__(self, settings: ModelSettings, demand: Demand) -> None:
-        self.demand = demand
+class WorkerPool:
+    def __init__(self, settings: ModelSettings, load_estimator: LoadEstimator) -> None:
+        self.load_estimator = load_estimator
         self.links: list[WorkerLink] = []  # those that take jobs now
         self.max_model_len = 0  # the last that was known
         self.max_length = 0  # the same; less than that where the KV pool is
@@ -41,8 +41,8 @@ class Pool:
         self._by_prefix = settings.routing_policy == "prefix"
         self._threshold = settings.prefill_threshold
         self._has_roles = False
-        self._trials = anyio.Semaphore(1)
-        self._court: WorkerLink | None = None  # where one is under way
+        self._isolation_lock = anyio.Semaphore(1)
+        self._isolating_worker: WorkerLink | None = None  # where one is under way
         self._changed = anyio.Event()
         self._empty_since = time.monotonic()
         self._parked = self._least_room = 0
@@ -70,8 +70,10 @@ class Pool:
         self._changed.set()
         self._changed = anyio.Event()
 
-    def update_demand(self) -> None:
-        self.demand.update(time.monotonic(), [k.heartbeat for k in self.links if k.heartbeat])
+    def update_load_estimate(self) -> None:
+        self.load_estimator.update(
+            time.monotonic(), [k.heartbeat for k in self.links if k.heartbeat]
+        )
 
     async def until_ready(self) -> None:
         while not self.links:
@@ -81,48 +83,52 @@ class Pool:
         self._closed = reason
         self.update([])
 
-    async def place(self, job: Job) -> None:
+    async def place(self, group: RequestGroup) -> None:
         """Returns once a worker has accepted it. A job that has lost one waits for the next."""
-        if job.requests[0].grammar and not self._has_grammars:
+        if group.requests[0].grammar and not self._has_grammars:
             self._has_grammars = True
             self._prepare_grammars()
-        if not job.is_resumed:
-            job.uncached = roles.uncached_tokens(job, self.links if self._has_roles else [])
-            self.demand.arrived(len(job.requests), job.uncached, job.bounds)
+        if not group.is_resumed:
+            group.uncached = roles.uncached_tokens(group, self.links if self._has_roles else [])
+            self.load_estimator.arrived(len(group.requests), group.uncached, group.bounds)
         since = math.inf  # when its wait began
         while self._closed is None:
-            if job.loss is not None:
-                await _judge(job, job.loss)
-                job.loss, since = None, math.inf
-            if not job.open or (refusal := await self._offer(job)) is None:
+            if group.loss is not None:
+                await _check_can_resume(group, group.loss)
+                group.loss, since = None, math.inf
+            if not group.open or (refusal := await self._offer(group)) is None:
                 return
-            if job.loss is None and self._closed is None:
+            if group.loss is None and self._closed is None:
                 # Each time that the last worker is lost, as in another's trial, it begins anew.
                 since = max(min(since, time.monotonic()), self._empty_since)
-                await self._wait(job, refusal, since + self._timeout)
+                await self._wait(group, refusal, since + self._timeout)
         raise Unavailable(self._closed)
 
     def _prepare_grammars(self) -> None:
         for link in self.links if self._has_grammars else ():
             link.expect_grammars()
 
-    async def _offer(self, job: Job) -> Exception | None:
+    async def _offer(self, group: RequestGroup) -> Exception | None:
         """Returns the last refusal, unless a worker has accepted it."""
         refusal: Exception = Unavailable(NO_WORKER)
         tried: list[WorkerLink] = []
-        while len(tried) < _ATTEMPTS and job.loss is None:
+        while len(tried) < _ATTEMPTS and group.loss is None:
             try:
-                if job.crashes >= CRASHES_BEFORE_TRIAL and await self._try_alone(job, tried):
+                if group.crashes >= CRASHES_BEFORE_ISOLATION and await self._try_alone(
+                    group, tried
+                ):
                     return None
-                if job.crashes >= CRASHES_BEFORE_TRIAL or not (links := self._fitting(job, tried)):
+                if group.crashes >= CRASHES_BEFORE_ISOLATION or not (
+                    links := self._fitting(group, tried)
+                ):
                     break
-                tried.append(self._router.choose(links, job.requests[0]))
-                is_split = roles.will_pass_on(job, tried[-1], self.links)
-                job.on_prefilled = self._pass_on if is_split else None
-                await tried[-1].submit(job)
+                tried.append(self._router.choose(links, group.requests[0]))
+                is_split = roles.will_pass_on(group, tried[-1], self.links)
+                group.on_prefilled = self._pass_on if is_split else None
+                await tried[-1].submit(group)
                 return None
             except (Unavailable, InvalidRequest) as error:
-                if isinstance(error, InvalidRequest) and job.is_resumed and any(job.outputs):
+                if isinstance(error, InvalidRequest) and group.is_resumed and any(group.outputs):
                     error = Unavailable(f"No worker can go on with it: {error}")
                 elif isinstance(error, InvalidRequest) and error.code == "invalid_adapter":
                     error = Unavailable(str(error))  # it was good when it was loaded
@@ -130,50 +136,50 @@ class Pool:
                     raise
         return refusal
 
-    def _pass_on(self, job: Job) -> None:
-        job.on_prefilled = None
-        roles.pass_on(job, self.links)
+    def _pass_on(self, group: RequestGroup) -> None:
+        group.on_prefilled = None
+        roles.pass_on(group, self.links)
 
-    async def _try_alone(self, job: Job, tried: list[WorkerLink]) -> bool:
+    async def _try_alone(self, group: RequestGroup, tried: list[WorkerLink]) -> bool:
         """False if there is no worker for it. Only one job is on trial at a time."""
-        await self._trials.acquire()
-        if not (links := self._fitting(job, tried)):
-            self._trials.release()
+        await self._isolation_lock.acquire()
+        if not (links := self._fitting(group, tried)):
+            self._isolation_lock.release()
             return False
-        tried.append(link := min(links, key=lambda link: link.standing.load))
-        log.warning("running a request alone", engine=link.engine, crashes=job.crashes)
-        self._court, job.on_prefilled = link, None
-        await Trial(job, link, self._end_trial).begin(len(self.links) > 1)
+        tried.append(link := min(links, key=lambda link: link.worker_load.load))
+        log.warning("running a request alone", engine=link.engine, crashes=group.crashes)
+        self._isolating_worker, group.on_prefilled = link, None
+        await IsolatedRun(group, link, self._end_isolated_run).begin(len(self.links) > 1)
         return True
 
-    def _end_trial(self) -> None:
-        self._court = None
-        self._trials.release()
+    def _end_isolated_run(self) -> None:
+        self._isolating_worker = None
+        self._isolation_lock.release()
 
-    def _fitting(self, job: Job, tried: list[WorkerLink]) -> list[WorkerLink]:
+    def _fitting(self, group: RequestGroup, tried: list[WorkerLink]) -> list[WorkerLink]:
         """It prefers those that have room, and those that would give the same tokens."""
         links = self.links
-        if self._has_roles and not job.is_resumed:  # a refusal must not push it to the other role
-            links = roles.suited(job, links, self._threshold)
+        if self._has_roles and not group.is_resumed:  # a refusal must not push it to the other role
+            links = roles.suited(group, links, self._threshold)
         links = [link for link in links if link not in tried] if tried else links
-        length = max(len(job.requests[i].prompt) + len(job.outputs[i]) for i in job.open)
+        length = max(len(group.requests[i].prompt) + len(group.outputs[i]) for i in group.open)
         if length >= self._least_room:
             links = [link for link in links if length < _room(link)] or links
-        if self._court is not None:
-            links = [link for link in links if link is not self._court] or links
-        if job.is_resumed:
-            links = [link for link in links if job.max_length <= _room(link)] or links
-            links = [k for k in links if k.standing.fingerprint == job.fingerprint] or links
-        return roles.suited(job, links, self._threshold) if self._has_roles else links
+        if self._isolating_worker is not None:
+            links = [link for link in links if link is not self._isolating_worker] or links
+        if group.is_resumed:
+            links = [link for link in links if group.max_length <= _room(link)] or links
+            links = [k for k in links if k.worker_load.fingerprint == group.fingerprint] or links
+        return roles.suited(group, links, self._threshold) if self._has_roles else links
 
-    async def _wait(self, job: Job, refusal: Exception, deadline: float) -> None:
+    async def _wait(self, group: RequestGroup, refusal: Exception, deadline: float) -> None:
         """Until it is worth another round; or raises, if the job should wait no more."""
-        if not job.is_resumed:
+        if not group.is_resumed:
             if self.links or not self.is_restarting or self._parked >= _MOST_PARKED:
                 raise refusal
-            deadline = min(self._empty_since + self._timeout, job.deadline)
+            deadline = min(self._empty_since + self._timeout, group.deadline)
         if (left := deadline - time.monotonic()) <= 0:
-            if not job.is_resumed:
+            if not group.is_resumed:
                 raise refusal
             raise Unavailable(
                 f"The worker was lost, and no other took the request within {self._timeout:g} s."
@@ -187,16 +193,16 @@ class Pool:
             self._parked -= 1
 
 
-async def _judge(job: Job, loss: Loss) -> None:
+async def _check_can_resume(group: RequestGroup, loss: WorkerLoss) -> None:
     """Raises if the job should not go on."""
-    if job.damages >= _ATTEMPTS:
-        raise Unavailable(f"The worker was lost {job.damages} times; lastly, {loss.cause}.")
+    if group.damages >= _ATTEMPTS:
+        raise Unavailable(f"The worker was lost {group.damages} times; lastly, {loss.cause}.")
     if loss.crash is not None and loss.alone:
-        with anyio.move_on_after(_APPEAL_SECONDS):
+        with anyio.move_on_after(_RECONNECT_SECONDS):
             await loss.crash.settled.wait()
         if loss.crash.is_real:
             log.error("a request crashes workers")
-            raise Poisonous("This request crashes workers, even when it runs alone.")
+            raise RequestCrashesWorker("This request crashes workers, even when it runs alone.")
 
 
 def _room(link: WorkerLink) -> int:

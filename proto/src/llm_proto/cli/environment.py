@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import structlog
 
 from llm_proto.errors import SetupError
-from llm_proto.fields import field_types
+from llm_proto.validation.fields import field_types
 
 log = structlog.get_logger()
 

@@ -17,9 +17,9 @@ from grpclib.const import Handler
 from grpclib.protocol import Connection, H2Protocol
 from grpclib.server import Server, Stream
 
-from llm_proto import peers, trust
-from llm_proto.addresses import Address
-from llm_proto.codec import Codec, Damaged
+from llm_proto.transport import peers, trust
+from llm_proto.transport.addresses import Address
+from llm_proto.transport.codec import Codec, ProtocolError
 
 T = TypeVar("T")
 
@@ -72,27 +72,27 @@ class GuardedChannel(Channel):
         return protocol
 
 
-def _ends_of(connection: Connection) -> tuple[peers.End, peers.End]:
+def _ends_of(connection: Connection) -> tuple[peers.SocketEnd, peers.SocketEnd]:
     transport = getattr(connection, "_transport", None)  # grpclib deletes it on closing
     peer, own = (transport and transport.get_extra_info(end) for end in ("peername", "sockname"))
     if not (peer and own):
         raise ConnectionResetError("it closed the connection")
-    return peers.End.of(*peer), peers.End.of(*own)
+    return peers.SocketEnd.of(*peer), peers.SocketEnd.of(*own)
 
 
 async def receive(read: Callable[[], Awaitable[T]]) -> T:
-    """Calls a stream's `recv_message`. Whatever is wrong with the bytes, it raises `Damaged`."""
+    """Calls a stream's `recv_message`. Any fault in the bytes raises `ProtocolError`."""
     try:
         return await read()
     except NotImplementedError:
-        raise Damaged("it is compressed") from None
+        raise ProtocolError("it is compressed") from None
     except AssertionError:
-        raise Damaged("it is shorter than its stated length") from None
+        raise ProtocolError("it is shorter than its stated length") from None
 
 
 def cause_of(error: Exception) -> str:
     """Words for any of the ways in which a call fails."""
-    if isinstance(error, Damaged):
+    if isinstance(error, ProtocolError):
         return f"it sent a damaged message: {error}"
     if isinstance(error, TimeoutError) and not str(error):
         return "it took too long"
@@ -102,7 +102,7 @@ def cause_of(error: Exception) -> str:
 class GuardedServer(Server):
     """A message that is too large, damaged or missing ends its call with a status that says so.
 
-    So does a `Damaged` that a handler raises.
+    So does a `ProtocolError` that a handler raises.
     """
 
     def __init__(
@@ -137,7 +137,7 @@ class GuardedServer(Server):
         stream.recv_message = partial(read, stream.recv_message)
         try:
             await handler.func(stream)
-        except Damaged as error:
+        except ProtocolError as error:
             raise GRPCError(Status.INVALID_ARGUMENT, f"The message is damaged: {error}.") from None
 
     async def _user_of(self, connection: Connection) -> int | None:
@@ -166,7 +166,7 @@ async def _receive_request(read: Callable[[], Awaitable[T | None]]) -> T:
         async with asyncio.timeout(_REQUEST_SECONDS):
             request = await receive(read)
     except TimeoutError:
-        raise Damaged(f"it has not arrived within {_REQUEST_SECONDS:.0f} s") from None
+        raise ProtocolError(f"it has not arrived within {_REQUEST_SECONDS:.0f} s") from None
     if request is None:
-        raise Damaged("it is missing")
+        raise ProtocolError("it is missing")
     return request

@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 from llm_kvstore import protocol
 from llm_kvstore.client import Session, StoreClient, StoreError
 from llm_kvstore.protocol import YES, Deadline, digest, messages, receive, send
-from llm_proto import peers, trust
-from llm_proto.codec import Damaged
+from llm_proto.transport import peers, trust
+from llm_proto.transport.codec import ProtocolError
 
 _BUFFER_BYTES = 2**24
 
 
-class Lane:
+class BulkChannel:
     """A buffer for `capacity` blocks of one size, and a connection. It serves one thread."""
 
     def __init__(self, client: StoreClient, size: int, share_memory: bool = True) -> None:
@@ -58,7 +58,7 @@ class Lane:
         data = self.blocks[: grant.count].reshape(-1).data
         try:
             if len(grant.lease) != protocol.LEASE_BYTES:  # both ends would wait for the other
-                raise Damaged("its lease is not whole")
+                raise ProtocolError("its lease is not whole")
             if session is not self._session:
                 self._connect(session, deadline)
             send(self._connection, grant.lease, deadline)

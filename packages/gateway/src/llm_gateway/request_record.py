@@ -7,49 +7,49 @@ from typing import Any, Self
 import structlog
 from grpclib.exceptions import StreamTerminatedError
 
-from llm_gateway.caller import Caller
-from llm_gateway.dialects.base import Call, UnknownModel
+from llm_gateway.dialects.base import ApiRequest, UnknownModel
 from llm_gateway.generation import Generation
+from llm_gateway.request_context import RequestContext
 from llm_gateway.stalls import Stalled
 from llm_gateway.telemetry import series
-from llm_gateway.telemetry.metrics import Meters
+from llm_gateway.telemetry.metrics import ModelMetrics
 from llm_proto.errors import InvalidRequest, Unavailable
+from llm_proto.observability.traces import Tracer
 from llm_proto.request import UNBOUNDED
-from llm_proto.traces import Tracer
 
 log = structlog.get_logger()
 
 _USAGE = ("prompt_tokens", "cached_tokens", "output_tokens")
 
 
-class Record:
+class RequestRecord:
     """Enter it around the request, and fill it in as that goes on.
 
     It holds no text of the user's. Errors' messages may quote some, so it has only their codes.
     """
 
-    def __init__(self, caller: Caller, tracer: Tracer, meters: Meters) -> None:
+    def __init__(self, context: RequestContext, tracer: Tracer, meters: ModelMetrics) -> None:
         self.meters = meters
         self.bounds = UNBOUNDED
-        self.call: Call | None = None
+        self.call: ApiRequest | None = None
         self.generation: Generation | None = None
-        self.span = tracer.start("llm_request", caller.trace, caller.arrived, is_server=True)
-        self._caller = caller
+        self.span = tracer.start("llm_request", context.trace, context.arrived, is_server=True)
+        self._context = context
 
     def __enter__(self) -> Self:
         # They stay bound for the rest of the task, which may yet log the error.
         structlog.contextvars.clear_contextvars()
-        ids = {"request_id": self._caller.request_id, "trace_id": self.span.context.trace_id}
+        ids = {"request_id": self._context.request_id, "trace_id": self.span.context.trace_id}
         structlog.contextvars.bind_contextvars(**{k: v for k, v in ids.items() if v})
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
         outcome, cause = self._outcome(error)
-        row, seconds = self.meters.model(), time.monotonic() - self._caller.arrived
+        row, seconds = self.meters.model(), time.monotonic() - self._context.arrived
         row.add(series.REQUESTS, value=outcome)
         if outcome == "refused" and cause in series.REFUSALS.values:
             row.add(series.REFUSALS, value=cause)
-        line: dict[str, Any] = {"route": self._caller.route, "outcome": outcome, "cause": cause}
+        line: dict[str, Any] = {"route": self._context.route, "outcome": outcome, "cause": cause}
         if self.generation is not None:
             usage = self.generation.usage(self.call.choices_per_prompt if self.call else 1)
             line |= {name: getattr(usage, name) for name in _USAGE}
@@ -84,7 +84,7 @@ class Record:
         """Under the names of OpenTelemetry's conventions, and of vLLM's where they differ."""
         found: dict[str, Any] = {
             "provider.name": "throughline",
-            "request.id": self._caller.request_id,
+            "request.id": self._context.request_id,
             "request.model": self.meters.name,
             "latency.e2e": seconds,
             "usage.input_tokens": line.get("prompt_tokens"),

@@ -6,9 +6,9 @@ import os
 import socket
 from typing import Literal
 
-from llm_proto import peers
-from llm_proto.addresses import Address
 from llm_proto.errors import SetupError
+from llm_proto.transport import peers
+from llm_proto.transport.addresses import Address
 
 TOKEN_VARIABLE = "THROUGHLINE_WORKER_TOKEN"
 STORE_TOKEN_VARIABLE = "THROUGHLINE_KVSTORE_TOKEN"  # if set, a worker uses it for its store
@@ -62,7 +62,7 @@ def require_known_users() -> None:
         )
 
 
-def check_server(peer: peers.End, own: peers.End) -> None:
+def check_server(peer: peers.SocketEnd, own: peers.SocketEnd) -> None:
     """For a client with no token. Any user can take a loopback port, and wait there for prompts.
 
     Root is trusted, since it can read them anyway, and it holds a container's published ports.

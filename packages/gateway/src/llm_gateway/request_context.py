@@ -7,14 +7,14 @@ import uuid
 from collections.abc import Mapping
 
 from llm_proto.errors import InvalidRequest
-from llm_proto.request import Bounds
-from llm_proto.traces import TraceContext
+from llm_proto.observability.traces import TraceContext
+from llm_proto.request import LatencySLO
 
 _ID = re.compile(r"[!-~]{1,128}")
 _LONGEST_TRACESTATE = 512  # W3C's
 
 
-class Caller:
+class RequestContext:
     """Make it when the request arrives. The headers' names are in lower case."""
 
     def __init__(self, route: str, headers: Mapping[str, str | bytes], tenant: str = "") -> None:
@@ -28,8 +28,8 @@ class Caller:
         trace = TraceContext(parent, state if len(state) <= _LONGEST_TRACESTATE else "")
         self.trace = trace if trace.trace_id else TraceContext()
 
-    def bounds(self, default: Bounds) -> Bounds:
-        return Bounds(
+    def bounds(self, default: LatencySLO) -> LatencySLO:
+        return LatencySLO(
             self._seconds("x-slo-ttft-ms", default.ttft),
             self._seconds("x-slo-tpot-ms", default.tpot),
         )

@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from llm_gateway.fingerprint import system_fingerprint
-from llm_proto.request import Bounds, Request
+from llm_proto.observability.traces import TraceContext
+from llm_proto.request import LatencySLO, Request
 from llm_proto.step import Token
-from llm_proto.traces import TraceContext
 
 if TYPE_CHECKING:
+    from llm_gateway.fleet.crash_isolation import IsolatedRun
     from llm_gateway.fleet.link import WorkerLink
-    from llm_gateway.fleet.trial import Trial
 
 
-class Crash:
+class SuspectedCrash:
     """What looks like one. A firewall or a tunnel can too, and then the same worker comes back."""
 
     def __init__(self, worker_id: bytes) -> None:
@@ -34,15 +34,15 @@ class Crash:
         self.settled.set()
 
 
-class Loss(NamedTuple):
+class WorkerLoss(NamedTuple):
     """How a job came off its worker."""
 
     cause: str
-    crash: Crash | None  # a drain, a freeze or a partition is none
+    crash: SuspectedCrash | None  # a drain, a freeze or a partition is none
     alone: bool  # nothing else ran there
 
 
-class Job:
+class RequestGroup:
     """A link fills it, and never waits for its reader.
 
     It is bounded by the requests' `max_tokens`, and in time by the deadline on writes to clients.
@@ -52,7 +52,7 @@ class Job:
         self,
         requests: Sequence[Request],
         arrived: float,
-        bounds: Bounds,
+        bounds: LatencySLO,
         trace: TraceContext,
         text_digest: bytes = b"",
     ) -> None:
@@ -67,15 +67,19 @@ class Job:
         self.link: WorkerLink | None = None  # the last that it was sent on
         self.fingerprint = b""  # of that worker
         self.system_fingerprint = ""  # of its tokens from there
-        self.loss: Loss | None = None  # set from when it comes off that, until it is placed again
+        self.loss: WorkerLoss | None = (
+            None  # set from when it comes off that, until it is placed again
+        )
         self.is_resumed = False
-        self.on_prefilled: Callable[[Job], None] | None = None  # once each request has a token
+        self.on_prefilled: Callable[[RequestGroup], None] | None = (
+            None  # once each request has a token
+        )
         self.kv_is_coming = False  # from a prefill worker, to the store
         self.uncached = 0  # tokens of its prompts, when it arrived
         self.max_length = 0  # that its first worker would have let it reach
-        self.suspicions: list[Crash] = []  # that it may have caused
-        self.trial: Trial | None = None
-        self.acquittals = 0
+        self.suspected_crashes: list[SuspectedCrash] = []  # that it may have caused
+        self.isolated_run: IsolatedRun | None = None
+        self.clean_runs = 0
         self.damages = 0  # times that it came off a worker which had sent a damaged message
         self.bounds = bounds
         self._loop = asyncio.get_running_loop()  # each lookup is a system call
@@ -83,17 +87,17 @@ class Job:
 
     @property
     def crashes(self) -> int:
-        return sum(crash.is_real for crash in self.suspicions)
+        return sum(crash.is_real for crash in self.suspected_crashes)
 
     def send_on(self, link: "WorkerLink") -> None:
-        self.link, self.fingerprint = link, link.standing.fingerprint
+        self.link, self.fingerprint = link, link.worker_load.fingerprint
         adapter = self.requests[0].adapter
         self.system_fingerprint = system_fingerprint(self._text_digest, self.fingerprint, adapter)
 
     def remaining(self) -> dict[int, Request]:
         """The open requests by index, as they stand now."""
         tpot = math.inf if self.on_prefilled else self.bounds.tpot
-        bounds = Bounds(max(self.deadline - time.monotonic(), 0), tpot)
+        bounds = LatencySLO(max(self.deadline - time.monotonic(), 0), tpot)
         return {
             index: replace(
                 self.requests[index],
@@ -108,19 +112,19 @@ class Job:
         self.outputs[index].append(token.id)
         if token.finish:
             self.open.remove(index)
-        if self.trial is not None:
-            self.trial.review()
+        if self.isolated_run is not None:
+            self.isolated_run.review()
         if self.on_prefilled is not None and all(self.outputs[i] for i in self.open):
             self.on_prefilled(self)
         self._notify()
 
-    def lose(self, cause: str, crash: Crash | None) -> None:
-        alone = self.trial is not None and self.trial.is_under_way
-        self.loss, self.is_resumed = Loss(cause, crash, alone), True
+    def lose(self, cause: str, crash: SuspectedCrash | None) -> None:
+        alone = self.isolated_run is not None and self.isolated_run.is_under_way
+        self.loss, self.is_resumed = WorkerLoss(cause, crash, alone), True
         self.on_prefilled, self.kv_is_coming = None, False
-        self.suspicions += [crash] if crash else []
-        if self.trial is not None:
-            self.trial.end()
+        self.suspected_crashes += [crash] if crash else []
+        if self.isolated_run is not None:
+            self.isolated_run.end()
         self._notify()
 
     def stop(self, *indices: int) -> None:
@@ -129,8 +133,8 @@ class Job:
         self.open -= stopped
         if self.link is not None:
             self.link.abort(self, stopped)
-        if self.trial is not None:
-            self.trial.review()
+        if self.isolated_run is not None:
+            self.isolated_run.review()
 
     async def wait(self) -> None:
         """For a token or a loss."""

@@ -27,7 +27,7 @@ class Series(NamedTuple):
     values: Sequence[str] = ("",)  # a counter has a cell for each value of its label
 
 
-class Layout:
+class CounterLayout:
     """The series that a row has."""
 
     def __init__(self) -> None:
@@ -47,7 +47,7 @@ class Layout:
         return series
 
 
-class Row:
+class CounterRow:
     """Only one process writes it."""
 
     def __init__(self, cells: "memoryview[float]") -> None:
@@ -61,21 +61,21 @@ class Row:
         self._cells[series.start + len(series.buckets) + 1] += value
 
 
-class Tally:
+class SharedCounters:
     """Numbered rows, each in a copy for every process. Make it before they fork.
 
     A row takes memory only once it is used.
     """
 
-    def __init__(self, layout: Layout, rows: int, processes: int) -> None:
+    def __init__(self, layout: CounterLayout, rows: int, processes: int) -> None:
         self._layout = layout
         memory = mmap.mmap(-1, 8 * rows * processes * layout.cells)
         self._cells = np.frombuffer(memory).reshape(rows, processes, layout.cells)
         self._used = np.frombuffer(mmap.mmap(-1, rows), np.bool_)
 
-    def row(self, number: int, process: int) -> Row:
+    def row(self, number: int, process: int) -> CounterRow:
         self._used[number] = True
-        return Row(self._cells[number, process].data)
+        return CounterRow(self._cells[number, process].data)
 
     def totals(self) -> Iterator[tuple[int, NDArray[np.float64]]]:
         for number in np.flatnonzero(self._used).tolist():
@@ -83,7 +83,7 @@ class Tally:
 
 
 def families(
-    layout: Layout, rows: Sequence[tuple[Labels, NDArray[np.float64]]]
+    layout: CounterLayout, rows: Sequence[tuple[Labels, NDArray[np.float64]]]
 ) -> Iterator[Metric]:
     names = list(rows[0][0]) if rows else []
     for series in layout.series:

@@ -18,7 +18,7 @@ from grpclib.encoding.base import CodecBase
 M = TypeVar("M")
 
 
-class Damaged(ValueError):
+class ProtocolError(ValueError):
     """What a peer has sent is no message, or breaks the protocol. The text names the cause."""
 
 
@@ -27,7 +27,7 @@ def parse(kind: type[M], data: bytes) -> M:
     try:
         message: M = _parser(kind)(data)  # type: ignore[arg-type]
     except DecodeError:
-        raise Damaged(f"its bytes are no {kind.__name__}") from None
+        raise ProtocolError(f"its bytes are no {kind.__name__}") from None
     return message
 
 

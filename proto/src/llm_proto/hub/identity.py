@@ -6,13 +6,13 @@ import os
 from typing import NamedTuple, Self
 
 from llm_proto.errors import SetupError
-from llm_proto.model_files import ModelFiles
+from llm_proto.hub.model_files import ModelFiles
 
 _SAMPLES, _SAMPLE_BYTES = 32, 1024  # of each file of weights
 _NOT_OF_THE_MODEL = ("transformers_version", "_name_or_path")
 
 
-class Identity(NamedTuple):
+class ModelIdentity(NamedTuple):
     """A digest is empty where the files are not at hand."""
 
     config_digest: bytes
@@ -34,7 +34,7 @@ class Identity(NamedTuple):
         except OSError as error:
             raise SetupError(f"Cannot read the files of {files.name!r}: {error}.") from None
 
-    def difference(self, other: "Identity") -> str | None:
+    def difference(self, other: "ModelIdentity") -> str | None:
         """What the two are known to differ in."""
         names = ("config.json", "tokenizer.json", "weights")
         found = [name for name, a, b in zip(names, self, other, strict=True) if a and b and a != b]

@@ -13,10 +13,10 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 
-from llm_proto.config_file import read_config
+from llm_proto.cli.config_file import read_config
 from llm_proto.errors import SetupError
-from llm_proto.fields import field_types, pick_fields
 from llm_proto.settings import EngineSettings, Settings
+from llm_proto.validation.fields import field_types, pick_fields
 
 S = TypeVar("S", bound=Settings)
 

@@ -13,7 +13,7 @@ from llm_gateway.telemetry.metrics import MAX_WORKERS
 from llm_proto.adapters import Adapter
 
 
-class Member(msgspec.Struct):
+class RegisteredWorker(msgspec.Struct):
     engine: int  # its number, in metrics too
     address: str  # IP:PORT; empty while a local worker starts
     source: str = ""  # the HOST:PORT that it was found by, unless it is local
@@ -24,7 +24,7 @@ class Member(msgspec.Struct):
     weights: tuple[int, bytes] | None = None  # its model and their digest, once it was admitted
 
 
-class Named(msgspec.Struct):
+class RegisteredAdapter(msgspec.Struct):
     """An adapter that is served."""
 
     model: int
@@ -37,11 +37,11 @@ class Named(msgspec.Struct):
         return Adapter(self.digest, self.source, self.revision)
 
 
-class State(msgspec.Struct):
+class RegistryState(msgspec.Struct):
     sources: list[str] = []
-    members: list[Member] = []
+    members: list[RegisteredWorker] = []
     closing: bool = False
-    adapters: dict[str, Named] = {}
+    adapters: dict[str, RegisteredAdapter] = {}
     reached: list[set[tuple[int, int]]] = []  # by each process so far: workers, with their models
 
     def set_weights(self, engine: int, model: int, digest: bytes) -> bool:
@@ -61,23 +61,24 @@ class State(msgspec.Struct):
         free = itertools.filterfalse(used.__contains__, range(MAX_WORKERS))
         new = [address for address in addresses if address not in known]
         self.members += [
-            Member(engine, address, source) for address, engine in zip(new, free, strict=False)
+            RegisteredWorker(engine, address, source)
+            for address, engine in zip(new, free, strict=False)
         ]
 
 
-class Roster:
+class WorkerRegistry:
     """The state, in a file with no name. Make it before the processes fork."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: RegistryState) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._write(state)
 
-    def read(self) -> State:
+    def read(self) -> RegistryState:
         with self._locked():
             return self._read()
 
     @contextmanager
-    def edit(self) -> Iterator[State]:
+    def edit(self) -> Iterator[RegistryState]:
         """Do not await inside it: the lock is the process's, and not a task's."""
         with self._locked():
             yield (state := self._read())
@@ -91,10 +92,10 @@ class Roster:
         finally:
             fcntl.lockf(self._file, fcntl.LOCK_UN)
 
-    def _read(self) -> State:
+    def _read(self) -> RegistryState:
         size = int.from_bytes(os.pread(self._file.fileno(), 4, 0))
-        return msgspec.msgpack.decode(os.pread(self._file.fileno(), size, 4), type=State)
+        return msgspec.msgpack.decode(os.pread(self._file.fileno(), size, 4), type=RegistryState)
 
-    def _write(self, state: State) -> None:
+    def _write(self, state: RegistryState) -> None:
         data = msgspec.msgpack.encode(state)
         os.pwrite(self._file.fileno(), len(data).to_bytes(4) + data, 0)

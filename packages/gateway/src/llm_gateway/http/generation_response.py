@@ -7,13 +7,13 @@ import anyio.lowlevel
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from llm_gateway.caller import Caller
-from llm_gateway.dialects.base import Call, Json
+from llm_gateway.dialects.base import ApiRequest, Json
 from llm_gateway.errors import failure, retry_after
 from llm_gateway.generation import Generation
 from llm_gateway.http.bodies import decode_json, json_response
-from llm_gateway.http.connection import Client
+from llm_gateway.http.connection import HttpClient
 from llm_gateway.json_text import encode_json, gathered, json_pieces
+from llm_gateway.request_context import RequestContext
 from llm_gateway.service import Service
 from llm_gateway.stalls import Stalled
 
@@ -36,17 +36,17 @@ class WholeReply(Response):
         await send({"type": "http.response.body"})
 
 
-class Exchange(Response):
+class GenerationResponse(Response):
     """A response, not a handler with a generator: only so is a client's leaving always seen."""
 
     def __init__(
-        self, dialect: type[Call], body: bytearray, caller: Caller, service: Service
+        self, dialect: type[ApiRequest], body: bytearray, context: RequestContext, service: Service
     ) -> None:
         super().__init__()
         self._dialect = dialect
         self._request = body
-        self._caller = caller
-        self._id = (b"x-request-id", caller.request_id.encode())
+        self._context = context
+        self._id = (b"x-request-id", context.request_id.encode())
         self._service = service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -57,16 +57,16 @@ class Exchange(Response):
 
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(watch_client)
-            response = await self._run(Client.of(scope), send)
+            response = await self._run(HttpClient.of(scope), send)
             if response is not None:
                 response.raw_headers.append(self._id)
                 await response(scope, receive, send)
             tasks.cancel_scope.cancel()
 
-    async def _run(self, client: Client, send: Send) -> Response | None:
+    async def _run(self, client: HttpClient, send: Send) -> Response | None:
         """Returns the response, unless it has streamed one."""
         generating = self._service.generate(
-            self._caller, len(self._request), self._read, self._dialect
+            self._context, len(self._request), self._read, self._dialect
         )
         try:
             async with generating as (call, generation):
@@ -86,7 +86,9 @@ class Exchange(Response):
         body, self._request = self._request, bytearray()  # a stream should not hold on to it
         return decode_json(body)
 
-    async def _stream(self, call: Call, generation: Generation, client: Client, send: Send) -> None:
+    async def _stream(
+        self, call: ApiRequest, generation: Generation, client: HttpClient, send: Send
+    ) -> None:
         async def write(body: bytes, more: bool = True) -> None:
             await send({"type": "http.response.body", "body": body, "more_body": more})
             if client.has_stalled:

@@ -18,7 +18,7 @@ _LOCAL_ONLY = (
 )
 
 
-class Post(NamedTuple):
+class WorkerSlot(NamedTuple):
     """A place for one local worker."""
 
     role: Role
@@ -26,21 +26,23 @@ class Post(NamedTuple):
     is_fixed: bool  # else it is filled only while the load calls for it
 
 
-class Crew(NamedTuple):
+class LocalWorkerSet(NamedTuple):
     """One model's local workers."""
 
-    posts: list[Post]
+    posts: list[WorkerSlot]
     engine: EngineSettings
     first_rank: int  # its first worker's --data-parallel-rank
 
 
-def crews(models: int, settings: ModelSettings, engine: EngineSettings) -> list[Crew]:
+def worker_sets(
+    models: int, settings: ModelSettings, engine: EngineSettings
+) -> list[LocalWorkerSet]:
     """All alike, and on one GPU after another."""
     each = posts(settings)
-    return [Crew(each, engine, index * len(each)) for index in range(models)]
+    return [LocalWorkerSet(each, engine, index * len(each)) for index in range(models)]
 
 
-def posts(settings: ModelSettings) -> list[Post]:
+def posts(settings: ModelSettings) -> list[WorkerSlot]:
     """Those of each model."""
     given = [
         name for name in _LOCAL_ONLY if getattr(settings, name) != getattr(ModelSettings, name)
@@ -52,7 +54,7 @@ def posts(settings: ModelSettings) -> list[Post]:
     if store_of(settings) != "local" and (settings.kvstore_memory or settings.kvstore_dir):
         raise SetupError("--kvstore-memory and --kvstore-dir need --kvstore local.")
     if not any(name.endswith("_workers") for name in given):
-        return [Post("both", number, True) for number in range(settings.data_parallel_size)]
+        return [WorkerSlot("both", number, True) for number in range(settings.data_parallel_size)]
     if not (settings.prefill_workers and settings.decode_workers) or "data_parallel_size" in given:
         raise SetupError(
             "Give both --prefill-workers and --decode-workers, in place of --data-parallel-size."
@@ -65,7 +67,7 @@ def posts(settings: ModelSettings) -> list[Post]:
         if 0 < most < least:
             raise SetupError(f"--max-{role}-workers is less than --{role}-workers.")
     return [
-        Post(role, number, number < least)
+        WorkerSlot(role, number, number < least)
         for role, (least, most) in bounds.items()
         for number in range(most or least)
     ]

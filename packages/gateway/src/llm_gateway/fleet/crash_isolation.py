@@ -1,0 +1,46 @@
+"""Runs a job alone, to learn whether it is what crashes workers."""
+
+from collections.abc import Callable
+
+from llm_gateway.fleet.link import WorkerLink
+from llm_gateway.fleet.request_group import RequestGroup
+
+CRASHES_BEFORE_ISOLATION = 2
+# A crash loses only the last few tokens. So a job that gets this far past it did not cause it by
+# what it computed, and need not keep the worker to itself. Each later trial is longer, in case
+# it crashes workers only in company.
+_PROOF_TOKENS = 32
+
+
+class IsolatedRun:
+    def __init__(self, group: RequestGroup, link: WorkerLink, on_end: Callable[[], None]) -> None:
+        self.is_under_way = False
+        self._group = group
+        self._link = link
+        self._on_end = on_end
+        tokens = _PROOF_TOKENS * 4**group.clean_runs
+        self._goals = [len(output) + tokens for output in group.outputs]
+        group.isolated_run = self
+
+    async def begin(self, has_room_elsewhere: bool) -> None:
+        try:
+            await self._link.isolate()
+            if has_room_elsewhere and self._group.clean_runs:  # a first trial is over sooner
+                self._link.move_groups("another request runs alone")
+            self.is_under_way = True
+            await self._link.submit(self._group, alone=True)
+        except BaseException:
+            self.end()
+            raise
+
+    def review(self) -> None:
+        group = self._group
+        if all(len(group.outputs[index]) >= self._goals[index] for index in group.open):
+            group.suspected_crashes, group.clean_runs = [], group.clean_runs + 1
+            self.end()
+
+    def end(self) -> None:
+        if self._group.isolated_run is self:
+            self._group.isolated_run = None
+            self._link.end_isolation()
+            self._on_end()

@@ -1,0 +1,1 @@
+"""The files of models and adapters, in a folder or on the Hugging Face hub."""

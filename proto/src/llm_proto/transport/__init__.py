@@ -1,0 +1,1 @@
+"""Connections between our processes: addresses, gRPC set-up and authentication."""

@@ -1,0 +1,1 @@
+"""Checks on untrusted values: their types and ranges, and the depth of JSON."""
