@@ -24,6 +24,7 @@ class ScriptedWorker:
         self.script, self.refusals, self.requests = [], 0, []
         self.refusal, self.garble = Unavailable("It is full."), None
         self.welcome = messages.Welcome(
+            task="generate",
             protocol_version=wire.PROTOCOL_VERSION,
             vocab_size=vocab_size,
             max_model_len=8192,

@@ -40,6 +40,7 @@ class Worker:
     ) -> None:
         self.stream = stream
         welcome = messages.Welcome(
+            task="generate",
             protocol_version=wire.PROTOCOL_VERSION,
             vocab_size=self.vocab_size,
             max_model_len=2**20,

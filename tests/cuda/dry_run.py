@@ -55,7 +55,7 @@ from llm_engine.models.head_checkpoint import HeadCheckpoint
 from llm_engine.parallel.config import ParallelConfig
 from llm_engine.parallel.partition import ModelPartition
 from llm_proto.hub.model_files import ModelFiles
-from llm_proto.media import Image
+from llm_proto.media import Media
 from llm_proto.observability.logs import configure_logs
 from llm_proto.request import Request
 from llm_proto.settings import EngineSettings
@@ -229,8 +229,12 @@ def serve(engine, driver):
             params, images = SamplingParams(**{"max_tokens": 3} | options), ()
             if (encoder := engine.executor.model.images) and length >= 49:
                 sides = np.array([5, 9]) * encoder.patch * encoder.merge
-                images = (Image.of(random.integers(256, size=(*sides, 3), dtype=np.uint8), 2, 45),)
-            engine.add(Request(next(ids), prompt, params, images=images))
+                images = (
+                    Media.of(
+                        "image", random.integers(256, size=(*sides, 3), dtype=np.uint8), 2, 45
+                    ),
+                )
+            engine.add(Request(next(ids), prompt, params, media=images))
         while engine.busy:
             driver.counts.clear()
             engine.step()

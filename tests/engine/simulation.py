@@ -9,6 +9,7 @@ import numpy as np
 from llm_engine.engine import Engine
 from llm_engine.scheduling.cache.block_pool import BlockPool
 from llm_engine.scheduling.cache.manager import KVCacheManager
+from llm_engine.scheduling.cache.specs import FullAttentionSpec
 from llm_engine.scheduling.output import AcceptanceCounts, ModelRunnerOutput
 from llm_engine.scheduling.registry import SchedulerConfig, build_scheduler
 from llm_engine.worker.calibration import CostCalibrator
@@ -50,7 +51,7 @@ class Simulation:
     ):
         """`served` has the fields of `SchedulerConfig` that differ."""
         settings = EngineSettings(scheduling_policy=policy, **settings)
-        tables = KVCacheManager(BlockPool(blocks, blocks), 1, 16, True)
+        tables = KVCacheManager(BlockPool(blocks, blocks), [FullAttentionSpec(1)], 16, True)
         limits, capacity = Limits(1000, 8192, blocks * 16), settings.capacity(Capacity(256, 512))
         self.now = self._free_at = 0.0
         served = SchedulerConfig(b"", limits, capacity, drafter)._replace(**served or {})

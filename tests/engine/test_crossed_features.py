@@ -132,7 +132,7 @@ class Replica(Manual):
 
     def with_stored_blocks(self, request):
         root = request_root(self.scheduler.fingerprint, request)
-        hashes = block_hashes(root, request.tokens[:-1], self.scheduler.blocks.block_size)
+        hashes = block_hashes(root, request.tokens[:-1], self.scheduler.kv_cache.block_size)
         return dataclasses.replace(request, stored_blocks=self._count(hashes))
 
     def end_a_transfer(self, rng):
@@ -164,7 +164,7 @@ class Trial:
 
     def __init__(self, rng, folder, plain, drafters, adapters):
         self.rng, self.plain, self.adapters = rng, plain, adapters
-        self.features, store, groups = defaultdict(set), {}, plain.engine.scheduler.blocks.groups
+        self.features, store, groups = defaultdict(set), {}, plain.engine.scheduler.kv_cache.groups
         self.replicas = [
             Replica(folder, store, self.features, **draw_settings(rng, drafter, groups))
             for drafter in rng.sample(drafters, 3)

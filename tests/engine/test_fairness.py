@@ -8,7 +8,7 @@ import pytest
 from llm_engine.worker.loop import EngineLoop
 from llm_proto import SamplingParams
 from llm_proto.errors import Unavailable
-from llm_proto.media import Image
+from llm_proto.media import Media
 from llm_proto.request import Limits, Request
 from llm_proto.settings import Capacity
 from tests.engine.simulation import Simulation
@@ -18,7 +18,7 @@ SMALL_MODEL = 0.012, 8e-4, 3e-4, 2.5e-7
 LARGE_MODEL = 0.13, 0.015, 1e-3, 1e-6
 GPU = 0.006, 2.6e-5, 2e-6, 1e-9
 ONE = SamplingParams(max_tokens=1)
-ENCODER = {"is_unchunked": True, "limits": Limits(1000, 512, 10**6, embeds=True)}
+ENCODER = {"needs_whole_prompt": True, "limits": Limits(1000, 512, 10**6, "embed")}
 
 
 class Worker(Simulation):
@@ -31,7 +31,7 @@ class Worker(Simulation):
 
     def time_of(self, plan, ends):
         rows = len(plan) + sum(len(span.targets) for span in plan.prompt_spans)
-        images = {i.digest for c in plan.image_chunks for i in c.images if i.position < c.end}
+        images = {i.digest for c in plan.media_chunks for i in c.media if i.position < c.end}
         tokens = plan.counts.sum() + 1024 * len(images - self.encoded)
         self.encoded |= images
         return np.dot(self.prices, [1, tokens, rows, plan.counts @ (ends - plan.counts / 2)])
@@ -39,7 +39,7 @@ class Worker(Simulation):
 
 def pictures(count):
     pixels = (np.full((1, 1, 3), shade, np.uint8) for shade in range(count))
-    return tuple(Image.of(each, 64 * i, 64) for i, each in enumerate(pixels))
+    return tuple(Media.of("image", each, 64 * i, 64) for i, each in enumerate(pixels))
 
 
 def end(fates):
@@ -59,7 +59,10 @@ LARGE = {
     "prompt logprobs": ({}, calls(1, [7000], SamplingParams(max_tokens=1, prompt_logprobs=0))),
     "embeddings": ({"served": ENCODER}, calls(1, [100] * 100, ONE)),
     "embeddings in calls of one": ({"served": ENCODER}, calls(60, [250], ONE)),
-    "images": ({"served": {"token_patches": 16}}, calls(1, [840], ONE, images=pictures(13))),
+    "images": (
+        {"served": {"token_patches": {"image": 16}}},
+        calls(1, [840], ONE, media=pictures(13)),
+    ),
     "choices in every slot": (
         {"max_num_seqs": 16},
         calls(1, [9], SamplingParams(max_tokens=99), n=16),

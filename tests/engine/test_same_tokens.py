@@ -108,7 +108,7 @@ def test_continued_from_its_own_output(load, alone):
 @with_small_models
 @pytest.mark.parametrize("caching", [True, False])
 def test_preempted(load, alone, caching):
-    groups = load()._engine.scheduler.blocks.groups
+    groups = load()._engine.scheduler.kv_cache.groups
     llm = load(num_gpu_blocks_override=25 * groups, enable_prefix_caching=caching)
     assert bits(run(llm)) == alone
     assert llm._engine.scheduler.stats.preemptions > 0

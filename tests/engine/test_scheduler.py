@@ -12,6 +12,7 @@ import pytest
 from llm_engine.engine import Engine
 from llm_engine.scheduling.cache.block_pool import BlockPool
 from llm_engine.scheduling.cache.manager import KVCacheManager
+from llm_engine.scheduling.cache.specs import FullAttentionSpec
 from llm_engine.scheduling.output import AcceptanceCounts, ModelRunnerOutput
 from llm_engine.scheduling.registry import SchedulerConfig, build_scheduler
 from llm_engine.scheduling.spec_decode.draft_length import DrafterInfo
@@ -68,8 +69,8 @@ class Device:
             self.tokens[arrival.slot] = arrival.tokens.tolist()
             self.computed[arrival.slot] = arrival.computed
             self.tables[arrival.slot] = {}
-        for slot, index, *blocks in plan.new_blocks:
-            self.tables[slot][index] = blocks
+        for group, slot, index, block in plan.new_blocks:
+            self.tables[slot].setdefault(index, [None] * self.groups)[group] = block
         self.drafted, reads = [], []
         for row, (slot, count) in enumerate(zip(plan.slots, plan.counts.tolist(), strict=True)):
             self.drafted.append(self.draft(plan, row, slot) if plan.drafts else (0, 0))
@@ -105,7 +106,9 @@ class Rig:
         settings = EngineSettings(pipeline_parallel_size=stages, **settings)
         self.capacity = settings.capacity(Capacity(256, 512))
         self.pool, self.device = BlockPool(blocks, max_idle), Device(blocks, groups, stages)
-        tables = KVCacheManager(self.pool, groups, BLOCK, settings.enable_prefix_caching)
+        tables = KVCacheManager(
+            self.pool, [FullAttentionSpec(1)] * groups, BLOCK, settings.enable_prefix_caching
+        )
         limits = Limits(VOCAB, 120, blocks // groups * BLOCK)
         served = SchedulerConfig(b"model", limits, self.capacity, drafter)
         self.scheduler = build_scheduler(

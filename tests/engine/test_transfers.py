@@ -21,8 +21,10 @@ class Manual:
     def __init__(self, folder, store, max_tokens=20, **settings):
         self.params = SamplingParams(seed=1, max_tokens=max_tokens, ignore_eos=True)
         self.engine = LLM(folder, **settings)._engine
-        self.pool, self.store = self.engine.scheduler.blocks.pool, store
-        self.transfers = self.engine.connect(self) if self.engine.scheduler.blocks.caching else None
+        self.pool, self.store = self.engine.scheduler.kv_cache.pool, store
+        self.transfers = (
+            self.engine.connect(self) if self.engine.scheduler.kv_cache.caching else None
+        )
         self.pending, self.outputs, self.is_fast = [], {}, True
 
     def is_faster(self, blocks, seconds):
@@ -59,7 +61,7 @@ class Manual:
     def add(self, number, prompt, salt=None):
         root = root_hash(self.engine.scheduler.fingerprint, cache_salt=salt)
         stored = self._count(
-            block_hashes(root, prompt[:-1], self.engine.scheduler.blocks.block_size)
+            block_hashes(root, prompt[:-1], self.engine.scheduler.kv_cache.block_size)
         )
         self.engine.add(Request(number, prompt, self.params, cache_salt=salt, stored_blocks=stored))
 

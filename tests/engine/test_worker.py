@@ -13,7 +13,7 @@ from llm_engine.worker.loop import EngineLoop
 from llm_engine.worker.watchdog import Watchdog
 from llm_proto import wire
 from llm_proto.errors import InvalidRequest, SetupError
-from llm_proto.media import Image
+from llm_proto.media import Media
 from llm_proto.request import Request
 from llm_proto.settings import EngineSettings
 from llm_proto.transport import codec
@@ -46,17 +46,17 @@ def test_whatever_passes_the_check_runs_to_its_end(tiny, family, runner):
     """On models that embed or take images. A failure in a step would end the whole worker."""
     engine = LLM(tiny(family), runner=runner, max_model_len=64, enforce_eager=True)._engine
     loop, images, ended = EngineLoop(engine, 9), (), []
-    if (encoder := engine._images) is not None:
+    if (encoder := engine.executor.model.images) is not None:
         side = encoder.patch * encoder.merge
-        images = (Image.of(np.zeros((2 * side, side, 3), np.uint8), 3, 2),)
-    request = Request(1, np.arange(20), SamplingParams(max_tokens=2), images=images)
+        images = (Media.of("image", np.zeros((2 * side, side, 3), np.uint8), 3, 2),)
+    request = Request(1, np.arange(20), SamplingParams(max_tokens=2), media=images)
     submit = wire.encode_submit([request])
 
     @seeded(300)
     def check(random):
         try:
             (own, *_) = wire.decode_submit(codec.parse(type(submit), damage(random, submit)))
-            loop.check(own := replace(own, adapter=None, grammar=None))
+            loop.engine.check(own := replace(own, adapter=None, grammar=None))
         except (codec.ProtocolError, InvalidRequest):
             return
         engine.add(own)

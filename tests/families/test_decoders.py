@@ -25,7 +25,7 @@ def test_the_same_tokens_whatever_happens(tiny, family):
     llm = LLM(tiny(family), speculative_config=drafts, max_num_batched_tokens=23)
     assert bits(run(llm)) == alone
     assert sum(llm._engine.scheduler.stats.accepted_tokens) > 30
-    blocks = 18 * llm._engine.scheduler.blocks.groups
+    blocks = 18 * llm._engine.scheduler.kv_cache.groups
     many = [*PROMPTS, *random_prompts([15] * 12, seed=1)], PARAMS * 4
     llm = LLM(tiny(family), num_gpu_blocks_override=blocks if family != "gemma3" else 18 * 3)
     assert bits(run(llm, *many))[:4] == alone

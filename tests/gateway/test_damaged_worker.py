@@ -38,7 +38,9 @@ from tests.scripted import ScriptedWorker
 from tests.servers import PATIENCE, wait_for
 
 From = messages.WorkerMessage
-WELCOME = messages.Welcome(vocab_size=VOCAB, max_model_len=99, pool_tokens=99, block_size=16)
+WELCOME = messages.Welcome(
+    task="generate", vocab_size=VOCAB, max_model_len=99, pool_tokens=99, block_size=16
+)
 PROMPT = np.arange(40, dtype=np.int32)
 PARAMS = SamplingParams(max_tokens=2, logprobs=1, prompt_logprobs=2, seed=1)
 

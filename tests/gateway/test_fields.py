@@ -124,7 +124,7 @@ def outcome(text, route, body):
     request = call.choices[-1].request
     params = dataclasses.replace(request.params, structured_outputs=None)
     asked = request.prompt.tolist(), params, request.grammar, request.priority, request.cache_salt
-    pixels = [image.digest for image in request.images]
+    pixels = [image.digest for image in request.media]
     return asked, pixels, len(call.choices), model.unused_hints
 
 

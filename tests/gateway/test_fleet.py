@@ -64,7 +64,10 @@ def test_late_tokens_are_ignored_even_when_a_job_returns():
     async def run():
         link = WorkerLink(0, lambda: None)
         outbox, sent = anyio.create_memory_object_stream(9)
-        link.open(messages.Welcome(vocab_size=9, max_model_len=99, pool_tokens=99), outbox)
+        link.open(
+            messages.Welcome(task="generate", vocab_size=9, max_model_len=99, pool_tokens=99),
+            outbox,
+        )
         request = Request(0, PROMPT[:3], SamplingParams(seed=1))
         group = RequestGroup([request], 0, UNBOUNDED, TraceContext("", ""))
 

@@ -20,7 +20,7 @@ from llm_gateway.settings import ModelSettings
 from llm_proto import InvalidRequest, SamplingParams
 from llm_proto.errors import Unavailable
 from llm_proto.hub.model_files import ModelFiles
-from llm_proto.media import MAX_IMAGE_TOKENS
+from llm_proto.media import MAX_MEDIA_TOKENS
 from llm_proto.settings import EngineSettings, ImageCount
 from llm_proto.transport.channel import WORKER_MESSAGE_BYTES
 from llm_proto.validation.fields import parse_fields
@@ -146,7 +146,7 @@ COMPARED = {
     "Pixels of all images, once sized for the model": [vision.MAX_SIZED_PIXELS],
     "Time to fetch an image": [urls.FETCH_SECONDS],
     "Redirects of its URL": [urls.MAX_REDIRECTS],
-    "Tokens of one image in Qwen2.5-VL": [MAX_IMAGE_TOKENS],
+    "Tokens of one image in Qwen2.5-VL": [MAX_MEDIA_TOKENS],
     "Choices that wait in a worker's queue": [EngineSettings().max_num_queued_reqs],
     "Requests that wait in a gateway process while a worker restarts": [pool._MOST_PARKED],
     "Grammars that wait to be compiled in a worker": [compiler._MOST_PENDING],

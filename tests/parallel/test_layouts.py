@@ -42,7 +42,7 @@ NGRAM = {"method": "ngram", "adaptive": False}
 def test_ranks_match_one_and_give_the_same_bits_under_any_load(tiny, family, layout):
     with started(tiny(family), speculative_config="none") as one:
         expected, looped = run(one, params=GREEDY), run(one, LOOP, LOOPING)
-        blocks = 18 * one._engine.scheduler.blocks.groups // (2 if "dcp" in layout else 1)
+        blocks = 18 * one._engine.scheduler.kv_cache.groups // (2 if "dcp" in layout else 1)
     limits = {"max_num_batched_tokens": 50, "num_gpu_blocks_override": blocks}
     with started(tiny(family), layout, speculative_config=NGRAM, **limits) as llm:
         scheduler = llm._engine.scheduler
@@ -68,7 +68,7 @@ def test_nine_heads_over_three_kv_heads_divide_between_two():
         expected = run(one, prompts, GREEDY)
     with started(SMOL, "tp2") as llm:
         assert_alike(run(llm, prompts, GREEDY), expected)
-        shape = llm._engine.executor.runner.model.attention_shapes[0]
+        shape = llm._engine.executor.runner.model.caches[0].shape
         assert (shape.heads, shape.kv_heads) == (3, 1)
 
 

@@ -9,7 +9,7 @@ import pytest
 from llm_proto import InvalidRequest, SamplingParams, wire
 from llm_proto.adapters import Adapter
 from llm_proto.hashes import block_hashes, root_hash
-from llm_proto.media import Image
+from llm_proto.media import Media
 from llm_proto.request import LatencySLO, Request
 from llm_proto.step import Logprobs, Step
 from llm_proto.transport import codec
@@ -101,7 +101,7 @@ def random_requests(random):
         "bad_words": (tuple(ids(random)),),
         "bounds": LatencySLO(random.choice([0, 0.1, math.inf]), random.choice([1e-9, math.inf])),
         "adapter": random.choice([None, Adapter("digest", "source", "revision")]),
-        "images": (Image.of(pixels, *ids(random, 1) * 2),) * random.randrange(3),
+        "media": (Media.of("image", pixels, *ids(random, 1) * 2),) * random.randrange(3),
         "tenant": random.choice(["", "a"]),
         "pooling_start": random.randrange(3),
         "normalize": random.choice([None, False, True]),
@@ -146,7 +146,7 @@ def plain(value):
     """In a form that compares bit for bit."""
     if isinstance(value, np.ndarray):
         return value.dtype, value.shape, value.tobytes()
-    if isinstance(value, Request | Step | Image):
+    if isinstance(value, Request | Step | Media):
         return plain(vars(value))
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}

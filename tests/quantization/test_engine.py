@@ -89,7 +89,7 @@ def test_the_same_request_gives_the_same_tokens(tiny, family, name):
     load = functools.partial(LLM, tiny(family), **SETTINGS[name])
     llm = load(speculative_config="none", enable_prefix_caching=False, threads=1)
     alone = bits(run(llm, prompt, p)[0] for prompt, p in zip(PROMPTS, PARAMS, strict=True))
-    groups = llm._engine.scheduler.blocks.groups
+    groups = llm._engine.scheduler.kv_cache.groups
     llm = load(threads=5)
     assert bits(run(llm)) == alone
     again = run(llm)

@@ -16,7 +16,7 @@ from llm_gateway.rpc.generated import gateway_pb2 as pb
 from llm_proto import SamplingParams, wire
 from llm_proto.adapters import Adapter
 from llm_proto.hub.model_files import ModelFiles
-from llm_proto.media import Image
+from llm_proto.media import Media
 from llm_proto.request import LatencySLO, Request
 from llm_proto.transport import channel
 from llm_proto.transport.addresses import Address
@@ -61,7 +61,11 @@ SUBMITS = [
     submit(2, 3, params=_RICH, bad_words=((3, 4),), cache_salt="salt", eos_token_ids=(EOS,)),
     submit(4, 5, output=np.int32([8, 9]), bounds=LatencySLO(9, 1), priority=-3),
     submit(6, grammar=grammar("[ab]{3}"), eos_token_ids=(EOS,)),
-    submit(7, images=(Image.of(np.zeros((2, 2, 3), np.uint8), 1, 1),), adapter=Adapter("0", "/")),
+    submit(
+        7,
+        media=(Media.of("image", np.zeros((2, 2, 3), np.uint8), 1, 1),),
+        adapter=Adapter("0", "/"),
+    ),
 ]
 COMMANDS = [
     HELLO,

@@ -10,7 +10,7 @@ from llm_client import AsyncClient
 from llm_gateway.access import ApiKeys
 from llm_gateway.settings import GatewaySettings
 from llm_proto.errors import SetupError
-from llm_proto.media import Image
+from llm_proto.media import Media
 from llm_proto.request import Request
 from llm_proto.sampling import SamplingParams
 from tests.models import SMOL
@@ -86,9 +86,9 @@ def test_keys_are_apart_in_the_store_too(tiny):
 
 
 def test_tenants_do_not_share_encoded_images():
-    image = Image.of(np.zeros((2, 2, 3), np.uint8), 0, 1)
-    request = Request(0, np.int32([1]), SamplingParams(), images=(image,))
-    digests = [request.for_tenant(tenant).images[0].digest for tenant in "aab"]
+    image = Media.of("image", np.zeros((2, 2, 3), np.uint8), 0, 1)
+    request = Request(0, np.int32([1]), SamplingParams(), media=(image,))
+    digests = [request.for_tenant(tenant).media[0].digest for tenant in "aab"]
     assert digests[0] == digests[1]
     assert len({*digests, image.digest}) == 3
 

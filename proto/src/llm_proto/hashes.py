@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from llm_proto.media import Image
+from llm_proto.media import Media
 from llm_proto.request import Request, Tokens
 from llm_proto.transport.codec import ProtocolError
 
@@ -28,17 +28,18 @@ def request_root(fingerprint: bytes, request: Request) -> bytes:
 
 
 def block_hashes(
-    parent: bytes, tokens: Tokens, block_size: int, images: Sequence[Image] = (), start: int = 0
+    parent: bytes, tokens: Tokens, block_size: int, media: Sequence[Media] = (), start: int = 0
 ) -> list[bytes]:
-    """Of each full block. Each chains its parent's, its tokens, and the images that begin in it.
+    """Of each full block. Each chains its parent's, its tokens, and the media that begin in it.
 
     `tokens` begin at the position `start`.
     """
     whole = tokens[: len(tokens) // block_size * block_size]
     blocks = np.ascontiguousarray(whole, "<i4").view(f"V{4 * block_size}").tolist()
-    for image in images:
-        if 0 <= (place := image.position - start) < len(whole):
-            blocks[place // block_size] += _framed(b"image %d " % image.position + image.digest)
+    for item in media:
+        if 0 <= (place := item.position - start) < len(whole):
+            label = f"{item.modality} {item.position} ".encode()
+            blocks[place // block_size] += _framed(label + item.digest)
     sha256 = hashlib.sha256
     return [parent := sha256(parent + block).digest() for block in blocks]
 

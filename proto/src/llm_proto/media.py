@@ -1,32 +1,34 @@
-"""An image as the engine gets it: pixels at the size that the model takes, and their place."""
+"""Media as the engine gets them: an encoder's input, and the prompt tokens that stand for it."""
 
 import hashlib
 from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-MAX_IMAGE_TOKENS = 4096
+MAX_MEDIA_TOKENS = 4096  # of one item
 
 
 @dataclass(frozen=True, eq=False)
-class Image:
-    """One run of the encoder. A picture that its model cuts into tiles is one of these for each."""
+class Media:
+    """One run of an encoder. A picture that its model cuts into tiles is one item for each tile."""
 
-    pixels: NDArray[np.uint8]  # [height, width, RGB]
+    modality: str  # which of the model's encoders takes it
+    data: NDArray[Any]  # of an "image": uint8 [height, width, RGB], at the size that it takes
     position: int  # of the first token in the prompt that stands for it
     tokens: int
-    digest: bytes  # of the pixels
+    digest: bytes  # of its modality and its data
 
     @classmethod
-    def of(cls, pixels: NDArray[np.uint8], position: int, tokens: int) -> "Image":
-        """It hashes the pixels, which takes a while."""
-        digest = hashlib.sha256(np.array(pixels.shape, "<i4").tobytes())
-        digest.update(np.ascontiguousarray(pixels).data)
-        return cls(pixels, position, tokens, digest.digest())
+    def of(cls, modality: str, data: NDArray[Any], position: int, tokens: int) -> Self:
+        """Make an item with its digest. Hashing large data takes a while."""
+        digest = hashlib.sha256(f"{modality} {data.dtype.str} {data.shape} ".encode())
+        digest.update(np.ascontiguousarray(data).data)
+        return cls(modality, data, position, tokens, digest.digest())
 
-    def salted(self, salt: str) -> "Image":
-        """The same image, under a digest that the encoder's cache tells from other salts'."""
+    def salted(self, salt: str) -> Self:
+        """The same item, under a digest that the encoder cache tells from other salts'."""
         return replace(self, digest=hashlib.sha256(self.digest + salt.encode()).digest())
 
     @property

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from llm_proto.adapters import Adapter
 from llm_proto.errors import InvalidRequest
-from llm_proto.media import Image
+from llm_proto.media import Media
 from llm_proto.sampling import INT32_MAX, MAX_STOP_TOKEN_IDS, SamplingParams
+from llm_proto.tasks import TASKS, Task, longest_sequence
 
 MAX_EOS_TOKEN_IDS = 16
 MAX_STOP_IDS = MAX_EOS_TOKEN_IDS + MAX_STOP_TOKEN_IDS
@@ -49,7 +50,7 @@ class Request:
     stored_blocks: int = 0  # leading ones, that a worker has found in its KV store
     trace: str = ""  # W3C's traceparent, for their loading
     adapter: Adapter | None = None
-    images: tuple[Image, ...] = ()  # in the order of the prompt
+    media: tuple[Media, ...] = ()  # in the order of the prompt
     tenant: str = ""  # whose prefix cache it uses; unlike `cache_salt`, not the caller's to choose
     pooling_start: int = 0  # the first position that an embedding's pooling counts
     normalize: bool | None = None  # an embedding, to length 1; by default the checkpoint decides
@@ -63,8 +64,8 @@ class Request:
 
     def for_tenant(self, tenant: str) -> "Request":
         """The same request, finding nothing that another tenant's have left in a cache."""
-        images = tuple(image.salted(tenant) for image in self.images)
-        return replace(self, tenant=tenant, images=images)
+        media = tuple(item.salted(tenant) for item in self.media)
+        return replace(self, tenant=tenant, media=media)
 
     @property
     def is_guided(self) -> bool:
@@ -83,11 +84,15 @@ class Limits:
     vocab_size: int
     max_model_len: int
     pool_tokens: int
-    embeds: bool = False  # each request then gets one token, which only carries its embedding
+    task: Task = "generate"
+
+    @property
+    def generates(self) -> bool:
+        return TASKS[self.task].generates
 
     def max_length(self, request: Request) -> int:
         """The length, prompt included, at which the request must end."""
-        if self.embeds:
+        if not self.generates:
             return len(request.prompt) + 1
         room = min(self.max_model_len, self.pool_tokens)
         return min(room, len(request.prompt) + (request.params.max_tokens or room))
@@ -97,10 +102,9 @@ class Limits:
         params, length = request.params, len(request.prompt)
         if length == 0:
             raise InvalidRequest("prompt: it has no tokens; at least one is needed.", "prompt")
-        if self.embeds and length > self.max_model_len:
-            raise input_too_long(f"{length:,}", self.max_model_len)
-        if length >= self.max_model_len + self.embeds:
-            raise prompt_too_long(f"{length:,}", self.max_model_len)
+        if length >= longest_sequence(self.task, self.max_model_len):
+            too_long = prompt_too_long if self.generates else input_too_long
+            raise too_long(f"{length:,}", self.max_model_len)
         if request.pooling_start >= length:
             raise InvalidRequest("prompt: it has no tokens after the model's own prompt.", "prompt")
         if length >= self.pool_tokens:

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from llm_proto.adapters import Adapter
 from llm_proto.errors import InvalidRequest, Unavailable
 from llm_proto.generated.llm.worker import v1 as messages
-from llm_proto.media import Image
+from llm_proto.media import Media
 from llm_proto.request import LatencySLO, Request
 from llm_proto.sampling import SamplingParams
 from llm_proto.step import Logprobs, Step
@@ -36,9 +36,10 @@ __all__ = [
     "messages",
 ]
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 REQUEST_ID_BITS = 40
 
+_MEDIA_TYPES = {"uint8": "u1", "int16": "<i2", "int32": "<i4", "float32": "<f4"}
 _SCALARS = [
     field.name
     for field in dataclasses.fields(messages.Sampling)
@@ -77,10 +78,7 @@ def encode_submit(requests: Sequence[Request]) -> messages.Submit:
         ttft=first.bounds.ttft if math.isfinite(first.bounds.ttft) else None,
         tpot=first.bounds.tpot if math.isfinite(first.bounds.tpot) else None,
         adapter=encode_adapter(first.adapter) if first.adapter else None,
-        images=[
-            messages.Image(i.pixels.tobytes(), i.pixels.shape[1], i.position, i.tokens, i.digest)
-            for i in first.images
-        ],
+        media=[_encode_media(item) for item in first.media],
         tenant=first.tenant,
         pooling_start=first.pooling_start,
         normalize=first.normalize,
@@ -103,10 +101,7 @@ def decode_submit(message: messages.Submit) -> list[Request]:
         eos = tuple(_list(message.eos_token_ids, "<i4"))
         allowed = _list(sampling.allowed_token_ids, "<i4") or None
         words = tuple(tuple(_list(word, "<i4")) for word in message.bad_words if word)
-        images = tuple(
-            Image(_unpack(i.pixels, "u1", -1, i.width, 3), i.position, i.tokens, i.digest)
-            for i in message.images
-        )
+        media = tuple(map(_decode_media, message.media))
     except (ValueError, KeyError):
         raise InvalidRequest("The columns of a submission do not match.") from None
     if not ids or max(ids) >> REQUEST_ID_BITS:
@@ -129,7 +124,7 @@ def decode_submit(message: messages.Submit) -> list[Request]:
             bounds,
             output,
             adapter=adapter,
-            images=images,
+            media=media,
             tenant=message.tenant,
             pooling_start=message.pooling_start,
             normalize=message.normalize,
@@ -213,6 +208,23 @@ def decode_step(message: messages.Step) -> Step:
         _unpack(message.preemptions, "<i4", rows) if message.preemptions else None,
         embeddings=_unpack(message.embeddings, "<f4", rows, -1) if message.embeddings else None,
     )
+
+
+def _encode_media(item: Media) -> messages.Media:
+    return messages.Media(
+        modality=item.modality,
+        data=_pack(item.data, _MEDIA_TYPES[item.data.dtype.name]),
+        dtype=item.data.dtype.name,
+        shape=list(item.data.shape),
+        position=item.position,
+        tokens=item.tokens,
+        digest=item.digest,
+    )
+
+
+def _decode_media(message: messages.Media) -> Media:
+    data = _unpack(message.data, _MEDIA_TYPES[message.dtype], *message.shape)
+    return Media(message.modality, data, message.position, message.tokens, message.digest)
 
 
 def _encode_logprobs(logprobs: Logprobs) -> messages.Logprobs:

@@ -1,6 +1,5 @@
 """Loads one rank's part of a model onto its device, and builds the runner for it."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -10,29 +9,27 @@ import torch
 from llm_engine.backends.contract import Backend
 from llm_engine.decoding.drafters.base import DrafterFactory, TargetModel
 from llm_engine.decoding.drafters.registry import load_drafter
-from llm_engine.decoding.verifier import DraftVerifier
 from llm_engine.execution.inputs import LoRAInput, StepInput
 from llm_engine.execution.kv_layout import KVLayout
-from llm_engine.execution.media import ImageInput
+from llm_engine.execution.media import MediaInput
 from llm_engine.execution.memory import MemoryBudget, out_of_memory
 from llm_engine.execution.model_runner import ModelRunner
-from llm_engine.execution.output import StepOutput
+from llm_engine.execution.mrope import MRopeInput
 from llm_engine.execution.stage import PipelineStageOutput
 from llm_engine.layers.sharding import Shard
 from llm_engine.models.base import Model
 from llm_engine.models.footprint import WeightFootprint
 from llm_engine.models.loading import ModelLoader
 from llm_engine.models.lora import AdapterLibrary
-from llm_engine.models.pooling import Pooling
 from llm_engine.parallel.control.group import ControlGroup
 from llm_engine.parallel.partition import ModelPartition
-from llm_engine.tasks.embed import PoolingOutput
-from llm_engine.tasks.generate import SamplingOutput
+from llm_engine.tasks.base import TaskSpec, task_spec
 from llm_proto.errors import SetupError
 from llm_proto.hub.identity import ModelIdentity
 from llm_proto.hub.model_files import ModelFiles
 from llm_proto.settings import EngineSettings
 from llm_proto.speculation import SpeculativeConfig
+from llm_proto.tasks import TASKS, longest_sequence
 
 
 class Assembly(NamedTuple):
@@ -43,6 +40,7 @@ class Assembly(NamedTuple):
     blocks: int
     parameters: int
     weight_bytes: int
+    task: TaskSpec
     digest: bytes  # of the weights that it has read
 
 
@@ -54,10 +52,10 @@ def assemble(
     among: tuple[ControlGroup, ModelPartition] | None = None,
 ) -> Assembly:
     """Ranks do this in step with each other."""
-    pooling, longest = loader.pooling, loader.max_model_len
-    if loader.is_unchunked and backend.capacity.tokens < longest:
+    task, longest = task_spec(loader), loader.max_model_len
+    if task.needs_whole_prompt and backend.capacity.tokens < longest:
         backend.capacity = backend.capacity._replace(tokens=longest)
-    control, shard, whole = None, Shard(), []
+    control, shard, whole = None, Shard(), None
     if among is not None:
         control, partition = among
         control.agree({"config.json": ModelIdentity.of(files).config_digest.hex()[:12]})
@@ -65,13 +63,14 @@ def assemble(
         if backend.device_memory:  # without that flag it makes a trial run, which needs them all
             is_given = settings.kv_cache_memory_bytes is not None
             control.agree({"--kv-cache-memory-bytes": "a size" if is_given else "none"})
-        shard, whole = partition.connect(control, backend), partition.whole.attention_shapes
+        shard, whole = partition.connect(control, backend), partition.whole
     memory = MemoryBudget(backend, settings)
     try:
         model, parameters, size, digest, projections = loader.load(
             backend, memory.check_weights, shard if control else None
         )
-        elsewhere = set(range(len(whole))).difference(shard.layers or ())
+        layers = range(len(whole.decoder.blocks) if whole else 0)
+        elsewhere = set(layers).difference(shard.layers or ())
         adapters = AdapterLibrary(backend, projections, settings, elsewhere)
         usual = backend.default_drafter if model.is_capturable else "none"
         drafter = load_drafter(
@@ -92,11 +91,12 @@ def assemble(
             )
         )
         block_size = settings.block_size * shard.context.size
-        layout = KVLayout(backend, model.attention_shapes, block_size, whole=whole)
-        if drafter and drafter.shapes:
-            layout.add_drafter(drafter.shapes, is_stored=bool(drafter.digest))
+        layout = KVLayout.of(model, block_size, whole, shard.layers)
+        if drafter and drafter.caches:
+            layout.add_drafter(drafter.caches, is_stored=bool(drafter.digest))
         inputs = partial(_inputs, backend, model, adapters, settings, longest, shard.is_first)
-        output, length = _output(pooling, shard.is_last), longest + bool(pooling)
+        output = task.output if shard.is_last else PipelineStageOutput
+        length = longest_sequence(loader.task, longest)
         build = partial(ModelRunner, backend, model, drafter, layout, length, inputs, output)
         if control is not None and settings.load_format != "dummy":
             control.agree({"the weights": ModelIdentity.of(files).weights_sample.hex()[:12]})
@@ -108,19 +108,17 @@ def assemble(
             runner.capture()
     except torch.OutOfMemoryError as error:
         raise out_of_memory(error) from None
-    return Assembly(runner, adapters, drafter, layout, blocks, parameters, size, digest)
+    return Assembly(runner, adapters, drafter, layout, blocks, parameters, size, task, digest)
 
 
 def for_task(settings: EngineSettings, loader: ModelLoader) -> EngineSettings:
-    """Without what a model that embeds has no use for."""
-    if not loader.pooling:
+    """The settings without what the model's task has no use for."""
+    if (task := TASKS[loader.task]).generates:
         return settings
     if settings.speculative_config and settings.speculative_config.method != "none":
-        raise SetupError(
-            "--speculative-config: this model gives embeddings, and generates nothing."
-        )
+        raise SetupError(f"--speculative-config: this model {task.does}, and generates nothing.")
     settings = replace(settings, speculative_config=SpeculativeConfig("none"))
-    if not loader.is_unchunked:
+    if not task_spec(loader).needs_whole_prompt:
         return settings
     if settings.scheduling_policy == "slo":
         raise SetupError(
@@ -138,13 +136,9 @@ def _inputs(
     is_first: bool,
 ) -> list[StepInput]:
     inputs: list[StepInput] = [LoRAInput(backend, adapters)] if adapters.slots else []
-    if model.images is not None:
+    if (encoders := model.encoders) and is_first:  # later stages get hidden states
         size, cached = model.head.inputs, settings.encoder_cache_tokens
-        inputs.append(ImageInput(backend, model.images, size, cached, longest, is_first))
+        inputs.append(MediaInput(backend, encoders, size, cached, longest))
+    if any(encoder.has_grid for encoder in encoders.values()):
+        inputs.append(MRopeInput(backend, encoders))
     return inputs
-
-
-def _output(pooling: Pooling | None, is_last: bool) -> Callable[[Model, DraftVerifier], StepOutput]:
-    if not is_last:
-        return PipelineStageOutput
-    return partial(PoolingOutput, pooling) if pooling else SamplingOutput

@@ -5,11 +5,9 @@ from collections.abc import Callable, Sequence
 
 from llm_engine.decoding.structured_output import Matcher, StructuredOutputManager
 from llm_engine.execution.executor import Executor
-from llm_engine.execution.media import check_images
-from llm_engine.models.base import ImageEncoder
 from llm_engine.models.lora import AdapterLibrary
-from llm_engine.scheduling.cache.transfers import KVConnector, KVTransferManager
 from llm_engine.scheduling.output import ModelRunnerOutput, SchedulerOutput
+from llm_engine.scheduling.plugins.kv_transfer import KVConnector, KVTransferManager
 from llm_engine.scheduling.scheduler import Scheduler
 from llm_proto.request import Request
 from llm_proto.step import Step
@@ -24,9 +22,10 @@ class Engine:
         executor: Executor,
         weights_digest: bytes = b"",
         adapters: AdapterLibrary | None = None,
-        images: ImageEncoder | None = None,
+        checks: Sequence[Callable[[Request], None]] = (),
     ) -> None:
-        self._adapters, self._images = adapters, images
+        """`checks` are those that the model's task and encoders make of each request."""
+        self._adapters, self._checks = adapters, checks
         self.weights_digest = weights_digest
         self.scheduler = scheduler
         self.executor = executor
@@ -41,18 +40,20 @@ class Engine:
     @property
     def awaits_transfer(self) -> bool:
         """After a step that gave nothing: whether only the end of one can let anything run."""
-        return not self.in_flight and any(plugin.is_busy for plugin in self.scheduler.plugins)
+        return not self.in_flight and self.scheduler.kv_cache.has_transfers
 
     def connect(self, connector: KVConnector) -> KVTransferManager:
         """From now on, load and save KV blocks there. It needs prefix caching."""
-        transfers = KVTransferManager(self.scheduler.view, connector)
-        self.scheduler.plugins.insert(0, transfers)  # so that a load overlaps any other wait
+        transfers = KVTransferManager(self.scheduler.state, connector)
+        self.scheduler.kv_cache.transfers = transfers
+        self.scheduler.plugins.prepend(transfers)  # so that a load overlaps any other wait
         return transfers
 
     def check(self, request: Request) -> None:
         """Raise `InvalidRequest` unless it can be served. Any thread may ask."""
         self.limits.check(request)
-        check_images(self._images, request)
+        for check in self._checks:
+            check(request)
 
     @property
     def adapters(self) -> AdapterLibrary:

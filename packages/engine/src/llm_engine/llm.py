@@ -88,7 +88,7 @@ class LLM:
         return SamplingParams(**self._text.defaults(self._engine.limits.max_model_len))
 
     def reset_prefix_cache(self) -> None:
-        self._thread.submit(self._engine.scheduler.blocks.pool.forget).result()
+        self._thread.submit(self._engine.scheduler.kv_cache.pool.forget).result()
 
     def generate(
         self,
@@ -152,7 +152,7 @@ class LLM:
 
         `prompt`, or the checkpoint's own of that `prompt_name`, goes before each text.
         """
-        if not self._engine.limits.embeds:
+        if self._engine.limits.task != "embed":
             raise InvalidRequest('This model generates text. Load it with runner="pooling".')
         params = EmbeddingParams(
             dimensions=dimensions,
@@ -187,7 +187,7 @@ class LLM:
         priorities: Sequence[int] | None,
         lora_request: Loras,
     ) -> list[RequestOutput]:
-        if self._engine.limits.embeds:
+        if not self._engine.limits.generates:
             raise InvalidRequest("This model gives only embeddings. Call embed.")
         params = self.get_default_sampling_params() if params is None else params
         loras = one_each("lora_request", lora_request, len(inputs))

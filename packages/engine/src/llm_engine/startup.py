@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 from typing import NoReturn
 
@@ -13,6 +14,7 @@ from llm_engine.backends.contract import Backend
 from llm_engine.backends.registry import backend_name, create_backend
 from llm_engine.engine import Engine
 from llm_engine.execution.executor import Executor
+from llm_engine.execution.media import check_media
 from llm_engine.exhaustion import out_of_memory_explained
 from llm_engine.models.dtypes import choose_dtype
 from llm_engine.models.loading import ModelLoader
@@ -114,27 +116,29 @@ def _engine(
     digests: list[bytes],
 ) -> Engine:
     """`digests` are of each rank's weights."""
-    backend, images, layout = own.runner.backend, own.runner.model.images, own.layout
+    backend, encoders, layout = own.runner.backend, own.runner.model.encoders, own.layout
     # As if unquantized: smaller weights are no reason to remember fewer prompts.
     idle_bytes = _max_idle_bytes(settings, backend, own.parameters * backend.dtype.itemsize)
     pool = BlockPool(own.blocks, idle_bytes // layout.block_bytes)
     caching = settings.enable_prefix_caching
-    tables = KVCacheManager(pool, len(layout.groups), layout.block_size, caching, layout.windows)
+    kv_cache = KVCacheManager(pool, layout.specs, layout.block_size, caching)
     lengths = loader.max_model_len, layout.tokens_in(own.blocks)
-    served = SchedulerConfig(
+    config = SchedulerConfig(
         _fingerprint(loader, settings, own, digests),
-        Limits(loader.config.vocab_size, *lengths, embeds=bool(loader.pooling)),
+        Limits(loader.config.vocab_size, *lengths, loader.task),
         backend.capacity,
         own.drafter.info if own.drafter else None,
-        images.merge**2 if images is not None else 0,
-        loader.is_unchunked,
+        {modality: encoder.patches_per_token for modality, encoder in encoders.items()},
+        own.task.needs_whole_prompt,
     )
     _log_loaded(loader, settings, own)
     # Digests of parts would differ from those of another layout, though the weights are the same.
     digest = digests[0] if len(digests) == 1 else b""
     if digest and loader.quantization.rounding:  # it is of the weights as they were read
         digest += loader.quantization.name.encode()
-    return Engine(build_scheduler(settings, served, tables), executor, digest, own.adapters, images)
+    checks = own.task.check, partial(check_media, encoders)
+    scheduler = build_scheduler(settings, config, kv_cache)
+    return Engine(scheduler, executor, digest, own.adapters, checks)
 
 
 def _fingerprint(

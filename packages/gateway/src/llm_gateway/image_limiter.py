@@ -7,7 +7,7 @@ from typing import TypeVar
 import anyio
 
 from llm_proto.errors import Unavailable
-from llm_proto.media import Image
+from llm_proto.media import Media
 
 T = TypeVar("T")
 
@@ -32,8 +32,8 @@ class ImageLimiter:
         return await anyio.to_thread.run_sync(checked, limiter=self._threads)
 
     @contextmanager
-    def holding(self, images: Sequence[Image]) -> Iterator[None]:
-        self._held += (size := sum(image.pixels.nbytes for image in images))
+    def holding(self, images: Sequence[Media]) -> Iterator[None]:
+        self._held += (size := sum(image.data.nbytes for image in images))
         try:
             yield
         finally:

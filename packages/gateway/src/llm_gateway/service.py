@@ -30,6 +30,7 @@ from llm_gateway.telemetry.metrics import MetricsCollector, ModelMetrics
 from llm_proto.adapters import Adapter
 from llm_proto.errors import InvalidRequest, Unavailable
 from llm_proto.observability.traces import Tracer
+from llm_proto.tasks import TASKS
 from llm_text import Delta
 
 log = structlog.get_logger()
@@ -126,7 +127,7 @@ class Service:
             with (
                 naming(call.names),
                 closing(generation),
-                self._image_limiter.holding(requests[0].images),
+                self._image_limiter.holding(requests[0].media),
             ):
                 await generation.start()
                 record.generation = generation
@@ -183,13 +184,12 @@ class Service:
         body = await self._run(size, read)
         index, adapter = self.find(body.get("model"))
         record.meters, model = self._meters[index], self._model(index, adapter)
-        if self.fleet.pools[index].embeds != dialect.embeds:
-            cause = (
-                "generates text. To get embeddings from it, start it with --runner pooling"
-                if dialect.embeds
-                else "gives only embeddings. Use /v1/embeddings"
+        if (task := self.fleet.pools[index].task) != dialect.task:
+            routes = " or ".join(path for path, other in DIALECTS.items() if other.task == task)
+            remedy = TASKS[dialect.task].remedy or f"Use {routes}"
+            raise InvalidRequest(
+                f"model: {model.names[0]!r} {TASKS[task].does}. {remedy}.", "model"
             )
-            raise InvalidRequest(f"model: {model.names[0]!r} {cause}.", "model")
         record.call = call = await self._lower(size, dialect, body, model)
         if self.settings.enable_log_requests:
             prompt = call.choices[0].request.prompt[:_LOGGED_TOKENS].tolist()

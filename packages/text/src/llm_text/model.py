@@ -10,7 +10,7 @@ from llm_proto.adapters import Adapter
 from llm_proto.errors import InvalidRequest, SetupError
 from llm_proto.hub.model_files import ModelFiles
 from llm_proto.hub.sentence_config import SentenceConfig
-from llm_proto.media import Image
+from llm_proto.media import Media
 from llm_proto.request import CacheSalt, Priority, Request, Tokens, prompt_too_long
 from llm_proto.sampling import SamplingParams
 from llm_proto.settings import MediaSettings
@@ -118,7 +118,7 @@ class TextModel:
         params: SamplingParams,
         max_model_len: int,
         too_long: TooLong = prompt_too_long,
-    ) -> tuple[Tokens, tuple[Image, ...]]:
+    ) -> tuple[Tokens, tuple[Media, ...]]:
         """With any images it is slow, and may wait for the network: keep it off an event loop."""
         how = add_special_tokens, params, max_model_len, too_long
         if not sources:
@@ -146,7 +146,7 @@ class TextModel:
         cache_salt: str | None = None,
         form: ReplyForm | None = None,
         adapter: Adapter | None = None,
-        images: tuple[Image, ...] = (),
+        images: tuple[Media, ...] = (),
         max_model_len: int | None = None,
     ) -> list[ChoiceDecoder]:
         """A request for each prompt's `n` choices, inside the decoder that will read its tokens.
@@ -175,7 +175,7 @@ class TextModel:
             for i in range(params.n):
                 own = params.for_choice(_choice_seed(seed, i), scores_prompt=i == 0)
                 request = Request(
-                    next(self._request_ids), prompt, own, *shared, adapter=adapter, images=images
+                    next(self._request_ids), prompt, own, *shared, adapter=adapter, media=images
                 )
                 parser = None if form is None else ReplyParser(form)
                 decoders.append(
@@ -202,7 +202,7 @@ class TextModel:
         if len(starts) > 1:
             raise InvalidRequest("input: send texts and token ids in separate requests.", "input")
         how = add_special_tokens, sampling, max_model_len
-        images: tuple[Image, ...] = ()
+        images: tuple[Media, ...] = ()
         if sources:
             whole = prompts[0] + inputs[0] if prompts[0] else inputs[0]
             tokens, images = self.encode_with_images(whole, sources, *how)

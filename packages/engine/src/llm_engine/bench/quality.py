@@ -33,7 +33,7 @@ class Scorer:
         if ParallelConfig.of(settings).size > 1 or settings.parallel == "auto":
             raise SetupError("quality runs a model on one rank. Leave out the parallel flags.")
         loader = ModelLoader(files, replace(settings, max_model_len=None))
-        if loader.pooling and settings.runner != "generate":
+        if loader.task != "generate" and settings.runner != "generate":
             raise SetupError(f"quality needs a model that generates, and {files.name} embeds.")
         if window > loader.max_model_len:
             raise SetupError(

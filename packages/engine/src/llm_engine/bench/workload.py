@@ -12,8 +12,9 @@ from llm_engine.backends.parameters import Matrix
 from llm_engine.bench.limits import DeviceLimits, measure_limits
 from llm_engine.engine import Engine
 from llm_engine.execution.model_runner import ModelRunner
-from llm_engine.layers.attention import Attention, LatentAttention
+from llm_engine.layers.attention_cache import attention_shapes
 from llm_engine.layers.basic import AbsentEmbedding, Linear
+from llm_engine.layers.mixer import Mixer
 from llm_engine.layers.mlp import Mixture, Mlp
 from llm_engine.models.base import Model
 from llm_engine.parallel.executor import DistributedExecutor
@@ -135,7 +136,7 @@ class EngineWorkload:
         body, head = model.parameters, model.head.matrix.parameters
         size = self._weight_bytes
         flops = 2 * (body * int(counts.sum()) + head * len(counts))
-        for shape in model.attention_shapes:
+        for shape in attention_shapes(model.caches):
             window = shape.window or int(ends.max())
             keys = int(np.minimum(ends, window + counts - 1).sum())
             pairs = int((_pairs(ends, window) - _pairs(ends - counts, window)).sum())
@@ -176,7 +177,7 @@ def _used(layer: object, share: float = 1) -> Iterator[tuple[Matrix, float]]:
     elif isinstance(layer, Mixture):
         yield from _used((layer.router, layer.shared))
         yield from _used(layer.experts, layer.routing.chosen / layer.router.outputs)
-    elif isinstance(layer, tuple | Attention | LatentAttention | Mlp):
+    elif isinstance(layer, tuple | Mixer | Mlp):
         for part in layer if isinstance(layer, tuple) else vars(layer).values():
             yield from _used(part, share)
 

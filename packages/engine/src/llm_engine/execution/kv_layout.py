@@ -1,97 +1,126 @@
-"""Groups a model's layers, and allocates the KV pool that the groups share."""
+"""Groups a model's caches, and lays them out in the one pool that the groups share."""
 
+import bisect
+import math
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Self
 
+import torch
 from torch import Tensor
 
-from llm_engine.backends.buffers import AttentionShape, LayerCache
-from llm_engine.backends.contract import Backend
+from llm_engine.backends.buffers import LayerCache
+from llm_engine.layers.mixer import Cache
+from llm_engine.models.base import Model
+from llm_engine.scheduling.cache.specs import CacheSpec
 from llm_proto.errors import SetupError
 
 _MOST_PADDING = 1 / 8
 
+Groups = list[tuple[CacheSpec, list[int]]]  # of each: its spec, and the numbers of its caches
+
 
 class KVLayout:
-    """Like layers form groups of `depth`, and each group has its own block table.
+    """Where each cache lies in the pool.
 
-    A block is one row in each of `depth` tensors, and serves whichever group it is given to. So
-    there is one pool, however the model mixes its kinds of layer.
+    Caches with equal specs form groups, and each group has its own block table. A block is one row,
+    or page, in each of `depth` tensors of bytes, and serves whichever group it is given to. So
+    there is one pool, however a model mixes its kinds of layer.
+
+    Narrow caches share a page. Each sees the tensor as `packing` times more rows, from its own
+    offset, and its group's table has the block numbers times that. So rows stay contiguous.
     """
 
-    def __init__(
-        self,
-        backend: Backend,
-        shapes: Sequence[AttentionShape],
-        block_size: int,
-        groups: list[list[int]] | None = None,
-        is_stored: bool = True,
-        whole: Sequence[AttentionShape] = (),
-    ) -> None:
-        """A pipeline stage has some `shapes` of the `whole` model, but all of its groups."""
-        self.backend = backend
-        self.shapes = shapes
+    def __init__(self, caches: Sequence[Cache], block_size: int, groups: Groups) -> None:
         self.block_size = block_size
-        self.is_stored = is_stored  # with a block, in a KV store
+        self.specs = [spec for spec, _ in groups]  # for the scheduler, which is on rank 0
         self.drafter: KVLayout | None = None
-        widths = {shape.width for shape in shapes}
-        if len(widths) > 1:
-            raise SetupError("Models whose layers keep KV of different sizes are not supported.")
-        whole = whole or shapes
-        self._windows = [whole[layers[0]].window for layers in _group(whole)]
-        is_part = len(shapes) < len(whole)
-        self.groups = groups or (_deal(shapes, self._windows) if is_part else _group(shapes))
-        self._own_size = block_size // shapes[0].shards  # the positions of a block that it keeps
-        self.depth = max(map(len, self.groups))
-        self.block_bytes = self.depth * widths.pop() * self._own_size * backend.kv_dtype.itemsize
+        self.is_stored = True  # with a block, in a KV store
+        self._caches, self._groups = caches, [numbers for _, numbers in groups]
+        sizes = [cache.spec.block_bytes(block_size) for cache in caches]
+        if any(len({sizes[number] for number in group}) > 1 for group in self._groups):
+            raise SetupError(
+                "This model has layers with KV of one size that its ranks would divide unequally. "
+                "Lower --tensor-parallel-size."
+            )
+        self._page = page = math.lcm(*sizes)
+        self.packing = [page // sizes[group[0]] if group else 1 for group in self._groups]
+        self.depth = max(-(-len(g) // n) for g, n in zip(self._groups, self.packing, strict=True))
+        self.block_bytes = self.depth * page
 
-    def add_drafter(self, shapes: Sequence[AttentionShape], is_stored: bool) -> None:
-        """Its layers are dealt out among the groups, and make each block larger."""
-        count = len(self.groups)
-        groups = [list(range(first, len(shapes), count)) for first in range(count)]
-        self.drafter = KVLayout(self.backend, shapes, self.block_size, groups, is_stored)
+    @classmethod
+    def of(
+        cls, model: Model, block_size: int, whole: Model | None = None, layers: range | None = None
+    ) -> Self:
+        """A rank has a part of some `layers` of the `whole` model, but all of its groups."""
+        caches = model.caches
+        if whole is None or layers is None:
+            return cls(caches, block_size, _group(caches, block_size))
+        groups = _group(whole.caches, block_size)
+        if len(caches) < len(whole.caches):
+            first = sum(len(b.attention.caches) for b in whole.decoder.blocks[: layers.start])
+            groups = _deal(whole.caches[first : first + len(caches)], groups)
+        return cls(caches, block_size, groups)
+
+    def add_drafter(self, caches: Sequence[Cache], is_stored: bool) -> None:
+        """Deal a drafter's caches out among the groups, which makes each block larger."""
+        if len({cache.spec.block_bytes(self.block_size) for cache in caches}) > 1:
+            raise SetupError("A draft model's layers must all keep KV of one size.")
+        count = len(self.specs)
+        self.specs = [spec.keeping_all() for spec in self.specs]  # the drafter needs every block
+        groups = [(s, list(range(i, len(caches), count))) for i, s in enumerate(self.specs)]
+        self.drafter = KVLayout(caches, self.block_size, groups)
+        self.drafter.is_stored = is_stored
         self.block_bytes += self.drafter.block_bytes
 
-    @property
-    def windows(self) -> list[int | None]:
-        """Of each group. A drafter's layers share the groups' blocks, and need them all."""
-        return [None if self.drafter else window for window in self._windows]
+    def blocks_for(self, tokens: int) -> int:
+        """The blocks that a sequence of that length is given, in all groups."""
+        return sum(spec.blocks_for(tokens, self.block_size) for spec in self.specs)
 
     def tokens_in(self, blocks: int) -> int:
-        return blocks // len(self.groups) * self.block_size
+        """The longest sequence that so many blocks hold."""
+        most = blocks * self.block_size
+        return bisect.bisect_right(range(1, most + 1), blocks, key=self.blocks_for)
 
     def allocate(self, blocks: int) -> list[Tensor]:
-        return [
-            self.backend.allocate_kv(self.shapes[0], blocks, self._own_size)
-            for _ in range(self.depth)
-        ]
+        """The pool's tensors: uint8 [blocks, page]."""
+        first, *others = dict.fromkeys(self._caches)
+        for cache in others:  # only so that the backend can refuse one
+            cache.allocate(1, self.block_size)
+        rows = blocks * self._page // first.spec.block_bytes(self.block_size)
+        tensors = (first.allocate(rows, self.block_size) for _ in range(self.depth))
+        return [tensor.view(torch.uint8).view(blocks, self._page) for tensor in tensors]
 
-    def caches(self, tensors: list[Tensor], block_tables: Tensor) -> tuple[LayerCache, ...]:
-        """Each layer's view of a pool. `block_tables` is [groups, slots, blocks]."""
-        caches = {
-            layer: LayerCache(self.shapes[layer], self._own_size, tensor, table)
-            for layers, table in zip(self.groups, block_tables, strict=True)
-            for layer, tensor in zip(layers, tensors, strict=False)
-        }
-        return tuple(caches[layer] for layer in range(len(self.shapes)))
-
-
-def _group(shapes: Sequence[AttentionShape]) -> list[list[int]]:
-    kinds = defaultdict(list)
-    for layer, shape in enumerate(shapes):
-        kinds[shape.window].append(layer)
-    depth = _group_depth([len(layers) for layers in kinds.values()])
-    # Full attention comes first, since the first group stands for all in what a gateway is told.
-    ordered = [kinds[window] for window in sorted(kinds, key=bool)]
-    return [layers[i : i + depth] for layers in ordered for i in range(0, len(layers), depth)]
+    def views(self, tensors: list[Tensor], block_tables: Tensor) -> tuple[LayerCache, ...]:
+        """Each cache's typed view of a pool. `block_tables` is [groups, slots, blocks]."""
+        views = {}
+        for group, packing, table in zip(self._groups, self.packing, block_tables, strict=True):
+            for place, number in enumerate(group):
+                rows = tensors[place // packing].view(-1, self._page // packing)[place % packing :]
+                views[number] = self._caches[number].view(rows, table, self.block_size)
+        return tuple(views[number] for number in range(len(self._caches)))
 
 
-def _deal(shapes: Sequence[AttentionShape], windows: list[int | None]) -> list[list[int]]:
-    """Each layer goes to the emptiest group of its kind."""
-    groups: list[list[int]] = [[] for _ in windows]
-    for layer, shape in enumerate(shapes):
-        alike = [groups[i] for i, window in enumerate(windows) if window == shape.window]
-        min(alike, key=len).append(layer)
+def _group(caches: Sequence[Cache], block_size: int) -> Groups:
+    kinds: dict[CacheSpec, list[int]] = defaultdict(list)
+    for number, cache in enumerate(caches):
+        kinds[cache.spec].append(number)
+    page = math.lcm(*(spec.block_bytes(block_size) for spec in kinds))
+    packing = {spec: page // spec.block_bytes(block_size) for spec in kinds}
+    depth = _group_depth([-(-len(kinds[spec]) // packing[spec]) for spec in kinds])
+    groups = []
+    # Those that keep all come first, since the first group stands for all when a gateway routes.
+    for spec in sorted(kinds, key=lambda spec: spec != spec.keeping_all()):
+        numbers, size = kinds[spec], depth * packing[spec]
+        groups += [(spec, numbers[i : i + size]) for i in range(0, len(numbers), size)]
+    return groups
+
+
+def _deal(caches: Sequence[Cache], whole: Groups) -> Groups:
+    """Give each of a pipeline stage's caches to the emptiest group of its kind."""
+    groups: Groups = [(spec, []) for spec, _ in whole]
+    for number, cache in enumerate(caches):
+        min((numbers for spec, numbers in groups if spec == cache.spec), key=len).append(number)
     return groups
 
 

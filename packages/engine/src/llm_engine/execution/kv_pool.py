@@ -1,7 +1,6 @@
-"""The tensors of the KV pool, and whole blocks of them as bytes."""
+"""The tensors of the KV pool, their block tables, and whole blocks as bytes."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -9,59 +8,63 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from llm_engine.backends.buffers import LayerCache
+from llm_engine.backends.contract import Backend
 from llm_engine.execution.kv_layout import KVLayout
 
 
 class KVPool:
-    """A block's number stands for a row in the target's tensors, and one in the drafter's."""
+    """The pool on a device. A block is a page in each of the target's and the drafter's tensors."""
 
-    def __init__(self, layout: KVLayout, blocks: int, max_model_len: int) -> None:
-        self._backend = backend = layout.backend
-        shape = (
-            len(layout.groups),
-            backend.capacity.sequences,
-            -(-max_model_len // layout.block_size),
-        )
-        self._tables = backend.zeros(*shape, dtype=torch.int32)
-        self._stored = [layout.allocate(blocks)]  # what a KV store gets
-        self.caches = layout.caches(self._stored[0], self._tables)
-        self.draft_caches: tuple[LayerCache, ...] = ()
-        if (drafter := layout.drafter) is not None:
-            tensors = drafter.allocate(blocks)
-            self.draft_caches = drafter.caches(tensors, self._tables)
-            self._stored += [tensors] if drafter.is_stored else []
-        self.block_bytes = sum(t.shape[1] * t.element_size() for part in self._stored for t in part)
+    def __init__(self, backend: Backend, layout: KVLayout, blocks: int, max_model_len: int) -> None:
+        self._backend = backend
+        width = max(spec.blocks_for(max_model_len, layout.block_size) for spec in layout.specs)
+        self._shape = len(layout.specs), backend.capacity.sequences, width
+        self._tables: dict[tuple[int, ...], Tensor] = {}  # by their groups' packing
+        self._stored: list[list[Tensor]] = []  # what a KV store gets
+        self.caches = self._allocate(layout, blocks)
+        self.draft_caches = self._allocate(layout.drafter, blocks) if layout.drafter else ()
+        self.block_bytes = sum(tensor.shape[1] for part in self._stored for tensor in part)
 
     def map_blocks(self, changes: NDArray[np.int64]) -> None:
-        """Each row is a slot, an index, and a block for each group."""
-        groups, slots, width = self._tables.shape
-        places = (np.arange(groups) * slots + changes[:, :1]) * width + changes[:, 1:2]
-        blocks = changes[:, 2:].clip(min=0).astype(np.int32)  # one that is gone is never read
-        self._backend.write(self._tables.view(-1), blocks.ravel(), places.ravel())
+        """Write to the block tables. Each row is a group, a slot, an index and a block."""
+        groups, slots, indices, blocks = changes.T
+        places = (groups * self._shape[1] + slots) * self._shape[2] + indices
+        for packing, tables in self._tables.items():
+            rows = blocks * np.take(packing, groups) if max(packing) > 1 else blocks
+            self._backend.write(tables.view(-1), rows.astype(np.int32), places)
 
     def read_blocks(self, blocks: list[int], into: NDArray[np.uint8]) -> NDArray[np.bool_]:
-        rows = self._rows(into)
+        """Copy blocks of keys and values out. Returns which of them are finite."""
+        rows = into.reshape(-1, self.block_bytes)
         for tensors, part in self._parts(rows):
             self._backend.read_blocks(tensors, blocks, part)
-        if rows.itemsize == 1:  # fp8 has no infinity, and one NaN of each sign
-            return np.asarray((rows.view(np.int8).max(axis=1) < 127) & (rows.max(axis=1) < 255))
-        # As integers, those that are not finite are the greatest of each sign. That is far faster.
-        limits = np.array([np.inf, -np.inf], rows.dtype)
-        signed, unsigned = f"i{rows.itemsize}", f"u{rows.itemsize}"
-        finite: NDArray[np.bool_] = rows.view(signed).max(axis=1) < limits.view(signed)[0]
-        finite &= rows.view(unsigned).max(axis=1) < limits.view(unsigned)[1]
-        return finite
+        return _are_finite(rows, self._backend.kv_dtype.itemsize)
 
     def write_blocks(self, blocks: list[int], data: NDArray[np.uint8]) -> None:
-        for tensors, part in self._parts(self._rows(data)):
+        for tensors, part in self._parts(data.reshape(-1, self.block_bytes)):
             self._backend.write_blocks(tensors, blocks, part)
 
-    def _rows(self, data: NDArray[np.uint8]) -> NDArray[Any]:
-        size = self._backend.kv_dtype.itemsize
-        return data.reshape(-1, self.block_bytes).view(f"f{size}" if size > 1 else np.uint8)
+    def _allocate(self, layout: KVLayout, blocks: int) -> tuple[LayerCache, ...]:
+        if (packing := tuple(layout.packing)) not in self._tables:
+            self._tables[packing] = self._backend.zeros(*self._shape, dtype=torch.int32)
+        tensors = layout.allocate(blocks)
+        self._stored += [tensors] if layout.is_stored else []
+        return layout.views(tensors, self._tables[packing])
 
-    def _parts(self, rows: NDArray[Any]) -> Iterator[tuple[list[Tensor], NDArray[Any]]]:
-        """Views of [blocks, tensors, elements]."""
+    def _parts(self, rows: NDArray[np.uint8]) -> Iterator[tuple[list[Tensor], NDArray[np.uint8]]]:
+        """Views of [blocks, tensors, page]."""
         for tensors in self._stored:
             part, rows = np.split(rows, [len(tensors) * tensors[0].shape[1]], axis=1)
             yield tensors, part.reshape(len(part), len(tensors), -1)
+
+
+def _are_finite(rows: NDArray[np.uint8], itemsize: int) -> NDArray[np.bool_]:
+    """Whether each row is finite, as floats of that size."""
+    if itemsize == 1:  # fp8 has no infinity, and one NaN of each sign
+        return np.asarray((rows.view(np.int8).max(axis=1) < 127) & (rows.max(axis=1) < 255))
+    # As integers, those that are not finite are the greatest of each sign. That is far faster.
+    limits = np.array([np.inf, -np.inf], f"f{itemsize}")
+    signed, unsigned = f"i{itemsize}", f"u{itemsize}"
+    finite: NDArray[np.bool_] = rows.view(signed).max(axis=1) < limits.view(signed)[0]
+    finite &= rows.view(unsigned).max(axis=1) < limits.view(unsigned)[1]
+    return finite

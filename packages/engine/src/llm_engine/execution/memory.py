@@ -63,7 +63,7 @@ class MemoryBudget:
         self._backend.trim()
         settings, free = self._settings, self._backend.free_memory()
         least = 1 if settings.num_gpu_blocks_override else min(longest, _MIN_POOL_TOKENS)
-        needed = -(-least // layout.block_size) * len(layout.groups) * layout.block_bytes
+        needed = layout.blocks_for(least) * layout.block_bytes
         advice = "Free some memory, or raise --kv-cache-memory-bytes."
         if settings.num_gpu_blocks_override:
             size = settings.num_gpu_blocks_override * layout.block_bytes

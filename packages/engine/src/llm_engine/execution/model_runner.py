@@ -47,7 +47,7 @@ class ModelRunner:
         self._inputs = inputs()
         self.backend = backend
         self.model = model
-        self._pool = pool = KVPool(layout, blocks, max_model_len)
+        self._pool = pool = KVPool(backend, layout, blocks, max_model_len)
         self.block_bytes = pool.block_bytes
         (slots, tokens), head = backend.capacity, model.head
         self.state = allocate_state(backend, slots, max_model_len)

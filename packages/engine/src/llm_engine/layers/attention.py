@@ -8,7 +8,9 @@ from llm_engine.backends.buffers import AttentionShape, Batch
 from llm_engine.backends.contract import Backend, Latent
 from llm_engine.backends.groups import Group
 from llm_engine.backends.parameters import Norm
+from llm_engine.layers.attention_cache import AttentionCache
 from llm_engine.layers.basic import AddNorm, Linear, parameters_of
+from llm_engine.layers.mixer import Cache, Mixer
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,9 @@ class ContextParallelGroup:
 
 
 @dataclass(frozen=True)
-class Attention:
-    backend: Backend
-    index: int  # among the model's attention layers
+class Attention(Mixer):
+    """Multi-head or grouped-query attention, over all earlier tokens or a sliding window."""
+
     shape: AttentionShape
     qkv: Linear
     output: Linear
@@ -43,6 +45,10 @@ class Attention:
     norms: tuple[Norm, Norm] | None = None  # of each query head and each key head
     context: ContextParallelGroup | None = None
     kv_scales: Tensor | None = None  # `LayerCache.scales`
+
+    @property
+    def caches(self) -> tuple[Cache, ...]:
+        return (AttentionCache(self.backend, self.shape),)
 
     @property
     def parameters(self) -> int:
@@ -63,11 +69,12 @@ class Attention:
 
 
 @dataclass(frozen=True)
-class LatentAttention:
-    """It never expands a key or a value: queries go into the latent space, and results come out."""
+class LatentAttention(Mixer):
+    """Multi-head latent attention (MLA).
 
-    backend: Backend
-    index: int
+    It never expands a key or a value: queries go into the latent space, and results come out.
+    """
+
     shape: AttentionShape
     shrink: tuple[Linear, AddNorm] | None  # before the queries
     queries: Linear
@@ -78,6 +85,10 @@ class LatentAttention:
     output: Linear
     rotary: Tensor
     context: ContextParallelGroup | None = None
+
+    @property
+    def caches(self) -> tuple[Cache, ...]:
+        return (AttentionCache(self.backend, self.shape),)
 
     @property
     def parameters(self) -> int:

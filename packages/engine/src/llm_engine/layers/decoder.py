@@ -8,15 +8,15 @@ from torch import Tensor
 
 from llm_engine.backends.buffers import Batch
 from llm_engine.backends.groups import ALONE, Group
-from llm_engine.layers.attention import Attention, LatentAttention
 from llm_engine.layers.basic import AddNorm
+from llm_engine.layers.mixer import Mixer
 from llm_engine.layers.mlp import Mixture, Mlp
 
 
 @dataclass(frozen=True)
 class Block:
     attention_norm: AddNorm
-    attention: Attention | LatentAttention
+    attention: Mixer
     mlp_norm: AddNorm
     mlp: Mlp | Mixture
     # Some families scale or normalize the two updates.

@@ -1,6 +1,7 @@
 """What the runtime needs of a model, and how it finds the class for a checkpoint."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
 from importlib.metadata import entry_points
 from typing import Annotated, Any, ClassVar
 
@@ -9,12 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from llm_engine.backends.buffers import AttentionShape, Batch
+from llm_engine.backends.buffers import Batch
 from llm_engine.layers.basic import Embedding, Linear
 from llm_engine.layers.decoder import Decoder
+from llm_engine.layers.mixer import Cache
 from llm_engine.models.architectures import family_of
+from llm_engine.models.media_encoder import MediaEncoder
 from llm_engine.models.weights import Weights
-from llm_proto.errors import SetupError
+from llm_proto.errors import InvalidRequest, SetupError
+from llm_proto.media import MAX_MEDIA_TOKENS, Media
+from llm_proto.tasks import Task
 
 Size = Annotated[int, msgspec.Meta(ge=1)]
 
@@ -46,25 +51,56 @@ class ModelConfig(msgspec.Struct, kw_only=True):
         return self.is_causal is False
 
 
-class ImageEncoder(ABC):
-    """From an image to the embeddings of the tokens that stand for it, row by row."""
+class ImageEncoder(MediaEncoder):
+    """Turns an image into the embeddings of the tokens that stand for it, row by row."""
 
     patch: int  # pixels on a side
     merge: int  # patches on a side of a token
     side: int | None = None  # of every image in pixels, if it takes only one size
-    has_grid = False  # whether an image's tokens have rotary places in two dimensions
+
+    @property
+    def patches_per_token(self) -> int:
+        return self.merge**2
 
     @abstractmethod
     def __call__(self, pixels: NDArray[np.uint8]) -> Tensor: ...
 
+    def check(self, item: Media) -> None:
+        if item.data.dtype != np.uint8 or item.data.shape[2:] != (3,):
+            raise InvalidRequest("prompt: an image must be rows of 8-bit RGB pixels.", "prompt")
+        (height, width, _), (down, across) = item.data.shape, self.grid(item)
+        token = self.patch * self.merge
+        fits = (height, width) == (self.side or down * token, self.side or across * token)
+        if not (fits and 0 < down * across == item.tokens <= MAX_MEDIA_TOKENS):
+            raise InvalidRequest(
+                f"prompt: the model cannot make {item.tokens:,} tokens of {width:,} by {height:,} "
+                "pixels. Check --mm-processor-kwargs.",
+                "prompt",
+            )
+
+    def warm_up_inputs(self, most_tokens: int) -> Iterator[NDArray[np.uint8]]:
+        token = self.patch * self.merge
+        counts = {min(2**i, most_tokens) for i in range(most_tokens.bit_length() + 1)}
+        sizes = [(-(-n // 64) * token, min(n, 64) * token) for n in sorted(counts, reverse=True)]
+        for size in [(self.side, self.side)] if self.side else sizes:
+            yield np.zeros((*size, 3), np.uint8)
+
+    def grid(self, item: Media) -> tuple[int, int]:
+        token = self.patch * self.merge
+        return item.data.shape[0] // token, item.data.shape[1] // token
+
 
 class Model(ABC):
-    """Found through the `llm_engine.models` entry points, by the config's `architectures`."""
+    """A model's layers and its forward pass.
+
+    Its class is found through the `llm_engine.models` entry points, by a config's `architectures`.
+    """
 
     config_type: ClassVar[type[ModelConfig]]
     is_causal: bool = True  # otherwise it can only embed; a config can turn it off
     is_capturable: ClassVar[bool] = True  # it uses nothing but the backend's ops
     is_parallel: ClassVar[bool] = False  # it is built with `Weights.vocabulary` and `.decoder`
+    task: ClassVar[Task | None] = None  # if it is made for just one; otherwise its files decide
     embedding: Embedding
     decoder: Decoder
     head: Linear  # from hidden states to logits
@@ -79,9 +115,14 @@ class Model(ABC):
         """The final hidden state of each token."""
 
     @property
-    def attention_shapes(self) -> list[AttentionShape]:
-        """One for each cache that it needs."""
-        return [block.attention.shape for block in self.decoder.blocks]
+    def encoders(self) -> Mapping[str, MediaEncoder]:
+        """Its encoders of media, by modality."""
+        return {} if self.images is None else {"image": self.images}
+
+    @property
+    def caches(self) -> list[Cache]:
+        """What its layers keep between steps, in the order of `Batch.caches`."""
+        return [cache for block in self.decoder.blocks for cache in block.attention.caches]
 
     @property
     def parameters(self) -> int:

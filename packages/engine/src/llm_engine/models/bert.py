@@ -9,6 +9,7 @@ from llm_engine.backends.buffers import AttentionShape, Batch
 from llm_engine.layers.attention import Attention
 from llm_engine.layers.basic import Embedding
 from llm_engine.layers.decoder import Block, Decoder
+from llm_engine.layers.mixer import Cache
 from llm_engine.layers.mlp import Mlp
 from llm_engine.models.activations import Gelu, gelu
 from llm_engine.models.base import Model, ModelConfig, Size
@@ -63,9 +64,9 @@ class Bert(Model):
         self.decoder = Decoder([self.block(body / f"encoder.layer.{i}") for i in layers], first)
 
     @property
-    def attention_shapes(self) -> list[AttentionShape]:
+    def caches(self) -> list[Cache]:
         """A prompt is taken whole, so the layers use one cache in turn."""
-        return super().attention_shapes[:1]
+        return super().caches[:1]
 
     def forward(self, batch: Batch) -> Tensor:
         residual = partial(self.head.backend.join, is_residual=True)

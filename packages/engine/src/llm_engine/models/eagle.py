@@ -7,9 +7,10 @@ import msgspec
 import torch
 from torch import Tensor
 
-from llm_engine.backends.buffers import AttentionShape, Batch
+from llm_engine.backends.buffers import Batch
 from llm_engine.backends.contract import Backend
 from llm_engine.layers.attention import Attention
+from llm_engine.layers.mixer import Cache
 from llm_engine.models.base import Model
 from llm_engine.models.head_checkpoint import HeadCheckpoint
 from llm_engine.models.llama import LlamaConfig, LlamaLayers
@@ -37,7 +38,7 @@ class _BiasedLayers(LlamaLayers):
 class EagleHead(ABC):
     taps: tuple[int, ...]  # the target's layers that it reads
     size: int  # of its hidden state
-    attention_shapes: list[AttentionShape]
+    caches: tuple[Cache, ...]
     digest: bytes
 
     @abstractmethod
@@ -92,7 +93,7 @@ class Eagle(EagleHead):
         self._rest = [
             layers.block(weights / f"layers.{i}", i) for i in range(1, config.num_hidden_layers)
         ]
-        self.attention_shapes = [self._attention.shape] * config.num_hidden_layers
+        self.caches = self._attention.caches * config.num_hidden_layers
         self.digest = checkpoint.finish("embed_tokens.weight", "lm_head.weight")
 
     def fuse(self, features: Tensor) -> Tensor:
@@ -147,7 +148,7 @@ class Eagle3(EagleHead):
             self._columns = checkpoint.columns(token_ids, vocab).to(self._backend.device)
         has_head = "lm_head.weight" in weights or "d2t" in weights or size != target.head.inputs
         self._head = weights.linear(size, {"lm_head": outputs}) if has_head else target.head
-        self.attention_shapes = [self._attention.shape]
+        self.caches = self._attention.caches
         self.digest = checkpoint.finish("t2d")
 
     def fuse(self, features: Tensor) -> Tensor:

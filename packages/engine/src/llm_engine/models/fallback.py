@@ -13,7 +13,9 @@ from torch import Tensor
 from llm_engine.backends.buffers import AttentionShape, Batch
 from llm_engine.backends.contract import Backend
 from llm_engine.exhaustion import is_out_of_memory
+from llm_engine.layers.attention_cache import AttentionCache
 from llm_engine.layers.basic import Linear
+from llm_engine.layers.mixer import Cache
 from llm_engine.models.base import Model, ModelConfig
 from llm_proto.errors import SetupError
 from llm_proto.hub.model_files import ModelFiles
@@ -175,8 +177,8 @@ class Fallback(Model):
         log.warning("using transformers' code, which is the slower path", model=definition.name)
 
     @property
-    def attention_shapes(self) -> list[AttentionShape]:
-        return self._shapes
+    def caches(self) -> list[Cache]:
+        return [AttentionCache(self._backend, shape) for shape in self._shapes]
 
     @property
     def parameters(self) -> int:

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from llm_engine.backends.buffers import AttentionShape, Batch
 from llm_engine.backends.parameters import Activation, Norm
-from llm_engine.layers.attention import Attention, LatentAttention
+from llm_engine.layers.attention import Attention
 from llm_engine.layers.basic import AddNorm
 from llm_engine.layers.decoder import Block
+from llm_engine.layers.mixer import Mixer
 from llm_engine.layers.mlp import Mixture, Mlp
 from llm_engine.layers.rotary import LONG_ROPE, Rope, rotary_table
 from llm_engine.models.base import Model, ModelConfig, Size
@@ -118,7 +119,7 @@ class LlamaLayers:
     def norm(self, weights: Weights, name: str, size: int | None = None) -> AddNorm:
         return weights.add_norm(name, size or self.config.hidden_size, self.config.rms_norm_eps)
 
-    def mixer(self, block: Weights, index: int) -> Attention | LatentAttention:
+    def mixer(self, block: Weights, index: int) -> Mixer:
         return self.attention(block / "self_attn", index)
 
     def feed_forward(self, block: Weights, index: int) -> Mlp | Mixture:
@@ -191,6 +192,6 @@ class Llama(LlamaLayers, Model):
 
     def embed(self, batch: Batch) -> Tensor:
         states = self.embedding.lookup(batch.token_ids)
-        if batch.image_states is not None:
-            self.embedding.backend.put(states, batch.image_states, batch.image_rows)
+        if batch.media_states is not None:
+            self.embedding.backend.put(states, batch.media_states, batch.media_rows)
         return states

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import structlog
 
 from llm_engine.backends.contract import Backend
+from llm_engine.layers.attention_cache import attention_shapes
 from llm_engine.layers.sharding import Shard
 from llm_engine.models.architectures import is_redefined
 from llm_engine.models.base import Model, ModelConfig, find_model, installed_model
@@ -23,6 +24,7 @@ from llm_engine.models.weights import Projections, Weights
 from llm_proto.errors import SetupError
 from llm_proto.hub.model_files import ModelFiles
 from llm_proto.settings import EngineSettings
+from llm_proto.tasks import Task
 
 if TYPE_CHECKING:
     from llm_engine.models.fallback import TransformersDefinition
@@ -75,11 +77,9 @@ class ModelLoader:
                 )
             self.pooling = Pooling("lasttoken")
             self._code, self.config = self._define(raw, settings, ours is not None)
-        self._is_causal = not is_encoder and not self.config.attends_both_ways
-        # Whether a prompt's rows must all be in one step.
-        self.is_unchunked = self.pooling is not None and (
-            self.pooling.mode != "lasttoken" or not self._is_causal
-        )
+        self.is_causal = not is_encoder and not self.config.attends_both_ways
+        usual_task: Task = "embed" if self.pooling else "generate"
+        self.task = (ours.task if ours else None) or usual_task
         context = self.config.context_length
         if (settings.max_model_len or 0) > context:
             raise SetupError(
@@ -193,8 +193,8 @@ class ModelLoader:
 
     def _directed(self, model: Model) -> Model:
         """With attention both ways if its config says so, which only full attention can have."""
-        model.is_causal = self._is_causal
-        for shape in () if self._is_causal else model.attention_shapes:
+        model.is_causal = self.is_causal
+        for shape in () if self.is_causal else attention_shapes(model.caches):
             if shape.latent:
                 raise SetupError("is_causal: false is not supported with latent attention.")
             if shape.window and shape.window < self.max_model_len:

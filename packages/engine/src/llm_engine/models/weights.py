@@ -89,10 +89,10 @@ class Weights(Tensors):
         self, layers: int, block: Callable[[int], Block], norm: Callable[[], AddNorm]
     ) -> Decoder:
         """`block` builds the layer of that number. A stage numbers its own caches from 0."""
-        blocks = [
-            replace(built, attention=replace(built.attention, index=index))
-            for index, built in enumerate(map(block, self.shard.layers or range(layers)))
-        ]
+        blocks, index = [], 0
+        for built in map(block, self.shard.layers or range(layers)):
+            blocks.append(replace(built, attention=replace(built.attention, index=index)))
+            index += len(built.attention.caches)
         return Decoder(blocks, norm(), self.shard.pipeline)
 
     def linear(

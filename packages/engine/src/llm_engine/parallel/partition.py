@@ -1,5 +1,6 @@
 """Gives a rank its share of a model, and the groups that it computes with."""
 
+import itertools
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -8,6 +9,7 @@ from torch.distributed import PrefixStore
 
 from llm_engine.backends.contract import Backend
 from llm_engine.backends.groups import ALONE, Group, Peers
+from llm_engine.layers.attention_cache import attention_shapes
 from llm_engine.layers.mlp import Mixture
 from llm_engine.layers.sharding import Shard
 from llm_engine.models.base import Model
@@ -34,10 +36,10 @@ class ModelPartition:
         work = [block.attention.parameters + block.mlp.parameters for block in blocks]
         head = 0 if loader.pooling else self.whole.head.matrix.parameters
         self._stages = divide_layers(work, head, layout.pipeline)
-        kinds = {type(block.mlp): layer for layer, block in enumerate(blocks)}
-        for rank in range(layout.tensor):
-            shard = self.unconnected(rank)
-            shard.heads(blocks[0].attention.shape)
+        kinds = {(type(b.attention), type(b.mlp)): layer for layer, b in enumerate(blocks)}
+        self._shapes = dict.fromkeys(attention_shapes(self.whole.caches))
+        for rank, shape in itertools.product(range(layout.tensor), self._shapes):
+            self.unconnected(rank).heads(shape)
         for layer in kinds.values():
             loader.outline(replace(self.unconnected(0), layers=range(layer, layer + 1)))
 
@@ -47,8 +49,9 @@ class ModelPartition:
     def connect(self, control: ControlGroup, backend: Backend) -> Shard:
         """It waits for the other ranks."""
         formed: dict[range, Group] = {}
-        shape, head = self.whole.attention_shapes[0], self.whole.head
-        width = max(head.outputs, head.inputs, shape.heads * max(shape.head_size, 256))
+        head = self.whole.head
+        attended = (shape.heads * max(shape.head_size, 256) for shape in self._shapes)
+        width = max(head.outputs, head.inputs, *attended)
         pipeline = self._layout.groups_of(control.rank)[2]
 
         def form(ranks: range) -> Group:

@@ -8,9 +8,11 @@ from numpy.typing import NDArray
 
 from llm_engine.scheduling.cost import StepWork
 from llm_proto.adapters import Adapter
-from llm_proto.media import Image
+from llm_proto.media import Media
 from llm_proto.request import Request, Tokens
 from llm_proto.step import Logprobs
+
+NewBlock = tuple[int, int, int, int]  # a group of layers, a slot, an index in its table, a block
 
 
 class NewRequestData(NamedTuple):
@@ -37,7 +39,7 @@ class MediaChunk(NamedTuple):
     row: int
     start: int
     end: int
-    images: tuple[Image, ...]  # all of that prompt's
+    media: tuple[Media, ...]  # all of that prompt's
 
 
 class PipelineProgress(NamedTuple):
@@ -74,14 +76,14 @@ class SchedulerOutput:
     counts: NDArray[np.int64] = field(init=False)
     samples: NDArray[np.bool_] = field(init=False)  # False in the middle of a prompt
     arrivals: list[NewRequestData] = field(default_factory=list)
-    new_blocks: list[tuple[int, ...]] = field(default_factory=list)  # slot, index, block per group
+    new_blocks: list[NewBlock] = field(default_factory=list)
     logprobs: int = -1  # the most alternatives that any sequence wants; -1 is no logprobs at all
     prompt_spans: list[PromptSpan] = field(default_factory=list)
     drafts: ScheduledDrafts | None = None
     new_adapters: list[tuple[int, Adapter]] = field(default_factory=list)  # with their places
     adapter_places: dict[int, int] = field(default_factory=dict)  # of the arrivals, by slot
-    image_chunks: list[MediaChunk] = field(default_factory=list)  # up to the end of a last image
-    dropped_images: list[bytes] = field(default_factory=list)  # from the encoder's cache
+    media_chunks: list[MediaChunk] = field(default_factory=list)  # up to the end of a last item
+    dropped_media: list[bytes] = field(default_factory=list)  # from the encoder's cache
     progress: PipelineProgress | None = None  # in a pipeline
     is_typical: bool = True  # whether `work` is all that it does
     work: StepWork = field(default_factory=StepWork)

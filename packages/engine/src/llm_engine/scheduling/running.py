@@ -5,11 +5,12 @@ from collections import Counter
 import numpy as np
 from numpy.typing import NDArray
 
+from llm_engine.scheduling.cache.block_pool import NULL_BLOCK
 from llm_engine.scheduling.output import NewRequestData, SchedulerOutput
-from llm_engine.scheduling.plugins.base import SchedulerPlugin
-from llm_engine.scheduling.policy import SchedulerState
+from llm_engine.scheduling.plugins.base import Plugins
 from llm_engine.scheduling.sequence import Sequence
 from llm_engine.scheduling.slots import Indices
+from llm_engine.scheduling.state import SchedulerState
 
 _HOG = 8  # a call that has more than one in so many of the running sequences gives way first
 
@@ -21,24 +22,24 @@ class RunningQueue:
     and blocks go to others.
     """
 
-    def __init__(self, view: SchedulerState, plugins: list[SchedulerPlugin]) -> None:
+    def __init__(self, state: SchedulerState, plugins: Plugins) -> None:
         self.running: Indices = np.empty(0, np.int64)  # slots, in order of admission
         self.leaving: list[int] = []
         self.preemptions = 0
         self.collected = 0  # the number of the last step that is no longer in flight
-        self._table, self._blocks, self._waiting = view.table, view.blocks, view.waiting
-        self._plugins = plugins
+        self._table, self._kv_cache, self._waiting = state.table, state.kv_cache, state.waiting
+        self._state, self._plugins = state, plugins
 
     @property
     def has_vacancy(self) -> bool:
         """A preempted sequence that is still leaving must not lose its place to a newer one."""
-        promised = sum(plugin.promised_slots for plugin in self._plugins)
+        promised = self._kv_cache.promised_slots
         return len(self._table.vacant) > promised and bool(self._table.ended[self.leaving].all())
 
     def admit(self, sequence: Sequence, plan: SchedulerOutput, now: float) -> bool:
         """Take it from the queue, if there are blocks for all of its tokens."""
-        if (cached := self._blocks.reserve(sequence)) is None:
-            self._reclaim()
+        if (cached := self._kv_cache.reserve(sequence)) is None:
+            self._kv_cache.reclaim()
             return False
         self._waiting.remove(sequence)
         if not sequence.has_output:
@@ -51,7 +52,14 @@ class RunningQueue:
         for plugin in self._plugins:
             plugin.reserve(sequence, slot)
         plan.arrivals.append(NewRequestData(slot, sequence.request, sequence.tokens, cached))
-        self._table.map_new_blocks(slot, self._blocks.block_size, plan)
+        size = self._kv_cache.block_size
+        self._table.capacity[slot] = -(-len(sequence.tokens) // size) * size
+        plan.new_blocks += [
+            (group, slot, index, block)
+            for group, table in enumerate(sequence.blocks)
+            for index, block in enumerate(table)
+            if block != NULL_BLOCK
+        ]
         return True
 
     def grow(self, slots: Indices, plan: SchedulerOutput) -> bool:
@@ -60,11 +68,10 @@ class RunningQueue:
         full = (table.computed[slots] == table.capacity[slots]) & (table.behind(slots) > 0)
         for sequence in sorted(table.sequences[slot] for slot in slots[full].tolist()):
             while sequence.slot is not None and sequence.slot not in self.leaving:
-                if self._blocks.grow(sequence):
-                    table.map_new_blocks(sequence.slot, self._blocks.block_size, plan)
+                if self._state.grow(sequence.slot, plan):
                     break
                 roomy = False
-                if self.leaving or self._reclaim():  # it only sits this step out
+                if self.leaving or self._kv_cache.reclaim():  # it only sits this step out
                     break
                 newest = max(table.sequences[slot] for slot in self.running.tolist())
                 self.preempt(self.newest_of_larger(newest) or newest)
@@ -79,8 +86,8 @@ class RunningQueue:
     def distrust(self, slot: int) -> None:
         """Keep the KV of a sequence whose logits were not finite from everyone else, for good."""
         sequence = self._table.sequences[slot]
-        self._blocks.unpublish(sequence)
-        self._table.published[slot] = len(sequence.blocks)
+        self._kv_cache.unpublish(sequence)
+        self._table.published[slot] = self._table.capacity[slot] // self._kv_cache.block_size
 
     def stop(self, slot: int) -> None:
         """Unless it has ended, it will queue again once it is released."""
@@ -93,7 +100,8 @@ class RunningQueue:
         for slot in [slot for slot in self.leaving if table.last_step[slot] <= self.collected]:
             sequence = table.sequences[slot]
             self._publish(np.array([slot]))
-            self._blocks.release(sequence.blocks)
+            self._kv_cache.release(sequence.blocks)
+            sequence.blocks = []
             self.leaving.remove(slot)
             for plugin in self._plugins:
                 plugin.release(sequence)
@@ -117,9 +125,6 @@ class RunningQueue:
                 return max(other for other in larger if other.call == call)
         return None
 
-    def _reclaim(self) -> bool:
-        return sum(plugin.reclaim() for plugin in self._plugins) > 0
-
     def _publish(self, slots: Indices) -> None:
         """Offer the blocks whose tokens are confirmed and whose computation is planned.
 
@@ -127,10 +132,9 @@ class RunningQueue:
         in the same step can use them, and `n` copies of a prompt are computed once.
         """
         table = self._table
-        full = np.minimum(table.computed[slots], table.known[slots]) // self._blocks.block_size
+        full = np.minimum(table.computed[slots], table.known[slots]) // self._kv_cache.block_size
         due = full > table.published[slots]
         for slot, end in zip(slots[due].tolist(), full[due].tolist(), strict=True):
             begin, table.published[slot] = int(table.published[slot]), end
-            self._blocks.publish(table.sequences[slot], table.tokens[slot], begin, end)
-            for plugin in self._plugins:
-                plugin.published(table.sequences[slot], end, int(table.last_step[slot]))
+            step = int(table.last_step[slot])
+            self._kv_cache.publish(table.sequences[slot], table.tokens[slot], begin, end, step)

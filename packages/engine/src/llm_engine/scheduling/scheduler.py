@@ -6,14 +6,16 @@ from collections import abc
 
 import numpy as np
 
+from llm_engine.scheduling.budget import TokenBudget
 from llm_engine.scheduling.cost import StepWork
 from llm_engine.scheduling.meter import StepMeter
 from llm_engine.scheduling.output import ModelRunnerOutput, SchedulerOutput
-from llm_engine.scheduling.plugins.base import SchedulerPlugin
+from llm_engine.scheduling.plugins.base import Plugins
+from llm_engine.scheduling.policies.base import FcfsPolicy
 from llm_engine.scheduling.policies.fair import FairPolicy
-from llm_engine.scheduling.policy import FcfsPolicy, SchedulerState, TokenBudget
 from llm_engine.scheduling.running import RunningQueue
 from llm_engine.scheduling.sequence import Sequence
+from llm_engine.scheduling.state import SchedulerState
 from llm_engine.scheduling.stats import SchedulerStats
 from llm_proto.hashes import request_root
 from llm_proto.request import Limits, Request
@@ -28,22 +30,22 @@ class Scheduler:
 
     def __init__(
         self,
-        view: SchedulerState,
+        state: SchedulerState,
         policy: FcfsPolicy,
-        plugins: list[SchedulerPlugin],
+        plugins: Plugins,
         meter: StepMeter,
         limits: Limits,
         fingerprint: bytes,
     ) -> None:
-        self.view, self.table, self.blocks = view, view.table, view.blocks
+        self.state, self.table, self.kv_cache = state, state.table, state.kv_cache
         self.policy = policy
         self.plugins = plugins
         self.meter = meter
         self.limits = limits
         self.fingerprint = fingerprint
         self.sequences: dict[int, Sequence] = {}  # those that have not ended, by request id
-        self.waiting = view.waiting
-        self.running_queue = RunningQueue(view, plugins)
+        self.waiting = state.waiting
+        self.running_queue = RunningQueue(state, plugins)
         self._arrivals = itertools.count()
         self._scheduled = 0
 
@@ -53,16 +55,16 @@ class Scheduler:
             steps=self.running_queue.collected,
             running=len(self.table.sequences),
             waiting=len(self.waiting) + len(self.waiting.aside),
-            free_blocks=self.blocks.pool.free,
-            total_blocks=self.blocks.pool.size,
+            free_blocks=self.kv_cache.pool.free,
+            total_blocks=self.kv_cache.pool.size,
             preemptions=self.running_queue.preemptions,
             tokens=self.meter.tokens,
             step_sizes=self.meter.sizes.copy(),
             cost_error=self.meter.cost.error,
             isolated=self.waiting.chosen is not None,
         )
+        stats.waiting += sum(len(plugin.held) for plugin in self.plugins.admission)
         for plugin in self.plugins:
-            stats.waiting += len(plugin.held)
             plugin.report(stats)
         return stats
 
@@ -102,7 +104,7 @@ class Scheduler:
             self._end(sequence.slot)
             self.running_queue.release_leaving()
         elif sequence is not None:
-            if not any(sequence in plugin.held for plugin in self.plugins):
+            if not any(sequence in plugin.held for plugin in self.plugins.admission):
                 self.waiting.remove(sequence)
             for plugin in self.plugins:
                 plugin.release(sequence)
@@ -123,12 +125,12 @@ class Scheduler:
             self.running_queue,
         )
         slots = running_queue.running
-        for plugin in self.plugins:
-            slots = plugin.due(slots)
+        for admission in self.plugins.admission:
+            slots = admission.due(slots)
         if not (roomy := running_queue.grow(slots, plan)):
             slots = slots[np.isin(slots, running_queue.running)]
         wanted = np.minimum(table.behind(slots), table.capacity[slots] - table.computed[slots])
-        plan.slots = slots[wanted == 1][: self.view.budget]
+        plan.slots = slots[wanted == 1][: self.state.budget]
         plan.counts = np.ones_like(plan.slots)
         plan.samples = running_queue.advance(plan.slots, plan.counts, plan)
         plan.work = StepWork.of(plan.counts, table.computed[plan.slots])
@@ -138,16 +140,16 @@ class Scheduler:
         if plan:
             for plugin in self.plugins:
                 plugin.planned(plan)
-            for plugin in self.plugins:
-                plugin.extend(plan, token_budget)
+            for drafts in self.plugins.drafts:
+                drafts.extend(plan, token_budget)
             self.meter.planned(plan)
             self._scheduled += 1
         return plan
 
     def update(self, plan: SchedulerOutput, result: ModelRunnerOutput) -> Step:
         """Take in the result of the oldest step in flight."""
-        for plugin in self.plugins:
-            plugin.settle(plan, result)
+        for drafts in self.plugins.drafts:
+            drafts.settle(plan, result)
         self.meter.collected(plan)
         slots, step = self.table.append(plan, result)
         for slot in slots[step.finishes == Finish.ERROR].tolist():
@@ -190,7 +192,7 @@ class Scheduler:
         if not token_budget.admits(sequence):
             return False
         if self.running_queue.has_vacancy:
-            if not all(plugin.ready(sequence) for plugin in self.plugins):
+            if not all(plugin.ready(sequence) for plugin in self.plugins.admission):
                 self.waiting.remove(sequence)  # a resource holds it now
                 return True
             if self.running_queue.admit(sequence, plan, self.meter.free_at()):
@@ -202,8 +204,8 @@ class Scheduler:
     def _extend(self, plan: SchedulerOutput, sequence: Sequence, token_budget: TokenBudget) -> None:
         slot = np.array([sequence.slot])
         start = int(self.table.computed[slot][0])
-        count = min(len(sequence.tokens) - start, self.view.chunk)
-        for plugin in self.plugins:
+        count = min(len(sequence.tokens) - start, self.state.chunk)
+        for plugin in self.plugins.admission:
             count = plugin.limit(sequence, start, count)
         if not count:
             return

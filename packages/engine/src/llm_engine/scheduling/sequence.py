@@ -26,7 +26,7 @@ class Sequence:
     stored: int = 0  # leading blocks that a KV store has, or has been offered
     may_load: bool = True  # once each time that it queues
     slot: int | None = None
-    blocks: list[list[int]] = field(default_factory=list)  # [position // block_size][group]
+    blocks: list[list[int]] = field(default_factory=list)  # a block table for each group of layers
 
     def __lt__(self, other: "Sequence") -> bool:
         return self.rank < other.rank

@@ -74,12 +74,6 @@ class SlotTable:
         sequence.slot = None
         self.vacant.append(slot)
 
-    def map_new_blocks(self, slot: int, block_size: int, plan: SchedulerOutput) -> None:
-        """Tell the plan of the blocks that the sequence has gained."""
-        blocks, mapped = self.sequences[slot].blocks, int(self.capacity[slot]) // block_size
-        plan.new_blocks += [(slot, index, *blocks[index]) for index in range(mapped, len(blocks))]
-        self.capacity[slot] = len(blocks) * block_size
-
     def streaming(self) -> Indices:
         """The slots of those that have a token, or are about to, and have not ended."""
         slots = np.fromiter(self.sequences, np.int64)

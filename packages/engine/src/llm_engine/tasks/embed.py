@@ -1,6 +1,7 @@
-"""The output of a model that embeds: a sequence's one result is its pooled hidden states."""
+"""The task `embed`: a sequence's one result is its pooled hidden states."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from torch import Tensor
@@ -10,11 +11,30 @@ from llm_engine.backends.contract import Download
 from llm_engine.decoding.verifier import DraftVerifier
 from llm_engine.execution.output import ForwardOutput, StepOutput
 from llm_engine.models.base import Model
+from llm_engine.models.loading import ModelLoader
 from llm_engine.models.pooling import Pooling
 from llm_engine.scheduling.output import GrammarBitmask, ModelRunnerOutput, SchedulerOutput
+from llm_engine.tasks.base import TaskSpec
+from llm_proto.errors import InvalidRequest
+from llm_proto.request import Request
+
+
+def create_spec(loader: ModelLoader) -> TaskSpec:
+    pooling = loader.pooling
+    assert pooling is not None
+    needs_whole_prompt = pooling.mode != "lasttoken" or not loader.is_causal
+    return TaskSpec(partial(PoolingOutput, pooling), _check, needs_whole_prompt)
+
+
+def _check(request: Request) -> None:
+    params = request.params
+    if params.logprobs is not None or params.prompt_logprobs is not None or request.is_guided:
+        raise InvalidRequest("model: it embeds, and has no logprobs or constraints.", "model")
 
 
 class PoolingOutput(StepOutput):
+    """Pools each sequence's hidden states on the host, into one vector."""
+
     def __init__(self, pooling: Pooling, model: Model, verifier: DraftVerifier) -> None:
         super().__init__(model, verifier)
         self._pooling, self._is_last = pooling, pooling.mode == "lasttoken"

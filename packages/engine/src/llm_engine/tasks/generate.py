@@ -1,4 +1,4 @@
-"""The output of a model that generates: tokens, their logprobs, and what became of drafts."""
+"""The task `generate`: tokens, their logprobs, and what became of drafts."""
 
 from collections.abc import Callable
 
@@ -10,6 +10,7 @@ from llm_engine.backends.contract import Download
 from llm_engine.decoding.prompt_logprobs import SLICE_ROWS, score_span
 from llm_engine.decoding.verifier import kept_entries
 from llm_engine.execution.output import ForwardOutput, StepOutput
+from llm_engine.models.loading import ModelLoader
 from llm_engine.scheduling.output import (
     AcceptanceCounts,
     GrammarBitmask,
@@ -17,11 +18,18 @@ from llm_engine.scheduling.output import (
     PromptSpan,
     SchedulerOutput,
 )
+from llm_engine.tasks.base import TaskSpec
 from llm_proto.sampling import MAX_LOGPROBS
 from llm_proto.step import Logprobs
 
 
+def create_spec(loader: ModelLoader) -> TaskSpec:
+    return TaskSpec(SamplingOutput)
+
+
 class SamplingOutput(StepOutput):
+    """Samples a token for each entry of the batch, and keeps the drafts that match."""
+
     def project(self, hidden: Tensor, batch: Batch) -> tuple[Tensor, ...]:
         return hidden, self.model.head(self.backend.gather(hidden, batch.last_rows))
 

@@ -24,7 +24,7 @@ class CostCalibrator:
             self.add(*shape)
             while self._engine.busy:
                 self._engine.step()
-        self._engine.scheduler.blocks.pool.forget()
+        self._engine.scheduler.kv_cache.pool.forget()
 
     def add(self, count: int = 1, length: int = 8, output: int = 6) -> None:
         limits = self._engine.limits

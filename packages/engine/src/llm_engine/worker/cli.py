@@ -130,7 +130,7 @@ def _run(
 
     settings = _place_replica(settings, worker, node)
     engine = start_engine(files := ModelFiles(model, settings.revision), settings, node, on_end)
-    if worker.kvstore and not engine.scheduler.blocks.caching:
+    if worker.kvstore and not engine.scheduler.kv_cache.caching:
         raise SetupError("--kvstore is of no use to this model, which takes each input whole.")
     identity = ModelIdentity.of(files)
     if settings.load_format == "dummy":
@@ -139,7 +139,7 @@ def _run(
         protocol_version=PROTOCOL_VERSION,
         model=model,
         fingerprint=engine.scheduler.fingerprint,
-        block_size=engine.scheduler.blocks.block_size,
+        block_size=engine.scheduler.kv_cache.block_size,
         worker_id=secrets.token_bytes(16),
         weights_digest=engine.weights_digest,
         role=worker.role,

@@ -14,7 +14,7 @@ import numpy as np
 import structlog
 
 from llm_engine.engine import Engine
-from llm_engine.scheduling.cache.transfers import BlockSpan
+from llm_engine.scheduling.plugins.kv_transfer import BlockSpan
 from llm_kvstore.bulk_client import BulkChannel
 from llm_kvstore.client import StoreClient, StoreError
 from llm_kvstore.protocol import Deadline
@@ -44,12 +44,12 @@ class StoreConnector:
         """`post` has the engine's thread call something."""
         self.client = client
         self.failures = 0
-        self._executor, self._blocks = engine.executor, engine.scheduler.blocks
+        self._executor, self._kv_cache = engine.executor, engine.scheduler.kv_cache
         self._fingerprint = engine.scheduler.fingerprint
         self._post = post
         self._timeout = timeout
         self._tracer = tracer
-        self._size = self._executor.block_bytes * self._blocks.groups
+        self._size = self._executor.block_bytes * self._kv_cache.groups
         self._block_seconds = self._size / _FIRST_RATE
         self._loaders = ThreadPoolExecutor(2, "kv-load")
         self._savers = ThreadPoolExecutor(1, "kv-save")  # one, so that heads are stored first
@@ -58,11 +58,11 @@ class StoreConnector:
 
     async def find(self, requests: list[Request], trace: str, is_coming: bool) -> list[Request]:
         """With what the store has of each. `is_coming` if another worker is saving it just now."""
-        deadline, size, found = Deadline(self._timeout), self._blocks.block_size, []
+        deadline, size, found = Deadline(self._timeout), self._kv_cache.block_size, []
         counts: dict[bytes, int] = {}  # by the last hash, since choices share their prompt
         for request in requests:
             root = request_root(self._fingerprint, request)
-            keys = block_hashes(root, request.tokens[:-1], size, request.images)
+            keys = block_hashes(root, request.tokens[:-1], size, request.media)
             if keys and keys[-1] not in counts:
                 counts[keys[-1]] = await self._count(keys, deadline, trace, is_coming)
             found.append(
@@ -117,7 +117,7 @@ class StoreConnector:
     ) -> None:
         moved = 0
         try:
-            if not hasattr(self._own, "lane"):
+            if not hasattr(self._own, "channel"):
                 self._own.channel = BulkChannel(self.client, self._size)
             for count in work(self._own.channel):
                 moved += count
@@ -136,7 +136,7 @@ class StoreConnector:
         try:
             for keys, blocks in _batches(span, channel.capacity, deadline):
                 if count := channel.get(keys, self._for_batch(deadline), own.context.traceparent):
-                    groups = self._blocks.groups
+                    groups = self._kv_cache.groups
                     self._executor.write_blocks(blocks[: count * groups], channel.blocks[:count])
                 moved += count
                 yield count

@@ -149,7 +149,7 @@ class GatewaySession:
         if (compiler := self.compiler) is None or not requests[0].stop_token_ids:
             raise InvalidRequest("A grammar needs a vocabulary and a stop token.")
         for request in requests:  # the matcher takes its stop tokens on trust
-            self.loop.check(request)
+            self.loop.engine.check(request)
         compiling = asyncio.wrap_future(compiler.compile(source))
         # If the gateway leaves meanwhile, asyncio would log a refusal, which quotes the grammar.
         compiling.add_done_callback(asyncio.Future.exception)

@@ -11,7 +11,7 @@ from llm_engine.decoding.structured_output import Matcher
 from llm_engine.engine import Engine
 from llm_engine.scheduling.cache.block_pool import BlockKey
 from llm_engine.worker.calibration import CostCalibrator
-from llm_proto.errors import InvalidRequest, Unavailable
+from llm_proto.errors import Unavailable
 from llm_proto.request import Request
 from llm_proto.step import Step
 
@@ -39,14 +39,6 @@ class EngineLoop:
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._submitted = self._added = self._counted = 0
 
-    def check(self, request: Request) -> None:
-        """Raises `InvalidRequest` for what would fail in a step, and so end every request."""
-        self.engine.check(request)
-        params = request.params
-        is_scored = params.logprobs is not None or params.prompt_logprobs is not None
-        if self.engine.limits.embeds and (is_scored or request.is_guided):
-            raise InvalidRequest("model: it embeds, and has no logprobs or constraints.", "model")
-
     def submit(
         self,
         requests: Sequence[Request],
@@ -58,7 +50,7 @@ class EngineLoop:
         """Raises what can be known at once. Else the engine's thread calls `decided`, before any
         step has a token of theirs, with the policy's refusal or None."""
         for request in requests:
-            self.check(request)
+            self.engine.check(request)
         waiting = self.stats.waiting + self._submitted - self._counted
         # Those from a lost worker were accepted once, and must not compete with new ones for room.
         most = self._max_waiting * (1 if requests[0].output is None else 2)
@@ -81,11 +73,11 @@ class EngineLoop:
 
     def reset_prefix_cache(self, tenant: str | None = None) -> None:
         """One tenant's, or everybody's."""
-        self._inbox.put(partial(self.engine.scheduler.blocks.pool.forget, tenant))
+        self._inbox.put(partial(self.engine.scheduler.kv_cache.pool.forget, tenant))
 
     def watch_cache(self, tell: CacheChanged) -> None:
         """Tells all that the prefix cache has. From then on, `run` reports its changes."""
-        self._inbox.put(lambda: tell(self.engine.scheduler.blocks.pool.watch()))
+        self._inbox.put(lambda: tell(self.engine.scheduler.kv_cache.pool.watch()))
 
     def isolate(self, done: Callable[[], object]) -> None:
         self._inbox.put(partial(self._isolate, done))
@@ -98,7 +90,7 @@ class EngineLoop:
         engine, self._emit, step, is_stuck = self.engine, emit, None, False
         for turn in itertools.count():
             # Before the step's tokens: by the time that a reply ends, its prefix can be found.
-            if changes := engine.scheduler.blocks.pool.take_changes():
+            if changes := engine.scheduler.kv_cache.pool.take_changes():
                 changed(changes)
             if step:
                 emit(step)

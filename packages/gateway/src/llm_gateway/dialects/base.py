@@ -13,6 +13,7 @@ from llm_gateway.generation import Generation
 from llm_proto.adapters import Adapter
 from llm_proto.errors import InvalidRequest
 from llm_proto.hub.identity import ModelIdentity
+from llm_proto.tasks import Task
 from llm_text import ChoiceDecoder, Delta, TextModel
 
 log = structlog.get_logger()
@@ -56,7 +57,8 @@ class ApiRequest(ABC):
 
     fields: ClassVar[tuple[type, ...]]  # the dataclasses that describe its body
     named_events: ClassVar[bool] = False  # each event is named for its type, and none says [DONE]
-    embeds: ClassVar[bool] = False  # it is for the models that give embeddings
+    task: ClassVar[Task] = "generate"  # that a model must be served for
+    summary: ClassVar[str] = "Generate a reply, whole or as server-sent events."
     operation: ClassVar[str] = "chat"  # as traces name it
     choices: list[ChoiceDecoder]
     choices_per_prompt: int = 1

@@ -15,7 +15,7 @@ from llm_gateway.dialects.rules import FieldRules, Rule, hint, refused
 from llm_gateway.generation import Generation
 from llm_gateway.json_text import JsonArray
 from llm_proto.errors import InvalidRequest
-from llm_proto.media import Image
+from llm_proto.media import Media
 from llm_proto.request import Tokens
 from llm_proto.sampling import SamplingParams
 from llm_proto.validation.fields import pick_fields
@@ -139,7 +139,7 @@ class OpenAIRequest(ApiRequest):
         prompts: list[Tokens],
         params: SamplingParams,
         form: ReplyForm | None = None,
-        images: tuple[Image, ...] = (),
+        images: tuple[Media, ...] = (),
     ) -> None:
         if (width := params.prompt_logprobs) is not None:
             count = sum(map(len, prompts)) * (params.n if self.repeats_prompt else 1) * (width + 1)

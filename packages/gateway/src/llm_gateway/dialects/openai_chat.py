@@ -16,7 +16,7 @@ from llm_gateway.dialects.truncation import room_for_reply, shortened
 from llm_gateway.generation import Generation
 from llm_gateway.json_text import JsonArray
 from llm_proto.errors import InvalidRequest
-from llm_proto.media import Image
+from llm_proto.media import Media
 from llm_proto.request import Tokens
 from llm_proto.sampling import LogprobCount, MaxTokens, SamplingParams
 from llm_proto.validation.fields import parse_fields
@@ -154,7 +154,7 @@ class ChatCompletionRequest(OpenAIRequest):
 
     def _encode(
         self, messages: list[Any], params: SamplingParams
-    ) -> tuple[Tokens, tuple[Image, ...]]:
+    ) -> tuple[Tokens, tuple[Media, ...]]:
         model, chat = self._model, replace(self._chat, messages=messages)
         self._prompt, self._tools = chat.render(model.text, model.note_unused)
         return model.text.encode_with_images(
@@ -163,7 +163,7 @@ class ChatCompletionRequest(OpenAIRequest):
 
     def _encode_newest(
         self, params: SamplingParams, asked: int | None
-    ) -> tuple[Tokens, tuple[Image, ...]]:
+    ) -> tuple[Tokens, tuple[Media, ...]]:
         context = self._model.max_length or self._model.max_model_len
         room = max(room_for_reply(asked, context), params.min_tokens)
         encoded = None  # the last that was tried

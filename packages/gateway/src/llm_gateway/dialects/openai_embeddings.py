@@ -63,7 +63,8 @@ class EmbeddingOptions(EmbeddingParams):
 class EmbeddingRequest(ApiRequest):
     fields = (EmbeddingOptions,)
     operation = "embeddings"
-    embeds = True
+    task = "embed"
+    summary = "Embed each input."
     stream = False
 
     def __init__(self, body: Json, model: ServedModel) -> None:

@@ -6,6 +6,7 @@ import numpy as np
 
 from llm_proto.request import Limits, Request
 from llm_proto.step import Finish, Logprobs, Token
+from llm_proto.tasks import TASKS
 from llm_proto.transport.codec import ProtocolError
 from llm_proto.wire import messages
 
@@ -23,6 +24,8 @@ def check_welcome(welcome: messages.Welcome) -> None:
         and welcome.pool_tokens
     ):
         raise ProtocolError("the sizes of its model are out of range")
+    if welcome.task not in TASKS:
+        raise ProtocolError("its model has an unknown task")
 
 
 def check_heartbeat(beat: messages.Heartbeat) -> None:
@@ -38,7 +41,7 @@ def check_token(token: Token, request: Request, before: int, limits: Limits) -> 
     params, step = request.params, token.step
     if token.finish > _ERROR or (not token.finish and before + 1 == params.max_tokens):
         raise ProtocolError("a request does not end as it should")
-    if (step.embeddings is not None) != limits.embeds:
+    if (step.embeddings is not None) == limits.generates:
         raise ProtocolError("a step is of the wrong kind of model")
     if not 0 <= token.id < limits.vocab_size:
         raise ProtocolError(f"the token {token.id} is outside the vocabulary")

@@ -136,7 +136,7 @@ class Fleet:
                 raise WorkerRefused(f"it is worker {other.engine}, under another address")
         index = self._identify(welcome) if member.model is None else member.model
         model = self._models[index]
-        if self.pools[index].links and self.pools[index].embeds != welcome.embeds:
+        if self.pools[index].links and self.pools[index].task != welcome.task:
             raise WorkerRefused(f"its --runner differs from that of {model.root}'s other workers")
         if welcome.weights_digest:
             with self.registry.edit() as state:

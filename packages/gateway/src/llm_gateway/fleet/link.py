@@ -5,6 +5,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import cast
 
 import anyio
 from anyio.streams.memory import MemoryObjectSendStream
@@ -18,6 +19,7 @@ from llm_proto.adapters import Adapter
 from llm_proto.errors import InvalidRequest, Unavailable
 from llm_proto.hashes import split_hashes
 from llm_proto.request import Limits
+from llm_proto.tasks import Task
 from llm_proto.transport.channel import WORKER_MESSAGE_BYTES
 from llm_proto.transport.codec import ProtocolError
 from llm_proto.wire import messages
@@ -67,7 +69,7 @@ class WorkerLink:
         self.welcome, self._outbox, self.cause = welcome, outbox, ""
         self.role, self._unanswered = welcome.role, set()
         self.limits = Limits(
-            welcome.vocab_size, welcome.max_model_len, welcome.pool_tokens, welcome.embeds
+            welcome.vocab_size, welcome.max_model_len, welcome.pool_tokens, cast(Task, welcome.task)
         )
         self.worker_load = WorkerLoad(welcome.fingerprint, welcome.block_size or 16)
         self._has_vocabulary = self._tells_of_cache = self._is_isolated = False

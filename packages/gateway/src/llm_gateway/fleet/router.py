@@ -80,7 +80,7 @@ def _by_turn(workers: Sequence[C], request: Request) -> C:
 
 
 def _by_load(workers: Sequence[C], request: Request) -> C:
-    return min(workers, key=attrgetter("standing.load", "standing.turn"))
+    return min(workers, key=attrgetter("worker_load.load", "worker_load.turn"))
 
 
 def _by_prefix(workers: Sequence[C], request: Request) -> C:
@@ -112,8 +112,8 @@ class _PromptHashes:
             worker_load.block_size,
         )  # the last is computed
         root = request_root(worker_load.fingerprint, request)
-        self._images = request.images
-        self._hashes = block_hashes(root, self._prompt[: 8 * self._size], self._size, self._images)
+        self._media = request.media
+        self._hashes = block_hashes(root, self._prompt[: 8 * self._size], self._size, self._media)
         self._backwards: list[bytes] = self._hashes[::-1]
         self._is_whole = len(self._hashes) < 8
 
@@ -128,7 +128,7 @@ class _PromptHashes:
         if not self._is_whole and self._hashes[-1] in prefixes:
             start = len(self._hashes) * self._size
             rest = self._prompt[start:]
-            self._hashes += block_hashes(self._hashes[-1], rest, self._size, self._images, start)
+            self._hashes += block_hashes(self._hashes[-1], rest, self._size, self._media, start)
             self._backwards, self._is_whole = self._hashes[::-1], True
         # Tails are evicted first, so what a worker has of a chain is its head.
         missing = bisect.bisect_left(self._backwards, True, key=prefixes.__contains__)

@@ -14,6 +14,7 @@ from llm_gateway.fleet.request_group import RequestGroup, WorkerLoss
 from llm_gateway.fleet.router import Router
 from llm_gateway.settings import ModelSettings
 from llm_proto.errors import InvalidRequest, Unavailable
+from llm_proto.tasks import Task
 
 log = structlog.get_logger()
 
@@ -34,7 +35,7 @@ class WorkerPool:
         self.links: list[WorkerLink] = []  # those that take jobs now
         self.max_model_len = 0  # the last that was known
         self.max_length = 0  # the same; less than that where the KV pool is
-        self.embeds = False  # the same
+        self.task: Task = "generate"  # the same
         self.is_restarting = False  # whether a worker is sure to be on its way when there is none
         self._timeout = settings.handoff_timeout
         self._router = Router[WorkerLink](settings.routing_policy)
@@ -58,7 +59,7 @@ class WorkerPool:
             (k.limits.max_model_len for k in links), default=self.max_model_len
         )
         self.max_length = max(map(_room, links), default=self.max_length)
-        self.embeds = links[0].limits.embeds if links else self.embeds
+        self.task = links[0].limits.task if links else self.task
         self._has_roles = any(link.role != "both" for link in links)
         self._least_room = min((_room(link) for link in links), default=0)
         for link in connected:

@@ -49,7 +49,6 @@ class Api:
     def __init__(self, service: Service, settings: GatewaySettings) -> None:
         self._service, self._settings = service, settings
         self._keys, self._admin_key = ApiKeys(settings), AdminKey(settings)
-        summaries = "Generate a reply, whole or as server-sent events.", "Embed each input."
         self._admin = [*AdminRoutes(service.fleet).endpoints, *AdapterRoutes(service).endpoints]
         self._page = Page()
         self._endpoints = [
@@ -73,7 +72,7 @@ class Api:
                 Endpoint(
                     "POST",
                     path,
-                    summaries[dialect.embeds],
+                    dialect.summary,
                     partial(self._generate, dialect),
                     dialect.fields,
                 )

@@ -12,7 +12,7 @@ from PIL import Image
 
 from llm_proto.errors import SetupError
 from llm_proto.hub.model_files import ModelFiles
-from llm_proto.media import MAX_IMAGE_TOKENS
+from llm_proto.media import MAX_MEDIA_TOKENS
 from llm_proto.settings import ImageSizes
 
 Size = tuple[int, int]  # width and height
@@ -111,7 +111,7 @@ class Grid(Layout):
         }
         self._unit = int(self.built["patch_size"] * self.built["merge_size"])
         most = preprocessor.get("max_pixels") or size.get("longest_edge", 28 * 28 * 1280)
-        self._most = min(int(most), MAX_IMAGE_TOKENS * self._unit**2)
+        self._most = min(int(most), MAX_MEDIA_TOKENS * self._unit**2)
         self._least = int(preprocessor.get("min_pixels") or size.get("shortest_edge", 56 * 56))
         self._filter = Image.Resampling(preprocessor.get("resample", Image.Resampling.BICUBIC))
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from llm_proto.errors import InvalidRequest
-from llm_proto.media import Image
+from llm_proto.media import Media
 from llm_proto.request import Tokens, prompt_too_long
 from llm_proto.settings import ImageCount, MediaSettings
 from llm_text.images.decoding import decode, stored_size
@@ -51,7 +51,7 @@ class Vision:
             tiles += laid.tiles
         return "".join(texts), tiles
 
-    def place(self, tokens: Tokens, tiles: Sequence[Tile]) -> tuple[Image, ...]:
+    def place(self, tokens: Tokens, tiles: Sequence[Tile]) -> tuple[Media, ...]:
         """`tokens` are those of the expanded prompt."""
         places, counts = np.flatnonzero(tokens == self._token_id), [t.tokens for t in tiles]
         if len(places) != sum(counts):
@@ -60,7 +60,7 @@ class Vision:
             )
         starts = places[np.cumsum(counts) - counts].tolist()
         return tuple(
-            Image.of(tile.pixels, start, tile.tokens)
+            Media.of("image", tile.pixels, start, tile.tokens)
             for tile, start in zip(tiles, starts, strict=True)
         )
 

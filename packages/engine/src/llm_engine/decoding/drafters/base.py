@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache, SlotState
+from llm_engine.backends.buffers import Batch, LayerCache, SlotState
 from llm_engine.backends.contract import Backend
+from llm_engine.layers.mixer import Cache
 from llm_engine.models.base import Model
 from llm_engine.scheduling.output import ScheduledDrafts, SchedulerOutput
 from llm_engine.scheduling.spec_decode.draft_length import DrafterInfo
@@ -67,7 +68,7 @@ class DrafterFactory:
     name: str
     info: DrafterInfo
     build: Callable[[DrafterBuffers], Drafter]
-    shapes: Sequence[AttentionShape] = ()  # of its layers that have KV
+    caches: Sequence[Cache] = ()
     taps: tuple[int, ...] = ()  # the target's layers that it reads
     # If its KV is written in every step, that goes to a KV store with the target's, under this.
     digest: bytes = b""

@@ -55,7 +55,7 @@ def load(target: TargetModel, files: ModelFiles) -> DrafterFactory:
         "draft_model",
         info,
         partial(DraftModelDrafter, model, target.config),
-        model.attention_shapes,
+        model.caches,
     )
 
 

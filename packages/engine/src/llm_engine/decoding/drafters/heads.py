@@ -48,7 +48,7 @@ def eagle(target: TargetModel, files: ModelFiles) -> DrafterFactory:
     info = DrafterInfo(target.config.num_speculative_tokens or _LONGEST, has_passes=True)
     build = partial(EagleDrafter, head, target.config)
     return DrafterFactory(
-        type(head).__name__.lower(), info, build, head.attention_shapes, head.taps, head.digest
+        type(head).__name__.lower(), info, build, head.caches, head.taps, head.digest
     )
 
 

@@ -78,7 +78,7 @@ _TYPES = {
     "SchedulerOutput PipelineProgress PromptSpan ModelRunnerOutput AcceptanceCounts",
     "llm_engine.scheduling.cost": "StepWork",
     "llm_proto.adapters": "Adapter",
-    "llm_proto.media": "Image",
+    "llm_proto.media": "Media",
     "llm_proto.request": "LatencySLO Request",
     "llm_proto.step": "Logprobs",
     "llm_proto.sampling": "SamplingParams",

@@ -144,8 +144,9 @@ class Estimator:
 
     def _kv_bytes(self, stage: StageProfile, length: int) -> float:
         return self._kv_size * sum(
-            count * layer.shape.width * _keys(layer.shape, length)
+            count * spec.bytes_for(length)
             for layer, count in stage.layers.items()
+            for spec in layer.specs
         )
 
     def _times(self, step: _Step, rates: DeviceRates) -> list[float]:
@@ -169,7 +170,7 @@ class Estimator:
         return times
 
     def _layer(self, layer: LayerProfile, step: _Step, rates: DeviceRates) -> float:
-        (prompt, output), shape, layout = self._lengths, layer.shape, self._layout
+        layout = self._layout
         tokens = step.streams + step.prompt
         seconds = _LAYER_SECONDS + 2 * self._sum(layout.tensor, tokens * self._profile.hidden)
         seconds += _roofline(layer.dense_bytes(self._widths), 2 * layer.dense * tokens, rates)
@@ -177,12 +178,16 @@ class Estimator:
             read, products = _expert_load(layer.experts, tokens)
             size = layer.experts.size
             seconds += _roofline(read * size * self._widths.matrix, 2 * products * size, rates)
+        return seconds + sum(self._attention(shape, step, rates) for shape in layer.shapes)
+
+    def _attention(self, shape: AttentionShape, step: _Step, rates: DeviceRates) -> float:
+        (prompt, output), layout = self._lengths, self._layout
         value = shape.latent or shape.head_size
         flops = 2 * shape.heads * (shape.head_size + value)  # for each query and key
         keys = step.streams * _keys(shape, prompt + output / 2)
-        seconds += _roofline(keys * shape.width * self._kv_size, keys * flops, rates)
+        seconds = _roofline(keys * shape.width * self._kv_size, keys * flops, rates)
         seconds += step.prompt * _keys(shape, prompt / 2) * flops / rates.flops_per_second
-        heads = tokens * shape.heads
+        heads = (step.streams + step.prompt) * shape.heads
         seconds += self._gather(layout.context, heads * shape.head_size)
         seconds += self._gather(layout.context, heads * layout.context)
         return seconds + self._sum(layout.context, heads * value)

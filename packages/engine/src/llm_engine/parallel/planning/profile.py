@@ -7,8 +7,11 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import NamedTuple
 
+import torch
+
 from llm_engine.backends.buffers import AttentionShape
 from llm_engine.backends.groups import Group
+from llm_engine.layers.attention_cache import attention_shapes
 from llm_engine.layers.basic import AddNorm
 from llm_engine.layers.decoder import Block, Decoder
 from llm_engine.layers.mlp import Mixture, Mlp
@@ -18,6 +21,7 @@ from llm_engine.models.footprint import ParameterCounter, WeightWidths
 from llm_engine.models.loading import ModelLoader
 from llm_engine.models.weights import Weights
 from llm_engine.parallel.config import ParallelConfig, divide_layers
+from llm_engine.scheduling.cache.specs import CacheSpec
 
 
 class ExpertsProfile(NamedTuple):
@@ -32,7 +36,8 @@ class LayerProfile(NamedTuple):
 
     parameters: int
     matrices: int  # of those, the ones that quantization is for
-    shape: AttentionShape
+    shapes: tuple[AttentionShape, ...]  # of its attention, for its work
+    specs: tuple[CacheSpec, ...]  # of its caches, with a byte for each element of KV
     experts: ExpertsProfile | None
 
     @property
@@ -94,8 +99,10 @@ class ModelProfile:
         self._code, self._config = type(sample), loader.config
         self._has_head, self._is_tied = not loader.pooling, sample.head is sample.embedding
         self._backend = meta_backend()
+        self._backend.kv_dtype = torch.uint8
         self._whole = whole = self._sketch(Shard(), ())
         self._kinds = {layer: index for index, layer in enumerate(whole.layers)}
+        self._shape = next(shape for layer in whole.layers for shape in layer.shapes)
         self._parts = {ParallelConfig(): whole}
         self.has_experts = any(layer.experts for layer in whole.layers)
 
@@ -117,7 +124,7 @@ class ModelProfile:
 
     def kv_share(self, tensor: int, context: int) -> Fraction:
         """Of a layer's KV, on the rank that has most of it."""
-        heads = self._whole.layers[0].shape.kv_heads
+        heads = self._shape.kv_heads
         return Fraction(math.ceil(heads / (tensor // context)), heads * context)
 
     def _fullest(self, layout: ParallelConfig) -> _Part:
@@ -130,7 +137,7 @@ class ModelProfile:
             )
             for rank in range(layout.tensor)
         ]
-        heads = [shard.heads(self._whole.layers[0].shape) for shard in shards]
+        heads = [shard.heads(self._shape) for shard in shards]
         most = max((len(own.keys), len(own.queries), rank) for rank, own in enumerate(heads))[2]
         indices = list(self._kinds.values())
         parts = [self._sketch(shards[rank], indices) for rank in sorted({most, len(shards) - 1})]
@@ -147,13 +154,20 @@ class ModelProfile:
         )
         model = self._code(self._config, sketch, 1)
         layers = [
-            LayerProfile(*sizes, replace(block.attention.shape, scale=1), _experts(block.mlp))
+            _layer_profile(block, *sizes)
             for sizes, block in zip(sketch.sizes, model.decoder.blocks, strict=True)
         ]
         table = model.embedding.matrix.parameters
         tables = table * (1 if self._is_tied else 2)
         rest = counter.elements - sum(layer.parameters for layer in layers) - tables
         return _Part(layers, table, rest)
+
+
+def _layer_profile(block: Block, parameters: int, matrices: int) -> LayerProfile:
+    caches = block.attention.caches
+    shapes = tuple(replace(shape, scale=1) for shape in attention_shapes(caches))
+    specs = tuple(cache.spec for cache in caches)
+    return LayerProfile(parameters, matrices, shapes, specs, _experts(block.mlp))
 
 
 def _experts(mlp: Mlp | Mixture) -> ExpertsProfile | None:

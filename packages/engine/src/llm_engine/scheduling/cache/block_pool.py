@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 
 BlockKey = tuple[int, bytes]  # a group of layers, and a block's hash
+NULL_BLOCK = -1  # in a block table, in place of one that is not needed
 
 
 class BlockPool:
@@ -63,8 +64,8 @@ class BlockPool:
     def count_idle(self, blocks: Iterable[int]) -> int:
         return sum(block in self._idle for block in blocks)
 
-    def find(self, key: BlockKey, otherwise: int) -> int:
-        return self._blocks.get(key, otherwise)
+    def find(self, key: BlockKey) -> int:
+        return self._blocks.get(key, NULL_BLOCK)
 
     def publish(self, block: int, key: BlockKey, tenant: str = "") -> None:
         """Make a held block findable, unless another has the same content."""

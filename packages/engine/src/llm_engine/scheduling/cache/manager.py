@@ -1,134 +1,172 @@
 """Sequences' block tables, and the prefix cache that they share."""
 
+import itertools
 from collections import abc
+from typing import Protocol
 
-from llm_engine.scheduling.cache.block_pool import BlockPool
+import numpy as np
+
+from llm_engine.scheduling.cache.block_pool import NULL_BLOCK, BlockPool
+from llm_engine.scheduling.cache.specs import CacheSpec
+from llm_engine.scheduling.output import NewBlock
 from llm_engine.scheduling.sequence import Sequence
 from llm_proto.hashes import block_hashes
 from llm_proto.request import Tokens
 
-NULL_BLOCK = -1  # in place of a block that is behind its group's window
+
+class BlockTransfers(Protocol):
+    """Whatever holds blocks beside the steps, to move their contents elsewhere or from there."""
+
+    @property
+    def promised_slots(self) -> int:
+        """Vacant slots that are kept for the sequences that wait for a load."""
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it holds blocks, which it will give back by itself."""
+
+    def hurry(self) -> None:
+        """Called when the pool is short."""
+
+    def published(self, sequence: Sequence, end: int, step: int) -> None:
+        """Called when a sequence's blocks up to `end` are final. That `step` computes the last."""
 
 
 class KVCacheManager:
-    """Gives each sequence one block per layer group for every `block_size` of its tokens."""
+    """Gives each sequence a block table for every group of layers, from one pool.
+
+    A prefix hit is the longest that every group's manager accepts.
+    """
 
     def __init__(
-        self,
-        pool: BlockPool,
-        groups: int,
-        block_size: int,
-        caching: bool,
-        windows: abc.Sequence[int | None] = (),
+        self, pool: BlockPool, specs: abc.Sequence[CacheSpec], block_size: int, caching: bool
     ) -> None:
-        """A group that has a window needs no blocks behind it."""
-        self.windows = windows or [None] * groups
+        """`specs` has one for each group."""
         self.pool = pool
-        self.groups = groups
         self.block_size = block_size
         self.caching = caching
+        self.managers = [spec.manager(pool, group, block_size) for group, spec in enumerate(specs)]
+        self.groups = len(specs)
+        self.transfers: BlockTransfers | None = None
+        self._specs = specs
+
+    @property
+    def has_transfers(self) -> bool:
+        """Whether blocks are held beside the steps, and will come back by themselves."""
+        return self.transfers is not None and self.transfers.is_busy
+
+    @property
+    def promised_slots(self) -> int:
+        return 0 if self.transfers is None else self.transfers.promised_slots
+
+    def reclaim(self) -> bool:
+        """Ask for blocks back, since the pool is short. Returns whether any are on their way."""
+        if self.transfers is not None:
+            self.transfers.hurry()
+        return self.has_transfers
+
+    def blocks_for(self, tokens: int) -> int:
+        """The blocks that a sequence of that length is given, in all groups."""
+        return sum(spec.blocks_for(tokens, self.block_size) for spec in self._specs)
+
+    def cached_tokens(self, sequence: Sequence) -> int:
+        return len(self._longest_hit(sequence)) * self.block_size
 
     def reserve(self, sequence: Sequence) -> int | None:
         """Get blocks for all of a waiting sequence's tokens, or none.
 
         Returns how many of the tokens are cached, or None if there is no room.
         """
-        cached = self._find_prefix(sequence)
-        shared = [block for blocks in cached for block in blocks if block != NULL_BLOCK]
-        missing = -(-len(sequence.tokens) // self.block_size) - len(cached)
-        if missing * self.groups + self.pool.count_idle(shared) > self.pool.free:
+        hit, length = self._longest_hit(sequence), len(sequence.tokens)
+        tables = [manager.hit_blocks(hit) for manager in self.managers]
+        shared = [block for table in tables for block in table if block != NULL_BLOCK]
+        missing = self.blocks_for(length) - sum(map(len, tables))
+        if missing + self.pool.count_idle(shared) > self.pool.free:
             return None
-        for block in shared:
-            self.pool.share(block)
-        sequence.blocks = cached + [self._allocate() for _ in range(missing)]
-        return len(cached) * self.block_size
+        self.share(shared)
+        for spec, table in zip(self._specs, tables, strict=True):
+            wanted = spec.blocks_for(length, self.block_size)
+            table += [self.pool.allocate() for _ in range(len(table), wanted)]
+        sequence.blocks = tables
+        return len(hit) * self.block_size
 
-    def cached_tokens(self, sequence: Sequence) -> int:
-        return len(self._find_prefix(sequence)) * self.block_size
+    def grow(self, sequence: Sequence, slot: int, tokens: int) -> list[NewBlock] | None:
+        """Extend a running sequence's tables to hold so many tokens. None if there is no room."""
+        tables, places = sequence.blocks, []
+        for group, spec in enumerate(self._specs):
+            for index in range(len(tables[group]), spec.blocks_for(tokens, self.block_size)):
+                places.append((group, index))
+        if len(places) > self.pool.free:
+            return None
+        new = []
+        for group, index in places:
+            tables[group].append(block := self.pool.allocate())
+            new.append((group, slot, index, block))
+        return new
 
-    def grow(self, sequence: Sequence) -> bool:
-        if self.pool.free < self.groups:
-            return False
-        sequence.blocks.append(self._allocate())
-        return True
-
-    def publish(self, sequence: Sequence, tokens: Tokens, begin: int, end: int) -> None:
-        """Offer the full blocks from index `begin` to `end` to other sequences."""
+    def publish(self, sequence: Sequence, tokens: Tokens, begin: int, end: int, step: int) -> None:
+        """Offer the full blocks from index `begin` to `end`, which that `step` completes."""
         if self.caching:
-            for index in range(begin, end):
-                digest = self._hash(sequence, tokens, index)
-                self.publish_as(digest, sequence.blocks[index], sequence.request.tenant)
+            hashes = self.hashes(sequence, begin, end, tokens)
+            self.publish_as(sequence.blocks, hashes, begin, sequence.request.tenant)
+            if self.transfers is not None:
+                self.transfers.published(sequence, end, step)
 
-    def publish_as(self, digest: bytes, blocks: list[int], tenant: str = "") -> None:
-        for group, block in enumerate(blocks):
-            if block != NULL_BLOCK:
-                self.pool.publish(block, (group, digest), tenant)
+    def publish_as(
+        self, tables: list[list[int]], hashes: list[bytes], begin: int, tenant: str
+    ) -> None:
+        """Offer the blocks from index `begin` on, under these hashes."""
+        for manager, table in zip(self.managers, tables, strict=True):
+            manager.publish(table, hashes, begin, tenant)
 
-    def hashes(self, sequence: Sequence, begin: int, end: int) -> list[bytes]:
-        """Of blocks that were published, or are among the tokens that it came with."""
-        return [self._hash(sequence, sequence.tokens, index) for index in range(begin, end)]
+    def unpublish(self, sequence: Sequence) -> None:
+        """Make all that a sequence has computed unfindable."""
+        if any(NULL_BLOCK in table for table in sequence.blocks):  # those can no longer be named
+            self.pool.forget(sequence.request.tenant)
+        for block in itertools.chain(*sequence.blocks):
+            self.pool.unpublish(block)
+
+    def hashes(
+        self, sequence: Sequence, begin: int, end: int, tokens: Tokens | None = None
+    ) -> list[bytes]:
+        """The hashes of a sequence's blocks. New ones are made from `tokens`, or from its own."""
+        hashes, size = sequence.hashes, self.block_size
+        if (start := (len(hashes) - 1) * size) < end * size:
+            new = (sequence.tokens if tokens is None else tokens)[start : end * size]
+            hashes += block_hashes(hashes[-1], new, size, sequence.request.media, start)
+        return hashes[begin + 1 : end + 1]
 
     def share(self, blocks: list[int]) -> list[int]:
+        """Hold these blocks once more, until they are released."""
         for block in blocks:
             self.pool.share(block)
         return blocks
 
-    def unpublish(self, sequence: Sequence) -> None:
-        if any(NULL_BLOCK in blocks for blocks in sequence.blocks):  # those can no longer be named
-            self.pool.forget(sequence.request.tenant)
-        for blocks in sequence.blocks:
-            for block in blocks:
-                self.pool.unpublish(block)
-
-    def release(self, table: list[list[int]]) -> None:
+    def release(self, tables: abc.Sequence[abc.Sequence[int]]) -> None:
+        """Let go of the blocks of each group's table."""
         # Free the tail first, so that the shared head of a prompt is evicted last.
-        while table:
-            for block in table.pop():
+        for blocks in reversed(list(itertools.zip_longest(*tables, fillvalue=NULL_BLOCK))):
+            for block in blocks:
                 if block != NULL_BLOCK:
                     self.pool.release(block)
 
-    def let_go(self, sequence: Sequence, group: int, begin: int, end: int) -> None:
-        """Of one group's blocks from index `begin` to `end`. They stay in the prefix cache."""
-        for index, blocks in enumerate(sequence.blocks[begin:end], begin):
-            if blocks[group] != NULL_BLOCK:
-                self.pool.release(blocks[group])
-                # A new list, since a transfer may hold the old one.
-                sequence.blocks[index] = [*blocks[:group], NULL_BLOCK, *blocks[group + 1 :]]
+    def free_behind(self, sequence: Sequence, group: int, begin: int, end: int) -> None:
+        """Let go of one group's blocks from `begin` to `end`. They stay in the prefix cache."""
+        table = sequence.blocks[group]
+        for index, block in enumerate(table[begin:end], begin):
+            if block != NULL_BLOCK:
+                self.pool.release(block)
+                table[index] = NULL_BLOCK
 
-    def _allocate(self) -> list[int]:
-        return [self.pool.allocate() for _ in range(self.groups)]
-
-    def _find_prefix(self, sequence: Sequence) -> list[list[int]]:
-        found: list[list[int]] = []
+    def _longest_hit(self, sequence: Sequence) -> list[bytes]:
+        """The hashes of the leading blocks that need not be computed."""
         if not self.caching or sequence.scores_prompt:
-            return found
-        size, longest = self.block_size, 0
-        until = 0  # a prefix must reach this position, for its windows to have all their blocks
+            return []
         # The last token is always computed, since its logits give the next one.
-        for index in range((len(sequence.tokens) - 1) // size):
-            digest = self._hash(sequence, sequence.tokens, index)
-            found.append(
-                [self.pool.find((group, digest), NULL_BLOCK) for group in range(self.groups)]
-            )
-            if NULL_BLOCK in found[-1]:
-                missing = [
-                    w
-                    for w, block in zip(self.windows, found[-1], strict=True)
-                    if block == NULL_BLOCK
-                ]
-                if None in missing:
-                    break
-                until = max(until, (index + 1) * size + max(filter(None, missing)) - 1)
-            if (index + 1) * size >= until:
-                longest = index + 1
-        for group, window in enumerate(self.windows):
-            for blocks in found[: max(longest * size - window + 1, 0) // size] if window else ():
-                blocks[group] = NULL_BLOCK
-        return found[:longest]
-
-    def _hash(self, sequence: Sequence, tokens: Tokens, index: int) -> bytes:
-        hashes, size = sequence.hashes, self.block_size
-        if (start := (len(hashes) - 1) * size) <= index * size:
-            new = tokens[start : (index + 1) * size]
-            hashes += block_hashes(hashes[-1], new, size, sequence.request.images, start)
-        return hashes[index + 1]
+        hashes = self.hashes(sequence, 0, (len(sequence.tokens) - 1) // self.block_size)
+        accepted = np.ones(len(hashes) + 1, np.bool_)
+        for manager in self.managers:
+            own = manager.hit_lengths(hashes)
+            accepted = own & accepted[: len(own)]
+            hashes = hashes[: np.flatnonzero(accepted)[-1]]
+        return hashes

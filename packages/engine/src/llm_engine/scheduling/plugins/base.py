@@ -1,9 +1,9 @@
-"""The one interface through which features take part in scheduling."""
+"""The hooks through which features take part in scheduling."""
 
 from collections import abc
 
+from llm_engine.scheduling.budget import TokenBudget
 from llm_engine.scheduling.output import ModelRunnerOutput, SchedulerOutput
-from llm_engine.scheduling.policy import TokenBudget
 from llm_engine.scheduling.sequence import Sequence
 from llm_engine.scheduling.slots import Indices
 from llm_engine.scheduling.stats import SchedulerStats
@@ -11,60 +11,72 @@ from llm_proto.step import Step
 
 
 class SchedulerPlugin:
-    """Something that sequences need beside a slot and blocks. By default it is always there."""
+    """A feature that follows sequences and steps through their lives. No hook need do anything."""
 
-    held: abc.Collection[Sequence] = ()  # those that it has taken from the queue
+    def reserve(self, sequence: Sequence, slot: int) -> None:
+        """Called when `sequence` is admitted to `slot`. Set up per-slot state here."""
 
-    @property
-    def promised_slots(self) -> int:
-        """Vacant ones that are kept for those that it holds."""
-        return 0
+    def release(self, sequence: Sequence) -> None:
+        """Called before `sequence` gives up its slot, or when it is aborted while it has none."""
 
-    @property
-    def is_busy(self) -> bool:
-        """Whether it has blocks in use beside the steps, and will give them back by itself."""
-        return False
+    def planned(self, plan: SchedulerOutput) -> None:
+        """Called once a step's tokens are settled. Add what the model runner needs for them."""
+
+    def collected(self, plan: SchedulerOutput, result: ModelRunnerOutput, step: Step) -> None:
+        """Called with a step's result, while its sequences have their slots. Add to `step`."""
+
+    def report(self, stats: SchedulerStats) -> None:
+        """Fill in this plugin's own counts."""
+
+
+class AdmissionPlugin(SchedulerPlugin):
+    """A plugin that can also hold sequences back, since they need something that is scarce."""
+
+    held: abc.Collection[Sequence] = ()  # those that it has taken from the waiting queue
 
     def extra_tokens(self, sequence: Sequence) -> int:
-        """About how many tokens' worth of work it adds to a new sequence's prompt."""
+        """About how many tokens' worth of work this feature adds to a new sequence's prompt."""
         return 0
 
     def ready(self, sequence: Sequence) -> bool:
-        """Asked of the next to be admitted. If not, it holds the sequence, and queues it again."""
+        """Whether `sequence` may be admitted. If not, hold it, and queue it again later."""
         return True
-
-    def reserve(self, sequence: Sequence, slot: int) -> None:
-        """It has been admitted."""
 
     def due(self, slots: Indices) -> Indices:
         """Which of these running sequences may be in the next step."""
         return slots
 
     def limit(self, sequence: Sequence, start: int, count: int) -> int:
-        """How many of these tokens may join the step. It allows some to a step's first."""
+        """How many of these tokens may join the step. A step's first sequence must get some."""
         return count
 
-    def release(self, sequence: Sequence) -> None:
-        """It is about to give up its slot, or was aborted while it had none."""
 
-    def reclaim(self) -> bool:
-        """The pool is short. Give blocks back soon, and say whether any are on their way."""
-        return False
-
-    def published(self, sequence: Sequence, end: int, step: int) -> None:
-        """Its blocks up to `end` are final, and will be computed once that step is."""
-
-    def planned(self, plan: SchedulerOutput) -> None:
-        """The plan's tokens are settled. It may add what the runner needs for them."""
+class DraftPlugin(SchedulerPlugin):
+    """A plugin that adds tokens to a step, of which only the device knows how many will be kept."""
 
     def extend(self, plan: SchedulerOutput, token_budget: TokenBudget) -> None:
-        """After that, it may spend what is left of the step on guesses."""
+        """Spend what is left of the step on drafts. Called after every plugin's `planned`."""
 
     def settle(self, plan: SchedulerOutput, result: ModelRunnerOutput) -> None:
-        """Before a result is taken in, it must correct the counts that it guessed."""
+        """Correct the counts that `extend` guessed. Called before the result is taken in."""
 
-    def collected(self, plan: SchedulerOutput, result: ModelRunnerOutput, step: Step) -> None:
-        """It may add to the step. The plan's sequences still have their slots."""
 
-    def report(self, stats: SchedulerStats) -> None:
-        """It fills in its own counts."""
+class Plugins:
+    """A scheduler's plugins in order, and those of each kind."""
+
+    def __init__(self, plugins: abc.Iterable[SchedulerPlugin]) -> None:
+        self._all: list[SchedulerPlugin] = []
+        self.admission: list[AdmissionPlugin] = []
+        self.drafts: list[DraftPlugin] = []
+        for plugin in reversed(list(plugins)):
+            self.prepend(plugin)
+
+    def __iter__(self) -> abc.Iterator[SchedulerPlugin]:
+        return iter(self._all)
+
+    def prepend(self, plugin: SchedulerPlugin) -> None:
+        self._all.insert(0, plugin)
+        if isinstance(plugin, AdmissionPlugin):
+            self.admission.insert(0, plugin)
+        if isinstance(plugin, DraftPlugin):
+            self.drafts.insert(0, plugin)

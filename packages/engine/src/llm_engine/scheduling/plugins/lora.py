@@ -3,19 +3,19 @@
 from collections import Counter, OrderedDict
 
 from llm_engine.scheduling.output import SchedulerOutput
-from llm_engine.scheduling.plugins.base import SchedulerPlugin
-from llm_engine.scheduling.policy import SchedulerState
+from llm_engine.scheduling.plugins.base import AdmissionPlugin
 from llm_engine.scheduling.sequence import Sequence
+from llm_engine.scheduling.state import SchedulerState
 from llm_proto.adapters import Adapter
 
 
-class LoRASlotManager(SchedulerPlugin):
+class LoRASlotManager(AdmissionPlugin):
     """An adapter stays until its place is needed; the least recently used goes first."""
 
-    def __init__(self, view: SchedulerState, places: int) -> None:
+    def __init__(self, state: SchedulerState, places: int) -> None:
         self.held: set[Sequence] = set()
         self.loads = 0
-        self._waiting, self._size = view.waiting, places
+        self._waiting, self._size = state.waiting, places
         self._places: OrderedDict[str, int] = OrderedDict()  # by digest
         self._users = Counter[str]()  # of those that have any
         self._new: list[tuple[int, Adapter]] = []

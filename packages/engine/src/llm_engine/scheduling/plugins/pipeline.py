@@ -3,12 +3,12 @@
 import numpy as np
 
 from llm_engine.scheduling.output import PipelineProgress, SchedulerOutput
-from llm_engine.scheduling.plugins.base import SchedulerPlugin
+from llm_engine.scheduling.plugins.base import AdmissionPlugin
 from llm_engine.scheduling.sequence import Sequence
 from llm_engine.scheduling.slots import Indices, SlotTable
 
 
-class PipelineMicrobatcher(SchedulerPlugin):
+class PipelineMicrobatcher(AdmissionPlugin):
     """A stream goes on once its token has come back from the last stage. A prompt's chunks need
     not wait, and follow each other through the stages."""
 

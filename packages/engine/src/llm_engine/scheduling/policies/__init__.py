@@ -1,1 +1,1 @@
-"""The scheduling policies that go beyond arrival order."""
+"""The scheduling policies: who is served next, and how large a step may be."""

@@ -2,11 +2,12 @@
 
 from collections import abc
 
+from llm_engine.scheduling.budget import TokenBudget
 from llm_engine.scheduling.cost import StepWork
 from llm_engine.scheduling.output import SchedulerOutput
-from llm_engine.scheduling.plugins.base import SchedulerPlugin
+from llm_engine.scheduling.plugins.base import Plugins
+from llm_engine.scheduling.policies.base import FcfsPolicy
 from llm_engine.scheduling.policies.pacing import PacedBudget, is_long
-from llm_engine.scheduling.policy import FcfsPolicy, TokenBudget
 from llm_engine.scheduling.running import RunningQueue
 from llm_engine.scheduling.sequence import Sequence, smallest_first
 from llm_proto.request import Request
@@ -21,10 +22,8 @@ class FairPolicy(FcfsPolicy):
     slots and half of the blocks however many small ones come.
     """
 
-    def __init__(
-        self, order: FcfsPolicy, running_queue: RunningQueue, plugins: list[SchedulerPlugin]
-    ) -> None:
-        super().__init__(order.view)
+    def __init__(self, order: FcfsPolicy, running_queue: RunningQueue, plugins: Plugins) -> None:
+        super().__init__(order.state)
         self.is_whole = order.is_whole
         self._order, self._running_queue, self._plugins = order, running_queue, plugins
         self._overtaker: Sequence | None = None  # the latest choice, if it was out of order
@@ -36,19 +35,19 @@ class FairPolicy(FcfsPolicy):
     def check(self, sequences: abc.Sequence[Sequence], start: float) -> None:
         """It refuses nothing, and notes the call's size: the tokens that it will compute."""
         size = sum(min(s.max_length - len(s.tokens), _USUAL_OUTPUT) for s in sequences)
-        for sequence, cached in self.view.starts(sequences).items():
+        for sequence, cached in self.state.starts(sequences).items():
             size += len(sequence.tokens) - cached
-            size += sum(plugin.extra_tokens(sequence) for plugin in self._plugins)
+            size += sum(plugin.extra_tokens(sequence) for plugin in self._plugins.admission)
         for sequence in sequences:
             sequence.call_size = size
 
     def token_budget(self, streams: StepWork, start: float) -> TokenBudget:
-        if self.view.is_paced:
-            return PacedBudget(self.view, streams, self.is_whole)
+        if self.state.is_paced:
+            return PacedBudget(self.state, streams, self.is_whole)
         return super().token_budget(streams, start)
 
     def runs_ahead(self, plan: SchedulerOutput) -> bool:
-        return not (self.view.is_paced and self.view.stages == 1 and is_long(plan))
+        return not (self.state.is_paced and self.state.stages == 1 and is_long(plan))
 
     def choose(
         self,
@@ -61,7 +60,7 @@ class FairPolicy(FcfsPolicy):
         if self._overtaken_in == plan.number - 1:
             return first
         begun = [sequence for sequence in line if sequence.slot is not None]
-        candidates = [*begun, self.view.waiting.smallest] if admitting else begun
+        candidates = [*begun, self.state.waiting.smallest] if admitting else begun
         left = self._left(first)
         for sequence in sorted(candidates, key=smallest_first):
             if not sequence.is_dwarfed(first, left):
@@ -86,7 +85,7 @@ class FairPolicy(FcfsPolicy):
         victim = self._running_queue.newest_of_larger(sequence)
         if victim is None:
             sequence.may_preempt = False  # or it would begin again when the preempted come back
-        elif self._may_pass(sequence, min(victim, self.view.waiting.first)):
+        elif self._may_pass(sequence, min(victim, self.state.waiting.first)):
             self._running_queue.preempt(victim)
 
     def _left(self, sequence: Sequence) -> int:
@@ -96,19 +95,19 @@ class FairPolicy(FcfsPolicy):
         """
         if sequence.slot is None:
             return sequence.call_size
-        done = int(self.view.table.computed[sequence.slot]) - sequence.cached_tokens
+        done = int(self.state.table.computed[sequence.slot]) - sequence.cached_tokens
         return sequence.call_size - done
 
     def _may_start(self, sequence: Sequence) -> bool:
-        first = self.view.waiting.first
+        first = self.state.waiting.first
         has_hope = sequence.may_preempt or self._running_queue.has_vacancy
         return has_hope and (sequence is first or self._may_pass(sequence, first))
 
     def _may_pass(self, sequence: Sequence, older: Sequence) -> bool:
         """Those that pass one that waits hold at most half of the slots, and of the blocks that it
         does not need. So it gets in once those before it have ended."""
-        table, blocks = self.view.table, self.view.blocks
-        passed = [len(other.blocks) for other in table.sequences.values() if older < other]
-        own, needed = (-(-len(s.tokens) // blocks.block_size) for s in (sequence, older))
-        spare = blocks.pool.size // blocks.groups - needed
+        table, kv_cache = self.state.table, self.state.kv_cache
+        passed = [sum(map(len, s.blocks)) for s in table.sequences.values() if older < s]
+        own, needed = (kv_cache.blocks_for(len(s.tokens)) for s in (sequence, older))
+        spare = kv_cache.pool.size - needed
         return 2 * (len(passed) + 1) <= len(table.known) and 2 * (sum(passed) + own) <= spare

@@ -3,10 +3,11 @@
 import math
 from functools import cached_property
 
+from llm_engine.scheduling.budget import TokenBudget
 from llm_engine.scheduling.cost import StepWork
 from llm_engine.scheduling.output import SchedulerOutput
-from llm_engine.scheduling.policy import SchedulerState, TokenBudget
 from llm_engine.scheduling.sequence import Sequence
+from llm_engine.scheduling.state import SchedulerState
 
 _BRIEF = 0.02  # seconds; a step is never cut to less
 _SLOWDOWN = 10  # times the streams' own step, which a step with prompts may take
@@ -30,11 +31,11 @@ class PacedBudget(TokenBudget):
     as long: fewer tokens deep in a prompt, or with their logprobs. Even a young model can do that.
     """
 
-    def __init__(self, view: SchedulerState, streams: StepWork, is_whole: bool) -> None:
-        super().__init__(view.budget - streams.tokens, is_whole)
-        self._view, self._streams, self._work = view, streams, streams
+    def __init__(self, state: SchedulerState, streams: StepWork, is_whole: bool) -> None:
+        super().__init__(state.budget - streams.tokens, is_whole)
+        self._state, self._streams, self._work = state, streams, streams
         # 512 on a CPU, 1,024 on a GPU and 2,048 on a large one.
-        self._full = math.isqrt(_CPU_CHUNK * view.budget)
+        self._full = math.isqrt(_CPU_CHUNK * state.budget)
         self._owed = self._full // _LEAST  # whatever the time
 
     def admits(self, sequence: Sequence) -> bool:
@@ -52,22 +53,22 @@ class PacedBudget(TokenBudget):
 
     def hurry(self) -> None:
         self._limit, self._owed = _BRIEF, 0
-        if not 0 < self._view.cost.predict(self._work.plus(0, 1)) < _BRIEF:
+        if not 0 < self._state.cost.predict(self._work.plus(0, 1)) < _BRIEF:
             self.tokens = 0
 
     def _room(self, sequence: Sequence, start: int, wanted: int) -> int:
         most = min(wanted, self.tokens)
-        if not self._view.cost.predict(self._work.plus(0, 1)):  # no step has run yet
+        if not self._state.cost.predict(self._work.plus(0, 1)):  # no step has run yet
             fitting = self._full - (self._work.tokens - self._streams.tokens)
         else:
             scored = sequence.scores_prompt
-            fitting = self._view.cost.most_tokens(self._work, start, most, self._limit, scored)
+            fitting = self._state.cost.most_tokens(self._work, start, most, self._limit, scored)
         return min(most, max(fitting, self._owed))
 
     @cached_property
     def _limit(self) -> float:
         """In seconds. A step of streams alone never asks for it."""
-        table, predict = self._view.table, self._view.cost.predict
+        table, predict = self._state.table, self._state.cost.predict
         seconds = predict(self._streams.plus(0, self._full))
         # In a pipeline, the streams may all be in other stages.
         if self._streams.tokens or table.behind(table.streaming()).any():

@@ -7,11 +7,13 @@ from collections import abc
 
 import numpy as np
 
+from llm_engine.scheduling.budget import TokenBudget
 from llm_engine.scheduling.cost import StepWork
 from llm_engine.scheduling.output import SchedulerOutput
-from llm_engine.scheduling.policy import FcfsPolicy, SchedulerState, TokenBudget
+from llm_engine.scheduling.policies.base import FcfsPolicy
 from llm_engine.scheduling.sequence import Sequence
 from llm_engine.scheduling.slots import Indices
+from llm_engine.scheduling.state import SchedulerState
 from llm_proto.errors import Unavailable
 from llm_proto.request import UNBOUNDED, Request
 
@@ -35,8 +37,8 @@ class SloPolicy(FcfsPolicy):
 
     needs_costs, needs_fairness = True, False
 
-    def __init__(self, view: SchedulerState) -> None:
-        super().__init__(view)
+    def __init__(self, state: SchedulerState) -> None:
+        super().__init__(state)
         self._last_rank = 0.0  # of any accepted request that has a bound
         self._tightest_ttft, self._tightest_until = math.inf, 0.0
         self._usual_output = math.inf  # of those that stop before their limit
@@ -52,20 +54,20 @@ class SloPolicy(FcfsPolicy):
         self._usual_output = usual + 0.05 * (output_tokens - usual)
 
     def token_budget(self, streams: StepWork, start: float) -> TokenBudget:
-        table = self.view.table
+        table = self.state.table
         tpot = float(table.tpot[table.streaming()].min(initial=math.inf))
         return _TimedBudget(self, streams, start, self._step_seconds(streams, tpot, start), tpot)
 
     def pace(self, tpot: float) -> float:
         """The step to plan for a TPOT bound. The less predictable steps are, the shorter it is."""
-        return tpot * min(max(1.15 / self.view.cost.tail, 0.65), 0.9)
+        return tpot * min(max(1.15 / self.state.cost.tail, 0.65), 0.9)
 
     def check(self, sequences: abc.Sequence[Sequence], start: float) -> None:
-        first, view = sequences[0], self.view
+        first, state = sequences[0], self.state
         if (bounds := first.request.bounds) == UNBOUNDED or first.request.output is not None:
             return
-        grace = 1.0 if view.table.sequences or view.waiting else _IDLE_GRACE
-        starts = view.starts(sequences)
+        grace = 1.0 if state.table.sequences or state.waiting else _IDLE_GRACE
+        starts = state.starts(sequences)
         self._remember(first, starts[first], start)
         step, tpot = self._all_decoding(sequences)
         if step > grace * self.pace(tpot):
@@ -102,12 +104,12 @@ class SloPolicy(FcfsPolicy):
     def _remember(self, sequence: Sequence, cached: int, now: float) -> None:
         """Only a bound that an idle device could meet has a claim on later steps."""
         ttft = sequence.request.bounds.ttft
-        alone = self.view.cost.predict(StepWork().plus(cached, len(sequence.tokens) - cached))
+        alone = self.state.cost.predict(StepWork().plus(cached, len(sequence.tokens) - cached))
         if alone <= ttft and (ttft <= 1.25 * self._tightest_ttft or now > self._tightest_until):
             self._tightest_ttft, self._tightest_until = ttft, now + _REMEMBER
 
     def _step_seconds(self, streams: StepWork, tpot: float, now: float) -> float:
-        least = self.view.cost.predict(streams.plus(0, 1))
+        least = self.state.cost.predict(streams.plus(0, 1))
         ttft = self._tightest_ttft if now <= self._tightest_until else math.inf
         # Much shorter than twice the least, a step would spend its time reading weights.
         for_newcomers = max(ttft / _STEPS_PER_TTFT, 2 * least)
@@ -115,7 +117,7 @@ class SloPolicy(FcfsPolicy):
 
     def _backlog(self) -> tuple[StepWork, dict[Sequence, int]]:
         """The streams' work in a step; and where each prompt under way will go on from."""
-        table = self.view.table
+        table = self.state.table
         slots = np.fromiter(table.sequences, np.int64)
         slots = slots[~table.ended[slots]]
         behind = table.behind(slots)
@@ -132,22 +134,22 @@ class SloPolicy(FcfsPolicy):
         horizon: float,
     ) -> dict[Sequence, float]:
         """When each of these prompts, and of those that wait, will be done; up to the horizon."""
-        view, ends, clock = self.view, dict[Sequence, float](), start
-        for sequence in heapq.merge(sorted(known), view.waiting):
+        state, ends, clock = self.state, dict[Sequence, float](), start
+        for sequence in heapq.merge(sorted(known), state.waiting):
             if ends and max(sequence.rank[0], clock) > horizon:
                 break
             begin, end = known.get(sequence, sequence.cached_tokens), len(sequence.tokens)
             seconds = self._step_seconds(streams, tpot, start)
-            most, middle = min(view.chunk, view.budget - streams.tokens), (begin + end) // 2
-            count = max(view.cost.most_tokens(streams, middle, most, seconds), 1)
-            clock += (end - begin) / count * view.cost.predict(streams.plus(middle, count))
-            ends[sequence] = clock + view.cost.predict(streams.plus(end, 1)) / 2  # its last step
+            most, middle = min(state.chunk, state.budget - streams.tokens), (begin + end) // 2
+            count = max(state.cost.most_tokens(streams, middle, most, seconds), 1)
+            clock += (end - begin) / count * state.cost.predict(streams.plus(middle, count))
+            ends[sequence] = clock + state.cost.predict(streams.plus(end, 1)) / 2  # its last step
             streams = streams.plus(end, 1)
         return ends
 
     def _all_decoding(self, new: abc.Sequence[Sequence]) -> tuple[float, float]:
         """A step's time once all that has a slot or a promise is decoding, and its bound."""
-        table = self.view.table
+        table = self.state.table
         slots = np.fromiter(table.sequences, np.int64)
         ends = table.length[slots] + self._growth(table.max_length[slots] - table.length[slots])
         work = StepWork.of(np.ones_like(slots), ends)
@@ -156,29 +158,30 @@ class SloPolicy(FcfsPolicy):
             length = len(sequence.tokens)
             work = work.plus(length + int(self._growth(sequence.max_length - length)), 1)
             tpot = min(tpot, sequence.request.bounds.tpot)
-        return self.view.cost.predict(work), float(tpot)
+        return self.state.cost.predict(work), float(tpot)
 
     def _growth(self, room: Indices | int) -> Indices:
         """How much longer a context will be on average, given the room that it has left."""
         return np.asarray(np.minimum(room, int(min(self._usual_output, _USUAL_OUTPUT))) // 2)
 
     def _promised(self) -> abc.Iterator[Sequence]:
-        for sequence in self.view.waiting:
+        for sequence in self.state.waiting:
             if sequence.rank[0] > self._last_rank:
                 return
             yield sequence
 
     def _wait_for_room(self, new: abc.Sequence[Sequence], step: float) -> float:
         """Seconds until enough sequences have ended, if slots or blocks are short."""
-        table, blocks = self.view.table, self.view.blocks
+        table, kv_cache = self.state.table, self.state.kv_cache
         ahead = [*(sequence for sequence in self._promised() if sequence < new[0]), *new]
         prompts = {id(sequence.tokens): len(sequence.tokens) for sequence in ahead}.values()
-        needed = (sum(prompts) // blocks.block_size + len(ahead)) * blocks.groups
+        full = sum(prompts) // kv_cache.block_size * kv_cache.block_size
+        needed = kv_cache.blocks_for(full) + len(ahead) * kv_cache.blocks_for(1)
         slots = np.fromiter(table.sequences, np.int64)
-        if not len(slots) or (len(ahead) <= len(table.vacant) and needed <= blocks.pool.free):
+        if not len(slots) or (len(ahead) <= len(table.vacant) and needed <= kv_cache.pool.free):
             return 0.0
-        each = (blocks.pool.size - blocks.pool.free) / len(slots)
-        ends = max(len(ahead) - len(table.vacant), math.ceil((needed - blocks.pool.free) / each))
+        each = (kv_cache.pool.size - kv_cache.pool.free) / len(slots)
+        ends = max(len(ahead) - len(table.vacant), math.ceil((needed - kv_cache.pool.free) / each))
         # One that has passed the usual length is taken to be halfway.
         made = table.length[slots] - table.prompt_length[slots]
         left = np.minimum(
@@ -195,9 +198,9 @@ class _TimedBudget(TokenBudget):
     def __init__(
         self, policy: SloPolicy, streams: StepWork, start: float, seconds: float, tpot: float
     ) -> None:
-        super().__init__(policy.view.budget - streams.tokens)
+        super().__init__(policy.state.budget - streams.tokens)
         self._policy = policy
-        self._cost = policy.view.cost
+        self._cost = policy.state.cost
         self._work = self._streams = streams
         self._start = start
         self.seconds = seconds

@@ -3,8 +3,8 @@
 import numpy as np
 
 from llm_engine.scheduling.output import SchedulerOutput
-from llm_engine.scheduling.policy import SchedulerState
 from llm_engine.scheduling.slots import Indices
+from llm_engine.scheduling.state import SchedulerState
 
 # Catching up on more tokens than this, for each that is left to generate, would not pay.
 _WORTH = 16
@@ -17,9 +17,9 @@ class DraftKVLag:
     A lag is counted from `computed`, and so is exact even while drafts are in flight.
     """
 
-    def __init__(self, view: SchedulerState) -> None:
-        self._table, self._block_size = view.table, view.blocks.block_size
-        self._lags = np.zeros(len(view.table.known), np.int64)
+    def __init__(self, state: SchedulerState) -> None:
+        self._table, self._block_size = state.table, state.kv_cache.block_size
+        self._lags = np.zeros(len(state.table.known), np.int64)
         self._marked = np.zeros_like(self._lags)  # leading blocks
         self._shared = np.zeros_like(self._lags)  # leading blocks, from the prefix cache
         self._contents: dict[int, bytes] = {}  # the hash of what the draft model wrote, by block
@@ -44,8 +44,8 @@ class DraftKVLag:
         return lags, feeds
 
     def planned(self, plan: SchedulerOutput) -> None:
-        for slot, index, *blocks in plan.new_blocks:
-            for block in blocks if index >= self._shared[slot] else ():
+        for _, slot, index, block in plan.new_blocks:
+            if index >= self._shared[slot]:
                 self._contents.pop(block, None)
         self._lags[plan.slots] += plan.counts
         if (drafts := plan.drafts) is not None and drafts.feeds is not None:
@@ -59,9 +59,8 @@ class DraftKVLag:
         """Another sequence may have left the draft model's KV in a shared block."""
         sequence, position = self._table.sequences[slot], int(self._table.computed[slot]) - 1
         index = (position - self._lags[slot]) // self._block_size
-        for digest, blocks in zip(
-            sequence.hashes[index + 1 :], sequence.blocks[index:], strict=False
-        ):
+        tables = (table[index:] for table in sequence.blocks)
+        for digest, *blocks in zip(sequence.hashes[index + 1 :], *tables, strict=False):
             # The groups' blocks of one prefix may come from different sequences.
             if any(self._contents.get(block) != digest for block in blocks):
                 break
@@ -71,5 +70,5 @@ class DraftKVLag:
     def _mark(self, slot: int) -> None:
         sequence, begin = self._table.sequences[slot], self._marked[slot]
         self._marked[slot] = end = self._table.published[slot]
-        written = zip(sequence.blocks[begin:end], sequence.hashes[begin + 1 :], strict=False)
-        self._contents.update((block, digest) for blocks, digest in written for block in blocks)
+        for table in sequence.blocks:
+            self._contents.update(zip(table[begin:end], sequence.hashes[begin + 1 :], strict=False))

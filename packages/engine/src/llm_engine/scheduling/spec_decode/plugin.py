@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from llm_engine.scheduling.budget import TokenBudget
 from llm_engine.scheduling.cost import StepWork
 from llm_engine.scheduling.output import (
     AcceptanceCounts,
@@ -12,26 +13,26 @@ from llm_engine.scheduling.output import (
     ScheduledDrafts,
     SchedulerOutput,
 )
-from llm_engine.scheduling.plugins.base import SchedulerPlugin
-from llm_engine.scheduling.policy import SchedulerState, TokenBudget
+from llm_engine.scheduling.plugins.base import DraftPlugin
 from llm_engine.scheduling.sequence import Sequence
 from llm_engine.scheduling.slots import Indices
 from llm_engine.scheduling.spec_decode.draft_kv_lag import DraftKVLag
 from llm_engine.scheduling.spec_decode.draft_length import DrafterInfo, DraftLengthPolicy
+from llm_engine.scheduling.state import SchedulerState
 from llm_engine.scheduling.stats import SchedulerStats
 from llm_proto.step import Step
 
 _STALE = 16  # steps after which lengths are chosen anew, though nothing was learnt
 
 
-class SpecDecodePlugin(SchedulerPlugin):
-    def __init__(self, info: DrafterInfo, view: SchedulerState) -> None:
+class SpecDecodePlugin(DraftPlugin):
+    def __init__(self, info: DrafterInfo, state: SchedulerState) -> None:
         self._drafts = self._draft_tokens = 0
         self._accepted_tokens = np.zeros(info.longest, np.int64)
         self._info = info
-        self._view = view
-        self._draft_lengths = DraftLengthPolicy(info, view.cost, len(view.table.known))
-        self._lags = DraftKVLag(view) if info.lags else None
+        self._state = state
+        self._draft_lengths = DraftLengthPolicy(info, state.cost, len(state.table.known))
+        self._lags = DraftKVLag(state) if info.lags else None
         self._is_graded = np.array(info.priors) > 0
         self._choice: tuple[object, Indices] | None = None  # with what it was made for
 
@@ -55,7 +56,7 @@ class SpecDecodePlugin(SchedulerPlugin):
         """Replace what was expected of a step's drafts with what happened."""
         if (drafts := plan.drafts) is None or (verdicts := result.verdicts) is None:
             return
-        self._view.table.expect(plan.slots, verdicts.accepted - drafts.most)
+        self._state.table.expect(plan.slots, verdicts.accepted - drafts.most)
         drafted = int(verdicts.drafted.sum())
         plan.work = self._draft_lengths.work(
             drafts.plain,
@@ -63,7 +64,7 @@ class SpecDecodePlugin(SchedulerPlugin):
             int(drafts.most.sum()) if self._info.pads else drafted,
             plan.work.passes,
         )
-        plan.seconds = self._view.cost.predict(plan.work)
+        plan.seconds = self._state.cost.predict(plan.work)
 
     def collected(self, plan: SchedulerOutput, result: ModelRunnerOutput, step: Step) -> None:
         if (drafts := plan.drafts) is None or (verdicts := result.verdicts) is None:
@@ -85,7 +86,7 @@ class SpecDecodePlugin(SchedulerPlugin):
         stats.accepted_tokens = self._accepted_tokens.tolist()
 
     def _draft(self, plan: SchedulerOutput, room: int, seconds: float) -> None:
-        table, slots = self._view.table, plan.slots
+        table, slots = self._state.table, plan.slots
         # A first token should not wait for a draft.
         is_stream = (plan.counts == 1) & (table.length[slots] > table.prompt_length[slots] + 1)
         is_stream &= plan.samples & table.may_draft[slots]
@@ -134,13 +135,13 @@ class SpecDecodePlugin(SchedulerPlugin):
 
         def predicted(count: int) -> float:
             work = self._draft_lengths.work(plain, context, count, min(count, longest))
-            return self._view.cost.predict(work)
+            return self._state.cost.predict(work)
 
         return bisect.bisect_right(range(1, room + 1), seconds, key=predicted)
 
     def _reserve(self, plan: SchedulerOutput, wanted: Indices, room: int) -> Indices:
         """As much as fits each sequence's length, the batch and the pool."""
-        table, slots, blocks = self._view.table, plan.slots, self._view.blocks
+        table, slots, kv_cache = self._state.table, plan.slots, self._state.kv_cache
         # One token is left over, so that the next step can be planned before this one is known.
         left = np.minimum(table.max_length[slots], self._info.context) - table.length[slots] - 1
         most = np.maximum(np.minimum(wanted, left), 0)
@@ -151,23 +152,22 @@ class SpecDecodePlugin(SchedulerPlugin):
         for row in ((ends > table.capacity[slots]) & (most > 0)).nonzero()[0].tolist():
             slot = int(slots[row])
             # Every running sequence keeps the next block that it will need for itself.
-            while (
-                ends[row] > table.capacity[slot]
-                and blocks.pool.free > len(table.sequences) * blocks.groups
-            ):
-                blocks.grow(table.sequences[slot])
-                table.map_new_blocks(slot, blocks.block_size, plan)
+            kept = len(table.sequences) * kv_cache.groups
+            while ends[row] > table.capacity[slot] and kv_cache.pool.free > kept:
+                self._state.grow(slot, plan)
             most[row] = max(most[row] - max(ends[row] - table.capacity[slot], 0), 0)
         return most
 
     def _catch_up(
         self, lags: DraftKVLag, plan: SchedulerOutput, drafts: ScheduledDrafts, seconds: float
     ) -> None:
-        budget, least = self._view.budget, 2 * np.count_nonzero(drafts.most) + 8
+        budget, least = self._state.budget, 2 * np.count_nonzero(drafts.most) + 8
         work = self._draft_lengths.work(
             plan.work, drafts.context, int(drafts.most.sum()), int(drafts.most.max())
         )
-        while budget // 2 >= least and self._view.cost.predict(work._replace(fed=budget)) > seconds:
+        while (
+            budget // 2 >= least and self._state.cost.predict(work._replace(fed=budget)) > seconds
+        ):
             budget //= 2
         drafts.lags, drafts.feeds = lags.catch_up(plan, drafts.most, budget)
         drafts.most *= drafts.feeds > drafts.lags

@@ -17,6 +17,7 @@ __all__ = (
     "Isolate",
     "Leaving",
     "Logprobs",
+    "Media",
     "Proof",
     "Rejection",
     "ResetPrefixCache",
@@ -30,6 +31,7 @@ __all__ = (
     "WorkerMessage",
 )
 
+import warnings
 from dataclasses import dataclass
 
 import betterproto2
@@ -310,29 +312,29 @@ default_message_pool.register_message("llm.worker.v1", "Hello", Hello)
 
 @dataclass(eq=False, repr=False)
 class Image(betterproto2.Message):
+    """
+    No peer of the present protocol version sends or reads what is marked as deprecated. It stays so
+    that its names and numbers are never given another meaning.
+    """
+
     @betterproto2.staticproperty
     @staticmethod
     def DESCRIPTOR() -> Descriptor:
         return LLM_WORKER_V1_WORKER_PROTO_DESCRIPTOR.message_types_by_name["Image"]
 
     pixels: "bytes" = betterproto2.field(1, betterproto2.TYPE_BYTES)
-    """
-    uint8 [height, width, RGB]
-    """
 
     width: "int" = betterproto2.field(2, betterproto2.TYPE_UINT32)
 
     position: "int" = betterproto2.field(3, betterproto2.TYPE_UINT32)
-    """
-    The prompt's tokens that stand for it.
-    """
 
     tokens: "int" = betterproto2.field(4, betterproto2.TYPE_UINT32)
 
     digest: "bytes" = betterproto2.field(5, betterproto2.TYPE_BYTES)
-    """
-    SHA-256 of its shape and pixels
-    """
+
+    def __post_init__(self) -> None:
+        warnings.warn("Image is deprecated", DeprecationWarning)
+        super().__post_init__()
 
 
 default_message_pool.register_message("llm.worker.v1", "Image", Image)
@@ -405,6 +407,44 @@ class Logprobs(betterproto2.Message):
 
 
 default_message_pool.register_message("llm.worker.v1", "Logprobs", Logprobs)
+
+
+@dataclass(eq=False, repr=False)
+class Media(betterproto2.Message):
+    """
+    The input of one run of an encoder.
+    """
+
+    @betterproto2.staticproperty
+    @staticmethod
+    def DESCRIPTOR() -> Descriptor:
+        return LLM_WORKER_V1_WORKER_PROTO_DESCRIPTOR.message_types_by_name["Media"]
+
+    modality: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+
+    data: "bytes" = betterproto2.field(2, betterproto2.TYPE_BYTES)
+
+    dtype: "str" = betterproto2.field(3, betterproto2.TYPE_STRING)
+    """
+    "uint8", "int16", "int32" or "float32".
+    """
+
+    shape: "list[int]" = betterproto2.field(4, betterproto2.TYPE_UINT32, repeated=True)
+
+    position: "int" = betterproto2.field(5, betterproto2.TYPE_UINT32)
+    """
+    The prompt's tokens that stand for it.
+    """
+
+    tokens: "int" = betterproto2.field(6, betterproto2.TYPE_UINT32)
+
+    digest: "bytes" = betterproto2.field(7, betterproto2.TYPE_BYTES)
+    """
+    SHA-256 of its modality, type, shape and data
+    """
+
+
+default_message_pool.register_message("llm.worker.v1", "Media", Media)
 
 
 @dataclass(eq=False, repr=False)
@@ -709,9 +749,6 @@ class Submit(betterproto2.Message):
     images: "list[Image]" = betterproto2.field(
         19, betterproto2.TYPE_MESSAGE, repeated=True
     )
-    """
-    Those of every prompt, in order.
-    """
 
     tenant: "str" = betterproto2.field(20, betterproto2.TYPE_STRING)
     """
@@ -732,6 +769,18 @@ class Submit(betterproto2.Message):
     """
     uint8, for each request: whether `sampling.prompt_logprobs` applies to it. If empty, to all.
     """
+
+    media: "list[Media]" = betterproto2.field(
+        24, betterproto2.TYPE_MESSAGE, repeated=True
+    )
+    """
+    Those of every prompt, in order.
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.is_set("images"):
+            warnings.warn("Submit.images is deprecated", DeprecationWarning)
 
 
 default_message_pool.register_message("llm.worker.v1", "Submit", Submit)
@@ -858,9 +907,16 @@ class Welcome(betterproto2.Message):
     """
 
     embeds: "bool" = betterproto2.field(15, betterproto2.TYPE_BOOL)
+
+    task: "str" = betterproto2.field(16, betterproto2.TYPE_STRING)
     """
-    It gives embeddings, and generates nothing.
+    What its model is served for: one of `llm_proto.tasks.Task`.
     """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.is_set("embeds"):
+            warnings.warn("Welcome.embeds is deprecated", DeprecationWarning)
 
 
 default_message_pool.register_message("llm.worker.v1", "Welcome", Welcome)
@@ -915,5 +971,5 @@ default_message_pool.register_message("llm.worker.v1", "WorkerMessage", WorkerMe
 
 
 LLM_WORKER_V1_WORKER_PROTO_DESCRIPTOR = default_google_proto_descriptor_pool.AddSerializedFile(
-    b'\n\x1allm/worker/v1/worker.proto\x12\rllm.worker.v1"\xdb\x04\n\x0eGatewayMessage\x12,\n\x05hello\x18\x01 \x01(\x0b2\x14.llm.worker.v1.HelloH\x00R\x05hello\x12/\n\x06submit\x18\x02 \x01(\x0b2\x15.llm.worker.v1.SubmitH\x00R\x06submit\x12,\n\x05abort\x18\x03 \x01(\x0b2\x14.llm.worker.v1.AbortH\x00R\x05abort\x12;\n\nvocabulary\x18\x04 \x01(\x0b2\x19.llm.worker.v1.VocabularyH\x00R\nvocabulary\x12O\n\x12reset_prefix_cache\x18\x05 \x01(\x0b2\x1f.llm.worker.v1.ResetPrefixCacheH\x00R\x10resetPrefixCache\x12,\n\x05proof\x18\x06 \x01(\x0b2\x14.llm.worker.v1.ProofH\x00R\x05proof\x12<\n\x0bwatch_cache\x18\x07 \x01(\x0b2\x19.llm.worker.v1.WatchCacheH\x00R\nwatchCache\x122\n\x07isolate\x18\x08 \x01(\x0b2\x16.llm.worker.v1.IsolateH\x00R\x07isolate\x12B\n\rend_isolation\x18\t \x01(\x0b2\x1b.llm.worker.v1.EndIsolationH\x00R\x0cendIsolation\x12B\n\rcheck_adapter\x18\n \x01(\x0b2\x1b.llm.worker.v1.CheckAdapterH\x00R\x0ccheckAdapterB\x06\n\x04kind"\x96\x03\n\rWorkerMessage\x122\n\x07welcome\x18\x01 \x01(\x0b2\x16.llm.worker.v1.WelcomeH\x00R\x07welcome\x122\n\x07verdict\x18\x02 \x01(\x0b2\x16.llm.worker.v1.VerdictH\x00R\x07verdict\x12)\n\x04step\x18\x03 \x01(\x0b2\x13.llm.worker.v1.StepH\x00R\x04step\x128\n\theartbeat\x18\x04 \x01(\x0b2\x18.llm.worker.v1.HeartbeatH\x00R\theartbeat\x128\n\tchallenge\x18\x05 \x01(\x0b2\x18.llm.worker.v1.ChallengeH\x00R\tchallenge\x12B\n\rcache_changes\x18\x06 \x01(\x0b2\x1b.llm.worker.v1.CacheChangesH\x00R\x0ccacheChanges\x122\n\x07leaving\x18\x07 \x01(\x0b2\x16.llm.worker.v1.LeavingH\x00R\x07leavingB\x06\n\x04kind"a\n\x05Hello\x12)\n\x10protocol_version\x18\x01 \x01(\rR\x0fprotocolVersion\x12\x14\n\x05nonce\x18\x02 \x01(\x0cR\x05nonce\x12\x17\n\x07link_id\x18\x03 \x01(\x0cR\x06linkId"!\n\tChallenge\x12\x14\n\x05nonce\x18\x01 \x01(\x0cR\x05nonce"\x1f\n\x05Proof\x12\x16\n\x06digest\x18\x01 \x01(\x0cR\x06digest"\x82\x04\n\x07Welcome\x12)\n\x10protocol_version\x18\x01 \x01(\rR\x0fprotocolVersion\x12\x14\n\x05model\x18\x02 \x01(\tR\x05model\x12 \n\x0bfingerprint\x18\x03 \x01(\x0cR\x0bfingerprint\x12\x1d\n\nvocab_size\x18\x04 \x01(\rR\tvocabSize\x12"\n\rmax_model_len\x18\x05 \x01(\rR\x0bmaxModelLen\x12\x1f\n\x0bpool_tokens\x18\x06 \x01(\x04R\npoolTokens\x12\x1d\n\nblock_size\x18\x07 \x01(\rR\tblockSize\x12*\n\x05proof\x18\x08 \x01(\x0b2\x14.llm.worker.v1.ProofR\x05proof\x12\x1b\n\tworker_id\x18\t \x01(\x0cR\x08workerId\x12#\n\rconfig_digest\x18\n \x01(\x0cR\x0cconfigDigest\x12)\n\x10tokenizer_digest\x18\x0b \x01(\x0cR\x0ftokenizerDigest\x12%\n\x0eweights_sample\x18\x0c \x01(\x0cR\rweightsSample\x12%\n\x0eweights_digest\x18\r \x01(\x0cR\rweightsDigest\x12\x12\n\x04role\x18\x0e \x01(\tR\x04role\x12\x16\n\x06embeds\x18\x0f \x01(\x08R\x06embeds"\x96\x06\n\x06Submit\x12\x1f\n\x0brequest_ids\x18\x01 \x01(\x0cR\nrequestIds\x12\x14\n\x05seeds\x18\x02 \x01(\x0cR\x05seeds\x12%\n\x0eprompt_numbers\x18\x03 \x01(\x0cR\rpromptNumbers\x12\x18\n\x07prompts\x18\x04 \x03(\x0cR\x07prompts\x123\n\x08sampling\x18\x05 \x01(\x0b2\x17.llm.worker.v1.SamplingR\x08sampling\x12"\n\reos_token_ids\x18\x06 \x01(\x0cR\x0beosTokenIds\x12\x1a\n\x08priority\x18\x07 \x01(\x11R\x08priority\x12\x1d\n\ncache_salt\x18\x08 \x01(\tR\tcacheSalt\x12\x18\n\x07grammar\x18\t \x01(\tR\x07grammar\x12\x1b\n\tbad_words\x18\n \x03(\x0cR\x08badWords\x12\x17\n\x04ttft\x18\x0b \x01(\x01H\x00R\x04ttft\x88\x01\x01\x12\x17\n\x04tpot\x18\x0c \x01(\x01H\x01R\x04tpot\x88\x01\x01\x12 \n\x0btraceparent\x18\r \x01(\tR\x0btraceparent\x12\x1e\n\ntracestate\x18\x0e \x01(\tR\ntracestate\x12\x18\n\x07outputs\x18\x0f \x03(\x0cR\x07outputs\x12\x14\n\x05alone\x18\x10 \x01(\x08R\x05alone\x12 \n\x0ckv_is_coming\x18\x11 \x01(\x08R\nkvIsComing\x120\n\x07adapter\x18\x12 \x01(\x0b2\x16.llm.worker.v1.AdapterR\x07adapter\x12,\n\x06images\x18\x13 \x03(\x0b2\x14.llm.worker.v1.ImageR\x06images\x12\x16\n\x06tenant\x18\x14 \x01(\tR\x06tenant\x12#\n\rpooling_start\x18\x15 \x01(\rR\x0cpoolingStart\x12!\n\tnormalize\x18\x16 \x01(\x08H\x02R\tnormalize\x88\x01\x01\x12#\n\rscores_prompt\x18\x17 \x01(\x0cR\x0cscoresPromptB\x07\n\x05_ttftB\x07\n\x05_tpotB\x0c\n\n_normalize"U\n\x07Adapter\x12\x16\n\x06digest\x18\x01 \x01(\tR\x06digest\x12\x16\n\x06source\x18\x02 \x01(\tR\x06source\x12\x1a\n\x08revision\x18\x03 \x01(\tR\x08revision"_\n\x0cCheckAdapter\x12\x1d\n\nrequest_id\x18\x01 \x01(\x04R\trequestId\x120\n\x07adapter\x18\x02 \x01(\x0b2\x16.llm.worker.v1.AdapterR\x07adapter"\x81\x01\n\x05Image\x12\x16\n\x06pixels\x18\x01 \x01(\x0cR\x06pixels\x12\x14\n\x05width\x18\x02 \x01(\rR\x05width\x12\x1a\n\x08position\x18\x03 \x01(\rR\x08position\x12\x16\n\x06tokens\x18\x04 \x01(\rR\x06tokens\x12\x16\n\x06digest\x18\x05 \x01(\x0cR\x06digest"(\n\x07Isolate\x12\x1d\n\nrequest_id\x18\x01 \x01(\x04R\trequestId"\x0e\n\x0cEndIsolation"\t\n\x07Leaving"\x0c\n\nWatchCache"@\n\x0cCacheChanges\x12\x16\n\x06stored\x18\x01 \x01(\x0cR\x06stored\x12\x18\n\x07removed\x18\x02 \x01(\x0cR\x07removed">\n\nVocabulary\x12\x16\n\x06tokens\x18\x01 \x01(\x0cR\x06tokens\x12\x18\n\x07lengths\x18\x02 \x01(\x0cR\x07lengths"Y\n\x10ResetPrefixCache\x12\x1d\n\nrequest_id\x18\x01 \x01(\x04R\trequestId\x12\x1b\n\x06tenant\x18\x02 \x01(\tH\x00R\x06tenant\x88\x01\x01B\t\n\x07_tenant"\xe1\x04\n\x08Sampling\x12 \n\x0btemperature\x18\x01 \x01(\x01R\x0btemperature\x12\x13\n\x05top_p\x18\x02 \x01(\x01R\x04topP\x12\x13\n\x05top_k\x18\x03 \x01(\x11R\x04topK\x12\x13\n\x05min_p\x18\x04 \x01(\x01R\x04minP\x12-\n\x12repetition_penalty\x18\x05 \x01(\x01R\x11repetitionPenalty\x12+\n\x11frequency_penalty\x18\x06 \x01(\x01R\x10frequencyPenalty\x12)\n\x10presence_penalty\x18\x07 \x01(\x01R\x0fpresencePenalty\x12"\n\nmax_tokens\x18\x08 \x01(\rH\x00R\tmaxTokens\x88\x01\x01\x12\x1d\n\nmin_tokens\x18\t \x01(\rR\tminTokens\x12\x1f\n\x08logprobs\x18\n \x01(\rH\x01R\x08logprobs\x88\x01\x01\x12,\n\x0fprompt_logprobs\x18\x0b \x01(\rH\x02R\x0epromptLogprobs\x88\x01\x01\x12\x1d\n\nignore_eos\x18\x0c \x01(\x08R\tignoreEos\x12$\n\x0estop_token_ids\x18\r \x01(\x0cR\x0cstopTokenIds\x12\x19\n\x08bias_ids\x18\x0e \x01(\x0cR\x07biasIds\x12\x1f\n\x0bbias_values\x18\x0f \x01(\x0cR\nbiasValues\x12*\n\x11allowed_token_ids\x18\x10 \x01(\x0cR\x0fallowedTokenIdsB\r\n\x0b_max_tokensB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs"(\n\x05Abort\x12\x1f\n\x0brequest_ids\x18\x01 \x01(\x0cR\nrequestIds"`\n\x07Verdict\x12\x1d\n\nrequest_id\x18\x01 \x01(\x04R\trequestId\x126\n\trejection\x18\x02 \x01(\x0b2\x18.llm.worker.v1.RejectionR\trejection"\x90\x01\n\tRejection\x12\x18\n\x07message\x18\x01 \x01(\tR\x07message\x12\x14\n\x05field\x18\x02 \x01(\tR\x05field\x12\x12\n\x04code\x18\x03 \x01(\tR\x04code\x12\x1e\n\noverloaded\x18\x04 \x01(\x08R\noverloaded\x12\x1f\n\x0bretry_after\x18\x05 \x01(\x01R\nretryAfter"\xc2\x03\n\x04Step\x12\x1f\n\x0brequest_ids\x18\x01 \x01(\x0cR\nrequestIds\x12\x1b\n\ttoken_ids\x18\x02 \x01(\x0cR\x08tokenIds\x12\x1a\n\x08finishes\x18\x03 \x01(\x0cR\x08finishes\x12#\n\rcached_tokens\x18\x04 \x01(\x0cR\x0ccachedTokens\x123\n\x08logprobs\x18\x05 \x01(\x0b2\x17.llm.worker.v1.LogprobsR\x08logprobs\x12P\n\x0fprompt_logprobs\x18\x06 \x03(\x0b2\'.llm.worker.v1.Step.PromptLogprobsEntryR\x0epromptLogprobs\x12\x16\n\x06queued\x18\x07 \x01(\x0cR\x06queued\x12 \n\x0bpreemptions\x18\x08 \x01(\x0cR\x0bpreemptions\x12\x1e\n\nembeddings\x18\t \x01(\x0cR\nembeddings\x1aZ\n\x13PromptLogprobsEntry\x12\x10\n\x03key\x18\x01 \x01(\x04R\x03key\x12-\n\x05value\x18\x02 \x01(\x0b2\x17.llm.worker.v1.LogprobsR\x05value:\x028\x01"y\n\x08Logprobs\x12\x16\n\x06chosen\x18\x01 \x01(\x0cR\x06chosen\x12\x14\n\x05ranks\x18\x02 \x01(\x0cR\x05ranks\x12\x14\n\x05width\x18\x03 \x01(\rR\x05width\x12\x17\n\x07top_ids\x18\x04 \x01(\x0cR\x06topIds\x12\x10\n\x03top\x18\x05 \x01(\x0cR\x03top"\x90\x05\n\tHeartbeat\x12\x14\n\x05steps\x18\x01 \x01(\x04R\x05steps\x12\x18\n\x07running\x18\x02 \x01(\rR\x07running\x12\x18\n\x07waiting\x18\x03 \x01(\rR\x07waiting\x12\x1f\n\x0bfree_blocks\x18\x04 \x01(\rR\nfreeBlocks\x12!\n\x0ctotal_blocks\x18\x05 \x01(\rR\x0btotalBlocks\x12 \n\x0bpreemptions\x18\x06 \x01(\x04R\x0bpreemptions\x12\x16\n\x06tokens\x18\x07 \x01(\x04R\x06tokens\x12\x1d\n\nstep_sizes\x18\x08 \x03(\x04R\tstepSizes\x12\x1d\n\ncost_error\x18\t \x01(\x01R\tcostError\x12\x1a\n\x08isolated\x18\n \x01(\x08R\x08isolated\x12#\n\rloaded_tokens\x18\x0b \x01(\x04R\x0cloadedTokens\x12!\n\x0csaved_tokens\x18\x0c \x01(\x04R\x0bsavedTokens\x12%\n\x0eunsaved_tokens\x18\r \x01(\x04R\runsavedTokens\x12%\n\x0estore_failures\x18\x0e \x01(\x04R\rstoreFailures\x12!\n\x0cstep_seconds\x18\x0f \x01(\x01R\x0bstepSeconds\x12\x1f\n\x0brow_seconds\x18\x10 \x01(\x01R\nrowSeconds\x12#\n\rtoken_seconds\x18\x11 \x01(\x01R\x0ctokenSeconds\x12\x16\n\x06drafts\x18\x12 \x01(\x04R\x06drafts\x12!\n\x0cdraft_tokens\x18\x13 \x01(\x04R\x0bdraftTokens\x12\'\n\x0faccepted_tokens\x18\x14 \x03(\x04R\x0eacceptedTokens2T\n\x06Worker\x12J\n\x07Connect\x12\x1d.llm.worker.v1.GatewayMessage\x1a\x1c.llm.worker.v1.WorkerMessage(\x010\x01b\x06proto3'
+    b'\n\x1allm/worker/v1/worker.proto\x12\rllm.worker.v1"\xdb\x04\n\x0eGatewayMessage\x12,\n\x05hello\x18\x01 \x01(\x0b2\x14.llm.worker.v1.HelloH\x00R\x05hello\x12/\n\x06submit\x18\x02 \x01(\x0b2\x15.llm.worker.v1.SubmitH\x00R\x06submit\x12,\n\x05abort\x18\x03 \x01(\x0b2\x14.llm.worker.v1.AbortH\x00R\x05abort\x12;\n\nvocabulary\x18\x04 \x01(\x0b2\x19.llm.worker.v1.VocabularyH\x00R\nvocabulary\x12O\n\x12reset_prefix_cache\x18\x05 \x01(\x0b2\x1f.llm.worker.v1.ResetPrefixCacheH\x00R\x10resetPrefixCache\x12,\n\x05proof\x18\x06 \x01(\x0b2\x14.llm.worker.v1.ProofH\x00R\x05proof\x12<\n\x0bwatch_cache\x18\x07 \x01(\x0b2\x19.llm.worker.v1.WatchCacheH\x00R\nwatchCache\x122\n\x07isolate\x18\x08 \x01(\x0b2\x16.llm.worker.v1.IsolateH\x00R\x07isolate\x12B\n\rend_isolation\x18\t \x01(\x0b2\x1b.llm.worker.v1.EndIsolationH\x00R\x0cendIsolation\x12B\n\rcheck_adapter\x18\n \x01(\x0b2\x1b.llm.worker.v1.CheckAdapterH\x00R\x0ccheckAdapterB\x06\n\x04kind"\x96\x03\n\rWorkerMessage\x122\n\x07welcome\x18\x01 \x01(\x0b2\x16.llm.worker.v1.WelcomeH\x00R\x07welcome\x122\n\x07verdict\x18\x02 \x01(\x0b2\x16.llm.worker.v1.VerdictH\x00R\x07verdict\x12)\n\x04step\x18\x03 \x01(\x0b2\x13.llm.worker.v1.StepH\x00R\x04step\x128\n\theartbeat\x18\x04 \x01(\x0b2\x18.llm.worker.v1.HeartbeatH\x00R\theartbeat\x128\n\tchallenge\x18\x05 \x01(\x0b2\x18.llm.worker.v1.ChallengeH\x00R\tchallenge\x12B\n\rcache_changes\x18\x06 \x01(\x0b2\x1b.llm.worker.v1.CacheChangesH\x00R\x0ccacheChanges\x122\n\x07leaving\x18\x07 \x01(\x0b2\x16.llm.worker.v1.LeavingH\x00R\x07leavingB\x06\n\x04kind"a\n\x05Hello\x12)\n\x10protocol_version\x18\x01 \x01(\rR\x0fprotocolVersion\x12\x14\n\x05nonce\x18\x02 \x01(\x0cR\x05nonce\x12\x17\n\x07link_id\x18\x03 \x01(\x0cR\x06linkId"!\n\tChallenge\x12\x14\n\x05nonce\x18\x01 \x01(\x0cR\x05nonce"\x1f\n\x05Proof\x12\x16\n\x06digest\x18\x01 \x01(\x0cR\x06digest"\x9a\x04\n\x07Welcome\x12)\n\x10protocol_version\x18\x01 \x01(\rR\x0fprotocolVersion\x12\x14\n\x05model\x18\x02 \x01(\tR\x05model\x12 \n\x0bfingerprint\x18\x03 \x01(\x0cR\x0bfingerprint\x12\x1d\n\nvocab_size\x18\x04 \x01(\rR\tvocabSize\x12"\n\rmax_model_len\x18\x05 \x01(\rR\x0bmaxModelLen\x12\x1f\n\x0bpool_tokens\x18\x06 \x01(\x04R\npoolTokens\x12\x1d\n\nblock_size\x18\x07 \x01(\rR\tblockSize\x12*\n\x05proof\x18\x08 \x01(\x0b2\x14.llm.worker.v1.ProofR\x05proof\x12\x1b\n\tworker_id\x18\t \x01(\x0cR\x08workerId\x12#\n\rconfig_digest\x18\n \x01(\x0cR\x0cconfigDigest\x12)\n\x10tokenizer_digest\x18\x0b \x01(\x0cR\x0ftokenizerDigest\x12%\n\x0eweights_sample\x18\x0c \x01(\x0cR\rweightsSample\x12%\n\x0eweights_digest\x18\r \x01(\x0cR\rweightsDigest\x12\x12\n\x04role\x18\x0e \x01(\tR\x04role\x12\x1a\n\x06embeds\x18\x0f \x01(\x08R\x06embedsB\x02\x18\x01\x12\x12\n\x04task\x18\x10 \x01(\tR\x04task"\xc6\x06\n\x06Submit\x12\x1f\n\x0brequest_ids\x18\x01 \x01(\x0cR\nrequestIds\x12\x14\n\x05seeds\x18\x02 \x01(\x0cR\x05seeds\x12%\n\x0eprompt_numbers\x18\x03 \x01(\x0cR\rpromptNumbers\x12\x18\n\x07prompts\x18\x04 \x03(\x0cR\x07prompts\x123\n\x08sampling\x18\x05 \x01(\x0b2\x17.llm.worker.v1.SamplingR\x08sampling\x12"\n\reos_token_ids\x18\x06 \x01(\x0cR\x0beosTokenIds\x12\x1a\n\x08priority\x18\x07 \x01(\x11R\x08priority\x12\x1d\n\ncache_salt\x18\x08 \x01(\tR\tcacheSalt\x12\x18\n\x07grammar\x18\t \x01(\tR\x07grammar\x12\x1b\n\tbad_words\x18\n \x03(\x0cR\x08badWords\x12\x17\n\x04ttft\x18\x0b \x01(\x01H\x00R\x04ttft\x88\x01\x01\x12\x17\n\x04tpot\x18\x0c \x01(\x01H\x01R\x04tpot\x88\x01\x01\x12 \n\x0btraceparent\x18\r \x01(\tR\x0btraceparent\x12\x1e\n\ntracestate\x18\x0e \x01(\tR\ntracestate\x12\x18\n\x07outputs\x18\x0f \x03(\x0cR\x07outputs\x12\x14\n\x05alone\x18\x10 \x01(\x08R\x05alone\x12 \n\x0ckv_is_coming\x18\x11 \x01(\x08R\nkvIsComing\x120\n\x07adapter\x18\x12 \x01(\x0b2\x16.llm.worker.v1.AdapterR\x07adapter\x120\n\x06images\x18\x13 \x03(\x0b2\x14.llm.worker.v1.ImageR\x06imagesB\x02\x18\x01\x12\x16\n\x06tenant\x18\x14 \x01(\tR\x06tenant\x12#\n\rpooling_start\x18\x15 \x01(\rR\x0cpoolingStart\x12!\n\tnormalize\x18\x16 \x01(\x08H\x02R\tnormalize\x88\x01\x01\x12#\n\rscores_prompt\x18\x17 \x01(\x0cR\x0cscoresPrompt\x12*\n\x05media\x18\x18 \x03(\x0b2\x14.llm.worker.v1.MediaR\x05mediaB\x07\n\x05_ttftB\x07\n\x05_tpotB\x0c\n\n_normalize"U\n\x07Adapter\x12\x16\n\x06digest\x18\x01 \x01(\tR\x06digest\x12\x16\n\x06source\x18\x02 \x01(\tR\x06source\x12\x1a\n\x08revision\x18\x03 \x01(\tR\x08revision"_\n\x0cCheckAdapter\x12\x1d\n\nrequest_id\x18\x01 \x01(\x04R\trequestId\x120\n\x07adapter\x18\x02 \x01(\x0b2\x16.llm.worker.v1.AdapterR\x07adapter"\xaf\x01\n\x05Media\x12\x1a\n\x08modality\x18\x01 \x01(\tR\x08modality\x12\x12\n\x04data\x18\x02 \x01(\x0cR\x04data\x12\x14\n\x05dtype\x18\x03 \x01(\tR\x05dtype\x12\x14\n\x05shape\x18\x04 \x03(\rR\x05shape\x12\x1a\n\x08position\x18\x05 \x01(\rR\x08position\x12\x16\n\x06tokens\x18\x06 \x01(\rR\x06tokens\x12\x16\n\x06digest\x18\x07 \x01(\x0cR\x06digest"(\n\x07Isolate\x12\x1d\n\nrequest_id\x18\x01 \x01(\x04R\trequestId"\x0e\n\x0cEndIsolation"\t\n\x07Leaving"\x0c\n\nWatchCache"@\n\x0cCacheChanges\x12\x16\n\x06stored\x18\x01 \x01(\x0cR\x06stored\x12\x18\n\x07removed\x18\x02 \x01(\x0cR\x07removed">\n\nVocabulary\x12\x16\n\x06tokens\x18\x01 \x01(\x0cR\x06tokens\x12\x18\n\x07lengths\x18\x02 \x01(\x0cR\x07lengths"Y\n\x10ResetPrefixCache\x12\x1d\n\nrequest_id\x18\x01 \x01(\x04R\trequestId\x12\x1b\n\x06tenant\x18\x02 \x01(\tH\x00R\x06tenant\x88\x01\x01B\t\n\x07_tenant"\xe1\x04\n\x08Sampling\x12 \n\x0btemperature\x18\x01 \x01(\x01R\x0btemperature\x12\x13\n\x05top_p\x18\x02 \x01(\x01R\x04topP\x12\x13\n\x05top_k\x18\x03 \x01(\x11R\x04topK\x12\x13\n\x05min_p\x18\x04 \x01(\x01R\x04minP\x12-\n\x12repetition_penalty\x18\x05 \x01(\x01R\x11repetitionPenalty\x12+\n\x11frequency_penalty\x18\x06 \x01(\x01R\x10frequencyPenalty\x12)\n\x10presence_penalty\x18\x07 \x01(\x01R\x0fpresencePenalty\x12"\n\nmax_tokens\x18\x08 \x01(\rH\x00R\tmaxTokens\x88\x01\x01\x12\x1d\n\nmin_tokens\x18\t \x01(\rR\tminTokens\x12\x1f\n\x08logprobs\x18\n \x01(\rH\x01R\x08logprobs\x88\x01\x01\x12,\n\x0fprompt_logprobs\x18\x0b \x01(\rH\x02R\x0epromptLogprobs\x88\x01\x01\x12\x1d\n\nignore_eos\x18\x0c \x01(\x08R\tignoreEos\x12$\n\x0estop_token_ids\x18\r \x01(\x0cR\x0cstopTokenIds\x12\x19\n\x08bias_ids\x18\x0e \x01(\x0cR\x07biasIds\x12\x1f\n\x0bbias_values\x18\x0f \x01(\x0cR\nbiasValues\x12*\n\x11allowed_token_ids\x18\x10 \x01(\x0cR\x0fallowedTokenIdsB\r\n\x0b_max_tokensB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs"(\n\x05Abort\x12\x1f\n\x0brequest_ids\x18\x01 \x01(\x0cR\nrequestIds"`\n\x07Verdict\x12\x1d\n\nrequest_id\x18\x01 \x01(\x04R\trequestId\x126\n\trejection\x18\x02 \x01(\x0b2\x18.llm.worker.v1.RejectionR\trejection"\x90\x01\n\tRejection\x12\x18\n\x07message\x18\x01 \x01(\tR\x07message\x12\x14\n\x05field\x18\x02 \x01(\tR\x05field\x12\x12\n\x04code\x18\x03 \x01(\tR\x04code\x12\x1e\n\noverloaded\x18\x04 \x01(\x08R\noverloaded\x12\x1f\n\x0bretry_after\x18\x05 \x01(\x01R\nretryAfter"\xc2\x03\n\x04Step\x12\x1f\n\x0brequest_ids\x18\x01 \x01(\x0cR\nrequestIds\x12\x1b\n\ttoken_ids\x18\x02 \x01(\x0cR\x08tokenIds\x12\x1a\n\x08finishes\x18\x03 \x01(\x0cR\x08finishes\x12#\n\rcached_tokens\x18\x04 \x01(\x0cR\x0ccachedTokens\x123\n\x08logprobs\x18\x05 \x01(\x0b2\x17.llm.worker.v1.LogprobsR\x08logprobs\x12P\n\x0fprompt_logprobs\x18\x06 \x03(\x0b2\'.llm.worker.v1.Step.PromptLogprobsEntryR\x0epromptLogprobs\x12\x16\n\x06queued\x18\x07 \x01(\x0cR\x06queued\x12 \n\x0bpreemptions\x18\x08 \x01(\x0cR\x0bpreemptions\x12\x1e\n\nembeddings\x18\t \x01(\x0cR\nembeddings\x1aZ\n\x13PromptLogprobsEntry\x12\x10\n\x03key\x18\x01 \x01(\x04R\x03key\x12-\n\x05value\x18\x02 \x01(\x0b2\x17.llm.worker.v1.LogprobsR\x05value:\x028\x01"y\n\x08Logprobs\x12\x16\n\x06chosen\x18\x01 \x01(\x0cR\x06chosen\x12\x14\n\x05ranks\x18\x02 \x01(\x0cR\x05ranks\x12\x14\n\x05width\x18\x03 \x01(\rR\x05width\x12\x17\n\x07top_ids\x18\x04 \x01(\x0cR\x06topIds\x12\x10\n\x03top\x18\x05 \x01(\x0cR\x03top"\x90\x05\n\tHeartbeat\x12\x14\n\x05steps\x18\x01 \x01(\x04R\x05steps\x12\x18\n\x07running\x18\x02 \x01(\rR\x07running\x12\x18\n\x07waiting\x18\x03 \x01(\rR\x07waiting\x12\x1f\n\x0bfree_blocks\x18\x04 \x01(\rR\nfreeBlocks\x12!\n\x0ctotal_blocks\x18\x05 \x01(\rR\x0btotalBlocks\x12 \n\x0bpreemptions\x18\x06 \x01(\x04R\x0bpreemptions\x12\x16\n\x06tokens\x18\x07 \x01(\x04R\x06tokens\x12\x1d\n\nstep_sizes\x18\x08 \x03(\x04R\tstepSizes\x12\x1d\n\ncost_error\x18\t \x01(\x01R\tcostError\x12\x1a\n\x08isolated\x18\n \x01(\x08R\x08isolated\x12#\n\rloaded_tokens\x18\x0b \x01(\x04R\x0cloadedTokens\x12!\n\x0csaved_tokens\x18\x0c \x01(\x04R\x0bsavedTokens\x12%\n\x0eunsaved_tokens\x18\r \x01(\x04R\runsavedTokens\x12%\n\x0estore_failures\x18\x0e \x01(\x04R\rstoreFailures\x12!\n\x0cstep_seconds\x18\x0f \x01(\x01R\x0bstepSeconds\x12\x1f\n\x0brow_seconds\x18\x10 \x01(\x01R\nrowSeconds\x12#\n\rtoken_seconds\x18\x11 \x01(\x01R\x0ctokenSeconds\x12\x16\n\x06drafts\x18\x12 \x01(\x04R\x06drafts\x12!\n\x0cdraft_tokens\x18\x13 \x01(\x04R\x0bdraftTokens\x12\'\n\x0faccepted_tokens\x18\x14 \x03(\x04R\x0eacceptedTokens"\x85\x01\n\x05Image\x12\x16\n\x06pixels\x18\x01 \x01(\x0cR\x06pixels\x12\x14\n\x05width\x18\x02 \x01(\rR\x05width\x12\x1a\n\x08position\x18\x03 \x01(\rR\x08position\x12\x16\n\x06tokens\x18\x04 \x01(\rR\x06tokens\x12\x16\n\x06digest\x18\x05 \x01(\x0cR\x06digest:\x02\x18\x012T\n\x06Worker\x12J\n\x07Connect\x12\x1d.llm.worker.v1.GatewayMessage\x1a\x1c.llm.worker.v1.WorkerMessage(\x010\x01b\x06proto3'
 )

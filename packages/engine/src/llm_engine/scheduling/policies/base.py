@@ -1,63 +1,13 @@
 """What a scheduling policy decides, and the two plain ones."""
 
-import math
 from collections import abc
-from dataclasses import dataclass
 
-from llm_engine.scheduling.cache.manager import KVCacheManager
-from llm_engine.scheduling.cost import StepCostModel, StepWork
+from llm_engine.scheduling.budget import TokenBudget
+from llm_engine.scheduling.cost import StepWork
 from llm_engine.scheduling.output import SchedulerOutput
 from llm_engine.scheduling.sequence import Sequence
-from llm_engine.scheduling.slots import SlotTable
-from llm_engine.scheduling.waiting import WaitingQueue
+from llm_engine.scheduling.state import SchedulerState
 from llm_proto.request import Request
-
-
-@dataclass(frozen=True)
-class SchedulerState:
-    """The scheduler's state. A policy only reads it."""
-
-    table: SlotTable
-    waiting: WaitingQueue
-    blocks: KVCacheManager
-    cost: StepCostModel
-    budget: int  # the most tokens in a step
-    chunk: int  # and of one sequence
-    is_paced: bool  # whether a step may be cut short of that, since nobody chose the budget
-    stages: int  # of the pipeline
-
-    def starts(self, sequences: abc.Sequence[Sequence]) -> dict[Sequence, int]:
-        """Where each prompt's computation would begin. Choices of one prompt compute it once."""
-        size = self.blocks.block_size
-        own = {id(sequence.tokens): sequence for sequence in reversed(sequences)}.values()
-        return {s: max(self.blocks.cached_tokens(s), s.loadable(size) * size) for s in own}
-
-
-class TokenBudget:
-    """What is left of a step for prompts and then drafts, once each stream has its token."""
-
-    seconds = math.inf  # that the whole step may take
-
-    def __init__(self, tokens: int, is_whole: bool = False) -> None:
-        self.tokens, self.is_whole = tokens, is_whole
-
-    @property
-    def spare_seconds(self) -> float:
-        """What the step may take for work that nobody waits for, such as drafts."""
-        return self.seconds
-
-    def admits(self, sequence: Sequence) -> bool:
-        """Whether a waiting sequence may start now."""
-        return not self.is_whole or len(sequence.tokens) <= self.tokens
-
-    def take(self, sequence: Sequence, start: int, wanted: int) -> int:
-        """Grants at least one of the tokens that it wants, from position `start`."""
-        count = min(wanted, self.tokens)
-        self.tokens -= count
-        return count
-
-    def hurry(self) -> None:
-        """What the step has so far should not wait for more."""
 
 
 class FcfsPolicy:
@@ -67,8 +17,8 @@ class FcfsPolicy:
     needs_fairness = True  # whether a server must keep its order from holding up small calls
     is_whole = False  # whether all of a prompt must be in one step
 
-    def __init__(self, view: SchedulerState) -> None:
-        self.view = view
+    def __init__(self, state: SchedulerState) -> None:
+        self.state = state
 
     def rank(self, request: Request, arrived: float) -> float:
         """Lower is served first and preempted last. Equals go by arrival."""
@@ -78,7 +28,7 @@ class FcfsPolicy:
         """Raise `Unavailable` to refuse a submission. The device is free from the time `start`."""
 
     def token_budget(self, streams: StepWork, start: float) -> TokenBudget:
-        return TokenBudget(self.view.budget - streams.tokens, self.is_whole)
+        return TokenBudget(self.state.budget - streams.tokens, self.is_whole)
 
     def choose(
         self,

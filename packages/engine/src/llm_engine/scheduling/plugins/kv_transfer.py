@@ -4,12 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from llm_engine.scheduling.cache.manager import NULL_BLOCK
+from llm_engine.scheduling.cache.block_pool import NULL_BLOCK
 from llm_engine.scheduling.cost import StepWork
 from llm_engine.scheduling.output import ModelRunnerOutput, SchedulerOutput
-from llm_engine.scheduling.plugins.base import SchedulerPlugin
-from llm_engine.scheduling.policy import SchedulerState
+from llm_engine.scheduling.plugins.base import AdmissionPlugin
 from llm_engine.scheduling.sequence import Sequence
+from llm_engine.scheduling.state import SchedulerState
 from llm_engine.scheduling.stats import SchedulerStats
 from llm_proto.step import Step
 
@@ -44,17 +44,17 @@ class KVConnector(Protocol):
         """The pool is short of blocks, so saves should end soon, done or not."""
 
 
-class KVTransferManager(SchedulerPlugin):
+class KVTransferManager(AdmissionPlugin):
     """A load goes into the prefix cache. Its sequence then queues again, and holds nothing.
 
     So loads cannot deadlock, and what fails to load is simply computed.
     """
 
-    def __init__(self, view: SchedulerState, connector: KVConnector) -> None:
+    def __init__(self, state: SchedulerState, connector: KVConnector) -> None:
         self._connector = connector
         self.held: set[Sequence] = set()  # they wait for a load
         self.loaded = self.saved = self.unsaved = 0  # tokens
-        self._blocks, self._cost, self._waiting = view.blocks, view.cost, view.waiting
+        self._kv_cache, self._cost, self._waiting = state.kv_cache, state.cost, state.waiting
         self._loads: dict[bytes, list[Sequence]] = {}  # those that wait, by its first hash
         self._planned: list[tuple[int, BlockSpan]] = []  # saves, by the step that computes them
         self._saving: set[bytes] = set()
@@ -68,10 +68,9 @@ class KVTransferManager(SchedulerPlugin):
     def is_busy(self) -> bool:
         return bool(self._loads or self._saving)
 
-    def reclaim(self) -> bool:
+    def hurry(self) -> None:
         if self._saving:
             self._connector.hurry()
-        return self.is_busy
 
     def ready(self, sequence: Sequence) -> bool:
         return not self._holds(sequence)
@@ -88,8 +87,8 @@ class KVTransferManager(SchedulerPlugin):
         """Whether it should first wait for a load."""
         if not sequence.may_load:
             return False
-        size = self._blocks.block_size
-        begin, end = self._blocks.cached_tokens(sequence) // size, sequence.loadable(size)
+        size = self._kv_cache.block_size
+        begin, end = self._kv_cache.cached_tokens(sequence) // size, sequence.loadable(size)
         if begin >= end:
             return False
         if (first := sequence.hashes[begin + 1]) not in self._loads:
@@ -100,12 +99,13 @@ class KVTransferManager(SchedulerPlugin):
             if after and not self._connector.is_faster(end - begin, seconds):
                 sequence.may_load = False
                 return False
-            if self._blocks.reserve(sequence) is None:
+            if self._kv_cache.reserve(sequence) is None:
                 return False
-            blocks, sequence.blocks = sequence.blocks, []
-            span = BlockSpan(self._blocks.hashes(sequence, begin, end), blocks[begin:end])
+            tables, sequence.blocks = sequence.blocks, []
+            rows = [[table[index] for table in tables] for index in range(begin, end)]
+            span = BlockSpan(self._kv_cache.hashes(sequence, begin, end), rows)
             self._loads[first], sequence.may_load = [], False
-            loaded = partial(self._loaded, span, blocks, sequence.request.tenant)
+            loaded = partial(self._loaded, span, tables, begin, sequence.request.tenant)
             self._connector.load(span, seconds, sequence.request.trace, loaded)
         self._loads[first].append(sequence)
         self.held.add(sequence)
@@ -114,15 +114,16 @@ class KVTransferManager(SchedulerPlugin):
     def published(self, sequence: Sequence, end: int, step: int) -> None:
         if end <= (begin := sequence.stored):
             return
-        sequence.stored, pool, span = end, self._blocks.pool, BlockSpan([], [])
-        room = _MOST_SAVING * pool.size / self._blocks.groups - len(self._saving)
-        for index, digest in enumerate(self._blocks.hashes(sequence, begin, end), begin):
-            if len(span.hashes) >= room or NULL_BLOCK in sequence.blocks[index]:
-                self.unsaved += self._blocks.block_size
+        sequence.stored, pool, span = end, self._kv_cache.pool, BlockSpan([], [])
+        room = _MOST_SAVING * pool.size / self._kv_cache.groups - len(self._saving)
+        for index, digest in enumerate(self._kv_cache.hashes(sequence, begin, end), begin):
+            blocks = [table[index] for table in sequence.blocks]
+            if len(span.hashes) >= room or NULL_BLOCK in blocks:
+                self.unsaved += self._kv_cache.block_size
             elif digest not in self._saving:
                 self._saving.add(digest)
                 span.hashes.append(digest)
-                span.blocks.append(self._blocks.share(sequence.blocks[index]))
+                span.blocks.append(self._kv_cache.share(blocks))
         self._planned.append((step, span))
         if step <= self._collected:  # no later step may ever come
             self._save_up_to(self._collected)
@@ -142,21 +143,22 @@ class KVTransferManager(SchedulerPlugin):
         if whole.hashes:
             self._connector.save(whole, partial(self._saved, whole))
 
-    def _loaded(self, span: BlockSpan, reserved: list[list[int]], tenant: str, count: int) -> None:
-        self.loaded += count * self._blocks.block_size
-        for digest, blocks in zip(span.hashes[:count], span.blocks, strict=False):
-            self._blocks.publish_as(digest, blocks, tenant)
-        self._blocks.release(reserved)
+    def _loaded(
+        self, span: BlockSpan, reserved: list[list[int]], begin: int, tenant: str, count: int
+    ) -> None:
+        self.loaded += count * self._kv_cache.block_size
+        self._kv_cache.publish_as(reserved, span.hashes[:count], begin, tenant)
+        self._kv_cache.release(reserved)
         for sequence in self._loads.pop(span.hashes[0]):
             if count < len(span.hashes):  # it will compute the rest, and save it again
                 sequence.may_load = False
-                sequence.stored = sequence.hashes.index(span.hashes[0]) - 1 + count
+                sequence.stored = begin + count
             if sequence in self.held:
                 self.held.remove(sequence)
                 self._waiting.add(sequence)
 
     def _saved(self, span: BlockSpan, count: int) -> None:
-        self.saved += count * self._blocks.block_size
-        self.unsaved += (len(span.hashes) - count) * self._blocks.block_size
+        self.saved += count * self._kv_cache.block_size
+        self.unsaved += (len(span.hashes) - count) * self._kv_cache.block_size
         self._saving.difference_update(span.hashes)
-        self._blocks.release(span.blocks)
+        self._kv_cache.release(list(zip(*span.blocks, strict=True)))
