@@ -1,0 +1,81 @@
+"""The commands that an engine takes besides requests, their replies, and the bytes of both.
+
+To add one, declare its struct here and give it a handler in `llm_engine/commands/`.
+"""
+
+import typing
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from llm_proto.errors import InvalidRequest
+from llm_proto.transport.codec import ProtocolError
+
+
+class Reply(msgspec.Struct, frozen=True, tag=True, forbid_unknown_fields=True):
+    """The result of a command that succeeded."""
+
+
+ReplyT = TypeVar("ReplyT", bound=Reply)
+T = TypeVar("T")
+
+
+class Command(msgspec.Struct, Generic[ReplyT], frozen=True, tag=True, forbid_unknown_fields=True):
+    """An order to an engine. The type argument is its reply, and the class's name its tag."""
+
+
+class PrefixCacheReset(Reply, frozen=True):
+    """Confirms that requests submitted from now on find none of the earlier blocks."""
+
+
+class ResetPrefixCache(Command[PrefixCacheReset], frozen=True):
+    """Empties the prefix cache of one tenant or, with None, of all."""
+
+    tenant: str | None = None
+
+
+class LoraLoaded(Reply, frozen=True):
+    """Confirms that every rank has read the adapter, and that it fits the model."""
+
+
+class LoadLora(Command[LoraLoaded], frozen=True):
+    """Reads a LoRA adapter into host memory. Files with another digest are refused."""
+
+    digest: str
+    source: str  # a folder, or a hub name
+    revision: str | None = None
+
+
+class _Tagged(msgspec.Struct):
+    type: str
+
+
+def encode_command(command: Command[Any]) -> bytes:
+    return msgspec.msgpack.encode(command)
+
+
+def decode_command(data: bytes) -> Command[Any]:
+    """Raises `ProtocolError` for damage, and `InvalidRequest` for a command that is not known."""
+    name = _decode(data, _Tagged, "command").type
+    for kind in Command.__subclasses__():
+        if kind.__name__ == name:
+            return _decode(data, kind, name)
+    raise InvalidRequest(f"This worker does not know the command {name[:100]!r}.")
+
+
+def encode_reply(reply: Reply) -> bytes:
+    return msgspec.msgpack.encode(reply)
+
+
+def decode_reply(command: Command[ReplyT], data: bytes) -> ReplyT:
+    """Raises `ProtocolError` unless `data` is a reply of the type that `command` declares."""
+    (kind,) = typing.get_args(command.__orig_bases__[0])  # type: ignore[attr-defined]
+    reply: ReplyT = _decode(data, kind, kind.__name__)
+    return reply
+
+
+def _decode(data: bytes, kind: type[T], name: str) -> T:
+    try:
+        return msgspec.msgpack.decode(data, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        raise ProtocolError(f"its bytes are no {name}") from None
