@@ -24,7 +24,7 @@ from soaking.findings import Findings, Sample, Usage, judge
 from soaking.health import watching_health
 from tqdm import tqdm
 
-from llm_gateway.ports import allow_many_sockets
+from llm_gateway.transport.ports import allow_many_sockets
 
 _SLOTS = 256
 _QUEUE_SHARE = 1.3  # of --streams, since not all that wait are streams

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from llm_gateway.service import MAX_REQUEST_BYTES
+from llm_gateway.service.service import MAX_REQUEST_BYTES
 from tests.models import SMOL
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"

@@ -18,8 +18,8 @@ from openai.types import completion_create_params as completions
 from openai.types.chat import completion_create_params as chat
 from openai.types.responses import response_create_params as responses
 
-from llm_gateway.dialects.base import ServedModel
-from llm_gateway.service import DIALECTS
+from llm_gateway.dialects.registry import DIALECTS
+from llm_gateway.models import ServedModel
 from llm_proto import InvalidRequest
 from llm_proto.hub.model_files import ModelFiles
 from llm_text import TextModel

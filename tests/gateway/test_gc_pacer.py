@@ -4,7 +4,8 @@ from contextlib import closing
 
 import pytest
 
-from llm_gateway import errors, gc_pacer
+from llm_gateway.commands import gc_pacer
+from llm_gateway.transport import errors
 from llm_proto.errors import Unavailable
 
 

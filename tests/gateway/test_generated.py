@@ -13,8 +13,8 @@ import schemathesis
 from hypothesis import Phase, given
 from schemathesis import GenerationMode
 
+from llm_gateway.dialects.registry import DIALECTS
 from llm_gateway.http import app
-from llm_gateway.service import DIALECTS
 from llm_gateway.settings import GatewaySettings
 from tests.effort import EFFORT, seeded
 from tests.families.checkpoints import save_adapter

@@ -9,13 +9,14 @@ import pytest
 
 from llm_engine.decoding import structured_output
 from llm_engine.decoding.grammar import compiler, protocol
-from llm_gateway import adapters, service
 from llm_gateway.dialects import tokens
-from llm_gateway.dialects.base import ServedModel
+from llm_gateway.dialects.registry import DIALECTS
 from llm_gateway.fleet import worker_pool as pool
 from llm_gateway.http import bodies
 from llm_gateway.http.admin import WorkerAddress
-from llm_gateway.image_limiter import ImageLimiter
+from llm_gateway.models import ServedModel
+from llm_gateway.service import adapters, service
+from llm_gateway.service.media_limiter import ImageLimiter
 from llm_gateway.settings import ModelSettings
 from llm_proto import InvalidRequest, SamplingParams
 from llm_proto.errors import Unavailable
@@ -34,7 +35,7 @@ from tests.models import TEMPLATE
 _UNITS = {"": 1, " MiB": 2**20, " GiB": 2**30}
 _PAGE = (Path(__file__).parents[2] / "docs/limits.md").read_text()
 _ROWS = dict(re.findall(r"^\| (?!Limit |---)(.+?) \| (.+?) \|", _PAGE, re.MULTILINE))
-ROUTES = service.DIALECTS | {"/tokenize": tokens.tokenize, "/detokenize": tokens.detokenize}
+ROUTES = DIALECTS | {"/tokenize": tokens.tokenize, "/detokenize": tokens.detokenize}
 
 
 def stated(row):
@@ -222,7 +223,7 @@ def test_sized_pixels_are_limited_in_a_request_and_in_a_process(tiny, monkeypatc
             await pixels.run(read)
         await pixels.run(read)
 
-    size = sum(image.pixels.nbytes for image in read())
+    size = sum(image.data.nbytes for image in read())
     monkeypatch.setattr(vision, "MAX_SIZED_PIXELS", size // 3)
     anyio.run(fill, read(), size)
     monkeypatch.setattr(vision, "MAX_SIZED_PIXELS", size // 3 - 1)

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from llm_gateway.dialects.base import ServedModel
+from llm_gateway.dialects.json_text import JsonArray, encode_json, gathered, json_pieces
 from llm_gateway.dialects.openai_completions import CompletionRequest
-from llm_gateway.generation import Usage
-from llm_gateway.json_text import JsonArray, encode_json, gathered, json_pieces
-from llm_gateway.prompt_scores import PromptScores
+from llm_gateway.generation.generation import Usage
+from llm_gateway.generation.prompt_scores import PromptScores
+from llm_gateway.models import ServedModel
 from llm_proto import SamplingParams
 from llm_proto.hub.model_files import ModelFiles
 from llm_proto.step import Finish, Logprobs, Step

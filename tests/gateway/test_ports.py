@@ -4,8 +4,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from llm_gateway import ports
 from llm_gateway.settings import GatewaySettings
+from llm_gateway.transport import ports
 from llm_proto.transport.addresses import Address
 
 

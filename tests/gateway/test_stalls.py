@@ -1,7 +1,7 @@
 import anyio
 import pytest
 
-from llm_gateway import stalls
+from llm_gateway.service import stalls
 
 
 def test_only_a_write_that_never_ends_is_a_stall():

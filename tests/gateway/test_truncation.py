@@ -2,9 +2,9 @@
 
 import pytest
 
-from llm_gateway.dialects.base import ServedModel
 from llm_gateway.dialects.openai_responses import ResponsesRequest
 from llm_gateway.dialects.truncation import newest_turns
+from llm_gateway.models import ServedModel
 from llm_proto import InvalidRequest
 from llm_proto.hub.model_files import ModelFiles
 from llm_text import TextModel

@@ -8,12 +8,12 @@ import anyio
 import pytest
 
 from llm_gateway import cli
+from llm_gateway.commands.lifecycle import SharedState
 from llm_gateway.dialects.openai_chat import ChatCompletionRequest
 from llm_gateway.dialects.openai_completions import CompletionRequest
 from llm_gateway.fleet.discovery import discover
 from llm_gateway.models import load_models
-from llm_gateway.request_context import RequestContext
-from llm_gateway.running import SharedState
+from llm_gateway.service.request_context import RequestContext
 from llm_gateway.settings import GatewaySettings
 from llm_proto import InvalidRequest
 from llm_proto.observability.traces import Tracer

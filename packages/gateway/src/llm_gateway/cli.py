@@ -10,13 +10,13 @@ from typing import Any
 
 import structlog
 
-from llm_gateway.access import ApiKeys
 from llm_gateway.bench.cli import COMMANDS as BENCH_COMMANDS
 from llm_gateway.fleet.local import LocalWorkers
 from llm_gateway.fleet.local_config import worker_sets
 from llm_gateway.fleet.planning import planned_crews
-from llm_gateway.ports import allow_many_sockets, is_on_loopback, listen
 from llm_gateway.settings import BatchSettings, ChatSettings, GatewaySettings, ModelSettings
+from llm_gateway.transport.access import ApiKeys
+from llm_gateway.transport.ports import allow_many_sockets, is_on_loopback, listen
 from llm_proto.cli import flags
 from llm_proto.cli.environment import VllmVariables
 from llm_proto.errors import SetupError
@@ -70,9 +70,9 @@ def _serve(values: dict[str, Any]) -> None:
     if not is_guarded and not is_on_loopback(listeners[0].http):
         log.warning("there is no API key, so anyone who reaches the port can use it")
     with _start_workers(values["models"], values, settings) as workers:
+        from llm_gateway.commands.lifecycle import SharedState
         from llm_gateway.commands.serve import serve
         from llm_gateway.models import load_models
-        from llm_gateway.running import SharedState
 
         models = load_models(values["models"], values.get("revision"), settings)
         serve(
@@ -83,8 +83,8 @@ def _serve(values: dict[str, Any]) -> None:
 def _batch(values: dict[str, Any]) -> None:
     """Answer a file of requests in OpenAI's batch format."""
     from llm_gateway.commands.batch import BatchRunner
+    from llm_gateway.commands.lifecycle import SharedState
     from llm_gateway.models import load_models
-    from llm_gateway.running import SharedState
 
     settings = flags.build(BatchSettings, values)
     batch = BatchRunner(values["model"], settings)

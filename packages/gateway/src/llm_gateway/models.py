@@ -1,15 +1,43 @@
-"""Loads the text side of the models that a gateway serves."""
+"""The models that a gateway serves, and the loading of their text side."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from llm_gateway.dialects.base import ServedModel
+import structlog
+
 from llm_gateway.fingerprint import text_digest
 from llm_gateway.settings import ModelSettings
+from llm_proto.adapters import Adapter
 from llm_proto.errors import SetupError
 from llm_proto.hub.identity import ModelIdentity
 from llm_proto.hub.model_files import ModelFiles
 from llm_text import TextModel
+
+log = structlog.get_logger()
+
+
+class UnknownModel(Exception):
+    """The request names a model that is not served here."""
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    names: Sequence[str]
+    root: str  # the hub name or folder
+    text: TextModel
+    identity: ModelIdentity
+    text_digest: bytes = b""  # the gateway's part of replies' system_fingerprint
+    max_model_len: int = 0  # known once a worker is connected
+    adapter: Adapter | None = None  # the one that a request names
+    max_length: int = 0  # of a sequence: the context, or the KV pool if that is less
+    unused_hints: set[str] = field(default_factory=set)  # those that have been logged
+
+    def note_unused(self, hints: Iterable[str]) -> None:
+        """Logs each once. The names are the dialects' own, so there are few."""
+        for name in sorted(set(hints) - self.unused_hints):
+            self.unused_hints.add(name)
+            log.info("a hint has no effect on this model", field=name, model=self.names[0])
 
 
 def load_models(

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from llm_gateway.access import KEY_VARIABLES
+from llm_gateway.transport.access import KEY_VARIABLES
 from llm_proto.errors import SetupError
 
 _HOST = "127.0.0.1"

@@ -13,14 +13,15 @@ import anyio
 import msgspec
 from tqdm import tqdm
 
+from llm_gateway.commands.lifecycle import SharedState, run_with_fleet
 from llm_gateway.dialects.base import Json
-from llm_gateway.errors import failure
+from llm_gateway.dialects.json_text import json_pieces
+from llm_gateway.dialects.registry import DIALECTS
 from llm_gateway.http.bodies import decode_json
-from llm_gateway.json_text import json_pieces
-from llm_gateway.request_context import RequestContext
-from llm_gateway.running import SharedState, run_with_fleet
-from llm_gateway.service import DIALECTS, Service
+from llm_gateway.service.request_context import RequestContext
+from llm_gateway.service.service import InferenceService
 from llm_gateway.settings import BatchSettings
+from llm_gateway.transport.errors import failure
 from llm_proto.errors import InvalidRequest, SetupError, Unavailable
 from llm_proto.observability.traces import Tracer
 
@@ -89,7 +90,7 @@ class BatchRunner:
         return await run_with_fleet(service, setup.local, job)
 
 
-async def _answer(service: Service, line: _Line) -> Json:
+async def _answer(service: InferenceService, line: _Line) -> Json:
     row: Json = {"id": line.id, "custom_id": None, "response": None, "error": None}
     try:
         if len(line.data) > service.max_request_bytes:
@@ -106,7 +107,7 @@ async def _answer(service: Service, line: _Line) -> Json:
     return row | {"response": {"status_code": status, "request_id": line.id, "body": body}}
 
 
-async def _generate(service: Service, request: Json, size: int) -> Json:
+async def _generate(service: InferenceService, request: Json, size: int) -> Json:
     url, body = request.get("url"), request.get("body")
     if not isinstance(request.get("custom_id"), str):
         raise InvalidRequest("custom_id: expected a string.", "custom_id")

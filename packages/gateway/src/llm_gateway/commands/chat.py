@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from llm_gateway.access import own_key
 from llm_gateway.settings import ChatSettings
+from llm_gateway.transport.access import own_key
 from llm_proto.errors import SetupError
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model must not steer the terminal

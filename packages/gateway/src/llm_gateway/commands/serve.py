@@ -7,15 +7,15 @@ from functools import partial
 import anyio
 import structlog
 
-from llm_gateway.access import tls_context
-from llm_gateway.api_servers import ApiServerProcesses
+from llm_gateway.commands.api_servers import ApiServerProcesses
+from llm_gateway.commands.lifecycle import OtherApiServers, SharedState, run_with_fleet
 from llm_gateway.fleet.dial import worker_tls
 from llm_gateway.http.app import Api
 from llm_gateway.http.server import HttpServer
-from llm_gateway.ports import Listeners, is_on_loopback
 from llm_gateway.rpc.server import serve_rpc
-from llm_gateway.running import OtherApiServers, SharedState, run_with_fleet
 from llm_gateway.settings import GatewaySettings
+from llm_gateway.transport.access import tls_context
+from llm_gateway.transport.ports import Listeners, is_on_loopback
 from llm_proto.errors import SetupError
 from llm_proto.observability.traces import Tracer
 from llm_proto.transport.addresses import Address

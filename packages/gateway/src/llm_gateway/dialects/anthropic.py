@@ -20,10 +20,10 @@ from llm_gateway.dialects.blocks import (
     image_part,
     tool_call,
 )
+from llm_gateway.dialects.json_text import JsonArray
 from llm_gateway.dialects.openai import ONLY_TEXT_AND_IMAGES
 from llm_gateway.dialects.rules import FieldRules, hint, refused, unsupported
-from llm_gateway.generation import Generation
-from llm_gateway.json_text import JsonArray
+from llm_gateway.generation.generation import Generation
 from llm_proto.errors import InvalidRequest
 from llm_proto.sampling import MaxTokens, SamplingParams
 from llm_proto.validation.fields import parse_fields

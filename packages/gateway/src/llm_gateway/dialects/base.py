@@ -1,22 +1,17 @@
 """What a transport needs of a dialect."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar
 
-import structlog
 from msgspec import Meta
 
-from llm_gateway.generation import Generation
-from llm_proto.adapters import Adapter
+from llm_gateway.generation.generation import Generation
+from llm_gateway.models import ServedModel
 from llm_proto.errors import InvalidRequest
-from llm_proto.hub.identity import ModelIdentity
 from llm_proto.tasks import Task
-from llm_text import ChoiceDecoder, Delta, TextModel
-
-log = structlog.get_logger()
+from llm_text import ChoiceDecoder, Delta
 
 Json = dict[str, Any]
 
@@ -24,29 +19,6 @@ _TOKEN_ID = {"type": "integer", "minimum": 0}
 _ITEM = {"anyOf": [_TOKEN_ID, {"type": "string"}, {"type": "array", "items": _TOKEN_ID}]}
 # Text, token ids, or a list of either. Each prompt is checked as it is encoded.
 Prompts = str | Annotated[list[Any], Meta(extra_json_schema={"items": _ITEM})]
-
-
-class UnknownModel(Exception):
-    """The request names a model that is not served here."""
-
-
-@dataclass(frozen=True)
-class ServedModel:
-    names: Sequence[str]
-    root: str  # the hub name or folder
-    text: TextModel
-    identity: ModelIdentity
-    text_digest: bytes = b""  # the gateway's part of replies' system_fingerprint
-    max_model_len: int = 0  # known once a worker is connected
-    adapter: Adapter | None = None  # the one that a request names
-    max_length: int = 0  # of a sequence: the context, or the KV pool if that is less
-    unused_hints: set[str] = field(default_factory=set)  # those that have been logged
-
-    def note_unused(self, hints: Iterable[str]) -> None:
-        """Logs each once. The names are the dialects' own, so there are few."""
-        for name in sorted(set(hints) - self.unused_hints):
-            self.unused_hints.add(name)
-            log.info("a hint has no effect on this model", field=name, model=self.names[0])
 
 
 class ApiRequest(ABC):

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
-from llm_gateway.dialects.base import ApiRequest, Json, ServedModel, naming
+from llm_gateway.dialects.base import ApiRequest, Json, naming
+from llm_gateway.dialects.json_text import JsonArray
 from llm_gateway.dialects.openai_chat import ChatCompletionRequest
 from llm_gateway.dialects.rules import FieldRules, Rule, refused
-from llm_gateway.generation import Generation
-from llm_gateway.json_text import JsonArray
+from llm_gateway.generation.generation import Generation
+from llm_gateway.models import ServedModel
 from llm_text import Delta, ImageSource
 
 Kind = Literal["reasoning", "text", "call"]

@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from llm_gateway.dialects import llama_cpp
-from llm_gateway.dialects.base import ApiRequest, Json, ServedModel, naming
+from llm_gateway.dialects.base import ApiRequest, Json, naming
 from llm_gateway.dialects.constraints import find_constraint
+from llm_gateway.dialects.json_text import JsonArray
 from llm_gateway.dialects.rules import FieldRules, Rule, hint, refused
-from llm_gateway.generation import Generation
-from llm_gateway.json_text import JsonArray
+from llm_gateway.generation.generation import Generation
+from llm_gateway.models import ServedModel
 from llm_proto.errors import InvalidRequest
 from llm_proto.media import Media
 from llm_proto.request import Tokens

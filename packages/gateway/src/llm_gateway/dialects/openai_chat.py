@@ -8,13 +8,14 @@ from typing import Annotated, Any, ClassVar
 from msgspec import Meta
 
 from llm_gateway.dialects import llama_cpp
-from llm_gateway.dialects.base import Json, ServedModel
+from llm_gateway.dialects.base import Json
 from llm_gateway.dialects.hints import Hints
+from llm_gateway.dialects.json_text import JsonArray
 from llm_gateway.dialects.openai import OpenAIRequest, Options, prompt_logprobs_json
 from llm_gateway.dialects.rules import unsupported
 from llm_gateway.dialects.truncation import room_for_reply, shortened
-from llm_gateway.generation import Generation
-from llm_gateway.json_text import JsonArray
+from llm_gateway.generation.generation import Generation
+from llm_gateway.models import ServedModel
 from llm_proto.errors import InvalidRequest
 from llm_proto.media import Media
 from llm_proto.request import Tokens

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from llm_gateway.dialects import llama_cpp
-from llm_gateway.dialects.base import Json, Prompts, ServedModel, each_prompt
+from llm_gateway.dialects.base import Json, Prompts, each_prompt
+from llm_gateway.dialects.json_text import JsonArray
 from llm_gateway.dialects.openai import MAX_CHOICES, OpenAIRequest, Options, prompt_logprobs_json
-from llm_gateway.generation import Generation
-from llm_gateway.json_text import JsonArray
+from llm_gateway.generation.generation import Generation
+from llm_gateway.models import ServedModel
 from llm_proto.errors import InvalidRequest
 from llm_proto.sampling import SamplingParams
 from llm_proto.validation.fields import parse_fields

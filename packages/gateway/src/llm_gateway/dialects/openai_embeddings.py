@@ -10,10 +10,11 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from llm_gateway.dialects.base import ApiRequest, Json, Prompts, ServedModel, each_prompt, naming
+from llm_gateway.dialects.base import ApiRequest, Json, Prompts, each_prompt, naming
+from llm_gateway.dialects.json_text import JsonArray
 from llm_gateway.dialects.rules import FieldRules, refused
-from llm_gateway.generation import Generation
-from llm_gateway.json_text import JsonArray
+from llm_gateway.generation.generation import Generation
+from llm_gateway.models import ServedModel
 from llm_proto.errors import InvalidRequest
 from llm_proto.validation.fields import parse_fields
 from llm_text import Delta, EmbeddingParams

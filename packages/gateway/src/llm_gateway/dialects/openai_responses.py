@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
-from llm_gateway.dialects.base import Json, ServedModel
+from llm_gateway.dialects.base import Json
 from llm_gateway.dialects.blocks import (
     CHAT_ONLY,
     DIRECT_CALLS,
@@ -17,10 +17,11 @@ from llm_gateway.dialects.blocks import (
     image_part,
     tool_call,
 )
+from llm_gateway.dialects.json_text import JsonArray
 from llm_gateway.dialects.openai import ONLY_TEXT_AND_IMAGES
 from llm_gateway.dialects.rules import FieldRules, Rule, hint, refused, unsupported
-from llm_gateway.generation import Generation
-from llm_gateway.json_text import JsonArray
+from llm_gateway.generation.generation import Generation
+from llm_gateway.models import ServedModel
 from llm_proto.sampling import MaxTokens, SamplingParams
 from llm_proto.validation.fields import parse_fields
 from llm_text import Delta

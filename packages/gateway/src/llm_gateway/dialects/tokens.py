@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from llm_gateway.dialects.anthropic import MessagesRequest
-from llm_gateway.dialects.base import Json, ServedModel
+from llm_gateway.dialects.base import Json
 from llm_gateway.dialects.openai_chat import Conversation
 from llm_gateway.dialects.rules import FieldRules, refused
+from llm_gateway.models import ServedModel
 from llm_proto.errors import InvalidRequest
 from llm_proto.sampling import SamplingParams, TokenId
 from llm_proto.validation.fields import parse_fields

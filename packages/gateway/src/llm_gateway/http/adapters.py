@@ -3,16 +3,16 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from llm_gateway.adapters import AdapterName, AdapterSource
 from llm_gateway.dialects.base import naming
 from llm_gateway.http.bodies import decode_json, json_response, read_body
 from llm_gateway.http.openapi import Endpoint
-from llm_gateway.service import Service
+from llm_gateway.service.adapters import AdapterName, AdapterSource
+from llm_gateway.service.service import InferenceService
 from llm_proto.validation.fields import parse_fields
 
 
 class AdapterRoutes:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: InferenceService) -> None:
         self._adapters = service.adapters
         self.endpoints = [
             Endpoint(

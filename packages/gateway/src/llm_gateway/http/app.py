@@ -11,12 +11,11 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from llm_gateway.access import AdminKey, ApiKeys
 from llm_gateway.dialects import tokens
 from llm_gateway.dialects.anthropic import MessagesOptions
-from llm_gateway.dialects.base import ApiRequest, Json, ServedModel, UnknownModel
+from llm_gateway.dialects.base import ApiRequest, Json
 from llm_gateway.dialects.openai_chat import Conversation
-from llm_gateway.errors import error_json, failure, retry_after
+from llm_gateway.dialects.registry import DIALECTS
 from llm_gateway.http.adapters import AdapterRoutes
 from llm_gateway.http.admin import AdminRoutes
 from llm_gateway.http.bodies import (
@@ -29,10 +28,13 @@ from llm_gateway.http.generation_response import GenerationResponse
 from llm_gateway.http.guard import KeyGuard, OriginGuard
 from llm_gateway.http.openapi import Endpoint, document
 from llm_gateway.http.page import Page
-from llm_gateway.request_context import RequestContext
-from llm_gateway.service import DIALECTS, Service
+from llm_gateway.models import ServedModel, UnknownModel
+from llm_gateway.service.request_context import RequestContext
+from llm_gateway.service.service import InferenceService
 from llm_gateway.settings import GatewaySettings
 from llm_gateway.telemetry.metrics import CONTENT_TYPE
+from llm_gateway.transport.access import AdminKey, ApiKeys
+from llm_gateway.transport.errors import error_json, failure, retry_after
 from llm_proto.errors import InvalidRequest, Unavailable
 
 _EXPECTED = (HTTPException, ClientDisconnect, InvalidRequest, UnknownModel, Unavailable, Exception)
@@ -46,7 +48,7 @@ _TOKENIZING: dict[str, tuple[Callable[[Json, ServedModel], Json], tuple[type, ..
 
 
 class Api:
-    def __init__(self, service: Service, settings: GatewaySettings) -> None:
+    def __init__(self, service: InferenceService, settings: GatewaySettings) -> None:
         self._service, self._settings = service, settings
         self._keys, self._admin_key = ApiKeys(settings), AdminKey(settings)
         self._admin = [*AdminRoutes(service.fleet).endpoints, *AdapterRoutes(service).endpoints]

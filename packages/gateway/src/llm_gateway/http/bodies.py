@@ -7,8 +7,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from llm_gateway.dialects.base import ApiRequest, Json
-from llm_gateway.json_text import encode_json
-from llm_gateway.service import DIALECTS, MAX_REQUEST_BYTES
+from llm_gateway.dialects.json_text import encode_json
+from llm_gateway.dialects.registry import DIALECTS
+from llm_gateway.service.service import MAX_REQUEST_BYTES
 from llm_proto.errors import InvalidRequest
 from llm_proto.validation.nesting import check_nesting
 

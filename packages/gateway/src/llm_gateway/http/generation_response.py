@@ -8,14 +8,14 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from llm_gateway.dialects.base import ApiRequest, Json
-from llm_gateway.errors import failure, retry_after
-from llm_gateway.generation import Generation
+from llm_gateway.dialects.json_text import encode_json, gathered, json_pieces
+from llm_gateway.generation.generation import Generation
 from llm_gateway.http.bodies import decode_json, json_response
 from llm_gateway.http.connection import HttpClient
-from llm_gateway.json_text import encode_json, gathered, json_pieces
-from llm_gateway.request_context import RequestContext
-from llm_gateway.service import Service
-from llm_gateway.stalls import Stalled
+from llm_gateway.service.request_context import RequestContext
+from llm_gateway.service.service import InferenceService
+from llm_gateway.service.stalls import Stalled
+from llm_gateway.transport.errors import failure, retry_after
 
 _SSE_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 _FINGERPRINT = b"x-system-fingerprint"
@@ -40,7 +40,11 @@ class GenerationResponse(Response):
     """A response, not a handler with a generator: only so is a client's leaving always seen."""
 
     def __init__(
-        self, dialect: type[ApiRequest], body: bytearray, context: RequestContext, service: Service
+        self,
+        dialect: type[ApiRequest],
+        body: bytearray,
+        context: RequestContext,
+        service: InferenceService,
     ) -> None:
         super().__init__()
         self._dialect = dialect

@@ -9,10 +9,10 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from llm_gateway.access import AdminKey, ApiKeys
-from llm_gateway.errors import error_json
 from llm_gateway.http.bodies import error_response
 from llm_gateway.settings import GatewaySettings
+from llm_gateway.transport.access import AdminKey, ApiKeys
+from llm_gateway.transport.errors import error_json
 
 # No public DNS server answers for these, so no page can have its own name point here through them.
 _LOCAL_NAMES = ("localhost", "*.localhost", "host.docker.internal", "host.containers.internal")

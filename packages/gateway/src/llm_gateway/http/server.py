@@ -14,7 +14,7 @@ from hypercorn.asyncio.worker_context import WorkerContext
 from starlette.types import ASGIApp
 
 from llm_gateway.http.connection import HttpConnection, SocketReader
-from llm_gateway.ports import BACKLOG
+from llm_gateway.transport.ports import BACKLOG
 
 log = structlog.get_logger()
 

@@ -9,10 +9,10 @@ import anyio
 import structlog
 from msgspec import Meta
 
-from llm_gateway.dialects.base import ServedModel, UnknownModel
 from llm_gateway.fleet.fleet import Fleet
 from llm_gateway.fleet.registry import RegisteredAdapter
 from llm_gateway.fleet.worker_pool import NO_WORKER
+from llm_gateway.models import ServedModel, UnknownModel
 from llm_proto.adapters import AdapterFiles
 from llm_proto.errors import InvalidRequest, SetupError, Unavailable
 from llm_proto.validation.fields import parse_fields

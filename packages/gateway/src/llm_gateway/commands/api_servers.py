@@ -10,8 +10,8 @@ from typing import Self
 
 import structlog
 
-from llm_gateway.ports import Listeners
-from llm_gateway.running import OtherApiServers
+from llm_gateway.commands.lifecycle import OtherApiServers
+from llm_gateway.transport.ports import Listeners
 from llm_proto.errors import SetupError
 
 log = structlog.get_logger()

@@ -10,7 +10,7 @@ import structlog
 from llm_gateway.fleet.request_group import RequestGroup
 from llm_gateway.fleet.roles import PREFILLED
 from llm_gateway.fleet.worker_pool import RequestCrashesWorker, WorkerPool
-from llm_gateway.prompt_scores import PromptScores
+from llm_gateway.generation.prompt_scores import PromptScores
 from llm_gateway.telemetry import series
 from llm_gateway.telemetry.metrics import ModelMetrics
 from llm_gateway.telemetry.timing import ChoiceTiming, count_whole

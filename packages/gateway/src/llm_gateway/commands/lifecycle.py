@@ -8,16 +8,16 @@ from typing import Protocol
 import anyio
 import structlog
 
-from llm_gateway.adapters import read_modules
-from llm_gateway.dialects.base import ServedModel
+from llm_gateway.commands.gc_pacer import GcPacer
 from llm_gateway.fleet.autoscaling import LoadEstimator
 from llm_gateway.fleet.discovery import discover
 from llm_gateway.fleet.fleet import Fleet
 from llm_gateway.fleet.local import LocalWorkers
 from llm_gateway.fleet.registry import RegisteredWorker, RegistryState, WorkerRegistry
 from llm_gateway.fleet.supervisor import keep_running, supervise
-from llm_gateway.gc_pacer import GcPacer
-from llm_gateway.service import SHUTTING_DOWN, Service
+from llm_gateway.models import ServedModel
+from llm_gateway.service.adapters import read_modules
+from llm_gateway.service.service import SHUTTING_DOWN, InferenceService
 from llm_gateway.settings import ModelSettings
 from llm_gateway.telemetry.metrics import MAX_WORKERS, ModelMetrics
 from llm_proto.errors import SetupError
@@ -66,17 +66,17 @@ class SharedState:
         state.reached = [set() for _ in range(processes)]
         self._registry = WorkerRegistry(state)
 
-    def service(self, tracer: Tracer, process: int = 0) -> Service:
+    def service(self, tracer: Tracer, process: int = 0) -> InferenceService:
         """Call it in the event loop."""
         for meters, load_estimator in zip(self._meters, self._demands, strict=True):
             meters.process = load_estimator.process = process
         token = self.local.token
         fleet = Fleet(self.models, self._settings, self._registry, token, self._demands, process)
-        return Service(self.models, self._settings, fleet, self._meters, tracer)
+        return InferenceService(self.models, self._settings, fleet, self._meters, tracer)
 
 
 async def run_with_fleet(
-    service: Service,
+    service: InferenceService,
     local: LocalWorkers | None,
     job: Callable[[], Awaitable[None]],
     peers: OtherApiServers | None = None,
@@ -120,7 +120,9 @@ async def run_with_fleet(
     return errors[0] if errors else None
 
 
-async def _follow(service: Service, peers: OtherApiServers | None, drain_seconds: float) -> None:
+async def _follow(
+    service: InferenceService, peers: OtherApiServers | None, drain_seconds: float
+) -> None:
     """Follows the roster, until the process should end."""
     fleet, deadline = service.fleet, None
     while True:
@@ -140,7 +142,7 @@ async def _follow(service: Service, peers: OtherApiServers | None, drain_seconds
         await anyio.sleep(_POLL_SECONDS)
 
 
-async def _pace_collections(service: Service) -> None:
+async def _pace_collections(service: InferenceService) -> None:
     with closing(GcPacer()) as pacer:
         while True:
             pacer.review(service.active)

@@ -10,21 +10,18 @@ from typing import TypeVar
 import anyio
 import structlog
 
-from llm_gateway.adapters import LoRARegistry
-from llm_gateway.dialects.anthropic import MessagesRequest
-from llm_gateway.dialects.base import ApiRequest, Json, ServedModel, UnknownModel, naming
+from llm_gateway.dialects.base import ApiRequest, Json, naming
 from llm_gateway.dialects.constraints import may_have_schemas
-from llm_gateway.dialects.openai_chat import ChatCompletionRequest
-from llm_gateway.dialects.openai_completions import CompletionRequest
-from llm_gateway.dialects.openai_embeddings import EmbeddingRequest
-from llm_gateway.dialects.openai_responses import ResponsesRequest
+from llm_gateway.dialects.registry import DIALECTS
 from llm_gateway.fleet.fleet import Fleet
 from llm_gateway.fleet.request_group import RequestGroup
 from llm_gateway.fleet.worker_pool import NO_WORKER
-from llm_gateway.generation import Generation
-from llm_gateway.image_limiter import ImageLimiter, has_images
-from llm_gateway.request_context import RequestContext
-from llm_gateway.request_record import RequestRecord
+from llm_gateway.generation.generation import Generation
+from llm_gateway.models import ServedModel, UnknownModel
+from llm_gateway.service.adapters import LoRARegistry
+from llm_gateway.service.media_limiter import ImageLimiter, has_images
+from llm_gateway.service.request_context import RequestContext
+from llm_gateway.service.request_record import RequestRecord
 from llm_gateway.settings import ModelSettings
 from llm_gateway.telemetry.metrics import MetricsCollector, ModelMetrics
 from llm_proto.adapters import Adapter
@@ -37,13 +34,6 @@ log = structlog.get_logger()
 T = TypeVar("T")
 Read = Callable[[], Json]  # gives a request's body
 
-DIALECTS: dict[str, type[ApiRequest]] = {
-    "/v1/chat/completions": ChatCompletionRequest,
-    "/v1/completions": CompletionRequest,
-    "/v1/responses": ResponsesRequest,
-    "/v1/messages": MessagesRequest,
-    "/v1/embeddings": EmbeddingRequest,
-}
 MAX_REQUEST_BYTES = 8 * 2**20
 _MAX_BYTES_WITH_IMAGES = 64 * 2**20
 _INLINE_BYTES = 4096  # a larger request is read, or a larger reply written, off the event loop
@@ -53,7 +43,7 @@ SHUTTING_DOWN = "The gateway is shutting down."
 _LOGGED_TOKENS = 4096
 
 
-class Service:
+class InferenceService:
     """A request's `model` chooses among the models. With none, it gets the first."""
 
     def __init__(

@@ -7,10 +7,11 @@ from typing import Any, Self
 import structlog
 from grpclib.exceptions import StreamTerminatedError
 
-from llm_gateway.dialects.base import ApiRequest, UnknownModel
-from llm_gateway.generation import Generation
-from llm_gateway.request_context import RequestContext
-from llm_gateway.stalls import Stalled
+from llm_gateway.dialects.base import ApiRequest
+from llm_gateway.generation.generation import Generation
+from llm_gateway.models import UnknownModel
+from llm_gateway.service.request_context import RequestContext
+from llm_gateway.service.stalls import Stalled
 from llm_gateway.telemetry import series
 from llm_gateway.telemetry.metrics import ModelMetrics
 from llm_proto.errors import InvalidRequest, Unavailable

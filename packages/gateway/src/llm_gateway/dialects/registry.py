@@ -1,0 +1,16 @@
+"""The dialects by route. An entry gives a dialect its HTTP route, OpenAPI entry and batch URL."""
+
+from llm_gateway.dialects.anthropic import MessagesRequest
+from llm_gateway.dialects.base import ApiRequest
+from llm_gateway.dialects.openai_chat import ChatCompletionRequest
+from llm_gateway.dialects.openai_completions import CompletionRequest
+from llm_gateway.dialects.openai_embeddings import EmbeddingRequest
+from llm_gateway.dialects.openai_responses import ResponsesRequest
+
+DIALECTS: dict[str, type[ApiRequest]] = {
+    "/v1/chat/completions": ChatCompletionRequest,
+    "/v1/completions": CompletionRequest,
+    "/v1/responses": ResponsesRequest,
+    "/v1/messages": MessagesRequest,
+    "/v1/embeddings": EmbeddingRequest,
+}

@@ -1,0 +1,1 @@
+"""What the HTTP and gRPC servers share: ports, API keys, TLS and the statuses of errors."""

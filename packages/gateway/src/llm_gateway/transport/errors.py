@@ -1,0 +1,44 @@
+"""From an exception to its HTTP status and OpenAI's error object."""
+
+import math
+
+import structlog
+
+from llm_gateway.dialects.base import Json
+from llm_gateway.generation.generation import GenerationFailed
+from llm_gateway.models import UnknownModel
+from llm_proto.errors import InvalidRequest, Unavailable
+
+log = structlog.get_logger()
+
+
+def error_json(
+    message: str, status: int, param: str | None = None, code: str | None = None
+) -> Json:
+    message = message.encode(errors="backslashreplace").decode()  # it may quote a lone surrogate
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def retry_after(error: Exception) -> dict[str, str]:
+    """The header that a refusal has."""
+    if not isinstance(error, Unavailable):
+        return {}
+    return {"retry-after": str(max(math.ceil(min(error.retry_after, 60)), 1))}
+
+
+def failure(error: Exception) -> tuple[int, Json]:
+    """An error that is not meant for users is logged, and they are told only that."""
+    match error:
+        case InvalidRequest():
+            return 400, error_json(str(error), 400, error.field, error.code)
+        case UnknownModel():
+            return 404, error_json(str(error), 404, "model", "model_not_found")
+        case Unavailable():
+            # Frames that hold it would be a cycle, which keeps the whole request under overload.
+            error.__traceback__ = None
+            return 503, error_json(str(error), 503, code="unavailable")
+        case GenerationFailed():
+            return 500, error_json(str(error), 500, code="generation_failed")
+    log.error("request failed", exc_info=error)
+    return 500, error_json("The gateway failed; its log has the cause.", 500)

@@ -1,0 +1,57 @@
+"""Takes the gateway's ports, before anything slow happens."""
+
+import ipaddress
+import resource
+import socket
+from contextlib import suppress
+from typing import NamedTuple
+
+from llm_gateway.settings import GatewaySettings
+from llm_proto.errors import SetupError
+from llm_proto.transport.addresses import Address
+
+BACKLOG = 2048  # connections that may wait to be accepted
+_GRPC_PORTS = range(50051, 50100)
+
+
+class Listeners(NamedTuple):
+    http: socket.socket
+    grpc: socket.socket
+
+
+def allow_many_sockets() -> None:
+    """Each request under way has one, and a process's usual limit is 1,024 files."""
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def listen(settings: GatewaySettings) -> list[Listeners]:
+    """A pair for each process. The kernel spreads connections over sockets that share a port."""
+    listener = Address(settings.host, settings.port).listen()
+    first = Listeners(listener, _listen_grpc(settings, is_on_loopback(listener)))
+    if settings.api_server_count == 1:
+        return [first]
+    # They were first taken unshared, since a shared port can be joined even if it is another's.
+    http, grpc = map(Address.of, first)
+    first.http.close()
+    first.grpc.close()
+    return [
+        Listeners(http.listen(shared=True), grpc.listen(shared=True))
+        for _ in range(settings.api_server_count)
+    ]
+
+
+def is_on_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(Address.of(listener).host).is_loopback
+
+
+def _listen_grpc(settings: GatewaySettings, host_is_loopback: bool) -> socket.socket:
+    """A port that nobody asked for stays on loopback: a proxy may guard only the HTTP one."""
+    if settings.grpc_port is not None:
+        return Address(settings.host, settings.grpc_port).listen()
+    host = settings.host if host_is_loopback else "127.0.0.1"
+    for port in _GRPC_PORTS:
+        with suppress(SetupError):
+            return Address(host, port).listen()
+    return Address(host, 0).listen()
