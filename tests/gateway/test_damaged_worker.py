@@ -9,7 +9,6 @@ import anyio
 import numpy as np
 import pytest
 
-from llm_gateway.errors import retry_after
 from llm_gateway.fleet import connection
 from llm_gateway.fleet import link as link_module
 from llm_gateway.fleet.autoscaling import LoadEstimator
@@ -21,6 +20,7 @@ from llm_gateway.fleet.router import cached_tokens
 from llm_gateway.rpc import translate
 from llm_gateway.telemetry.metrics import MetricsCollector, ModelMetrics
 from llm_gateway.telemetry.timing import ChoiceTiming
+from llm_gateway.transport.errors import retry_after
 from llm_proto import InvalidRequest, SamplingParams, wire
 from llm_proto.adapters import Adapter
 from llm_proto.errors import Unavailable

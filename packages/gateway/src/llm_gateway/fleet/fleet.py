@@ -6,13 +6,13 @@ import anyio
 import structlog
 from anyio.abc import TaskGroup
 
-from llm_gateway.dialects.base import ServedModel
 from llm_gateway.fleet.autoscaling import LoadEstimator
 from llm_gateway.fleet.connection import WorkerConnection
 from llm_gateway.fleet.dial import WorkerDialer, WorkerRefused, worker_tls
 from llm_gateway.fleet.link import WorkerLink
 from llm_gateway.fleet.registry import RegisteredWorker, WorkerRegistry
 from llm_gateway.fleet.worker_pool import WorkerPool
+from llm_gateway.models import ServedModel
 from llm_gateway.settings import ModelSettings
 from llm_gateway.telemetry.metrics import WorkerReport
 from llm_proto.hub.identity import ModelIdentity

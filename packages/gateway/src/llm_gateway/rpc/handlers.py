@@ -11,19 +11,19 @@ from grpclib.const import Cardinality, Handler, Status
 from grpclib.exceptions import StreamTerminatedError
 from grpclib.server import Stream
 
-from llm_gateway.access import ApiKeys
 from llm_gateway.dialects import tokens
 from llm_gateway.dialects.base import ApiRequest, Json
 from llm_gateway.dialects.openai_chat import ChatCompletionRequest
 from llm_gateway.dialects.openai_completions import CompletionRequest
 from llm_gateway.dialects.openai_embeddings import EmbeddingRequest
-from llm_gateway.errors import failure, retry_after
-from llm_gateway.generation import Generation
-from llm_gateway.request_context import RequestContext
+from llm_gateway.generation.generation import Generation
 from llm_gateway.rpc import translate
 from llm_gateway.rpc.generated import gateway_pb2 as pb
-from llm_gateway.service import Service
-from llm_gateway.stalls import StallWatch
+from llm_gateway.service.request_context import RequestContext
+from llm_gateway.service.service import InferenceService
+from llm_gateway.service.stalls import StallWatch
+from llm_gateway.transport.access import ApiKeys
+from llm_gateway.transport.errors import failure, retry_after
 from llm_text import Delta
 
 AnyStream = Stream[Any, Any]
@@ -35,7 +35,7 @@ _MESSAGE_BYTES, _DETAIL = 2048, re.compile(r"[ -~]{1,256}")
 
 
 class GatewayHandlers:
-    def __init__(self, service: Service, keys: ApiKeys) -> None:
+    def __init__(self, service: InferenceService, keys: ApiKeys) -> None:
         self._service = service
         self._keys = keys
 

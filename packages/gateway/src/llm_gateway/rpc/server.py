@@ -11,11 +11,11 @@ from grpclib.health.check import ServiceCheck
 from grpclib.health.service import Health
 from grpclib.reflection.service import ServerReflection
 
-from llm_gateway.access import WRONG_KEY, ApiKeys, tls_context
-from llm_gateway.ports import BACKLOG
 from llm_gateway.rpc.handlers import AnyStream, GatewayHandlers
-from llm_gateway.service import Service
+from llm_gateway.service.service import InferenceService
 from llm_gateway.settings import GatewaySettings
+from llm_gateway.transport.access import WRONG_KEY, ApiKeys, tls_context
+from llm_gateway.transport.ports import BACKLOG
 from llm_proto.transport import channel
 
 
@@ -46,7 +46,7 @@ class _Keyed:
 
 
 async def serve_rpc(
-    service: Service,
+    service: InferenceService,
     settings: GatewaySettings,
     listener: socket.socket,
     stopping: anyio.Event,

@@ -7,7 +7,7 @@ from google.protobuf.message import Message
 
 from llm_gateway.dialects.base import Json
 from llm_gateway.dialects.blocks import tool_call
-from llm_gateway.generation import Usage
+from llm_gateway.generation.generation import Usage
 from llm_gateway.rpc.generated import gateway_pb2 as pb
 from llm_proto.errors import InvalidRequest
 from llm_proto.validation.nesting import check_nesting
