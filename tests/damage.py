@@ -8,7 +8,6 @@ from random import Random
 
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError
-from google.protobuf.message_factory import GetMessageClass
 from grpclib import GRPCError, Status
 from grpclib.const import Cardinality
 from grpclib.encoding.base import CodecBase
@@ -63,10 +62,14 @@ def damage(random, message):
     data = message.SerializeToString()
     if random.random() < 0.25:
         return mangle(random, data)
-    native = GetMessageClass(message.DESCRIPTOR).FromString(data)
+    copy = message.FromString(data)
     for _ in range(random.randint(1, 2)):
-        _spoil(random, native)
-    return native.SerializeToString(deterministic=True)
+        _spoil(random, copy)
+    return copy.SerializeToString(deterministic=True)
+
+
+def maybe_damaged(random, message, chance):
+    return damage(random, message) if random.random() < chance else message.SerializeToString()
 
 
 def _spoil(random, message):

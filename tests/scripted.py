@@ -1,6 +1,7 @@
 """A worker that answers with a script, so that tests choose what the model says."""
 
 import asyncio
+import secrets
 import threading
 
 import numpy as np
@@ -29,6 +30,8 @@ class ScriptedWorker:
             vocab_size=vocab_size,
             max_model_len=8192,
             pool_tokens=8192,
+            block_size=16,
+            worker_id=secrets.token_bytes(16),
         )
         self._listener = Address("127.0.0.1", 0).listen()
         self.address = Address.of(self._listener)
@@ -46,7 +49,8 @@ class ScriptedWorker:
     async def _connect(self, stream):
         async def send(**message):
             whole = messages.WorkerMessage(**message)
-            await stream.send_message(self.garble(whole) if self.garble and whole.step else whole)
+            is_garbled = self.garble and whole.HasField("step")
+            await stream.send_message(self.garble(whole) if is_garbled else whole)
 
         async def beat():
             while True:
@@ -57,7 +61,7 @@ class ScriptedWorker:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(beat())
             async for message in stream:
-                if message.submit is not None:
+                if message.HasField("submit"):
                     await self._answer(wire.decode_submit(message.submit), send)
 
     async def _answer(self, requests, send):
@@ -65,10 +69,10 @@ class ScriptedWorker:
         verdict = messages.Verdict(request_id=requests[0].id)
         if self.refusals:
             self.refusals -= 1
-            verdict.rejection = wire.encode_rejection(self.refusal)
+            verdict.rejection.CopyFrom(wire.encode_rejection(self.refusal))
         await send(verdict=verdict)
         ids = np.uint64([request.id for request in requests])
-        for i, token in enumerate([] if verdict.rejection else self.script, 1):
+        for i, token in enumerate([] if verdict.HasField("rejection") else self.script, 1):
             ends = [Finish.STOP] * (i == len(self.script)) + [Finish.NONE]
             if i == requests[0].params.max_tokens:
                 ends.insert(-1, Finish.LENGTH)

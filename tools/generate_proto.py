@@ -10,24 +10,25 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 PROTO = ROOT / "proto"
 PUBLIC = PROTO / "llm/gateway/v1"
-BETTERPROTO = [
-    f"-I{PROTO}",
-    "--python_betterproto2_out=.",
-    "--python_betterproto2_opt=client_generation=none,server_generation=none",
-]
+PROTOBUF = ["--python_out=.", "--pyi_out=."]
+# The servers use protobuf, for its native parser. The client uses betterproto2, for dataclasses.
 TARGETS = {
+    # The long paths keep these apart from other libraries' files in protobuf's one registry.
     "proto/src/llm_proto/generated": [
-        *BETTERPROTO,
-        "--python_betterproto2_opt=google_protobuf_descriptors",  # for `llm_proto.transport.codec`
+        f"-I{PROTO}",
+        *PROTOBUF,
         f"{PROTO}/llm/kvstore/v1/kvstore.proto",
         f"{PROTO}/llm/worker/v1/worker.proto",
     ],
-    "packages/client/src/llm_client/_generated": [*BETTERPROTO, f"{PUBLIC}/gateway.proto"],
-    # A public port needs a native parser, and reflection needs protobuf's descriptors.
     "packages/gateway/src/llm_gateway/rpc/generated": [
         f"-I{PUBLIC}",
-        "--python_out=.",
-        "--pyi_out=.",
+        *PROTOBUF,
+        f"{PUBLIC}/gateway.proto",
+    ],
+    "packages/client/src/llm_client/_generated": [
+        f"-I{PROTO}",
+        "--python_betterproto2_out=.",
+        "--python_betterproto2_opt=client_generation=none,server_generation=none",
         f"{PUBLIC}/gateway.proto",
     ],
 }
@@ -37,6 +38,10 @@ def generate(folder: Path, options: list[str]) -> None:
     # The plugin runs ruff, which must not find this repository's settings.
     subprocess.run([sys.executable, "-m", "grpc_tools.protoc", *options], check=True, cwd=folder)
     shutil.rmtree(folder / ".ruff_cache", ignore_errors=True)
+    if "--python_out=." in options:  # no file imports another, so they need no folders
+        for path in list(folder.rglob("*_pb2.py*")):
+            path.rename(folder / path.name)
+        shutil.rmtree(folder / "llm", ignore_errors=True)
     (folder / "__init__.py").touch()
 
 

@@ -32,14 +32,19 @@ from llm_proto.transport import codec
 from llm_proto.transport.codec import ProtocolError
 from llm_proto.wire import messages
 from llm_text import TextModel
-from tests.damage import damage, seeded
+from tests.damage import maybe_damaged, seeded
 from tests.models import VOCAB
 from tests.scripted import ScriptedWorker
 from tests.servers import PATIENCE, wait_for
 
 From = messages.WorkerMessage
 WELCOME = messages.Welcome(
-    task="generate", vocab_size=VOCAB, max_model_len=99, pool_tokens=99, block_size=16
+    task="generate",
+    vocab_size=VOCAB,
+    max_model_len=99,
+    pool_tokens=99,
+    block_size=16,
+    worker_id=b"w",
 )
 PROMPT = np.arange(40, dtype=np.int32)
 PARAMS = SamplingParams(max_tokens=2, logprobs=1, prompt_logprobs=2, seed=1)
@@ -57,14 +62,16 @@ def step(finish, prompt_logprobs):
 
 
 _PRICES = dict.fromkeys(["step_seconds", "row_seconds", "token_seconds"], 0.01)
+_COUNTS = {"steps": 1, "running": 1, "waiting": 1, "free_blocks": 5, "total_blocks": 9}
 CONVERSATION = [
-    From(heartbeat=messages.Heartbeat(1, 1, 1, 5, 9, step_sizes=[1] * 16, **_PRICES)),
-    From(cache_changes=messages.CacheChanges(bytes(64), bytes(range(32)))),
-    From(verdict=messages.Verdict(1)),
+    From(heartbeat=messages.Heartbeat(**_COUNTS, step_sizes=[1] * 16, **_PRICES)),
+    From(cache_changes=messages.CacheChanges(stored=bytes(64), removed=bytes(range(32)))),
+    From(verdict=messages.Verdict(request_id=1)),
     step(Finish.NONE, {1: scores(len(PROMPT) - 1)}),
     step(Finish.LENGTH, {}),
 ]
-REFUSAL = From(verdict=messages.Verdict(1, wire.encode_rejection(Unavailable("It is full."))))
+FULL = wire.encode_rejection(Unavailable("It is full."))
+REFUSAL = From(verdict=messages.Verdict(request_id=1, rejection=FULL))
 
 
 def linked(welcome=WELCOME):
@@ -103,9 +110,9 @@ def test_all_that_a_link_lets_through_can_be_decoded_counted_and_sent(tiny):
         replies[2] = random.choice([replies[2]] * 4 + [REFUSAL])
         if random.random() < 0.1:
             random.shuffle(replies)
-        replies = [damage(random, m) if random.random() < 0.25 else bytes(m) for m in replies]
+        replies = [maybe_damaged(random, message, 0.25) for message in replies]
         try:
-            welcome = damage(random, WELCOME) if random.random() < 0.2 else bytes(WELCOME)
+            welcome = maybe_damaged(random, WELCOME, 0.2)
             check_welcome(welcome := codec.parse(messages.Welcome, welcome))
         except ProtocolError:
             return
@@ -182,7 +189,8 @@ def test_a_worker_that_freezes_while_much_is_unsent_is_given_up(monkeypatch):
 
 
 def outside_the_vocabulary(message):
-    return bytes(From(step=replace(message.step, token_ids=b"\xff" * 4)))
+    message.step.token_ids = b"\xff" * 4
+    return message.SerializeToString()
 
 
 def test_a_stream_goes_on_after_a_damaged_step_but_not_for_ever(scripted, scripted_pair):
@@ -191,7 +199,7 @@ def test_a_stream_goes_on_after_a_damaged_step_but_not_for_ever(scripted, script
 
     def once(message):
         worker.garble = None
-        return bytes(message)[:-1]
+        return message.SerializeToString()[:-1]
 
     worker.garble = once
     assert gateway.call("/v1/completions", body)[1]["choices"][0]["text"] == "a"

@@ -65,7 +65,9 @@ def test_late_tokens_are_ignored_even_when_a_job_returns():
         link = WorkerLink(0, lambda: None)
         outbox, sent = anyio.create_memory_object_stream(9)
         link.open(
-            messages.Welcome(task="generate", vocab_size=9, max_model_len=99, pool_tokens=99),
+            messages.Welcome(
+                task="generate", vocab_size=9, max_model_len=99, pool_tokens=99, block_size=16
+            ),
             outbox,
         )
         request = Request(0, PROMPT[:3], SamplingParams(seed=1))
@@ -73,10 +75,11 @@ def test_late_tokens_are_ignored_even_when_a_job_returns():
 
         async def place():
             task = asyncio.create_task(link.submit(group))
-            while (submit := messages.GatewayMessage.parse(await sent.receive()).submit) is None:
+            parse = messages.GatewayMessage.FromString
+            while not (message := parse(await sent.receive())).HasField("submit"):
                 pass
-            (request,) = wire.decode_submit(submit)
-            link.receive(messages.WorkerMessage(verdict=messages.Verdict(request.id)))
+            (request,) = wire.decode_submit(message.submit)
+            link.receive(messages.WorkerMessage(verdict=messages.Verdict(request_id=request.id)))
             await task
             return request
 

@@ -53,8 +53,14 @@ def user(shared_user):
 
 
 def test_damaged_calls_are_served_or_refused(user):
-    caller, seen = messages.Caller(b"nonce", b"proof"), set()
-    ask = messages.Ask(caller, b"".join(keys([1, 2])), SIZE, b"".join(digests([1, 2])), "00-1")
+    caller, seen = messages.Caller(nonce=b"nonce", proof=b"proof"), set()
+    ask = messages.Ask(
+        caller=caller,
+        keys=b"".join(keys([1, 2])),
+        size=SIZE,
+        digests=b"".join(digests([1, 2])),
+        traceparent="00-1",
+    )
     calls = {"Greet": caller, "Open": caller, "Lookup": ask, "Get": ask, "Put": ask}
     user.put([1, 2])
 
@@ -112,7 +118,7 @@ class Garbler(codec.Codec):
     random = None
 
     def encode(self, message, kind):
-        if (random := self.random) is None or kind is messages.Welcome or not message:
+        if (random := self.random) is None or kind is messages.Welcome or not message.ByteSize():
             return super().encode(message, kind)
         self.random = random if kind is messages.Grant and random.random() < 0.3 else None
         return damage(random, message)

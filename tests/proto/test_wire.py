@@ -19,7 +19,7 @@ from tests.damage import damage, seeded
 
 
 def through_bytes(message):
-    return codec.parse(type(message), bytes(message))
+    return codec.parse(type(message), message.SerializeToString())
 
 
 @pytest.mark.parametrize(
@@ -182,7 +182,7 @@ def test_what_is_damaged_is_refused_or_has_columns_that_fit(random):
 
 
 def test_a_message_that_is_cut_short_inside_a_field_is_refused():
-    data = bytes(messages.GatewayMessage(abort=wire.encode_abort([1, 2])))
+    data = messages.GatewayMessage(abort=wire.encode_abort([1, 2])).SerializeToString()
     for length in range(1, len(data)):
         with pytest.raises(ProtocolError, match="no GatewayMessage"):
             codec.parse(messages.GatewayMessage, data[:length])

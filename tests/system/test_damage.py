@@ -22,12 +22,12 @@ from llm_proto.transport import channel
 from llm_proto.transport.addresses import Address
 from llm_proto.wire import messages
 from llm_text import TextModel
-from tests.damage import REFUSALS, Raw, damage, frame, opened, seeded, spoiled, status_of
+from tests.damage import REFUSALS, Raw, frame, maybe_damaged, opened, seeded, spoiled, status_of
 from tests.models import EOS, VOCAB
 from tests.servers import PATIENCE, Gateway, Worker
 
 To = messages.GatewayMessage
-HELLO = To(hello=messages.Hello(wire.PROTOCOL_VERSION))
+HELLO = To(hello=messages.Hello(protocol_version=wire.PROTOCOL_VERSION))
 PLAIN = Request(0, np.arange(20, dtype=np.int32), SamplingParams(max_tokens=4, seed=1))
 LAST_ID = 2**wire.REQUEST_ID_BITS - 2
 
@@ -69,13 +69,13 @@ SUBMITS = [
 ]
 COMMANDS = [
     HELLO,
-    To(proof=messages.Proof(b"proof")),
+    To(proof=messages.Proof(digest=b"proof")),
     abort(1, 3, 6),
-    To(reset_prefix_cache=messages.ResetPrefixCache(8)),
+    To(reset_prefix_cache=messages.ResetPrefixCache(request_id=8)),
     To(watch_cache=messages.WatchCache()),
-    To(isolate=messages.Isolate(9)),
+    To(isolate=messages.Isolate(request_id=9)),
     To(end_isolation=messages.EndIsolation()),
-    To(check_adapter=messages.CheckAdapter(10, messages.Adapter("0", "/"))),
+    To(check_adapter=messages.CheckAdapter(request_id=10, adapter={"digest": "0", "source": "/"})),
 ]
 
 
@@ -120,8 +120,8 @@ async def tokens_after(connection, data, request_id=LAST_ID):
         await stream.write(data)
         tokens = []
         async for reply in stream:
-            reply = messages.WorkerMessage.parse(reply)
-            for token in wire.decode_step(reply.step) if reply.step is not None else ():
+            reply = messages.WorkerMessage.FromString(reply)
+            for token in wire.decode_step(reply.step) if reply.HasField("step") else ():
                 if token.request_id == request_id:
                     tokens.append(token.id)
                     if token.finish:
@@ -131,7 +131,7 @@ async def tokens_after(connection, data, request_id=LAST_ID):
 
 
 def frames(*sent):
-    return b"".join(frame(bytes(message)) for message in sent)
+    return b"".join(frame(message.SerializeToString()) for message in sent)
 
 
 def test_damaged_messages_to_a_worker_end_at_most_their_own_stream(target, dial):
@@ -152,8 +152,8 @@ def test_damaged_messages_to_a_worker_end_at_most_their_own_stream(target, dial)
         chosen = [message for message in SUBMITS if random.random() < 0.4]
         for command in random.choices(COMMANDS, k=random.randint(0, 3)):
             chosen.insert(random.randint(0, len(chosen)), command)
-        data = [damage(random, m) if random.random() < 0.6 else bytes(m) for m in chosen]
-        run(beside_a_bystander(frames(HELLO, target.vocabulary, *data)))
+        data = b"".join(frame(maybe_damaged(random, message, 0.6)) for message in chosen)
+        run(beside_a_bystander(frames(HELLO, target.vocabulary) + data))
         assert outcomes[-1] in {Status.OK, *REFUSALS}
 
     check()
@@ -183,8 +183,11 @@ def test_damaged_greetings_frames_and_health_checks_are_refused_by_a_worker(targ
 @pytest.mark.parametrize(
     ("sent", "cause"),
     [
-        ([To(vocabulary=messages.Vocabulary(b"ab", np.int32([5, -3]).tobytes()))], "vocabulary"),
-        ([To(abort=messages.Abort(b"odd"))], "column"),
+        (
+            [To(vocabulary=messages.Vocabulary(tokens=b"ab", lengths=np.int32([5, -3]).tobytes()))],
+            "vocabulary",
+        ),
+        ([To(abort=messages.Abort(request_ids=b"odd"))], "column"),
         ([submit(5), abort(5), submit(5)], "ids must rise"),
     ],
 )

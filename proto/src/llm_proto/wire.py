@@ -1,17 +1,21 @@
-"""Requests, steps and errors to and from their protobuf messages."""
+"""Converts requests, steps and errors to and from their protobuf messages.
 
-import dataclasses
+protobuf copies a `bytes` field on each read, so each is read once. Encoding raises
+`UnicodeError` for text that is not valid Unicode.
+"""
+
 import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import Message
 from numpy.typing import ArrayLike, NDArray
 
 from llm_proto.adapters import Adapter
 from llm_proto.errors import InvalidRequest, Unavailable
-from llm_proto.generated.llm.worker import v1 as messages
+from llm_proto.generated import worker_pb2 as messages
 from llm_proto.media import Media
 from llm_proto.request import LatencySLO, Request
 from llm_proto.sampling import SamplingParams
@@ -34,16 +38,16 @@ __all__ = [
     "encode_submit",
     "encode_vocabulary",
     "messages",
+    "valid_text",
 ]
 
 PROTOCOL_VERSION = 4
 REQUEST_ID_BITS = 40
 
 _MEDIA_TYPES = {"uint8": "u1", "int16": "<i2", "int32": "<i4", "float32": "<f4"}
+# The fields that `Sampling` and `SamplingParams` share, by name.
 _SCALARS = [
-    field.name
-    for field in dataclasses.fields(messages.Sampling)
-    if field.type not in (bytes, "bytes")
+    field.name for field in messages.Sampling.DESCRIPTOR.fields if field.type != field.TYPE_BYTES
 ]
 
 
@@ -88,7 +92,7 @@ def encode_submit(requests: Sequence[Request]) -> messages.Submit:
 
 def decode_submit(message: messages.Submit) -> list[Request]:
     """Raises `InvalidRequest` for what is out of range: the codec checks only types."""
-    sampling = message.sampling or messages.Sampling()
+    sampling = message.sampling
     try:
         prompts = dict(enumerate(_unpack(prompt, "<i4", -1) for prompt in message.prompts))
         own = [prompts[number] for number in _list(message.prompt_numbers, "<i4")]
@@ -106,15 +110,16 @@ def decode_submit(message: messages.Submit) -> list[Request]:
         raise InvalidRequest("The columns of a submission do not match.") from None
     if not ids or max(ids) >> REQUEST_ID_BITS:
         raise InvalidRequest("A submission has no request, or an id that is too large.")
-    scalars = {name: getattr(sampling, name) for name in _SCALARS}
+    scalars = {name: _value(sampling, name) for name in _SCALARS}
     params = SamplingParams(
         **scalars, logit_bias=bias, stop_token_ids=stop_ids, allowed_token_ids=allowed
     )
-    bounds = LatencySLO(*(math.inf if b is None else b for b in (message.ttft, message.tpot)))
+    bounds = LatencySLO(_value(message, "ttft", math.inf), _value(message, "tpot", math.inf))
     if not (bounds.ttft >= 0 and bounds.tpot > 0):
         raise InvalidRequest("A submission has a latency bound that is not a positive number.")
     shared = eos, message.priority, message.cache_salt or None, message.grammar or None, words
-    adapter = None if message.adapter is None else decode_adapter(message.adapter)
+    adapter = decode_adapter(message.adapter) if message.HasField("adapter") else None
+    tenant, normalize = message.tenant, _value(message, "normalize")
     return [
         Request(
             number,
@@ -125,16 +130,16 @@ def decode_submit(message: messages.Submit) -> list[Request]:
             output,
             adapter=adapter,
             media=media,
-            tenant=message.tenant,
+            tenant=tenant,
             pooling_start=message.pooling_start,
-            normalize=message.normalize,
+            normalize=normalize,
         )
         for number, prompt, seed, scores_prompt, output in rows
     ]
 
 
 def encode_adapter(adapter: Adapter) -> messages.Adapter:
-    return messages.Adapter(adapter.digest, adapter.source, adapter.revision or "")
+    return messages.Adapter(digest=adapter.digest, source=adapter.source, revision=adapter.revision)
 
 
 def decode_adapter(message: messages.Adapter) -> Adapter:
@@ -147,11 +152,11 @@ def encode_vocabulary(tokens: Sequence[bytes]) -> messages.Vocabulary:
 
 def decode_vocabulary(message: messages.Vocabulary, size: int) -> list[bytes]:
     """Exactly `size` tokens."""
-    lengths = _list(message.lengths, "<i4")
-    if min(lengths, default=0) < 0 or not 0 < sum(lengths) == len(message.tokens):
+    data, lengths = message.tokens, _list(message.lengths, "<i4")
+    if min(lengths, default=0) < 0 or not 0 < sum(lengths) == len(data):
         raise ProtocolError("the lengths of a vocabulary do not match its tokens")
     ends = itertools.accumulate(lengths[:size], initial=0)
-    tokens = [message.tokens[start:end] for start, end in itertools.pairwise(ends)]
+    tokens = [data[start:end] for start, end in itertools.pairwise(ends)]
     return tokens + [b""] * (size - len(tokens))
 
 
@@ -164,7 +169,7 @@ def decode_abort(message: messages.Abort) -> list[int]:
 
 
 def encode_rejection(error: InvalidRequest | Unavailable) -> messages.Rejection:
-    text = str(error).encode(errors="backslashreplace").decode()  # it may quote a file's name
+    text = valid_text(str(error))
     if isinstance(error, Unavailable):
         return messages.Rejection(
             message=text, code=error.reason, overloaded=True, retry_after=error.retry_after
@@ -195,19 +200,30 @@ def encode_step(step: Step) -> messages.Step:
 
 def decode_step(message: messages.Step) -> Step:
     """Raises `ProtocolError` if the columns differ in length."""
-    rows = len(message.finishes)
-    logprobs = message.logprobs
+    finishes, scored = message.finishes, message.prompt_logprobs
+    rows = len(finishes)
     return Step(
         _unpack(message.request_ids, "<u8", rows),
         _unpack(message.token_ids, "<i4", rows),
-        _unpack(message.finishes, "u1", rows),
+        _unpack(finishes, "u1", rows),
         _unpack(message.cached_tokens, "<i4", rows),
-        None if logprobs is None else _decode_logprobs(logprobs, rows),
-        {key: _decode_logprobs(v, len(v.ranks) // 4) for key, v in message.prompt_logprobs.items()},
-        _unpack(message.queued, "<f4", rows) if message.queued else None,
-        _unpack(message.preemptions, "<i4", rows) if message.preemptions else None,
-        embeddings=_unpack(message.embeddings, "<f4", rows, -1) if message.embeddings else None,
+        _decode_logprobs(message.logprobs, rows) if message.HasField("logprobs") else None,
+        {key: _decode_logprobs(scored[key]) for key in scored},
+        _unpack(data, "<f4", rows) if (data := message.queued) else None,
+        _unpack(data, "<i4", rows) if (data := message.preemptions) else None,
+        embeddings=_unpack(data, "<f4", rows, -1) if (data := message.embeddings) else None,
     )
+
+
+def valid_text(text: str) -> str:
+    """Escape what protobuf cannot carry, such as a file's name that is not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _value(message: Message, name: str, default: Any = None) -> Any:
+    """Read a field. An optional one that is not set gives `default`."""
+    is_unset = message.DESCRIPTOR.fields_by_name[name].has_presence and not message.HasField(name)
+    return default if is_unset else getattr(message, name)
 
 
 def _encode_media(item: Media) -> messages.Media:
@@ -237,10 +253,13 @@ def _encode_logprobs(logprobs: Logprobs) -> messages.Logprobs:
     )
 
 
-def _decode_logprobs(message: messages.Logprobs, rows: int) -> Logprobs:
+def _decode_logprobs(message: messages.Logprobs, rows: int = -1) -> Logprobs:
+    """Decode `rows` rows, or by default as many as there are ranks."""
+    ranks = _unpack(message.ranks, "<i4", rows)
+    rows = len(ranks)
     return Logprobs(
         _unpack(message.chosen, "<f4", rows),
-        _unpack(message.ranks, "<i4", rows),
+        ranks,
         _unpack(message.top_ids, "<i4", rows, message.width),
         _unpack(message.top, "<f4", rows, message.width),
     )

@@ -45,8 +45,9 @@ class BulkChannel:
         """Fills the first rows of `blocks`. Returns how many, up to the first that is not whole."""
         ask = messages.Ask(keys=b"".join(keys), size=self._size, traceparent=trace)
         grant, width = self._transfer("Get", ask, deadline), protocol.DIGEST_BYTES
+        digests = grant.digests  # each read of the field copies it
         for i, key in enumerate(keys[: grant.count]):
-            if digest(key, self.blocks[i].data) != grant.digests[i * width : (i + 1) * width]:
+            if digest(key, self.blocks[i].data) != digests[i * width : (i + 1) * width]:
                 return i
         return grant.count
 

@@ -97,7 +97,7 @@ class StoreClient:
     async def _ask(
         self, session: Session, method: str, ask: messages.Ask, deadline: Deadline
     ) -> messages.Grant:
-        ask.caller = session.caller
+        ask.caller.CopyFrom(session.caller)
         try:
             async with asyncio.timeout(deadline.left()), self._calls:
                 grant: messages.Grant = await _call(session.connection, method, ask, messages.Grant)
@@ -140,7 +140,7 @@ class StoreClient:
         raise StoreError(session.failure.result())
 
     async def _open(self, connection: Channel) -> Session:
-        caller = messages.Caller(secrets.token_bytes(trust.NONCE_BYTES))
+        caller = messages.Caller(nonce=secrets.token_bytes(trust.NONCE_BYTES))
         greeting = await _call(connection, "Greet", caller, messages.Greeting)
         if (version := greeting.protocol_version) != protocol.VERSION:
             raise StoreError(f"it speaks protocol {version}, and the worker {protocol.VERSION}")

@@ -11,7 +11,7 @@ from mmap import mmap
 
 import xxhash
 
-from llm_proto.generated.llm.kvstore import v1 as messages
+from llm_proto.generated import kvstore_pb2 as messages
 from llm_proto.hashes import HASH_BYTES
 
 __all__ = ["messages"]

@@ -44,12 +44,14 @@ class StoreService:
         }
 
     def _greet(self, _: messages.Caller) -> messages.Greeting:
-        return messages.Greeting(protocol.VERSION, self._nonce)
+        return messages.Greeting(protocol_version=protocol.VERSION, nonce=self._nonce)
 
     def _open(self, caller: messages.Caller) -> messages.Welcome:
         self._check(caller)
         proof = self._token and trust.prove(self._token, "store", (caller.nonce, self._nonce))
-        return messages.Welcome(proof or b"", self._bulk.port, self._bulk.name)
+        return messages.Welcome(
+            proof=proof or b"", bulk_port=self._bulk.port, bulk_name=self._bulk.name
+        )
 
     def _check(self, caller: messages.Caller) -> None:
         nonces = caller.nonce, self._nonce
@@ -62,7 +64,7 @@ class StoreService:
         grant: Callable[[list[bytes], messages.Ask], messages.Grant],
         ask: messages.Ask,
     ) -> messages.Grant:
-        self._check(ask.caller or messages.Caller())
+        self._check(ask.caller)
         began, keys = time.monotonic(), split_hashes(ask.keys)
         if len(keys) > protocol.MOST_KEYS:
             raise ProtocolError(f"it has over {protocol.MOST_KEYS:,} keys")
@@ -78,17 +80,18 @@ class StoreService:
         return granted
 
     def _lookup(self, keys: list[bytes], _: messages.Ask) -> messages.Grant:
-        return messages.Grant(self._store.lookup(keys))
+        return messages.Grant(count=self._store.lookup(keys))
 
     def _get(self, keys: list[bytes], ask: messages.Ask) -> messages.Grant:
         lease = self._store.get(keys, ask.size)
-        return messages.Grant(len(lease.blocks), lease.id, b"".join(b.digest for b in lease.blocks))
+        digests = b"".join(block.digest for block in lease.blocks)
+        return messages.Grant(count=len(lease.blocks), lease=lease.id, digests=digests)
 
     def _put(self, keys: list[bytes], ask: messages.Ask) -> messages.Grant:
         if len(digests := split_hashes(ask.digests, protocol.DIGEST_BYTES)) != len(keys):
             raise ProtocolError("it has not one digest for each key")
         lease = self._store.put(keys, digests, ask.size)
-        return messages.Grant(len(lease.blocks), lease.id)
+        return messages.Grant(count=len(lease.blocks), lease=lease.id)
 
 
 async def _handle(run: Callable[[Any], object], stream: Stream[Any, Any]) -> None:

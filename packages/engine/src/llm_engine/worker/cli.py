@@ -1,7 +1,6 @@
 """The `engine-worker` command."""
 
 import argparse
-import dataclasses
 import faulthandler
 import gc
 import os
@@ -33,7 +32,7 @@ from llm_proto.observability.traces import Tracer
 from llm_proto.settings import EngineSettings, TelemetrySettings
 from llm_proto.transport import trust
 from llm_proto.transport.addresses import Address
-from llm_proto.wire import PROTOCOL_VERSION, messages
+from llm_proto.wire import PROTOCOL_VERSION, messages, valid_text
 
 log = structlog.get_logger()
 
@@ -137,14 +136,19 @@ def _run(
         identity = identity._replace(weights_sample=b"")
     welcome = messages.Welcome(
         protocol_version=PROTOCOL_VERSION,
-        model=model,
+        model=valid_text(model),
         fingerprint=engine.scheduler.fingerprint,
         block_size=engine.scheduler.kv_cache.block_size,
         worker_id=secrets.token_bytes(16),
         weights_digest=engine.weights_digest,
         role=worker.role,
-        **identity._asdict(),
-        **dataclasses.asdict(engine.limits),
+        config_digest=identity.config_digest,
+        tokenizer_digest=identity.tokenizer_digest,
+        weights_sample=identity.weights_sample,
+        vocab_size=engine.limits.vocab_size,
+        max_model_len=engine.limits.max_model_len,
+        pool_tokens=engine.limits.pool_tokens,
+        task=engine.limits.task,
     )
     loop, connector = EngineLoop(engine, settings.max_num_queued_reqs, bool(store)), None
     if store is not None:

@@ -58,7 +58,8 @@ class GatewaySession:
 
     def answer(self, request_id: int, error: InvalidRequest | Unavailable | None = None) -> None:
         rejection = None if error is None else wire.encode_rejection(error)
-        self.send(messages.WorkerMessage(verdict=messages.Verdict(request_id, rejection)))
+        verdict = messages.Verdict(request_id=request_id, rejection=rejection)
+        self.send(messages.WorkerMessage(verdict=verdict))
 
     async def submit(self, submit: messages.Submit, task_status: TaskStatus[None]) -> None:
         """Later messages are read while its grammar compiles, and the store is asked."""
@@ -96,7 +97,7 @@ class GatewaySession:
 
     async def check_adapter(self, message: messages.CheckAdapter) -> None:
         try:
-            await self._load(wire.decode_adapter(message.adapter or messages.Adapter()))
+            await self._load(wire.decode_adapter(message.adapter))
             self.answer(message.request_id)
         except InvalidRequest as error:
             self.answer(message.request_id, error)

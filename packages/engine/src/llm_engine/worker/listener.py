@@ -1,6 +1,5 @@
 """Who may use a worker: where it listens, its TLS, and the opening of a gateway's stream."""
 
-import dataclasses
 import secrets
 import ssl
 
@@ -36,30 +35,32 @@ class WorkerListener:
         """Raises `GRPCError` unless the gateway is let in."""
         with anyio.move_on_after(_GREETING_SECONDS):
             first = await stream.recv_message()
-            hello = (first and first.hello) or messages.Hello()
+            hello = first.hello if first else messages.Hello()
             if hello.protocol_version != wire.PROTOCOL_VERSION:
                 raise GRPCError(
                     Status.FAILED_PRECONDITION,
                     f"the worker speaks protocol {wire.PROTOCOL_VERSION}, and the gateway "
                     f"{hello.protocol_version}",
                 )
+            reply = messages.WorkerMessage(welcome=welcome)  # a copy, for this gateway's proof
             if self._token is not None:
-                proof = await _exchange_proofs(stream, self._token, hello.nonce)
-                welcome = dataclasses.replace(welcome, proof=proof)
-            await stream.send_message(messages.WorkerMessage(welcome=welcome))
+                reply.welcome.proof.digest = await _exchange_proofs(
+                    stream, self._token, hello.nonce
+                )
+            await stream.send_message(reply)
             channel.limit_size(stream, channel.WORKER_MESSAGE_BYTES)
             return hello
         raise GRPCError(Status.DEADLINE_EXCEEDED, "the gateway did not greet the worker in time")
 
 
-async def _exchange_proofs(stream: GatewayStream, token: str, theirs: bytes) -> messages.Proof:
+async def _exchange_proofs(stream: GatewayStream, token: str, theirs: bytes) -> bytes:
     """The gateway goes first, so that a stranger gets nothing to guess the token from."""
     nonces = theirs, secrets.token_bytes(trust.NONCE_BYTES)
-    await stream.send_message(messages.WorkerMessage(challenge=messages.Challenge(nonces[1])))
+    await stream.send_message(messages.WorkerMessage(challenge=messages.Challenge(nonce=nonces[1])))
     reply = await stream.recv_message()
-    if not trust.is_proved(reply and reply.proof and reply.proof.digest, token, "gateway", nonces):
+    if not trust.is_proved(reply and reply.proof.digest, token, "gateway", nonces):
         raise GRPCError(Status.UNAUTHENTICATED, "the worker has another token")
-    return messages.Proof(trust.prove(token, "worker", nonces))
+    return trust.prove(token, "worker", nonces)
 
 
 def _tls_context(settings: WorkerSettings) -> ssl.SSLContext | None:

@@ -151,26 +151,30 @@ class WorkerService:
 
     async def _read(self, stream: GatewayStream, gateway: GatewaySession, tasks: TaskGroup) -> None:
         async for message in stream:
-            if message.submit is not None:
+            if message.HasField("submit"):
                 await tasks.start(gateway.submit, message.submit)
-            elif message.abort is not None:
+            elif message.HasField("abort"):
                 gateway.abort(set(wire.decode_abort(message.abort)))
-            elif message.vocabulary is not None:
+            elif message.HasField("vocabulary"):
                 tokens = wire.decode_vocabulary(message.vocabulary, self._welcome.vocab_size)
                 if self._compiler is None or self._compiler.tokens != tokens:
                     self._compiler = GrammarCompiler(tokens)
                     self._compiler.warm_up()
                 gateway.compiler = self._compiler
-            elif message.reset_prefix_cache is not None:
-                self._loop.reset_prefix_cache(message.reset_prefix_cache.tenant)
+            elif message.HasField("reset_prefix_cache"):
+                self._loop.reset_prefix_cache(
+                    message.reset_prefix_cache.tenant
+                    if message.reset_prefix_cache.HasField("tenant")
+                    else None
+                )
                 gateway.answer(message.reset_prefix_cache.request_id)
-            elif message.watch_cache is not None:
+            elif message.HasField("watch_cache"):
                 self._loop.watch_cache(partial(self._call_soon, gateway.tell_of_cache))
-            elif message.check_adapter is not None:
+            elif message.HasField("check_adapter"):
                 tasks.start_soon(gateway.check_adapter, message.check_adapter)
-            elif message.isolate is not None:
+            elif message.HasField("isolate"):
                 self._isolate(gateway, message.isolate.request_id)
-            elif message.end_isolation is not None:
+            elif message.HasField("end_isolation"):
                 self._end_isolation(gateway)
         gateway.scope.cancel()
 

@@ -121,7 +121,7 @@ class WorkerConnection:
     async def _read(self, stream: WorkerStream, begin: Callable[[], None]) -> None:
         while (message := await channel.receive(stream.recv_message)) is not None:
             self._silent_ticks = 0
-            if message.leaving is not None:
+            if message.HasField("leaving"):
                 raise _OrderlyClose("it is shutting down")
             if self._link.welcome is None:
                 begin()

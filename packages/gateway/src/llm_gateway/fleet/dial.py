@@ -56,23 +56,24 @@ class WorkerDialer:
 
     async def _greet(self, stream: WorkerStream, link_id: bytes) -> messages.Welcome:
         nonces = secrets.token_bytes(trust.NONCE_BYTES), b""
-        hello = messages.Hello(wire.PROTOCOL_VERSION, nonces[0], link_id)
+        hello = messages.Hello(
+            protocol_version=wire.PROTOCOL_VERSION, nonce=nonces[0], link_id=link_id
+        )
         reply = await _ask(stream, messages.GatewayMessage(hello=hello))
-        if reply.challenge is not None:
+        if reply.HasField("challenge"):
             if self.token is None:
                 raise WorkerRefused(
                     f"it has a token, so set {trust.TOKEN_VARIABLE} or --worker-token"
                 )
             nonces = nonces[0], reply.challenge.nonce
-            proof = messages.Proof(trust.prove(self.token, "gateway", nonces))
+            proof = messages.Proof(digest=trust.prove(self.token, "gateway", nonces))
             reply = await _ask(stream, messages.GatewayMessage(proof=proof))
-        if (welcome := reply.welcome) is None or welcome.protocol_version != wire.PROTOCOL_VERSION:
-            theirs = welcome.protocol_version if welcome else "another"
+        if (welcome := reply.welcome).protocol_version != wire.PROTOCOL_VERSION:
+            theirs = welcome.protocol_version if reply.HasField("welcome") else "another"
             raise WorkerRefused(
                 f"it speaks protocol {theirs}, and the gateway {wire.PROTOCOL_VERSION}"
             )
-        given = welcome.proof and welcome.proof.digest
-        if self.token and not trust.is_proved(given, self.token, "worker", nonces):
+        if self.token and not trust.is_proved(welcome.proof.digest, self.token, "worker", nonces):
             raise WorkerRefused("it does not have the gateway's token")
         check_welcome(welcome)
         return welcome
@@ -80,7 +81,7 @@ class WorkerDialer:
 
 async def _ask(stream: WorkerStream, message: messages.GatewayMessage) -> messages.WorkerMessage:
     try:
-        await stream.send_message(bytes(message))
+        await stream.send_message(message.SerializeToString())
     except trust.Untrusted as error:
         raise WorkerRefused(str(error)) from None
     except AttributeError as error:  # grpclib's, if the connection was reset as it opened

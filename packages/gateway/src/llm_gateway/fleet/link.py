@@ -3,7 +3,8 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import cast
 
@@ -109,9 +110,10 @@ class WorkerLink:
         # Half of the outbox is kept for aborts, of which each request sends at most one.
         if self.requests + len(requests) > OUTBOX_MESSAGES // 2:
             raise Unavailable("The worker takes no more requests. Try again later.", "queue_full")
-        submit = wire.encode_submit([*requests.values()])
-        submit.kv_is_coming = group.kv_is_coming
-        submit.alone, (submit.traceparent, submit.tracestate) = alone, group.trace
+        with _refusing_invalid_text():
+            submit = wire.encode_submit([*requests.values()])
+            submit.traceparent, submit.tracestate = group.trace
+        submit.kv_is_coming, submit.alone = group.kv_is_coming, alone
         ids = self._groups[group] = {index: request.id for index, request in requests.items()}
         self._requests |= {request_id: (group, index) for index, request_id in ids.items()}
         self.worker_load.count(self.requests)
@@ -130,11 +132,13 @@ class WorkerLink:
 
     async def reset_prefix_cache(self, tenant: str | None) -> None:
         """One tenant's, or everybody's."""
-        command = messages.ResetPrefixCache(next(self._ids), tenant)
+        command = messages.ResetPrefixCache(request_id=next(self._ids), tenant=tenant)
         await self._ask(command.request_id, messages.GatewayMessage(reset_prefix_cache=command))
 
     async def check_adapter(self, adapter: Adapter) -> None:
-        command = messages.CheckAdapter(next(self._ids), wire.encode_adapter(adapter))
+        command = messages.CheckAdapter(
+            request_id=next(self._ids), adapter=wire.encode_adapter(adapter)
+        )
         await self._ask(command.request_id, messages.GatewayMessage(check_adapter=command))
 
     def expect_grammars(self) -> None:
@@ -159,25 +163,27 @@ class WorkerLink:
 
     def receive(self, message: messages.WorkerMessage) -> None:
         """Take in a message. Raises `ProtocolError` for a bad one, of which no request gets any."""
-        if message.step is not None:
-            self._deliver(message.step)
-        elif message.verdict is not None:
-            self._decide(message.verdict)
-        elif message.heartbeat is not None:
-            check_heartbeat(message.heartbeat)
-            self.heartbeat = message.heartbeat
-            self.worker_load.hear(message.heartbeat)
-        elif message.cache_changes is not None:
-            self.worker_load.prefixes.difference_update(split_hashes(message.cache_changes.removed))
-            self.worker_load.prefixes.update(split_hashes(message.cache_changes.stored))
+        match message.WhichOneof("kind"):
+            case "step":
+                self._deliver(message.step)
+            case "verdict":
+                self._decide(message.verdict)
+            case "heartbeat":
+                check_heartbeat(beat := message.heartbeat)
+                self.heartbeat = beat
+                self.worker_load.hear(beat)
+            case "cache_changes":
+                changes, prefixes = message.cache_changes, self.worker_load.prefixes
+                prefixes.difference_update(split_hashes(changes.removed))
+                prefixes.update(split_hashes(changes.stored))
 
     def _decide(self, verdict: messages.Verdict) -> None:
         if verdict.request_id not in self._unanswered:
             raise ProtocolError("a verdict answers nothing that was asked")
         self._unanswered.remove(verdict.request_id)
         if (future := self._verdicts.get(verdict.request_id)) and not future.done():
-            rejection = verdict.rejection
-            future.set_result(None if rejection is None else wire.decode_rejection(rejection))
+            is_refused = verdict.HasField("rejection")
+            future.set_result(wire.decode_rejection(verdict.rejection) if is_refused else None)
 
     def _deliver(self, message: messages.Step) -> None:
         step = wire.decode_step(message)
@@ -223,12 +229,17 @@ class WorkerLink:
             self._outbox.close()  # which ends the connection
 
 
-def _encode(message: messages.GatewayMessage) -> bytes:
-    """Before it is queued, so that one which cannot be sent does not end the others' stream."""
+@contextmanager
+def _refusing_invalid_text() -> Iterator[None]:
     try:
-        data = bytes(message)
+        yield
     except UnicodeError:
         raise InvalidRequest("The request has text that is not valid Unicode.") from None
+
+
+def _encode(message: messages.GatewayMessage) -> bytes:
+    """Before it is queued, so that one which cannot be sent does not end the others' stream."""
+    data = message.SerializeToString()
     if len(data) > WORKER_MESSAGE_BYTES:
         raise InvalidRequest(
             f"prompt: with its images it takes {len(data):,} bytes, but a worker takes "
