@@ -118,14 +118,14 @@ def outcome(text, route, body):
     model = served(text)
     try:
         with structlog.testing.capture_logs():
-            call = DIALECTS[route]({"seed": 7} | body, model)
+            api_request = DIALECTS[route]({"seed": 7} | body, model)
     except InvalidRequest as error:
         return error
-    request = call.choices[-1].request
+    request = api_request.choices[-1].request
     params = dataclasses.replace(request.params, structured_outputs=None)
     asked = request.prompt.tolist(), params, request.grammar, request.priority, request.cache_salt
     pixels = [image.digest for image in request.media]
-    return asked, pixels, len(call.choices), model.unused_hints
+    return asked, pixels, len(api_request.choices), model.unused_hints
 
 
 def is_unsupported(result):

@@ -16,7 +16,7 @@ from llm_gateway.http import bodies
 from llm_gateway.http.admin import WorkerAddress
 from llm_gateway.models import ServedModel
 from llm_gateway.service import adapters, service
-from llm_gateway.service.media_limiter import ImageLimiter
+from llm_gateway.service.media_limiter import MediaLimiter
 from llm_gateway.settings import ModelSettings
 from llm_proto import InvalidRequest, SamplingParams
 from llm_proto.errors import Unavailable
@@ -219,9 +219,9 @@ def test_sized_pixels_are_limited_in_a_request_and_in_a_process(tiny, monkeypatc
         return text.encode_with_images("<image>", sources, False, SamplingParams(), 4096)[1]
 
     async def fill(images, size):
-        with (pixels := ImageLimiter(size)).holding(images), pytest.raises(Unavailable):
-            await pixels.run(read)
-        await pixels.run(read)
+        with (limiter := MediaLimiter(size)).holding(images), pytest.raises(Unavailable):
+            await limiter.run(read)
+        await limiter.run(read)
 
     size = sum(image.data.nbytes for image in read())
     monkeypatch.setattr(vision, "MAX_SIZED_PIXELS", size // 3)

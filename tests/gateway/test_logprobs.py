@@ -106,13 +106,13 @@ def test_a_choice_that_is_ahead_waits_for_its_prompts_scores(text):
 def test_a_large_reply_is_made_and_written_in_small_pieces(text):
     rows, model = 1000, ServedModel(["text"], "", text, None, max_model_len=4096)
     body = {"prompt": [1] * (rows + 1), "prompt_logprobs": 20, "n": 8}
-    call = CompletionRequest(body, model)
+    api_request = CompletionRequest(body, model)
     scored = ScoredTokens(text.tokenizer, [1] * rows, scores(rows, 20), 20)
     replies = [Delta(i, prompt_logprobs=scored) for i in range(8)]
     generation = SimpleNamespace(system_fingerprint="", usage=lambda _: Usage(0, 0, 0, 0))
     tracemalloc.start()
     try:
-        pieces = json_pieces(call.whole(replies, generation))
+        pieces = json_pieces(api_request.whole(replies, generation))
         sizes = list(map(len, gathered(pieces)))
         _, peak = tracemalloc.get_traced_memory()
     finally:

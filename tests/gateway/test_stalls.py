@@ -14,6 +14,6 @@ def test_only_a_write_that_never_ends_is_a_stall():
             with watch:
                 await anyio.sleep_forever()
 
-    with pytest.raises(stalls.Stalled):
+    with pytest.raises(stalls.ClientStalled):
         anyio.run(stream)
     assert passed == ["idle"]

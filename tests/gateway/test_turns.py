@@ -39,8 +39,8 @@ def generate(tiny):
 
     @asynccontextmanager
     async def generating(dialect, body):
-        setup = SharedState(load_models(roots, None, settings), settings, local)
-        service = setup.service(Tracer("gateway", None))
+        shared = SharedState(load_models(roots, None, settings), settings, local)
+        service = shared.service(Tracer("gateway", None))
         async with anyio.create_task_group() as tasks:
             service.fleet.start(tasks)
             tasks.start_soon(discover, service.fleet.registry, service.fleet.sync)
@@ -102,9 +102,9 @@ async def test_a_reply_with_many_logprobs_is_written_on_another_thread(generate)
         async def whole(self):
             return [Delta(0, logprobs=[None] * 1000)]
 
-    async with generate(Watched, {"prompt": "a"}) as (service, call, generation):
-        assert await service.whole(call, generation) == threading.current_thread()
-        assert await service.whole(call, Scored()) != threading.current_thread()
+    async with generate(Watched, {"prompt": "a"}) as (service, api_request, generation):
+        assert await service.whole(api_request, generation) == threading.current_thread()
+        assert await service.whole(api_request, Scored()) != threading.current_thread()
 
 
 async def test_tokens_that_have_piled_up_are_decoded_a_few_at_a_time(generate):

@@ -4,14 +4,14 @@ import pytest
 from starlette.responses import Response
 from starlette.testclient import TestClient
 
-from llm_gateway.http.guard import OriginGuard
+from llm_gateway.http.middleware import OriginMiddleware
 from llm_gateway.settings import GatewaySettings
 
 PAGE = "https://page.example"
 
 
 def ask(headers, path="/v1/completions", has_keys=False, on_loopback=True, **settings):
-    guard = OriginGuard(Response(), GatewaySettings(**settings), has_keys, on_loopback)
+    guard = OriginMiddleware(Response(), GatewaySettings(**settings), has_keys, on_loopback)
     return TestClient(guard, "http://127.0.0.1:8000").post(path, headers=headers)
 
 

@@ -80,11 +80,11 @@ class Benchmark:
         runs: list[Figures] = []
         for load in self._loads:
             for round_ in range(rounds):
-                draw = generator.draw(round_)
+                seeds = generator.draw_seeds(round_)
                 # Each goes first in turn, so that a drift in the machine's speed favours neither.
                 for target in self._targets[:: -1 if round_ % 2 else 1]:
                     before = anyio.run(read_counts, self._client, target)
-                    figures = self._figures(target, load, generator.run(target, load, draw))
+                    figures = self._figures(target, load, generator.run(target, load, seeds))
                     figures |= acceptance(before, anyio.run(read_counts, self._client, target))
                     self._runs.setdefault((load, target), []).append(figures)
                     runs.append(self._about | figures | {"round": round_})

@@ -48,7 +48,7 @@ class LoadRun(NamedTuple):
     seconds: float
 
 
-class Draw(NamedTuple):
+class RunSeeds(NamedTuple):
     """Two runs with the same load and draw send the same requests at the same times."""
 
     order: int
@@ -79,8 +79,8 @@ class LoadGenerator:
         self.unloaded: dict[str, Latencies] = {}
         self.bounds: dict[str, Latencies] = {kind: {} for kind in self._workload.kinds}
 
-    def draw(self, round_: int = 0) -> Draw:
-        return Draw(self._settings.seed + round_, self._words.getrandbits(64))
+    def draw_seeds(self, round_: int = 0) -> RunSeeds:
+        return RunSeeds(self._settings.seed + round_, self._words.getrandbits(64))
 
     def warm_up(self, target: BenchTarget) -> None:
         """A request of each class also shows that the server takes them at all."""
@@ -95,26 +95,28 @@ class LoadGenerator:
                 self.unloaded[kind] = {m: statistics.median(s[m] for s in seen) for m in seen[0]}
         self.bounds = resolve(self._wanted, self._workload.kinds, self.unloaded)
 
-    def run(self, target: BenchTarget, load: LoadLevel, draw: Draw) -> LoadRun:
-        order, words = map(random.Random, draw)
+    def run(self, target: BenchTarget, load: LoadLevel, seeds: RunSeeds) -> LoadRun:
+        order, words = map(random.Random, seeds)
         plan: Iterable[tuple[float, Conversation]]
         if load.requests:
-            talks = list(self._workload.conversations(load.requests, order, words))
+            conversations = list(self._workload.conversations(load.requests, order, words))
             span = load.requests / load.rate
-            times = arrivals(len(talks), span, self._settings.burstiness, order)
-            plan = zip(times, talks, strict=True)
+            times = arrivals(len(conversations), span, self._settings.burstiness, order)
+            plan = zip(times, conversations, strict=True)
         else:
             batches = (
                 self._workload.conversations(_BATCH, order, words) for _ in itertools.count()
             )
-            plan = ((math.nan, talk) for batch in batches for talk in batch)
+            plan = ((math.nan, conversation) for batch in batches for conversation in batch)
         return self._send(target, plan, load, self.bounds, str(load))
 
     def _sample(self, target: BenchTarget, count: int, title: str) -> list[Outcome]:
         """One at a time, and with no bounds for the server to refuse them by."""
-        talks = list(self._workload.samples(count, *map(random.Random, self.draw())))
-        load = LoadLevel(concurrency=1, requests=sum(map(len, talks)))
-        outcomes = self._send(target, ((0, talk) for talk in talks), load, {}, title).outcomes
+        conversations = list(self._workload.samples(count, *map(random.Random, self.draw_seeds())))
+        load = LoadLevel(concurrency=1, requests=sum(map(len, conversations)))
+        outcomes = self._send(
+            target, ((0, conversation) for conversation in conversations), load, {}, title
+        ).outcomes
         for outcome in outcomes:
             if outcome.error:
                 raise SetupError(
@@ -139,11 +141,14 @@ class LoadGenerator:
             return time.perf_counter() - start
 
         async def converse(
-            http: aiohttp.ClientSession, talk: Conversation, due: float, room: anyio.Semaphore
+            http: aiohttp.ClientSession,
+            conversation: Conversation,
+            due: float,
+            room: anyio.Semaphore,
         ) -> None:
             history: list[str] = []
             has_failed = False
-            for turn in talk:
+            for turn in conversation:
                 outcomes.append(outcome := Outcome(turn.kind, due, clock()))
                 if has_failed:
                     outcome.error = "an earlier turn was not served"
@@ -162,14 +167,14 @@ class LoadGenerator:
             room = anyio.Semaphore(load.concurrency or sys.maxsize, fast_acquire=True)
             async with self._client.connect() as http, anyio.create_task_group() as tasks:
                 start = time.perf_counter()
-                for due, talk in plan:
+                for due, conversation in plan:
                     if (early := due - clock()) > 0:
                         await anyio.sleep(early)
                     await room.acquire()
                     if clock() >= load.seconds:
                         break
                     tasks.start_soon(
-                        converse, http, talk, clock() if math.isnan(due) else due, room
+                        converse, http, conversation, clock() if math.isnan(due) else due, room
                     )
             return clock()
 

@@ -109,7 +109,7 @@ class Tuner:
     def _sustains(self, target: BenchTarget, limits: BatchLimits, rate: float) -> bool:
         generator = self._generator
         requests = max(self._settings.min_prompts, round(rate * self._settings.duration))
-        run = generator.run(target, LoadLevel(rate, requests=requests), generator.draw())
+        run = generator.run(target, LoadLevel(rate, requests=requests), generator.draw_seeds())
         figures = results.summarize(*run, generator.bounds, [99])
         prefill = max(each["ttft"] for each in generator.unloaded.values())
         backlog = ((figures["p99_ttft_ms"] or 0) - prefill) / 1000

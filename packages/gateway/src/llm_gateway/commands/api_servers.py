@@ -33,7 +33,7 @@ class ApiServerProcesses:
             if (pid := os.fork()) == 0:
                 others = [listener for pair in listeners if pair is not own for listener in pair]
                 others += [ours, *self._links.values()]
-                _be_sibling(partial(run, number, _Parent(theirs)), theirs, others)
+                _run_child(partial(run, number, _Parent(theirs)), theirs, others)
             self._links[pid] = ours
             for unused in (theirs, *own):
                 unused.close()
@@ -74,7 +74,7 @@ def _readable(*links: socket.socket) -> list[socket.socket]:
     return select.select(links, [], [], 0)[0] if links else []
 
 
-def _be_sibling(run: Callable[[], None], link: socket.socket, unused: list[socket.socket]) -> None:
+def _run_child(run: Callable[[], None], link: socket.socket, unused: list[socket.socket]) -> None:
     try:
         for other in unused:
             other.close()

@@ -51,15 +51,15 @@ class BatchRunner:
         self._failed = sum(done.values())
         self._left = len(self._todo)
 
-    def run(self, setup: SharedState, tracer: Tracer) -> None:
-        if self._todo and (error := anyio.run(self._run, setup, tracer)):
+    def run(self, shared: SharedState, tracer: Tracer) -> None:
+        if self._todo and (error := anyio.run(self._run, shared, tracer)):
             raise SetupError(f"{error} Run the same command to resume.")
         if self._left:
             raise SetupError(f"{self._left:,} requests are left. Run the same command to resume.")
         print(f"{len(self._lines):,} rows are in {self._output}; {self._failed:,} are errors.")
 
-    async def _run(self, setup: SharedState, tracer: Tracer) -> SetupError | None:
-        service, lines, errors = setup.service(tracer), iter(self._todo), []
+    async def _run(self, shared: SharedState, tracer: Tracer) -> SetupError | None:
+        service, lines, errors = shared.service(tracer), iter(self._todo), []
 
         async def answer_lines(
             output: BinaryIO, bar: "tqdm[Any]", scope: anyio.CancelScope
@@ -75,7 +75,7 @@ class BatchRunner:
                 errors.append(SetupError(str(error)))
                 scope.cancel()
 
-        async def job() -> None:
+        async def main() -> None:
             total = len(self._lines)
             with (
                 self._output.open("ab") as output,
@@ -87,7 +87,7 @@ class BatchRunner:
             if errors:
                 raise errors[0]
 
-        return await run_with_fleet(service, setup.local, job)
+        return await run_with_fleet(service, shared.local, main)
 
 
 async def _answer(service: InferenceService, line: _Line) -> Json:
@@ -121,8 +121,11 @@ async def _generate(service: InferenceService, request: Json, size: int) -> Json
     context, retries = RequestContext(url, {"x-request-id": request["custom_id"]}), _RETRIES
     while True:
         try:
-            async with service.generate(context, size, lambda: whole, DIALECTS[url]) as (call, own):
-                return await service.whole(call, own)
+            async with service.generate(context, size, lambda: whole, DIALECTS[url]) as (
+                api_request,
+                generation,
+            ):
+                return await service.whole(api_request, generation)
         except Unavailable as error:
             # A queue that the file's other lines have filled is sure to have room again.
             retries -= not (error.reason == "queue_full" and service.active)

@@ -54,9 +54,9 @@ class SharedState:
         self.models = models
         self.local = local
         self._settings = settings
-        self._meters = [ModelMetrics(model.names[0], processes) for model in models]
+        self._metrics = [ModelMetrics(model.names[0], processes) for model in models]
         scaling = settings.scaling_window, settings.prefill_threshold, processes
-        self._demands = [LoadEstimator(*scaling) for _ in models]
+        self._load_estimators = [LoadEstimator(*scaling) for _ in models]
         members = [
             RegisteredWorker(engine, "", model=worker.model, is_off=not worker.post.is_fixed)
             for engine, worker in enumerate(local.workers)
@@ -68,18 +68,20 @@ class SharedState:
 
     def service(self, tracer: Tracer, process: int = 0) -> InferenceService:
         """Call it in the event loop."""
-        for meters, load_estimator in zip(self._meters, self._demands, strict=True):
-            meters.process = load_estimator.process = process
+        for metrics, load_estimator in zip(self._metrics, self._load_estimators, strict=True):
+            metrics.process = load_estimator.process = process
         token = self.local.token
-        fleet = Fleet(self.models, self._settings, self._registry, token, self._demands, process)
-        return InferenceService(self.models, self._settings, fleet, self._meters, tracer)
+        fleet = Fleet(
+            self.models, self._settings, self._registry, token, self._load_estimators, process
+        )
+        return InferenceService(self.models, self._settings, fleet, self._metrics, tracer)
 
 
 async def run_with_fleet(
     service: InferenceService,
     local: LocalWorkers | None,
-    job: Callable[[], Awaitable[None]],
-    peers: OtherApiServers | None = None,
+    main: Callable[[], Awaitable[None]],
+    other_servers: OtherApiServers | None = None,
     drain_seconds: float = 0.0,
 ) -> SetupError | None:
     """Starts the job once every process has its workers. Ends with it, on a signal, or on an error.
@@ -103,12 +105,12 @@ async def run_with_fleet(
             await anyio.sleep(_START_POLL_SECONDS)
         if local is not None:
             await service.adapters.check_all()
-        await job()
+        await main()
 
     async with anyio.create_task_group() as tasks:
         fleet.start(tasks)
         tasks.start_soon(end_after, _take_signals, fleet)
-        tasks.start_soon(end_after, _follow, service, peers, drain_seconds)
+        tasks.start_soon(end_after, _follow, service, other_servers, drain_seconds)
         tasks.start_soon(end_after, work)
         tasks.start_soon(_pace_collections, service)
         if local is not None:
@@ -121,7 +123,7 @@ async def run_with_fleet(
 
 
 async def _follow(
-    service: InferenceService, peers: OtherApiServers | None, drain_seconds: float
+    service: InferenceService, other_servers: OtherApiServers | None, drain_seconds: float
 ) -> None:
     """Follows the roster, until the process should end."""
     fleet, deadline = service.fleet, None
@@ -129,14 +131,16 @@ async def _follow(
         fleet.sync()
         for pool in fleet.pools:
             pool.update_load_estimate()
-        if peers is not None and peers.is_over(fleet.is_closing):
+        if other_servers is not None and other_servers.is_over(fleet.is_closing):
             return
         if fleet.is_closing:
             deadline = deadline or anyio.current_time() + drain_seconds
             # Peers have the same deadline, and need the workers until their streams end.
             is_done = not service.active or anyio.current_time() >= deadline
             if is_done and (
-                peers is None or peers.are_done() or anyio.current_time() > deadline + 1
+                other_servers is None
+                or other_servers.are_done()
+                or anyio.current_time() > deadline + 1
             ):
                 return
         await anyio.sleep(_POLL_SECONDS)

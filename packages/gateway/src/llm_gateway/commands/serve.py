@@ -10,7 +10,7 @@ import structlog
 from llm_gateway.commands.api_servers import ApiServerProcesses
 from llm_gateway.commands.lifecycle import OtherApiServers, SharedState, run_with_fleet
 from llm_gateway.fleet.dial import worker_tls
-from llm_gateway.http.app import Api
+from llm_gateway.http.app import HttpApi
 from llm_gateway.http.server import HttpServer
 from llm_gateway.rpc.server import serve_rpc
 from llm_gateway.settings import GatewaySettings
@@ -26,36 +26,41 @@ _CLOSING_SECONDS = 2.0  # for the streams' last events to be written
 
 
 def serve(
-    setup: SharedState, settings: GatewaySettings, listeners: list[Listeners], collector: str | None
+    shared: SharedState,
+    settings: GatewaySettings,
+    listeners: list[Listeners],
+    collector: str | None,
 ) -> None:
     """Serve until a signal. Raises `SetupError` if it cannot start, or a process of it ends."""
 
-    def run(process: int, peers: OtherApiServers) -> None:
+    def run(process: int, other_servers: OtherApiServers) -> None:
         with closing(Tracer("gateway", collector)) as tracer:
-            main = partial(_run, setup, settings, listeners[process], tracer, process, peers)
+            main = partial(
+                _run, shared, settings, listeners[process], tracer, process, other_servers
+            )
             if error := anyio.run(main, backend_options={"use_uvloop": True}):
                 raise error
 
     tls_context(settings, ["h2"])  # so that a bad file is reported once, and early
     worker_tls(settings)
     gc.freeze()
-    with ApiServerProcesses(listeners, run) as siblings:
-        run(0, siblings)
+    with ApiServerProcesses(listeners, run) as other_servers:
+        run(0, other_servers)
 
 
 async def _run(
-    setup: SharedState,
+    shared: SharedState,
     settings: GatewaySettings,
-    own: Listeners,
+    listeners: Listeners,
     tracer: Tracer,
     process: int,
-    peers: OtherApiServers,
+    other_servers: OtherApiServers,
 ) -> SetupError | None:
-    service, stopping, is_first = setup.service(tracer, process), anyio.Event(), process == 0
-    url = f"{'https' if settings.ssl_certfile else 'http'}://{Address.of(own.http)}"
-    grpc = str(Address.of(own.grpc))
+    service, stopping, is_first = shared.service(tracer, process), anyio.Event(), process == 0
+    url = f"{'https' if settings.ssl_certfile else 'http'}://{Address.of(listeners.http)}"
+    grpc = str(Address.of(listeners.grpc))
     tls = tls_context(settings, ["http/1.1"])
-    app = Api(service, settings).app(is_on_loopback(own.http))
+    app = HttpApi(service, settings).app(is_on_loopback(listeners.http))
     http = HttpServer(app, tls, settings.client_write_timeout)
 
     async def announce() -> None:
@@ -65,12 +70,14 @@ async def _run(
         await anyio.sleep_forever()
 
     async with anyio.create_task_group() as servers:
-        servers.start_soon(http.serve, own.http, stopping, _CLOSING_SECONDS)
-        servers.start_soon(serve_rpc, service, settings, own.grpc, stopping, _CLOSING_SECONDS)
+        servers.start_soon(http.serve, listeners.http, stopping, _CLOSING_SECONDS)
+        servers.start_soon(serve_rpc, service, settings, listeners.grpc, stopping, _CLOSING_SECONDS)
         if is_first:
             log.info("listening", url=url, grpc=grpc)
-        local = setup.local if is_first else None
-        error = await run_with_fleet(service, local, announce, peers, settings.drain_timeout)
+        local = shared.local if is_first else None
+        error = await run_with_fleet(
+            service, local, announce, other_servers, settings.drain_timeout
+        )
         stopping.set()
         servers.cancel_scope.deadline = anyio.current_time() + _CLOSING_SECONDS + 1
     return error

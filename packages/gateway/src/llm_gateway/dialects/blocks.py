@@ -8,12 +8,12 @@ from typing import ClassVar, Literal
 from llm_gateway.dialects.base import ApiRequest, Json, naming
 from llm_gateway.dialects.json_text import JsonArray
 from llm_gateway.dialects.openai_chat import ChatCompletionRequest
-from llm_gateway.dialects.rules import FieldRules, Rule, refused
+from llm_gateway.dialects.rules import FieldRule, FieldRules, refused
 from llm_gateway.generation.generation import Generation
 from llm_gateway.models import ServedModel
 from llm_text import Delta, ImageSource
 
-Kind = Literal["reasoning", "text", "call"]
+BlockKind = Literal["reasoning", "text", "call"]
 
 _USE_CHAT = "Use /v1/chat/completions."
 # A reply of blocks has no place for what these ask for.
@@ -25,7 +25,7 @@ CHAT_ONLY = {
     "return_prompt_text": refused(False, remedy=_USE_CHAT),
     "return_token_ids": refused(False, remedy=_USE_CHAT),
 }
-DIRECT_CALLS = Rule(
+DIRECT_CALLS = FieldRule(
     lambda callers: isinstance(callers, list) and "direct" in callers,
     'This server runs no code, so it must have "direct".',
 )
@@ -33,7 +33,7 @@ DIRECT_CALLS = Rule(
 
 @dataclass
 class ContentBlock:
-    kind: Kind
+    kind: BlockKind
     index: int
     call_id: str | None = None
     name: str | None = None
@@ -94,7 +94,7 @@ class ContentBlockRequest(ApiRequest):
         self.last_events(generation)
         return self._reply(replies[0], generation)
 
-    def _add(self, kind: Kind, text: str, logprobs: JsonArray | None = None) -> Iterator[Json]:
+    def _add(self, kind: BlockKind, text: str, logprobs: JsonArray | None = None) -> Iterator[Json]:
         if not self._blocks or self._blocks[-1].kind != kind:
             yield from self._next(ContentBlock(kind, len(self._blocks)))
         self._blocks[-1].text += text

@@ -13,7 +13,7 @@ _CARRIERS = {
 
 
 @dataclass(kw_only=True)
-class Hints:
+class TemplateHints:
     reasoning_effort: Any = None
     reasoning: Any = None  # as Responses has it
     thinking: Any = None  # as Messages has it

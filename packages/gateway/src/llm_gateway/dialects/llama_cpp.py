@@ -3,12 +3,12 @@
 from typing import Any
 
 from llm_gateway.dialects.base import Json
-from llm_gateway.dialects.rules import Rule, refused, unsupported
+from llm_gateway.dialects.rules import FieldRule, refused, unsupported
 from llm_proto.errors import InvalidRequest
 
-Twins = dict[str, tuple[str, tuple[Any, ...]]]  # its name: ours, and the values that mean unset
+Aliases = dict[str, tuple[str, tuple[Any, ...]]]  # its name: ours, and the values that mean unset
 
-TWINS: Twins = {
+ALIASES: Aliases = {
     "n_predict": ("max_tokens", (-1,)),
     "n_cmpl": ("n", ()),
     "repeat_penalty": ("repetition_penalty", ()),
@@ -36,14 +36,14 @@ def _has_no_effect(adapters: Any) -> bool:
 
 
 RULES = {
-    "adaptive_target": Rule(lambda value: _is_not_positive(value) and value != 0, _NO_SAMPLER),
+    "adaptive_target": FieldRule(lambda value: _is_not_positive(value) and value != 0, _NO_SAMPLER),
     "chat_format": refused(),
     "chat_parser": refused(""),
     "dry_multiplier": refused(0, remedy="Use repetition_penalty."),
     "dynatemp_range": refused(0, remedy="Use temperature."),
     "generation_prompt": refused("", remedy="Use continue_final_message."),
     "grammar_lazy": refused(False, remedy="Use a structural_tag."),
-    "lora": Rule(_has_no_effect, "Give the adapter's name as model."),
+    "lora": FieldRule(_has_no_effect, "Give the adapter's name as model."),
     "min_keep": refused(0, 1),
     "mirostat": refused(0, remedy=_NO_SAMPLER),
     "n_indent": refused(0),
@@ -52,19 +52,19 @@ RULES = {
     "reasoning_budget_tokens": refused(-1, remedy="Use reasoning_effort."),
     "reasoning_format": refused("auto", "deepseek", remedy="Use --reasoning-parser."),
     "response_fields": refused([]),
-    "samplers": Rule(_is_our_order, f"The order is always {', '.join(_OUR_ORDER)}."),
-    "t_max_predict_ms": Rule(_is_not_positive, "Use max_tokens."),
+    "samplers": FieldRule(_is_our_order, f"The order is always {', '.join(_OUR_ORDER)}."),
+    "t_max_predict_ms": FieldRule(_is_not_positive, "Use max_tokens."),
     "tfs_z": refused(1, remedy=_NO_SAMPLER),
     "thinking_budget_tokens": refused(-1, remedy="Use reasoning_effort."),
-    "top_n_sigma": Rule(_is_not_positive, _NO_SAMPLER),
+    "top_n_sigma": FieldRule(_is_not_positive, _NO_SAMPLER),
     "typical_p": refused(1, remedy=_NO_SAMPLER),
     "xtc_probability": refused(0, remedy=_NO_SAMPLER),
 }
 
 
-def with_our_names(body: Json, twins: Twins, names: dict[str, str]) -> Json:
+def with_our_names(body: Json, aliases: Aliases, names: dict[str, str]) -> Json:
     """The body with the value of each twin under our name. `names` learns what it was called."""
-    for theirs, (ours, unset) in twins.items():
+    for theirs, (ours, unset) in aliases.items():
         if (value := body.get(theirs)) is None or value in unset:
             continue
         if body.get(ours) is None:

@@ -12,7 +12,7 @@ from llm_gateway.dialects import llama_cpp
 from llm_gateway.dialects.base import ApiRequest, Json, naming
 from llm_gateway.dialects.constraints import find_constraint
 from llm_gateway.dialects.json_text import JsonArray
-from llm_gateway.dialects.rules import FieldRules, Rule, hint, refused
+from llm_gateway.dialects.rules import FieldRule, FieldRules, hint, refused
 from llm_gateway.generation.generation import Generation
 from llm_gateway.models import ServedModel
 from llm_proto.errors import InvalidRequest
@@ -45,8 +45,10 @@ _RULES = FieldRules(
             "text", "refusal", "image_url", "image", "image_pil", remedy=ONLY_TEXT_AND_IMAGES
         ),
         "messages.function_call": refused({}, remedy="Use tool_calls."),
-        "messages.role": Rule(lambda role: role != "function", "Use the role tool."),
-        "messages.tool_calls.type": Rule(lambda kind: kind != "custom", _ONLY_FUNCTIONS.remedy),
+        "messages.role": FieldRule(lambda role: role != "function", "Use the role tool."),
+        "messages.tool_calls.type": FieldRule(
+            lambda kind: kind != "custom", _ONLY_FUNCTIONS.remedy
+        ),
         "modalities": refused(["text"]),
         "moderation": refused(remedy="This server moderates nothing."),
         "prompt_embeds": refused(),
@@ -79,7 +81,7 @@ class StreamOptions:
 
 
 @dataclass(kw_only=True)
-class Options:
+class CommonOptions:
     """The fields of both routes that are not sampling parameters."""
 
     model: str = ""
@@ -96,20 +98,20 @@ class OpenAIRequest(ApiRequest):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
-    twins: ClassVar[llama_cpp.Twins]
+    aliases: ClassVar[llama_cpp.Aliases]
     repeats_prompt: ClassVar[bool] = False  # each choice has its prompt's logprobs
 
     def __init__(self, body: Json, model: ServedModel) -> None:
         self.names = {}
         with naming(self.names):
             model.note_unused(_RULES.check(body))
-            self._prepare(llama_cpp.with_our_names(body, self.twins, self.names), model)
+            self._prepare(llama_cpp.with_our_names(body, self.aliases, self.names), model)
 
     @abstractmethod
     def _prepare(self, body: Json, model: ServedModel) -> None:
         """Read the route's own options, `_begin` with them, and `_lower` its prompts."""
 
-    def _begin(self, body: Json, options: Options, model: ServedModel) -> None:
+    def _begin(self, body: Json, options: CommonOptions, model: ServedModel) -> None:
         if body.get("stream_options") and not options.stream:
             raise InvalidRequest("stream_options: it needs stream to be true.", "stream_options")
         if body.get("prompt_logprobs") is not None and options.stream:

@@ -9,9 +9,9 @@ from msgspec import Meta
 
 from llm_gateway.dialects import llama_cpp
 from llm_gateway.dialects.base import Json
-from llm_gateway.dialects.hints import Hints
+from llm_gateway.dialects.hints import TemplateHints
 from llm_gateway.dialects.json_text import JsonArray
-from llm_gateway.dialects.openai import OpenAIRequest, Options, prompt_logprobs_json
+from llm_gateway.dialects.openai import CommonOptions, OpenAIRequest, prompt_logprobs_json
 from llm_gateway.dialects.rules import unsupported
 from llm_gateway.dialects.truncation import room_for_reply, shortened
 from llm_gateway.generation.generation import Generation
@@ -53,7 +53,7 @@ _TOOL = {"type": "object", "properties": {"function": _FUNCTION}, "required": ["
 
 
 @dataclass(kw_only=True)
-class Conversation(Hints):
+class Conversation(TemplateHints):
     """The fields that decide the prompt."""
 
     messages: Annotated[list[Any], Meta(extra_json_schema={"items": _MESSAGE})]
@@ -104,7 +104,7 @@ class Conversation(Hints):
 
 
 @dataclass(kw_only=True)
-class ChatOptions(Options, Conversation):
+class ChatOptions(CommonOptions, Conversation):
     max_tokens: MaxTokens | None = None
     max_completion_tokens: MaxTokens | None = None
     logprobs: bool = False
@@ -119,7 +119,7 @@ class ChatCompletionRequest(OpenAIRequest):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
-    twins: ClassVar = llama_cpp.TWINS | {"n_probs": ("top_logprobs", (0,))}
+    aliases: ClassVar = llama_cpp.ALIASES | {"n_probs": ("top_logprobs", (0,))}
 
     def __init__(self, body: Json, model: ServedModel, drops_turns: bool = False) -> None:
         """With `drops_turns`, the oldest make room for the reply."""

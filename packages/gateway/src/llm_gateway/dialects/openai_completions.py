@@ -10,7 +10,12 @@ from typing import ClassVar
 from llm_gateway.dialects import llama_cpp
 from llm_gateway.dialects.base import Json, Prompts, each_prompt
 from llm_gateway.dialects.json_text import JsonArray
-from llm_gateway.dialects.openai import MAX_CHOICES, OpenAIRequest, Options, prompt_logprobs_json
+from llm_gateway.dialects.openai import (
+    MAX_CHOICES,
+    CommonOptions,
+    OpenAIRequest,
+    prompt_logprobs_json,
+)
 from llm_gateway.generation.generation import Generation
 from llm_gateway.models import ServedModel
 from llm_proto.errors import InvalidRequest
@@ -20,7 +25,7 @@ from llm_text import Candidate, Delta, TokenLogprob
 
 
 @dataclass(kw_only=True)
-class CompletionOptions(Options):
+class CompletionOptions(CommonOptions):
     prompt: Prompts
     max_tokens: int | None = None
     echo: bool = False
@@ -54,7 +59,7 @@ class CompletionRequest(OpenAIRequest):
     fields = (SamplingParams, CompletionOptions)
     id_prefix = "cmpl"
     operation = whole_object = chunk_object = "text_completion"
-    twins: ClassVar = llama_cpp.TWINS | {
+    aliases: ClassVar = llama_cpp.ALIASES | {
         "n_probs": ("logprobs", (0,)),
         "max_completion_tokens": ("max_tokens", ()),
     }

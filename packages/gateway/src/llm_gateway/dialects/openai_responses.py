@@ -19,14 +19,14 @@ from llm_gateway.dialects.blocks import (
 )
 from llm_gateway.dialects.json_text import JsonArray
 from llm_gateway.dialects.openai import ONLY_TEXT_AND_IMAGES
-from llm_gateway.dialects.rules import FieldRules, Rule, hint, refused, unsupported
+from llm_gateway.dialects.rules import FieldRule, FieldRules, hint, refused, unsupported
 from llm_gateway.generation.generation import Generation
 from llm_gateway.models import ServedModel
 from llm_proto.sampling import MaxTokens, SamplingParams
 from llm_proto.validation.fields import parse_fields
 from llm_text import Delta
 
-_STATEFUL = Rule(
+_STATEFUL = FieldRule(
     lambda value: not value, "This server stores nothing. Send the whole conversation as input."
 )
 _PARTS = refused(

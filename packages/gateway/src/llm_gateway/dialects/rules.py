@@ -8,23 +8,23 @@ from llm_proto.errors import InvalidRequest
 
 
 @dataclass(frozen=True)
-class Rule:
+class FieldRule:
     is_neutral: Callable[[Any], bool]  # whether a value asks for nothing
     remedy: str = "Leave it out."
     is_hint: bool = False
 
 
-def refused(*neutral: object, remedy: str = Rule.remedy) -> Rule:
+def refused(*neutral: object, remedy: str = FieldRule.remedy) -> FieldRule:
     """For a field that would change the result, unless it has one of these values."""
-    return Rule(neutral.__contains__, remedy)
+    return FieldRule(neutral.__contains__, remedy)
 
 
-def hint(*neutral: object) -> Rule:
+def hint(*neutral: object) -> FieldRule:
     """For a field that only advises the model, and that clients send whatever the model is."""
-    return Rule(neutral.__contains__, is_hint=True)
+    return FieldRule(neutral.__contains__, is_hint=True)
 
 
-def unsupported(place: str, remedy: str = Rule.remedy) -> InvalidRequest:
+def unsupported(place: str, remedy: str = FieldRule.remedy) -> InvalidRequest:
     """`place` is a field, or a part of one, as in messages[1].audio."""
     field = place.partition("[")[0].partition(".")[0]
     return InvalidRequest(f"{place}: not supported. {remedy}", field, "unsupported_parameter")
@@ -33,9 +33,9 @@ def unsupported(place: str, remedy: str = Rule.remedy) -> InvalidRequest:
 class FieldRules:
     """Rules by path. A path names keys, with dots between, and passes through lists."""
 
-    def __init__(self, rules: Mapping[str, Rule]) -> None:
+    def __init__(self, rules: Mapping[str, FieldRule]) -> None:
         self._rules = {path: rule for path, rule in rules.items() if "." not in path}
-        nested: dict[str, dict[str, Rule]] = {}
+        nested: dict[str, dict[str, FieldRule]] = {}
         for path, rule in rules.items():
             key, _, rest = path.partition(".")
             if rest:

@@ -13,7 +13,7 @@ from llm_gateway.fleet.worker_pool import RequestCrashesWorker, WorkerPool
 from llm_gateway.generation.prompt_scores import PromptScores
 from llm_gateway.telemetry import series
 from llm_gateway.telemetry.metrics import ModelMetrics
-from llm_gateway.telemetry.timing import ChoiceTiming, count_whole
+from llm_gateway.telemetry.timing import ChoiceTiming, observe_request
 from llm_proto.errors import InvalidRequest
 from llm_proto.observability.traces import Tracer
 from llm_proto.step import Finish
@@ -49,7 +49,7 @@ class Generation:
         choices: Sequence[ChoiceDecoder],
         group: RequestGroup,
         pool: WorkerPool,
-        meters: ModelMetrics,
+        metrics: ModelMetrics,
         tracer: Tracer,
     ) -> None:
         self.timings = [ChoiceTiming(choice, group.arrived, time.monotonic()) for choice in choices]
@@ -58,7 +58,7 @@ class Generation:
         self._choices = choices
         self._group = group
         self._pool = pool
-        self._meters = meters
+        self._metrics = metrics
         self._tracer = tracer
         self._open: dict[int, ChoiceTiming] = {}
         self._is_behind = False
@@ -116,7 +116,7 @@ class Generation:
         except RequestCrashesWorker as error:
             raise GenerationFailed(str(error)) from None
         assert self._group.link is not None
-        self._row = self._meters.engine(self._group.link.engine)
+        self._row = self._metrics.engine(self._group.link.engine)
 
     async def _hand_off(self) -> None:
         group, began = self._group, time.monotonic()
@@ -134,10 +134,10 @@ class Generation:
         finally:
             span.end({f"throughline.{key}": value for key, value in details.items()}, error or None)
         if details["cause"] == PREFILLED:
-            self._meters.model().add(series.SPLITS)
+            self._metrics.model().add(series.SPLITS)
             return
         self.handoffs += 1
-        self._meters.model().add(series.HANDOFFS)
+        self._metrics.model().add(series.HANDOFFS)
         log.info("handed off", waited_ms=round((time.monotonic() - began) * 1e3, 1), **details)
 
     def _decode(self) -> list[Delta]:
@@ -168,7 +168,7 @@ class Generation:
         """Aborts what is left."""
         self._group.stop()
         if all(timing.reason for timing in self.timings):
-            count_whole(self._row, self.timings)
+            observe_request(self._row, self.timings)
             self._pool.load_estimator.ended(len(self._choices), sum(map(len, self._group.outputs)))
         for timing in self._open.values():
             timing.end(self._row, "abort" if self.failure is None else "error")

@@ -16,7 +16,7 @@ from llm_gateway.http.openapi import Endpoint
 from llm_proto.errors import InvalidRequest, SetupError
 from llm_proto.validation.fields import parse_fields
 
-_OF_HEARTBEATS = ("running", "waiting", "free_blocks", "total_blocks", "isolated")
+_HEARTBEAT_FIELDS = ("running", "waiting", "free_blocks", "total_blocks", "isolated")
 
 
 @dataclass(kw_only=True)
@@ -80,7 +80,7 @@ class AdminRoutes:
 
     def _describe(self, member: RegisteredWorker) -> Json:
         link = self._fleet.links[member.engine]
-        beat = link.heartbeat
+        heartbeat = link.heartbeat
         return {
             "engine": member.engine,
             "address": member.address or None,
@@ -89,7 +89,7 @@ class AdminRoutes:
             "state": link.report.state,
             "cause": link.cause or None,
             **{name: getattr(link.welcome, name, None) for name in ("model", "role")},
-            **{name: getattr(beat, name, None) for name in _OF_HEARTBEATS},
+            **{name: getattr(heartbeat, name, None) for name in _HEARTBEAT_FIELDS},
         }
 
 

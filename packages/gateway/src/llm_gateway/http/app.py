@@ -25,9 +25,9 @@ from llm_gateway.http.bodies import (
     read_body,
 )
 from llm_gateway.http.generation_response import GenerationResponse
-from llm_gateway.http.guard import KeyGuard, OriginGuard
+from llm_gateway.http.middleware import AuthenticationMiddleware, OriginMiddleware
 from llm_gateway.http.openapi import Endpoint, document
-from llm_gateway.http.page import Page
+from llm_gateway.http.playground import PlaygroundRoutes
 from llm_gateway.models import ServedModel, UnknownModel
 from llm_gateway.service.request_context import RequestContext
 from llm_gateway.service.service import InferenceService
@@ -47,14 +47,14 @@ _TOKENIZING: dict[str, tuple[Callable[[Json, ServedModel], Json], tuple[type, ..
 }
 
 
-class Api:
+class HttpApi:
     def __init__(self, service: InferenceService, settings: GatewaySettings) -> None:
         self._service, self._settings = service, settings
         self._keys, self._admin_key = ApiKeys(settings), AdminKey(settings)
         self._admin = [*AdminRoutes(service.fleet).endpoints, *AdapterRoutes(service).endpoints]
-        self._page = Page()
+        self._playground = PlaygroundRoutes()
         self._endpoints = [
-            *self._page.endpoints,
+            *self._playground.endpoints,
             Endpoint("GET", "/health", "200 while a worker can serve.", self._health, is_open=True),
             Endpoint("GET", "/metrics", "For Prometheus.", self._metrics, is_open=True),
             Endpoint("GET", "/version", "The gateway's version.", self._version),
@@ -92,19 +92,19 @@ class Api:
             for e in self._endpoints
         ]
         inner = Starlette(routes=routes, exception_handlers=dict.fromkeys(_EXPECTED, _refuse))
-        keys: dict[str, Sequence[ApiKeys | AdminKey]] = dict.fromkeys(self._page.paths, ())
+        keys: dict[str, Sequence[ApiKeys | AdminKey]] = dict.fromkeys(self._playground.paths, ())
         keys |= {endpoint.path: () for endpoint in self._endpoints if endpoint.is_open}
         keys |= {endpoint.path: [self._admin_key] for endpoint in self._admin}
         keys[_RESET] = [self._keys, self._admin_key]
-        guarded = KeyGuard(inner, self._keys, keys)
-        return OriginGuard(guarded, self._settings, bool(self._keys), on_loopback)
+        guarded = AuthenticationMiddleware(inner, self._keys, keys)
+        return OriginMiddleware(guarded, self._settings, bool(self._keys), on_loopback)
 
     async def _health(self, request: Request) -> Response:
         self._service.check_ready()
         return Response()
 
     async def _metrics(self, request: Request) -> Response:
-        return Response(await self._service.metrics(), media_type=CONTENT_TYPE)
+        return Response(await self._service.metrics_text(), media_type=CONTENT_TYPE)
 
     async def _version(self, request: Request) -> Response:
         return json_response({"version": version("llm-gateway")})

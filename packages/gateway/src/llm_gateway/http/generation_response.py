@@ -14,14 +14,14 @@ from llm_gateway.http.bodies import decode_json, json_response
 from llm_gateway.http.connection import HttpClient
 from llm_gateway.service.request_context import RequestContext
 from llm_gateway.service.service import InferenceService
-from llm_gateway.service.stalls import Stalled
+from llm_gateway.service.stalls import ClientStalled
 from llm_gateway.transport.errors import failure, retry_after
 
 _SSE_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 _FINGERPRINT = b"x-system-fingerprint"
 
 
-class WholeReply(Response):
+class PiecewiseJsonResponse(Response):
     """A JSON reply that is written piece by piece, and is never in memory as one string."""
 
     def __init__(self, reply: Json, generation: Generation) -> None:
@@ -73,12 +73,14 @@ class GenerationResponse(Response):
             self._context, len(self._request), self._read, self._dialect
         )
         try:
-            async with generating as (call, generation):
-                if not call.stream:
-                    return WholeReply(await self._service.whole(call, generation), generation)
-                await self._stream(call, generation, client, send)
+            async with generating as (api_request, generation):
+                if not api_request.stream:
+                    return PiecewiseJsonResponse(
+                        await self._service.whole(api_request, generation), generation
+                    )
+                await self._stream(api_request, generation, client, send)
                 return None
-        except Stalled:
+        except ClientStalled:
             return None
         except Exception as error:
             status, body = failure(error)
@@ -91,32 +93,32 @@ class GenerationResponse(Response):
         return decode_json(body)
 
     async def _stream(
-        self, call: ApiRequest, generation: Generation, client: HttpClient, send: Send
+        self, api_request: ApiRequest, generation: Generation, client: HttpClient, send: Send
     ) -> None:
         async def write(body: bytes, more: bool = True) -> None:
             await send({"type": "http.response.body", "body": body, "more_body": more})
             if client.has_stalled:
-                raise Stalled
+                raise ClientStalled
 
         headers = [*_SSE_HEADERS, self._id, (_FINGERPRINT, generation.system_fingerprint.encode())]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
             async for deltas in generation:
                 if deltas and deltas[-1].prompt_logprobs is not None:
-                    large = await anyio.to_thread.run_sync(call.events, deltas, generation)
+                    large = await anyio.to_thread.run_sync(api_request.events, deltas, generation)
                     await _send_pieces(self._frame_in_pieces(large), send)
                     continue
                 # Whatever has piled up goes in one write.
-                events = self._frame(call.events(deltas, generation)) if deltas else b""
+                events = self._frame(api_request.events(deltas, generation)) if deltas else b""
                 if events and not client.write(events):
                     await write(events)
-            ending = self._frame_in_pieces(call.last_events(generation))
-            ending += [] if call.named_events else [b"data: [DONE]\n\n"]
-        except Stalled:
+            ending = self._frame_in_pieces(api_request.last_events(generation))
+            ending += [] if api_request.named_events else [b"data: [DONE]\n\n"]
+        except ClientStalled:
             raise
         except Exception as error:  # clients take a stream that just ends for a success
             generation.failure = error
-            ending = self._frame_in_pieces(call.failure_events(*failure(error), generation))
+            ending = self._frame_in_pieces(api_request.failure_events(*failure(error), generation))
         await _send_pieces(ending, send)
         await write(b"", more=False)
 

@@ -13,8 +13,8 @@ from llm_gateway.fleet.fleet import Fleet
 from llm_gateway.fleet.registry import RegisteredAdapter
 from llm_gateway.fleet.worker_pool import NO_WORKER
 from llm_gateway.models import ServedModel, UnknownModel
-from llm_proto.adapters import AdapterFiles
 from llm_proto.errors import InvalidRequest, SetupError, Unavailable
+from llm_proto.hub.adapter_files import AdapterFiles
 from llm_proto.validation.fields import parse_fields
 
 log = structlog.get_logger()
@@ -42,16 +42,18 @@ class LoRARegistry:
         self._models, self._fleet = models, fleet
 
     @property
-    def named(self) -> dict[str, RegisteredAdapter]:
+    def by_name(self) -> dict[str, RegisteredAdapter]:
         return self._fleet.registry.read().adapters
 
     async def load(self, source: AdapterSource) -> None:
         """It is served only once every connected worker of its model has taken it."""
-        named = await anyio.to_thread.run_sync(_read, source, self._models, abandon_on_cancel=True)
-        await self._check(named)
+        registered = await anyio.to_thread.run_sync(
+            _read, source, self._models, abandon_on_cancel=True
+        )
+        await self._check(registered)
         with self._fleet.registry.edit() as state:
-            _add(state.adapters, source, named)
-        log.info("adapter loaded", name=source.lora_name, digest=named.digest)
+            _add(state.adapters, source, registered)
+        log.info("adapter loaded", name=source.lora_name, digest=registered.digest)
 
     def unload(self, name: str) -> None:
         """Requests that have it go on to their end."""
@@ -62,19 +64,19 @@ class LoRARegistry:
 
     async def check_all(self) -> None:
         """For the start. A worker that is lost meanwhile will check when it gets a request."""
-        for name, named in self.named.items():
+        for name, registered in self.by_name.items():
             try:
-                await self._check(named)
+                await self._check(registered)
             except InvalidRequest as error:
                 raise SetupError(f"--lora-modules {name}: {error}") from None
             except Unavailable:
                 continue
 
-    async def _check(self, named: RegisteredAdapter) -> None:
-        if not (links := self._fleet.pools[named.model].links):
+    async def _check(self, registered: RegisteredAdapter) -> None:
+        if not (links := self._fleet.pools[registered.model].links):
             raise Unavailable(NO_WORKER)
         for link in links:
-            await link.check_adapter(named.adapter)
+            await link.check_adapter(registered.adapter)
 
 
 def read_modules(
@@ -120,7 +122,7 @@ def _read(source: AdapterSource, models: Sequence[ServedModel]) -> RegisteredAda
 
 
 def _add(
-    adapters: dict[str, RegisteredAdapter], source: AdapterSource, named: RegisteredAdapter
+    adapters: dict[str, RegisteredAdapter], source: AdapterSource, registered: RegisteredAdapter
 ) -> None:
     if source.lora_name in adapters and not source.load_inplace:
         raise InvalidRequest(
@@ -129,4 +131,4 @@ def _add(
         )
     if source.lora_name not in adapters and len(adapters) >= MAX_ADAPTERS:
         raise InvalidRequest(f"There are {MAX_ADAPTERS:,} adapters, the limit. Unload one.")
-    adapters[source.lora_name] = named
+    adapters[source.lora_name] = registered

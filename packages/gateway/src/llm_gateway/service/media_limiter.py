@@ -14,7 +14,7 @@ T = TypeVar("T")
 _NESTS = ("messages", "input", "content", "output", "system")
 
 
-class ImageLimiter:
+class MediaLimiter:
     """A few bytes of a file can be megabytes of pixels, which are kept until the request ends."""
 
     def __init__(self, most_bytes: int) -> None:

@@ -11,7 +11,7 @@ from llm_gateway.dialects.base import ApiRequest
 from llm_gateway.generation.generation import Generation
 from llm_gateway.models import UnknownModel
 from llm_gateway.service.request_context import RequestContext
-from llm_gateway.service.stalls import Stalled
+from llm_gateway.service.stalls import ClientStalled
 from llm_gateway.telemetry import series
 from llm_gateway.telemetry.metrics import ModelMetrics
 from llm_proto.errors import InvalidRequest, Unavailable
@@ -29,10 +29,10 @@ class RequestRecord:
     It holds no text of the user's. Errors' messages may quote some, so it has only their codes.
     """
 
-    def __init__(self, context: RequestContext, tracer: Tracer, meters: ModelMetrics) -> None:
-        self.meters = meters
+    def __init__(self, context: RequestContext, tracer: Tracer, metrics: ModelMetrics) -> None:
+        self.metrics = metrics
         self.bounds = UNBOUNDED
-        self.call: ApiRequest | None = None
+        self.api_request: ApiRequest | None = None
         self.generation: Generation | None = None
         self.span = tracer.start("llm_request", context.trace, context.arrived, is_server=True)
         self._context = context
@@ -46,13 +46,15 @@ class RequestRecord:
 
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
         outcome, cause = self._outcome(error)
-        row, seconds = self.meters.model(), time.monotonic() - self._context.arrived
+        row, seconds = self.metrics.model(), time.monotonic() - self._context.arrived
         row.add(series.REQUESTS, value=outcome)
         if outcome == "refused" and cause in series.REFUSALS.values:
             row.add(series.REFUSALS, value=cause)
         line: dict[str, Any] = {"route": self._context.route, "outcome": outcome, "cause": cause}
         if self.generation is not None:
-            usage = self.generation.usage(self.call.choices_per_prompt if self.call else 1)
+            usage = self.generation.usage(
+                self.api_request.choices_per_prompt if self.api_request else 1
+            )
             line |= {name: getattr(usage, name) for name in _USAGE}
             line["handoffs"] = self.generation.handoffs or ""
         if timings := [t for t in self.generation.timings if t.first] if self.generation else []:
@@ -61,7 +63,7 @@ class RequestRecord:
             if outcome == "served" and ttft <= self.bounds.ttft and tpot <= self.bounds.tpot:
                 row.add(series.GOODPUT)
         line["e2e_ms"] = round(seconds * 1e3, 1)
-        log.info("request", model=self.meters.name, **{k: v for k, v in line.items() if v != ""})
+        log.info("request", model=self.metrics.name, **{k: v for k, v in line.items() if v != ""})
         if self.span.is_recording:
             is_error = outcome not in ("served", "abandoned")
             self.span.end(self._attributes(line, seconds), cause or outcome if is_error else None)
@@ -69,7 +71,7 @@ class RequestRecord:
     def _outcome(self, error: BaseException | None) -> tuple[str, str]:
         generation = self.generation
         match (generation and generation.failure) or error:
-            case Stalled():
+            case ClientStalled():
                 return "abandoned", "stalled"
             case InvalidRequest() as invalid:
                 return "invalid", invalid.code or ""
@@ -86,7 +88,7 @@ class RequestRecord:
         found: dict[str, Any] = {
             "provider.name": "throughline",
             "request.id": self._context.request_id,
-            "request.model": self.meters.name,
+            "request.model": self.metrics.name,
             "latency.e2e": seconds,
             "usage.input_tokens": line.get("prompt_tokens"),
             "usage.prompt_tokens": line.get("prompt_tokens"),
@@ -94,10 +96,10 @@ class RequestRecord:
             "usage.completion_tokens": line.get("output_tokens"),
             "usage.cache_read.input_tokens": line.get("cached_tokens"),
         }
-        if self.call is not None:
-            params = self.call.choices[0].request.params
-            found["operation.name"] = self.call.operation
-            found["request.n"] = self.call.choices_per_prompt
+        if self.api_request is not None:
+            params = self.api_request.choices[0].request.params
+            found["operation.name"] = self.api_request.operation
+            found["request.n"] = self.api_request.choices_per_prompt
             for name in ("max_tokens", "temperature", "top_p"):
                 found[f"request.{name}"] = getattr(params, name)
         if self.generation is not None:

@@ -19,7 +19,7 @@ from llm_gateway.fleet.worker_pool import NO_WORKER
 from llm_gateway.generation.generation import Generation
 from llm_gateway.models import ServedModel, UnknownModel
 from llm_gateway.service.adapters import LoRARegistry
-from llm_gateway.service.media_limiter import ImageLimiter, has_images
+from llm_gateway.service.media_limiter import MediaLimiter, has_images
 from llm_gateway.service.request_context import RequestContext
 from llm_gateway.service.request_record import RequestRecord
 from llm_gateway.settings import ModelSettings
@@ -32,7 +32,7 @@ from llm_text import Delta
 
 log = structlog.get_logger()
 T = TypeVar("T")
-Read = Callable[[], Json]  # gives a request's body
+ReadBody = Callable[[], Json]  # gives a request's body
 
 MAX_REQUEST_BYTES = 8 * 2**20
 _MAX_BYTES_WITH_IMAGES = 64 * 2**20
@@ -51,7 +51,7 @@ class InferenceService:
         models: Sequence[ServedModel],
         settings: ModelSettings,
         fleet: Fleet,
-        meters: Sequence[ModelMetrics],
+        metrics: Sequence[ModelMetrics],
         tracer: Tracer,
     ) -> None:
         self.models = models
@@ -61,13 +61,13 @@ class InferenceService:
         self.max_request_bytes = _MAX_BYTES_WITH_IMAGES if has_images else MAX_REQUEST_BYTES
         self.active = 0  # generations under way
         self.settings = settings
-        self._meters = meters
+        self._metrics = metrics
         self._tracer = tracer
         self._indices = {name: i for i, model in enumerate(models) for name in model.names}
         self._created = int(time.time())
         # Large requests have threads of their own, so that a few cannot hold up all the others.
         self._threads, self._threads_for_large = anyio.CapacityLimiter(4), anyio.CapacityLimiter(4)
-        self._image_limiter = ImageLimiter(settings.max_image_memory_bytes)
+        self._media_limiter = MediaLimiter(settings.max_image_memory_bytes)
         self._scraper = anyio.CapacityLimiter(1)
 
     @property
@@ -84,12 +84,12 @@ class InferenceService:
             return 0, None
         if name in self._indices:
             return self._indices[name], None
-        if (named := self.adapters.named.get(name)) is None:
+        if (registered := self.adapters.by_name.get(name)) is None:
             known = " or ".join(repr(model.names[0]) for model in self.models)
             raise UnknownModel(f"model: {name[:200]!r} is not served here. Use {known}.")
-        return named.model, named.adapter
+        return registered.model, registered.adapter
 
-    async def compute(self, size: int, read: Read, work: Callable[[Json, ServedModel], T]) -> T:
+    async def compute(self, size: int, read: ReadBody, work: Callable[[Json, ServedModel], T]) -> T:
         """Reads a request of `size` bytes, and does the work on it."""
         body = await self._run(size, read)
         model = self._model(*self.find(body.get("model")))
@@ -97,15 +97,15 @@ class InferenceService:
 
     @asynccontextmanager
     async def generate(
-        self, context: RequestContext, size: int, read: Read, dialect: type[ApiRequest]
+        self, context: RequestContext, size: int, read: ReadBody, dialect: type[ApiRequest]
     ) -> AsyncIterator[tuple[ApiRequest, Generation]]:
         """Enters once a worker has accepted the request. Leaving, in any way, aborts the rest."""
-        with self._counted(), RequestRecord(context, self._tracer, self._meters[0]) as record:
+        with self._counted(), RequestRecord(context, self._tracer, self._metrics[0]) as record:
             if self.fleet.is_closing:
                 raise Unavailable(SHUTTING_DOWN)
             record.bounds = context.bounds(self.settings.bounds)
-            index, call = await self._parse(size, read, dialect, record)
-            requests = [choice.request for choice in call.choices]
+            index, api_request = await self._parse(size, read, dialect, record)
+            requests = [choice.request for choice in api_request.choices]
             if context.tenant:
                 requests = [request.for_tenant(context.tenant) for request in requests]
             digest = self.models[index].text_digest
@@ -113,19 +113,21 @@ class InferenceService:
                 requests, context.arrived, record.bounds, record.span.context, digest
             )
             pool = self.fleet.pools[index]
-            generation = Generation(call.choices, group, pool, record.meters, self._tracer)
+            generation = Generation(api_request.choices, group, pool, record.metrics, self._tracer)
             with (
-                naming(call.names),
+                naming(api_request.names),
                 closing(generation),
-                self._image_limiter.holding(requests[0].media),
+                self._media_limiter.holding(requests[0].media),
             ):
                 await generation.start()
                 record.generation = generation
-                yield call, generation
+                yield api_request, generation
 
-    async def whole(self, call: ApiRequest, generation: Generation) -> Json:
+    async def whole(self, api_request: ApiRequest, generation: Generation) -> Json:
         """The reply to a request that is not streamed."""
-        return await self.written(generation, lambda replies: call.whole(replies, generation))
+        return await self.written(
+            generation, lambda replies: api_request.whole(replies, generation)
+        )
 
     async def written(self, generation: Generation, write: Callable[[list[Delta]], T]) -> T:
         """Waits for every choice, and writes them, off the event loop if they are large."""
@@ -138,10 +140,12 @@ class InferenceService:
         for link in [link for link in self.fleet.links.values() if link.welcome]:
             await link.reset_prefix_cache(tenant)
 
-    async def metrics(self) -> bytes:
-        models = [(meters, self.fleet.reports(i)) for i, meters in enumerate(self._meters)]
-        scrape = MetricsCollector(models, [pool.load_estimator.wanted for pool in self.fleet.pools])
-        return await anyio.to_thread.run_sync(scrape.text, limiter=self._scraper)
+    async def metrics_text(self) -> bytes:
+        models = [(metrics, self.fleet.reports(i)) for i, metrics in enumerate(self._metrics)]
+        collector = MetricsCollector(
+            models, [pool.load_estimator.wanted for pool in self.fleet.pools]
+        )
+        return await anyio.to_thread.run_sync(collector.text, limiter=self._scraper)
 
     def cards(self) -> list[Json]:
         """Of the models that have had a worker."""
@@ -149,9 +153,9 @@ class InferenceService:
         names = [name for name, index in self._indices.items() if pools[index].max_model_len]
         cards = [self.card(name) for name in names or self._indices]
         return cards + [
-            self._card(name, self._model(named.model, named.adapter))
-            for name, named in self.adapters.named.items()
-            if pools[named.model].max_model_len
+            self._card(name, self._model(registered.model, registered.adapter))
+            for name, registered in self.adapters.by_name.items()
+            if pools[registered.model].max_model_len
         ]
 
     def card(self, name: str) -> Json:
@@ -169,22 +173,22 @@ class InferenceService:
         }
 
     async def _parse(
-        self, size: int, read: Read, dialect: type[ApiRequest], record: RequestRecord
+        self, size: int, read: ReadBody, dialect: type[ApiRequest], record: RequestRecord
     ) -> tuple[int, ApiRequest]:
         body = await self._run(size, read)
         index, adapter = self.find(body.get("model"))
-        record.meters, model = self._meters[index], self._model(index, adapter)
+        record.metrics, model = self._metrics[index], self._model(index, adapter)
         if (task := self.fleet.pools[index].task) != dialect.task:
             routes = " or ".join(path for path, other in DIALECTS.items() if other.task == task)
             remedy = TASKS[dialect.task].remedy or f"Use {routes}"
             raise InvalidRequest(
                 f"model: {model.names[0]!r} {TASKS[task].does}. {remedy}.", "model"
             )
-        record.call = call = await self._lower(size, dialect, body, model)
+        record.api_request = api_request = await self._lower(size, dialect, body, model)
         if self.settings.enable_log_requests:
-            prompt = call.choices[0].request.prompt[:_LOGGED_TOKENS].tolist()
+            prompt = api_request.choices[0].request.prompt[:_LOGGED_TOKENS].tolist()
             log.info("prompt", text=model.text.tokenizer.decode(prompt))
-        return index, call
+        return index, api_request
 
     def _model(self, index: int, adapter: Adapter | None) -> ServedModel:
         if not (pool := self.fleet.pools[index]).max_model_len:
@@ -200,7 +204,7 @@ class InferenceService:
         self, size: int, work: Callable[[Json, ServedModel], T], body: Json, model: ServedModel
     ) -> T:
         if model.text.vision is not None and await self._run(size, partial(has_images, body)):
-            return await self._image_limiter.run(partial(work, body, model))
+            return await self._media_limiter.run(partial(work, body, model))
         size += _INLINE_BYTES * may_have_schemas(body)
         return await self._run(size, partial(work, body, model))
 

@@ -12,7 +12,7 @@ from llm_proto.errors import Unavailable
 log = structlog.get_logger()
 
 
-class Stalled(Unavailable):
+class ClientStalled(Unavailable):
     def __init__(self) -> None:
         super().__init__("The client stopped reading.")
 
@@ -32,7 +32,7 @@ class StallWatch:
 
     @asynccontextmanager
     async def guarding(self) -> AsyncIterator[None]:
-        """Cuts the block short, with `Stalled`, when one write has lasted a whole period."""
+        """Cuts the block short, with `ClientStalled`, when one write has lasted a whole period."""
         loop = asyncio.get_running_loop()
         timer: asyncio.TimerHandle
 
@@ -51,4 +51,4 @@ class StallWatch:
             timer.cancel()
         if scope.cancelled_caught:
             log.warning("dropping a client that has stopped reading")
-            raise Stalled
+            raise ClientStalled

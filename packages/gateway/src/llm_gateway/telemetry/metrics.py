@@ -18,7 +18,7 @@ from llm_proto.wire import messages
 MAX_WORKERS = 1024  # of one model
 CONTENT_TYPE = "text/plain; version=0.0.4"
 _STEP_SIZES = [2**power for power in range(15)]
-_OF_STORES = {  # by a heartbeat's field
+_STORE_COUNTERS = {  # by a heartbeat's field
     "loaded_tokens": ("vllm:external_prefix_cache_hits", "Tokens loaded from the KV store."),
     "saved_tokens": ("throughline_kv_saved_tokens", "Tokens saved to the KV store."),
     "unsaved_tokens": ("throughline_kv_unsaved_tokens", "Tokens that could not be."),
@@ -66,12 +66,12 @@ class MetricsCollector:
 
     def collect(self) -> Iterable[Metric]:
         engines, models = [], []
-        for meters, reports in self._models:
+        for metrics, reports in self._models:
             for report in reports:
-                meters.engine(report.engine)  # so that its series start at 0, not at a first count
-            name = {"model_name": meters.name}
-            engines += [(name | {"engine": str(i)}, row) for i, row in meters.by_engine.totals()]
-            models += [(name, row) for _, row in meters.by_model.totals()]
+                metrics.engine(report.engine)  # so that its series start at 0, not at a first count
+            name = {"model_name": metrics.name}
+            engines += [(name | {"engine": str(i)}, row) for i, row in metrics.by_engine.totals()]
+            models += [(name, row) for _, row in metrics.by_model.totals()]
         yield from self._workers()
         yield from self._splitting()
         yield from self._speculation()
@@ -81,13 +81,15 @@ class MetricsCollector:
     def _splitting(self) -> Iterator[Metric]:
         text, names = "The workers that the load calls for.", ["model_name", "engine"]
         wanted = GaugeMetricFamily("throughline_workers_wanted", text, labels=[names[0], "role"])
-        counters = {f: CounterMetricFamily(*about, labels=names) for f, about in _OF_STORES.items()}
-        for (meters, reports), roles in zip(self._models, self._wanted, strict=True):
+        counters = {
+            f: CounterMetricFamily(*about, labels=names) for f, about in _STORE_COUNTERS.items()
+        }
+        for (metrics, reports), roles in zip(self._models, self._wanted, strict=True):
             for role, count in roles.items():
-                wanted.add_metric([meters.name, role], count)
+                wanted.add_metric([metrics.name, role], count)
             for report in reports:
                 for field, family in counters.items() if report.heartbeat else ():
-                    labels = [meters.name, str(report.engine)]
+                    labels = [metrics.name, str(report.engine)]
                     family.add_metric(labels, getattr(report.heartbeat, field))
         yield from (wanted, *counters.values())
 
@@ -100,11 +102,11 @@ class MetricsCollector:
         tokens = counter("draft_tokens", "Their tokens.")
         accepted = counter("accepted_tokens", "Those that were accepted.")
         by_place = counter("accepted_tokens_per_pos", "The same, by place in a draft.", "position")
-        for meters, reports in self._models:
+        for metrics, reports in self._models:
             for engine, _, _, beat in reports:
                 if beat is None or not beat.accepted_tokens:  # it has no drafter
                     continue
-                labels = [meters.name, str(engine)]
+                labels = [metrics.name, str(engine)]
                 drafts.add_metric(labels, beat.drafts)
                 tokens.add_metric(labels, beat.draft_tokens)
                 accepted.add_metric(labels, sum(beat.accepted_tokens))
@@ -126,13 +128,13 @@ class MetricsCollector:
         error = gauge("throughline_step_cost_error_ratio", "The step-cost model's median error.")
         preempted = CounterMetricFamily("vllm:num_preemptions", "Preemptions.", labels=names)
         sizes = HistogramMetricFamily("vllm:iteration_tokens_total", "Tokens a step.", labels=names)
-        for meters, reports in self._models:
+        for metrics, reports in self._models:
             for state in ("ready", "draining", "down"):
-                workers.add_metric([meters.name, state], sum(r.state == state for r in reports))
+                workers.add_metric([metrics.name, state], sum(r.state == state for r in reports))
             for engine, _, welcome, beat in reports:
                 if welcome is None or beat is None:
                     continue
-                labels = [meters.name, str(engine)]
+                labels = [metrics.name, str(engine)]
                 running.add_metric(labels, beat.running)
                 waiting.add_metric(labels, beat.waiting)
                 for family in (usage, old_usage):

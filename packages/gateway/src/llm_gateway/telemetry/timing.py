@@ -74,6 +74,6 @@ class ChoiceTiming:
             row.add(series.ENDED, value=reason)
 
 
-def count_whole(row: CounterRow, timings: Sequence[ChoiceTiming]) -> None:
+def observe_request(row: CounterRow, timings: Sequence[ChoiceTiming]) -> None:
     row.observe(series.N, len(timings))
     row.observe(series.LONGEST, max(timing.choice.output_tokens for timing in timings))

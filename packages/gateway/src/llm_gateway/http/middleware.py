@@ -19,7 +19,7 @@ _LOCAL_NAMES = ("localhost", "*.localhost", "host.docker.internal", "host.contai
 _QUOTED = 200
 
 
-class KeyGuard:
+class AuthenticationMiddleware:
     """ASGI middleware that answers 401 unless the caller has one of the keys that a path takes."""
 
     def __init__(
@@ -39,7 +39,7 @@ class KeyGuard:
         await app(scope, receive, send)
 
 
-class OriginGuard:
+class OriginMiddleware:
     """ASGI middleware that does CORS, and answers 403 to web pages that no key keeps out.
 
     CORS alone would not do. It hides a reply from a page, but lets its POST run. And a page whose

@@ -22,7 +22,7 @@ _HEADERS = {
 }
 
 
-class Page:
+class PlaygroundRoutes:
     def __init__(self) -> None:
         self._files = {
             f"/web/{file.name}".replace("/web/index.html", "/"): (file.read_bytes(), kind)

@@ -1,1 +1,0 @@
-from llm_gateway.transport.errors import *  # noqa: F403

@@ -1,1 +1,0 @@
-from llm_gateway.transport.ports import *  # noqa: F403

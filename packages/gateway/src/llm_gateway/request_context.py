@@ -1,1 +1,0 @@
-from llm_gateway.service.request_context import *  # noqa: F403

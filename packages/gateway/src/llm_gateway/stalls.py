@@ -1,1 +1,0 @@
-from llm_gateway.service.stalls import *  # noqa: F403
