@@ -8,17 +8,13 @@ import asyncio
 import socket
 import struct
 from contextlib import suppress
-from typing import Any, cast
 
 import anyio
-import hypercorn
 import structlog
-from hypercorn.app_wrappers import ASGIWrapper
-from hypercorn.asyncio.tcp_server import TCPServer
-from hypercorn.asyncio.worker_context import WorkerContext
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from llm_gateway.http import bodies
+from llm_gateway.http.hypercorn_internals import Http1Protocol, ServerContext
 
 log = structlog.get_logger()
 
@@ -42,38 +38,38 @@ class SocketReader(asyncio.StreamReader):
         self.ended.set()
 
 
-class HttpConnection(TCPServer):
+class HttpConnection:
+    """One accepted socket, which serves requests in turn until either side ends it."""
+
     def __init__(
         self,
         app: ASGIApp,
-        config: hypercorn.Config,
-        context: WorkerContext,
+        context: ServerContext,
         reader: SocketReader,
         writer: asyncio.StreamWriter,
         write_seconds: float,
     ) -> None:
-        loop, wrapper = asyncio.get_running_loop(), ASGIWrapper(cast(Any, self._answer))
-        super().__init__(wrapper, loop, config, context, cast(Any, {}), reader, writer)
         self.transport = writer.transport
         self.ended = reader.ended
         self.write_seconds = write_seconds
         self._routes = app
+        self._reader = reader
+        self._protocol = Http1Protocol(self._answer, context, reader, writer)
         self._scope = anyio.CancelScope()
 
     async def serve(self) -> None:
         with self._scope:
             # A write then waits until the kernel has all of it, so closing has nothing to flush.
             # TLS has a deadline of its own on closing, and would wait for ever on this limit.
-            if not self.transport.is_closing() and not self.writer.get_extra_info("ssl_object"):
+            if not self.transport.is_closing() and not self.transport.get_extra_info("ssl_object"):
                 self.transport.set_write_buffer_limits(0)
-            await self.run()
+            await self._protocol.run()
 
     def dispose(self) -> None:
         """After `serve`. It breaks its cycles, which only a full garbage collection would free."""
         self.drop()
-        for name in ("app", "protocol"):
-            vars(self).pop(name, None)
-        if error := self.reader.exception():
+        self._protocol.break_cycles()
+        if error := self._reader.exception():
             error.__traceback__ = error.__context__ = None
 
     def drop(self) -> None:
@@ -88,11 +84,6 @@ class HttpConnection(TCPServer):
             with suppress(OSError):
                 self.transport.get_extra_info("socket").setsockopt(*linger)
         self.transport.abort()
-
-    async def _read_data(self) -> None:
-        cast(Any, self.protocol.protocol)._check_protocol = _ignore_upgrade
-        await super()._read_data()
-        await self.idle_task.stop()  # nothing more can come
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -177,7 +168,3 @@ class HttpClient:
                     await self.receive()
             if self._has_more_body:
                 self._transport.abort()
-
-
-async def _ignore_upgrade(request: object) -> None:
-    """A client that offers HTTP/2, as Java's does by default, goes on in HTTP/1.1."""

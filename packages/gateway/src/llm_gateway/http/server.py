@@ -10,10 +10,10 @@ import anyio
 import hypercorn
 import structlog
 from anyio.abc import TaskGroup
-from hypercorn.asyncio.worker_context import WorkerContext
 from starlette.types import ASGIApp
 
 from llm_gateway.http.connection import HttpConnection, SocketReader
+from llm_gateway.http.hypercorn_internals import ServerContext
 from llm_gateway.transport.ports import BACKLOG
 
 log = structlog.get_logger()
@@ -36,8 +36,7 @@ class HttpServer:
         self._app = app
         self._tls = tls
         self._write_seconds = write_seconds
-        self._config = _Config()
-        self._context = WorkerContext(max_requests=None)
+        self._context = ServerContext(_Config())
         self._connections: set[HttpConnection] = set()
 
     async def serve(
@@ -48,35 +47,35 @@ class HttpServer:
         listener.listen(BACKLOG)
         listener.setblocking(False)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
-        async with anyio.create_task_group() as attendants:
+        async with anyio.create_task_group() as connection_tasks:
             try:
                 with listener:
-                    async with anyio.create_task_group() as door:
-                        door.start_soon(self._accept, listener, attendants)
+                    async with anyio.create_task_group() as acceptor:
+                        acceptor.start_soon(self._accept, listener, connection_tasks)
                         await stopping.wait()
-                        door.cancel_scope.cancel()
-                await self._context.terminated.set()  # which closes the idle ones
+                        acceptor.cancel_scope.cancel()
+                await self._context.close_idle_connections()
                 with anyio.move_on_after(closing_seconds):
                     while self._connections:  # noqa: ASYNC110
                         await anyio.sleep(0.01)
             finally:
                 for connection in self._connections:
                     connection.drop()
-                attendants.cancel_scope.cancel()
+                connection_tasks.cancel_scope.cancel()
 
-    async def _accept(self, listener: socket.socket, attendants: TaskGroup) -> None:
+    async def _accept(self, listener: socket.socket, connection_tasks: TaskGroup) -> None:
         while True:
             await anyio.wait_readable(listener)
             try:
                 for _ in range(_ACCEPTS_A_TURN):
-                    attendants.start_soon(self._attend, listener.accept()[0])
+                    connection_tasks.start_soon(self._serve_connection, listener.accept()[0])
             except (BlockingIOError, ConnectionError):
                 pass
             except OSError as error:  # it has too many files open, as a rule
                 log.warning("cannot accept a connection", cause=error.strerror)
                 await anyio.sleep(_AGAIN_SECONDS)
 
-    async def _attend(self, accepted: socket.socket) -> None:
+    async def _serve_connection(self, accepted: socket.socket) -> None:
         loop, reader = asyncio.get_running_loop(), SocketReader()
         protocol = asyncio.StreamReaderProtocol(reader)  # with TLS, uvloop returns another one
         try:
@@ -87,7 +86,7 @@ class HttpServer:
             accepted.close()
             return
         writer = asyncio.StreamWriter(transport, protocol, reader, loop)
-        parts = self._app, self._config, self._context, reader, writer, self._write_seconds
+        parts = self._app, self._context, reader, writer, self._write_seconds
         self._connections.add(connection := HttpConnection(*parts))
         try:
             await connection.serve()
