@@ -92,7 +92,11 @@ def test_events_may_be_split_anywhere():
 
 @pytest.mark.parametrize(
     "line",
-    [b'error: {"message":"no"}', b"data: {", b'data: {"choices":[{"finish_reason":"abort"}]}'],
+    [
+        b'data: {"error":{"message":"no"}}',
+        b"data: {",
+        b'data: {"choices":[{"finish_reason":"abort"}]}',
+    ],
 )
 def test_other_servers_failures_are_recognized(line):
     with pytest.raises(BadStream):

@@ -9,7 +9,7 @@ import openai
 import pydantic
 import pytest
 
-from llm_text.replies.tools import CALL_FORMATS
+from llm_text.tool_parsers.registry import TOOL_PARSERS, load_tool_parser
 from tests.models import EOS, SMOL, TEMPLATE, save_tokenizer
 from tests.servers import Gateway, Worker
 
@@ -63,7 +63,7 @@ def test_a_named_tool_is_called_on_a_model_that_knows_no_tools(gateway):
     assert (choice.finish_reason, choice.message.content or None) == ("stop", None)
 
 
-MARKS = ["</think>", *(format.markers[0] for format in CALL_FORMATS.values())]
+MARKS = ["</think>", *(load_tool_parser(name).start_markers[0] for name in TOOL_PARSERS)]
 IDS = {mark: EOS + 1 + i for i, mark in enumerate(MARKS)}
 
 
@@ -76,10 +76,10 @@ def marked(tiny, tmp_path_factory):
         yield lambda *flags: Gateway(folder, "--worker", worker.address, *flags)
 
 
-@pytest.mark.parametrize("name", CALL_FORMATS)
+@pytest.mark.parametrize("name", TOOL_PARSERS)
 def test_required_calls_in_each_format_after_reasoning(marked, name):
     """The bias makes the model choose the marker's own token."""
-    marker, end = IDS[CALL_FORMATS[name].markers[0]], IDS["</think>"]
+    marker, end = IDS[load_tool_parser(name).start_markers[0]], IDS["</think>"]
     bias = {marker: 9, end: 3} if name != "llama3_json" else {end: 3}
     flags = "--reasoning-parser=qwen3", "--chat-template", TEMPLATE + "<think>"
     with marked("--tool-call-parser", name, *flags) as gateway:

@@ -53,8 +53,6 @@ class StreamReader:
         for line in lines:
             if line.startswith(b"data:"):
                 self._read(line[5:].strip(), now)
-            elif line.startswith(b"error:"):  # older llama.cpp
-                raise BadStream(f"error event: {error_message(line[6:])}")
 
     def finish(self, now: float) -> None:
         self.feed(b"\n", now)
