@@ -1,6 +1,5 @@
 """Any other decoder: transformers runs its layers, and calls our paged attention."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +16,7 @@ from llm_engine.layers.attention_cache import AttentionCache
 from llm_engine.layers.basic import Linear
 from llm_engine.layers.mixer import Cache
 from llm_engine.models.base import Model, ModelConfig
+from llm_engine.models.transformers_internals import masks_by_window
 from llm_proto.errors import SetupError
 from llm_proto.hub.model_files import ModelFiles
 from llm_proto.settings import EngineSettings
@@ -114,8 +114,7 @@ class TransformersDefinition:
         if kinds := getattr(self._text, "layer_types", None):
             slides = kinds[layer % len(kinds)] == "sliding_attention"
         else:
-            code = sys.modules[type(module).__module__]
-            slides = hasattr(code, "create_sliding_window_causal_mask")
+            slides = masks_by_window(type(module))
         return getattr(self._text, "sliding_window", None) or None if slides else None
 
     def load(self, backend: Backend) -> Any:
@@ -138,7 +137,7 @@ class TransformersDefinition:
         is_named = any(n.lower() == kind.lower() or "ConditionalGeneration" in n for n in names)
         if names and not is_named and not self.config.embeds:
             raise self.refusal(f"the decoder of its model_type is {kind}")
-        if not module._supports_attention_backend:
+        if not module.is_backend_compatible():
             raise self.refusal("its attention cannot be replaced")
         module.set_attn_implementation(_NAME)
         return module.to(backend.device).eval().requires_grad_(False)
