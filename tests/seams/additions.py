@@ -100,11 +100,17 @@ class Listener(Llama):
 
 
 class Classifier(Llama):
+    """It has a head of its own, in place of the vocabulary's."""
+
     task = "classify"
+
+    def __init__(self, config, weights, max_model_len):
+        super().__init__(config, weights, max_model_len)
+        self.score = weights.linear(config.hidden_size, {"lm_head": config.vocab_size})
 
 
 def create_spec(loader):
-    """Of `classify`: the logits of the last token."""
+    """The task `classify`, whose result is the scores of the last token."""
 
     def output(model, verifier):
         return Classes(Pooling("lasttoken", normalizes=False), model, verifier)
@@ -114,4 +120,4 @@ def create_spec(loader):
 
 class Classes(PoolingOutput):
     def project(self, hidden, batch):
-        return (self.model.head(hidden),)
+        return (self.model.score(hidden),)

@@ -1,8 +1,11 @@
 """New layers, media and tasks need no change to the scheduler, the runner or the protocol."""
 
+import copy
 import json
 import shutil
 import sys
+from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,10 +14,23 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from llm_engine import LLM, InvalidRequest, SamplingParams
+from llm_engine.bench import cli, workload
+from llm_engine.bench.limits import DeviceLimits
+from llm_engine.bench.quality import WindowScorer
+from llm_engine.execution.kv_layout import KVLayout
+from llm_engine.execution.mrope import MRopeInput
+from llm_engine.layers.sharding import Shard
+from llm_engine.models.loading import ModelLoader
+from llm_engine.scheduling.output import NewRequestData, SchedulerOutput
 from llm_proto import wire
+from llm_proto.errors import SetupError
+from llm_proto.hub.model_files import ModelFiles
 from llm_proto.media import Media
 from llm_proto.request import Request
+from llm_proto.settings import EngineSettings
 from llm_proto.tasks import TASKS, TaskInfo
+from tests.cuda.test_engine import load
+from tests.devices import CUDA
 from tests.engine.test_same_tokens import PARAMS, PROMPTS, bits, run
 from tests.engine.test_transfers import Manual
 from tests.families.test_decoders import saved
@@ -34,6 +50,10 @@ def as_architecture(folder, name, **keys):
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | keys | {"architectures": [name]}))
     return folder
+
+
+def architecture_of(folder):
+    return json.loads((folder / "config.json").read_text())["architectures"][0]
 
 
 @pytest.fixture(scope="module", params=LAYERS)
@@ -64,10 +84,20 @@ def twins(request, tmp_path_factory):
 def test_new_layers_compute_what_their_twins_do_and_take_only_their_own_memory(twins):
     ours, plain = (LLM(folder, dtype="float32") for folder in twins)
     assert_alike(run(ours), run(plain))
-    heads, windows = LAYERS[type(ours._engine.executor.model).__name__]
+    heads, windows = LAYERS[architecture_of(twins[0])]
     kept = sum(count for count, window in zip(heads, windows, strict=True) if window != 1)
     engine = ours._engine
     assert engine.executor.block_bytes * engine.scheduler.kv_cache.groups == kept * 2 * 16 * 16 * 4
+
+
+@pytest.mark.parametrize("twins", ["UnevenKV"], indirect=True)
+@pytest.mark.parametrize("backend", ["reference", *filter(None, [CUDA])])
+def test_caches_that_share_pages_work_on_the_other_backends(twins, backend):
+    params = SamplingParams(temperature=0, max_tokens=2, ignore_eos=True, logprobs=1)
+    prompts = random_prompts([18])  # two blocks
+    start = load if backend == CUDA else partial(LLM, backend=backend, device="cpu")
+    ours, plain = start(twins[0], dtype="float32"), LLM(twins[1], dtype="float32")
+    assert_alike(ours.generate(prompts, params), plain.generate(prompts, params))
 
 
 def test_new_layers_keep_the_promise(twins, tiny):
@@ -96,9 +126,53 @@ def test_their_blocks_pass_through_a_store(twins):
 
 
 def test_they_can_be_divided_among_ranks(twins):
-    layout = "pp2" if "UnevenKV" in (twins[0] / "config.json").read_text() else "tp2"
+    layout = "pp2" if architecture_of(twins[0]) == "UnevenKV" else "tp2"
     with started(twins[0], layout) as llm:
         assert_alike(run(llm), run(LLM(twins[1], dtype="float32")))
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    """Runs `engine-bench` in this process, and gives its JSON."""
+    monkeypatch.setattr(cli, "configure_logs", lambda: None)
+    monkeypatch.setattr(workload, "measure_limits", lambda *_: DeviceLimits(1e9, 1e9))
+
+    def run(*words):
+        output = tmp_path / "results.json"
+        monkeypatch.setattr(sys, "argv", ["", *map(str, words), f"--output-json={output}"])
+        cli.main()
+        return json.loads(output.read_text())
+
+    return run
+
+
+def test_the_planner_counts_their_kv_and_offers_only_what_the_engine_takes(twins, bench):
+    heads, windows = LAYERS[name := architecture_of(twins[0])]
+    flags = "--gpu=H100", "--num-gpus=3", "--dtype=float32", "--kv-cache-memory-bytes=9000000"
+    rows = {row["layout"]: row for row in bench("plan", twins[0], *flags)["estimates"]}
+    kept = sum(count for count, window in zip(heads, windows, strict=True) if window != 1)
+    assert rows["one rank"]["kv_pool_tokens"] == 9_000_000 // (kept * 2 * 16 * 4) > 0
+    assert "tp2" in rows
+    assert ("pp3" in rows) == (name == "UnevenKV")  # the other's second stage would keep nothing
+
+
+def test_a_stage_that_keeps_no_cache_is_refused(twins):
+    loader = ModelLoader(ModelFiles(str(twins[0])), EngineSettings())
+    stage, whole = loader.outline(Shard(layers=(layers := range(2, 4)))).model, loader.outline()
+    refusal = pytest.raises(SetupError, match="lower any --pipeline-parallel-size")
+    with refusal if architecture_of(twins[0]) == "Hybrid" else nullcontext():
+        assert KVLayout.of(stage, 16, whole.model, layers).block_bytes > 0
+
+
+def test_the_benchmark_counts_what_their_steps_read(twins, bench):
+    (heads, windows), flags = LAYERS[architecture_of(twins[0])], ["--dtype=float32"]
+    (step,) = bench("steps", twins[0], *flags, "--batch-sizes=1", "--num-iters=1")["steps"]
+    tensors = load_file(twins[0] / "model.safetensors")
+    matrices = sum(t.nbytes for name, t in tensors.items() if t.ndim == 2 and "embed" not in name)
+    kept = sum(count for count, window in zip(heads, windows, strict=True) if window != 1)
+    tokens = (step["bandwidth_ms"] * 1e6 - matrices) / (kept * 2 * 16 * 4)
+    assert 32 < round(tokens) == pytest.approx(tokens)  # the prompt, and a few steps
+    assert tokens < 40
 
 
 def steps_of(engine, *requests):
@@ -130,11 +204,15 @@ def test_a_new_modality_is_sent_encoded_once_and_cached_by_its_content(edited):
         tokens(prompt, Media.of("image", np.zeros((2, 2, 3), np.uint8), 3, 1))
 
 
-def test_a_new_task_is_a_name_and_a_module(edited, monkeypatch):
+@pytest.fixture
+def classifier(edited, monkeypatch):
     monkeypatch.setitem(TASKS, "classify", TaskInfo(generates=False, does="only classifies"))
     monkeypatch.setitem(sys.modules, "llm_engine.tasks.classify", additions)
-    folder = edited(architectures=["Classifier"])
-    engine = LLM(folder, dtype="float32", max_num_batched_tokens=16)._engine
+    return edited(architectures=["Classifier"])
+
+
+def test_a_new_task_is_a_name_and_a_module(classifier):
+    engine = LLM(folder := classifier, dtype="float32", max_num_batched_tokens=16)._engine
     requests = [Request(i, np.int32(prompt), SamplingParams()) for i, prompt in enumerate(PROMPTS)]
 
     def results(*requests):
@@ -146,3 +224,26 @@ def test_a_new_task_is_a_name_and_a_module(edited, monkeypatch):
         expected = model(torch.tensor(request.prompt)[None]).logits[0, -1].tolist()
         assert together[request.id] == pytest.approx(expected, abs=1e-3)
         assert results(request) == {request.id: together[request.id]}
+
+
+def test_the_tools_know_that_a_new_task_generates_nothing(classifier, bench):
+    assert bench("plan", classifier, "--gpu=H100")["output_len"] == 1
+    with pytest.raises(SetupError, match="--runner generate: this model only classifies"):
+        LLM(classifier, runner="generate")
+    with pytest.raises(SetupError, match=r"needs a model that generates, and .* only classifies"):
+        WindowScorer(ModelFiles(str(classifier)), EngineSettings(), 8)
+
+
+def test_media_without_a_grid_do_not_move_rotary_positions(tiny):
+    engine = LLM(tiny("qwen2-vl"))._engine
+    backend, images = engine.executor.backend, engine.executor.model.images
+    flat = copy.copy(images)
+    flat.has_grid = False
+    mrope, side = MRopeInput(backend, {"image": images, "tile": flat}), images.patch * images.merge
+    pixels, plan = np.zeros((2 * side, 3 * side, 3), np.uint8), SchedulerOutput(1)
+    for slot, modality in enumerate(["image", "tile"]):
+        media = (Media.of(modality, pixels, 0, 6),)
+        request = Request(slot, np.zeros(8, np.int32), SamplingParams(), media=media)
+        plan.arrivals.append(NewRequestData(slot, request, request.prompt, 0))
+    mrope.fill(plan)
+    assert backend.download([mrope.fields["shifts"][:2]])()[0].tolist() == [3 - 6, 0]

@@ -24,17 +24,19 @@ from llm_proto.hub.model_files import ModelFiles
 from llm_proto.request import Request
 from llm_proto.sampling import SamplingParams
 from llm_proto.settings import EngineSettings
+from llm_proto.tasks import TASKS
 
 
-class Scorer:
+class WindowScorer:
     """Runs each window as a prompt, in one step of an engine as it serves."""
 
     def __init__(self, files: ModelFiles, settings: EngineSettings, window: int) -> None:
         if ParallelConfig.of(settings).size > 1 or settings.parallel == "auto":
             raise SetupError("quality runs a model on one rank. Leave out the parallel flags.")
         loader = ModelLoader(files, replace(settings, max_model_len=None))
-        if loader.task != "generate" and settings.runner != "generate":
-            raise SetupError(f"quality needs a model that generates, and {files.name} embeds.")
+        if loader.task != "generate":
+            does = "embeds" if loader.task == "embed" else TASKS[loader.task].does
+            raise SetupError(f"quality needs a model that generates, and {files.name} {does}.")
         if window > loader.max_model_len:
             raise SetupError(
                 f"--window is {window:,}, but the context length is {loader.max_model_len:,}."
@@ -72,7 +74,10 @@ def measure_quality(model: str, settings: EngineSettings, bench: QualitySettings
         raise SetupError(f"{plain.name} is quantized. Name its original with --baseline.")
     windows, half = _windows(files, bench), bench.window // 2
     unquantized = replace(settings, quantization=None, kv_cache_dtype="auto", bf16_products=False)
-    scorers = Scorer(files, settings, bench.window), Scorer(plain, unquantized, bench.window)
+    scorers = (
+        WindowScorer(files, settings, bench.window),
+        WindowScorer(plain, unquantized, bench.window),
+    )
     if scorers[0].vocab_size != scorers[1].vocab_size:
         raise SetupError(f"--baseline: {plain.name} has another vocabulary than {files.name}.")
     rows = []

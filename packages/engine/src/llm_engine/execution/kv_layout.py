@@ -53,7 +53,8 @@ class KVLayout:
         cls, model: Model, block_size: int, whole: Model | None = None, layers: range | None = None
     ) -> Self:
         """A rank has a part of some `layers` of the `whole` model, but all of its groups."""
-        caches = model.caches
+        if not (caches := model.caches):
+            raise no_cache()
         if whole is None or layers is None:
             return cls(caches, block_size, _group(caches, block_size))
         groups = _group(whole.caches, block_size)
@@ -99,6 +100,14 @@ class KVLayout:
                 rows = tensors[place // packing].view(-1, self._page // packing)[place % packing :]
                 views[number] = self._caches[number].view(rows, table, self.block_size)
         return tuple(views[number] for number in range(len(self._caches)))
+
+
+def no_cache() -> SetupError:
+    """The error for a rank with no cache, whose blocks would have no size."""
+    return SetupError(
+        "None of the layers of this model, or of one of its pipeline stages, keeps a cache. Each "
+        "stage needs one that does, so lower any --pipeline-parallel-size."
+    )
 
 
 def _group(caches: Sequence[Cache], block_size: int) -> Groups:

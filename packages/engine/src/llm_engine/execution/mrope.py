@@ -39,7 +39,8 @@ class MRopeInput(StepInput):
 
     def _shift(self, item: Media) -> int:
         """How far the item moves later tokens: it takes only the places of its longer side."""
-        return max(self._encoders[item.modality].grid(item)) - item.tokens
+        encoder = self._encoders[item.modality]
+        return max(encoder.grid(item)) - item.tokens if encoder.has_grid else 0
 
     def _offsets(self, media: Sequence[Media], positions: NDArray[np.int64]) -> NDArray[np.int64]:
         """In time, down and across: from where the text after the last item would put them."""

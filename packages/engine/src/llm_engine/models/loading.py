@@ -24,7 +24,7 @@ from llm_engine.models.weights import Projections, Weights
 from llm_proto.errors import SetupError
 from llm_proto.hub.model_files import ModelFiles
 from llm_proto.settings import EngineSettings
-from llm_proto.tasks import Task
+from llm_proto.tasks import TASKS, Task
 
 if TYPE_CHECKING:
     from llm_engine.models.fallback import TransformersDefinition
@@ -67,10 +67,12 @@ class ModelLoader:
             )
         ours = _ours(raw, settings)
         is_encoder = ours is not None and not ours.is_causal
-        self.pooling = _pooling(files, settings, is_encoder)
+        own_task = ours.task if ours else None
+        runner = _runner_for(own_task, settings.runner)
+        self.pooling = _pooling(files, runner, is_encoder)  # None exactly if its task generates
         self._code, self.config = self._define(raw, settings, ours is not None)
         if self.config.attends_both_ways and not self.pooling:
-            if settings.runner == "generate":
+            if runner == "generate":
                 raise SetupError(
                     "--runner generate needs causal attention, and this model's config.json turns "
                     "it off (is_causal or use_bidirectional_attention). It can only embed."
@@ -78,8 +80,7 @@ class ModelLoader:
             self.pooling = Pooling("lasttoken")
             self._code, self.config = self._define(raw, settings, ours is not None)
         self.is_causal = not is_encoder and not self.config.attends_both_ways
-        usual_task: Task = "embed" if self.pooling else "generate"
-        self.task = (ours.task if ours else None) or usual_task
+        self.task: Task = own_task or ("embed" if self.pooling else "generate")
         context = self.config.context_length
         if (settings.max_model_len or 0) > context:
             raise SetupError(
@@ -217,8 +218,18 @@ def _ours(config: dict[str, Any], settings: EngineSettings) -> type[Model] | Non
     return model
 
 
-def _pooling(files: ModelFiles, settings: EngineSettings, is_encoder: bool) -> Pooling | None:
-    if settings.runner == "generate":
+def _runner_for(task: Task | None, asked: str) -> str:
+    """The value of --runner in effect. A model that is made for one task leaves no choice."""
+    if task is None:
+        return asked
+    runner = "generate" if TASKS[task].generates else "pooling"
+    if asked not in ("auto", runner):
+        raise SetupError(f"--runner {asked}: this model {TASKS[task].does}. Leave the flag out.")
+    return runner
+
+
+def _pooling(files: ModelFiles, runner: str, is_encoder: bool) -> Pooling | None:
+    if runner == "generate":
         if is_encoder:
             raise SetupError("--runner generate needs a decoder, and this model is an encoder.")
         return None
@@ -226,6 +237,6 @@ def _pooling(files: ModelFiles, settings: EngineSettings, is_encoder: bool) -> P
         return saved
     names = files.read_json("config.json").get("architectures") or ()
     is_headless = any(str(n).endswith("Model") and "Head" not in str(n) for n in names)
-    if settings.runner == "pooling" or is_headless or is_encoder:
+    if runner == "pooling" or is_headless or is_encoder:
         return Pooling("cls" if is_encoder else "lasttoken")
     return None

@@ -113,6 +113,10 @@ class Scheduler:
     def isolate(self) -> None:
         """Preempt everything, and run only what is added as `alone` until the queue is told."""
         self.waiting.isolate()
+        self.preempt_all()
+
+    def preempt_all(self) -> None:
+        """Preempt every running sequence. Those with a step in flight leave once it is in."""
         for slot in self.running_queue.running.tolist():
             self.running_queue.stop(slot)
         self.running_queue.release_leaving()

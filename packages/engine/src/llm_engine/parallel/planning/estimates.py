@@ -143,7 +143,7 @@ class Estimator:
         return usual
 
     def _kv_bytes(self, stage: StageProfile, length: int) -> float:
-        return self._kv_size * sum(
+        return sum(
             count * spec.bytes_for(length)
             for layer, count in stage.layers.items()
             for spec in layer.specs

@@ -16,10 +16,11 @@ from llm_engine.parallel.planning.estimates import (
     RequestLengths,
     SpeedEstimate,
 )
-from llm_engine.parallel.planning.machine import Machine, detect, weight_bytes
+from llm_engine.parallel.planning.machine import Machine, detect, kv_bytes, weight_bytes
 from llm_engine.parallel.planning.profile import ModelProfile
 from llm_proto.errors import SetupError
 from llm_proto.settings import EngineSettings
+from llm_proto.tasks import TASKS
 
 _USUAL = RequestLengths(1024, 256)
 _MOST_RANKS = 64  # of a replica
@@ -86,12 +87,12 @@ def make_plan(
     loader: ModelLoader, machine: Machine, settings: EngineSettings, goal: PlanningGoal
 ) -> DeploymentPlan:
     """Raises `SetupError` if nothing fits."""
-    profile, context = ModelProfile(loader), loader.max_model_len
+    profile, context = ModelProfile(loader, kv_bytes(settings)), loader.max_model_len
     deployments = list(filter(goal.allows, _deployments(profile, machine, settings, goal)))
 
     def estimate(context: int) -> tuple[RequestLengths, list[Estimator]]:
         lengths, estimators = goal.lengths(context), []
-        lengths = lengths._replace(output=1) if loader.pooling else lengths
+        lengths = lengths if TASKS[loader.task].generates else lengths._replace(output=1)
         for deployment in deployments:
             with suppress(SetupError):  # the engine would refuse it
                 ParallelConfig.of(deployment.layout.applied_to(settings))

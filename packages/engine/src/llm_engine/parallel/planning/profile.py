@@ -11,6 +11,7 @@ import torch
 
 from llm_engine.backends.buffers import AttentionShape
 from llm_engine.backends.groups import Group
+from llm_engine.execution.kv_layout import no_cache
 from llm_engine.layers.attention_cache import attention_shapes
 from llm_engine.layers.basic import AddNorm
 from llm_engine.layers.decoder import Block, Decoder
@@ -22,6 +23,8 @@ from llm_engine.models.loading import ModelLoader
 from llm_engine.models.weights import Weights
 from llm_engine.parallel.config import ParallelConfig, divide_layers
 from llm_engine.scheduling.cache.specs import CacheSpec
+
+_KV_DTYPES = {1: torch.uint8, 2: torch.float16, 4: torch.float32}  # only their sizes count
 
 
 class ExpertsProfile(NamedTuple):
@@ -37,7 +40,7 @@ class LayerProfile(NamedTuple):
     parameters: int
     matrices: int  # of those, the ones that quantization is for
     shapes: tuple[AttentionShape, ...]  # of its attention, for its work
-    specs: tuple[CacheSpec, ...]  # of its caches, with a byte for each element of KV
+    specs: tuple[CacheSpec, ...]  # of its caches
     experts: ExpertsProfile | None
 
     @property
@@ -92,17 +95,17 @@ class _Sketch(Weights):
 class ModelProfile:
     """The model's own code divides it, on the meta device, and for one layer of each kind."""
 
-    def __init__(self, loader: ModelLoader) -> None:
+    def __init__(self, loader: ModelLoader, kv_itemsize: int = 2) -> None:
         sample = loader.outline(Shard(layers=range(1))).model
         self.hidden, self.vocabulary = sample.head.inputs, loader.config.vocab_size
         self.quantization = loader.quantization
         self._code, self._config = type(sample), loader.config
-        self._has_head, self._is_tied = not loader.pooling, sample.head is sample.embedding
+        self._has_head, self._is_tied = not self._config.embeds, sample.head is sample.embedding
         self._backend = meta_backend()
-        self._backend.kv_dtype = torch.uint8
+        self._backend.kv_dtype = _KV_DTYPES[kv_itemsize]
         self._whole = whole = self._sketch(Shard(), ())
         self._kinds = {layer: index for index, layer in enumerate(whole.layers)}
-        self._shape = next(shape for layer in whole.layers for shape in layer.shapes)
+        self._shapes = {shape for layer in whole.layers for shape in layer.shapes}
         self._parts = {ParallelConfig(): whole}
         self.has_experts = any(layer.experts for layer in whole.layers)
 
@@ -114,6 +117,8 @@ class ModelProfile:
         work = [layer.dense + _used(layer.experts) for layer in self._whole.layers]
         for own in divide_layers(work, self._whole.table * self._has_head, layout.pipeline):
             layers, is_first = part.layers[own.start : own.stop], own.start == 0
+            if not any(layer.specs for layer in layers):
+                raise no_cache()
             has_head = self._has_head and own.stop == len(work)
             tables = (is_first or has_head) if self._is_tied else is_first + has_head
             held = sum(layer.parameters for layer in layers) + tables * part.table + part.rest
@@ -123,9 +128,10 @@ class ModelProfile:
         return stages
 
     def kv_share(self, tensor: int, context: int) -> Fraction:
-        """Of a layer's KV, on the rank that has most of it."""
-        heads = self._shape.kv_heads
-        return Fraction(math.ceil(heads / (tensor // context)), heads * context)
+        """The share of a layer's KV on the rank that has most, summed over attention's shapes."""
+        heads = (shape.kv_heads for shape in self._shapes)
+        shares = (Fraction(math.ceil(n / (tensor // context)), n * context) for n in heads)
+        return sum(shares, Fraction())
 
     def _fullest(self, layout: ParallelConfig) -> _Part:
         """The last rank gets what does not divide evenly, but another may have the most heads."""
@@ -137,10 +143,12 @@ class ModelProfile:
             )
             for rank in range(layout.tensor)
         ]
-        heads = [shard.heads(self._shape) for shard in shards]
-        most = max((len(own.keys), len(own.queries), rank) for rank, own in enumerate(heads))[2]
+        ranks = {len(shards) - 1}
+        for shape in self._shapes:
+            heads = enumerate(shard.heads(shape) for shard in shards)
+            ranks.add(max((len(own.keys), len(own.queries), rank) for rank, own in heads)[2])
         indices = list(self._kinds.values())
-        parts = [self._sketch(shards[rank], indices) for rank in sorted({most, len(shards) - 1})]
+        parts = [self._sketch(shards[rank], indices) for rank in sorted(ranks)]
         fullest = {
             kind: max((part.layers[i] for part in parts), key=lambda layer: layer.parameters)
             for i, kind in enumerate(self._kinds)
