@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import reprlib
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, TypeVar, get_type_hints
 
 import msgspec
@@ -46,8 +47,25 @@ def _without_numpy(value: object) -> object:
 
 def check_fields(instance: Any) -> None:
     """Check and convert every field of a dataclass, in place."""
+    defaults = _valid_defaults(instance.__class__)
     for name, kind in field_types(instance.__class__).items():
-        object.__setattr__(instance, name, checked(name, getattr(instance, name), kind))
+        value, default = getattr(instance, name), defaults.get(name, dataclasses.MISSING)
+        if type(value) is not type(default) or value != default:
+            object.__setattr__(instance, name, checked(name, value, kind))
+
+
+@functools.cache
+def _valid_defaults(owner: Any) -> dict[str, Any]:
+    """Find the plain defaults that a check leaves as they are. Most fields keep theirs."""
+    found = {}
+    for field in dataclasses.fields(owner):
+        if isinstance(default := field.default, str | int | float | None):
+            with suppress(InvalidRequest):
+                if type(checked(field.name, default, field_types(owner)[field.name])) is type(
+                    default
+                ):
+                    found[field.name] = default
+    return found
 
 
 def pick_fields(owner: type, values: Mapping[str, Any]) -> dict[str, Any]:
