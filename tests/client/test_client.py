@@ -22,7 +22,7 @@ import llm_client
 from llm_client import AsyncClient, Tool, _transport
 from llm_gateway.rpc.generated import gateway_pb2
 from llm_proto import InvalidRequest
-from llm_proto.transport import channel as fleet_channel
+from llm_proto.transport import grpclib_internals
 from llm_proto.transport.addresses import Address
 from tests.damage import Raw
 from tests.gateway.test_dialects import ARGUMENTS, REPLY, SCHEMA
@@ -275,11 +275,11 @@ def frozen():
         yield str(Address.of(listener))
 
 
-@pytest.mark.parametrize("given", [_transport._CONFIGURATION, fleet_channel.CONFIGURATION])
+@pytest.mark.parametrize("given", [_transport.CONFIGURATION, grpclib_internals.configuration()])
 async def test_keepalive_finds_a_frozen_peer(frozen, monkeypatch, given):
     spans = "_keepalive_time", "_keepalive_timeout", "_http2_min_sent_ping_interval_without_data"
     sooner = dataclasses.replace(given, **{name: getattr(given, name) / 200 for name in spans})
-    monkeypatch.setattr(_transport, "_CONFIGURATION", sooner)
+    monkeypatch.setattr(_transport, "CONFIGURATION", sooner)
     async with AsyncClient(frozen, timeout=PATIENCE, max_retries=0) as client:
         with pytest.raises(llm_client.Unavailable, match="Connection lost"):
             await client.models()

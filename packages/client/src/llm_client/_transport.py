@@ -10,26 +10,15 @@ from contextlib import aclosing, suppress
 from typing import Any
 
 from grpclib.client import Channel
-from grpclib.config import Configuration
 from grpclib.const import Cardinality
 from grpclib.encoding.base import CodecBase
 from grpclib.exceptions import StreamTerminatedError
 
 from llm_client._errors import DeadlineExceeded, Unavailable, translate
+from llm_client._grpclib_internals import CONFIGURATION
 
 _CALLS_PER_CONNECTION = 90  # HTTP/2 servers take 100, and more would wait or fail
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 8.0
-_CONFIGURATION = Configuration(
-    # Keepalive needs all five, or it never fires.
-    _keepalive_time=15.0,
-    _keepalive_timeout=20.0,
-    _keepalive_permit_without_calls=True,
-    _http2_max_pings_without_data=0,
-    _http2_min_sent_ping_interval_without_data=5.0,
-    # Room for every stream's window, so that unread streams cannot stall the others.
-    http2_connection_window_size=2**30,
-    http2_stream_window_size=2**22,
-)
 
 
 class _Raw(CodecBase):
@@ -126,7 +115,7 @@ class Transport:
             if calls < _CALLS_PER_CONNECTION:
                 return channel
         channel = Channel(
-            self._host, self._port, ssl=self._tls or None, codec=_Raw(), config=_CONFIGURATION
+            self._host, self._port, ssl=self._tls or None, codec=_Raw(), config=CONFIGURATION
         )
         self._calls[channel] = 0
         return channel

@@ -18,6 +18,7 @@ from llm_kvstore.protocol import Deadline, messages
 from llm_proto.transport import channel, trust
 from llm_proto.transport.addresses import Address
 from llm_proto.transport.codec import ProtocolError
+from llm_proto.transport.grpclib_internals import receive
 
 log = structlog.get_logger()
 
@@ -154,6 +155,6 @@ class StoreClient:
 
 async def _call(connection: Channel, method: str, request: Any, reply: type) -> Any:
     call = UnaryUnaryMethod[Any, Any](connection, protocol.ROUTE + method, type(request), reply)
-    if (answer := await channel.receive(partial(call, request))) is None:
+    if (answer := await receive(partial(call, request))) is None:
         raise ProtocolError("it is missing")
     return answer

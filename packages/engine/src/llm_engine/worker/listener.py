@@ -12,6 +12,7 @@ from llm_proto import wire
 from llm_proto.errors import SetupError
 from llm_proto.transport import channel, trust
 from llm_proto.transport.addresses import Address
+from llm_proto.transport.grpclib_internals import limit_size
 from llm_proto.wire import messages
 
 GatewayStream = Stream[messages.GatewayMessage, messages.WorkerMessage]
@@ -48,7 +49,7 @@ class WorkerListener:
                     stream, self._token, hello.nonce
                 )
             await stream.send_message(reply)
-            channel.limit_size(stream, channel.WORKER_MESSAGE_BYTES)
+            limit_size(stream, channel.WORKER_MESSAGE_BYTES)
             return hello
         raise GRPCError(Status.DEADLINE_EXCEEDED, "the gateway did not greet the worker in time")
 

@@ -12,6 +12,7 @@ from llm_gateway.fleet.link import OUTBOX_MESSAGES, WorkerLink
 from llm_gateway.fleet.request_group import SuspectedCrash
 from llm_proto.transport import channel
 from llm_proto.transport.codec import ProtocolError
+from llm_proto.transport.grpclib_internals import receive
 from llm_proto.wire import messages
 
 log = structlog.get_logger()
@@ -119,7 +120,7 @@ class WorkerConnection:
         raise _OrderlyClose(f"it has been silent for {FROZEN_SECONDS:.0f} s")
 
     async def _read(self, stream: WorkerStream, begin: Callable[[], None]) -> None:
-        while (message := await channel.receive(stream.recv_message)) is not None:
+        while (message := await receive(stream.recv_message)) is not None:
             self._silent_ticks = 0
             if message.HasField("leaving"):
                 raise _OrderlyClose("it is shutting down")

@@ -5,6 +5,7 @@ import secrets
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 
 import anyio
 import grpclib.client
@@ -17,6 +18,7 @@ from llm_proto.errors import SetupError
 from llm_proto.transport import channel, trust
 from llm_proto.transport.addresses import Address
 from llm_proto.transport.channel import GuardedChannel
+from llm_proto.transport.grpclib_internals import receive, send_first
 from llm_proto.wire import messages
 
 WorkerStream = grpclib.client.Stream[bytes, messages.WorkerMessage]
@@ -81,14 +83,10 @@ class WorkerDialer:
 
 async def _ask(stream: WorkerStream, message: messages.GatewayMessage) -> messages.WorkerMessage:
     try:
-        await stream.send_message(message.SerializeToString())
+        await send_first(partial(stream.send_message, message.SerializeToString()))
     except trust.Untrusted as error:
         raise WorkerRefused(str(error)) from None
-    except AttributeError as error:  # grpclib's, if the connection was reset as it opened
-        if error.name != "_transport":
-            raise
-        raise ConnectionResetError("it closed the connection") from None
-    if (reply := await channel.receive(stream.recv_message)) is None:
+    if (reply := await receive(stream.recv_message)) is None:
         await stream.end()
         await stream.recv_trailing_metadata()  # raises the worker's reason
         raise ConnectionResetError("it closed the stream")

@@ -24,6 +24,7 @@ from llm_gateway.service.service import InferenceService
 from llm_gateway.service.stalls import StallWatch
 from llm_gateway.transport.access import ApiKeys
 from llm_gateway.transport.errors import failure, retry_after
+from llm_proto.transport.grpclib_internals import route_of
 from llm_text import Delta
 
 AnyStream = Stream[Any, Any]
@@ -73,7 +74,7 @@ class GatewayHandlers:
         stream: AnyStream,
     ) -> AbstractAsyncContextManager[tuple[ApiRequest, Generation]]:
         metadata: Mapping[str, str | bytes] = stream.metadata or {}
-        context = RequestContext(stream._method_name, metadata, self._keys.tenant(metadata.items()))
+        context = RequestContext(route_of(stream), metadata, self._keys.tenant(metadata.items()))
         return self._service.generate(context, request.ByteSize(), partial(body, request), dialect)
 
     async def _whole(

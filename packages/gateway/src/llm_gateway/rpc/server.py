@@ -1,8 +1,6 @@
 """Runs the gRPC service with health and reflection, behind the API key and a limit on sizes."""
 
 import socket
-from functools import partial
-from typing import Any
 
 import anyio
 from grpclib import GRPCError, Status
@@ -19,22 +17,14 @@ from llm_gateway.transport.ports import BACKLOG
 from llm_proto.transport import channel
 
 
-class _Keyed:
-    """Services behind the API key. It counts their calls under way, but for health checks."""
+class _KeyCheck:
+    """Checks each call's API key, and counts the calls under way. Health checks are exempt."""
 
-    def __init__(self, services: list[Any], keys: ApiKeys) -> None:
-        self._services = services
+    def __init__(self, keys: ApiKeys) -> None:
         self._keys = keys
         self.calls = 0
 
-    def __mapping__(self) -> dict[str, Handler]:
-        return {
-            route: handler._replace(func=partial(self._call, route, handler))
-            for service in self._services
-            for route, handler in service.__mapping__().items()
-        }
-
-    async def _call(self, route: str, handler: Handler, stream: AnyStream) -> None:
+    async def __call__(self, route: str, handler: Handler, stream: AnyStream) -> None:
         is_health = route.startswith("/grpc.health.")
         if not is_health and not self._keys.admit((stream.metadata or {}).items()):
             raise GRPCError(Status.UNAUTHENTICATED, WRONG_KEY)
@@ -58,13 +48,15 @@ async def serve_rpc(
     handlers = GatewayHandlers(service, keys := ApiKeys(settings))
     health = Health({handlers: [ServiceCheck(is_ready, check_ttl=0.2)]})
     services = ServerReflection.extend([handlers, health])
-    keyed = _Keyed(services, keys)
-    server = channel.GuardedServer([keyed], service.max_request_bytes)
+    key_check = _KeyCheck(keys)
+    server = channel.GuardedServer(
+        [channel.Intercepted(services, key_check)], service.max_request_bytes
+    )
     await server.start(sock=listener, backlog=BACKLOG, ssl=tls_context(settings, ["h2"]))
     try:
         await stopping.wait()
         with anyio.move_on_after(closing_seconds):  # closing would leave them with no status
-            while keyed.calls:  # noqa: ASYNC110
+            while key_check.calls:  # noqa: ASYNC110
                 await anyio.sleep(0.01)
     finally:
         server.close()
