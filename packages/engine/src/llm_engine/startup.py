@@ -26,7 +26,7 @@ from llm_engine.parallel.executor import DistributedExecutor
 from llm_engine.parallel.node import Node
 from llm_engine.parallel.partition import ModelPartition
 from llm_engine.parallel.placement import for_new_threads, place
-from llm_engine.parallel.planning.planner import best_layout
+from llm_engine.parallel.planning.planner import best_parallel_config
 from llm_engine.parallel.processes import RankLaunchArgs
 from llm_engine.parallel.rank_worker import RankWorker
 from llm_engine.scheduling.cache.block_pool import BlockPool
@@ -51,7 +51,7 @@ def start_engine(
     """This process becomes rank 0 of any others. `on_end` is told when they end, and why."""
     loader, node = ModelLoader(files, settings), node or Node()
     if settings.parallel == "auto":
-        settings = best_layout(loader, settings).applied_to(settings)
+        settings = best_parallel_config(loader, settings).applied_to(settings)
     layout = ParallelConfig.of(settings)
     node.ranks(layout.size)  # it may refuse
     if layout.size == 1:
@@ -134,7 +134,7 @@ def _engine(
     _log_loaded(loader, settings, own)
     # Digests of parts would differ from those of another layout, though the weights are the same.
     digest = digests[0] if len(digests) == 1 else b""
-    if digest and loader.quantization.rounding:  # it is of the weights as they were read
+    if digest and loader.quantization.quantizer:  # it is of the weights as they were read
         digest += loader.quantization.name.encode()
     checks = own.task.check, partial(check_media, encoders)
     scheduler = build_scheduler(settings, config, kv_cache)

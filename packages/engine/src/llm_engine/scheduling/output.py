@@ -121,5 +121,5 @@ class ModelRunnerOutput(NamedTuple):
     token_ids: Tokens
     logprobs: Logprobs | None = None
     prompt_logprobs: tuple[Logprobs, ...] = ()  # one for each span of the plan
-    verdicts: AcceptanceCounts | None = None  # if the plan has drafts
+    acceptance: AcceptanceCounts | None = None  # if the plan has drafts
     embeddings: NDArray[np.float32] | None = None  # for each slot, from a model that embeds

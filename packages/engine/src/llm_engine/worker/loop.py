@@ -30,7 +30,7 @@ class EngineLoop:
         self._probes, self._probed_at = CostCalibrator(engine), -math.inf
         if needs_costs or engine.scheduler.policy.needs_costs:
             self._probes.calibrate()
-        engine.scheduler.share()
+        engine.scheduler.enable_fairness()
         self.stats = engine.scheduler.stats
         self.turn: int | None = None  # of the loop; None while it sleeps
         self._emit: Callable[[Step], object]
