@@ -108,7 +108,7 @@ def _chat(values: dict[str, Any]) -> None:
 def _start_workers(
     models: list[str], values: dict[str, Any], settings: ModelSettings
 ) -> LocalWorkers:
-    """None, if there are others to use."""
+    """Start the local workers; none, if --worker names others to use."""
     engine, telemetry = flags.build(EngineSettings, values), flags.build(TelemetrySettings, values)
     settings.names(models)
     for address in settings.worker:

@@ -32,7 +32,7 @@ _FILES = (
 
 
 def text_digest(files: ModelFiles, template: str | None, settings: ModelSettings) -> bytes:
-    """The gateway's part: its release, and the files and flags that turn text into tokens."""
+    """Hash the gateway's part: its release, and the files and flags that turn text into tokens."""
     try:
         contents = {
             path.relative_to(files.folder).as_posix(): hashlib.sha256(path.read_bytes()).digest()
@@ -48,6 +48,6 @@ def text_digest(files: ModelFiles, template: str | None, settings: ModelSettings
 
 
 def system_fingerprint(text: bytes, worker: bytes, adapter: Adapter | None) -> str:
-    """From `text_digest`, the worker's own fingerprint, and the request's adapter."""
+    """Combine `text_digest`, the worker's own fingerprint and the request's adapter."""
     digest = hashlib.sha256(text + worker + (adapter.digest.encode() if adapter else b""))
     return f"fp_{digest.hexdigest()[:16]}"

@@ -18,11 +18,13 @@ log = structlog.get_logger()
 
 
 class UnknownModel(Exception):
-    """The request names a model that is not served here."""
+    """Raised when a request names a model that is not served here."""
 
 
 @dataclass(frozen=True)
 class ServedModel:
+    """A model's names and text side. Each request gets a copy with its adapter and limits."""
+
     names: Sequence[str]
     root: str  # the hub name or folder
     text: TextModel
@@ -34,7 +36,7 @@ class ServedModel:
     unused_hints: set[str] = field(default_factory=set)  # those that have been logged
 
     def note_unused(self, hints: Iterable[str]) -> None:
-        """Logs each once. The names are the dialects' own, so there are few."""
+        """Log each hint that has no effect, once. The names are the dialects', so they are few."""
         for name in sorted(set(hints) - self.unused_hints):
             self.unused_hints.add(name)
             log.info("a hint has no effect on this model", field=name, model=self.names[0])

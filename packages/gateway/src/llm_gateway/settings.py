@@ -17,6 +17,8 @@ Milliseconds = Annotated[float, Meta(gt=0)]
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings(MediaSettings):
+    """The settings that `serve` and `batch` share: the workers, and the models' text side."""
+
     worker: Annotated[
         tuple[str, ...],
         "The HOST:PORT of running workers to use, in place of local ones. A name may stand for "
@@ -93,7 +95,7 @@ class ModelSettings(MediaSettings):
         return LatencySLO()
 
     def names(self, models: Sequence[str]) -> list[Sequence[str]]:
-        """Those that each model is served under."""
+        """The names that each model is served under."""
         names = self.served_model_name or models
         if len(models) == 1:
             return [names]
@@ -107,6 +109,8 @@ class ModelSettings(MediaSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class GatewaySettings(ModelSettings):
+    """The settings of `gateway serve`."""
+
     host: Annotated[str, "The address to listen on."] = "127.0.0.1"
     port: Annotated[Port, "The HTTP port; 0 takes a free one."] = 8000
     grpc_port: Annotated[
@@ -164,6 +168,8 @@ class GatewaySettings(ModelSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class BatchSettings(ModelSettings):
+    """The settings of `gateway batch`."""
+
     input_file: Annotated[str | None, ("-i",), "Requests, as a JSON object a line."] = None
     output_file: Annotated[str | None, ("-o",), "For the results. A second run resumes."] = None
     max_concurrency: Annotated[Positive, "The most requests under way at once."] = 1024
@@ -171,6 +177,8 @@ class BatchSettings(ModelSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class ChatSettings(Settings):
+    """The settings of `gateway chat`."""
+
     url: Annotated[str, "Of the gateway."] = "http://127.0.0.1:8000/v1"
     model_name: Annotated[str | None, "Default: the one that it serves."] = None
     api_key: Annotated[str | None, "Default: THROUGHLINE_API_KEY or VLLM_API_KEY."] = None

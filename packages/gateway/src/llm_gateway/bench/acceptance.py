@@ -1,4 +1,4 @@
-"""How many of a server's drafts were accepted during a run, from vLLM's counters in `/metrics`."""
+"""Measures the acceptance of a server's drafts in a run, from vLLM's counters in `/metrics`."""
 
 from collections import Counter
 
@@ -17,7 +17,7 @@ Counts = Counter[tuple[str, str]]  # by name and position
 
 
 async def read_counts(client: BenchClient, target: BenchTarget) -> Counts:
-    """Over all of the model's workers. It is empty if the server does not speculate, or say."""
+    """The counters, summed over the model's workers; empty if the server reports no drafts."""
     if await _scrape(client, target):
         await anyio.sleep(1.2 * HEARTBEAT_SECONDS)  # a gateway's counters are that far behind
         return await _scrape(client, target)
@@ -25,7 +25,7 @@ async def read_counts(client: BenchClient, target: BenchTarget) -> Counts:
 
 
 def acceptance(before: Counts, after: Counts) -> Figures:
-    """Under vLLM's keys, so the rate is a percentage."""
+    """The figures between two readings. They have vLLM's keys, so the rate is a percentage."""
     change = after - before
     drafts, tokens, accepted = (
         change[name, ""] for name in ("drafts", "draft_tokens", "accepted_tokens")

@@ -26,6 +26,8 @@ _IMAGES = (".png", ".svg", ".pdf")
 
 
 class Benchmark:
+    """One invocation of `gateway bench`. Making it checks the settings and finds the servers."""
+
     def __init__(
         self,
         settings: BenchSettings,

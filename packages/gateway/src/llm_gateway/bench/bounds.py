@@ -12,6 +12,8 @@ _BOUND = re.compile(r"(?:([\w-]+)\.)?(ttft|tpot|e2el):(\d*\.?\d+)(x|ms)?")
 
 
 class Bound(NamedTuple):
+    """One value of --goodput: a limit in milliseconds, or a multiple of the unloaded latency."""
+
     kind: str | None  # the class that it is for, if not all
     metric: str
     value: float
@@ -35,7 +37,7 @@ class Bound(NamedTuple):
 def resolve(
     bounds: Sequence[Bound], kinds: Sequence[str], unloaded: Mapping[str, Latencies]
 ) -> dict[str, Latencies]:
-    """A bound that names a class wins over one that does not."""
+    """Each class's bounds in milliseconds. One that names a class wins over one that does not."""
     resolved: dict[str, Latencies] = {kind: {} for kind in kinds}
     for bound in sorted(bounds, key=lambda bound: bound.kind is not None):
         for kind in [bound.kind] if bound.kind else kinds:

@@ -20,11 +20,15 @@ _REFUSALS = (429, 503)
 
 
 class BenchTarget(NamedTuple):
+    """A server to measure, and the model to ask it for."""
+
     url: str
     model: str
 
 
 class BenchClient:
+    """Sends the streamed completions or chats of a benchmark."""
+
     def __init__(
         self, settings: RequestSettings, workload: WorkloadSettings, backend: str | None = None
     ) -> None:

@@ -9,7 +9,7 @@ from llm_proto.errors import SetupError
 
 
 def writable(path: Path) -> Path:
-    """Find out now, and not after a long run."""
+    """Check that a file can be written: now, and not after a long run."""
     path = path.expanduser()
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)

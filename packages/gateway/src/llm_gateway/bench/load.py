@@ -32,6 +32,8 @@ _BATCH = 1000
 
 @dataclass(frozen=True)
 class LoadLevel:
+    """How much load a run offers, and when it ends."""
+
     rate: float = math.inf
     concurrency: int | None = None
     requests: int | None = None  # if none, then `seconds` ends the run
@@ -44,18 +46,22 @@ class LoadLevel:
 
 
 class LoadRun(NamedTuple):
+    """The outcomes of one run, and how long it took."""
+
     outcomes: list[Outcome]
     seconds: float
 
 
 class RunSeeds(NamedTuple):
-    """Two runs with the same load and draw send the same requests at the same times."""
+    """The seeds of a run. With the same load, they give the same requests at the same times."""
 
     order: int
     words: int
 
 
 class LoadGenerator:
+    """Sends a workload's conversations to a server, at a given level of load."""
+
     def __init__(
         self,
         client: BenchClient,
@@ -83,7 +89,7 @@ class LoadGenerator:
         return RunSeeds(self._settings.seed + round_, self._words.getrandbits(64))
 
     def warm_up(self, target: BenchTarget) -> None:
-        """A request of each class also shows that the server takes them at all."""
+        """Send requests of each class, which also shows that the server takes them at all."""
         count = 1 + math.ceil(self._settings.num_warmups / len(self.bounds) / self._workload.turns)
         self._sample(target, count, "warm-up")
 
@@ -111,7 +117,7 @@ class LoadGenerator:
         return self._send(target, plan, load, self.bounds, str(load))
 
     def _sample(self, target: BenchTarget, count: int, title: str) -> list[Outcome]:
-        """One at a time, and with no bounds for the server to refuse them by."""
+        """Send requests one at a time, with no bounds for the server to refuse them by."""
         conversations = list(self._workload.samples(count, *map(random.Random, self.draw_seeds())))
         load = LoadLevel(concurrency=1, requests=sum(map(len, conversations)))
         outcomes = self._send(
@@ -133,7 +139,7 @@ class LoadGenerator:
         bounds: Mapping[str, Latencies],
         title: str,
     ) -> LoadRun:
-        """A conversation that is due at NaN is sent as soon as there is room."""
+        """Send each conversation when it is due; one that is due at NaN, when there is room."""
         outcomes: list[Outcome] = []
         start = 0.0
 

@@ -1,4 +1,4 @@
-"""What became of one request, and its latencies as vLLM defines them."""
+"""The result of one request, and its latencies as vLLM defines them."""
 
 from dataclasses import dataclass, field
 
@@ -7,7 +7,7 @@ from llm_gateway.bench.bounds import Latencies
 
 @dataclass(slots=True)
 class Outcome:
-    """Times are in seconds, from the start of the run."""
+    """The result of one request. Times are in seconds, from the start of the run."""
 
     kind: str
     due: float
@@ -22,7 +22,7 @@ class Outcome:
     is_short: bool = False  # served, but with fewer tokens than `ignore_eos` should have forced
 
     def latencies(self) -> Latencies:
-        """Of a request that was served. A reply of one token has a TPOT of 0."""
+        """The latencies of a request that was served. A reply of one token has a TPOT of 0."""
         first, last = self.chunks[0], self.chunks[-1]
         tpot = (last - first) / (self.output_tokens - 1) if self.output_tokens > 1 else 0
         return {

@@ -9,7 +9,7 @@ from llm_gateway.bench.results import Figures
 
 
 def plot_sweep(curves: Mapping[str, Sequence[Figures]], tail: str, title: str, path: Path) -> None:
-    """A curve for each server and a point for each load. `tail` is a percentile, such as p99."""
+    """Plot a curve for each server, a point for each load. `tail` is a percentile, as p99."""
     figure = Figure(figsize=(14, 4.5), layout="constrained")
     figure.suptitle(title)
     *latencies, attained = figure.subplots(1, 3)

@@ -12,6 +12,8 @@ _TRIES = 32
 
 
 class PromptWriter:
+    """Writes prompts from the lower-case words of a tokenizer's vocabulary."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         ids = itertools.takewhile(lambda i: tokenizer.token_name(i) is not None, itertools.count())
@@ -30,7 +32,7 @@ class PromptWriter:
         return len(self._tokenizer.encode(text, add_special_tokens=special))
 
     def write(self, length: int, rng: random.Random, head: str = "", special: bool = False) -> str:
-        """`head` and then words, `length` tokens in all. `special` counts such tokens as BOS."""
+        """Write `head` and then words, `length` tokens in all. `special` counts BOS and such."""
         words: list[str] = []
         for _ in range(_TRIES):
             text = head + "".join(words)

@@ -1,4 +1,4 @@
-"""From outcomes to figures, under vLLM's keys."""
+"""Summarizes outcomes as figures, under vLLM's keys."""
 
 import statistics
 from collections import Counter
@@ -64,7 +64,7 @@ def best_point(points: Sequence[Figures], attainment: float) -> Figures | None:
 
 
 def medians(rounds: Sequence[Figures]) -> Figures:
-    """Each figure's median over the rounds. A latency is absent from one that served nothing."""
+    """The median of each figure over the rounds. One that served nothing has no latencies."""
     middle: Figures = {}
     for key, first in rounds[0].items():
         values = [each[key] for each in rounds if isinstance(each[key], int | float)]
@@ -131,7 +131,7 @@ def _figures(
 
 
 def _peaks(served: Sequence[Outcome]) -> Figures:
-    """As vLLM counts them: the chunks, and the requests under way, in each whole second."""
+    """The most chunks, and requests under way, in any whole second, as vLLM counts them."""
     origin = min((outcome.sent for outcome in served), default=0)
     chunks = Counter(int(at - origin) for outcome in served for at in outcome.chunks)
     active = Counter(

@@ -9,7 +9,7 @@ _MOST_HALVINGS = 3
 def highest_rate(
     sustains: Callable[[float], bool], start: float, precision: float, give_up: bool = False
 ) -> float | None:
-    """Doubles or halves until the answer changes, and then bisects.
+    """Search for the rate: double or halve until the answer changes, and then bisect.
 
     With `give_up`, nothing below `start` is tried.
     """

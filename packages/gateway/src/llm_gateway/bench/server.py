@@ -20,7 +20,7 @@ _CLOSING_SECONDS = 10
 
 @contextmanager
 def serving(config: str) -> Iterator[str]:
-    """Gives the URL of a server that is ready. Its worker cannot outlive it."""
+    """Start a server, and give its URL once it is ready. Its worker cannot outlive it."""
     with socket.create_server((_HOST, 0)) as free:
         port = free.getsockname()[1]
     with tempfile.TemporaryDirectory() as folder:

@@ -14,6 +14,8 @@ Rate = Annotated[float, Meta(gt=0)]
 
 @dataclass(frozen=True, kw_only=True)
 class RequestSettings(Settings):
+    """The route, fields and headers of each request."""
+
     endpoint: Annotated[str | None, "/v1/completions, the default, or /v1/chat/completions."] = None
     tokenizer: Annotated[str | None, "A hub name or a folder. Default: the model."] = None
     ignore_eos: Annotated[
@@ -31,6 +33,8 @@ class RequestSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class WorkloadSettings(Settings):
+    """The prompts, their lengths and their arrivals."""
+
     dataset_name: Annotated[
         Literal["random", "shared-prefix", "multi-turn", "sharegpt", "mixed"], "The workload."
     ] = "random"
@@ -55,6 +59,8 @@ class WorkloadSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class GoalSettings(Settings):
+    """The latency bounds that count a request as good."""
+
     goodput: Annotated[
         tuple[str, ...],
         "Bounds on ttft, tpot and e2el: ttft:300 in ms, tpot:5x as a multiple of each class's "
@@ -69,6 +75,8 @@ class GoalSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class BenchSettings(Settings):
+    """The servers, loads and outputs of `gateway bench`."""
+
     base_url: Annotated[str, "Of the server."] = "http://127.0.0.1:8000"
     compare_url: Annotated[str | None, "A second server, which takes turns with the first."] = None
     model: Annotated[str | None, "Default: the first that each server lists."] = None
@@ -97,6 +105,8 @@ class BenchSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class TuneSettings(Settings):
+    """The search and outputs of `gateway tune`."""
+
     search_max_num_seqs: Annotated[
         tuple[Positive, ...], "The values to try, unless --max-num-seqs fixes it."
     ] = (8, 32, 256)

@@ -17,7 +17,7 @@ _EXPECTED = (
 
 
 def read_exchanges(path: Path) -> list[tuple[str, str]]:
-    """Each is a prompt and its reply."""
+    """Read a file's exchanges, each a prompt and its reply."""
     try:
         data = path.read_bytes()
         found = list(map(_first_exchange, _records(data.decode(json.detect_encoding(data)))))
@@ -61,5 +61,5 @@ def _first_exchange(record: Any) -> tuple[str, str] | None:
 
 
 def _valid(text: str) -> str:
-    """Scraped chats have emoji that were cut in half."""
+    """Replace lone surrogates: scraped chats have emoji that were cut in half."""
     return text.encode(errors="replace").decode()

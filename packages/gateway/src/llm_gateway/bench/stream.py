@@ -8,7 +8,7 @@ from llm_gateway.bench.outcome import Outcome
 
 
 class BadStream(Exception):
-    pass
+    """Raised when a reply is an error, is malformed or is cut short."""
 
 
 class _Delta(msgspec.Struct):
@@ -26,6 +26,8 @@ class _PromptDetails(msgspec.Struct):
 
 
 class ReportedUsage(msgspec.Struct):
+    """The token counts that the server gives, if it does."""
+
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     prompt_tokens_details: _PromptDetails | None = None
@@ -41,6 +43,8 @@ _decode = msgspec.json.Decoder(_Chunk).decode
 
 
 class StreamReader:
+    """Parses a reply's bytes as they arrive, and notes the time of each chunk."""
+
     def __init__(self, outcome: Outcome) -> None:
         self.usage = ReportedUsage()
         self._outcome = outcome

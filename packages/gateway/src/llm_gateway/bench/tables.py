@@ -81,7 +81,7 @@ def show_run(title: str, figures: Figures) -> None:
 def show_points(
     title: str, header: Sequence[str], rows: Iterable[tuple[list[str], Figures]]
 ) -> None:
-    """A line for each run: its own cells, and then its main figures."""
+    """Show a line for each run: its own cells, and then its main figures."""
     show(
         title,
         [*header, *(label for label, _ in _BRIEF.values())],

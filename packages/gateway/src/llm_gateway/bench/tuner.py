@@ -25,6 +25,8 @@ _MOST_BACKLOG = 0.25
 
 
 class BatchLimits(NamedTuple):
+    """One candidate's --max-num-seqs and --max-num-batched-tokens. None is the default."""
+
     max_num_seqs: int | None
     max_num_batched_tokens: int | None
 
@@ -36,6 +38,8 @@ class BatchLimits(NamedTuple):
 
 
 class Tuner:
+    """One invocation of `gateway tune`. It starts a server for each candidate."""
+
     def __init__(
         self,
         model: str,
@@ -79,7 +83,7 @@ class Tuner:
         print(f"Serve it with: gateway serve --config {self._output}")
 
     def _candidates(self) -> list[BatchLimits]:
-        """The engine's own limits come first: they give the unloaded figures, and win ties."""
+        """The limits to try. The engine's own go first, for the unloaded figures and ties."""
         given = BatchLimits(self._engine.max_num_seqs, self._engine.max_num_batched_tokens)
         searched = self._settings.search_max_num_seqs, self._settings.search_max_num_batched_tokens
         choices = [[fixed] if fixed else each for fixed, each in zip(given, searched, strict=True)]
@@ -87,7 +91,7 @@ class Tuner:
         return list(dict.fromkeys([given, *grid]))
 
     def _search(self, limits: BatchLimits) -> None:
-        """Limits that cannot beat the best rate so far are dismissed after one trial."""
+        """Find these limits' highest rate. If they cannot beat the best, one trial ends it."""
         generator, precision = self._generator, self._settings.precision
         with serving(self._config(limits)) as url:
             target = BenchTarget(url, self._model)

@@ -16,6 +16,8 @@ from llm_proto.errors import SetupError
 
 
 class Turn(NamedTuple):
+    """One request of a conversation."""
+
     kind: str  # the class of request
     text: str
     input_len: int
@@ -26,6 +28,8 @@ Conversation = list[Turn]  # each turn is sent when the last one's reply has com
 
 
 class Workload(ABC):
+    """A source of conversations, chosen by --dataset-name."""
+
     turns = 1
 
     def __init__(self, settings: WorkloadSettings, writer: PromptWriter, is_chat: bool) -> None:
@@ -38,12 +42,12 @@ class Workload(ABC):
     def conversations(
         self, requests: int, order: random.Random, words: random.Random
     ) -> Iterator[Conversation]:
-        """`order` decides the work, and `words` only how it is spelled."""
+        """Draw conversations. `order` decides the work, and `words` only how it is spelled."""
 
     def samples(
         self, count: int, order: random.Random, words: random.Random
     ) -> Iterator[Conversation]:
-        """`count` conversations of each class."""
+        """Draw `count` conversations of each class."""
         return self.conversations(count * self.turns, order, words)
 
     def _write(self, length: int, words: random.Random, head: str = "") -> str:
@@ -51,6 +55,8 @@ class Workload(ABC):
 
 
 class MultiTurn(Workload):
+    """Conversations of several turns, each of which repeats the history."""
+
     def __init__(self, settings: WorkloadSettings, writer: PromptWriter, is_chat: bool) -> None:
         super().__init__(settings, writer, is_chat)
         self.turns = settings.num_turns
@@ -67,6 +73,8 @@ class MultiTurn(Workload):
 
 
 class SharedPrefix(Workload):
+    """Single requests that begin with one of a few prefixes."""
+
     def conversations(
         self, requests: int, order: random.Random, words: random.Random
     ) -> Iterator[Conversation]:
@@ -79,6 +87,8 @@ class SharedPrefix(Workload):
 
 
 class RequestClass(NamedTuple):
+    """One value of --mix: a class's share of the requests, and its lengths."""
+
     name: str
     share: float
     input_len: int
@@ -130,6 +140,8 @@ class Mixed(Workload):
 
 
 class ShareGPT(Workload):
+    """The first exchanges of a ShareGPT file's conversations."""
+
     # vLLM's rules for which exchanges to keep.
     _SHORTEST, _LONGEST_PROMPT, _LONGEST = 4, 1024, 2048
     # Random tokens lead each prompt, since a sweep sends the same exchanges at every load.

@@ -18,10 +18,10 @@ log = structlog.get_logger()
 
 
 class ApiServerProcesses:
-    """Forks them. The end of any ends this process too, unless they are all draining.
+    """Forks the further API servers, and watches them.
 
-    A sibling shuts down when its socket to this process closes, so it cannot outlive even a killed
-    one.
+    The end of any ends this process too, unless they are all draining. A child shuts down when its
+    socket to this process closes, so it cannot outlive even a killed one.
     """
 
     def __init__(
@@ -60,6 +60,8 @@ class ApiServerProcesses:
 
 
 class _Parent:
+    """A child's view of the other API servers: its socket to the first."""
+
     def __init__(self, link: socket.socket) -> None:
         self._link = link
 

@@ -35,7 +35,10 @@ class _Line(NamedTuple):
 
 
 class BatchRunner:
-    """Each row is written as soon as it is done. Rows that the output already has are skipped."""
+    """Answers the lines of a batch file, and writes each row as soon as it is done.
+
+    Rows that the output already has are skipped.
+    """
 
     def __init__(self, model: str, settings: BatchSettings) -> None:
         if not settings.input_file or not settings.output_file:

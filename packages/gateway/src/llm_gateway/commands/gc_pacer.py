@@ -1,7 +1,8 @@
 """Puts off Python's full garbage collections while many streams are open.
 
-One walks every open stream's objects, and pauses them all: 0.35 s for 2,500. A stream that ends is
-freed without one, since its connection breaks its own cycles and young ones are still collected.
+A full collection walks every open stream's objects, and pauses them all: 0.35 s for 2,500. A stream
+that ends is freed without one, since its connection breaks its own cycles and young ones are still
+collected.
 """
 
 import gc
@@ -15,6 +16,8 @@ _NEVER = 2**31 - 1
 
 
 class GcPacer:
+    """Decides when a full collection runs. Call `review` often, with the number of streams."""
+
     def __init__(self) -> None:
         self._thresholds = gc.get_threshold()
         self._clean_bytes: int | None = None  # set while collections are put off

@@ -40,7 +40,7 @@ class OtherApiServers(Protocol):
 
 
 class SharedState:
-    """What a gateway's processes share. Make it before they fork."""
+    """The state that a gateway's processes share. Make it before they fork."""
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class SharedState:
         self._registry = WorkerRegistry(state)
 
     def service(self, tracer: Tracer, process: int = 0) -> InferenceService:
-        """Call it in the event loop."""
+        """Make one process's service. Call it in that process's event loop."""
         for metrics, load_estimator in zip(self._metrics, self._load_estimators, strict=True):
             metrics.process = load_estimator.process = process
         token = self.local.token
@@ -84,7 +84,7 @@ async def run_with_fleet(
     other_servers: OtherApiServers | None = None,
     drain_seconds: float = 0.0,
 ) -> SetupError | None:
-    """Starts the job once every process has its workers. Ends with it, on a signal, or on an error.
+    """Run `main` once every process has its workers, until it ends, a signal or an error.
 
     The one process that is given `local` looks after those workers, and resolves the others' names.
     """
@@ -125,7 +125,7 @@ async def run_with_fleet(
 async def _follow(
     service: InferenceService, other_servers: OtherApiServers | None, drain_seconds: float
 ) -> None:
-    """Follows the roster, until the process should end."""
+    """Keep the fleet in line with the worker registry, until the process should end."""
     fleet, deadline = service.fleet, None
     while True:
         fleet.sync()
@@ -135,7 +135,7 @@ async def _follow(
             return
         if fleet.is_closing:
             deadline = deadline or anyio.current_time() + drain_seconds
-            # Peers have the same deadline, and need the workers until their streams end.
+            # The others have the same deadline, and need the workers until their streams end.
             is_done = not service.active or anyio.current_time() >= deadline
             if is_done and (
                 other_servers is None
@@ -154,7 +154,7 @@ async def _pace_collections(service: InferenceService) -> None:
 
 
 async def _take_signals(fleet: Fleet) -> None:
-    """SIGTERM begins a drain of all the processes. Ctrl-C ends this one now."""
+    """Handle signals: SIGTERM begins a drain of all the processes, and Ctrl-C ends this one now."""
     try:
         with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
             while await anext(signals) == signal.SIGTERM:

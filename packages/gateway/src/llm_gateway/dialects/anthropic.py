@@ -1,4 +1,4 @@
-"""POST /v1/messages"""
+"""Anthropic's Messages API: POST /v1/messages."""
 
 import json
 import uuid
@@ -71,6 +71,8 @@ _FAILED = {"type": "text", "text": "Error: the tool call failed."}
 
 @dataclass(kw_only=True)
 class MessageParam:
+    """One turn of the conversation."""
+
     role: Literal["user", "assistant", "system"]
     content: str | list[dict[str, Any]] | None = None
     clear_at: Literal["never", "next_user_message"] | None = None
@@ -79,6 +81,8 @@ class MessageParam:
 
 @dataclass(kw_only=True)
 class ToolChoice:
+    """Which tools the model may or must call."""
+
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool = False
@@ -86,6 +90,8 @@ class ToolChoice:
 
 @dataclass(kw_only=True)
 class MessagesOptions:
+    """The fields of a Messages request that are not sampling parameters."""
+
     model: str = ""
     messages: list[MessageParam]
     system: str | list[dict[str, Any]] | None = None
@@ -100,6 +106,8 @@ class MessagesOptions:
 
 
 class MessagesRequest(ContentBlockRequest):
+    """A Messages request, run as the chat completion that means the same."""
+
     fields = (SamplingParams, MessagesOptions)
     renamed: ClassVar = {
         "stop": "stop_sequences",
@@ -151,7 +159,7 @@ class MessagesRequest(ContentBlockRequest):
         yield {"type": "message_start", "message": self._head(generation) | empty}
 
     def _open(self, block: ContentBlock) -> Iterator[Json]:
-        """A call waits until it is whole: clients run one with whatever part they can read."""
+        """Start a block. A call waits until it is whole: clients run any part they can read."""
         if block.kind != "call":
             yield _block_start(block)
 
@@ -192,7 +200,7 @@ class MessagesRequest(ContentBlockRequest):
 
 
 def _messages(turn: MessageParam, place: str) -> list[Json]:
-    """A turn's tool results become messages of their own, before the rest of it."""
+    """The chat messages of a turn. Its tool results become messages of their own, and go first."""
     if turn.content is None:
         raise InvalidRequest(f"{place}: this field is required.", "messages")
     if isinstance(turn.content, str):
@@ -220,7 +228,7 @@ def _messages(turn: MessageParam, place: str) -> list[Json]:
 
 
 def _result(block: Json, place: str) -> Any:
-    """Chat templates have no mark for a failure, so the text says it."""
+    """The content of a tool result. Templates have no mark for a failure, so the text says it."""
     content = block.get("content") or []
     if isinstance(content, str):
         content = [{"type": "text", "text": content}]
@@ -270,7 +278,7 @@ def _block_delta(block: ContentBlock, text: str) -> Json:
 
 
 def _arguments(call: ContentBlock) -> Json | None:
-    """None if they were cut off, or are no JSON object."""
+    """A call's parsed arguments; None if they were cut off, or are no JSON object."""
     with suppress(msgspec.DecodeError, InvalidRequest):
         check_nesting(call.text)
         return msgspec.json.decode(call.text, type=Json)
@@ -278,7 +286,7 @@ def _arguments(call: ContentBlock) -> Json | None:
 
 
 def _usage(generation: Generation) -> Json:
-    """Here the input tokens leave out those that were cached."""
+    """The usage object. Here the input tokens leave out those that were cached."""
     usage = generation.usage(1)
     counts = {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,

@@ -1,4 +1,4 @@
-"""What a transport needs of a dialect."""
+"""The interface between a dialect and the transports."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator

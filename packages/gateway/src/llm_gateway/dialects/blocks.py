@@ -1,4 +1,4 @@
-"""What the dialects share whose reply is a list of blocks: reasoning, text and tool calls."""
+"""The base of the dialects whose reply is a list of blocks: reasoning, text and tool calls."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -33,6 +33,8 @@ DIRECT_CALLS = FieldRule(
 
 @dataclass
 class ContentBlock:
+    """One block of a reply, as far as it has been written."""
+
     kind: BlockKind
     index: int
     call_id: str | None = None
@@ -138,11 +140,11 @@ def image_part(url: str, place: str) -> Json:
 
 
 def add_reasoning(message: Json, thought: object) -> None:
-    """A chat message has one text of it, however many blocks it was sent as."""
+    """Append to a chat message's reasoning, which is one text however many blocks it came in."""
     if isinstance(thought, str):
         message["reasoning"] = "\n\n".join(filter(None, [message.get("reasoning"), thought]))
 
 
 def tool_call(call_id: object, name: object, arguments: object) -> Json:
-    """As it stands in a chat request's history."""
+    """A tool call, as it stands in a chat request's history."""
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}

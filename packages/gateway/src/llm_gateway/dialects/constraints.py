@@ -12,7 +12,7 @@ _WITH_SCHEMAS += ["text", "output_config", "output_format", "json_schema"]
 
 
 def find_constraint(body: Json) -> tuple[str, Any]:
-    """The field that has it, and its value as `structured_outputs`; or None if there is none."""
+    """The field that has the constraint, and its value as `structured_outputs`, or None."""
     found = {
         name: {kind: body[name]} for name, kind in _GUIDED.items() if body.get(name) is not None
     }
@@ -27,7 +27,7 @@ def find_constraint(body: Json) -> tuple[str, Any]:
 
 
 def may_have_schemas(body: Json) -> bool:
-    """In any dialect. However short a schema is, checking it can take long."""
+    """Whether a body of any dialect may have a schema. Even a short one can be slow to check."""
     return any(map(body.get, _WITH_SCHEMAS))
 
 

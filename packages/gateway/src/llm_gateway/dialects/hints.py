@@ -14,6 +14,8 @@ _CARRIERS = {
 
 @dataclass(kw_only=True)
 class TemplateHints:
+    """The request fields that only advise the chat template."""
+
     reasoning_effort: Any = None
     reasoning: Any = None  # as Responses has it
     thinking: Any = None  # as Messages has it
@@ -26,7 +28,7 @@ class TemplateHints:
 
     @property
     def words(self) -> Json:
-        """Those that a template can be given."""
+        """The hints that are strings, which a template can be given."""
         return {name: value for name, value in self.given.items() if isinstance(value, str)}
 
     @property

@@ -28,7 +28,7 @@ class JsonArray:
         return cls(runs)
 
     def __add__(self, later: "JsonArray") -> "JsonArray":
-        """It shares the bytes of both."""
+        """Join two arrays. The result shares the bytes of both."""
         return JsonArray(self.runs + later.runs)
 
     def pieces(self) -> Iterator[bytes]:
@@ -48,7 +48,7 @@ def encode_json(value: object) -> bytes:
 
 
 def json_pieces(value: object) -> list[bytes]:
-    """What `encode_json` gives, in pieces that share the bytes of its `JsonArray`s."""
+    """Encode as `encode_json` does, in pieces that share the bytes of the `JsonArray`s."""
     arrays: list[JsonArray] = []
 
     def leave_gap(array: JsonArray) -> msgspec.Raw:
@@ -63,7 +63,7 @@ def json_pieces(value: object) -> list[bytes]:
 
 
 def gathered(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    """The same bytes, in pieces that are each worth a write."""
+    """Join small pieces into ones that are each worth a write."""
     held, size = [], 0
     for piece in pieces:
         held.append(piece)

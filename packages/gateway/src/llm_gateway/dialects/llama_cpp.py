@@ -25,7 +25,10 @@ def _is_not_positive(value: Any) -> bool:
 
 
 def _is_our_order(samplers: Any) -> bool:
-    """Its other samplers do nothing until a field that is refused turns them on."""
+    """Whether the samplers that we have are in our order.
+
+    llama.cpp's others do nothing until a field that is refused turns them on.
+    """
     return isinstance(samplers, list) and [s for s in samplers if s in _OUR_ORDER] == _OUR_ORDER
 
 
@@ -63,7 +66,7 @@ RULES = {
 
 
 def with_our_names(body: Json, aliases: Aliases, names: dict[str, str]) -> Json:
-    """The body with the value of each twin under our name. `names` learns what it was called."""
+    """The body with each alias's value under our name. `names` learns what it was called."""
     for theirs, (ours, unset) in aliases.items():
         if (value := body.get(theirs)) is None or value in unset:
             continue

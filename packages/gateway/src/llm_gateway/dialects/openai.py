@@ -1,4 +1,4 @@
-"""What OpenAI's routes have in common: options, envelopes and usage."""
+"""The base of OpenAI's chat and completions routes: options, envelopes and usage."""
 
 import itertools
 import time
@@ -76,6 +76,8 @@ _RULES = FieldRules(
 
 @dataclass(kw_only=True)
 class StreamOptions:
+    """When a stream reports its usage."""
+
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
@@ -95,6 +97,8 @@ class CommonOptions:
 
 
 class OpenAIRequest(ApiRequest):
+    """The base of chat and completion requests, whose replies are lists of choices."""
+
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -129,7 +133,7 @@ class OpenAIRequest(ApiRequest):
         }
 
     def _sampling_params(self, body: Json, default_tokens: int | None, own: Json) -> SamplingParams:
-        """Later wins: the route's default, the model's defaults, the request, and `own`."""
+        """Merge the route's default, the model's defaults, the request and `own`. Later wins."""
         source, constraint = find_constraint(body)
         self.names["structured_outputs"] = self.names.get(source, source)
         given = pick_fields(SamplingParams, body) | {"structured_outputs": constraint}
@@ -203,7 +207,7 @@ class OpenAIRequest(ApiRequest):
         return self._envelope
 
     def token_name(self, candidate: Candidate) -> str:
-        """What a token is called among logprobs."""
+        """The name of a token among logprobs."""
         as_id = self._options.return_tokens_as_token_ids
         return f"token_id:{candidate.token_id}" if as_id else candidate.text
 
@@ -220,7 +224,7 @@ class OpenAIRequest(ApiRequest):
 
 
 def prompt_logprobs_json(entries: Iterable[TokenLogprob]) -> JsonArray:
-    """vLLM's form: for each prompt token but the first, its candidates by token id."""
+    """Prompt logprobs in vLLM's form: for each token but the first, its candidates by id."""
     rows = (
         {
             str(c.token_id): {"logprob": c.logprob, "rank": c.rank, "decoded_token": c.text}

@@ -1,4 +1,4 @@
-"""POST /v1/chat/completions. The other chat dialects are translated into its requests."""
+"""OpenAI's POST /v1/chat/completions. The other chat dialects are translated into its requests."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -73,7 +73,7 @@ class Conversation(TemplateHints):
     def render(
         self, text: TextModel, note_unused: Callable[[list[str]], object] = len
     ) -> tuple[str, Toolbox]:
-        """`note_unused` is told of the hints that the template has no place for, or refuses."""
+        """Render the prompt. `note_unused` gets the hints that the template lacks or refuses."""
         if self.continue_final_message and self.add_generation_prompt:
             raise InvalidRequest(
                 "continue_final_message: it needs add_generation_prompt to be false.",
@@ -105,6 +105,8 @@ class Conversation(TemplateHints):
 
 @dataclass(kw_only=True)
 class ChatOptions(CommonOptions, Conversation):
+    """The fields of a chat completion that are not sampling parameters."""
+
     max_tokens: MaxTokens | None = None
     max_completion_tokens: MaxTokens | None = None
     logprobs: bool = False
@@ -115,6 +117,8 @@ class ChatOptions(CommonOptions, Conversation):
 
 
 class ChatCompletionRequest(OpenAIRequest):
+    """A chat completion request: one conversation, and `n` choices for it."""
+
     fields = (SamplingParams, ChatOptions)
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
@@ -122,7 +126,7 @@ class ChatCompletionRequest(OpenAIRequest):
     aliases: ClassVar = llama_cpp.ALIASES | {"n_probs": ("top_logprobs", (0,))}
 
     def __init__(self, body: Json, model: ServedModel, drops_turns: bool = False) -> None:
-        """With `drops_turns`, the oldest make room for the reply."""
+        """Parse a body. With `drops_turns`, the oldest turns make room for the reply."""
         self._drops_turns = drops_turns
         self._prompt, self._tools = "", Toolbox()  # as last rendered
         super().__init__(body, model)
@@ -234,7 +238,7 @@ class ChatCompletionRequest(OpenAIRequest):
 
 
 def _call(call: CallDelta, streamed: bool) -> Json:
-    """Clients join all the strings that they get for one index, ids and names too."""
+    """A call's delta as JSON. Clients join all the strings of one index, ids and names too."""
     index = {"index": call.index} if streamed else {}
     if call.name is None:
         return {**index, "function": {"arguments": call.arguments}}
@@ -243,7 +247,7 @@ def _call(call: CallDelta, streamed: bool) -> Json:
 
 
 def _with_refusal(message: Any) -> Any:
-    """An assistant's refusal is what it said."""
+    """The message with an assistant's refusal added to its content, as what it said."""
     match message:
         case {"refusal": str(refusal)} if refusal:
             said = message.get("content") or []

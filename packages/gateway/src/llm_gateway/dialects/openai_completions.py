@@ -1,4 +1,4 @@
-"""POST /v1/completions"""
+"""OpenAI's POST /v1/completions."""
 
 import codecs
 import copy
@@ -26,6 +26,8 @@ from llm_text import Candidate, Delta, TokenLogprob
 
 @dataclass(kw_only=True)
 class CompletionOptions(CommonOptions):
+    """The fields of a completion that are not sampling parameters."""
+
     prompt: Prompts
     max_tokens: int | None = None
     echo: bool = False
@@ -47,7 +49,7 @@ class _Offsets:
 
 @dataclass(frozen=True)
 class _Echo:
-    """What a choice repeats of its prompt. It is made once for all `n`."""
+    """The part of its prompt that a choice repeats. It is made once for all `n`."""
 
     text: str
     logprobs: dict[str, JsonArray]
@@ -56,6 +58,8 @@ class _Echo:
 
 
 class CompletionRequest(OpenAIRequest):
+    """A text completion request: one prompt or more, and `n` choices for each."""
+
     fields = (SamplingParams, CompletionOptions)
     id_prefix = "cmpl"
     operation = whole_object = chunk_object = "text_completion"
@@ -139,11 +143,11 @@ class CompletionRequest(OpenAIRequest):
     def _logprobs_json(
         self, entries: Iterable[TokenLogprob], offsets: _Offsets, lead: Candidate | None = None
     ) -> dict[str, JsonArray]:
-        """`lead` is the prompt's first token, which nothing predicts."""
+        """The logprobs object. `lead` is the prompt's first token, which nothing predicts."""
         tokens, unscored = ([], []) if lead is None else ([lead], [None])
 
         def top(entry: TokenLogprob) -> Json:
-            """Of tokens that decode alike, the likeliest keeps the key."""
+            """The top logprobs by name. Of tokens that decode alike, the likeliest keeps it."""
             tokens.append(entry.chosen)
             by_name: Json = {}
             for candidate in entry.candidates:

@@ -1,4 +1,4 @@
-"""POST /v1/embeddings"""
+"""OpenAI's POST /v1/embeddings."""
 
 import base64
 import time
@@ -40,6 +40,8 @@ _RULES = FieldRules(
 
 @dataclass(kw_only=True)
 class EmbeddingOptions(EmbeddingParams):
+    """The fields of an embeddings request."""
+
     model: str = ""
     input: Prompts
     encoding_format: Format = "float"
@@ -62,6 +64,8 @@ class EmbeddingOptions(EmbeddingParams):
 
 
 class EmbeddingRequest(ApiRequest):
+    """An embeddings request. Each input runs as a choice of its own."""
+
     fields = (EmbeddingOptions,)
     operation = "embeddings"
     task = "embed"
@@ -123,7 +127,7 @@ class EmbeddingRequest(ApiRequest):
 
 
 def _rounded(vector: NDArray[np.float32], dtype: Dtype) -> NDArray[Any]:
-    """To the nearest, with ties to even. numpy lacks bfloat16, so that comes as its bits."""
+    """Round to the nearest, with ties to even. numpy lacks bfloat16, so that comes as its bits."""
     if dtype == "bfloat16":
         bits = vector.view("<u4")
         return np.asarray((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, np.uint16)

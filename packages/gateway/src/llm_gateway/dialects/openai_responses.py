@@ -1,4 +1,4 @@
-"""POST /v1/responses. Nothing is stored, so a request must carry its whole history."""
+"""OpenAI's POST /v1/responses. Nothing is stored, so a request must carry its whole history."""
 
 import itertools
 import time
@@ -72,6 +72,8 @@ _BLOCKS = {
 
 @dataclass(kw_only=True)
 class ResponsesOptions:
+    """The fields of a Responses request that are not sampling parameters."""
+
     model: str = ""
     input: str | list[dict[str, Any]]
     instructions: str | None = None
@@ -87,6 +89,8 @@ class ResponsesOptions:
 
 
 class ResponsesRequest(ContentBlockRequest):
+    """A Responses request, run as the chat completion that means the same."""
+
     fields = (SamplingParams, ResponsesOptions)
     renamed: ClassVar = {
         "messages": "input",
@@ -128,7 +132,7 @@ class ResponsesRequest(ContentBlockRequest):
 
     @classmethod
     def error(cls, status: int, body: Json) -> Json:
-        """Some clients read the event's own fields, and some a nested error."""
+        """An error with its fields both at the top and nested, since clients read either."""
         return {**body["error"], **body, "type": "error"}
 
     def failure_events(self, status: int, body: Json, generation: Generation) -> list[Json]:
@@ -237,7 +241,7 @@ def _part(block: ContentBlock) -> Json:
 
 
 def _messages(items: list[Json]) -> list[Json]:
-    """Reasoning, text and calls that follow each other are one message of the assistant."""
+    """The chat messages of the input. Adjacent reasoning, text and calls make one message."""
     messages: list[Json] = []
 
     def assistant() -> Json:

@@ -9,23 +9,25 @@ from llm_proto.errors import InvalidRequest
 
 @dataclass(frozen=True)
 class FieldRule:
+    """How to answer a field that is not built: refuse it, or take it as a hint."""
+
     is_neutral: Callable[[Any], bool]  # whether a value asks for nothing
     remedy: str = "Leave it out."
     is_hint: bool = False
 
 
 def refused(*neutral: object, remedy: str = FieldRule.remedy) -> FieldRule:
-    """For a field that would change the result, unless it has one of these values."""
+    """The rule for a field that would change the result, unless it has one of these values."""
     return FieldRule(neutral.__contains__, remedy)
 
 
 def hint(*neutral: object) -> FieldRule:
-    """For a field that only advises the model, and that clients send whatever the model is."""
+    """The rule for a field that only advises the model, and that clients send to any model."""
     return FieldRule(neutral.__contains__, is_hint=True)
 
 
 def unsupported(place: str, remedy: str = FieldRule.remedy) -> InvalidRequest:
-    """`place` is a field, or a part of one, as in messages[1].audio."""
+    """The error for a refused field. `place` may be a part of one, as in messages[1].audio."""
     field = place.partition("[")[0].partition(".")[0]
     return InvalidRequest(f"{place}: not supported. {remedy}", field, "unsupported_parameter")
 

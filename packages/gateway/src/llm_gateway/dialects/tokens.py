@@ -29,6 +29,8 @@ _RULES = FieldRules(
 
 @dataclass(kw_only=True)
 class TokenizeOptions:
+    """A prompt to tokenize, in place of messages."""
+
     model: str = ""
     prompt: str | None = None
     add_special_tokens: bool | None = None
@@ -37,6 +39,8 @@ class TokenizeOptions:
 
 @dataclass(kw_only=True)
 class DetokenizeOptions:
+    """The token ids to turn into text."""
+
     model: str = ""
     tokens: list[TokenId]
 

@@ -22,7 +22,7 @@ def room_for_reply(asked: int | None, context: int) -> int:
 def shortened(
     messages: list[Json], context: int, room: int, room_after: Callable[[list[Json]], int]
 ) -> list[Json]:
-    """Of a conversation that leaves less than `room`, as `room_after` counts it.
+    """Shorten a conversation that leaves less than `room`, as `room_after` counts it.
 
     Whole turns go first. Only if the last leaves less than the default room too does it lose its
     oldest calls, and then the beginnings of its longest texts.
@@ -52,9 +52,10 @@ def newest_turns(messages: Sequence[Json], fits: Fits) -> list[Json]:
 def _newest(
     messages: Sequence[Json], starts: list[int], spared: Sequence[str], fits: Fits
 ) -> list[Json]:
-    """From the earliest of `starts` that fits, or else the last; and all of the `spared` roles.
+    """The messages from the earliest of `starts` that fits, or else from the last.
 
-    The tries grow from the end, so their cost follows what is kept.
+    Those of the `spared` roles all stay. The tries grow from the end, so their cost follows what is
+    kept.
     """
     starts = starts[::-1] or [0]
 
@@ -83,7 +84,7 @@ def _starts(messages: Sequence[Json], role: str) -> list[int]:
 
 
 def _endings(messages: list[Json], length: int) -> list[Json]:
-    """Each text but the instructions keeps its last `length` characters."""
+    """Cut each text but the instructions down to its last `length` characters."""
 
     def ending(content: Any) -> Any:
         match content:

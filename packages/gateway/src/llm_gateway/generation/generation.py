@@ -1,4 +1,4 @@
-"""One API call's choices, from submission to the last event. It is the same for every dialect."""
+"""Runs one API request's choices, from submission to the last delta, for every dialect."""
 
 import time
 from collections.abc import Sequence
@@ -30,11 +30,13 @@ _NO_WAY_ON = (
 
 
 class GenerationFailed(Exception):
-    """The model could not go on with an accepted request."""
+    """Raised when the model cannot go on with an accepted request."""
 
 
 @dataclass(frozen=True)
 class Usage:
+    """The token counts of one API request."""
+
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
@@ -42,7 +44,10 @@ class Usage:
 
 
 class Generation:
-    """Iterating gives the deltas that have arrived since the last time, until all choices end."""
+    """One API request under way: places it on a worker, hands it off and decodes its tokens.
+
+    Iterating gives the deltas that have arrived since the last time, until all choices end.
+    """
 
     def __init__(
         self,
@@ -66,7 +71,7 @@ class Generation:
         self._scores = PromptScores(choices) if is_scored else None
 
     async def start(self) -> None:
-        """Returns once a worker has accepted every choice. `close` must follow, in any case."""
+        """Submit the choices, and wait for a worker to accept them. `close` must always follow."""
         await self._place()
         self._open = dict(enumerate(self.timings))
 
@@ -76,7 +81,7 @@ class Generation:
 
     @property
     def system_fingerprint(self) -> str:
-        """Of the worker that is writing it, and so it may change at a handoff."""
+        """The fingerprint of the worker that is writing the reply. A handoff may change it."""
         return self._group.system_fingerprint
 
     def usage(self, choices_per_prompt: int) -> Usage:
@@ -165,7 +170,7 @@ class Generation:
         return deltas
 
     def close(self) -> None:
-        """Aborts what is left."""
+        """Abort the choices that are left, and count the request in the metrics."""
         self._group.stop()
         if all(timing.reason for timing in self.timings):
             observe_request(self._row, self.timings)
@@ -174,7 +179,7 @@ class Generation:
             timing.end(self._row, "abort" if self.failure is None else "error")
 
     async def whole(self) -> list[Delta]:
-        """Each choice's deltas, merged."""
+        """Wait for the end, and return one merged delta for each choice."""
         replies = [Delta(choice.index) for choice in self._choices]
         async for deltas in self:
             for delta in deltas:

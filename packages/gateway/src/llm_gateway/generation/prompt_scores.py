@@ -8,7 +8,10 @@ from llm_text.choice import ScoredTokens
 
 
 class PromptScores:
-    """The other choices find the prompt in the cache, so they may be ahead. Their deltas wait."""
+    """Copies a prompt's logprobs from its first choice to the others.
+
+    The other choices find the prompt in the cache, so they may be ahead. Their deltas wait.
+    """
 
     def __init__(self, choices: Sequence[ChoiceDecoder]) -> None:
         self.ready: deque[Delta] = deque()
@@ -36,7 +39,7 @@ class PromptScores:
                 self._early.setdefault(scorer, []).append(delta)
 
     def take(self, most: int) -> list[Delta]:
-        """Those that are ready, up to the first with scores, since writing these takes long."""
+        """Take the ready deltas, up to the first with scores, since writing those takes long."""
         deltas: list[Delta] = []
         while self.ready and len(deltas) < most:
             deltas.append(self.ready.popleft())

@@ -12,6 +12,8 @@ from llm_proto.validation.fields import parse_fields
 
 
 class AdapterRoutes:
+    """The handlers of /v1/load_lora_adapter and /v1/unload_lora_adapter."""
+
     def __init__(self, service: InferenceService) -> None:
         self._adapters = service.adapters
         self.endpoints = [

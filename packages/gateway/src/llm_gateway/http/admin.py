@@ -21,11 +21,13 @@ _HEARTBEAT_FIELDS = ("running", "waiting", "free_blocks", "total_blocks", "isola
 
 @dataclass(kw_only=True)
 class WorkerAddress:
+    """The worker, or the name of several, to act on."""
+
     address: Annotated[str, Meta(max_length=1024, pattern=r"^[^\x00]*$", description="HOST:PORT")]
 
 
 class AdminRoutes:
-    """Each route answers with the list."""
+    """The handlers of /admin/workers. Each answers with the list of workers."""
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet

@@ -48,6 +48,8 @@ _TOKENIZING: dict[str, tuple[Callable[[Json, ServedModel], Json], tuple[type, ..
 
 
 class HttpApi:
+    """Gathers all the routes, and builds the ASGI app that serves them behind their keys."""
+
     def __init__(self, service: InferenceService, settings: GatewaySettings) -> None:
         self._service, self._settings = service, settings
         self._keys, self._admin_key = ApiKeys(settings), AdminKey(settings)

@@ -1,4 +1,4 @@
-"""Reading and writing the JSON bodies of HTTP messages."""
+"""Reads and writes the JSON bodies of HTTP messages."""
 
 import anyio
 import msgspec
@@ -29,7 +29,7 @@ def json_response(value: Json, status: int = 200) -> Response:
 
 
 def error_response(path: str, status: int, body: Json) -> Response:
-    """In the form of the path's dialect."""
+    """An error reply, in the form of the path's dialect."""
     dialect = DIALECTS.get(path.removesuffix("/count_tokens"), ApiRequest)
     return json_response(dialect.error(status, body), status)
 

@@ -23,7 +23,7 @@ _PIECE_BYTES = 2**16  # each has its own deadline, so that a slow reader is not 
 
 
 class SocketReader(asyncio.StreamReader):
-    """Tells of the end of the socket, even while what came before it is unread."""
+    """A stream reader that signals the end of the socket, even while earlier bytes are unread."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -66,7 +66,7 @@ class HttpConnection:
             await self._protocol.run()
 
     def dispose(self) -> None:
-        """After `serve`. It breaks its cycles, which only a full garbage collection would free."""
+        """Close after `serve`, and break the cycles that only a full collection would free."""
         self.drop()
         self._protocol.break_cycles()
         if error := self._reader.exception():
@@ -99,7 +99,10 @@ class HttpConnection:
 
 
 class HttpClient:
-    """The other end of one request. Once it has left or stalled, sending does nothing."""
+    """The ASGI channels of one request, with deadlines.
+
+    Once the client has left or stalled, sending does nothing.
+    """
 
     def __init__(
         self, connection: HttpConnection, is_chunked: bool, receive: Receive, send: Send
@@ -161,7 +164,7 @@ class HttpClient:
             self._connection.reset()
 
     async def _discard_body(self) -> None:
-        """A client that is still sending when its socket closes would never see the reply."""
+        """Read the rest of the body: a client that is cut off while sending sees no reply."""
         if self._has_more_body:
             with anyio.CancelScope(deadline=self._body_deadline):
                 while self._has_more_body and not self._transport.is_closing():

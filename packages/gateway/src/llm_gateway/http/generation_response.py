@@ -37,7 +37,10 @@ class PiecewiseJsonResponse(Response):
 
 
 class GenerationResponse(Response):
-    """A response, not a handler with a generator: only so is a client's leaving always seen."""
+    """Runs one generation, and writes it whole or as server-sent events.
+
+    It is a response, not a handler with a generator: only so is a client's leaving always seen.
+    """
 
     def __init__(
         self,
@@ -68,7 +71,7 @@ class GenerationResponse(Response):
             tasks.cancel_scope.cancel()
 
     async def _run(self, client: HttpClient, send: Send) -> Response | None:
-        """Returns the response, unless it has streamed one."""
+        """Run the generation. Returns the response, unless it has streamed one."""
         generating = self._service.generate(
             self._context, len(self._request), self._read, self._dialect
         )
@@ -131,7 +134,7 @@ class GenerationResponse(Response):
         return b"".join([b"data: %s\n\n" % encode_json(event) for event in events])
 
     def _frame_in_pieces(self, events: Iterable[Json]) -> list[bytes]:
-        """For events that may be large."""
+        """Frame events that may be large, without joining their bytes."""
         pieces: list[bytes] = []
         for event in events:
             name = b"event: %s\n" % event["type"].encode() if self._dialect.named_events else b""

@@ -25,7 +25,7 @@ class AuthenticationMiddleware:
     def __init__(
         self, app: ASGIApp, usual: ApiKeys, by_path: Mapping[str, Sequence[ApiKeys | AdminKey]]
     ) -> None:
-        """A path with an empty list is open."""
+        """`by_path` has the paths that take other keys than `usual`. An empty list is open."""
         self._app, self._usual, self._by_path = app, [usual], by_path
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -100,7 +100,7 @@ class OriginMiddleware:
 
 
 def _host_name(host: str) -> str:
-    """Without any scheme or port, in lower case."""
+    """The name in a host or a URL, in lower case, without any scheme or port."""
     try:
         return (urlsplit(host if "://" in host else f"//{host}").hostname or host).rstrip(".")
     except ValueError:

@@ -10,6 +10,8 @@ from llm_gateway.dialects.base import Json
 
 
 class Endpoint(NamedTuple):
+    """One route: its handler, and what the OpenAPI document says of it."""
+
     method: str
     path: str
     summary: str

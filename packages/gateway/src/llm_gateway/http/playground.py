@@ -1,4 +1,4 @@
-"""The files of the web page."""
+"""Serves the playground, the gateway's own web page."""
 
 from importlib import resources
 from pathlib import PurePath
@@ -23,6 +23,8 @@ _HEADERS = {
 
 
 class PlaygroundRoutes:
+    """The routes of the playground's files, which are read once and need no key."""
+
     def __init__(self) -> None:
         self._files = {
             f"/web/{file.name}".replace("/web/index.html", "/"): (file.read_bytes(), kind)

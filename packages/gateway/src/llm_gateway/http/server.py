@@ -32,6 +32,8 @@ class _Config(hypercorn.Config):
 
 
 class HttpServer:
+    """Serves an ASGI app over HTTP/1.1, with or without TLS."""
+
     def __init__(self, app: ASGIApp, tls: ssl.SSLContext | None, write_seconds: float) -> None:
         self._app = app
         self._tls = tls
@@ -42,7 +44,7 @@ class HttpServer:
     async def serve(
         self, listener: socket.socket, stopping: anyio.Event, closing_seconds: float
     ) -> None:
-        """Once `stopping` is set, the replies under way have `closing_seconds` to end."""
+        """Serve until `stopping` is set. The replies under way then have `closing_seconds`."""
 
         listener.listen(BACKLOG)
         listener.setblocking(False)

@@ -25,18 +25,26 @@ _Text = Annotated[str, Meta(min_length=1, max_length=1024)]
 
 @dataclass(kw_only=True)
 class AdapterName:
+    """The name that requests give as their model to use a LoRA adapter."""
+
     lora_name: _Text
 
 
 @dataclass(kw_only=True)
 class AdapterSource(AdapterName):
+    """A LoRA adapter to serve, and where its files are."""
+
     lora_path: _Text  # a folder that the workers have too, or a hub name
     base_model_name: str | None = None  # needed only beside other models
     load_inplace: bool = False  # it replaces one of that name
 
 
 class LoRARegistry:
-    """They are on the roster, so that a change holds at once for all the gateway's processes."""
+    """Loads, unloads and lists LoRA adapters.
+
+    They are kept in the worker registry, so that a change holds at once for all the gateway's
+    processes.
+    """
 
     def __init__(self, models: Sequence[ServedModel], fleet: Fleet) -> None:
         self._models, self._fleet = models, fleet
@@ -46,7 +54,7 @@ class LoRARegistry:
         return self._fleet.registry.read().adapters
 
     async def load(self, source: AdapterSource) -> None:
-        """It is served only once every connected worker of its model has taken it."""
+        """Serve an adapter, once every connected worker of its model has taken it."""
         registered = await anyio.to_thread.run_sync(
             _read, source, self._models, abandon_on_cancel=True
         )
@@ -56,14 +64,17 @@ class LoRARegistry:
         log.info("adapter loaded", name=source.lora_name, digest=registered.digest)
 
     def unload(self, name: str) -> None:
-        """Requests that have it go on to their end."""
+        """Stop serving an adapter. Requests that have it go on to their end."""
         with self._fleet.registry.edit() as state:
             if state.adapters.pop(name, None) is None:
                 raise UnknownModel(f"lora_name: no adapter is named {name[:200]!r}.")
         log.info("adapter unloaded", name=name)
 
     async def check_all(self) -> None:
-        """For the start. A worker that is lost meanwhile will check when it gets a request."""
+        """Have the workers load the adapters of --lora-modules, so that a bad one fails the start.
+
+        A worker that is lost meanwhile will check when it gets a request.
+        """
         for name, registered in self.by_name.items():
             try:
                 await self._check(registered)
@@ -82,7 +93,7 @@ class LoRARegistry:
 def read_modules(
     modules: Sequence[str | dict[str, str | None]], models: Sequence[ServedModel]
 ) -> dict[str, RegisteredAdapter]:
-    """Those of --lora-modules."""
+    """Read the adapters of --lora-modules, by name."""
     adapters: dict[str, RegisteredAdapter] = {}
     for module in modules:
         try:

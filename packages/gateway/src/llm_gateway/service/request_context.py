@@ -1,4 +1,4 @@
-"""What a request's headers say of it: its id, its tenant, its trace and its latency bounds."""
+"""The facts that come from a request's headers: its id, tenant, trace and latency bounds."""
 
 import math
 import re
@@ -15,7 +15,10 @@ _LONGEST_TRACESTATE = 512  # W3C's
 
 
 class RequestContext:
-    """Make it when the request arrives. The headers' names are in lower case."""
+    """What a transport knows of a request beside its body.
+
+    Make it when the request arrives. The headers' names are in lower case.
+    """
 
     def __init__(self, route: str, headers: Mapping[str, str | bytes], tenant: str = "") -> None:
         self.arrived = time.monotonic()

@@ -1,4 +1,4 @@
-"""One request from arrival to its end, as a log line, a span and the counts of outcomes."""
+"""Reports each request when it ends: as a log line, a span and the counts of outcomes."""
 
 import time
 from types import TracebackType
@@ -24,7 +24,7 @@ _USAGE = ("prompt_tokens", "cached_tokens", "output_tokens")
 
 
 class RequestRecord:
-    """Enter it around the request, and fill it in as that goes on.
+    """Collects the facts of one request. Enter it around the request, and fill it in meanwhile.
 
     It holds no text of the user's. Errors' messages may quote some, so it has only their codes.
     """
@@ -84,7 +84,7 @@ class RequestRecord:
         return "served" if generation and generation.is_complete else "abandoned", ""
 
     def _attributes(self, line: dict[str, Any], seconds: float) -> dict[str, Any]:
-        """Under the names of OpenTelemetry's conventions, and of vLLM's where they differ."""
+        """The span's attributes, named as OpenTelemetry does, and as vLLM does where it differs."""
         found: dict[str, Any] = {
             "provider.name": "throughline",
             "request.id": self._context.request_id,

@@ -1,4 +1,4 @@
-"""What every transport asks of the gateway."""
+"""The inference service, which HTTP, gRPC and `gateway batch` all call."""
 
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -44,7 +44,10 @@ _LOGGED_TOKENS = 4096
 
 
 class InferenceService:
-    """A request's `model` chooses among the models. With none, it gets the first."""
+    """Parses a request in its dialect, and runs it on the workers of its model.
+
+    A request's `model` chooses among the models. With none, it gets the first.
+    """
 
     def __init__(
         self,
@@ -79,7 +82,7 @@ class InferenceService:
             raise Unavailable(SHUTTING_DOWN if self.fleet.is_closing else NO_WORKER)
 
     def find(self, name: object) -> tuple[int, Adapter | None]:
-        """A model's index, and an adapter. A name that is no string is the dialect's to refuse."""
+        """The model's index and the adapter for a name. The dialect refuses a non-string."""
         if not name or not isinstance(name, str):
             return 0, None
         if name in self._indices:
@@ -99,7 +102,7 @@ class InferenceService:
     async def generate(
         self, context: RequestContext, size: int, read: ReadBody, dialect: type[ApiRequest]
     ) -> AsyncIterator[tuple[ApiRequest, Generation]]:
-        """Enters once a worker has accepted the request. Leaving, in any way, aborts the rest."""
+        """Start a request, and enter once a worker has accepted it. Leaving aborts the rest."""
         with self._counted(), RequestRecord(context, self._tracer, self._metrics[0]) as record:
             if self.fleet.is_closing:
                 raise Unavailable(SHUTTING_DOWN)
@@ -148,7 +151,7 @@ class InferenceService:
         return await anyio.to_thread.run_sync(collector.text, limiter=self._scraper)
 
     def cards(self) -> list[Json]:
-        """Of the models that have had a worker."""
+        """The model cards of the models that have had a worker, and of their adapters."""
         pools = self.fleet.pools
         names = [name for name, index in self._indices.items() if pools[index].max_model_len]
         cards = [self.card(name) for name in names or self._indices]
@@ -224,6 +227,6 @@ class InferenceService:
 
 
 def _reply_bytes(reply: Delta) -> int:
-    """Roughly, and only those that take work to write."""
+    """Estimate the bytes of a reply, counting only those that take work to write."""
     scored = len(reply.logprobs) + len(reply.prompt_logprobs or ())
     return _LOGPROB_BYTES * scored + (0 if reply.embedding is None else reply.embedding.size)

@@ -13,12 +13,14 @@ log = structlog.get_logger()
 
 
 class ClientStalled(Unavailable):
+    """Raised when a client has taken no data for a whole --client-write-timeout."""
+
     def __init__(self) -> None:
         super().__init__("The client stopped reading.")
 
 
 class StallWatch:
-    """Enter it around each write."""
+    """Detects a write that does not return. Enter it around each write, inside `guarding`."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds

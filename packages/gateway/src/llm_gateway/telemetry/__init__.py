@@ -1,1 +1,1 @@
-"""What the gateway tells of its requests: logs, metrics and traces."""
+"""The gateway's metrics: their series, their counting and their export."""

@@ -27,7 +27,7 @@ _STORE_COUNTERS = {  # by a heartbeat's field
 
 
 class WorkerReport(NamedTuple):
-    """The last that is known of a worker."""
+    """The last known state of a worker."""
 
     engine: int
     state: str  # ready, draining or down
@@ -53,6 +53,8 @@ class ModelMetrics:
 
 
 class MetricsCollector:
+    """A Prometheus collector for one scrape, over all the models and their workers."""
+
     def __init__(
         self,
         models: Sequence[tuple[ModelMetrics, Sequence[WorkerReport]]],

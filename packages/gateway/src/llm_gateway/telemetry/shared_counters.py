@@ -19,6 +19,8 @@ Labels = dict[str, str]
 
 
 class Series(NamedTuple):
+    """One counter or histogram, and its place in a row."""
+
     name: str
     help: str
     start: int  # its first cell in a row
@@ -28,7 +30,7 @@ class Series(NamedTuple):
 
 
 class CounterLayout:
-    """The series that a row has."""
+    """Assigns each series its cells in a row."""
 
     def __init__(self) -> None:
         self.series: list[Series] = []
@@ -48,7 +50,7 @@ class CounterLayout:
 
 
 class CounterRow:
-    """Only one process writes it."""
+    """The cells of all series under one set of labels. Only one process writes a row."""
 
     def __init__(self, cells: "memoryview[float]") -> None:
         self._cells = cells
@@ -104,6 +106,6 @@ def families(
 
 
 def cumulative(bounds: Sequence[float], counts: Sequence[float]) -> list[tuple[str, float]]:
-    """There is one more count than bounds: that of the values above the last."""
+    """A histogram's buckets. `counts` has one more than `bounds`: the values above the last."""
     names = [*map(floatToGoString, bounds), "+Inf"]
     return list(zip(names, itertools.accumulate(counts), strict=True))

@@ -11,7 +11,10 @@ from llm_text import ChoiceDecoder
 
 @dataclass(slots=True)
 class ChoiceTiming:
-    """One choice's. A token counts from when the gateway had it, however slow the client is."""
+    """The latencies of one choice.
+
+    A token counts from when the gateway had it, however slow the client is.
+    """
 
     choice: ChoiceDecoder
     arrived: float
@@ -34,7 +37,7 @@ class ChoiceTiming:
         return max(self.first - self.submitted - self.queued, 0)
 
     def token(self, row: CounterRow, token: Token) -> None:
-        """After the choice has been fed it."""
+        """Count a token, after the choice has been fed it."""
         now = token.step.received
         row.add(series.OUTPUT_TOKENS)
         if self.first and now > self.last:  # the tokens of one step count as one, as in vLLM

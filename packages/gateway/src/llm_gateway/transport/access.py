@@ -1,4 +1,4 @@
-"""Who may call: API keys, and the certificates of TLS."""
+"""Authentication: API keys, the admin key and TLS certificates."""
 
 import hashlib
 import hmac
@@ -31,7 +31,7 @@ class ApiKeys:
         return not self._digests or _find(self._digests, headers) is not None
 
     def tenant(self, headers: Headers) -> str:
-        """Of a caller who was admitted. Every gateway that has the key gives the same name."""
+        """The tenant of an admitted caller. Every gateway that has the key gives the same name."""
         digest = None if self._are_joined else _find(self._digests, headers)
         return hashlib.sha256(b"tenant" + digest).hexdigest()[:32] if digest else ""
 
@@ -41,7 +41,10 @@ class ApiKeys:
 
 
 class AdminKey:
-    """With none set, nobody is let in: whoever can add a worker can read the prompts sent to it."""
+    """The key of the admin routes.
+
+    With none set, nobody is let in: whoever can add a worker can read the prompts sent to it.
+    """
 
     def __init__(self, settings: GatewaySettings) -> None:
         key = (settings.admin_key or os.environ.get("THROUGHLINE_ADMIN_KEY", "")).strip()
@@ -85,7 +88,7 @@ def _keys_in_environment() -> list[str]:
 
 
 def _find(digests: Sequence[bytes], headers: Headers) -> bytes | None:
-    """The first key offered that is ours. It compares all, so that its time tells nothing."""
+    """The first offered key that is ours. All are compared, so that the time tells nothing."""
     offered = []
     for name, value in headers:
         scheme, _, credentials = str(value).partition(" ")
@@ -98,5 +101,5 @@ def _find(digests: Sequence[bytes], headers: Headers) -> bytes | None:
 
 
 def _digest(key: str) -> bytes:
-    """Without the space around it: a header cannot carry that, and a secret's file often has it."""
+    """Hash a key without outer spaces, which a header cannot carry and a secret's file may have."""
     return hashlib.sha256(key.strip().encode(errors="replace")).digest()

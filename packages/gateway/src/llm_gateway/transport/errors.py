@@ -1,4 +1,4 @@
-"""From an exception to its HTTP status and OpenAI's error object."""
+"""Maps an exception to its HTTP status and OpenAI's error object."""
 
 import math
 
@@ -21,14 +21,14 @@ def error_json(
 
 
 def retry_after(error: Exception) -> dict[str, str]:
-    """The header that a refusal has."""
+    """The Retry-After header, if the error is a refusal."""
     if not isinstance(error, Unavailable):
         return {}
     return {"retry-after": str(max(math.ceil(min(error.retry_after, 60)), 1))}
 
 
 def failure(error: Exception) -> tuple[int, Json]:
-    """An error that is not meant for users is logged, and they are told only that."""
+    """The status and body for an error. One that is not meant for users is logged and hidden."""
     match error:
         case InvalidRequest():
             return 400, error_json(str(error), 400, error.field, error.code)

@@ -1,4 +1,4 @@
-"""Takes the gateway's ports, before anything slow happens."""
+"""Binds the gateway's ports, before anything slow happens."""
 
 import ipaddress
 import resource
@@ -15,19 +15,21 @@ _GRPC_PORTS = range(50051, 50100)
 
 
 class Listeners(NamedTuple):
+    """The listening sockets of one API server process."""
+
     http: socket.socket
     grpc: socket.socket
 
 
 def allow_many_sockets() -> None:
-    """Each request under way has one, and a process's usual limit is 1,024 files."""
+    """Raise the limit on open files: each request under way has one, and 1,024 is usual."""
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def listen(settings: GatewaySettings) -> list[Listeners]:
-    """A pair for each process. The kernel spreads connections over sockets that share a port."""
+    """Bind a pair of sockets for each process. The kernel spreads connections over shared ports."""
     listener = Address(settings.host, settings.port).listen()
     first = Listeners(listener, _listen_grpc(settings, is_on_loopback(listener)))
     if settings.api_server_count == 1:
@@ -47,7 +49,7 @@ def is_on_loopback(listener: socket.socket) -> bool:
 
 
 def _listen_grpc(settings: GatewaySettings, host_is_loopback: bool) -> socket.socket:
-    """A port that nobody asked for stays on loopback: a proxy may guard only the HTTP one."""
+    """Bind the gRPC port. By default it stays on loopback: a proxy may guard only the HTTP one."""
     if settings.grpc_port is not None:
         return Address(settings.host, settings.grpc_port).listen()
     host = settings.host if host_is_loopback else "127.0.0.1"
