@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+from copy import copy
 from dataclasses import replace
 
 import anyio
@@ -23,6 +24,14 @@ from llm_gateway.telemetry.timing import ChoiceTiming
 from llm_gateway.transport.errors import retry_after
 from llm_proto import InvalidRequest, SamplingParams, wire
 from llm_proto.adapters import Adapter
+from llm_proto.commands import (
+    LoadLora,
+    LoraLoaded,
+    PrefixCacheReset,
+    ResetPrefixCache,
+    decode_command,
+    encode_reply,
+)
 from llm_proto.errors import Unavailable
 from llm_proto.hub.model_files import ModelFiles
 from llm_proto.observability.traces import TraceContext
@@ -157,6 +166,68 @@ def test_a_request_that_cannot_be_sent_fails_alone(monkeypatch, changes, cause):
 
     monkeypatch.setattr(link_module, "WORKER_MESSAGE_BYTES", 999)
     asyncio.run(submit())
+
+
+@pytest.mark.parametrize(
+    ("field", "cause"), [("block_size", "out of range"), ("worker_id", "no worker id")]
+)
+def test_a_welcome_that_lacks_a_field_is_refused(field, cause):
+    check_welcome(welcome := copy(WELCOME))
+    welcome.ClearField(field)
+    with pytest.raises(ProtocolError, match=cause):
+        check_welcome(welcome)
+
+
+async def executing(link, sent, command):
+    """The task that waits for a command, and the id under which it was sent."""
+    task = asyncio.create_task(link.execute(command))
+    message = messages.GatewayMessage.FromString(await sent.receive()).command
+    assert decode_command(message.payload) == command
+    return task, message.request_id
+
+
+def test_each_command_gets_its_own_reply_its_refusal_or_the_loss_of_its_worker():
+    async def run():
+        (link, sent), commands = linked(), [ResetPrefixCache("a"), *[LoadLora("0", "/")] * 3]
+        tasks, ids = zip(*[await executing(link, sent, each) for each in commands], strict=True)
+        refusal = wire.encode_rejection(InvalidRequest("No.", "model", "invalid_adapter"))
+        for reply in (
+            {"request_id": ids[2], "rejection": refusal},
+            {"request_id": ids[1], "payload": encode_reply(LoraLoaded())},
+            {"request_id": ids[0], "payload": encode_reply(PrefixCacheReset())},
+        ):
+            link.receive(From(command_reply=reply))
+        link.release("a drain")
+        with pytest.raises(InvalidRequest, match="not valid Unicode"):
+            await link.execute(LoadLora("0", "\udcff"))
+        return await asyncio.gather(*tasks, return_exceptions=True)
+
+    reset, loaded, refused, lost = asyncio.run(run())
+    assert (reset, loaded) == (PrefixCacheReset(), LoraLoaded())
+    assert (type(refused), refused.code) == (InvalidRequest, "invalid_adapter")
+    assert (type(lost), str(lost)) == (Unavailable, "The worker was lost: a drain.")
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        (From(command_reply={"request_id": 2}), "answers no command"),
+        (From(command_reply={"request_id": 1}), "no PrefixCacheReset"),
+        (From(command_reply={"request_id": 1, "payload": encode_reply(LoraLoaded())}), "no Prefix"),
+        (From(verdict={"request_id": 1}), "answers nothing"),
+    ],
+)
+def test_a_worker_that_answers_a_command_wrongly_is_dropped(answer, cause):
+    async def run():
+        link, sent = linked()
+        task, _ = await executing(link, sent, ResetPrefixCache())
+        with pytest.raises(ProtocolError, match=cause):
+            link.receive(answer)
+        link.release("it is damaged")
+        with pytest.raises(Unavailable):
+            await task
+
+    asyncio.run(run())
 
 
 def test_a_worker_that_freezes_while_much_is_unsent_is_given_up(monkeypatch):

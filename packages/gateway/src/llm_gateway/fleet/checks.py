@@ -19,11 +19,13 @@ _ERROR = int(Finish.ERROR)  # an enum is slow to compare, and this is done for e
 def check_welcome(welcome: messages.Welcome) -> None:
     if not (
         0 < welcome.vocab_size <= _MOST_TOKENS
-        and welcome.block_size <= _MOST_BLOCK_SIZE
+        and 0 < welcome.block_size <= _MOST_BLOCK_SIZE
         and welcome.max_model_len
         and welcome.pool_tokens
     ):
         raise ProtocolError("the sizes of its model are out of range")
+    if not welcome.worker_id:
+        raise ProtocolError("it has no worker id")
     if welcome.task not in TASKS:
         raise ProtocolError("its model has an unknown task")
 

@@ -14,7 +14,7 @@ _PROOF_TOKENS = 32
 
 class IsolatedRun:
     def __init__(self, group: RequestGroup, link: WorkerLink, on_end: Callable[[], None]) -> None:
-        self.is_under_way = False
+        self.is_alone = False
         self._group = group
         self._link = link
         self._on_end = on_end
@@ -27,19 +27,22 @@ class IsolatedRun:
             await self._link.isolate()
             if has_room_elsewhere and self._group.clean_runs:  # a first trial is over sooner
                 self._link.move_groups("another request runs alone")
-            self.is_under_way = True
+            self.is_alone = True
             await self._link.submit(self._group, alone=True)
         except BaseException:
-            self.end()
+            self._end()
             raise
 
-    def review(self) -> None:
+    def on_progress(self) -> None:
         group = self._group
         if all(len(group.outputs[index]) >= self._goals[index] for index in group.open):
             group.suspected_crashes, group.clean_runs = [], group.clean_runs + 1
-            self.end()
+            self._end()
 
-    def end(self) -> None:
+    def on_loss(self) -> None:
+        self._end()
+
+    def _end(self) -> None:
         if self._group.isolated_run is self:
             self._group.isolated_run = None
             self._link.end_isolation()

@@ -132,7 +132,7 @@ class Fleet:
         if (member := self.members.get(link.engine)) is None:
             raise WorkerRefused("it has been removed")
         for other in self.links.values():
-            if welcome.worker_id and other.worker_id == welcome.worker_id:
+            if other.worker_id == welcome.worker_id:
                 raise WorkerRefused(f"it is worker {other.engine}, under another address")
         index = self._identify(welcome) if member.model is None else member.model
         model = self._models[index]

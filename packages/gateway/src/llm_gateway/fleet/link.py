@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import anyio
 from anyio.streams.memory import MemoryObjectSendStream
@@ -17,6 +17,7 @@ from llm_gateway.fleet.router import WorkerLoad
 from llm_gateway.telemetry.metrics import WorkerReport
 from llm_proto import wire
 from llm_proto.adapters import Adapter
+from llm_proto.commands import Command, Reply, ReplyT, decode_reply, encode_command
 from llm_proto.errors import InvalidRequest, Unavailable
 from llm_proto.hashes import split_hashes
 from llm_proto.request import Limits
@@ -49,8 +50,11 @@ class WorkerLink:
         self._ids = itertools.count(1)
         self._groups: dict[RequestGroup, dict[int, int]] = {}  # their requests' ids, by index
         self._requests: dict[int, tuple[RequestGroup, int]] = {}  # by id
-        self._verdicts: dict[int, asyncio.Future[Exception | None]] = {}
-        self._unanswered: set[int] = set()  # on this connection, even if nobody waits any more
+        self._waiters: dict[int, asyncio.Future[Reply | Exception | None]] = {}  # by id
+        # What this connection has yet to answer, even if nobody waits any more: the ids that need
+        # a `Verdict`, and the commands.
+        self._unanswered: set[int] = set()
+        self._commands: dict[int, Command[Any]] = {}
         self._has_vocabulary = self._tells_of_cache = self._is_isolated = False
 
     @property
@@ -68,11 +72,11 @@ class WorkerLink:
 
     def open(self, welcome: messages.Welcome, outbox: MemoryObjectSendStream[bytes]) -> None:
         self.welcome, self._outbox, self.cause = welcome, outbox, ""
-        self.role, self._unanswered = welcome.role, set()
+        self.role, self._unanswered, self._commands = welcome.role, set(), {}
         self.limits = Limits(
             welcome.vocab_size, welcome.max_model_len, welcome.pool_tokens, cast(Task, welcome.task)
         )
-        self.worker_load = WorkerLoad(welcome.fingerprint, welcome.block_size or 16)
+        self.worker_load = WorkerLoad(welcome.fingerprint, welcome.block_size)
         self._has_vocabulary = self._tells_of_cache = self._is_isolated = False
         self._changed()
 
@@ -85,9 +89,8 @@ class WorkerLink:
     def release(self, cause: str, crash: SuspectedCrash | None = None) -> None:
         """Take every job off, to go on elsewhere, and wait for no more answers."""
         self.move_groups(cause, crash)
-        for verdict in self._verdicts.values():
-            if not verdict.done():
-                verdict.set_result(Unavailable(f"The worker was lost: {cause}."))
+        for request_id in self._waiters:
+            self._resolve(request_id, Unavailable(f"The worker was lost: {cause}."))
 
     def count_damage(self) -> None:
         """Against each job, so that none goes round for ever among workers that garble it."""
@@ -117,7 +120,7 @@ class WorkerLink:
         ids = self._groups[group] = {index: request.id for index, request in requests.items()}
         self._requests |= {request_id: (group, index) for index, request_id in ids.items()}
         self.worker_load.count(self.requests)
-        group.send_on(self)
+        group.assign(self, self.worker_load.fingerprint)
         if not group.is_resumed:
             group.max_length = max(map(self.limits.max_length, requests.values()))
         try:
@@ -129,6 +132,13 @@ class WorkerLink:
     def abort(self, group: RequestGroup, indices: Iterable[int]) -> None:
         if ids := self._forget(group, indices):
             self._send(messages.GatewayMessage(abort=wire.encode_abort(ids)))
+
+    async def execute(self, command: Command[ReplyT]) -> ReplyT:
+        """Have the engine run a command. Raises `InvalidRequest` or `Unavailable`."""
+        with _refusing_invalid_text():
+            sent = messages.Command(request_id=next(self._ids), payload=encode_command(command))
+        reply = await self._ask(sent.request_id, messages.GatewayMessage(command=sent), command)
+        return cast(ReplyT, reply)
 
     async def reset_prefix_cache(self, tenant: str | None) -> None:
         """One tenant's, or everybody's."""
@@ -165,9 +175,11 @@ class WorkerLink:
         """Take in a message. Raises `ProtocolError` for a bad one, of which no request gets any."""
         match message.WhichOneof("kind"):
             case "step":
-                self._deliver(message.step)
+                self._on_step(message.step)
             case "verdict":
-                self._decide(message.verdict)
+                self._on_verdict(message.verdict)
+            case "command_reply":
+                self._on_command_reply(message.command_reply)
             case "heartbeat":
                 check_heartbeat(beat := message.heartbeat)
                 self.heartbeat = beat
@@ -177,15 +189,28 @@ class WorkerLink:
                 prefixes.difference_update(split_hashes(changes.removed))
                 prefixes.update(split_hashes(changes.stored))
 
-    def _decide(self, verdict: messages.Verdict) -> None:
-        if verdict.request_id not in self._unanswered:
+    def _on_verdict(self, message: messages.Verdict) -> None:
+        if message.request_id not in self._unanswered:
             raise ProtocolError("a verdict answers nothing that was asked")
-        self._unanswered.remove(verdict.request_id)
-        if (future := self._verdicts.get(verdict.request_id)) and not future.done():
-            is_refused = verdict.HasField("rejection")
-            future.set_result(wire.decode_rejection(verdict.rejection) if is_refused else None)
+        self._unanswered.remove(message.request_id)
+        refusal = (
+            wire.decode_rejection(message.rejection) if message.HasField("rejection") else None
+        )
+        self._resolve(message.request_id, refusal)
 
-    def _deliver(self, message: messages.Step) -> None:
+    def _on_command_reply(self, message: messages.CommandReply) -> None:
+        if (command := self._commands.pop(message.request_id, None)) is None:
+            raise ProtocolError("a reply answers no command that was sent")
+        if message.HasField("rejection"):
+            self._resolve(message.request_id, wire.decode_rejection(message.rejection))
+        else:
+            self._resolve(message.request_id, decode_reply(command, message.payload))
+
+    def _resolve(self, request_id: int, outcome: Reply | Exception | None) -> None:
+        if (waiter := self._waiters.get(request_id)) and not waiter.done():
+            waiter.set_result(outcome)
+
+    def _on_step(self, message: messages.Step) -> None:
         step = wire.decode_step(message)
         step.received = time.monotonic()
         for token in step:
@@ -208,17 +233,24 @@ class WorkerLink:
         self.worker_load.count(self.requests)
         return ids
 
-    async def _ask(self, request_id: int, message: messages.GatewayMessage) -> None:
+    async def _ask(
+        self, request_id: int, message: messages.GatewayMessage, command: Command[Any] | None = None
+    ) -> Reply | None:
+        """Send a message and wait for its answer: the reply to `command`, or else a `Verdict`."""
         if self._outbox is None:
             raise Unavailable(_NOT_CONNECTED)
         self._send(message)
-        self._unanswered.add(request_id)
-        verdict = self._verdicts[request_id] = asyncio.get_running_loop().create_future()
+        if command is None:
+            self._unanswered.add(request_id)
+        else:
+            self._commands[request_id] = command
+        waiter = self._waiters[request_id] = asyncio.get_running_loop().create_future()
         try:
-            if error := await verdict:
-                raise error
+            if isinstance(outcome := await waiter, Exception):
+                raise outcome
+            return outcome
         finally:
-            del self._verdicts[request_id]
+            del self._waiters[request_id]
 
     def _send(self, message: messages.GatewayMessage) -> None:
         try:

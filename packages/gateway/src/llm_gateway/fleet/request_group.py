@@ -4,9 +4,9 @@ import asyncio
 import math
 import time
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,10 +14,6 @@ from llm_gateway.fingerprint import system_fingerprint
 from llm_proto.observability.traces import TraceContext
 from llm_proto.request import LatencySLO, Request
 from llm_proto.step import Token
-
-if TYPE_CHECKING:
-    from llm_gateway.fleet.crash_isolation import IsolatedRun
-    from llm_gateway.fleet.link import WorkerLink
 
 
 class SuspectedCrash:
@@ -42,6 +38,26 @@ class WorkerLoss(NamedTuple):
     alone: bool  # nothing else ran there
 
 
+class AssignedWorker(Protocol):
+    """What a group needs of the worker that it was sent to."""
+
+    engine: int
+
+    def abort(self, group: "RequestGroup", indices: Iterable[int]) -> None: ...
+
+
+class ProgressObserver(Protocol):
+    """Follows a group that is to run with no other requests on its worker."""
+
+    is_alone: bool  # whether the worker has set the others aside by now
+
+    def on_progress(self) -> None:
+        """Called when a request has got a token, or was stopped."""
+
+    def on_loss(self) -> None:
+        """Called when the group has come off its worker."""
+
+
 class RequestGroup:
     """A link fills it, and never waits for its reader.
 
@@ -64,7 +80,7 @@ class RequestGroup:
         self.outputs = [array("i") for _ in requests]
         self.open = set(range(len(requests)))  # the indices of those that have not ended
         self.tokens: list[tuple[int, Token]] = []  # not yet read, each with its request's index
-        self.link: WorkerLink | None = None  # the last that it was sent on
+        self.link: AssignedWorker | None = None  # the last that it was sent on
         self.fingerprint = b""  # of that worker
         self.system_fingerprint = ""  # of its tokens from there
         self.loss: WorkerLoss | None = (
@@ -78,7 +94,7 @@ class RequestGroup:
         self.uncached = 0  # tokens of its prompts, when it arrived
         self.max_length = 0  # that its first worker would have let it reach
         self.suspected_crashes: list[SuspectedCrash] = []  # that it may have caused
-        self.isolated_run: IsolatedRun | None = None
+        self.isolated_run: ProgressObserver | None = None
         self.clean_runs = 0
         self.damages = 0  # times that it came off a worker which had sent a damaged message
         self.bounds = bounds
@@ -89,8 +105,8 @@ class RequestGroup:
     def crashes(self) -> int:
         return sum(crash.is_real for crash in self.suspected_crashes)
 
-    def send_on(self, link: "WorkerLink") -> None:
-        self.link, self.fingerprint = link, link.worker_load.fingerprint
+    def assign(self, link: AssignedWorker, fingerprint: bytes) -> None:
+        self.link, self.fingerprint = link, fingerprint
         adapter = self.requests[0].adapter
         self.system_fingerprint = system_fingerprint(self._text_digest, self.fingerprint, adapter)
 
@@ -113,18 +129,18 @@ class RequestGroup:
         if token.finish:
             self.open.remove(index)
         if self.isolated_run is not None:
-            self.isolated_run.review()
+            self.isolated_run.on_progress()
         if self.on_prefilled is not None and all(self.outputs[i] for i in self.open):
             self.on_prefilled(self)
         self._notify()
 
     def lose(self, cause: str, crash: SuspectedCrash | None) -> None:
-        alone = self.isolated_run is not None and self.isolated_run.is_under_way
+        alone = self.isolated_run is not None and self.isolated_run.is_alone
         self.loss, self.is_resumed = WorkerLoss(cause, crash, alone), True
         self.on_prefilled, self.kv_is_coming = None, False
         self.suspected_crashes += [crash] if crash else []
         if self.isolated_run is not None:
-            self.isolated_run.end()
+            self.isolated_run.on_loss()
         self._notify()
 
     def stop(self, *indices: int) -> None:
@@ -134,7 +150,7 @@ class RequestGroup:
         if self.link is not None:
             self.link.abort(self, stopped)
         if self.isolated_run is not None:
-            self.isolated_run.review()
+            self.isolated_run.on_progress()
 
     async def wait(self) -> None:
         """For a token or a loss."""
