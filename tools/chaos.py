@@ -4,14 +4,12 @@ It fails if any stream fails or differs from its undisturbed run, or a block is 
 With --namespaces, which needs root, each worker has a network namespace, and is also cut off.
 """
 
-import argparse
 import asyncio
 import json
 import random
 import signal
 import socket
 import sys
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -20,8 +18,14 @@ from pathlib import Path
 from typing import Any
 
 import aiohttp
-from cluster import MODEL, Gateway, Json, Process, gateway, namespace, wait_for
 from tqdm import tqdm
+
+sys.path.append(str(Path(__file__).parent / "benchmarks"))
+
+from harness.cli import Args, Script, log_folder
+from harness.client import Json
+from harness.network import namespace
+from harness.servers import Gateway, Server, serving, wait_for
 
 _TOPICS = ("tides", "bread", "chess", "the moon", "bees", "trains", "café culture", "東京")
 _SCHEMA = {
@@ -60,7 +64,7 @@ def bodies(count: int, rng: random.Random) -> list[Json]:
 
 
 async def read(http: aiohttp.ClientSession, url: str, body: Json) -> Json:
-    """The reply, in a form that does not depend on how it was cut into chunks."""
+    """Streams a reply. Returns it in a form that does not depend on how it was cut into chunks."""
     reply: dict[str, Any] = {"error": "the stream was cut"}
     async with http.post(f"{url}/v1/chat/completions", json=body) as response:
         if response.status != 200:
@@ -98,8 +102,10 @@ async def run_all(url: str, requests: list[Json], concurrency: int) -> list[Json
             return await asyncio.gather(*map(one, requests))
 
 
-class Worker(Process):
-    def __init__(self, args: argparse.Namespace, rank: int, stack: ExitStack) -> None:
+class Worker(Server):
+    """A worker at a fixed address, so that the gateway finds it again after a restart."""
+
+    def __init__(self, args: Args, rank: int, stack: ExitStack) -> None:
         self.plug: Callable[[bool], None] | None = None
         prefix: list[str] = []
         if args.namespaces:
@@ -111,23 +117,23 @@ class Worker(Process):
         flags = f"--data-parallel-size={args.workers}", f"--data-parallel-rank={rank}"
         command = sys.executable, "-m", "llm_engine.worker", args.model, f"--listen={self.address}"
         super().__init__([*prefix, *command, *flags], args.logs / f"worker{rank}.log")
-        stack.callback(self.end)
+        stack.callback(self.close)
 
 
-def strike(fault: str, worker: Worker, front: Gateway) -> None:
-    """Does it to the worker, and then mends it."""
+def inject(fault: str, worker: Worker, gateway: Gateway) -> None:
+    """Causes the fault in the worker, and then mends it."""
     if fault in ("kill", "terminate"):
-        worker.signal(signal.SIGKILL if fault == "kill" else signal.SIGTERM)
+        worker.process.send_signal(signal.SIGKILL if fault == "kill" else signal.SIGTERM)
         worker.process.wait()
         worker.start()
     elif fault == "freeze":
-        worker.signal(signal.SIGSTOP)
+        worker.process.send_signal(signal.SIGSTOP)
         time.sleep(4.5)
-        worker.signal(signal.SIGCONT)
+        worker.process.send_signal(signal.SIGCONT)
     elif fault == "drain":
-        front.admin("drain", worker.address)
+        gateway.admin("drain", worker.address)
         time.sleep(1)
-        front.admin("add", worker.address)
+        gateway.admin("add", worker.address)
     else:
         assert worker.plug is not None
         worker.plug(False)
@@ -135,68 +141,66 @@ def strike(fault: str, worker: Worker, front: Gateway) -> None:
         worker.plug(True)
 
 
-def is_on_trial(front: Gateway) -> bool:
-    """A request is failed, by design, if its worker crashes while it runs alone."""
-    before = len(front.events("running a request alone"))
+def has_isolated_run(gateway: Gateway) -> bool:
+    """Whether a request runs alone. It would be failed, by design, if its worker crashed."""
+    before = len(gateway.events("running a request alone"))
     time.sleep(1.5)
-    is_isolated = any(worker["isolated"] for worker in front.admin())
-    return is_isolated or len(front.events("running a request alone")) > before
+    is_isolated = any(worker["isolated"] for worker in gateway.admin())
+    return is_isolated or len(gateway.events("running a request alone")) > before
 
 
-async def disturbed(
-    args: argparse.Namespace, requests: list[Json], front: Gateway, workers: list[Worker]
+async def run_with_faults(
+    args: Args, requests: list[Json], gateway: Gateway, workers: list[Worker]
 ) -> list[Json]:
     rng, done = random.Random(args.seed), Counter[str]()
     faults = ["kill", "terminate", "freeze", "drain", *["partition"] * args.namespaces]
-    replies = asyncio.create_task(run_all(front.url, requests, args.concurrency))
+    replies = asyncio.create_task(run_all(gateway.url, requests, args.concurrency))
 
-    def misbehave() -> None:
+    def inject_faults() -> None:
         while not replies.done():
-            front.wait_for_workers(len(workers))
+            gateway.wait_for_workers(len(workers))
             time.sleep(rng.uniform(0, 2))
-            if (fault := rng.choice(faults)) != "kill" or not is_on_trial(front):
-                strike(fault, rng.choice(workers), front)
+            if (fault := rng.choice(faults)) != "kill" or not has_isolated_run(gateway):
+                inject(fault, rng.choice(workers), gateway)
                 done[fault] += 1
 
-    await asyncio.to_thread(misbehave)
+    await asyncio.to_thread(inject_faults)
     print("Faults:", ", ".join(f"{count} {fault}" for fault, count in done.most_common()))
     return replies.result()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default=MODEL)
-    parser.add_argument("--streams", type=int, default=1000)
-    parser.add_argument("--concurrency", type=int, default=48)
-    parser.add_argument("--workers", type=int, default=3)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--namespaces", action="store_true")
-    parser.add_argument("--logs", type=Path, help="A folder. Default: a new temporary one.")
-    args = parser.parse_args()
-    args.logs = args.logs or Path(tempfile.mkdtemp(prefix="chaos-"))
-    print(f"Logs are in {args.logs}")
+def main(args: Args) -> None:
+    args.logs = log_folder(args, "chaos-")
     requests = bodies(args.streams, random.Random(args.seed))
-    with gateway(args.model, [], 1, args.logs / "undisturbed.log") as calm:
+    with serving(args.model, log=args.logs / "undisturbed.log") as calm:
         expected = asyncio.run(run_all(calm.url, requests, args.concurrency))
     with ExitStack() as stack:
         workers = [Worker(args, rank, stack) for rank in range(args.workers)]
         flags = ["--worker", *(worker.address for worker in workers)]
-        front = stack.enter_context(
-            gateway(args.model, flags, len(workers), args.logs / "gateway.log")
+        gateway = stack.enter_context(
+            serving(args.model, *flags, workers=len(workers), log=args.logs / "gateway.log")
         )
-        replies = asyncio.run(disturbed(args, requests, front, workers))
-        front.wait_for_workers(len(workers))
-        wait_for(lambda: not any(w["running"] or w["waiting"] for w in front.admin()), 30)
-        held = sum(worker["total_blocks"] - worker["free_blocks"] for worker in front.admin())
-        moved, tried = front.events("handed off"), front.events("running a request alone")
+        replies = asyncio.run(run_with_faults(args, requests, gateway, workers))
+        gateway.wait_for_workers(len(workers))
+        wait_for(lambda: not any(w["running"] or w["waiting"] for w in gateway.admin()), 30)
+        held, handoffs = gateway.held_blocks(), len(gateway.events("handed off"))
+        isolated_runs = len(gateway.events("running a request alone"))
     failed = [reply["error"] for reply in expected + replies if "error" in reply]
     differ = [i for i, reply in enumerate(replies) if reply != expected[i]]
-    print(f"{len(replies):,} streams, {len(moved):,} handoffs, {len(tried):,} runs alone")
+    print(f"{len(replies):,} streams, {handoffs:,} handoffs, {isolated_runs:,} runs alone")
     print(f"{len(failed)} failed, {len(differ)} differ, {held} blocks are held")
     for i in differ[:3]:
         print(json.dumps({"request": requests[i], "expected": expected[i], "got": replies[i]}))
-    sys.exit(bool(failed or differ or held or not moved))
+    sys.exit(bool(failed or differ or held or not handoffs))
 
 
 if __name__ == "__main__":
-    main()
+    script = Script(__doc__)
+    script.add_model()
+    script.add_count("--streams", 1000)
+    script.add_count("--concurrency", 48)
+    script.add_count("--workers", 3)
+    script.add_argument("--seed", type=int, default=0)
+    script.add_argument("--namespaces", action="store_true")
+    script.add_logs()
+    script.run(main)

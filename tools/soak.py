@@ -9,16 +9,13 @@ import asyncio
 import gc
 import itertools
 import random
-import signal
 import sys
-import tempfile
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from cluster import MODEL, Gateway, gateway, wait_for
 from soaking.clients import STAYING, TROUBLE, Clients
 from soaking.findings import Findings, Sample, Usage, judge
 from soaking.health import watching_health
@@ -26,33 +23,38 @@ from tqdm import tqdm
 
 from llm_gateway.transport.ports import allow_many_sockets
 
+sys.path.append(str(Path(__file__).parent / "benchmarks"))
+
+from harness.cli import Args, Script, log_folder
+from harness.servers import Gateway, serving, wait_for
+
 _SLOTS = 256
 _QUEUE_SHARE = 1.3  # of --streams, since not all that wait are streams
 _WRITE_SECONDS = 5
 
 
 class Soak:
-    def __init__(self, args: argparse.Namespace, front: Gateway) -> None:
-        self._args, self._front = args, front
+    def __init__(self, args: Args, gateway: Gateway) -> None:
+        self._args, self._gateway = args, gateway
         self._rng = random.Random(args.seed)
         self._found = Findings(args.streams)
-        self._clients = Clients(front.url, args.output_tokens, self._rng, self._found)
+        self._clients = Clients(gateway.url, args.output_tokens, self._rng, self._found)
         self._processes = {
-            "gateway": psutil.Process(front.process.pid),
-            "worker": psutil.Process(front.admin()[0]["pid"]),
+            "gateway": psutil.Process(gateway.process.pid),
+            "worker": psutil.Process(gateway.admin()[0]["pid"]),
         }
 
     def run(self) -> Findings:
         found = self._found
         found.idle = self._usage()
         found.capacity = asyncio.run(self._measure_capacity())
-        print(f"Capacity: {found.capacity:.1f} requests/s", flush=True)
-        with watching_health(self._front.url, found.health):
+        print(f"Capacity: {found.capacity:.1f} requests/s")
+        with watching_health(self._gateway.url, found.health):
             asyncio.run(self._overload())
         with suppress(TimeoutError):
-            wait_for(lambda: not self._held_blocks(), 30)
-        found.held_blocks, found.final = self._held_blocks(), self._usage()
-        found.complaints = self._front.complaints()
+            wait_for(lambda: not self._gateway.held_blocks(), 30)
+        found.held_blocks, found.final = self._gateway.held_blocks(), self._usage()
+        found.complaints = self._gateway.warnings()
         return found
 
     async def _measure_capacity(self) -> float:
@@ -87,14 +89,14 @@ class Soak:
                 if found.refusals:
                     break
                 tasks.create_task(self._clients.visit(self._choose(STAYING)))
-            print(f"{self._clients.open_streams:,} streams are open", flush=True)
+            print(f"{self._clients.open_streams:,} streams are open")
             tasks.create_task(self._sample(seconds))
             began, offered = time.monotonic(), 0
             async for _ in self._arrivals(mixed_rate, seconds):
                 tasks.create_task(self._clients.visit(kind := self._choose(kinds)))
                 offered += kind in STAYING
             found.offered = offered / (time.monotonic() - began)
-            print("Waiting for the queue to empty", flush=True)
+            print("Waiting for the queue to empty")
             self._clients.give_up_in(60 + 4 * room / found.capacity)
 
     async def _arrivals(self, rate: float, seconds: float) -> AsyncIterator[None]:
@@ -123,42 +125,32 @@ class Soak:
                 usage[name] = Usage(process.memory_info().rss / 2**20, process.num_fds())
         return usage
 
-    def _held_blocks(self) -> int:
-        return sum((w["total_blocks"] or 0) - (w["free_blocks"] or 0) for w in self._front.admin())
 
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default=MODEL)
-    parser.add_argument("--minutes", type=float, default=20, help="Of overload.")
-    parser.add_argument("--streams", type=int, default=2000, help="That must be open at once.")
-    parser.add_argument("--output-tokens", type=int, default=24, help="Of a reply, on average.")
-    parser.add_argument("--capacity-seconds", type=float, default=90)
-    parser.add_argument("--fill-seconds", type=float, default=60, help="To fill the queue.")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--logs", type=Path, help="A folder. Default: a new temporary one.")
-    parser.add_argument("--flags", nargs=argparse.REMAINDER, default=[], help="For gateway serve.")
-    args = parser.parse_args()
-    args.logs = args.logs or Path(tempfile.mkdtemp(prefix="soak-"))
-    args.logs.mkdir(parents=True, exist_ok=True)
-    print(f"Logs are in {args.logs}", flush=True)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers end too
+def main(args: Args) -> None:
+    log = log_folder(args, "soak-") / "gateway.log"
     limits = [
         f"--max-num-seqs={min(_SLOTS, args.streams)}",
         f"--max-num-queued-reqs={round(_QUEUE_SHARE * args.streams)}",
         f"--client-write-timeout={_WRITE_SECONDS}",
     ]
-    with gateway(args.model, [*limits, *args.flags], 1, args.logs / "gateway.log") as front:
+    with serving(args.model, *limits, *args.flags, log=log) as gateway:
         allow_many_sockets()  # only now, so that the gateway has to see to its own
         gc.freeze()
-        verdicts = judge(Soak(args, front).run())
+        verdicts = judge(Soak(args, gateway).run())
     for verdict in verdicts:
         print(f"{'ok  ' if verdict.is_met else 'MISS'} {verdict.name}: {verdict.figures}")
     sys.exit(not all(verdict.is_met for verdict in verdicts))
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except KeyboardInterrupt:
-        sys.exit(130)
+    script = Script(__doc__)
+    script.add_model()
+    script.add_argument("--minutes", type=float, default=20, help="Of overload.")
+    script.add_count("--streams", 2000, "That must be open at once.")
+    script.add_count("--output-tokens", 24, "Of a reply, on average.")
+    script.add_argument("--capacity-seconds", type=float, default=90)
+    script.add_argument("--fill-seconds", type=float, default=60, help="To fill the queue.")
+    script.add_argument("--seed", type=int, default=0)
+    script.add_logs()
+    script.add_argument("--flags", nargs=argparse.REMAINDER, default=[], help="For gateway serve.")
+    script.run(main)

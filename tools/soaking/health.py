@@ -1,12 +1,15 @@
 """Times /health from a process of its own, which the load generator's lag cannot reach."""
 
 import http.client
+import json
 import math
-import multiprocessing
+import select
+import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from multiprocessing.connection import Connection
+from subprocess import PIPE
 from urllib.parse import urlsplit
 
 _GAP_SECONDS = 0.1
@@ -14,29 +17,28 @@ _GAP_SECONDS = 0.1
 
 @contextmanager
 def watching_health(url: str, seconds: list[float]) -> Iterator[None]:
-    """At the end, `seconds` gets each probe's time, which is infinite if it got no 200."""
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    context.Process(target=_watch, args=(url, theirs), daemon=True).start()
-    theirs.close()
-    with ours:
-        ours.recv()
+    """Probes meanwhile. At the end, `seconds` gets each probe's time: infinite, if no 200 came."""
+    with subprocess.Popen([sys.executable, __file__, url], stdin=PIPE, stdout=PIPE) as child:
+        assert child.stdin is not None
+        assert child.stdout is not None
+        child.stdout.readline()
         yield
-        ours.send("stop")
-        seconds += ours.recv()
+        child.stdin.close()
+        seconds += json.load(child.stdout)
 
 
-def _watch(url: str, parent: "Connection[object, object]") -> None:
+def _watch(url: str) -> None:
+    """Probes until its input is closed, and then prints the times."""
     seconds = []
     with suppress(KeyboardInterrupt, BrokenPipeError):
-        parent.send("ready")
-        while not parent.poll(_GAP_SECONDS):
+        print("ready", flush=True)
+        while not select.select([sys.stdin], [], [], _GAP_SECONDS)[0]:
             seconds.append(_probe(url))
-        parent.send(seconds)
+        print(json.dumps(seconds), flush=True)
 
 
 def _probe(url: str) -> float:
-    """On a new connection, as a kubelet does."""
+    """Times one probe, on a new connection as a kubelet does."""
     began = time.monotonic()
     with (
         suppress(OSError, http.client.HTTPException),
@@ -46,3 +48,7 @@ def _probe(url: str) -> float:
         if connection.getresponse().status == 200:
             return time.monotonic() - began
     return math.inf
+
+
+if __name__ == "__main__":
+    _watch(sys.argv[1])

@@ -3,21 +3,16 @@
 Every reply must be the same on both.
 """
 
-import argparse
-import functools
 import itertools
-import json
 import secrets
-import statistics
-import tempfile
-import time
-import urllib.request
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from pathlib import Path
+from functools import partial
 from typing import NamedTuple
 
-from cluster import MODEL, gateway
+from harness.cli import Args, Script
+from harness.client import Reply, Stream, all_at_once
+from harness.rounds import compare, take_turns
+from harness.servers import serving
 
 _QUESTIONS = [
     "Why is the sky blue?",
@@ -62,6 +57,8 @@ _CHATS = [question + style for style, question in itertools.product(_STYLES, _QU
 
 
 class Workload(NamedTuple):
+    """Messages that are sent in groups of `clients`, each for a reply of up to `tokens`."""
+
     messages: list[str]
     clients: int
     tokens: int
@@ -79,65 +76,52 @@ WORKLOADS = {
 }
 
 
-def ask(url: str, work: Workload, seed: int, message: str) -> tuple[str, int]:
-    """The reply, and its tokens; the prompt's, if it has only one."""
+def ask(url: str, work: Workload, seed: int, message: str) -> Reply:
     body = {
         "messages": [{"role": "user", "content": message}],
         "max_tokens": work.tokens,
         "temperature": work.temperature,
         "seed": seed,
         "cache_salt": secrets.token_hex(8),
-        "stream": True,
-        "stream_options": {"include_usage": True},
     }
-    with urllib.request.urlopen(f"{url}/v1/chat/completions", json.dumps(body).encode()) as reply:
-        *chunks, last = (json.loads(line[6:]) for line in reply if line.startswith(b"data: {"))
-    text = "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks)
-    return text, last["usage"]["completion_tokens" if work.tokens > 1 else "prompt_tokens"]
+    return Stream(f"{url}/v1/chat/completions", body).read()
 
 
 def rates(urls: list[str], work: Workload, number: int) -> list[float]:
-    """Of one round. The servers take turns at each group of requests, since the machine drifts."""
-    seconds, tokens = dict.fromkeys(urls, 0.0), 0
+    """Runs one round, in which the servers take turns at each group of requests.
+
+    Returns each server's output tokens a second; prompt tokens, if a reply has only one token.
+    """
+    seconds, tokens = [0.0] * len(urls), 0
     for turn, start in enumerate(range(0, len(work.messages), work.clients), number):
-        replies = []
-        for url in urls[:: -1 if turn % 2 else 1]:
-            began = time.perf_counter()
-            with ThreadPoolExecutor(work.clients) as pool:
-                send = functools.partial(ask, url, work, number)
-                replies.append(list(pool.map(send, work.messages[start:][: work.clients])))
-            seconds[url] += time.perf_counter() - began
+        group = work.messages[start:][: work.clients]
+        sides = [partial(all_at_once, partial(ask, url, work, number), group) for url in urls]
+        replies, times = zip(*take_turns(sides, turn), strict=True)
         if any(each != replies[0] for each in replies):
             raise SystemExit(f"The replies differ: {replies}")
-        tokens += sum(count for _, count in replies[0])
-    return [tokens / seconds[url] for url in urls]
+        tokens += sum(r.output_tokens if work.tokens > 1 else r.prompt_tokens for r in replies[0])
+        seconds = [total + time for total, time in zip(seconds, times, strict=True)]
+    return [tokens / total for total in seconds]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default=MODEL)
-    parser.add_argument("--speculative-config", nargs="+", default=["ngram"], metavar="JSON")
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=5)
-    args = parser.parse_args()
+def main(args: Args) -> None:
     with ExitStack() as stack:
-        folder, urls = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
-        for number, config in enumerate(["none", *args.speculative_config]):
-            flags, log = [f"--speculative-config={config}"], folder / f"{number}.log"
-            urls.append(stack.enter_context(gateway(args.model, flags, 1, log)).url)
-        rates(urls, Workload(["Tell me about bees."], 1, 48), 0)
+        urls = [
+            stack.enter_context(serving(args.model, f"--speculative-config={config}")).url
+            for config in ["none", *args.speculative_config]
+        ]
+        rates(urls, Workload(["Tell me about bees."], 1, 48), 0)  # warm-up
         for name in args.only:
             rounds = [rates(urls, WORKLOADS[name], number) for number in range(args.rounds)]
             plain, *others = zip(*rounds, strict=True)
             for config, own in zip(args.speculative_config, others, strict=True):
-                ratios = sorted(a / b for a, b in zip(own, plain, strict=True))
-                print(
-                    f"{name}, {config}: {statistics.median(own):.1f} against "
-                    f"{statistics.median(plain):.1f} tokens/s; median ratio "
-                    f"{statistics.median(ratios):.2f}, from {ratios[0]:.2f} to {ratios[-1]:.2f}",
-                    flush=True,
-                )
+                print(f"{name}, {config}: {compare(own, plain, 'tokens/s')}")
 
 
 if __name__ == "__main__":
-    main()
+    script = Script(__doc__)
+    script.add_model()
+    script.add_argument("--speculative-config", nargs="+", default=["ngram"], metavar="JSON")
+    script.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    script.add_count("--rounds", 5)
+    script.run(main)

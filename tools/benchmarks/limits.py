@@ -3,7 +3,6 @@
 It exits with status 1 if one is accepted, or takes a second.
 """
 
-import argparse
 import base64
 import io
 import json
@@ -11,13 +10,13 @@ import random
 import statistics
 import string
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import httpx2
-from cluster import MODEL, Json, gateway
+from harness.cli import MODEL, VISION_MODEL, Args, Script
+from harness.client import Json
+from harness.servers import serving
 from PIL import Image
 
 Case = tuple[str, str, Json]
@@ -92,23 +91,19 @@ def refuses_in_time(client: httpx2.Client, case: Case, rounds: int) -> bool:
     print(
         f"{name:22} {len(body) / 2**20:5.1f} {statistics.median(seconds) * 1000:7.0f} "
         f"{max(seconds) * 1000:7.0f}  {reply.status_code} {reply.text[:110]!r}",
-        flush=True,
     )
     return reply.status_code in (400, 413) and max(seconds) < 1
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    args = parser.parse_args()
-    models = {MODEL: text_cases(), "HuggingFaceTB/SmolVLM-256M-Instruct": image_cases()}
+def main(args: Args) -> None:
+    models = {MODEL: text_cases(), VISION_MODEL: image_cases()}
     print(f"{'over the limit':22} {'MiB':>5} {'ms':>7} {'most':>7}  reply")
     missed = []
     for model, cases in models.items():
         with (
-            tempfile.TemporaryDirectory() as folder,
-            gateway(model, [], 1, Path(folder, "log")) as server,
-            httpx2.Client(base_url=server.url, timeout=120, trust_env=False) as client,
+            serving(model) as gateway,
+            # Unlike urllib, it reads a refusal that comes before the whole body has been sent.
+            httpx2.Client(base_url=gateway.url, timeout=120, trust_env=False) as client,
         ):
             missed += [case[0] for case in cases if not refuses_in_time(client, case, args.rounds)]
     if missed:
@@ -116,4 +111,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    script = Script(__doc__)
+    script.add_count("--rounds", 5)
+    script.run(main)

@@ -4,28 +4,30 @@ A scripted worker gives every stream one token a step, and waits for the clients
 before the next. So no two tokens of a stream ever share a write.
 """
 
-import argparse
 import asyncio
 import json
-import subprocess
-import sys
+from contextlib import ExitStack, closing
 
 import numpy as np
 import psutil
 from grpclib.const import Cardinality, Handler
 from grpclib.server import Server, Stream
+from harness.cli import Args, Script
+from harness.servers import SECRET, serving
 
 from llm_proto import wire
 from llm_proto.hub.model_files import ModelFiles
 from llm_proto.step import Step
-from llm_proto.transport import channel
+from llm_proto.transport import channel, trust
 from llm_proto.transport.addresses import Address
 from llm_proto.wire import messages
 
 _EVENT = b"data: {"
 
 
-class Worker:
+class ScriptedWorker:
+    """A worker with no model, which accepts every request and steps when it is told to."""
+
     def __init__(self, vocab_size: int) -> None:
         self.vocab_size = vocab_size
         self.ids: list[int] = []
@@ -39,7 +41,12 @@ class Worker:
         self, stream: Stream[messages.GatewayMessage, messages.WorkerMessage]
     ) -> None:
         self.stream = stream
+        first = await stream.recv_message()
+        assert first is not None
         welcome = messages.Welcome(
+            proof=messages.Proof(digest=trust.prove(SECRET, "worker", (first.hello.nonce, b""))),
+            worker_id=b"relay",
+            block_size=16,
             task="generate",
             protocol_version=wire.PROTOCOL_VERSION,
             vocab_size=self.vocab_size,
@@ -49,7 +56,7 @@ class Worker:
         await stream.send_message(messages.WorkerMessage(welcome=welcome))
         await stream.send_message(messages.WorkerMessage(heartbeat=messages.Heartbeat(steps=1)))
         async for message in stream:
-            if message.submit is not None:
+            if message.HasField("submit"):
                 verdict = messages.Verdict(request_id=wire.decode_submit(message.submit)[0].id)
                 await stream.send_message(messages.WorkerMessage(verdict=verdict))
                 self.ids.append(verdict.request_id)
@@ -61,46 +68,42 @@ class Worker:
         await self.stream.send_message(messages.WorkerMessage(step=wire.encode_step(step)))
 
 
-async def measure(model: str, streams: int, steps: int) -> None:
-    worker = Worker(ModelFiles(model).read_json("config.json")["vocab_size"])
+async def measure(args: Args) -> None:
+    worker = ScriptedWorker(ModelFiles(args.model).read_json("config.json")["vocab_size"])
     listener, server = Address("127.0.0.1", 0).listen(), Server([worker])
     await server.start(sock=listener)
-    command = ["serve", model, "--port=0", f"--worker={Address.of(listener)}"]
-    gateway = psutil.Popen([sys.executable, "-m", "llm_gateway", *command], stderr=subprocess.PIPE)
-    try:
-        line = await asyncio.to_thread(
-            next, (line for line in gateway.stderr if b'"event": "ready"' in line)
-        )
-        address = Address.parse(line.decode().split("http://")[1].split("/")[0])
+    with closing(server), ExitStack() as stack:
+        # In a thread, since the gateway waits for the worker, which runs on this loop.
+        starting = serving(args.model, f"--worker={Address.of(listener)}")
+        gateway = await asyncio.to_thread(stack.enter_context, starting)
+        process = psutil.Process(gateway.process.pid)
+        address = Address.parse(gateway.url.removeprefix("http://"))
         body = json.dumps({"messages": [{"role": "user", "content": "Hi"}], "stream": True})
         headers = f"Host: localhost\r\nContent-Length: {len(body)}\r\n"
         head = f"POST /v1/chat/completions HTTP/1.1\r\n{headers}\r\n"
-        connections = [await asyncio.open_connection(*address) for _ in range(streams)]
+        connections = [await asyncio.open_connection(*address) for _ in range(args.streams)]
         for reader, writer in connections:
             writer.write((head + body).encode())
             await reader.readuntil(b"\r\n\r\n")
         random = np.random.default_rng(0)
         for _ in range(5):
-            before = sum(gateway.cpu_times()[:2])
-            for _ in range(steps):
+            before = sum(process.cpu_times()[:2])
+            for _ in range(args.steps):
                 await worker.step(random)
                 for reader, _ in connections:
                     await reader.readuntil(_EVENT)
-            seconds = sum(gateway.cpu_times()[:2]) - before
-            print(f"{streams * steps / seconds:,.0f} tokens a CPU-second")
-    finally:
-        gateway.kill()
-        server.close()
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--streams", type=int, default=256)
-    parser.add_argument("--steps", type=int, default=200)
-    args = parser.parse_args()
-    asyncio.run(measure(args.model, args.streams, args.steps))
+            if seconds := sum(process.cpu_times()[:2]) - before:
+                print(f"{args.streams * args.steps / seconds:,.0f} tokens a CPU-second")
+            else:
+                print("The round took less than a tick of the CPU's clock. Raise --steps.")
+        for _, writer in connections:
+            writer.transport.abort()  # or the gateway would wait for their ends
+        await asyncio.to_thread(stack.close)
 
 
 if __name__ == "__main__":
-    main()
+    script = Script(__doc__)
+    script.add_model()
+    script.add_count("--streams", 256)
+    script.add_count("--steps", 200, "In each of five rounds.")
+    script.run(lambda args: asyncio.run(measure(args)))

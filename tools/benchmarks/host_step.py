@@ -3,13 +3,13 @@
 The engine is the real one, but its forward pass and its sampler are replaced with nothing.
 """
 
-import argparse
 import statistics
 import time
 from unittest import mock
 
 import numpy as np
 import torch
+from harness.cli import Args, Script
 
 from llm_engine.backends.cpu import CpuBackend
 from llm_engine.startup import start_engine
@@ -19,13 +19,7 @@ from llm_proto.request import Request
 from llm_proto.settings import EngineSettings
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--requests", type=int, default=256)
-    parser.add_argument("--steps", type=int, default=512)
-    args = parser.parse_args()
-
+def main(args: Args) -> None:
     tokens = torch.ones(args.requests, dtype=torch.int32)
     with (
         mock.patch.object(CpuBackend, "capture", return_value=lambda *_: (tokens, tokens)),
@@ -53,10 +47,14 @@ def _time_steps(model: str, requests: int, steps: int) -> list[float]:
         step = engine.step()
         if step is None or len(step) != requests:
             raise SystemExit("The KV pool cannot hold so many requests at once.")
-        bytes(wire.messages.WorkerMessage(step=wire.encode_step(step)))
+        wire.messages.WorkerMessage(step=wire.encode_step(step)).SerializeToString()
         times.append((time.perf_counter() - start) * 1000)
     return times
 
 
 if __name__ == "__main__":
-    main()
+    script = Script(__doc__)
+    script.add_model()
+    script.add_count("--requests", 256)
+    script.add_count("--steps", 512)
+    script.run(main)
