@@ -11,20 +11,20 @@ from llm_proto import SamplingParams
 from llm_proto.hub.model_files import ModelFiles
 from llm_proto.step import Finish, Step
 from llm_text import Delta, ReplyForm, TextModel, Toolbox
-from llm_text.replies.tools import CALL_FORMATS
 from llm_text.stops import StopMatcher
+from llm_text.tool_parsers.registry import TOOL_PARSERS, load_tool_parser
 from tests.effort import seeded
 from tests.text.test_replies import TOOLS, parse
 
 SYNTAX = [
-    *(marker for format in CALL_FORMATS.values() for marker in format.markers),
+    *(marker for name in TOOL_PARSERS for marker in load_tool_parser(name).start_markers),
     *("</tool_call>", "<think>", "</think>", "[ARGS]", "<tool_", "</th", "add", "now"),
     *('{"name": "add"', '{"name": ', ', "arguments": ', '"parameters":', '"now"', '"\\ud800"'),
     *'{}[]",:;\\ \n',
 ]
 replies = st.lists(st.sampled_from(SYNTAX) | st.text(max_size=3), max_size=16).map("".join)
 cuts = st.lists(st.integers(0, 120), max_size=12)
-formats = st.sampled_from(list(CALL_FORMATS))
+formats = st.sampled_from(list(TOOL_PARSERS))
 values = st.recursive(
     st.none() | st.integers() | replies,
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(replies, inner, max_size=2),
@@ -41,7 +41,7 @@ def pieces_of(text, cuts):
 @seeded(200)
 @given(formats, st.booleans(), replies, cuts, st.sampled_from(["no", "maybe", "begun"]))
 def test_a_reply_is_the_same_in_pieces_and_loses_nothing(format, marked, text, cuts, thinking):
-    text = CALL_FORMATS[format].markers[0] * marked + text
+    text = load_tool_parser(format).start_markers[0] * marked + text
     reasoning, shown, calls = whole = parse([text], format, thinking)
     assert parse(pieces_of(text, cuts), format, thinking) == whole
     json.dumps(whole, ensure_ascii=False).encode()
@@ -68,8 +68,8 @@ def test_a_reply_is_the_same_in_pieces_and_loses_nothing(format, marked, text, c
     cuts,
 )
 def test_calls_are_read_as_they_were_written(format, thought, text, calls, cuts):
-    text = "" if CALL_FORMATS[format].bare else text
-    reply = f"<think>{thought}</think>{text}{CALL_FORMATS[format].write(calls)}"
+    text = "" if load_tool_parser(format).bare else text
+    reply = f"<think>{thought}</think>{text}{load_tool_parser(format).write(calls)}"
     reasoning, shown, found = parse(pieces_of(reply, cuts), format)
     assert (reasoning, shown) == (thought, text)
     assert [(name, json.loads(arguments)) for name, arguments in found] == calls
@@ -115,7 +115,7 @@ def model(tiny):
 )
 def test_any_bytes_decode_as_they_would_all_at_once(model, data, stops, with_tools):
     tools = Toolbox.parse(TOOLS, "auto" if with_tools else "none")
-    form = ReplyForm("maybe", CALL_FORMATS["hermes"], tools)
+    form = ReplyForm("maybe", load_tool_parser("hermes"), tools)
     (choice,) = model.lower([model.encode("x")], SamplingParams(stop=stops), form=form)
     by_byte = {model.tokenizer.token_bytes(i)[0]: i for i in range(256)}
     ids = np.int32([by_byte[byte] for byte in b" " + data])

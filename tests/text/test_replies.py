@@ -7,8 +7,8 @@ import pytest
 
 from llm_proto.hub.model_files import ModelFiles
 from llm_text import Delta, ReplyForm, TextModel, Toolbox
-from llm_text.replies.parser import ReplyParser
-from llm_text.replies.tools import CALL_FORMATS, detect_format
+from llm_text.reply_parser import ReplyParser
+from llm_text.tool_parsers.registry import TOOL_PARSERS, detect_tool_parser, load_tool_parser
 
 TOOLS = [{"function": {"name": name, "description": f"About {name}"}} for name in ("add", "now")]
 ARGS = r'{"a": [1, {"b": "}\"</tool_call>\\"}], "é": null}'
@@ -16,12 +16,12 @@ ADD, NOW = f'{{"name": "add", "arguments": {ARGS}}}', '{"name": "now", "argument
 BOTH = [("add", ARGS), ("now", "{}")]
 
 
-def parse(pieces, format="hermes", thinking="maybe", **options):
-    form = ReplyForm(thinking, CALL_FORMATS[format], Toolbox.parse(TOOLS, **options))
+def parse(pieces, format="hermes", thinking="maybe", tools=TOOLS, **options):
+    form = ReplyForm(thinking, load_tool_parser(format), Toolbox.parse(tools, **options))
     parser, whole = ReplyParser(form), Delta(0)
     for i, piece in enumerate(pieces, 1):
-        parts = parser.feed(piece, i == len(pieces))
-        whole.merge(Delta(0, parts.text, reasoning=parts.reasoning, calls=parts.calls))
+        new = parser.feed(piece, i == len(pieces))
+        whole.merge(Delta(0, new.text, reasoning=new.reasoning, calls=new.calls))
     return whole.reasoning, whole.text, [(call.name, call.arguments) for call in whole.calls]
 
 
@@ -86,7 +86,7 @@ def test_so_does_a_damaged_one():
 
 
 def test_arguments_are_passed_on_as_they_come():
-    parser = ReplyParser(ReplyForm("no", CALL_FORMATS["hermes"], Toolbox.parse(TOOLS)))
+    parser = ReplyParser(ReplyForm("no", load_tool_parser("hermes"), Toolbox.parse(TOOLS)))
     (call,) = parser.feed('<tool_call>{"name": "add", "arguments": {"a', False).calls
     (more,) = parser.feed('": 1', False).calls
     assert (call.name, call.arguments, more.name, more.arguments) == ("add", '{"a', None, '": 1')
@@ -98,13 +98,16 @@ def test_what_the_request_and_the_prompt_change():
     assert parse([f"[TOOL_CALLS][{ADD}, {NOW}]"], "mistral", parallel=False)[1:] == ("", BOTH[:1])
 
 
-@pytest.mark.parametrize("name", CALL_FORMATS)
+@pytest.mark.parametrize("name", TOOL_PARSERS)
 def test_each_format_reads_what_it_writes_and_is_found_in_a_template(name):
-    format = CALL_FORMATS[name]
+    format = load_tool_parser(name)
     assert (
         parse([written := format.write([("add", json.loads(ARGS)), ("now", {})])], name)[2] == BOTH
     )
-    assert detect_format(f"{{{{ x }}}} {'ipython' if name == 'llama3_json' else written}") is format
+    assert (
+        detect_tool_parser(f"{{{{ x }}}} {'ipython' if name == 'llama3_json' else written}")
+        is format
+    )
 
 
 TURNS = "{% for m in messages %}<{{ m.role }}>{{ m.content }}CALLS{% endfor %}"

@@ -1,14 +1,18 @@
 """Text to token ids and back."""
 
-from llm_text.choice import Candidate, ChoiceDecoder, Delta, TokenLogprob
-from llm_text.embeddings import EmbeddingParams
-from llm_text.generation_config import DefaultsSource
-from llm_text.images.parts import Source as ImageSource
-from llm_text.images.parts import find_images
-from llm_text.model import TextModel
-from llm_text.replies.parser import CallDelta, ReplyForm
-from llm_text.replies.tools import Toolbox
-from llm_text.tokenizer import Tokenizer
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from llm_text.choice import Candidate, ChoiceDecoder, Delta, TokenLogprob
+    from llm_text.embeddings import EmbeddingParams
+    from llm_text.generation_config import DefaultsSource
+    from llm_text.images.parts import ImageSource, find_images
+    from llm_text.model import TextModel
+    from llm_text.reply_parser import ReplyForm
+    from llm_text.tokenizer import Tokenizer
+    from llm_text.tool_parsers.reply import CallDelta
+    from llm_text.tools import Toolbox
 
 __all__ = [
     "CallDelta",
@@ -25,3 +29,21 @@ __all__ = [
     "Toolbox",
     "find_images",
 ]
+_MODULES = {
+    **dict.fromkeys(["Candidate", "ChoiceDecoder", "Delta", "TokenLogprob"], "choice"),
+    **dict.fromkeys(["ImageSource", "find_images"], "images.parts"),
+    "CallDelta": "tool_parsers.reply",
+    "DefaultsSource": "generation_config",
+    "EmbeddingParams": "embeddings",
+    "ReplyForm": "reply_parser",
+    "TextModel": "model",
+    "Tokenizer": "tokenizer",
+    "Toolbox": "tools",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # On demand, so that the gateway can list the tool parsers before it spends time on imports.
+    if name in _MODULES:
+        return getattr(import_module(f"llm_text.{_MODULES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

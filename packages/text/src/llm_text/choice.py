@@ -2,7 +2,6 @@
 
 import codecs
 import itertools
-import re
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,13 +12,13 @@ from numpy.typing import NDArray
 
 from llm_proto.request import Request
 from llm_proto.step import Finish, Logprobs, Token
-from llm_text.replies.parser import END_THINK, CallDelta, ReplyParser
+from llm_text.reply_parser import ReplyParser
 from llm_text.stops import StopMatcher
 from llm_text.tokenizer import Tokenizer
+from llm_text.tool_parsers.reply import CallDelta
 
 LOWEST_LOGPROB = -9999.0  # stands for minus infinity, which JSON lacks
 _ROWS_A_STEP = 64
-_CLOSING_MARKER = re.compile(rb"(%s|</tool_call>)\s*" % END_THINK.encode())
 
 FinishReason = Literal["stop", "length", "tool_calls", "error"]
 
@@ -166,9 +165,9 @@ class ChoiceDecoder:
             self.finished = True
             delta.text += self._stops.held
         if self._parser is not None:
-            parts = self._parser.feed(delta.text, self.finished)
-            delta.reasoning, delta.text, delta.calls = parts.reasoning, parts.text, parts.calls
-            if parts.reasoning:
+            parsed = self._parser.feed(delta.text, self.finished)
+            delta.reasoning, delta.text, delta.calls = parsed.reasoning, parsed.text, parsed.calls
+            if parsed.reasoning:
                 self.reasoning_tokens = self.output_tokens
         if self.finished:
             self._finish(delta, token, stop)
@@ -190,15 +189,15 @@ class ChoiceDecoder:
             return
         if stop is None and token.id in (self.request.params.stop_token_ids or ()):
             delta.stop_reason = token.id
-        if self._parser is not None and self._parser.call_count:
+        if self._parser is not None and self._parser.has_calls:
             delta.finish_reason = "tool_calls"
 
     def _is_unfinished(self) -> bool:
         """Whether a stop string has cut something that has a form, and not only prose."""
         parser = self._parser
-        if parser is not None and (parser.is_in_call or parser.lacks_call):
+        if parser is not None and parser.is_unfinished:
             return True
-        has_calls = parser is not None and parser.call_count > 0
+        has_calls = parser is not None and parser.has_calls
         return self.request.params.structured_outputs is not None and not has_calls
 
     def _attribute_logprobs(self, delta: Delta) -> None:
@@ -206,17 +205,18 @@ class ChoiceDecoder:
         self._silent += delta.logprobs
         is_other = bool(delta.reasoning or delta.calls)
         if delta.text or (self.finished and not is_other and self._last_part != "other"):
-            follows_marker = self._parser is not None and self._last_part != "text"
-            delta.text_logprobs = _after_marker(self._silent) if follows_marker else self._silent
+            delta.text_logprobs = self._silent
+            if self._parser is not None and self._last_part != "text":
+                delta.text_logprobs = _after_marker(self._silent, self._parser)
             self._silent, self._last_part = [], "other" if delta.calls else "text"
         elif is_other:
             self._silent, self._last_part = [], "other"
 
 
-def _after_marker(entries: list[TokenLogprob]) -> list[TokenLogprob]:
-    """Without those that only closed the reasoning or a call."""
+def _after_marker(entries: list[TokenLogprob], parser: ReplyParser) -> list[TokenLogprob]:
+    """Drop the tokens that only closed the reasoning or a call."""
     pieces = [entry.chosen.data for entry in entries]
-    if (marker := _CLOSING_MARKER.search(b"".join(pieces))) is None:
+    if not (start := parser.text_start(b"".join(pieces))):
         return entries
     ends = itertools.accumulate(map(len, pieces))
-    return [entry for entry, end in zip(entries, ends, strict=True) if end > marker.end()]
+    return [entry for entry, end in zip(entries, ends, strict=True) if end > start]

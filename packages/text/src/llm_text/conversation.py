@@ -5,7 +5,6 @@ conversation, and whatever it loses is from then on written into the text of the
 One that refuses a conversation is given it again, with roles that alternate.
 """
 
-import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -16,7 +15,8 @@ from llm_proto.validation.nesting import check_nesting
 from llm_text.chat import ChatTemplate
 from llm_text.images.layouts import Layout
 from llm_text.images.parts import image_in
-from llm_text.replies.tools import CallFormat, Toolbox
+from llm_text.tool_parsers.base import ToolParser
+from llm_text.tools import Toolbox
 from llm_text.turns import Message, SystemRole, alternating, leading_system, place_system
 
 MAX_MESSAGES = 2**14
@@ -27,9 +27,11 @@ _IMAGE = "\ue000image\ue000"  # stands in the text until the template is called
 
 
 class Conversations:
-    def __init__(self, template: ChatTemplate, calls: CallFormat, images: Layout | None) -> None:
+    def __init__(
+        self, template: ChatTemplate, tool_parser: ToolParser, images: Layout | None
+    ) -> None:
         self._template = template
-        self._calls = calls
+        self._tool_parser = tool_parser
         self._knows_developer = any(f"{q}developer{q}" in template.source for q in "'\"")
         system, user = ({"role": role, "content": f"sample {role}"} for role in ("system", "user"))
         call = {"name": "sample_tool", "arguments": {"a": "sample argument"}}
@@ -55,8 +57,8 @@ class Conversations:
             *map(self._try_system, (False, True)), strict=True
         )
         # Granite explains its format only where the conversation has no system message.
-        self._explains = [
-            not calls.explained or any(marker in prompt for marker in calls.markers)
+        self._needs_example = [
+            tool_parser.needs_example(prompt)
             for prompt in (self._sample(user), self._sample(system, user))
         ]
 
@@ -144,8 +146,8 @@ class Conversations:
         if not self._lists_tools:
             listed = (json.dumps(tool["function"], ensure_ascii=False) for tool in tools.described)
             paragraphs.append("\n".join(["You can call these functions:", *listed]))
-        if not (self._lists_tools and self._explains[count > 0]):
-            example = self._calls.write([("FUNCTION_NAME", {"PARAMETER": "VALUE"})])
+        if not self._lists_tools or self._needs_example[count > 0]:
+            example = self._tool_parser.write([("FUNCTION_NAME", {"PARAMETER": "VALUE"})])
             paragraphs.append(f"To call a function, reply in this form:\n{example}")
         if not paragraphs:
             return rest
@@ -192,13 +194,11 @@ class Conversations:
                 for call, (name, arguments) in zip(given, calls, strict=True)
             ]
         else:
-            message["content"] = f"{message['content']}\n{self._calls.write(calls)}".lstrip()
+            written = self._tool_parser.write(calls)
+            message["content"] = f"{message['content']}\n{written}".lstrip()
 
     def _id(self, given: object) -> str:
-        text = str(given)
-        if self._calls.short_ids and not (len(text) == 9 and text.isalnum()):
-            return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:9]
-        return text
+        return self._tool_parser.template_call_id(str(given))
 
 
 def _call(call: Any, place: str) -> tuple[str, Any]:

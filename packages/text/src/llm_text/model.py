@@ -24,9 +24,10 @@ from llm_text.grammar import formats
 from llm_text.images.layouts import find_layout
 from llm_text.images.parts import Source
 from llm_text.images.vision import Vision
-from llm_text.replies.parser import END_THINK, THINK, ReplyForm, ReplyParser
-from llm_text.replies.tools import CALL_FORMATS, Toolbox, detect_format
+from llm_text.reply_parser import END_THINK, THINK, ReplyForm, ReplyParser
 from llm_text.tokenizer import Tokenizer, TooLong
+from llm_text.tool_parsers.registry import TOOL_PARSERS, detect_tool_parser, load_tool_parser
+from llm_text.tools import Toolbox
 
 _NEVER_IN_UTF8 = frozenset([0xC0, 0xC1, *range(0xF5, 0x100)])
 _NO_TOOLS = Toolbox()
@@ -45,7 +46,7 @@ class TextModel:
         media: MediaSettings | None = None,
         generation_config: DefaultsSource = "auto",
     ) -> None:
-        """`call_format` is a key of `CALL_FORMATS`; `reasoning` is "think" or "none"."""
+        """`call_format` is a key of `TOOL_PARSERS`; `reasoning` is "think" or "none"."""
         sentence = SentenceConfig.of(files)
         self.tokenizer = Tokenizer(files, bool(sentence.transformer.get("do_lower_case")))
         self.encode_within = self.tokenizer.encode_within
@@ -57,20 +58,22 @@ class TextModel:
         )
         templates = {name: ChatTemplate(source, named) for name, source in sources.items()}
         self.template = sources.get("default")
-        self._calls = CALL_FORMATS.get(call_format) or detect_format(
-            sources.get("tool_use") or self.template or ""
+        self._tool_parser = (
+            load_tool_parser(call_format)
+            if call_format in TOOL_PARSERS
+            else detect_tool_parser(sources.get("tool_use") or self.template or "")
         )
         thinks = any(END_THINK in source for source in sources.values())
         self._thinks = thinks if reasoning == "auto" else reasoning == "think"
         self.vision = _find_vision(files, self.tokenizer, media or MediaSettings())
         layout = self.vision.layout if self.vision else None
         self._conversations = {
-            name: Conversations(template, self._calls, layout)
+            name: Conversations(template, self._tool_parser, layout)
             for name, template in templates.items()
         }
         self.embeddings = EmbeddingText(sentence, self.tokenizer, templates.get("default"))
         # A parser must see the markers, even where they are special tokens.
-        markers = (*self._calls.markers, "</tool_call>", "[ARGS]", THINK, END_THINK)
+        markers = (*self._tool_parser.markers, THINK, END_THINK)
         self._unmarked_ids = self.tokenizer.special_ids - set(map(self.tokenizer.token_id, markers))
         self._generation = GenerationConfig(files, generation_config, bool(sentence.modules))
         self.defaults = self._generation.defaults
@@ -103,8 +106,9 @@ class TextModel:
         """What may follow a rendered conversation."""
         ending = prompt.rstrip()
         if not self._thinks or ending.endswith(END_THINK):
-            return ReplyForm("no", self._calls, tools)
-        return ReplyForm("begun" if ending.endswith(THINK) else "maybe", self._calls, tools)
+            return ReplyForm("no", self._tool_parser, tools)
+        has_begun = ending.endswith(THINK)
+        return ReplyForm("begun" if has_begun else "maybe", self._tool_parser, tools)
 
     def encode(self, prompt: str | Sequence[int], add_special_tokens: bool = True) -> Tokens:
         """Token ids are taken as they are, with nothing added."""

@@ -37,3 +37,6 @@ def find_images(messages: Sequence[Any]) -> Iterator[Source]:
                 yield image
             elif image is not None:
                 yield Source(image, f"messages[{i}].content[{j}]")
+
+
+ImageSource = Source

@@ -1,26 +1,29 @@
-"""Reads text that arrives in pieces, as if it were all there.
+"""Scans text that arrives in pieces, as if it were all there.
 
-Each method is a generator that pauses while it lacks input. A parser written with them cannot
-depend on where the pieces end.
+Reading methods are generators that pause while they lack input, so a parser that is written with
+them cannot depend on where the pieces end.
 """
 
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]
+Scan = Generator[None, None, T]  # `yield from` it, to wait for its result
 
 
-class Reader:
+class Scanner:
+    """A position in a growing text, which can go back to one mark."""
+
     def __init__(self) -> None:
-        self.ended = False
+        self._ended = False
         self._text = ""
         self._at = 0
         self._mark: int | None = None
 
     def add(self, text: str, ended: bool) -> None:
+        """Append a piece, and drop what can no longer be read."""
         done = self._at if self._mark is None else self._mark
-        self._text, self.ended = self._text[done:] + text, ended
+        self._text, self._ended = self._text[done:] + text, ended
         self._at -= done
         self._mark = self._mark and 0
 
@@ -35,49 +38,47 @@ class Reader:
         assert self._mark is not None
         self._at, self._mark = self._mark, None
 
-    def peek(self, ahead: int = 0) -> Reading[str]:
-        """A character, or nothing at the end."""
-        while self._at + ahead >= len(self._text) and not self.ended:
+    def peek(self, ahead: int = 0) -> Scan[str]:
+        """Look at a character. There is none at the end of the text."""
+        while self._at + ahead >= len(self._text) and not self._ended:
             yield
         return self._text[self._at + ahead : self._at + ahead + 1]
 
-    def next(self) -> Reading[str]:
+    def next(self) -> Scan[str]:
         char = yield from self.peek()
         self._at += len(char)
         return char
 
-    def sees(self, *options: str) -> Reading[str]:
-        """The first of the options that comes next, or nothing."""
+    def take(self, *options: str) -> Scan[str]:
+        """Read the first of the options that comes next, or nothing."""
         for option in options:
             for i, char in enumerate(option):
                 if (yield from self.peek(i)) != char:
                     break
             else:
+                self._at += len(option)
                 return option
         return ""
 
-    def take(self, *options: str) -> Reading[str]:
-        found = yield from self.sees(*options)
-        self._at += len(found)
-        return found
-
-    def take_while(self, wanted: Callable[[str], bool]) -> Reading[str]:
+    def take_while(self, wanted: Callable[[str], bool]) -> Scan[str]:
         chars = []
         while (char := (yield from self.peek())) and wanted(char):
-            chars.append((yield from self.next()))
+            chars.append(char)
+            self._at += 1
         return "".join(chars)
 
-    def spaces(self) -> Reading[str]:
-        return (yield from self.take_while(str.isspace))
+    def spaces(self) -> Scan[str]:
+        return self.take_while(str.isspace)
 
-    def json_value(self, emit: Callable[[str], object]) -> Reading[bool]:
-        """Passes on the characters of one JSON value, and tells whether it ended before the text.
+    def json_value(self, emit: Callable[[str], object]) -> Scan[bool]:
+        """Pass on the characters of one JSON value, and tell whether it ended before the text.
 
         It follows only strings and brackets.
         """
         depth, quoted = 0, False
         while (char := (yield from self.peek())) and (quoted or depth or char not in ",}]"):
-            emit((yield from self.next()))
+            self._at += 1
+            emit(char)
             if quoted and char == "\\":
                 emit((yield from self.next()))
             elif char == '"':

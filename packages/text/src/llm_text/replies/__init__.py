@@ -1,1 +1,0 @@
-"""The structure of a chat reply: reasoning, text and tool calls."""

@@ -1,0 +1,93 @@
+"""Splits a reply into reasoning, text and tool calls, as it arrives."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from llm_text.grammar import formats
+from llm_text.tool_parsers.base import ToolParser
+from llm_text.tool_parsers.reply import ReplyBuilder, ReplyDelta
+from llm_text.tool_parsers.scanner import Scan, Scanner
+from llm_text.tools import Toolbox
+
+THINK, END_THINK = "<think>", "</think>"
+
+
+@dataclass(frozen=True)
+class ReplyForm:
+    """What a reply to one prompt may consist of."""
+
+    thinking: Literal["no", "maybe", "begun"]
+    calls: ToolParser
+    tools: Toolbox
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the model's output is the reply's text, with nothing to parse."""
+        return self.thinking == "no" and not self.calls.has_markup(self.tools)
+
+    def grammar(self, answer: formats.Format | None) -> formats.Format | None:
+        """The grammar of a reply whose text must match `answer`. Reasoning is always free."""
+        answer = self.calls.grammar(self.tools, answer)
+        if answer is None or self.thinking == "no":
+            return answer
+        begin = "" if self.thinking == "begun" else THINK
+        thought = formats.sequence(
+            {"type": "tag", "begin": begin, "content": {"type": "any_text"}, "end": END_THINK},
+            {"type": "regex", "pattern": r"\n{0,2}"},
+        )
+        return formats.sequence(formats.optional(thought) if begin else thought, answer)
+
+
+class ReplyParser:
+    """Parses one reply: a `<think>` block at its start, and the rest with the `ToolParser`."""
+
+    def __init__(self, form: ReplyForm) -> None:
+        self._form = form
+        self._scanner = Scanner()
+        self._reply = ReplyBuilder(form.tools, form.calls.new_call_id)
+        self._steps = self._parse()
+
+    @property
+    def has_calls(self) -> bool:
+        return self._reply.call_count > 0
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether the reply is inside a call, or must have a call and has none so far."""
+        lacks_call = self._form.tools.choice == "required" and not self.has_calls
+        return self._reply.is_in_call or lacks_call
+
+    def feed(self, text: str, ended: bool) -> ReplyDelta:
+        self._scanner.add(text, ended)
+        next(self._steps, None)
+        delta, self._reply.delta = self._reply.delta, ReplyDelta()
+        return delta
+
+    def text_start(self, output: bytes) -> int:
+        """Where text resumes in some output, after the marker that ends reasoning or a call."""
+        markers = "|".join(map(re.escape, (END_THINK, *self._form.calls.end_markers)))
+        found = re.search(rf"({markers})\s*".encode(), output)
+        return found.end() if found else 0
+
+    def _parse(self) -> Scan[None]:
+        scanner, form = self._scanner, self._form
+        if form.thinking != "no":
+            scanner.mark()
+            yield from scanner.spaces()
+            if (yield from scanner.take(THINK)) or form.thinking == "begun":
+                scanner.commit()
+                yield from self._reasoning()
+            else:
+                scanner.rewind()
+        yield from form.calls.parse(scanner, self._reply)
+
+    def _reasoning(self) -> Scan[None]:
+        scanner = self._scanner
+        yield from scanner.spaces()
+        while True:
+            space = yield from scanner.spaces()
+            if (yield from scanner.take(END_THINK)) or not (char := (yield from scanner.next())):
+                break
+            self._reply.delta.reasoning += space + char
+        yield from scanner.spaces()
