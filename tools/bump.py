@@ -21,6 +21,8 @@ _PIN = re.compile(rf"([\w-]+)(\[[\w,]+\])?==[\d.]+{re.escape(LABEL)}")
 
 @dataclass(frozen=True)
 class Package:
+    """A package of the workspace, and those of ours that it pins."""
+
     folder: Path
     version: str  # without the label
     pins: frozenset[str]

@@ -64,7 +64,7 @@ def expect(condition: object, otherwise: str) -> None:
 
 
 def run(*command: str | Path, fails: bool = False) -> str:
-    """Gives its output, or its errors if it is meant to fail."""
+    """Runs a command. Returns its output, or its errors if it is meant to fail."""
     done = subprocess.run(command, capture_output=True, text=True)
     problem = f"{' '.join(map(str, command))} ended with status {done.returncode}"
     expect(bool(done.returncode) == fails, f"{problem}\n{done.stdout}{done.stderr}")
@@ -72,7 +72,7 @@ def run(*command: str | Path, fails: bool = False) -> str:
 
 
 def check_wheel(name: str, wheels: Path) -> None:
-    """It holds the package's files and licence, and no public index can give what it requires."""
+    """Checks that a wheel has its files and licence, and that no index can satisfy our pins."""
     stem = f"{name.replace('-', '_')}-{VERSIONS[name]}"
     found = list(wheels.glob(f"{stem}-*.whl"))
     expect(len(found) == 1, f"{wheels} has {len(found)} wheels of {stem}")
@@ -94,7 +94,7 @@ def check_wheel(name: str, wheels: Path) -> None:
 
 
 def write_decoys(index: Path) -> None:
-    """Empty wheels, of our version without its label and of a higher one."""
+    """Writes empty wheels, of our version without its label and of a higher one."""
     for name in FOLDERS:
         (page := index / name).mkdir(parents=True)
         for version in VERSIONS[name].partition("+")[0], DECOY_VERSION:
@@ -126,7 +126,7 @@ class Environment:
         self.installer += ["--only-binary=:all:", "--extra-index-url", decoys.as_uri()]
 
     def install(self, package: str, *others: str) -> dict[str, str]:
-        """Gives the version of everything that is installed then."""
+        """Installs our package. Returns the version of everything that is installed then."""
         pin = f"{package}=={VERSIONS[package.partition('[')[0]]}"
         run(*self.installer, "--find-links", self.wheels, pin, *others)
         site = [str(path) for path in self.folder.glob("lib/*/site-packages")]
@@ -145,7 +145,7 @@ class Environment:
 
     @contextmanager
     def server(self, event: str, program: str, *words: str) -> Iterator[dict[str, str]]:
-        """Gives the line of its log that has this event."""
+        """Runs a server. Yields the line of its log that has this event."""
         log, deadline = self.folder / f"{program}.log", time.monotonic() + PATIENCE
         with (
             log.open("w") as errors,
@@ -179,7 +179,7 @@ def ask(url: str, **options: object) -> str:
 
 
 def check_serving(server: Environment, client: Environment) -> str:
-    """Gives the model's answer."""
+    """Serves a model, and asks it over HTTP and from the client. Returns its answer."""
     # Any other version of torch would be a download of gigabytes.
     torch = [f"torch=={each.version.partition('+')[0]}" for each in distributions(name="torch")]
     server.install("llm-gateway[local]", *torch[:1])

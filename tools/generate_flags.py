@@ -45,12 +45,16 @@ A gateway passes the engine's flags on to the workers that it starts; with `--wo
 
 
 class Command(NamedTuple):
+    """A command's parser, and the settings classes that its flags come from."""
+
     parser: argparse.ArgumentParser
     groups: list[type]
 
 
 @dataclasses.dataclass
 class Flag:
+    """A flag, its section's title if that is fixed, and the commands that take it."""
+
     action: argparse.Action
     title: str | None
     commands: list[str] = dataclasses.field(default_factory=list)
@@ -58,7 +62,7 @@ class Flag:
 
 @functools.cache
 def find_commands() -> dict[str, Command]:
-    """Each installed script runs until it would read its arguments, so none can be left out."""
+    """Finds every command, by running each installed script until it would read its arguments."""
     with (
         mock.patch.object(flags, "add_flags", wraps=flags.add_flags) as added,
         mock.patch.object(argparse.ArgumentParser, "parse_known_args", side_effect=SystemExit),
@@ -72,7 +76,7 @@ def find_commands() -> dict[str, Command]:
 
 
 def find_sections(commands: dict[str, Command]) -> dict[str, list[Flag]]:
-    """An inherited setting is the same field in every command, and so is listed once."""
+    """Sorts the flags into sections. An inherited setting is one field, and so is listed once."""
     found: dict[dataclasses.Field[Any], Flag] = {}
     for name, (parser, groups) in commands.items():
         actions = {action.dest: action for action in parser._actions}
@@ -92,7 +96,7 @@ def find_sections(commands: dict[str, Command]) -> dict[str, list[Flag]]:
 
 
 def title_of(commands: list[str]) -> str:
-    """Such as `gateway serve and batch`."""
+    """Names a section after its commands, such as `gateway serve and batch`."""
     program = commands[0].split()[0]
     *others, last = [commands[0], *(name.removeprefix(f"{program} ") for name in commands[1:])]
     return f"{', '.join(others)} and {last}" if others else last

@@ -1,7 +1,7 @@
 """Overloads a gateway and its worker for 20 minutes, with clients that leave and that stop reading.
 
 It measures capacity, fills the queue so that 2,000 streams are open, offers twice that capacity,
-and lets the queue empty. It prints a verdict on each promise, and fails if any is broken.
+and lets the queue empty. It prints the result of each check, and fails if any is missed.
 """
 
 import argparse
@@ -16,8 +16,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from soaking.clients import STAYING, TROUBLE, Clients
-from soaking.findings import Findings, Sample, Usage, judge
+from soaking.checks import LoadSample, ProcessUsage, SoakRecord, run_checks
+from soaking.clients import STAYING, TROUBLE, SoakClients
 from soaking.health import watching_health
 from tqdm import tqdm
 
@@ -34,35 +34,37 @@ _WRITE_SECONDS = 5
 
 
 class Soak:
+    """One run against a gateway that has started: capacity first, and then the overload."""
+
     def __init__(self, args: Args, gateway: Gateway) -> None:
         self._args, self._gateway = args, gateway
         self._rng = random.Random(args.seed)
-        self._found = Findings(args.streams)
-        self._clients = Clients(gateway.url, args.output_tokens, self._rng, self._found)
+        self._record = SoakRecord(args.streams)
+        self._clients = SoakClients(gateway.url, args.output_tokens, self._rng, self._record)
         self._processes = {
             "gateway": psutil.Process(gateway.process.pid),
             "worker": psutil.Process(gateway.admin()[0]["pid"]),
         }
 
-    def run(self) -> Findings:
-        found = self._found
-        found.idle = self._usage()
-        found.capacity = asyncio.run(self._measure_capacity())
-        print(f"Capacity: {found.capacity:.1f} requests/s")
-        with watching_health(self._gateway.url, found.health):
+    def run(self) -> SoakRecord:
+        record = self._record
+        record.idle = self._usage()
+        record.capacity = asyncio.run(self._measure_capacity())
+        print(f"Capacity: {record.capacity:.1f} requests/s")
+        with watching_health(self._gateway.url, record.health):
             asyncio.run(self._overload())
         with suppress(TimeoutError):
             wait_for(lambda: not self._gateway.held_blocks(), 30)
-        found.held_blocks, found.final = self._gateway.held_blocks(), self._usage()
-        found.complaints = self._gateway.warnings()
-        return found
+        record.held_blocks, record.final = self._gateway.held_blocks(), self._usage()
+        record.warnings = self._gateway.warnings()
+        return record
 
     async def _measure_capacity(self) -> float:
-        """With every slot taken. The first third of the time is left out, as warm-up."""
+        """Measures requests a second with every slot taken, after a third of warm-up."""
 
         async def keep_asking() -> None:
             while time.monotonic() < end:
-                await self._clients.visit(self._choose(STAYING))
+                await self._clients.request(self._choose(STAYING))
 
         seconds = self._args.capacity_seconds
         end = time.monotonic() + seconds
@@ -70,15 +72,15 @@ class Soak:
             for _ in range(min(_SLOTS, self._args.streams)):
                 tasks.create_task(keep_asking())
             await asyncio.sleep(seconds / 3)
-            before = self._found.ended.total()
+            before = self._record.ended.total()
             await asyncio.sleep(seconds * 2 / 3)
-            served = self._found.ended.total() - before
+            served = self._record.ended.total() - before
         if not served:
             sys.exit(f"No request ended in {seconds:g} s. Raise --capacity-seconds.")
         return float(served / (seconds * 2 / 3))
 
     async def _overload(self) -> None:
-        found, rate, seconds = self._found, 2 * self._found.capacity, 60 * self._args.minutes
+        record, rate, seconds = self._record, 2 * self._record.capacity, 60 * self._args.minutes
         room = _QUEUE_SHARE * self._args.streams + min(_SLOTS, self._args.streams)
         # The clients that make trouble come on top, so that those who stay are twice too many.
         kinds = STAYING | TROUBLE
@@ -86,21 +88,21 @@ class Soak:
         async with asyncio.TaskGroup() as tasks:
             filling = rate + room / self._args.fill_seconds
             async for _ in self._arrivals(filling, 2 * self._args.fill_seconds):
-                if found.refusals:
+                if record.refusals:
                     break
-                tasks.create_task(self._clients.visit(self._choose(STAYING)))
+                tasks.create_task(self._clients.request(self._choose(STAYING)))
             print(f"{self._clients.open_streams:,} streams are open")
             tasks.create_task(self._sample(seconds))
             began, offered = time.monotonic(), 0
             async for _ in self._arrivals(mixed_rate, seconds):
-                tasks.create_task(self._clients.visit(kind := self._choose(kinds)))
+                tasks.create_task(self._clients.request(kind := self._choose(kinds)))
                 offered += kind in STAYING
-            found.offered = offered / (time.monotonic() - began)
+            record.offered = offered / (time.monotonic() - began)
             print("Waiting for the queue to empty")
-            self._clients.give_up_in(60 + 4 * room / found.capacity)
+            self._clients.give_up_in(60 + 4 * room / record.capacity)
 
     async def _arrivals(self, rate: float, seconds: float) -> AsyncIterator[None]:
-        """Poisson arrivals. One that is late does not put off the others."""
+        """Yields at Poisson arrivals. One that is late does not put off the others."""
         began = time.monotonic()
         for due in itertools.accumulate(self._rng.expovariate(rate) for _ in itertools.count()):
             if max(due, now := time.monotonic() - began) > seconds:
@@ -113,16 +115,16 @@ class Soak:
         count = max(round(seconds), 8)
         for _ in tqdm(range(count), unit="s", disable=None):
             await asyncio.sleep(seconds / count)
-            self._found.samples.append(Sample(self._clients.open_streams, self._usage()))
+            self._record.samples.append(LoadSample(self._clients.open_streams, self._usage()))
 
     def _choose(self, shares: dict[str, int]) -> str:
         return self._rng.choices([*shares], [*shares.values()])[0]
 
-    def _usage(self) -> dict[str, Usage]:
-        usage = dict.fromkeys(self._processes, Usage(0, 0))
+    def _usage(self) -> dict[str, ProcessUsage]:
+        usage = dict.fromkeys(self._processes, ProcessUsage(0, 0))
         for name, process in self._processes.items():
             with suppress(psutil.NoSuchProcess):  # the gateway's log then says why
-                usage[name] = Usage(process.memory_info().rss / 2**20, process.num_fds())
+                usage[name] = ProcessUsage(process.memory_info().rss / 2**20, process.num_fds())
         return usage
 
 
@@ -136,10 +138,10 @@ def main(args: Args) -> None:
     with serving(args.model, *limits, *args.flags, log=log) as gateway:
         allow_many_sockets()  # only now, so that the gateway has to see to its own
         gc.freeze()
-        verdicts = judge(Soak(args, gateway).run())
-    for verdict in verdicts:
-        print(f"{'ok  ' if verdict.is_met else 'MISS'} {verdict.name}: {verdict.figures}")
-    sys.exit(not all(verdict.is_met for verdict in verdicts))
+        results = run_checks(Soak(args, gateway).run())
+    for result in results:
+        print(f"{'ok  ' if result.is_met else 'MISS'} {result.name}: {result.figures}")
+    sys.exit(not all(result.is_met for result in results))
 
 
 if __name__ == "__main__":

@@ -46,7 +46,9 @@ def run(tmp_path, monkeypatch):
 
     def run(*stages, probe=PROBE, to_compile=()):
         (out := tmp_path / "out").mkdir()
-        runner.Runner(Results(out), tmp_path, False, 1).run(stages, to_compile, job("probe", probe))
+        runner.JobRunner(Results(out), tmp_path, False, 1).run(
+            stages, to_compile, job("probe", probe)
+        )
         return read(out)
 
     return run
@@ -207,35 +209,35 @@ class TestAWrongKernelIsNoticed:
         return spoil
 
     @pytest.fixture
-    def verdicts(self, capsys):
+    def passed(self, capsys):
         def since_the_last_call():
             found = filter(None, map(figures.parse, capsys.readouterr().out.splitlines()))
             return {figure["figure"]: figure["ok"] for figure in found}
 
         return since_the_last_call
 
-    def test_by_the_smoke_stage(self, card, spoil, verdicts):
+    def test_by_the_smoke_stage(self, card, spoil, passed):
         from gpu_check import smoke
 
         spoil("attention", lambda out: out.mul_(0.5) if len(out) == 1 else out)
         smoke.run(card)
-        found = verdicts()
+        found = passed()
         assert (found["eager, prefill"], found["eager, decode"]) == (True, False)
         assert (found["in graphs, prefill"], found["in graphs, decode"]) == (True, False)
 
-    def test_by_the_promise_stage(self, card, spoil, verdicts):
+    def test_by_the_promise_stage(self, card, spoil, passed):
         from gpu_check.engines import started
         from gpu_check.promise import compare_bits
 
         with started(card, "llama-8b", 1, batch_invariant=True, enforce_eager=True) as engine:
             compare_bits(card, engine, is_promised=True)
-            assert list(verdicts().values()) == [True]
+            assert list(passed().values()) == [True]
             spoil("attention", lambda out: out.mul_(1 + 2**-7 * (len(out) == 4)))
             compare_bits(card, engine, is_promised=True)
-            assert list(verdicts().values()) == [False]
+            assert list(passed().values()) == [False]
 
     @pytest.mark.parametrize("spoilt", [(), (2,), range(99)], ids=["never", "once", "always"])
-    def test_by_the_race_stage(self, card, spoil, verdicts, spoilt):
+    def test_by_the_race_stage(self, card, spoil, passed, spoilt):
         from gpu_check import race
 
         from llm_engine.backends.quantized import Coding
@@ -250,4 +252,4 @@ class TestAWrongKernelIsNoticed:
         for name in ("down", "gate and up"):
             calls = iter(range(99))
             race.check_products(card, name, Coding.INT4, race.shapes_of_8b(card)[name])
-        assert list(verdicts().values()) == [not spoilt] * 2
+        assert list(passed().values()) == [not spoilt] * 2

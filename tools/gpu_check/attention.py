@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from gpu_check.card import Card
 from gpu_check.figures import attempt
-from gpu_check.paged import PagedStep, Span, attention_of_8b
+from gpu_check.paged import PagedStep, SequenceSpan, attention_of_8b
 from gpu_check.timing import copies, measure
 from llm_engine.backends.buffers import AttentionShape
 
@@ -24,14 +24,17 @@ def run(card: Card, kind: str = "paged") -> None:
     long, middle, short = card.size((32768, 8192, 1024), (40, 20, 5))
     many, few = card.size((256, 32), (3, 2))
     steps = {
-        "decode, 1 x 32k": [Span(1, long)],
-        "decode, 1 x 8k": [Span(1, middle)],
-        "decode, 256 x 1k": [Span(1, short)] * many,
-        "decode, 1 x 32k and 31 x 256": [Span(1, long), *[Span(1, short // 4)] * (few - 1)],
-        "decode, 32 x 8k": [Span(1, middle)] * few,
-        "decode, 32 x 8k with 4 drafts": [Span(1, middle, drafts=card.size(4, 1))] * few,
-        "prefill, 32 after 32k": [Span(few, long)],
-        "prefill, 8k": [Span(middle, middle)],
+        "decode, 1 x 32k": [SequenceSpan(1, long)],
+        "decode, 1 x 8k": [SequenceSpan(1, middle)],
+        "decode, 256 x 1k": [SequenceSpan(1, short)] * many,
+        "decode, 1 x 32k and 31 x 256": [
+            SequenceSpan(1, long),
+            *[SequenceSpan(1, short // 4)] * (few - 1),
+        ],
+        "decode, 32 x 8k": [SequenceSpan(1, middle)] * few,
+        "decode, 32 x 8k with 4 drafts": [SequenceSpan(1, middle, drafts=card.size(4, 1))] * few,
+        "prefill, 32 after 32k": [SequenceSpan(few, long)],
+        "prefill, 8k": [SequenceSpan(middle, middle)],
     }
     if kind == "latent":
         for name, spans in steps.items():
@@ -52,16 +55,18 @@ def run(card: Card, kind: str = "paged") -> None:
         _time_torch(card, "torch, prefill, 8k", shape, middle)
 
 
-def _time(card: Card, name: str, shape: AttentionShape, spans: list[Span], **settings: Any) -> None:
+def _time(
+    card: Card, name: str, shape: AttentionShape, spans: list[SequenceSpan], **settings: Any
+) -> None:
     with attempt(name):
         step = PagedStep(card, card.backend(**settings), shape, spans)
         measure(card, name, [step.launch() for _ in copies(card, step.size)], step.size, step.flops)
 
 
 def _time_torch(card: Card, name: str, shape: AttentionShape, length: int) -> None:
-    """Over keys and values that are not paged. It takes long enough to need no graph."""
+    """Times torch's attention, over KV that is not paged. It is slow enough to need no graph."""
     with attempt(name):
-        step = PagedStep(card, card.backend(), shape, [Span(length, length)])
+        step = PagedStep(card, card.backend(), shape, [SequenceSpan(length, length)])
         heads = shape.heads, shape.kv_heads, shape.kv_heads
         qkv = (card.random(1, n, length, shape.head_size, dtype=torch.float16) for n in heads)
         attend = partial(functional.scaled_dot_product_attention, is_causal=True, enable_gqa=True)

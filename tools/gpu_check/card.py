@@ -44,6 +44,8 @@ _TINY = {
 
 @dataclass(frozen=True)
 class Card:
+    """A job's GPU. Makes its backends and tensors, and chooses between real and tiny sizes."""
+
     backend_name: str
     is_emulated: bool = False
     only_compiles: bool = False  # its tensors have no values, and its kernels do not run
@@ -57,12 +59,12 @@ class Card:
         return tiny if self.is_emulated else real
 
     def config(self, model: str) -> dict[str, Any]:
-        """Of a folder in configs/."""
+        """Reads the config of a folder in configs/, with tiny sizes in a rehearsal."""
         real: dict[str, Any] = json.loads((ROOT / "configs" / model / "config.json").read_text())
         return self.size(real, {key: _TINY.get(key, value) for key, value in real.items()})
 
     def backend(self, *, trusts_ptxas: bool = False, **settings: Any) -> CudaBackend:
-        """With `trusts_ptxas`, it uses even the kernels that the ptxas at hand may miscompile."""
+        """Makes a backend. With `trusts_ptxas`, it uses even kernels that ptxas may miscompile."""
         backend = self.create(EngineSettings(backend=self.backend_name, **settings), DTYPE)
         assert isinstance(backend, CudaBackend)
         if trusts_ptxas:
@@ -71,7 +73,7 @@ class Card:
         return backend
 
     def random(self, *shape: int, dtype: torch.dtype = DTYPE) -> torch.Tensor:
-        """Zeros would flatter a card: it draws less power on them, and runs faster."""
+        """Makes a random tensor. Zeros would flatter a card: it draws less power, and is faster."""
         return torch.randn(shape, device=self.driver.device).to(dtype)
 
 
@@ -83,7 +85,7 @@ def emulated_card() -> Card:
 
 @contextmanager
 def fake_card() -> Iterator[Card]:
-    """It launches what a real H100 would, and so leaves the same kernels in Triton's cache."""
+    """Yields a card that only compiles: it leaves an H100's kernels in Triton's cache."""
     capability, _ = HOPPER
     dry_run = importlib.import_module("tests.cuda.dry_run")
     with dry_run.fake_gpu(10 * capability[0] + capability[1]) as driver:

@@ -33,6 +33,8 @@ _TINY = {
 
 @dataclass
 class Reply:
+    """What the engine gave for one request."""
+
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)  # of the prompt if asked, and the tokens
     likeliest: list[list[float]] = field(default_factory=list)  # logprobs, for each token
@@ -42,7 +44,7 @@ class Reply:
 
 @contextmanager
 def started(card: Card, model: str, layers: int = 0, **settings: Any) -> Iterator[Engine]:
-    """`model` is a folder in configs/. With `layers`, it has only so many."""
+    """Runs an engine on `model`, a folder in configs/. With `layers`, it has only so many."""
     if card.only_compiles:  # two layers have every kernel, and graphs add none
         layers, settings = 2, settings | {"enforce_eager": True, "num_gpu_blocks_override": 64}
     usual = {"backend": card.backend_name, "load_format": "dummy", "dtype": "bfloat16"}
@@ -61,7 +63,7 @@ def random_prompts(engine: Engine, lengths: Sequence[int], seed: int) -> list[To
 
 @contextmanager
 def decoding(engine: Engine, lengths: Sequence[int]) -> Iterator[None]:
-    """Within it, requests with prompts of these lengths are running, and each step has them all."""
+    """Keeps requests with prompts of these lengths running, so that each step has them all."""
     numbers = range(_FIRST_ENDLESS, _FIRST_ENDLESS + len(lengths))
     for number, prompt in zip(numbers, random_prompts(engine, lengths, len(lengths)), strict=True):
         engine.add(Request(number, prompt, ENDLESS))
@@ -80,7 +82,7 @@ def decoding(engine: Engine, lengths: Sequence[int]) -> Iterator[None]:
 def generate(
     engine: Engine, prompts: Sequence[Tokens], params: Sequence[SamplingParams], salt: str = "none"
 ) -> list[Reply]:
-    """All arrive at once. Only prompts that came with the same `salt` are in their cache."""
+    """Runs all the prompts at once. Only those that came with the same `salt` are cached."""
     replies = [Reply() for _ in prompts]
     for number, (prompt, own) in enumerate(zip(prompts, params, strict=True)):
         engine.check(request := Request(number, prompt, own, cache_salt=salt))

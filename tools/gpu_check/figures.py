@@ -10,7 +10,7 @@ _MARK = "gpu-check figure: "
 
 
 def report(figure: str, **values: object) -> None:
-    """With `ok=False` the job goes on, and counts as failed."""
+    """Prints a figure for the runner. With `ok=False` the job goes on, and counts as failed."""
     line = json.dumps({"figure": figure, **values})
     print(f"\n{_MARK}{line}\n", end="", flush=True)  # in one write, so that it stays whole
 

@@ -1,4 +1,4 @@
-"""Starts one engine for a configuration, and takes it through that configuration's workloads."""
+"""Starts one engine for a model and its settings, and takes it through their workloads."""
 
 import gc
 from collections.abc import Callable, Mapping
@@ -14,7 +14,9 @@ from gpu_check.promise import compare_bits
 from gpu_check.workloads import Workloads
 
 
-class Configuration(NamedTuple):
+class ModelCase(NamedTuple):
+    """A model, the engine's settings, and what is measured with them."""
+
     model: str
     measure: Callable[[Workloads], None]
     settings: Mapping[str, Any] = {}
@@ -48,29 +50,29 @@ def _experts(on: Workloads) -> None:
 
 
 _TP2, _PP2 = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
-CONFIGURATIONS = {
-    "8B": Configuration("llama-8b", _headline),
-    "8B, invariant": Configuration(
+MODEL_CASES = {
+    "8B": ModelCase("llama-8b", _headline),
+    "8B, invariant": ModelCase(
         "llama-8b", partial(_headline, is_promised=True), {"batch_invariant": True}
     ),
-    "8B, fp8 with fp8 KV": Configuration(
+    "8B, fp8 with fp8 KV": ModelCase(
         "llama-8b", _long_requests, {"quantization": "fp8", "kv_cache_dtype": "fp8"}
     ),
-    "8B, int4": Configuration("llama-8b", Workloads.stream, {"quantization": "int4"}),
-    "Qwen3-30B-A3B": Configuration("qwen3-30b-a3b", _experts),
-    "DeepSeek-V2-Lite": Configuration("deepseek-v2-lite", _experts),
-    "8B, ngram": Configuration("llama-8b", _speeds, {"speculative_config": "ngram"}),
-    "1B": Configuration("llama-1b", Workloads.stream),
-    "1B, tp2 over gloo": Configuration(
+    "8B, int4": ModelCase("llama-8b", Workloads.stream, {"quantization": "int4"}),
+    "Qwen3-30B-A3B": ModelCase("qwen3-30b-a3b", _experts),
+    "DeepSeek-V2-Lite": ModelCase("deepseek-v2-lite", _experts),
+    "8B, ngram": ModelCase("llama-8b", _speeds, {"speculative_config": "ngram"}),
+    "1B": ModelCase("llama-1b", Workloads.stream),
+    "1B, tp2 over gloo": ModelCase(
         "llama-1b", Workloads.stream, _TP2 | {"distributed_backend": "gloo"}
     ),
-    "8B, tp2 over NCCL": Configuration("llama-8b", _speeds, _TP2),
-    "8B, pp2 over NCCL": Configuration("llama-8b", _speeds, _PP2),
+    "8B, tp2 over NCCL": ModelCase("llama-8b", _speeds, _TP2),
+    "8B, pp2 over NCCL": ModelCase("llama-8b", _speeds, _PP2),
 }
 
 
 def run(card: Card, name: str) -> None:
-    model, measure, settings = CONFIGURATIONS[name]
+    model, measure, settings = MODEL_CASES[name]
     # Ranks that share a card cannot measure what is left of it, and emulated ones share the host.
     has_ranks = bool(settings.keys() & {*_TP2, *_PP2})
     if has_ranks and (card.is_emulated or settings.get("distributed_backend") == "gloo"):

@@ -16,7 +16,7 @@ from llm_engine.backends.contract import Backend, Latent
 _BLOCK = 16
 
 
-class Span(NamedTuple):
+class SequenceSpan(NamedTuple):
     """The tokens that one sequence has in the step."""
 
     tokens: int
@@ -25,8 +25,10 @@ class Span(NamedTuple):
 
 
 class PagedStep:
+    """One step of these sequences over a paged cache, with the bytes and FLOPs that it needs."""
+
     def __init__(
-        self, card: Card, backend: Backend, shape: AttentionShape, spans: Sequence[Span]
+        self, card: Card, backend: Backend, shape: AttentionShape, spans: Sequence[SequenceSpan]
     ) -> None:
         self._card, self._backend, self._shape = card, backend, shape
         entries = [(slot, span.tokens, span.end) for slot, span in enumerate(spans)]

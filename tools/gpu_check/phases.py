@@ -23,7 +23,7 @@ _PHASES = {
 
 @contextmanager
 def timing_the_start(synchronize: Callable[[], None]) -> Iterator[None]:
-    """Phases are in their order, and numbered, since the trial for the pool's size has them too."""
+    """Reports each phase's time. They are numbered, since sizing the pool has them too."""
     born = psutil.Process().create_time()
     phases, kernels = {"imports": time.time() - born}, Counter[str]()
 

@@ -16,7 +16,7 @@ class Need(Enum):
 
 @dataclass(frozen=True)
 class Job:
-    """One process."""
+    """One process of the check, with its time limit and what it needs."""
 
     name: str
     arguments: tuple[str, ...]  # of Python
@@ -32,6 +32,8 @@ class Job:
 
 @dataclass(frozen=True)
 class Stage:
+    """Jobs that are selected together, and run in turn or side by side."""
+
     name: str
     jobs: tuple[Job, ...]
     is_vital: bool = False  # if it fails, nothing after it runs
@@ -48,7 +50,7 @@ def _job(name: str, seconds: float, module: str, *arguments: str) -> Job:
 
 
 def _model(name: str, seconds: float, gigabytes: float, *needs: Need) -> Job:
-    """`name` is that of a configuration in `gpu_check.models`."""
+    """The job that measures the case `name` of `gpu_check.models`."""
     plain = "8B" if name.startswith("8B, ") else None
     return replace(
         _job(name, seconds, "models", name), gigabytes=gigabytes, needs=needs, plain=plain
@@ -163,7 +165,7 @@ def select(names: Sequence[str], only: str = "") -> list[Stage]:
 
 
 def to_compile(stages: Sequence[Stage]) -> list[Job]:
-    """Their jobs and those of the later stages, for which another run may follow this one."""
+    """The jobs to compile ahead: of these stages, and of later ones, for a run that follows."""
     later = STAGES[[stage.name for stage in STAGES].index(stages[-1].name) + 1 :]
     jobs = [job for stage in (*stages, *later) for job in stage.jobs]
     return [job for job in jobs[1:] if job.compiles_ahead]  # the first would not get ahead

@@ -61,7 +61,7 @@ def run_until(
 
 
 def _kill(group: int, mark: str) -> None:
-    """Waits until they are gone, so that the next job finds the GPU's memory free."""
+    """Kills a job's processes and waits, so that the next job finds the GPU's memory free."""
     with suppress(ProcessLookupError):
         os.killpg(group, signal.SIGKILL)
     deadline, dying = time.monotonic() + _GRACE_SECONDS, {group}

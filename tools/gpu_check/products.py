@@ -17,28 +17,30 @@ from llm_engine.models.quantization.rounding import ONLINE_QUANTIZERS
 _FP8, _TORCH_FP8 = torch.float8_e4m3fn, "torch fp8"
 
 
-class Shape(NamedTuple):
+class MatrixShape(NamedTuple):
+    """A linear layer's weight, and the activation after it."""
+
     rows: int  # of the weight
     inputs: int
     activation: Activation = Activation.NONE
 
 
-def shapes_of_8b(card: Card) -> dict[str, Shape]:
+def shapes_of_8b(card: Card) -> dict[str, MatrixShape]:
     config = card.config("llama-8b")
     hidden, inner, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
     return {
-        "qkv": Shape(queries + 2 * keys, hidden),
-        "output": Shape(hidden, queries),
-        "gate and up": Shape(2 * inner, hidden, Activation.GATED_SILU),
-        "down": Shape(hidden, inner),
+        "qkv": MatrixShape(queries + 2 * keys, hidden),
+        "output": MatrixShape(hidden, queries),
+        "gate and up": MatrixShape(2 * inner, hidden, Activation.GATED_SILU),
+        "down": MatrixShape(hidden, inner),
     }
 
 
 def pack(backend: Backend, kind: str, weight: Tensor, activation: Activation) -> Matrix:
-    """Rounded as by --quantization, if `kind` is one of its values."""
-    if rounding := ONLINE_QUANTIZERS.get(kind):
-        return backend.pack_quantized(rounding(weight, backend.device), None, activation)
+    """Packs the weight, quantized as by --quantization if `kind` is one of its values."""
+    if quantizer := ONLINE_QUANTIZERS.get(kind):
+        return backend.pack_quantized(quantizer(weight, backend.device), None, activation)
     return backend.pack(weight, None, activation)
 
 
@@ -53,7 +55,7 @@ def run(card: Card, *kinds: str) -> None:
             card.driver.trim()
 
 
-def _time(card: Card, name: str, kind: str, shape: Shape) -> None:
+def _time(card: Card, name: str, kind: str, shape: MatrixShape) -> None:
     weight = card.random(shape.rows, shape.inputs) * shape.inputs**-0.5
     products: list[Callable[[Tensor], Tensor]]
     if kind == _TORCH_FP8:  # what FP8 tensor cores reach, with no activation after them

@@ -10,7 +10,7 @@ from llm_proto.sampling import SamplingParams
 
 
 def compare_bits(card: Card, engine: Engine, is_promised: bool) -> None:
-    """Where nothing is promised it only counts, which shows what the promise is worth."""
+    """Reports how many kept their bits. That can fail only where invariance is promised."""
     new = card.size(32, 3)
     greedy = SamplingParams(temperature=0, max_tokens=new, logprobs=2)
     sampled = replace(greedy, temperature=1, seed=1)
@@ -26,5 +26,5 @@ def compare_bits(card: Card, engine: Engine, is_promised: bool) -> None:
     same = sum(ours == theirs for ours, theirs in zip(alone, among, strict=True))
     batch = min(reply.largest_batch for reply in among)
     values = {"requests": len(prompts), "with_the_same_bits": same, "in_batches_of": batch}
-    verdict = {"ok": same == len(prompts) and batch > len(others)} if is_promised else {}
-    report("alone and among others", **verdict, **values)
+    check = {"ok": same == len(prompts) and batch > len(others)} if is_promised else {}
+    report("alone and among others", **check, **values)

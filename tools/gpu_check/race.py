@@ -13,8 +13,8 @@ from torch.nn import functional
 
 from gpu_check.card import DTYPE, Card
 from gpu_check.figures import attempt, report
-from gpu_check.paged import PagedStep, Span, attention_of_8b
-from gpu_check.products import Shape, shapes_of_8b
+from gpu_check.paged import PagedStep, SequenceSpan, attention_of_8b
+from gpu_check.products import MatrixShape, shapes_of_8b
 from llm_engine.backends.cuda.ptxas import find_ptxas
 from llm_engine.backends.quantized import BLOCK, Coding, Quantized
 
@@ -32,8 +32,11 @@ def run(card: Card) -> None:
                 check_products(card, name, coding, shape)
 
 
-def check_products(card: Card, name: str, coding: Coding, shape: Shape) -> None:
-    """Sums of small integers are exact in fp32, in any order. Only an activation may round."""
+def check_products(card: Card, name: str, coding: Coding, shape: MatrixShape) -> None:
+    """Checks that quantized products are exact, and the same each time.
+
+    Sums of small integers are exact in fp32, in any order. Only an activation may round.
+    """
     backend, weight = card.backend(trusts_ptxas=True), _integer_weight(card, coding, shape)
     matrix = backend.pack_quantized(weight, None, shape.activation)
     wrong, unsteady = {}, {}
@@ -57,7 +60,9 @@ def check_products(card: Card, name: str, coding: Coding, shape: Shape) -> None:
 
 def _check_attention(card: Card, name: str, **settings: object) -> None:
     backend, length = card.backend(trusts_ptxas=True, **settings), card.size(8192, 20)
-    launch = PagedStep(card, backend, attention_of_8b(card), [Span(length, length)]).launch()
+    launch = PagedStep(
+        card, backend, attention_of_8b(card), [SequenceSpan(length, length)]
+    ).launch()
     first = launch().clone()  # the next launch overwrites it
     if not card.only_compiles:
         unsteady = _count_unsteady(card, launch, first)
@@ -65,12 +70,15 @@ def _check_attention(card: Card, name: str, **settings: object) -> None:
 
 
 def _count_unsteady(card: Card, launch: Callable[[], Tensor], first: Tensor) -> int:
-    """The host does not wait between repeats, so that the card stays busy. A NaN always differs."""
+    """Counts the repeats that differ from `first`, as a NaN always does.
+
+    The host does not wait between them, so that the card stays busy.
+    """
     return int(torch.stack([(launch() != first).any() for _ in range(card.size(200, 2))]).sum())
 
 
-def _integer_weight(card: Card, coding: Coding, shape: Shape) -> Quantized:
-    """In the form that --quantization gives it, so that the kernels are the same."""
+def _integer_weight(card: Card, coding: Coding, shape: MatrixShape) -> Quantized:
+    """Makes small integers in the form that --quantization gives, for the same kernels."""
     codes, groups, zeros = _integers(card, 7, shape.rows, shape.inputs), 1, None
     if coding is Coding.FP8:
         codes = codes.float().to(torch.float8_e4m3fn).view(torch.int8)

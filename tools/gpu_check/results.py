@@ -12,6 +12,8 @@ from gpu_check.plan import Job
 
 
 class Status(StrEnum):
+    """How a job ended."""
+
     OK = "ok"
     NOT_RUN = "not run"
     FAILED = "failed"
@@ -19,7 +21,7 @@ class Status(StrEnum):
 
 
 class Results:
-    """Any thread may write. Each line is in its file at once, since a run may be cut short."""
+    """Writes a run's results, from any thread and at once, since a run may be cut short."""
 
     def __init__(self, folder: Path) -> None:
         self.card: str | None = None

@@ -30,7 +30,7 @@ _LOGGED_CHARACTERS = 2**18  # of a job, and then its last lines; a failed compil
 _LAST_LINES, _SHOWN_LINES = 40, 6
 
 
-class _Output:
+class _JobOutput:
     """Takes the lines that a job prints. With no stage, its figures go only to the log."""
 
     def __init__(self, results: Results, stage: str | None, job: Job) -> None:
@@ -53,7 +53,7 @@ class _Output:
         else:
             self._unlogged += 1
 
-    def judge(self, status: int | None) -> tuple[Status, str]:
+    def conclude(self, status: int | None) -> tuple[Status, str]:
         last = list(self._last)
         if self._unlogged:
             for line in ["...", *last[-self._unlogged :]]:
@@ -70,8 +70,8 @@ class _Output:
         return Status.OK, "" if self.figures else "".join(tail[-1:])  # pytest's summary
 
 
-class Runner:
-    """A job may take its own seconds, times `patience`, and whatever the earlier ones left."""
+class JobRunner:
+    """Runs jobs. Each may take its seconds, times `patience`, and what the earlier ones left."""
 
     def __init__(self, results: Results, scratch: Path, rehearse: bool, patience: float) -> None:
         self._deadline = time.monotonic()
@@ -102,7 +102,7 @@ class Runner:
 
     @contextmanager
     def _pool(self, size: int) -> Iterator[ThreadPoolExecutor]:
-        """On leaving it, also by an exception, every job ends."""
+        """Yields a pool whose jobs all end when it is left, also by an exception."""
         pool = ThreadPoolExecutor(size)
         try:
             yield pool
@@ -111,7 +111,7 @@ class Runner:
             pool.shutdown(cancel_futures=True)
 
     def _find_card(self, probe: Job) -> bool:
-        """Takes the carried ptxas only where it is needed, and once its code has run."""
+        """Probes the GPU. Takes the carried ptxas only if needed, and once its code has run."""
         self._allow(probe.seconds)
         if not (found := self._run_job("card", probe)):
             return False
@@ -141,29 +141,31 @@ class Runner:
         self._deadline += seconds * self._patience
 
     def _run_job(self, stage: str, job: Job) -> list[dict[str, Any]] | None:
-        """Returns its figures, if it passes."""
-        start, output = time.monotonic(), _Output(self._results, stage, job)
-        if reason := self._lack(job) or ("no time was left" if start >= self._deadline else ""):
+        """Runs a job and records its outcome. Returns its figures, if it passes."""
+        start, output = time.monotonic(), _JobOutput(self._results, stage, job)
+        if reason := self._unmet_needs(job) or (
+            "no time was left" if start >= self._deadline else ""
+        ):
             status = Status.NOT_RUN
         else:
             command = [sys.executable, *job.arguments]
             if Need.SANITIZER in job.needs and self._sanitizer:
                 command = [self._sanitizer, *_MEMCHECK, *command]
-            status, reason = output.judge(
+            status, reason = output.conclude(
                 run_until(command, self._variables(job), self._deadline, output.take, self._stop)
             )
         self._results.outcome(stage, job, status, reason, time.monotonic() - start)
         return output.figures if status is Status.OK else None
 
     def _compile(self, job: Job) -> None:
-        """With no GPU in sight. If it fails, the job compiles its kernels itself."""
-        if not self._lack(job):
+        """Compiles a job's kernels with no GPU in sight. If that fails, the job compiles them."""
+        if not self._unmet_needs(job):
             variables = self._variables(job) | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
             command = [sys.executable, *job.arguments, "--compile-ahead"]
-            output = _Output(self._results, None, replace(job, name=f"compiling {job.name}"))
-            output.judge(run_until(command, variables, math.inf, output.take, self._stop))
+            output = _JobOutput(self._results, None, replace(job, name=f"compiling {job.name}"))
+            output.conclude(run_until(command, variables, math.inf, output.take, self._stop))
 
-    def _lack(self, job: Job) -> str:
+    def _unmet_needs(self, job: Job) -> str:
         if not self._card:
             return ""
         met = {

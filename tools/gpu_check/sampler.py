@@ -30,10 +30,10 @@ def run(card: Card) -> None:
         for kind, params in _KINDS.items():
             with attempt(name := f"{kind}, {rows:,} rows"):
                 request = Request(0, prompt, params)
-                arrivals = [
+                new_requests = [
                     NewRequestData(slot, request, prompt, len(prompt) - 1) for slot in range(rows)
                 ]
-                load_arrivals(backend, state, arrivals)
+                load_arrivals(backend, state, new_requests)
                 # In a step, too, the logits have just been written, and may be in the cache.
                 sample = partial(backend.sample, logits, slots, ends, state)
                 measure(card, name, [sample], logits.nbytes)

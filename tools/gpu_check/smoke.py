@@ -16,7 +16,7 @@ _MOST_TYPICAL_ERROR, _MOST_ERROR = 0.05, 0.25
 
 
 def run(card: Card, mode: str = "compared") -> None:
-    """The other mode only takes the requests through eager steps, for a memory checker to see."""
+    """Compares with the reference. Any other mode only runs eager steps, for a memory checker."""
     pool: dict[str, Any] = {"layers": 2, "num_gpu_blocks_override": card.size(1024, 8)}
     if mode != "compared" or card.only_compiles:
         for name, is_invariant in {"cuBLAS": False, "invariant": True}.items():
@@ -34,7 +34,7 @@ def run(card: Card, mode: str = "compared") -> None:
 
 
 def _answer(card: Card, engine: Engine) -> tuple[list[Tokens], list[Reply]]:
-    """The short prompts fit in one graph. The long one takes several steps, and splits."""
+    """Runs short prompts that fit in one graph, and a long one that takes steps and splits."""
     short = random_prompts(engine, card.size([700, 250, 15, 2], [4, 2]), seed=0)
     long = random_prompts(engine, [card.size(8200, 19)], seed=1)
     params = SamplingParams(
@@ -45,7 +45,7 @@ def _answer(card: Card, engine: Engine) -> tuple[list[Tokens], list[Reply]]:
 
 
 def _compare(name: str, reference: Engine, prompts: list[Tokens], replies: list[Reply]) -> None:
-    """The reference scores the very tokens that were chosen, so a near tie does no harm."""
+    """Has the reference score the very tokens that were chosen, so that ties do no harm."""
     whole = [np.append(p, r.tokens).astype(np.int32) for p, r in zip(prompts, replies, strict=True)]
     params = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0)
     truths = [reply.logprobs for reply in generate(reference, whole, [params] * len(whole))]

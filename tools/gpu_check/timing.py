@@ -17,7 +17,7 @@ _ROUND_SECONDS = 0.01
 
 
 def copies(card: Card, size: float) -> range:
-    """Of data that launches take in turn, so that each reads the card's memory and no cache."""
+    """Numbers the copies of data that launches take in turn, so that none reads from a cache."""
     wanted = min(math.ceil(_ROTATED_BYTES / size), _MOST_COPIES)
     return range(1 if card.only_compiles else card.size(wanted, 2))
 
@@ -30,7 +30,7 @@ def measure(
     flops: float = 0,
     in_graph: bool = True,
 ) -> None:
-    """`size` and `flops` are the least that one launch must read and compute."""
+    """Reports a launch's time. `size` and `flops` are the least that it must read and compute."""
     launches[0]()  # which compiles it
     if card.only_compiles:
         return

@@ -4,7 +4,7 @@ import statistics
 from collections import Counter
 from functools import cached_property
 
-from torch._C._autograd import DeviceType
+from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from gpu_check.card import Card
@@ -19,7 +19,7 @@ _SHOWN_KERNELS = 12
 
 
 class Workloads:
-    """Sizes are those of a real card. A rehearsal has tiny ones under the same names."""
+    """Measures an engine. A rehearsal has tiny sizes, under the names of the real ones."""
 
     def __init__(self, card: Card, engine: Engine) -> None:
         self.card, self.engine = card, engine
@@ -56,7 +56,7 @@ class Workloads:
             report(name, milliseconds=1000 * seconds, limit_share=least / seconds)
 
     def profile(self, count: int) -> None:
-        """Do it last: the profiler stays attached, and slows later launches."""
+        """Profiles a decode step. Do it last: the profiler stays on, and slows later launches."""
         with attempt(name := f"kernels of a decode step of {count:,}"):
             count, length, steps = self.card.size((count, 128, 4), (min(count, 2), 2, 1))
             with decoding(self.engine, [length] * count):

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 import h11
 
-from soaking.findings import Findings
+from soaking.checks import SoakRecord
 
 # Each kind's share of the arrivals.
 STAYING = {"streamed": 85, "whole": 15}
@@ -30,65 +30,69 @@ _STALLED_TOKENS = 256
 
 
 class WrongEnding(Exception):
-    pass
+    """A reply that did not end as its request asked."""
 
 
-class Clients:
-    def __init__(self, url: str, output_tokens: int, rng: random.Random, found: Findings) -> None:
+class SoakClients:
+    """Sends requests of each kind in `STAYING` and `TROUBLE`, and records how they end."""
+
+    def __init__(
+        self, url: str, output_tokens: int, rng: random.Random, record: SoakRecord
+    ) -> None:
         self.open_streams = 0  # accepted, and not yet at their end
         self._address = (parts := urlsplit(url)).hostname, parts.port
-        self._output_tokens, self._rng, self._found = output_tokens, rng, found
-        self._patience: set[asyncio.Timeout] = set()
+        self._output_tokens, self._rng, self._record = output_tokens, rng, record
+        self._timeouts: set[asyncio.Timeout] = set()
         self._deadline: float | None = None
-        found.ended.update(dict.fromkeys(STAYING | TROUBLE, 0))
+        record.ended.update(dict.fromkeys(STAYING | TROUBLE, 0))
 
     def give_up_in(self, seconds: float) -> None:
         self._deadline = asyncio.get_running_loop().time() + seconds
-        for patience in self._patience:
-            patience.reschedule(self._deadline)
+        for timeout in self._timeouts:
+            timeout.reschedule(self._deadline)
 
-    async def visit(self, kind: str) -> None:
+    async def request(self, kind: str) -> None:
         """Sends one request, and notes what became of it."""
-        self._patience.add(patience := asyncio.timeout_at(self._deadline))
+        self._timeouts.add(timeout := asyncio.timeout_at(self._deadline))
         try:
-            async with patience:
+            async with timeout:
                 with socket.socket() as own:
                     own.setblocking(False)
                     if kind == "stopped reading":
                         own.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-                    was_accepted = await self._ask(kind, _Call(own))
-            self._found.ended[kind] += was_accepted
+                    was_accepted = await self._ask(kind, _RawRequest(own))
+            self._record.ended[kind] += was_accepted
         except (WrongEnding, OSError, h11.ProtocolError, ValueError, LookupError) as error:
-            cause = "it never ended" if patience.expired() else repr(error)[:200]
-            self._found.faults[f"{kind}: {cause}"] += 1
+            cause = "it never ended" if timeout.expired() else repr(error)[:200]
+            self._record.faults[f"{kind}: {cause}"] += 1
         finally:
-            self._patience.remove(patience)
+            self._timeouts.remove(timeout)
 
-    async def _ask(self, kind: str, call: "_Call") -> bool:
-        """False if it was refused."""
+    async def _ask(self, kind: str, raw: "_RawRequest") -> bool:
+        """Behaves as a client of this kind. Returns False if the request was refused."""
         body, began = self._body(kind), time.monotonic()
-        await call.send(self._address, body, is_cut=kind == "left in mid-upload")
+        await raw.send(self._address, body, is_cut=kind == "left in mid-upload")
         if kind in ("left in mid-upload", "left before the reply"):
             return True
         patience = self._rng.uniform(0.01, 3)
         try:
             async with asyncio.timeout(patience if kind == "left a whole reply" else None):
-                head = await call.head()
+                head = await raw.head()
         except TimeoutError:
             return True
         if head.status_code in (429, 503):
-            self._found.refusals.append(time.monotonic() - began)
-            self._found.bare_refusals += not dict(head.headers).get(b"retry-after", b"").isdigit()
+            self._record.refusals.append(time.monotonic() - began)
+            self._record.bare_refusals += not dict(head.headers).get(b"retry-after", b"").isdigit()
             return False
         if head.status_code != 200:
             raise WrongEnding(f"status {head.status_code}")
         if not body["stream"]:
-            reply = json.loads(b"".join([piece async for piece in call.pieces()]))
+            reply = json.loads(b"".join([piece async for piece in raw.pieces()]))
             _check_ending(reply["choices"][0], reply["usage"], body)
             return True
         self.open_streams += 1
         try:
-            await _follow(kind, call, body, patience)
+            await _follow(kind, raw, body, patience)
         finally:
             self.open_streams -= 1
         return True
@@ -109,14 +113,14 @@ class Clients:
         return body
 
 
-async def _follow(kind: str, call: "_Call", body: dict[str, Any], patience: float) -> None:
+async def _follow(kind: str, raw: "_RawRequest", body: dict[str, Any], patience: float) -> None:
     if kind == "left the queue":
         await asyncio.sleep(patience)
     elif kind == "stopped reading":
-        await call.until_reset()
+        await raw.until_reset()
     else:
         text = b""
-        async with aclosing(call.pieces()) as pieces:
+        async with aclosing(raw.pieces()) as pieces:
             async for piece in pieces:
                 text += piece
                 if kind == "left in mid-stream" and text.count(b"\n\n") > 1:
@@ -132,7 +136,7 @@ def _check_ending(choice: dict[str, Any], usage: dict[str, int], body: dict[str,
         raise WrongEnding(f"it ended short, with {choice['finish_reason']}")
 
 
-class _Call:
+class _RawRequest:
     """One request on one socket, which is read only on demand."""
 
     def __init__(self, own: socket.socket) -> None:
@@ -154,7 +158,7 @@ class _Call:
         return event
 
     async def pieces(self) -> AsyncGenerator[bytes, None]:
-        """Raises if the body is cut."""
+        """Yields the body as it comes, and raises if it is cut."""
         while isinstance(event := await self._next_event(), h11.Data):
             yield event.data
 
