@@ -5,6 +5,7 @@ import json
 import socket
 from dataclasses import replace
 
+import msgspec
 import numpy as np
 import pytest
 from grpclib import GRPCError, Status
@@ -15,6 +16,13 @@ from grpclib.reflection.v1.reflection_pb2 import ServerReflectionRequest
 from llm_gateway.rpc.generated import gateway_pb2 as pb
 from llm_proto import SamplingParams, wire
 from llm_proto.adapters import Adapter
+from llm_proto.commands import (
+    LoadLora,
+    PrefixCacheReset,
+    ResetPrefixCache,
+    encode_command,
+    encode_reply,
+)
 from llm_proto.hub.model_files import ModelFiles
 from llm_proto.media import Media
 from llm_proto.request import LatencySLO, Request
@@ -44,6 +52,10 @@ def abort(*ids):
     return To(abort=wire.encode_abort(list(ids)))
 
 
+def execute(request_id, command):
+    return To(command={"request_id": request_id, "payload": encode_command(command)})
+
+
 _RICH = SamplingParams(
     max_tokens=5,
     min_tokens=2,
@@ -67,15 +79,15 @@ SUBMITS = [
         adapter=Adapter("0", "/"),
     ),
 ]
-COMMANDS = [
+OTHERS = [
     HELLO,
     To(proof=messages.Proof(digest=b"proof")),
     abort(1, 3, 6),
-    To(reset_prefix_cache=messages.ResetPrefixCache(request_id=8)),
+    execute(8, ResetPrefixCache("tenant")),
     To(watch_cache=messages.WatchCache()),
     To(isolate=messages.Isolate(request_id=9)),
     To(end_isolation=messages.EndIsolation()),
-    To(check_adapter=messages.CheckAdapter(request_id=10, adapter={"digest": "0", "source": "/"})),
+    execute(10, LoadLora("0", "/")),
 ]
 
 
@@ -150,8 +162,8 @@ def test_damaged_messages_to_a_worker_end_at_most_their_own_stream(target, dial)
     @seeded(150)
     def check(random):
         chosen = [message for message in SUBMITS if random.random() < 0.4]
-        for command in random.choices(COMMANDS, k=random.randint(0, 3)):
-            chosen.insert(random.randint(0, len(chosen)), command)
+        for other in random.choices(OTHERS, k=random.randint(0, 3)):
+            chosen.insert(random.randint(0, len(chosen)), other)
         data = b"".join(frame(maybe_damaged(random, message, 0.6)) for message in chosen)
         run(beside_a_bystander(frames(HELLO, target.vocabulary) + data))
         assert outcomes[-1] in {Status.OK, *REFUSALS}
@@ -189,12 +201,34 @@ def test_damaged_greetings_frames_and_health_checks_are_refused_by_a_worker(targ
         ),
         ([To(abort=messages.Abort(request_ids=b"odd"))], "column"),
         ([submit(5), abort(5), submit(5)], "ids must rise"),
+        ([To(command={"payload": b"odd"})], "no command"),
     ],
 )
 def test_a_worker_drops_a_gateway_that_breaks_the_protocol(target, dial, sent, cause):
     run, connection = dial(target.address)
     with pytest.raises(GRPCError, match=cause):
         run(tokens_after(connection, frames(HELLO, *sent)))
+
+
+def test_each_command_is_answered_under_its_own_id(target, dial):
+    run, connection = dial(target.address)
+    unknown = To(command={"request_id": 1, "payload": msgspec.msgpack.encode({"type": "Dance"})})
+    sent = [unknown, execute(2, LoadLora("0", "/")), execute(3, ResetPrefixCache())]
+
+    async def replies_to(sent):
+        async with opened(connection, channel.CONNECT_ROUTE) as stream:
+            await stream.write(frames(HELLO, *sent))
+            replies = {}
+            while len(replies) < len(sent):
+                message = messages.WorkerMessage.FromString(await stream.recv_message())
+                if message.HasField("command_reply"):
+                    replies[message.command_reply.request_id] = message.command_reply
+            return replies
+
+    replies = run(replies_to(sent))
+    assert "does not know the command 'Dance'" in replies[1].rejection.message
+    assert "--enable-lora" in replies[2].rejection.message
+    assert replies[3].payload == encode_reply(PrefixCacheReset())
 
 
 def test_a_choice_runs_though_its_sibling_is_aborted_while_their_grammar_compiles(target, dial):

@@ -26,13 +26,11 @@ __all__ = [
     "PROTOCOL_VERSION",
     "REQUEST_ID_BITS",
     "decode_abort",
-    "decode_adapter",
     "decode_rejection",
     "decode_step",
     "decode_submit",
     "decode_vocabulary",
     "encode_abort",
-    "encode_adapter",
     "encode_rejection",
     "encode_step",
     "encode_submit",
@@ -81,7 +79,7 @@ def encode_submit(requests: Sequence[Request]) -> messages.Submit:
         outputs=[_pack(r.output, "<i4") for r in requests if r.output is not None],
         ttft=first.bounds.ttft if math.isfinite(first.bounds.ttft) else None,
         tpot=first.bounds.tpot if math.isfinite(first.bounds.tpot) else None,
-        adapter=encode_adapter(first.adapter) if first.adapter else None,
+        adapter=_encode_adapter(first.adapter) if first.adapter else None,
         media=[_encode_media(item) for item in first.media],
         tenant=first.tenant,
         pooling_start=first.pooling_start,
@@ -118,7 +116,7 @@ def decode_submit(message: messages.Submit) -> list[Request]:
     if not (bounds.ttft >= 0 and bounds.tpot > 0):
         raise InvalidRequest("A submission has a latency bound that is not a positive number.")
     shared = eos, message.priority, message.cache_salt or None, message.grammar or None, words
-    adapter = decode_adapter(message.adapter) if message.HasField("adapter") else None
+    adapter = _decode_adapter(message.adapter) if message.HasField("adapter") else None
     tenant, normalize = message.tenant, _value(message, "normalize")
     return [
         Request(
@@ -136,14 +134,6 @@ def decode_submit(message: messages.Submit) -> list[Request]:
         )
         for number, prompt, seed, scores_prompt, output in rows
     ]
-
-
-def encode_adapter(adapter: Adapter) -> messages.Adapter:
-    return messages.Adapter(digest=adapter.digest, source=adapter.source, revision=adapter.revision)
-
-
-def decode_adapter(message: messages.Adapter) -> Adapter:
-    return Adapter(message.digest, message.source, message.revision or None)
 
 
 def encode_vocabulary(tokens: Sequence[bytes]) -> messages.Vocabulary:
@@ -224,6 +214,14 @@ def _value(message: Message, name: str, default: Any = None) -> Any:
     """Read a field. An optional one that is not set gives `default`."""
     is_unset = message.DESCRIPTOR.fields_by_name[name].has_presence and not message.HasField(name)
     return default if is_unset else getattr(message, name)
+
+
+def _encode_adapter(adapter: Adapter) -> messages.Adapter:
+    return messages.Adapter(digest=adapter.digest, source=adapter.source, revision=adapter.revision)
+
+
+def _decode_adapter(message: messages.Adapter) -> Adapter:
+    return Adapter(message.digest, message.source, message.revision or None)
 
 
 def _encode_media(item: Media) -> messages.Media:

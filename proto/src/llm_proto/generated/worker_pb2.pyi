@@ -172,14 +172,6 @@ class Adapter(_message.Message):
     revision: str
     def __init__(self, digest: _Optional[str] = ..., source: _Optional[str] = ..., revision: _Optional[str] = ...) -> None: ...
 
-class CheckAdapter(_message.Message):
-    __slots__ = ("request_id", "adapter")
-    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
-    ADAPTER_FIELD_NUMBER: _ClassVar[int]
-    request_id: int
-    adapter: Adapter
-    def __init__(self, request_id: _Optional[int] = ..., adapter: _Optional[_Union[Adapter, _Mapping]] = ...) -> None: ...
-
 class Command(_message.Message):
     __slots__ = ("request_id", "payload")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
@@ -249,14 +241,6 @@ class Vocabulary(_message.Message):
     tokens: bytes
     lengths: bytes
     def __init__(self, tokens: _Optional[bytes] = ..., lengths: _Optional[bytes] = ...) -> None: ...
-
-class ResetPrefixCache(_message.Message):
-    __slots__ = ("request_id", "tenant")
-    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
-    TENANT_FIELD_NUMBER: _ClassVar[int]
-    request_id: int
-    tenant: str
-    def __init__(self, request_id: _Optional[int] = ..., tenant: _Optional[str] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "max_tokens", "min_tokens", "logprobs", "prompt_logprobs", "ignore_eos", "stop_token_ids", "bias_ids", "bias_values", "allowed_token_ids")
@@ -422,3 +406,19 @@ class Image(_message.Message):
     tokens: int
     digest: bytes
     def __init__(self, pixels: _Optional[bytes] = ..., width: _Optional[int] = ..., position: _Optional[int] = ..., tokens: _Optional[int] = ..., digest: _Optional[bytes] = ...) -> None: ...
+
+class CheckAdapter(_message.Message):
+    __slots__ = ("request_id", "adapter")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    request_id: int
+    adapter: Adapter
+    def __init__(self, request_id: _Optional[int] = ..., adapter: _Optional[_Union[Adapter, _Mapping]] = ...) -> None: ...
+
+class ResetPrefixCache(_message.Message):
+    __slots__ = ("request_id", "tenant")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    request_id: int
+    tenant: str
+    def __init__(self, request_id: _Optional[int] = ..., tenant: _Optional[str] = ...) -> None: ...

@@ -84,14 +84,14 @@ def _follow(
     """A node other than the first has no service of its own."""
     with lasting_imports():
         from llm_engine.parallel.processes import RankLaunchArgs
-        from llm_engine.startup import follow
+        from llm_engine.startup import run_rank
 
     def end(failure: str | None) -> NoReturn:
         if failure is not None:
             log.error("the worker has failed", cause=failure)
         os._exit(0 if failure is None else 1)
 
-    follow(RankLaunchArgs(model, _place_replica(settings, worker, node), node, ranks[0]), end)
+    run_rank(RankLaunchArgs(model, _place_replica(settings, worker, node), node, ranks[0]), end)
 
 
 def _place_replica(settings: EngineSettings, worker: WorkerSettings, node: Node) -> EngineSettings:

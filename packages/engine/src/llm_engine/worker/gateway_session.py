@@ -3,11 +3,12 @@
 import asyncio
 import dataclasses
 import time
+from concurrent.futures import Future
 
 import anyio
 import numpy as np
 import structlog
-from anyio.abc import TaskStatus
+from anyio.abc import TaskGroup, TaskStatus
 from anyio.streams.memory import MemoryObjectSendStream
 from numpy.typing import NDArray
 
@@ -19,6 +20,7 @@ from llm_engine.worker.loop import EngineLoop
 from llm_engine.worker.spans import RequestSpans
 from llm_proto import wire
 from llm_proto.adapters import Adapter
+from llm_proto.commands import Reply, decode_command, encode_reply
 from llm_proto.errors import InvalidRequest, Unavailable
 from llm_proto.observability.traces import TraceContext
 from llm_proto.request import Request
@@ -28,6 +30,7 @@ from llm_proto.wire import messages
 
 log = structlog.get_logger()
 
+MAX_COMMANDS = 1024  # of one gateway, under way at once
 _CHANGES_A_MESSAGE = 2**14
 
 
@@ -46,6 +49,7 @@ class GatewaySession:
     compiler: GrammarCompiler | None = None  # for its vocabulary
     watches_cache: bool = False
     last_id: int = -1
+    commands: int = 0  # under way
 
     def send(self, message: messages.WorkerMessage) -> None:
         try:
@@ -95,12 +99,37 @@ class GatewaySession:
         except (InvalidRequest, Unavailable) as error:
             decided(error)
 
-    async def check_adapter(self, message: messages.CheckAdapter) -> None:
+    def execute(self, message: messages.Command, tasks: TaskGroup) -> None:
+        """Start a command now, in its place among the submissions, and reply from a task."""
         try:
-            await self._load(wire.decode_adapter(message.adapter))
-            self.answer(message.request_id)
-        except InvalidRequest as error:
-            self.answer(message.request_id, error)
+            if self.commands >= MAX_COMMANDS:
+                raise Unavailable(
+                    f"The worker has {MAX_COMMANDS:,} commands of this gateway under way. "
+                    "Try again later.",
+                    "queue_full",
+                )
+            running = self.loop.execute(decode_command(message.payload))
+        except (InvalidRequest, Unavailable) as refusal:
+            self._send_reply(message.request_id, refusal)
+        else:
+            self.commands += 1
+            tasks.start_soon(self._reply_when_done, message.request_id, running)
+
+    async def _reply_when_done(self, request_id: int, running: Future[Reply]) -> None:
+        try:
+            self._send_reply(request_id, await asyncio.wrap_future(running))
+        except (InvalidRequest, Unavailable) as refusal:
+            self._send_reply(request_id, refusal)
+        finally:
+            self.commands -= 1
+
+    def _send_reply(self, request_id: int, outcome: Reply | InvalidRequest | Unavailable) -> None:
+        reply = messages.CommandReply(request_id=request_id)
+        if isinstance(outcome, Reply):
+            reply.payload = encode_reply(outcome)
+        else:
+            reply.rejection.CopyFrom(wire.encode_rejection(outcome))
+        self.send(messages.WorkerMessage(command_reply=reply))
 
     def abort(self, ids: set[int]) -> None:
         ids = ids & self.live
@@ -139,10 +168,8 @@ class GatewaySession:
         return new
 
     async def _load(self, adapter: Adapter) -> Adapter:
-        library = self.loop.engine.adapters
-        return library.loaded(adapter) or await anyio.to_thread.run_sync(
-            library.load, adapter, abandon_on_cancel=True
-        )
+        loaded = self.loop.engine.adapters.loaded(adapter)
+        return loaded or await asyncio.wrap_future(self.loop.load_adapter(adapter))
 
     async def _matchers(self, requests: list[Request]) -> list[Matcher | None]:
         if (source := requests[0].grammar) is None:

@@ -151,32 +151,29 @@ class WorkerService:
 
     async def _read(self, stream: GatewayStream, gateway: GatewaySession, tasks: TaskGroup) -> None:
         async for message in stream:
-            if message.HasField("submit"):
-                await tasks.start(gateway.submit, message.submit)
-            elif message.HasField("abort"):
-                gateway.abort(set(wire.decode_abort(message.abort)))
-            elif message.HasField("vocabulary"):
-                tokens = wire.decode_vocabulary(message.vocabulary, self._welcome.vocab_size)
-                if self._compiler is None or self._compiler.tokens != tokens:
-                    self._compiler = GrammarCompiler(tokens)
-                    self._compiler.warm_up()
-                gateway.compiler = self._compiler
-            elif message.HasField("reset_prefix_cache"):
-                self._loop.reset_prefix_cache(
-                    message.reset_prefix_cache.tenant
-                    if message.reset_prefix_cache.HasField("tenant")
-                    else None
-                )
-                gateway.answer(message.reset_prefix_cache.request_id)
-            elif message.HasField("watch_cache"):
-                self._loop.watch_cache(partial(self._call_soon, gateway.tell_of_cache))
-            elif message.HasField("check_adapter"):
-                tasks.start_soon(gateway.check_adapter, message.check_adapter)
-            elif message.HasField("isolate"):
-                self._isolate(gateway, message.isolate.request_id)
-            elif message.HasField("end_isolation"):
-                self._end_isolation(gateway)
+            match message.WhichOneof("kind"):
+                case "submit":
+                    await tasks.start(gateway.submit, message.submit)
+                case "abort":
+                    gateway.abort(set(wire.decode_abort(message.abort)))
+                case "command":
+                    gateway.execute(message.command, tasks)
+                case "vocabulary":
+                    gateway.compiler = self._compiler_for(message.vocabulary)
+                case "watch_cache":
+                    self._loop.watch_cache(partial(self._call_soon, gateway.tell_of_cache))
+                case "isolate":
+                    self._isolate(gateway, message.isolate.request_id)
+                case "end_isolation":
+                    self._end_isolation(gateway)
         gateway.scope.cancel()
+
+    def _compiler_for(self, vocabulary: messages.Vocabulary) -> GrammarCompiler:
+        tokens = wire.decode_vocabulary(vocabulary, self._welcome.vocab_size)
+        if self._compiler is None or self._compiler.tokens != tokens:
+            self._compiler = GrammarCompiler(tokens)
+            self._compiler.warm_up()
+        return self._compiler
 
     def _isolate(self, gateway: GatewaySession, request_id: int) -> None:
         if gateway in self._isolators:

@@ -17,7 +17,15 @@ from llm_gateway.fleet.router import WorkerLoad
 from llm_gateway.telemetry.metrics import WorkerReport
 from llm_proto import wire
 from llm_proto.adapters import Adapter
-from llm_proto.commands import Command, Reply, ReplyT, decode_reply, encode_command
+from llm_proto.commands import (
+    Command,
+    LoadLora,
+    Reply,
+    ReplyT,
+    ResetPrefixCache,
+    decode_reply,
+    encode_command,
+)
 from llm_proto.errors import InvalidRequest, Unavailable
 from llm_proto.hashes import split_hashes
 from llm_proto.request import Limits
@@ -141,15 +149,10 @@ class WorkerLink:
         return cast(ReplyT, reply)
 
     async def reset_prefix_cache(self, tenant: str | None) -> None:
-        """One tenant's, or everybody's."""
-        command = messages.ResetPrefixCache(request_id=next(self._ids), tenant=tenant)
-        await self._ask(command.request_id, messages.GatewayMessage(reset_prefix_cache=command))
+        await self.execute(ResetPrefixCache(tenant))
 
     async def check_adapter(self, adapter: Adapter) -> None:
-        command = messages.CheckAdapter(
-            request_id=next(self._ids), adapter=wire.encode_adapter(adapter)
-        )
-        await self._ask(command.request_id, messages.GatewayMessage(check_adapter=command))
+        await self.execute(LoadLora(adapter.digest, adapter.source, adapter.revision))
 
     def expect_grammars(self) -> None:
         """Call it before submitting one."""
