@@ -10,6 +10,7 @@ from msgspec import Meta
 from llm_proto.errors import SetupError
 from llm_proto.request import LatencySLO
 from llm_proto.settings import MediaSettings, Port, Positive, Seconds, Settings
+from llm_text.tool_parsers.registry import ToolParserChoice
 
 Workers = Annotated[int, Meta(ge=0, le=256)]
 Milliseconds = Annotated[float, Meta(gt=0)]
@@ -80,8 +81,7 @@ class ModelSettings(MediaSettings):
         "that asks for what the server cannot do. vllm takes only its end tokens.",
     ] = "auto"
     tool_call_parser: Annotated[
-        Literal["auto", "hermes", "llama3_json", "mistral", "granite"],
-        "How the model writes tool calls. auto goes by its chat template.",
+        ToolParserChoice, "How the model writes tool calls. auto goes by its chat template."
     ] = "auto"
     reasoning_parser: Annotated[
         Literal["auto", "deepseek_r1", "qwen3", "none"],
