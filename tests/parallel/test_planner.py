@@ -13,7 +13,7 @@ from llm_engine.models.loading import ModelLoader
 from llm_engine.parallel.config import ParallelConfig
 from llm_engine.parallel.partition import ModelPartition
 from llm_engine.parallel.planning import machine
-from llm_engine.parallel.planning.planner import best_layout
+from llm_engine.parallel.planning.planner import best_parallel_config
 from llm_engine.parallel.planning.profile import ModelProfile
 from llm_gateway import cli as gateway_cli
 from llm_gateway.fleet import planning
@@ -267,19 +267,19 @@ def test_cores_share_the_measured_bandwidth(rows, monkeypatch):
 def test_auto_for_one_worker(loader_of, with_gpus, monkeypatch):
     large, on_gpus = loader_of(LLAMA_70B), EngineSettings(backend="cuda", parallel="auto")
     with_gpus(4)
-    assert best_layout(large, on_gpus) == ParallelConfig(4)
-    assert best_layout(large, EngineSettings(device="cuda:2")) == ParallelConfig(2)
-    assert best_layout(loader_of(BERT), on_gpus) == ParallelConfig()
+    assert best_parallel_config(large, on_gpus) == ParallelConfig(4)
+    assert best_parallel_config(large, EngineSettings(device="cuda:2")) == ParallelConfig(2)
+    assert best_parallel_config(loader_of(BERT), on_gpus) == ParallelConfig()
     with_gpus(4, "NVIDIA L4", 22 * GIB)
     with pytest.raises(SetupError, match="No layout fits on 4 x NVIDIA L4"):
-        best_layout(large, on_gpus)
+        best_parallel_config(large, on_gpus)
     with pytest.raises(SetupError, match="either it or the sizes"):
-        best_layout(large, EngineSettings(parallel="auto", pipeline_parallel_size=2))
+        best_parallel_config(large, EngineSettings(parallel="auto", pipeline_parallel_size=2))
 
     small = loader_of(LLAMA_8B | {"num_hidden_layers": 2, "vocab_size": 1000})
     monkeypatch.setattr(machine, "usable_cores", lambda: 2)
-    assert best_layout(small, EngineSettings(device="cpu")) == ParallelConfig()  # threads cost less
-    assert best_layout(small, EngineSettings(device="cpu", threads=1)) == ParallelConfig(2)
+    assert best_parallel_config(small, EngineSettings(device="cpu")) == ParallelConfig()  # threads cost less
+    assert best_parallel_config(small, EngineSettings(device="cpu", threads=1)) == ParallelConfig(2)
 
 
 @pytest.mark.parametrize(

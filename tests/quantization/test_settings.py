@@ -61,8 +61,8 @@ def test_vllms_names_are_taken_where_they_match(folder, names):
 
 def test_fp8_names_a_format_and_a_rounding(tiny, edited):
     stored = edited(quantization_config={"quant_method": "fp8"})
-    assert loader_of(stored, quantization="fp8").quantization.rounding is None
-    assert loader_of(tiny(), quantization="fp8").quantization.rounding.coding is Coding.FP8
+    assert loader_of(stored, quantization="fp8").quantization.quantizer is None
+    assert loader_of(tiny(), quantization="fp8").quantization.quantizer.coding is Coding.FP8
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_a_published_checkpoint_needs_the_memory_of_its_files():
     loader.load(create_backend(EngineSettings(backend="reference"), torch.float16), needs.append)
     size = (PUBLISHED / "awq" / "model.safetensors").stat().st_size
     assert 0.9 * size < needs[0].size < size
-    assert (needs[0].quantization, needs[0].if_rounded()) == ("awq", {})
+    assert (needs[0].quantization, needs[0].quantized_sizes()) == ("awq", {})
 
 
 def test_a_step_reads_the_packed_bytes(tmp_path):

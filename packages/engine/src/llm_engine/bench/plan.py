@@ -52,7 +52,7 @@ def plan(
             f"No layout has room for the model's context length of {loader.max_model_len:,}, so "
             "these have the largest KV pool. Give a lower --max-model-len to see the others."
         )
-    if not options[0].meets_bounds:
+    if not options[0].meets_slos:
         speed = options[0].speed
         notes.append(
             f"No layout is estimated to meet a TTFT of {1000 * goal.ttft:,g} ms and a TPOT of "
@@ -183,7 +183,7 @@ def _measured(machine: Machine, settings: EngineSettings) -> Machine:
 
 
 def _corrected(machine: Machine, bench: PlanSettings) -> Machine:
-    def wire(
+    def interconnect(
         usual: Interconnect, microseconds: float | None, gigabytes: float | None
     ) -> Interconnect:
         seconds = usual.seconds if microseconds is None else microseconds / 1e6
@@ -196,40 +196,40 @@ def _corrected(machine: Machine, bench: PlanSettings) -> Machine:
         memory=in_bytes(bench.memory) if bench.memory else machine.memory,
         rates=DeviceRates(bandwidth or machine.rates[0], flops or machine.rates[1]),
         lone_bandwidth=0 if bandwidth else machine.lone_bandwidth,
-        link=wire(machine.link, bench.link_latency_us, bench.link_gbs),
-        network=wire(machine.network, bench.network_latency_us, bench.network_gbs),
+        link=interconnect(machine.link, bench.link_latency_us, bench.link_gbs),
+        network=interconnect(machine.network, bench.network_latency_us, bench.network_gbs),
         basis="as given" if bandwidth and flops else basis,
     )
 
 
 def _sizes(deployment: Deployment) -> dict[str, int]:
     """By the names of their flags."""
-    layout = deployment.layout
+    parallel = deployment.parallel
     return {
         "data_parallel_size": deployment.replicas,
-        "tensor_parallel_size": layout.tensor,
-        "pipeline_parallel_size": layout.pipeline,
-        "decode_context_parallel_size": layout.context,
-        "enable_expert_parallel": layout.experts,
+        "tensor_parallel_size": parallel.tensor,
+        "pipeline_parallel_size": parallel.pipeline,
+        "decode_context_parallel_size": parallel.context,
+        "enable_expert_parallel": parallel.experts,
         "nnodes": deployment.nodes,
     }
 
 
 def _option_json(option: DeploymentOption, machine: Machine) -> dict[str, Any]:
-    deployment, footprint, speed, meets_bounds = option
+    deployment, memory, speed, meets_slos = option
     return {
-        "layout": str(deployment.layout),
+        "layout": str(deployment.parallel),
         **_sizes(deployment),
         "threads": None if machine.is_gpu else deployment.units,
-        "weight_bytes": footprint.weights,
-        "kv_bytes": footprint.kv,
-        "kv_pool_tokens": footprint.pool_tokens,
+        "weight_bytes": memory.weights,
+        "kv_bytes": memory.kv,
+        "kv_pool_tokens": memory.pool_tokens,
         "streams": speed.streams,
         "ttft_ms": 1000 * speed.ttft,
         "tpot_ms": 1000 * speed.tpot,
         "decode_ms": 1000 * speed.decode,
         "tokens_per_second": speed.tokens_per_second,
-        "meets_slos": meets_bounds,
+        "meets_slos": meets_slos,
     }
 
 

@@ -49,7 +49,7 @@ class EngineWorkload:
         if isinstance(executor, DistributedExecutor):
             own, self._model = executor.runner.model, executor.whole
             self.backend = executor.runner.backend
-            self._devices = executor.control.layout.size if self.backend.device_memory else 1
+            self._devices = executor.control.parallel_config.size if self.backend.device_memory else 1
         else:
             assert isinstance(executor, ModelRunner)
             self.backend, self._model, self._devices = executor.backend, executor.model, 1

@@ -33,20 +33,20 @@ class Matcher(Protocol):
 class MaskTimeBudget:
     """One request's CPU time. Those that are in debt share the spare, since all wait for them."""
 
-    def __init__(self, debtors: "weakref.WeakSet[MaskTimeBudget]") -> None:
-        self._debtors = debtors
+    def __init__(self, overdrawn: "weakref.WeakSet[MaskTimeBudget]") -> None:
+        self._overdrawn = overdrawn
         self._balance = _FIRST_SECONDS
 
     def spend(self, seconds: float, tokens: int) -> bool:
         """False once it is overspent."""
-        was_in_debt = self._balance < 0
+        was_overdrawn = self._balance < 0
         # A long cheap stretch must not save up for a long stall.
         self._balance = min(self._balance + _TOKEN_SECONDS * tokens - seconds, _SPARE_SECONDS)
         if self._balance < 0:
-            self._debtors.add(self)
-            return -self._balance * len(self._debtors) < _SPARE_SECONDS
-        if was_in_debt:
-            self._debtors.remove(self)
+            self._overdrawn.add(self)
+            return -self._balance * len(self._overdrawn) < _SPARE_SECONDS
+        if was_overdrawn:
+            self._overdrawn.remove(self)
         return True
 
 
@@ -59,10 +59,8 @@ class GrammarState:
         self.request = request
         self._matcher = matcher
         self._clock = grammars.clock
-        self._budget, self._draft_budget = (
-            MaskTimeBudget(grammars.debtors),
-            MaskTimeBudget(grammars.draft_debtors),
-        )
+        self._budget = MaskTimeBudget(grammars.overdrawn)
+        self._draft_budget = MaskTimeBudget(grammars.draft_overdrawn)
         self._accepted = 0
         self._fault: str | None = None  # why it can no longer follow the output
         self._allowed = None
@@ -127,22 +125,20 @@ class StructuredOutputManager:
     def __init__(self, vocab_size: int) -> None:
         self.words = -(-vocab_size // 32)  # in a mask
         self.clock: Callable[[], float] = time.thread_time
-        self.debtors, self.draft_debtors = (
-            weakref.WeakSet[MaskTimeBudget](),
-            weakref.WeakSet[MaskTimeBudget](),
-        )
-        self._guides: dict[int, GrammarState] = {}
+        self.overdrawn = weakref.WeakSet[MaskTimeBudget]()
+        self.draft_overdrawn = weakref.WeakSet[MaskTimeBudget]()
+        self._states: dict[int, GrammarState] = {}
 
     def __len__(self) -> int:
-        return len(self._guides)
+        return len(self._states)
 
     def add(self, request: Request, matcher: Matcher | None) -> None:
         if request.is_guided:
-            self._guides[request.id] = GrammarState(request, matcher, self)
+            self._states[request.id] = GrammarState(request, matcher, self)
 
     def drop(self, request_ids: Iterable[int]) -> None:
         for request_id in request_ids:
-            self._guides.pop(request_id, None)
+            self._states.pop(request_id, None)
 
     def masks(
         self,
@@ -151,28 +147,28 @@ class StructuredOutputManager:
         drafts: Callable[[], DraftTokenIds] | None = None,
     ) -> GrammarBitmask | None:
         """Every step before this plan must have been collected."""
-        if not self._guides:
+        if not self._states:
             return None
         drafted = drafts() if drafts else DraftTokenIds(*np.empty((2, 0), np.int32))
-        is_guided = plan.samples & ~table.ended[plan.slots] & table.guided[plan.slots]
-        shape = np.count_nonzero(is_guided) + len(drafted.slots), self.words
+        is_constrained = plan.samples & ~table.ended[plan.slots] & table.constrained[plan.slots]
+        shape = np.count_nonzero(is_constrained) + len(drafted.slots), self.words
         entries, allowed = list[int](), np.full(shape, -1, np.int32)
-        for entry in np.flatnonzero(is_guided).tolist():
+        for entry in np.flatnonzero(is_constrained).tolist():
             slot, row = plan.slots[entry], len(entries)
-            guide = self._guides[int(table.request_ids[slot])]
-            output = table.tokens[slot, len(guide.request.prompt) : table.known[slot]]
-            guide.fill(allowed, row, output)
+            grammar = self._states[int(table.request_ids[slot])]
+            output = table.tokens[slot, len(grammar.request.prompt) : table.known[slot]]
+            grammar.fill(allowed, row, output)
             if len(own := (drafted.slots == slot).nonzero()[0]):
                 draft = drafted.token_ids[own]
-                table.may_draft[slot] = guide.look_ahead(allowed, row, output, draft)
+                table.may_draft[slot] = grammar.look_ahead(allowed, row, output, draft)
             entries += [entry, *(len(plan) + own).tolist()]
         if not entries:
             return None
         masks = GrammarBitmask(np.array(entries, np.int32), allowed[: len(entries)])
         # Such a failure says nothing against the KV, which others may share.
         slots = np.concatenate([plan.slots, drafted.slots])[masks.rows]
-        table.cornered[slots] = False
-        table.cornered[slots[np.bitwise_or.reduce(masks.allowed, axis=1) == 0]] = True
+        table.mask_was_empty[slots] = False
+        table.mask_was_empty[slots[np.bitwise_or.reduce(masks.allowed, axis=1) == 0]] = True
         return masks
 
 

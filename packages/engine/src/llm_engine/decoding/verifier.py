@@ -13,10 +13,10 @@ from llm_engine.scheduling.output import AcceptanceCounts, DraftTokenIds, Schedu
 class DraftVerifier:
     """Only the device knows how long the drafts are, so the loop can go on running ahead."""
 
-    def __init__(self, buffers: DrafterBuffers, blueprint: DrafterFactory | None) -> None:
+    def __init__(self, buffers: DrafterBuffers, factory: DrafterFactory | None) -> None:
         self.buffers = buffers
         self._backend, self._state, self._batch = buffers.backend, buffers.state, buffers.batch
-        self.drafter = blueprint.build(buffers) if blueprint else None
+        self.drafter = factory.build(buffers) if factory else None
 
     def warm_up(self) -> None:
         if self.drafter is not None:
@@ -55,16 +55,16 @@ class DraftVerifier:
     ) -> Tensor:
         """Returns what `Backend.commit` does."""
         if self.drafter is not None and has_drafts:
-            self.drafter.judge(chosen, logits)
-        verdicts = self._backend.commit(chosen, self._batch, sequences, self._state)
+            self.drafter.adjust_choices(chosen, logits)
+        outcomes = self._backend.commit(chosen, self._batch, sequences, self._state)
         if self.drafter is not None:
-            self.drafter.follow(tokens, len(chosen), sequences)
-        return verdicts
+            self.drafter.after_step(tokens, len(chosen), sequences)
+        return outcomes
 
 
-def kept_entries(verdicts: AcceptanceCounts) -> NDArray[np.int64]:
+def kept_entries(outcomes: AcceptanceCounts) -> NDArray[np.int64]:
     """Sequence by sequence: its own entry, and those of its accepted drafts."""
-    drafted, accepted, _ = verdicts
+    drafted, accepted, _ = outcomes
     own = np.arange(len(drafted))
     if not accepted.any():
         return own

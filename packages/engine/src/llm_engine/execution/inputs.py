@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from llm_engine.backends.contract import Backend
-from llm_engine.models.lora import AdapterLibrary, AdapterWeights
+from llm_engine.models.lora import AdapterLibrary
 from llm_engine.scheduling.output import SchedulerOutput
 
 
@@ -31,8 +31,8 @@ class LoRAInput(StepInput):
 
     def fill(self, plan: SchedulerOutput) -> None:
         for place, adapter in plan.new_adapters:
-            assert isinstance(adapter.weights, AdapterWeights)
-            for tensor, row in zip(self._library.tensors, adapter.weights.rows, strict=True):
+            rows = self._library.weights_of(adapter).rows
+            for tensor, row in zip(self._library.tensors, rows, strict=True):
                 self._backend.write(tensor[place : place + 1], row[None])
         if slots := [arrival.slot for arrival in plan.arrivals]:
             places = np.array([plan.adapter_places.get(slot, -1) for slot in slots], np.int32)

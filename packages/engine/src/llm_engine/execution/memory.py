@@ -37,22 +37,24 @@ class MemoryBudget:
             share = settings.gpu_memory_utilization * total
             self._allowed = int(min(share, self._free - _DEVICE_RESERVE * total))
 
-    def check_weights(self, need: WeightFootprint) -> None:
-        if need.size <= self._allowed:
+    def check_weights(self, footprint: WeightFootprint) -> None:
+        if footprint.size <= self._allowed:
             return
         dtype, room = self._backend.dtype, self._allowed / _WITH_STEPS
-        remedies = self._more_memory(int(need.size * _WITH_STEPS))
-        if fitting := {name: size for name, size in need.if_rounded().items() if size <= room}:
+        remedies = self._more_memory(int(footprint.size * _WITH_STEPS))
+        if fitting := {
+            name: size for name, size in footprint.quantized_sizes().items() if size <= room
+        }:
             remedies.append(f"--quantization {max(fitting, key=fitting.__getitem__)}")
-        if dtype.itemsize > 2 and not need.quantization and need.size / 2 <= room:
+        if dtype.itemsize > 2 and not footprint.quantization and footprint.size / 2 <= room:
             remedies.append("--dtype bfloat16")
         if self._backend.device_memory:
             remedies.append("more GPUs (see `engine-bench plan`)")
-        most = room * need.parameters / max(need.size, 1) / 1e9
+        most = room * footprint.parameters / max(footprint.size, 1) / 1e9
         remedies.append(f"a model of up to {most:.3g} billion parameters")
-        form = need.quantization or str(dtype).removeprefix("torch.")
+        form = footprint.quantization or str(dtype).removeprefix("torch.")
         raise SetupError(
-            f"There is too little memory: the weights take {_size(need.size)} as {form}, "
+            f"There is too little memory: the weights take {_size(footprint.size)} as {form}, "
             f"and {_size(self._allowed)} may be used. Use {', or '.join(remedies)}."
         )
 
@@ -70,7 +72,7 @@ class MemoryBudget:
         elif settings.kv_cache_memory_bytes is not None:
             size = settings.kv_cache_memory_bytes
         elif self._backend.device_memory:
-            size = self._left_by_trial(build, free)
+            size = self._left_by_profile_run(build, free)
             remedies = self._more_memory(self._allowed - size + needed)
             advice = f"{_SMALLER_STEPS} Or use {', or '.join(remedies)}."
         else:
@@ -89,7 +91,7 @@ class MemoryBudget:
             )
         return blocks
 
-    def _left_by_trial(self, build: Callable[[int], ModelRunner], free: int) -> int:
+    def _left_by_profile_run(self, build: Callable[[int], ModelRunner], free: int) -> int:
         """Graphs name the pool's addresses, so the trial's are thrown away with its one block."""
         backend, runner = self._backend, build(1)
         runner.warm_up()

@@ -53,7 +53,7 @@ class ModelRunner:
         self.state = allocate_state(backend, slots, max_model_len)
         taps, dtype = drafter.taps if drafter else (), backend.activation_dtype
         features = backend.zeros(tokens, len(taps) * head.inputs, dtype=dtype) if taps else None
-        self._feed = InputBuffers(
+        self._input_buffers = InputBuffers(
             backend,
             tokens,
             backend.most_entries,
@@ -63,8 +63,8 @@ class ModelRunner:
             key_counts=None if model.is_causal else self.state.lengths,
             **{name: field for each in self._inputs for name, field in each.fields.items()},
         )
-        self.batch = self._feed.batch
-        self._pass = CapturedForward(backend, self._forward, self.batch)
+        self.batch = self._input_buffers.batch
+        self._captured = CapturedForward(backend, self._forward, self.batch)
         self._verifier = DraftVerifier(
             DrafterBuffers(backend, self.state, self.batch, pool.draft_caches, head.outputs),
             drafter,
@@ -85,7 +85,7 @@ class ModelRunner:
         backend, slots = self.backend, self.backend.capacity.sequences
         backend.write(self.state.lengths, np.ones(slots, np.int32))  # so that none gets a token
         self._verifier.warm_up()
-        for tokens, entries in self._pass.warm_up_sizes():
+        for tokens, entries in self._captured.warm_up_sizes():
             self._run(tokens, entries)
             self._output.warm_up(self._last, min(entries, slots))
         for each in self._inputs:
@@ -93,7 +93,7 @@ class ModelRunner:
 
     def capture(self) -> None:
         if self.model.is_capturable:
-            self._pass.capture()
+            self._captured.capture()
         self._verifier.capture()
 
     def forward(self, plan: SchedulerOutput) -> Callable[[], DraftTokenIds] | None:
@@ -106,7 +106,7 @@ class ModelRunner:
         for each in self._inputs:
             each.fill(plan)
         room = int(plan.drafts.most.sum()) if plan.drafts else 0
-        tokens, sequences = self._feed.fill(plan.slots, plan.counts, plan.counts, room)
+        tokens, sequences = self._input_buffers.fill(plan.slots, plan.counts, plan.counts, room)
         drafted = self._verifier.draft(plan, tokens, room)
         self._run(tokens + room, sequences + room)
         return drafted
@@ -129,7 +129,7 @@ class ModelRunner:
         """It has nothing that garbage collection does not free."""
 
     def _run(self, tokens: int, entries: int) -> None:
-        self._last = ForwardOutput(self._pass.graph(tokens, entries), tokens, entries)
+        self._last = ForwardOutput(self._captured.graph(tokens, entries), tokens, entries)
 
     def _forward(self, batch: Batch) -> tuple[Tensor, ...]:
         self.backend.prepare(batch, self.state)

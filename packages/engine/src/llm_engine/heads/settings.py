@@ -7,13 +7,13 @@ from msgspec import Meta
 
 from llm_proto.settings import Positive, Settings
 
-Kind = Literal["eagle3", "eagle", "medusa"]
+HeadMethod = Literal["eagle3", "eagle", "medusa"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingSettings(Settings):
     output_dir: Annotated[str, "Gets the corpus, and a folder for each method."] = "heads"
-    method: Annotated[tuple[Kind, ...], "The heads to train."] = ("eagle3",)
+    method: Annotated[tuple[HeadMethod, ...], "The heads to train."] = ("eagle3",)
     prompts: Annotated[
         str | None, "A text file of users' messages, one to a line. Default: the model writes them."
     ] = None

@@ -21,13 +21,13 @@ class Student(nn.Module, ABC):
         self.vocab, self.size = teacher.embedding.shape
 
     @abstractmethod
-    def loss(self, lesson: TeacherBatch) -> Tensor: ...
+    def loss(self, batch: TeacherBatch) -> Tensor: ...
 
     @abstractmethod
     def published(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """config.json, and the tensors."""
 
-    def wanted(self, hidden: Tensor) -> Tensor:
+    def target_probs(self, hidden: Tensor) -> Tensor:
         """The target's probabilities, among the draft vocabulary."""
         return functional.linear(hidden, self.teacher.head).float().softmax(-1)
 
@@ -43,13 +43,16 @@ class MedusaStudent(Student):
         self.layers = nn.ModuleList(nn.Linear(self.size, self.size) for _ in range(heads))
         self.lm_heads = nn.ModuleList(self.output_layer() for _ in range(heads))
 
-    def loss(self, lesson: TeacherBatch) -> Tensor:
-        wanted, total = self.wanted(lesson.hidden), torch.zeros((), device=lesson.hidden.device)
+    def loss(self, batch: TeacherBatch) -> Tensor:
+        target_probs, total = (
+            self.target_probs(batch.hidden),
+            torch.zeros((), device=batch.hidden.device),
+        )
         for ahead, (layer, head) in enumerate(zip(self.layers, self.lm_heads, strict=True), 1):
-            counts = lesson.is_answer[:, ahead:] & lesson.is_answer[:, :-ahead]
-            x = lesson.hidden[:, :-ahead][counts]
+            counts = batch.is_answer[:, ahead:] & batch.is_answer[:, :-ahead]
+            x = batch.hidden[:, :-ahead][counts]
             total = total + _divergence(
-                head(x + functional.silu(layer(x))), wanted[:, ahead:][counts]
+                head(x + functional.silu(layer(x))), target_probs[:, ahead:][counts]
             )
         return total / len(self.layers)
 
@@ -122,31 +125,31 @@ class EagleStudent(Student):
     def __init__(self, teacher: Teacher) -> None:
         super().__init__(teacher)
         tokens = teacher.embedding[teacher.token_ids].square().mean().sqrt().expand(self.size)
-        self.spread = torch.cat([tokens, teacher.spread_of("hidden")])
+        self.rms = torch.cat([tokens, teacher.column_rms("hidden")])
         self.fc = nn.Linear(2 * self.size, self.size, bias=False)
         self.layers = nn.ModuleList([_Block(self.size, self.size)])
 
-    def loss(self, lesson: TeacherBatch) -> Tensor:
+    def loss(self, batch: TeacherBatch) -> Tensor:
         def step(hidden: Tensor, tokens: Tensor, earlier: list[tuple[Tensor, Tensor]]) -> Tensor:
-            x = self.fc(torch.cat([tokens, hidden], dim=2) / self.spread)
+            x = self.fc(torch.cat([tokens, hidden], dim=2) / self.rms)
             out: Tensor = self.layers[0](x, x, earlier)
             return out
 
-        counts, total = lesson.is_answer[:, 1:], torch.zeros((), device=lesson.hidden.device)
-        truth = lesson.hidden[:, 1:][counts].float()
-        wanted = self.wanted(truth)
+        counts, total = batch.is_answer[:, 1:], torch.zeros((), device=batch.hidden.device)
+        truth = batch.hidden[:, 1:][counts].float()
+        target_probs = self.target_probs(truth)
         for hidden in _unroll(
-            step, lesson.hidden[:, :-1], self.teacher.embedding[lesson.tokens[:, 1:]]
+            step, batch.hidden[:, :-1], self.teacher.embedding[batch.tokens[:, 1:]]
         ):
             # It will use the target's whole head, so it must stay near the target's states.
             total = total + functional.smooth_l1_loss(hidden[counts], truth)
             total = total + _divergence(
-                functional.linear(hidden[counts], self.teacher.head), wanted
+                functional.linear(hidden[counts], self.teacher.head), target_probs
             )
         return total / _UNROLLED
 
     def published(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        tensors = self.state_dict() | {"fc.weight": self.fc.weight / self.spread}
+        tensors = self.state_dict() | {"fc.weight": self.fc.weight / self.rms}
         config = _llama_config(self, self.layers[0]) | {"bias": False}
         return config, tensors | {"embed_tokens.weight": self.teacher.embedding}
 
@@ -154,35 +157,33 @@ class EagleStudent(Student):
 class Eagle3Student(Student):
     def __init__(self, teacher: Teacher) -> None:
         super().__init__(teacher)
-        self.spread = teacher.spread_of("features")
-        self.fc = nn.Linear(len(self.spread), self.size, bias=False)
+        self.rms = teacher.column_rms("features")
+        self.fc = nn.Linear(len(self.rms), self.size, bias=False)
         self.midlayer = _Block(self.size, 2 * self.size)
         self.norms = nn.ModuleDict(
             {n: nn.RMSNorm(self.size, _EPS) for n in ("input_layernorm", "hidden_norm")}
         )
         self.norm, self.lm_head = nn.RMSNorm(self.size, _EPS), self.output_layer()
 
-    def loss(self, lesson: TeacherBatch) -> Tensor:
+    def loss(self, batch: TeacherBatch) -> Tensor:
         def step(hidden: Tensor, tokens: Tensor, earlier: list[tuple[Tensor, Tensor]]) -> Tensor:
             x = torch.cat([tokens, self.norms["hidden_norm"](hidden.float())], dim=2)
             out: Tensor = self.midlayer(hidden, x, earlier)
             return out
 
-        counts, fused = lesson.is_answer[:, 1:], self.fc(lesson.features[:, :-1] / self.spread)
-        tokens = self.norms["input_layernorm"](self.teacher.embedding[lesson.tokens[:, 1:]])
-        wanted = self.wanted(lesson.hidden[:, 1:][counts])
+        counts, fused = batch.is_answer[:, 1:], self.fc(batch.features[:, :-1] / self.rms)
+        tokens = self.norms["input_layernorm"](self.teacher.embedding[batch.tokens[:, 1:]])
+        target_probs = self.target_probs(batch.hidden[:, 1:][counts])
         logits = (
             self.lm_head(self.norm(hidden[counts])) for hidden in _unroll(step, fused, tokens)
         )
-        return torch.stack([_divergence(each, wanted) for each in logits]).mean()
+        return torch.stack([_divergence(each, target_probs) for each in logits]).mean()
 
     def published(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         ids = self.teacher.token_ids.cpu()
         tensors = {name.replace("norms.", "midlayer."): t for name, t in self.state_dict().items()}
-        tensors["fc.weight"], tensors["d2t"] = (
-            self.fc.weight / self.spread,
-            ids - torch.arange(len(ids)),
-        )
+        tensors["fc.weight"] = self.fc.weight / self.rms
+        tensors["d2t"] = ids - torch.arange(len(ids))
         tensors["t2d"] = torch.zeros(self.vocab, dtype=torch.bool).index_fill(0, ids, True)
         return _llama_config(self, self.midlayer) | {
             "architectures": ["LlamaForCausalLMEagle3"],
@@ -200,8 +201,8 @@ def _unroll(step: Any, hidden: Tensor, tokens: Tensor) -> list[Tensor]:
     return results
 
 
-def _divergence(logits: Tensor, wanted: Tensor) -> Tensor:
-    return functional.cross_entropy(logits, wanted, reduction="sum") / max(len(logits), 1)
+def _divergence(logits: Tensor, target_probs: Tensor) -> Tensor:
+    return functional.cross_entropy(logits, target_probs, reduction="sum") / max(len(logits), 1)
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:

@@ -54,14 +54,14 @@ class Teacher:
         ordered = sorted(samples, key=lambda sample: len(sample.prompt) + len(sample.answer))
         starts = tqdm(range(0, len(ordered), _AT_ONCE), "Reading the target", disable=None)
         taps = self.taps if is_tapped else ()
-        self.lessons = [
+        self.batches = [
             self._read(model.base_model, ordered[i : i + _AT_ONCE], taps) for i in starts
         ]
 
-    def spread_of(self, name: str) -> Tensor:
+    def column_rms(self, name: str) -> Tensor:
         """Each column's size in a typical answer. A few columns are far larger than the rest."""
-        some = self.lessons[:: max(len(self.lessons) // 16, 1)]
-        rows = torch.cat([getattr(lesson, name)[lesson.is_answer] for lesson in some]).float()
+        some = self.batches[:: max(len(self.batches) // 16, 1)]
+        rows = torch.cat([getattr(batch, name)[batch.is_answer] for batch in some]).float()
         return rows.square().mean(0).sqrt().clamp(min=1e-3).to(self.device)
 
     def _read(

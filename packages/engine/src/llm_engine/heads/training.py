@@ -18,7 +18,7 @@ from tqdm import tqdm
 from llm_engine.backends.registry import create_backend
 from llm_engine.heads import corpus
 from llm_engine.heads.corpus import CorpusSample
-from llm_engine.heads.settings import Kind, TrainingSettings
+from llm_engine.heads.settings import HeadMethod, TrainingSettings
 from llm_engine.heads.students import Eagle3Student, EagleStudent, MedusaStudent, Student
 from llm_engine.heads.teacher import Teacher, TeacherBatch
 from llm_engine.llm import LLM
@@ -56,16 +56,16 @@ def train_heads(
         raise SetupError("--max-model-len is too short for the prompts of the corpus.")
     files.fetch(files.weight_files())
     teacher = Teacher(files, seen, settings.draft_vocab_size, "eagle3" in settings.method, device)
-    for kind in dict.fromkeys(settings.method):
+    for method in dict.fromkeys(settings.method):
         torch.manual_seed(settings.seed)
-        _fit(student := _student(kind, teacher, settings).to(device), kind, settings)
-        _save(student, folder / kind)
+        _fit(student := _student(method, teacher, settings).to(device), method, settings)
+        _save(student, folder / method)
         config = SpeculativeConfig(
-            kind, str(folder / kind), num_speculative_tokens=settings.depth, adaptive=False
+            method, str(folder / method), num_speculative_tokens=settings.depth, adaptive=False
         )
         for temperature in _TEMPERATURES:
             drafting = dataclasses.replace(engine, speculative_config=config)
-            yield {"method": kind, "temperature": temperature} | _acceptance(
+            yield {"method": method, "temperature": temperature} | _acceptance(
                 files, drafting, unseen, temperature
             )
 
@@ -89,10 +89,8 @@ def _corpus(
         corpus.write_corpus(
             llm, questions, settings.num_tokens, settings.output_len, settings.seed, path
         )
-    samples, vocab = (
-        corpus.read_corpus(path),
-        files.read_json("config.json").get("vocab_size", 2**31),
-    )
+    samples = corpus.read_corpus(path)
+    vocab = files.read_json("config.json").get("vocab_size", 2**31)
     if not all(
         s.prompt and s.answer and all(0 <= t < vocab for t in s.prompt + s.answer) for s in samples
     ):
@@ -105,15 +103,15 @@ def _corpus(
     return samples
 
 
-def _student(kind: Kind, teacher: Teacher, settings: TrainingSettings) -> Student:
-    if kind == "medusa":
+def _student(method: HeadMethod, teacher: Teacher, settings: TrainingSettings) -> Student:
+    if method == "medusa":
         return MedusaStudent(teacher, settings.depth)
-    return EagleStudent(teacher) if kind == "eagle" else Eagle3Student(teacher)
+    return EagleStudent(teacher) if method == "eagle" else Eagle3Student(teacher)
 
 
-def _fit(student: Student, kind: Kind, settings: TrainingSettings) -> None:
+def _fit(student: Student, method: HeadMethod, settings: TrainingSettings) -> None:
     teacher, order = student.teacher, random.Random(settings.seed)
-    steps, device = settings.epochs * len(teacher.lessons), teacher.device
+    steps, device = settings.epochs * len(teacher.batches), teacher.device
     optimizer = torch.optim.AdamW(
         student.parameters(), settings.learning_rate, (0.9, 0.95), fused=True
     )
@@ -121,9 +119,9 @@ def _fit(student: Student, kind: Kind, settings: TrainingSettings) -> None:
         optimizer, lambda step: min((step + 1) / (_WARM_UP * steps), 1 - step / steps)
     )
     for epoch in range(1, settings.epochs + 1):
-        total, lessons = 0.0, order.sample(teacher.lessons, len(teacher.lessons))
-        for lesson in tqdm(lessons, f"Training {kind}, epoch {epoch}", leave=False, disable=None):
-            tokens, is_answer, *states = (tensor.to(device) for tensor in lesson)
+        total, batches = 0.0, order.sample(teacher.batches, len(teacher.batches))
+        for batch in tqdm(batches, f"Training {method}, epoch {epoch}", leave=False, disable=None):
+            tokens, is_answer, *states = (tensor.to(device) for tensor in batch)
             with torch.autocast(device.type, torch.bfloat16, teacher.dtype == torch.bfloat16):
                 loss = student.loss(
                     TeacherBatch(tokens, is_answer, *(x.to(teacher.dtype) for x in states))
@@ -134,7 +132,7 @@ def _fit(student: Student, kind: Kind, settings: TrainingSettings) -> None:
             optimizer.step()
             schedule.step()
             total += loss.item()
-        log.info("trained", method=kind, epoch=epoch, loss=round(total / len(lessons), 3))
+        log.info("trained", method=method, epoch=epoch, loss=round(total / len(batches), 3))
 
 
 def _save(student: Student, folder: Path) -> None:

@@ -21,7 +21,7 @@ _MOST_RESIDENT = 2**26  # bytes
 _PIECE = 2**22  # elements that are compared at a time
 
 
-class Entry(NamedTuple):
+class TensorEntry(NamedTuple):
     path: Path
     shape: tuple[int, ...]
     dtype: str  # as safetensors names it, such as F8_E4M3
@@ -35,12 +35,14 @@ class Entry(NamedTuple):
 class Checkpoint(TensorSource):
     def __init__(self, files: ModelFiles, is_quiet: bool = False) -> None:
         self._is_quiet = is_quiet
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, TensorEntry] = {}
         for path in files.fetch(files.weight_files()):
             with _open(path) as shard:
                 for name in shard.offset_keys():
                     found = shard.get_slice(name)
-                    self.entries[name] = Entry(path, tuple(found.get_shape()), found.get_dtype())
+                    self.entries[name] = TensorEntry(
+                        path, tuple(found.get_shape()), found.get_dtype()
+                    )
         self.names_read: set[str] = set()
         self._shards: dict[Path, Any] = {}
         self._resident = 0  # bytes that have been read from those
@@ -118,7 +120,7 @@ class Checkpoint(TensorSource):
         for start in range(0, shape[0], rows):
             yield self._shard_of(entry).get_slice(name)[start : min(start + rows, shape[0])].float()
 
-    def _shard_of(self, entry: Entry) -> Any:
+    def _shard_of(self, entry: TensorEntry) -> Any:
         """Opened anew now and then, so that the pages of tensors already read do not stay resident.
 
         Not each time: that parses the header, and quantized experts put 70,000 tensors in one.

@@ -66,10 +66,8 @@ class TransformersDefinition:
         raw = files.read_json("config.json")
         self.name = ", ".join(map(str, raw.get("architectures") or ["(none in config.json)"]))
         self._files, self._settings = files, settings
-        classes, is_known = (
-            raw.get("auto_map"),
-            raw.get("model_type") in transformers.CONFIG_MAPPING,
-        )
+        classes = raw.get("auto_map")
+        is_known = raw.get("model_type") in transformers.CONFIG_MAPPING
         self._has_own_code = bool(classes) and settings.trust_remote_code
         self._has_other_code = self._has_own_code and is_known
         if classes and not is_known and not settings.trust_remote_code:

@@ -27,7 +27,7 @@ class WeightFootprint(NamedTuple):
     size: int
     parameters: int
     quantization: str = ""
-    if_rounded: Callable[[], dict[str, int]] = dict  # the size under each value of --quantization
+    quantized_sizes: Callable[[], dict[str, int]] = dict  # under each value of --quantization
 
 
 class ParameterCounter:

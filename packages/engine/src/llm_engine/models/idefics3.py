@@ -58,11 +58,8 @@ class Siglip(ImageEncoder):
     def __init__(self, config: Idefics3Config, weights: Weights) -> None:
         self._vision = vision = config.vision_config
         self._preprocessor, self._backend = config.preprocessor, weights.backend
-        self.patch, self.merge, self.side = (
-            vision.patch_size,
-            config.scale_factor,
-            vision.image_size,
-        )
+        self.patch, self.side = vision.patch_size, vision.image_size
+        self.merge = config.scale_factor
         size, heads, body = vision.hidden_size, vision.num_attention_heads, weights / "vision_model"
         # Heads are padded with zeros, to a size that every backend takes.
         padded = -(-size // heads // 16) * 16

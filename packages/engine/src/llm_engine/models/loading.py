@@ -104,10 +104,12 @@ class ModelLoader:
     def outline(self, shard: Shard | None = None) -> ModelOutline:
         """Of the whole model, or of one rank's part. It must be one of ours."""
         assert isinstance(self._code, type)
-        counter, tally = CountingCheckpoint(), ParameterCounter()
-        weights = Weights(counter, meta_backend(), shard=shard or Shard(), rounding=tally)
+        counter, quantizable = CountingCheckpoint(), ParameterCounter()
+        weights = Weights(counter, meta_backend(), shard=shard or Shard(), rounding=quantizable)
         model = self._code(self.config, weights, 1)
-        return ModelOutline(model, counter.elements, tally.elements, tally.for_tables.elements)
+        return ModelOutline(
+            model, counter.elements, quantizable.elements, quantizable.for_tables.elements
+        )
 
     def load(
         self,
@@ -134,17 +136,17 @@ class ModelLoader:
         def size_in(form: Quantization) -> int:
             return outline().weight_bytes(form.widths(plain))
 
-        def if_rounded() -> dict[str, int]:
+        def quantized_sizes() -> dict[str, int]:
             can_be = isinstance(code, type) and not quantization.is_published
             return {
-                name: size_in(Quantization.rounded(name)) for name in ONLINE_QUANTIZERS if can_be
+                name: size_in(Quantization.online(name)) for name in ONLINE_QUANTIZERS if can_be
             }
 
         if isinstance(source, QuantizedCheckpoint) and shard is None:
             size = source.weight_bytes(plain)
         else:
             size = size_in(quantization) if quantization.name else parameters * plain
-        check_memory(WeightFootprint(size, parameters, quantization.name, if_rounded))
+        check_memory(WeightFootprint(size, parameters, quantization.name, quantized_sizes))
         if not isinstance(code, type):
             from llm_engine.models.fallback import Fallback
 
@@ -157,7 +159,7 @@ class ModelLoader:
             source,
             backend,
             shard=shard or Shard(),
-            rounding=quantization.rounding,
+            rounding=quantization.quantizer,
             kv_scales=kv_scales,
         )
         built = self._directed(code(self.config, weights, self.max_model_len))

@@ -29,11 +29,8 @@ class Medusa:
         if not is_medusa(checkpoint):
             raise SetupError(f"{checkpoint.name!r} has no Medusa heads.")
         self._backend, self._checkpoint = backend, checkpoint
-        weights, size, vocab = (
-            Weights(checkpoint, backend),
-            target.head.inputs,
-            target.head.outputs,
-        )
+        weights = Weights(checkpoint, backend)
+        size, vocab = target.head.inputs, target.head.outputs
         self._columns = self._token_ids = None
         if "token_map" in checkpoint:
             self._token_ids = checkpoint.read("token_map", checkpoint.shape("token_map")[:1])

@@ -134,10 +134,8 @@ class Qwen2VlEncoder(ImageEncoder):
 
     def _block(self, weights: Weights) -> Block:
         size, inner = self._vision.hidden_size, self._vision.intermediate_size
-        linear, up = (
-            partial(weights.linear, bias=True),
-            {"mlp.gate_proj": inner, "mlp.up_proj": inner},
-        )
+        linear = partial(weights.linear, bias=True)
+        up = {"mlp.gate_proj": inner, "mlp.up_proj": inner}
         qkv, output = linear(size, {"attn.qkv": 3 * size}), linear(size, {"attn.proj": size})
         return Block(
             weights.add_norm("norm1", size, _EPS),

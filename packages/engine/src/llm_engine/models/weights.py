@@ -24,11 +24,11 @@ from llm_engine.models.tensors import Tensors, join
 _Layer = TypeVar("_Layer", bound=Linear)
 
 
-class Rounder(Protocol):
+class Quantizer(Protocol):
     """What becomes of weights that are stored unquantized."""
 
     @property
-    def for_tables(self) -> "Rounder": ...
+    def for_tables(self) -> "Quantizer": ...
 
     def __call__(self, weight: Tensor, device: torch.device) -> Tensor | Quantized: ...
 
@@ -54,7 +54,7 @@ class Weights(Tensors):
     backend: Backend
     projections: list[Projections] = field(default_factory=list)  # so far, under any prefix
     shard: Shard = field(default_factory=Shard)
-    rounding: Rounder | None = None  # for the vocabulary, linear layers and experts
+    rounding: Quantizer | None = None  # for the vocabulary, linear layers and experts
     matrices: list[Matrix] = field(default_factory=list)  # so far, under any prefix
     kv_scales: KVScales | None = None
 
@@ -76,8 +76,8 @@ class Weights(Tensors):
         def load(module: Weights) -> Embedding:
             parts, group = self.shard.parts(rows, "tokens"), self.shard.tensor
             weight = module.read_matrix("", (rows, size), parts[group.rank], range(size))
-            table = self._rounded(weight, self.rounding and self.rounding.for_tables)
-            return self._noted(SplitEmbedding(self.backend, table, group, parts))
+            table = self._quantized(weight, self.rounding and self.rounding.for_tables)
+            return self._recorded(SplitEmbedding(self.backend, table, group, parts))
 
         absent = partial(AbsentEmbedding, self.backend, rows, size)
         first = load(table) if self.shard.is_first else absent()
@@ -121,8 +121,8 @@ class Weights(Tensors):
         offsets = None
         if bias and group.rank == 0:
             offsets = join([self.read(f"{n}.bias", size, part=[part]) for n, size, part in parts])
-        weight = self._rounded(self.fuse(weights, list(outputs)), self.rounding)
-        layer = self._noted(Linear(self.backend, weight, offsets, activation, group))
+        weight = self._quantized(self.fuse(weights, list(outputs)), self.rounding)
+        layer = self._recorded(Linear(self.backend, weight, offsets, activation, group))
         modules = {self.prefix + name: size for name, size in outputs.items()}
         kept = {self.prefix + name: part for name, part in kept.items()}
         self.projections.append(Projections(layer, modules, inputs, kept, own))
@@ -130,7 +130,7 @@ class Weights(Tensors):
 
     def router(self, inputs: int, name: str, experts: int) -> Linear:
         """A quantized one is widened: it is small, and a small error chooses other experts."""
-        layer = self._noted(Router(self.backend, self.read(f"{name}.weight", experts, inputs)))
+        layer = self._recorded(Router(self.backend, self.read(f"{name}.weight", experts, inputs)))
         module = self.prefix + name
         self.projections.append(
             Projections(layer, {module: experts}, inputs, {module: [range(experts)]}, range(inputs))
@@ -226,20 +226,20 @@ class Weights(Tensors):
             return divide(count, group.size, "experts")[group.rank], range(inner)
         return range(count), self.shard.part(inner, "units of an expert")
 
-    def _rounded(self, weight: Tensor | Quantized, rounding: Rounder | None) -> Tensor | Quantized:
-        if rounding is None or isinstance(weight, Quantized):
+    def _quantized(self, weight: Tensor | Quantized, by: Quantizer | None) -> Tensor | Quantized:
+        if by is None or isinstance(weight, Quantized):
             return weight
-        return rounding(weight, self.backend.device)
+        return by(weight, self.backend.device)
 
-    def _noted(self, layer: _Layer) -> _Layer:
+    def _recorded(self, layer: _Layer) -> _Layer:
         self.matrices.append(layer.matrix)
         return layer
 
     def _experts(self, held: range, up: Tensor | Quantized, down: Tensor | Quantized) -> Mlp:
-        up, down = self._rounded(up, self.rounding), self._rounded(down, self.rounding)
+        up, down = self._quantized(up, self.rounding), self._quantized(down, self.rounding)
         return Mlp(
-            self._noted(Linear(self.backend, up, None, Activation.GATED_SILU, first=held.start)),
-            self._noted(Linear(self.backend, down, group=self.shard.tensor, first=held.start)),
+            self._recorded(Linear(self.backend, up, None, Activation.GATED_SILU, first=held.start)),
+            self._recorded(Linear(self.backend, down, group=self.shard.tensor, first=held.start)),
         )
 
 

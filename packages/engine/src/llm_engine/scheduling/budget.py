@@ -10,8 +10,8 @@ class TokenBudget:
 
     seconds = math.inf  # that the whole step may take
 
-    def __init__(self, tokens: int, is_whole: bool = False) -> None:
-        self.tokens, self.is_whole = tokens, is_whole
+    def __init__(self, tokens: int, whole_prompts: bool = False) -> None:
+        self.tokens, self.whole_prompts = tokens, whole_prompts
 
     @property
     def spare_seconds(self) -> float:
@@ -20,7 +20,7 @@ class TokenBudget:
 
     def admits(self, sequence: Sequence) -> bool:
         """Whether a waiting sequence may start now."""
-        return not self.is_whole or len(sequence.tokens) <= self.tokens
+        return not self.whole_prompts or len(sequence.tokens) <= self.tokens
 
     def take(self, sequence: Sequence, start: int, wanted: int) -> int:
         """Grants at least one of the tokens that it wants, from position `start`."""

@@ -12,7 +12,9 @@ from llm_engine.scheduling.sequence import Sequence
 from llm_engine.scheduling.slots import Indices
 from llm_engine.scheduling.state import SchedulerState
 
-_HOG = 8  # a call that has more than one in so many of the running sequences gives way first
+_LARGE_SHARE = (
+    8  # a call that has more than one in so many of the running sequences gives way first
+)
 
 
 class RunningQueue:
@@ -64,18 +66,18 @@ class RunningQueue:
 
     def grow(self, slots: Indices, plan: SchedulerOutput) -> bool:
         """Give a block to each sequence that has filled its last. False if any had to go short."""
-        table, roomy = self._table, True
+        table, has_room = self._table, True
         full = (table.computed[slots] == table.capacity[slots]) & (table.behind(slots) > 0)
         for sequence in sorted(table.sequences[slot] for slot in slots[full].tolist()):
             while sequence.slot is not None and sequence.slot not in self.leaving:
                 if self._state.grow(sequence.slot, plan):
                     break
-                roomy = False
+                has_room = False
                 if self.leaving or self._kv_cache.reclaim():  # it only sits this step out
                     break
                 newest = max(table.sequences[slot] for slot in self.running.tolist())
                 self.preempt(self.newest_of_larger(newest) or newest)
-        return roomy
+        return has_room
 
     def advance(self, slots: Indices, counts: Indices, plan: SchedulerOutput) -> NDArray[np.bool_]:
         """Count so many tokens of each as computed. Returns which of them then get a new one."""
@@ -83,7 +85,7 @@ class RunningQueue:
         self._publish(slots)
         return samples
 
-    def distrust(self, slot: int) -> None:
+    def unpublish(self, slot: int) -> None:
         """Keep the KV of a sequence whose logits were not finite from everyone else, for good."""
         sequence = self._table.sequences[slot]
         self._kv_cache.unpublish(sequence)
@@ -119,10 +121,12 @@ class RunningQueue:
     def newest_of_larger(self, sequence: Sequence) -> Sequence | None:
         """Of the much larger call that has the most running, if that is many. Never its last."""
         running = (self._table.sequences[slot] for slot in self.running.tolist())
-        larger = [other for other in running if sequence.is_dwarfed(other, other.call_size)]
-        for call, count in Counter(other.call for other in larger).most_common(1):
-            if count > max(len(self.running) / _HOG, 1):
-                return max(other for other in larger if other.call == call)
+        larger = [
+            other for other in running if sequence.is_much_smaller(other, other.submission_size)
+        ]
+        for submission, count in Counter(other.submission for other in larger).most_common(1):
+            if count > max(len(self.running) / _LARGE_SHARE, 1):
+                return max(other for other in larger if other.submission == submission)
         return None
 
     def _publish(self, slots: Indices) -> None:

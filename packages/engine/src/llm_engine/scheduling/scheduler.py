@@ -68,7 +68,7 @@ class Scheduler:
             plugin.report(stats)
         return stats
 
-    def share(self) -> None:
+    def enable_fairness(self) -> None:
         """From now on, each `add` is the call of somebody who waits. It must be idle."""
         if self.policy.needs_fairness:
             self.policy = FairPolicy(self.policy, self.running_queue, self.plugins)
@@ -78,7 +78,7 @@ class Scheduler:
     ) -> None:
         """Queue them all, unless the policy raises `Unavailable`."""
         arrived = self.meter.clock() if arrived is None else arrived
-        call = next(self._arrivals)
+        submission = next(self._arrivals)
         sequences = [
             Sequence(
                 request,
@@ -87,7 +87,7 @@ class Scheduler:
                 rank=(self.policy.rank(request, arrived), next(self._arrivals)),
                 hashes=[request_root(self.fingerprint, request)],
                 arrived=arrived,
-                call=call,
+                submission=submission,
                 stored=request.stored_blocks,
             )
             for request in requests
@@ -123,15 +123,12 @@ class Scheduler:
 
     def schedule(self) -> SchedulerOutput:
         """Plan the next step: a token for each that is one behind, then the others by rank."""
-        plan, table, running_queue = (
-            SchedulerOutput(self._scheduled + 1),
-            self.table,
-            self.running_queue,
-        )
+        plan = SchedulerOutput(self._scheduled + 1)
+        table, running_queue = self.table, self.running_queue
         slots = running_queue.running
         for admission in self.plugins.admission:
             slots = admission.due(slots)
-        if not (roomy := running_queue.grow(slots, plan)):
+        if not (has_room := running_queue.grow(slots, plan)):
             slots = slots[np.isin(slots, running_queue.running)]
         wanted = np.minimum(table.behind(slots), table.capacity[slots] - table.computed[slots])
         plan.slots = slots[wanted == 1][: self.state.budget]
@@ -140,7 +137,7 @@ class Scheduler:
         plan.work = StepWork.of(plan.counts, table.computed[plan.slots])
         behind = sorted(table.sequences[slot] for slot in slots[wanted > 1].tolist())
         token_budget = self.policy.token_budget(plan.work, self.meter.free_at())
-        self._catch_up(plan, behind, token_budget, admitting=roomy)
+        self._catch_up(plan, behind, token_budget, admitting=has_room)
         if plan:
             for plugin in self.plugins:
                 plugin.planned(plan)
@@ -157,8 +154,8 @@ class Scheduler:
         self.meter.collected(plan)
         slots, step = self.table.append(plan, result)
         for slot in slots[step.finishes == Finish.ERROR].tolist():
-            if not self.table.cornered[slot]:
-                self.running_queue.distrust(slot)
+            if not self.table.mask_was_empty[slot]:
+                self.running_queue.unpublish(slot)
         for plugin in self.plugins:
             plugin.collected(plan, result, step)
         for slot in slots[step.finishes != Finish.NONE].tolist():
@@ -176,12 +173,12 @@ class Scheduler:
     ) -> None:
         """Share the rest of the step among those that run behind and those that wait."""
         while token_budget.tokens > 0:
-            line = behind.copy()
+            ranked = behind.copy()
             if admitting := admitting and bool(self.waiting):
-                bisect.insort(line, self.waiting.first)
-            if not line:
+                bisect.insort(ranked, self.waiting.first)
+            if not ranked:
                 break
-            sequence = self.policy.choose(line, admitting, plan, token_budget)
+            sequence = self.policy.choose(ranked, admitting, plan, token_budget)
             if not token_budget.tokens:  # the policy has ended the step
                 break
             if sequence in behind:
@@ -197,7 +194,7 @@ class Scheduler:
             return False
         if self.running_queue.has_vacancy:
             if not all(plugin.ready(sequence) for plugin in self.plugins.admission):
-                self.waiting.remove(sequence)  # a resource holds it now
+                self.waiting.remove(sequence)  # a plugin holds it now
                 return True
             if self.running_queue.admit(sequence, plan, self.meter.free_at()):
                 self._extend(plan, sequence, token_budget)

@@ -17,8 +17,8 @@ class Sequence:
     rank: tuple[float, int]  # lower is served first and preempted last
     hashes: list[bytes]  # the root, then one for each full block hashed so far
     arrived: float
-    call: int  # the same for all that were submitted together
-    call_size: int = 0  # the tokens that those compute; 0 unless the policy compares calls
+    submission: int  # the same for all that were submitted together
+    submission_size: int = 0  # the tokens that those compute; 0 unless the policy compares calls
     may_preempt: bool = True  # to be admitted
     queued: float | None = None  # seconds from then until it first ran
     preemptions: int = 0
@@ -31,9 +31,9 @@ class Sequence:
     def __lt__(self, other: "Sequence") -> bool:
         return self.rank < other.rank
 
-    def is_dwarfed(self, other: "Sequence", size: int) -> bool:
+    def is_much_smaller(self, other: "Sequence", size: int) -> bool:
         """Whether another, whose call counts as that size, is much larger and no more urgent."""
-        return 0 < _MUCH_LARGER * self.call_size <= size and self.rank[0] <= other.rank[0]
+        return 0 < _MUCH_LARGER * self.submission_size <= size and self.rank[0] <= other.rank[0]
 
     def loadable(self, block_size: int) -> int:
         """Leading blocks. Its last token is always computed."""
@@ -58,4 +58,4 @@ class Sequence:
 def smallest_first(sequence: Sequence) -> tuple[float, int, int]:
     """A sort key: among the equally urgent, by their calls' sizes and then by arrival."""
     urgency, arrival = sequence.rank
-    return urgency, sequence.call_size, arrival
+    return urgency, sequence.submission_size, arrival

@@ -39,8 +39,8 @@ class SlotTable:
         self.queued = np.zeros(size, np.float32)
         self.preemptions = np.zeros(size, np.int32)
         self.tpot = np.zeros(size)  # its bound
-        self.guided = np.zeros(size, np.bool_)
-        self.cornered = np.zeros(size, np.bool_)  # a mask of its latest step allowed no token
+        self.constrained = np.zeros(size, np.bool_)
+        self.mask_was_empty = np.zeros(size, np.bool_)  # a mask of its latest step allowed no token
         self.may_draft = np.zeros(size, np.bool_)
         self.logprobs = column()  # how many alternatives it wants; -1 is no logprobs at all
         self.stop_ids = np.zeros((size, MAX_STOP_IDS), np.int32)
@@ -55,14 +55,14 @@ class SlotTable:
         self.max_length[slot] = sequence.max_length
         self.computed[slot] = computed
         self.capacity[slot] = self.published[slot] = 0
-        self.ended[slot] = self.cornered[slot] = False
+        self.ended[slot] = self.mask_was_empty[slot] = False
         self.request_ids[slot] = request.id
         self.cached_tokens[slot] = sequence.cached_tokens
         self.queued[slot] = sequence.queued
         self.preemptions[slot] = sequence.preemptions
         self.tpot[slot] = request.bounds.tpot
         self.logprobs[slot] = -1 if request.params.logprobs is None else request.params.logprobs
-        self.guided[slot], self.may_draft[slot] = request.is_guided, True
+        self.constrained[slot], self.may_draft[slot] = request.is_guided, True
         stop_ids = request.stop_token_ids
         self.stop_ids[slot] = -1
         self.stop_ids[slot, : len(stop_ids)] = stop_ids
@@ -102,8 +102,8 @@ class SlotTable:
         slots, is_live = plan.slots, plan.samples & ~self.ended[plan.slots]
         depths = np.zeros_like(slots)
         if len(result.token_ids) > len(slots):
-            assert result.verdicts is not None
-            counts = result.verdicts.accepted + 1
+            assert result.acceptance is not None
+            counts = result.acceptance.accepted + 1
             slots, is_live = slots.repeat(counts), is_live.repeat(counts)
             depths = np.arange(len(slots)) - (counts.cumsum() - counts).repeat(counts)
         positions, finishes = self.known[slots] + depths, np.zeros(len(slots), np.uint8)

@@ -41,14 +41,14 @@ class SamplingOutput(StepOutput):
         spans = [score_span(self.backend, head, hidden, span) for span in plan.prompt_spans]
 
         def result() -> ModelRunnerOutput:
-            columns, verdicts = sampled(), None
+            columns, outcomes = sampled(), None
             if plan.drafts is not None:
-                verdicts = AcceptanceCounts(*columns.pop().T)
-                entries = kept_entries(verdicts)
+                outcomes = AcceptanceCounts(*columns.pop().T)
+                entries = kept_entries(outcomes)
                 columns = [column[entries] for column in columns]
             logprobs = Logprobs(*columns[1:]) if columns[1:] else None
             return ModelRunnerOutput(
-                columns[0], logprobs, tuple(wait() for wait in spans), verdicts
+                columns[0], logprobs, tuple(wait() for wait in spans), outcomes
             )
 
         return result
@@ -77,6 +77,6 @@ class SamplingOutput(StepOutput):
             backend.restrict(logits, *map(backend.upload, masks))
         ends = batch.ends[:entries]
         chosen = backend.sample(logits, batch.slots[:entries], ends, self.state)
-        verdicts = self.verifier.commit(chosen, logits, forward.tokens, sequences, has_drafts)
+        outcomes = self.verifier.commit(chosen, logits, forward.tokens, sequences, has_drafts)
         scored = backend.logprobs(logits, chosen, logprobs, ends) if logprobs >= 0 else ()
-        return backend.download([chosen, *scored, *([verdicts] if has_drafts else [])])
+        return backend.download([chosen, *scored, *([outcomes] if has_drafts else [])])

@@ -54,10 +54,10 @@ class Drafter(ABC):
     def capture(self) -> None:  # noqa: B027
         """Make its passes cheap to repeat."""
 
-    def judge(self, chosen: Tensor, logits: Tensor) -> None:  # noqa: B027
+    def adjust_choices(self, chosen: Tensor, logits: Tensor) -> None:  # noqa: B027
         """It may change the target's choices, before drafts are compared with them."""
 
-    def follow(self, tokens: int, entries: int, sequences: int) -> None:  # noqa: B027
+    def after_step(self, tokens: int, entries: int, sequences: int) -> None:  # noqa: B027
         """After every step of the target has been committed, whether or not it had drafts."""
 
 

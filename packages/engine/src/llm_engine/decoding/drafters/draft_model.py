@@ -45,18 +45,14 @@ def load(target: TargetModel, files: ModelFiles) -> DrafterFactory:
         source = _Resized(checkpoint, config.vocab_size, vocab)
         target.check_memory(checkpoint.weight_bytes(backend.dtype.itemsize))
     context = min(config.context_length, target.max_model_len)
-    weights = Weights(source, backend, rounding=quantization.rounding)
+    weights = Weights(source, backend, rounding=quantization.quantizer)
     model = model_type(msgspec.structs.replace(config, vocab_size=vocab), weights, context)
     if checkpoint is not None:
         checkpoint.finish()
     longest = target.config.num_speculative_tokens or _LONGEST
     info = DrafterInfo(longest, has_passes=True, lags=True, context=context)
-    return DrafterFactory(
-        "draft_model",
-        info,
-        partial(DraftModelDrafter, model, target.config),
-        model.caches,
-    )
+    build = partial(DraftModelDrafter, model, target.config)
+    return DrafterFactory("draft_model", info, build, model.caches)
 
 
 class DraftModelDrafter(NetworkDrafter):
@@ -64,10 +60,10 @@ class DraftModelDrafter(NetworkDrafter):
         super().__init__(config, buffers)
         self._model = model
         sizes = buffers.backend.capacity
-        self._feed = InputBuffers(
+        self._inputs = InputBuffers(
             buffers.backend, sizes.tokens, sizes.sequences, caches=buffers.caches
         )
-        self.passes = [CapturedForward(buffers.backend, self._forward, self._feed.batch)]
+        self.passes = [CapturedForward(buffers.backend, self._forward, self._inputs.batch)]
 
     def logits(
         self, depth: int, rows: Indices, plan: SchedulerOutput, drafts: ScheduledDrafts
@@ -79,8 +75,8 @@ class DraftModelDrafter(NetworkDrafter):
             assert drafts.feeds is not None
             rows = np.append(rows, np.flatnonzero((drafts.feeds > 0) & (drafts.most == 0)))
             counts, ends = drafts.feeds[rows], (drafts.feeds - drafts.lags)[rows]
-        sizes = self._feed.fill(plan.slots[rows], counts, ends)
-        return self.passes[0].graph(*sizes)[0], self._feed.batch.slots
+        sizes = self._inputs.fill(plan.slots[rows], counts, ends)
+        return self.passes[0].graph(*sizes)[0], self._inputs.batch.slots
 
     def _forward(self, batch: Batch) -> tuple[Tensor, ...]:
         backend = self.buffers.backend

@@ -28,10 +28,8 @@ def medusa(target: TargetModel, files: ModelFiles) -> DrafterFactory:
     heads = Medusa(
         checkpoint, target.backend, target.model, target.config.num_speculative_tokens or _LONGEST
     )
-    info, taps = (
-        DrafterInfo(len(heads.heads), (0.4,), has_passes=True),
-        (len(target.model.decoder.blocks),),
-    )
+    info = DrafterInfo(len(heads.heads), (0.4,), has_passes=True)
+    taps = (len(target.model.decoder.blocks),)
     return DrafterFactory("medusa", info, partial(MedusaDrafter, heads, target.config), taps=taps)
 
 
@@ -59,16 +57,16 @@ class HeadDrafter(NetworkDrafter):
         super().__init__(config, buffers)
         backend, slots = buffers.backend, len(buffers.state.lengths)
         rows = min(slots, backend.capacity.tokens)
-        self.feed = InputBuffers(backend, rows, rows, caches=buffers.caches, singles=True)
+        self.inputs = InputBuffers(backend, rows, rows, caches=buffers.caches, singles=True)
         self.carried = backend.zeros(slots, size, dtype=backend.activation_dtype)
 
     def logits(
         self, depth: int, rows: Indices, plan: SchedulerOutput, drafts: ScheduledDrafts
     ) -> tuple[Tensor, Tensor]:
         ones = np.ones_like(rows)
-        sizes = self.feed.fill(plan.slots[rows], ones, ones * depth)
+        sizes = self.inputs.fill(plan.slots[rows], ones, ones * depth)
         graph = self.passes[min(depth, len(self.passes) - 1)].graph
-        return graph(*sizes)[0], self.feed.batch.slots
+        return graph(*sizes)[0], self.inputs.batch.slots
 
     def carry(self, hidden: Tensor, sequences: int) -> None:
         """From the last row of each sequence that the target kept."""
@@ -83,9 +81,9 @@ class MedusaDrafter(HeadDrafter):
         self._heads, self._features = heads, buffers.batch.features
         super().__init__(self._features.shape[1], config, buffers)
         steps = [partial(self._guess, head) for head in range(len(heads.heads))]
-        self.passes = [CapturedForward(buffers.backend, step, self.feed.batch) for step in steps]
+        self.passes = [CapturedForward(buffers.backend, step, self.inputs.batch) for step in steps]
 
-    def follow(self, tokens: int, entries: int, sequences: int) -> None:
+    def after_step(self, tokens: int, entries: int, sequences: int) -> None:
         self.carry(self._features, sequences)
 
     def _guess(self, head: int, batch: Batch) -> tuple[Tensor, ...]:
@@ -103,21 +101,21 @@ class EagleDrafter(HeadDrafter):
         super().__init__(head.size, config, buffers)
         self._head = head
         self.passes = [
-            CapturedForward(buffers.backend, step, self.feed.batch)
+            CapturedForward(buffers.backend, step, self.inputs.batch)
             for step in (self._first, self._next)
         ]
-        self._following = CapturedForward(
-            buffers.backend, self._follow, replace(buffers.batch, caches=buffers.caches)
+        self._kv_pass = CapturedForward(
+            buffers.backend, self._extend_kv, replace(buffers.batch, caches=buffers.caches)
         )
 
-    def follow(self, tokens: int, entries: int, sequences: int) -> None:
-        self.carry(self._following.graph(tokens, entries)[0], sequences)
+    def after_step(self, tokens: int, entries: int, sequences: int) -> None:
+        self.carry(self._kv_pass.graph(tokens, entries)[0], sequences)
 
     def capture(self) -> None:
         super().capture()
-        self._following.capture()
+        self._kv_pass.capture()
 
-    def _follow(self, batch: Batch) -> tuple[Tensor, ...]:
+    def _extend_kv(self, batch: Batch) -> tuple[Tensor, ...]:
         assert batch.features is not None
         return (self._advance(self._head.fuse(batch.features), batch),)
 

@@ -47,7 +47,7 @@ class NetworkDrafter(Drafter):
             if len(rows):
                 self._propose(logits, slots, self._ends[depth + 1], firsts[rows] + depth)
 
-    def judge(self, chosen: Tensor, logits: Tensor) -> None:
+    def adjust_choices(self, chosen: Tensor, logits: Tensor) -> None:
         if self._q is not None:
             ops, state = self.buffers.backend.drafting, self.buffers.state
             batch = self.buffers.batch.first(0, len(chosen))

@@ -24,7 +24,7 @@ _ONLINE = ", ".join(ONLINE_QUANTIZERS)
 class Quantization:
     name: str = ""  # of the format or the rounding
     format: QuantizationConfig | None = None
-    rounding: OnlineQuantizer | None = None
+    quantizer: OnlineQuantizer | None = None
     is_published: bool = False  # even if its weights are random, and so are rounded
     kv_scheme: dict[str, Any] | None = None  # compressed-tensors' `kv_cache_scheme`
 
@@ -52,26 +52,26 @@ class Quantization:
                     f"one's config.json names no quantized weights. Use {_ONLINE} to "
                     "round its weights as they load."
                 )
-            return cls.rounded(asked) if asked else cls()
+            return cls.online(asked) if asked else cls()
         if asked and found.method not in methods:
             raise SetupError(
                 f"--quantization is {asked}, but this checkpoint is already quantized, in "
                 f"{found.method}. Leave the flag out, or use the unquantized model."
             )
-        own = cls.rounded(found.nearest) if is_dummy else cls(found.method, found)
+        own = cls.online(found.nearest) if is_dummy else cls(found.method, found)
         return replace(own, is_published=True)
 
     @classmethod
-    def rounded(cls, name: str) -> "Quantization":
-        return cls(name, rounding=ONLINE_QUANTIZERS[name])
+    def online(cls, name: str) -> "Quantization":
+        return cls(name, quantizer=ONLINE_QUANTIZERS[name])
 
     def source(self, checkpoint: Checkpoint) -> Checkpoint | QuantizedCheckpoint:
         return checkpoint if self.format is None else QuantizedCheckpoint(checkpoint, self.format)
 
     def widths(self, plain: int) -> WeightWidths:
         """`plain` is the bytes of a weight that is not quantized."""
-        if self.rounding is not None:
-            return WeightWidths(plain, self.rounding.bits / 8, self.rounding.for_tables.bits / 8)
+        if self.quantizer is not None:
+            return WeightWidths(plain, self.quantizer.bits / 8, self.quantizer.for_tables.bits / 8)
         return WeightWidths(plain, self.format.bits / 8 if self.format else plain, plain)
 
 

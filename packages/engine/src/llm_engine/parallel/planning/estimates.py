@@ -22,7 +22,7 @@ _BYTES_PER_ACTIVATION, _BYTES_PER_LOGIT = 32, 8  # at the peak of its largest st
 
 
 class Deployment(NamedTuple):
-    layout: ParallelConfig
+    parallel: ParallelConfig
     replicas: int
     nodes: int = 1  # that each replica spans
     units: int = 1  # of each rank
@@ -60,7 +60,7 @@ class MemoryEstimate:
     streams: int
 
 
-class Estimator:
+class DeploymentEstimator:
     """Making one raises `SetupError` if the model cannot be divided so."""
 
     def __init__(
@@ -73,27 +73,27 @@ class Estimator:
     ) -> None:
         self.deployment = deployment
         self._profile, self._machine, self._settings = profile, machine, settings
-        self._layout, self._lengths = deployment.layout, lengths
-        self._stages = profile.stages(deployment.layout)
+        self._parallel, self._lengths = deployment.parallel, lengths
+        self._stages = profile.stages(deployment.parallel)
         self._capacity = settings.capacity(machine.capacity)
         self._widths = profile.quantization.widths(weight_bytes(settings))
         self._kv_size = kv_bytes(settings)
         self._activation = weight_bytes(settings) if machine.is_gpu else 4
-        self._in_node = self._layout.size // deployment.nodes  # of one replica's ranks
+        self._in_node = self._parallel.size // deployment.nodes  # of one replica's ranks
         self._neighbours = math.ceil(deployment.replicas / (machine.nodes // deployment.nodes))
-        self.footprint = self._footprint()
+        self.memory = self._estimate_memory()
 
     @property
     def most_streams(self) -> int:
         """That one replica runs at once."""
-        return max(min(self.footprint.streams, *self._capacity), 1)
+        return max(min(self.memory.streams, *self._capacity), 1)
 
     def speed(self, streams: int) -> SpeedEstimate:
         """A pipeline has a batch in each stage, and a prompt's chunks follow each other."""
-        (prompt, output), layout = self._lengths, self._layout
+        (prompt, output), parallel = self._lengths, self._parallel
         own = math.ceil(streams / self.deployment.replicas)  # of the busiest replica
-        batches = min(layout.pipeline, own)
-        busy = min(self._in_node, layout.tensor * batches) * self._neighbours
+        batches = min(parallel.pipeline, own)
+        busy = min(self._in_node, parallel.tensor * batches) * self._neighbours
         rates = self._machine.rates_of(self.deployment.units, busy * self.deployment.units)
         plain = self._times(_Step(own / batches), rates)
         decode = max(sum(plain), batches * max(plain))
@@ -112,7 +112,7 @@ class Estimator:
         request = ttft + (output - 1) * decode + output * delay
         return SpeedEstimate(streams, ttft, decode + delay, decode, streams * output / request)
 
-    def _footprint(self) -> MemoryEstimate:
+    def _estimate_memory(self) -> MemoryEstimate:
         weights = [stage.weight_bytes(self._widths) for stage in self._stages]
         tokens, streams, length = math.inf, math.inf, sum(self._lengths)
         for stage, own in zip(self._stages, weights, strict=True):
@@ -120,7 +120,7 @@ class Estimator:
             tokens = min(tokens, room / self._kv_bytes(stage, 1))
             streams = min(streams, room / self._kv_bytes(stage, length))
         if blocks := self._settings.num_gpu_blocks_override:
-            tokens = min(tokens, blocks * self._settings.block_size * self._layout.context)
+            tokens = min(tokens, blocks * self._settings.block_size * self._parallel.context)
             streams = min(streams, tokens / length)
         kv = tokens * max(self._kv_bytes(stage, 1) for stage in self._stages)
         return MemoryEstimate(max(weights), int(kv), int(tokens), int(streams))
@@ -151,28 +151,30 @@ class Estimator:
 
     def _times(self, step: _Step, rates: DeviceRates) -> list[float]:
         """Of each stage."""
-        profile, layout, times = self._profile, self._layout, []
+        profile, parallel, times = self._profile, self._parallel, []
         tokens, entries = step.streams + step.prompt, step.streams + bool(step.prompt)
         for index, stage in enumerate(self._stages):
             seconds = sum(n * self._layer(layer, step, rates) for layer, n in stage.layers.items())
             if index == 0:
-                seconds += self._sum(layout.tensor, tokens * profile.hidden)
+                seconds += self._sum(parallel.tensor, tokens * profile.hidden)
             else:
-                is_near = index * layout.tensor % self._in_node and layout.tensor <= self._in_node
-                wire = self._machine.link if is_near else self._machine.network
-                seconds += wire.seconds + 4 * tokens * profile.hidden / wire.bytes_per_second
+                is_near = (
+                    index * parallel.tensor % self._in_node and parallel.tensor <= self._in_node
+                )
+                link = self._machine.link if is_near else self._machine.network
+                seconds += link.seconds + 4 * tokens * profile.hidden / link.bytes_per_second
             if stage.head:
                 seconds += _roofline(
                     stage.head * self._widths.table, 2 * stage.head * entries, rates
                 )
-                seconds += self._gather(layout.tensor, entries * profile.vocabulary)
+                seconds += self._gather(parallel.tensor, entries * profile.vocabulary)
             times.append(seconds)
         return times
 
     def _layer(self, layer: LayerProfile, step: _Step, rates: DeviceRates) -> float:
-        layout = self._layout
+        parallel = self._parallel
         tokens = step.streams + step.prompt
-        seconds = _LAYER_SECONDS + 2 * self._sum(layout.tensor, tokens * self._profile.hidden)
+        seconds = _LAYER_SECONDS + 2 * self._sum(parallel.tensor, tokens * self._profile.hidden)
         seconds += _roofline(layer.dense_bytes(self._widths), 2 * layer.dense * tokens, rates)
         if layer.experts:
             read, products = _expert_load(layer.experts, tokens)
@@ -181,16 +183,16 @@ class Estimator:
         return seconds + sum(self._attention(shape, step, rates) for shape in layer.shapes)
 
     def _attention(self, shape: AttentionShape, step: _Step, rates: DeviceRates) -> float:
-        (prompt, output), layout = self._lengths, self._layout
+        (prompt, output), parallel = self._lengths, self._parallel
         value = shape.latent or shape.head_size
         flops = 2 * shape.heads * (shape.head_size + value)  # for each query and key
         keys = step.streams * _keys(shape, prompt + output / 2)
         seconds = _roofline(keys * shape.width * self._kv_size, keys * flops, rates)
         seconds += step.prompt * _keys(shape, prompt / 2) * flops / rates.flops_per_second
         heads = (step.streams + step.prompt) * shape.heads
-        seconds += self._gather(layout.context, heads * shape.head_size)
-        seconds += self._gather(layout.context, heads * layout.context)
-        return seconds + self._sum(layout.context, heads * value)
+        seconds += self._gather(parallel.context, heads * shape.head_size)
+        seconds += self._gather(parallel.context, heads * parallel.context)
+        return seconds + self._sum(parallel.context, heads * value)
 
     def _sum(self, ranks: int, elements: float) -> float:
         """Round a ring; or, where the order must be fixed, with every rank's term sent to all."""
@@ -201,9 +203,9 @@ class Estimator:
 
     def _gather(self, ranks: int, elements: float) -> float:
         """`elements` are those of all ranks together."""
-        wire = self._machine.network if self._in_node % ranks else self._machine.link
+        link = self._machine.network if self._in_node % ranks else self._machine.link
         received = elements * self._activation * (ranks - 1) / ranks
-        return wire.seconds * math.log2(ranks) + received / wire.bytes_per_second
+        return link.seconds * math.log2(ranks) + received / link.bytes_per_second
 
 
 def _roofline(read: float, flops: float, rates: DeviceRates) -> float:

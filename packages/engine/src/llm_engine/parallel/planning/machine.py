@@ -110,9 +110,9 @@ def listed_gpus(name: str, settings: EngineSettings, count: int = 1) -> Machine:
         gpu.gigabytes_per_second * 1e9 * _OF_BANDWIDTH, gpu.teraflops * 1e12 * _OF_FLOPS / slowdown
     )
     link = Interconnect(_NVLINK_SECONDS, gpu.nvlink * 1e9 * _OF_NVLINK) if gpu.nvlink else _PCIE
-    wires = (_GLOO, _GLOO) if settings.distributed_backend == "gloo" else (link, _INFINIBAND)
+    links = (_GLOO, _GLOO) if settings.distributed_backend == "gloo" else (link, _INFINIBAND)
     basis = f"{_OF_BANDWIDTH:.0%} and {_OF_FLOPS:.0%} of the {name.upper()}'s published peaks"
-    return Machine(name.upper(), True, 1, count, gpu.gibibytes * 2**30, rates, *wires, basis)
+    return Machine(name.upper(), True, 1, count, gpu.gibibytes * 2**30, rates, *links, basis)
 
 
 def nominal_cores(count: int) -> Machine:

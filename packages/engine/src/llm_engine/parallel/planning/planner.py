@@ -11,7 +11,7 @@ from llm_engine.models.loading import ModelLoader
 from llm_engine.parallel.config import ParallelConfig
 from llm_engine.parallel.planning.estimates import (
     Deployment,
-    Estimator,
+    DeploymentEstimator,
     MemoryEstimate,
     RequestLengths,
     SpeedEstimate,
@@ -50,27 +50,26 @@ class PlanningGoal:
             )
         return RequestLengths(prompt, output)
 
-    def strain(self, speed: SpeedEstimate) -> float:
+    def slo_ratio(self, speed: SpeedEstimate) -> float:
         """Over 1, it misses a bound."""
         return max(speed.ttft / self.ttft, speed.tpot / self.tpot)
 
 
 class DeploymentOption(NamedTuple):
     deployment: Deployment
-    footprint: MemoryEstimate
+    memory: MemoryEstimate
     speed: SpeedEstimate
-    meets_bounds: bool
+    meets_slos: bool
 
 
 class DeploymentPlan(NamedTuple):
     lengths: RequestLengths
     context: int  # that every option has room for
-    options: list[
-        DeploymentOption
-    ]  # best first; those that miss a bound come last, the nearest first
+    # Best first. Those that miss a bound come last, the nearest first.
+    options: list[DeploymentOption]
 
 
-def best_layout(loader: ModelLoader, settings: EngineSettings) -> ParallelConfig:
+def best_parallel_config(loader: ModelLoader, settings: EngineSettings) -> ParallelConfig:
     """For one worker with all the devices that this process may use. It times nothing."""
     if ParallelConfig().applied_to(settings) != replace(settings, parallel="manual"):
         raise SetupError(
@@ -78,9 +77,8 @@ def best_layout(loader: ModelLoader, settings: EngineSettings) -> ParallelConfig
         )
     if not loader.is_parallel or (machine := detect(settings)).units == 1:
         return ParallelConfig()
-    return (
-        make_plan(loader, machine, settings, PlanningGoal(replicas=1)).options[0].deployment.layout
-    )
+    plan = make_plan(loader, machine, settings, PlanningGoal(replicas=1))
+    return plan.options[0].deployment.parallel
 
 
 def make_plan(
@@ -90,13 +88,15 @@ def make_plan(
     profile, context = ModelProfile(loader, kv_bytes(settings)), loader.max_model_len
     deployments = list(filter(goal.allows, _deployments(profile, machine, settings, goal)))
 
-    def estimate(context: int) -> tuple[RequestLengths, list[Estimator]]:
+    def estimate(context: int) -> tuple[RequestLengths, list[DeploymentEstimator]]:
         lengths, estimators = goal.lengths(context), []
         lengths = lengths if TASKS[loader.task].generates else lengths._replace(output=1)
         for deployment in deployments:
             with suppress(SetupError):  # the engine would refuse it
-                ParallelConfig.of(deployment.layout.applied_to(settings))
-                estimators.append(Estimator(profile, machine, settings, deployment, lengths))
+                ParallelConfig.of(deployment.parallel.applied_to(settings))
+                estimators.append(
+                    DeploymentEstimator(profile, machine, settings, deployment, lengths)
+                )
         return lengths, estimators
 
     lengths, estimators = estimate(context)
@@ -105,15 +105,15 @@ def make_plan(
             f"No layout with these sizes can run this model on {machine.nodes * machine.units} x "
             f"{machine.name}. Ask for fewer replicas, ranks or --threads."
         )
-    roomiest = max(estimators, key=lambda one: (one.footprint.pool_tokens, -one.footprint.weights))
-    if (room := roomiest.footprint.pool_tokens) < context:
+    roomiest = max(estimators, key=lambda one: (one.memory.pool_tokens, -one.memory.weights))
+    if (room := roomiest.memory.pool_tokens) < context:
         if settings.max_model_len or room < (goal.input_len or 1) + (goal.output_len or 1):
             widths = loader.quantization.widths(weight_bytes(settings))
             whole = profile.stages(ParallelConfig())[0].weight_bytes(widths)
             raise _no_room(roomiest, machine, whole, context)
         # The engine, too, then serves what its pool holds.
         lengths, estimators = estimate(context := room)
-    options = [_option(each, goal) for each in estimators if each.footprint.pool_tokens >= context]
+    options = [_option(each, goal) for each in estimators if each.memory.pool_tokens >= context]
     if not (found := list(filter(None, options))):
         most = max(each.most_streams * each.deployment.replicas for each in estimators)
         raise SetupError(
@@ -122,22 +122,24 @@ def make_plan(
         )
 
     def order(option: DeploymentOption) -> tuple[float, float, int]:
-        strain, ranks = max(goal.strain(option.speed), 1), option.deployment.layout.size
-        return strain, -option.speed.tokens_per_second, ranks
+        slo_ratio, ranks = max(goal.slo_ratio(option.speed), 1), option.deployment.parallel.size
+        return slo_ratio, -option.speed.tokens_per_second, ranks
 
     return DeploymentPlan(lengths, context, sorted(found, key=order))
 
 
-def _option(estimator: Estimator, goal: PlanningGoal) -> DeploymentOption | None:
+def _option(estimator: DeploymentEstimator, goal: PlanningGoal) -> DeploymentOption | None:
     replicas = estimator.deployment.replicas
     most = estimator.most_streams * replicas
     if goal.streams and goal.streams > most:
         return None
     loads = range(replicas, most + 1, replicas)
-    over = bisect_left(loads, True, key=lambda streams: goal.strain(estimator.speed(streams)) > 1)
+    over = bisect_left(
+        loads, True, key=lambda streams: goal.slo_ratio(estimator.speed(streams)) > 1
+    )
     speed = estimator.speed(goal.streams or loads[max(over - 1, 0)])
     return DeploymentOption(
-        estimator.deployment, estimator.footprint, speed, goal.strain(speed) <= 1
+        estimator.deployment, estimator.memory, speed, goal.slo_ratio(speed) <= 1
     )
 
 
@@ -147,14 +149,15 @@ def _deployments(
     """A replica lies within a node, or has as many ranks on each of the fewest that can hold it."""
     units = 1 if machine.is_gpu else settings.threads
     shared = min(machine.units, max(_MOST_CPU_RANKS, goal.replicas or 1))
-    seats = max(machine.units // units, 1) if units else shared  # for ranks, in a node
-    for layout in _layouts(profile, settings, min(seats * machine.nodes, _MOST_RANKS)):
-        spans = [n for n in range(1, machine.nodes + 1) if layout.size <= n * seats]
-        spans = [n for n in spans if layout.size % n == 0]
+    node_ranks = max(machine.units // units, 1) if units else shared  # that a node has room for
+    most_ranks = min(node_ranks * machine.nodes, _MOST_RANKS)
+    for parallel in _parallel_configs(profile, settings, most_ranks):
+        spans = [n for n in range(1, machine.nodes + 1) if parallel.size <= n * node_ranks]
+        spans = [n for n in spans if parallel.size % n == 0]
         # Ranks that share out a node's cores gain by each further node.
         for nodes in spans[:1] if units else spans:
-            in_node, groups = layout.size // nodes, machine.nodes // nodes
-            most = groups * (seats // in_node if nodes == 1 else 1)
+            in_node, groups = parallel.size // nodes, machine.nodes // nodes
+            most = groups * (node_ranks // in_node if nodes == 1 else 1)
             if goal.replicas:
                 counts = [goal.replicas] if goal.replicas <= most else []
             else:
@@ -162,10 +165,10 @@ def _deployments(
                 counts = sorted({min(count, goal.streams or count) for count in counts})
             for replicas in counts:
                 own = units or machine.units // (in_node * -(-replicas // groups))
-                yield Deployment(layout, replicas, nodes, own)
+                yield Deployment(parallel, replicas, nodes, own)
 
 
-def _layouts(
+def _parallel_configs(
     profile: ModelProfile, settings: EngineSettings, most: int
 ) -> Iterator[ParallelConfig]:
     drafts = settings.speculative_config
@@ -180,18 +183,20 @@ def _layouts(
                 yield ParallelConfig(tensor, pipeline, context, has_whole)
 
 
-def _no_room(roomiest: Estimator, machine: Machine, weights: int, context: int) -> SetupError:
-    layout, footprint = roomiest.deployment.layout, roomiest.footprint
+def _no_room(
+    roomiest: DeploymentEstimator, machine: Machine, weights: int, context: int
+) -> SetupError:
+    parallel, memory = roomiest.deployment.parallel, roomiest.memory
     start = f"No layout fits on {machine.nodes * machine.units} x {machine.name}"
     more = "more GPUs" if machine.is_gpu else "more memory"
-    if footprint.pool_tokens:
+    if memory.pool_tokens:
         return SetupError(
-            f"{start}: the largest KV pool ({layout}) holds about {footprint.pool_tokens:,} "
+            f"{start}: the largest KV pool ({parallel}) holds about {memory.pool_tokens:,} "
             f"tokens, and the context length is {context:,}. Lower --max-model-len, or use {more}."
         )
     return SetupError(
         f"{start}: the weights take {weights / 2**30:,.1f} GiB, and at best "
-        f"{footprint.weights / 2**30:,.1f} GiB of a rank ({layout}). That leaves no room for the "
+        f"{memory.weights / 2**30:,.1f} GiB of a rank ({parallel}). That leaves no room for the "
         f"KV pool in a {'GPU' if machine.is_gpu else 'node'}'s {machine.memory / 2**30:,.1f} GiB. "
         f"Use {more}, or a smaller model."
     )

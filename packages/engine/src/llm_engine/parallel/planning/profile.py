@@ -70,7 +70,7 @@ class _Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Sketch(Weights):
+class _ProfilingWeights(Weights):
     """Builds only some layers, notes their sizes, and takes no time over each expert."""
 
     only: Sequence[int] = ()
@@ -83,9 +83,11 @@ class _Sketch(Weights):
         assert isinstance(self.rounding, ParameterCounter)
         blocks = []
         for index in self.only or range(layers):
-            read, rounded = self.checkpoint.elements, self.rounding.elements
+            read, quantizable = self.checkpoint.elements, self.rounding.elements
             blocks.append(block(index))
-            self.sizes.append((self.checkpoint.elements - read, self.rounding.elements - rounded))
+            self.sizes.append(
+                (self.checkpoint.elements - read, self.rounding.elements - quantizable)
+            )
         return Decoder(blocks, norm())
 
     def experts(self, count: int, size: int, inner: int, gate: str, up: str, down: str) -> Mlp:
@@ -103,23 +105,23 @@ class ModelProfile:
         self._has_head, self._is_tied = not self._config.embeds, sample.head is sample.embedding
         self._backend = meta_backend()
         self._backend.kv_dtype = _KV_DTYPES[kv_itemsize]
-        self._whole = whole = self._sketch(Shard(), ())
+        self._whole = whole = self._profile_part(Shard(), ())
         self._kinds = {layer: index for index, layer in enumerate(whole.layers)}
         self._shapes = {shape for layer in whole.layers for shape in layer.shapes}
         self._parts = {ParallelConfig(): whole}
         self.has_experts = any(layer.experts for layer in whole.layers)
 
-    def stages(self, layout: ParallelConfig) -> list[StageProfile]:
+    def stages(self, parallel: ParallelConfig) -> list[StageProfile]:
         """Raises `SetupError` if the model cannot be divided so."""
-        if (within := replace(layout, pipeline=1)) not in self._parts:
+        if (within := replace(parallel, pipeline=1)) not in self._parts:
             self._parts[within] = self._fullest(within)
         part, stages = self._parts[within], []
-        work = [layer.dense + _used(layer.experts) for layer in self._whole.layers]
-        for own in divide_layers(work, self._whole.table * self._has_head, layout.pipeline):
+        costs = [layer.dense + _used(layer.experts) for layer in self._whole.layers]
+        for own in divide_layers(costs, self._whole.table * self._has_head, parallel.pipeline):
             layers, is_first = part.layers[own.start : own.stop], own.start == 0
             if not any(layer.specs for layer in layers):
                 raise no_cache()
-            has_head = self._has_head and own.stop == len(work)
+            has_head = self._has_head and own.stop == len(costs)
             tables = (is_first or has_head) if self._is_tied else is_first + has_head
             held = sum(layer.parameters for layer in layers) + tables * part.table + part.rest
             stages.append(
@@ -133,37 +135,37 @@ class ModelProfile:
         shares = (Fraction(math.ceil(n / (tensor // context)), n * context) for n in heads)
         return sum(shares, Fraction())
 
-    def _fullest(self, layout: ParallelConfig) -> _Part:
+    def _fullest(self, parallel: ParallelConfig) -> _Part:
         """The last rank gets what does not divide evenly, but another may have the most heads."""
         shards = [
             Shard(
-                Group(rank, layout.tensor),
-                Group(rank % layout.context, layout.context),
-                has_whole_experts=layout.experts,
+                Group(rank, parallel.tensor),
+                Group(rank % parallel.context, parallel.context),
+                has_whole_experts=parallel.experts,
             )
-            for rank in range(layout.tensor)
+            for rank in range(parallel.tensor)
         ]
         ranks = {len(shards) - 1}
         for shape in self._shapes:
             heads = enumerate(shard.heads(shape) for shard in shards)
             ranks.add(max((len(own.keys), len(own.queries), rank) for rank, own in heads)[2])
         indices = list(self._kinds.values())
-        parts = [self._sketch(shards[rank], indices) for rank in sorted(ranks)]
+        parts = [self._profile_part(shards[rank], indices) for rank in sorted(ranks)]
         fullest = {
             kind: max((part.layers[i] for part in parts), key=lambda layer: layer.parameters)
             for i, kind in enumerate(self._kinds)
         }
         return parts[-1]._replace(layers=[fullest[layer] for layer in self._whole.layers])
 
-    def _sketch(self, shard: Shard, only: Sequence[int]) -> _Part:
+    def _profile_part(self, shard: Shard, only: Sequence[int]) -> _Part:
         counter = CountingCheckpoint()
-        sketch = _Sketch(
+        weights = _ProfilingWeights(
             counter, self._backend, shard=shard, rounding=ParameterCounter(), only=only
         )
-        model = self._code(self._config, sketch, 1)
+        model = self._code(self._config, weights, 1)
         layers = [
             _layer_profile(block, *sizes)
-            for sizes, block in zip(sketch.sizes, model.decoder.blocks, strict=True)
+            for sizes, block in zip(weights.sizes, model.decoder.blocks, strict=True)
         ]
         table = model.embedding.matrix.parameters
         tables = table * (1 if self._is_tied else 2)

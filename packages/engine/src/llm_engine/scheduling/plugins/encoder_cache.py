@@ -48,12 +48,10 @@ class EncoderCacheManager(AdmissionPlugin):
         for item in sequence.request.media:
             is_new = item.digest not in self._cached and item.digest not in self._granted
             if is_new and item.position < start + count and item.end > start:
-                if (
-                    self._granted
-                    and sum(self._granted.values()) + self._patches(item) > self._budget
-                ):
+                patches = self._patches(item)
+                if self._granted and sum(self._granted.values()) + patches > self._budget:
                     return max(item.position - start, 0)
-                self._granted[item.digest] = self._patches(item)
+                self._granted[item.digest] = patches
         return count
 
     def planned(self, plan: SchedulerOutput) -> None:

@@ -14,10 +14,10 @@ class PipelineMicrobatcher(AdmissionPlugin):
 
     def __init__(self, table: SlotTable, stages: int) -> None:
         self._table, self._stages = table, stages
-        self._told = np.zeros_like(table.known)  # tokens that the earlier stages have
+        self._sent = np.zeros_like(table.known)  # tokens that the earlier stages have
 
     def reserve(self, sequence: Sequence, slot: int) -> None:
-        self._told[slot] = self._table.known[slot]
+        self._sent[slot] = self._table.known[slot]
 
     def due(self, slots: Indices) -> Indices:
         """A batch takes only its share of the streams, and first those that have waited longest."""
@@ -32,7 +32,7 @@ class PipelineMicrobatcher(AdmissionPlugin):
     def planned(self, plan: SchedulerOutput) -> None:
         table, slots = self._table, plan.slots
         known = table.known[slots]
-        counts, self._told[slots] = known - self._told[slots], known
+        counts, self._sent[slots] = known - self._sent[slots], known
         owners = slots.repeat(counts)
         positions = np.arange(len(owners)) + (known - counts.cumsum()).repeat(counts)
         computed = (table.computed[slots] - plan.counts).astype(np.int32)

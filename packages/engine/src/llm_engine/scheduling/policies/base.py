@@ -15,7 +15,7 @@ class FcfsPolicy:
 
     needs_costs = False  # whether the step-cost model must be fitted before the first request
     needs_fairness = True  # whether a server must keep its order from holding up small calls
-    is_whole = False  # whether all of a prompt must be in one step
+    whole_prompts = False  # whether all of a prompt must be in one step
 
     def __init__(self, state: SchedulerState) -> None:
         self.state = state
@@ -28,20 +28,20 @@ class FcfsPolicy:
         """Raise `Unavailable` to refuse a submission. The device is free from the time `start`."""
 
     def token_budget(self, streams: StepWork, start: float) -> TokenBudget:
-        return TokenBudget(self.state.budget - streams.tokens, self.is_whole)
+        return TokenBudget(self.state.budget - streams.tokens, self.whole_prompts)
 
     def choose(
         self,
-        line: list[Sequence],
+        ranked: list[Sequence],
         admitting: bool,
         plan: SchedulerOutput,
         token_budget: TokenBudget,
     ) -> Sequence:
-        """Who gets tokens next. `line` has, by rank, those that run behind and the queue's first.
+        """Who gets tokens next. `ranked` has, by rank, those that run behind and the queue's first.
 
         While it is `admitting`, any other in the queue may be chosen too.
         """
-        return line[0]
+        return ranked[0]
 
     def served(self, sequence: Sequence, plan: SchedulerOutput) -> None:
         """Told of one that was chosen, and got tokens."""
@@ -65,4 +65,4 @@ class PriorityPolicy(FcfsPolicy):
 class UnchunkedPolicy(PriorityPolicy):
     """For embeddings that need all of a prompt's rows in one step."""
 
-    is_whole = True
+    whole_prompts = True

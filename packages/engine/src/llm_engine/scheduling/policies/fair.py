@@ -24,7 +24,7 @@ class FairPolicy(FcfsPolicy):
 
     def __init__(self, order: FcfsPolicy, running_queue: RunningQueue, plugins: Plugins) -> None:
         super().__init__(order.state)
-        self.is_whole = order.is_whole
+        self.whole_prompts = order.whole_prompts
         self._order, self._running_queue, self._plugins = order, running_queue, plugins
         self._overtaker: Sequence | None = None  # the latest choice, if it was out of order
         self._overtaken_in = -1  # the last step that gave tokens to one
@@ -39,11 +39,11 @@ class FairPolicy(FcfsPolicy):
             size += len(sequence.tokens) - cached
             size += sum(plugin.extra_tokens(sequence) for plugin in self._plugins.admission)
         for sequence in sequences:
-            sequence.call_size = size
+            sequence.submission_size = size
 
     def token_budget(self, streams: StepWork, start: float) -> TokenBudget:
         if self.state.is_paced:
-            return PacedBudget(self.state, streams, self.is_whole)
+            return PacedBudget(self.state, streams, self.whole_prompts)
         return super().token_budget(streams, start)
 
     def runs_ahead(self, plan: SchedulerOutput) -> bool:
@@ -51,19 +51,19 @@ class FairPolicy(FcfsPolicy):
 
     def choose(
         self,
-        line: list[Sequence],
+        ranked: list[Sequence],
         admitting: bool,
         plan: SchedulerOutput,
         token_budget: TokenBudget,
     ) -> Sequence:
-        first, self._overtaker = line[0], None
+        first, self._overtaker = ranked[0], None
         if self._overtaken_in == plan.number - 1:
             return first
-        begun = [sequence for sequence in line if sequence.slot is not None]
+        begun = [sequence for sequence in ranked if sequence.slot is not None]
         candidates = [*begun, self.state.waiting.smallest] if admitting else begun
         left = self._left(first)
         for sequence in sorted(candidates, key=smallest_first):
-            if not sequence.is_dwarfed(first, left):
+            if not sequence.is_much_smaller(first, left):
                 break
             if sequence.slot is not None or self._may_start(sequence):
                 self._overtaker = sequence
@@ -94,14 +94,14 @@ class FairPolicy(FcfsPolicy):
         A copy of a prompt that is under way is thus never much smaller, and waits for its blocks.
         """
         if sequence.slot is None:
-            return sequence.call_size
+            return sequence.submission_size
         done = int(self.state.table.computed[sequence.slot]) - sequence.cached_tokens
-        return sequence.call_size - done
+        return sequence.submission_size - done
 
     def _may_start(self, sequence: Sequence) -> bool:
         first = self.state.waiting.first
-        has_hope = sequence.may_preempt or self._running_queue.has_vacancy
-        return has_hope and (sequence is first or self._may_pass(sequence, first))
+        can_get_slot = sequence.may_preempt or self._running_queue.has_vacancy
+        return can_get_slot and (sequence is first or self._may_pass(sequence, first))
 
     def _may_pass(self, sequence: Sequence, older: Sequence) -> bool:
         """Those that pass one that waits hold at most half of the slots, and of the blocks that it

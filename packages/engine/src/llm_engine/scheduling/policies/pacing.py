@@ -31,8 +31,8 @@ class PacedBudget(TokenBudget):
     as long: fewer tokens deep in a prompt, or with their logprobs. Even a young model can do that.
     """
 
-    def __init__(self, state: SchedulerState, streams: StepWork, is_whole: bool) -> None:
-        super().__init__(state.budget - streams.tokens, is_whole)
+    def __init__(self, state: SchedulerState, streams: StepWork, whole_prompts: bool) -> None:
+        super().__init__(state.budget - streams.tokens, whole_prompts)
         self._state, self._streams, self._work = state, streams, streams
         # 512 on a CPU, 1,024 on a GPU and 2,048 on a large one.
         self._full = math.isqrt(_CPU_CHUNK * state.budget)
@@ -40,12 +40,12 @@ class PacedBudget(TokenBudget):
 
     def admits(self, sequence: Sequence) -> bool:
         length = len(sequence.tokens)
-        if not self.is_whole or length > self.tokens:
+        if not self.whole_prompts or length > self.tokens:
             return super().admits(sequence)
         return self._owed > 0 or self._room(sequence, 0, length) == length
 
     def take(self, sequence: Sequence, start: int, wanted: int) -> int:
-        count = wanted if self.is_whole else max(self._room(sequence, start, wanted), 1)
+        count = wanted if self.whole_prompts else max(self._room(sequence, start, wanted), 1)
         self._work = self._work.plus(start, count, sequence.scores_prompt)
         self._owed -= count
         self.tokens = 0 if count < wanted else self.tokens - count

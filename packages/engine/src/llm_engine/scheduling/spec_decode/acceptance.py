@@ -29,8 +29,8 @@ class AcceptanceEstimator:
         common = (successes + _PRIOR * self._priors) / (trials + _PRIOR)
         return np.asarray((own[..., 0] + _COMMON * common) / (own[..., 1] + _COMMON))
 
-    def observe(self, slots: Indices, verdicts: AcceptanceCounts) -> None:
-        drafted, accepted, grades = verdicts
+    def observe(self, slots: Indices, outcomes: AcceptanceCounts) -> None:
+        drafted, accepted, grades = outcomes
         self.shares += 0.05 * (
             np.bincount(grades, minlength=len(self.shares)) / len(slots) - self.shares
         )

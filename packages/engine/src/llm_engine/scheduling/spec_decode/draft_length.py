@@ -16,7 +16,7 @@ _MARGIN = 1.2  # on a draft's price, for the host's share and the errors of both
 _RISK, _SAFE_RATE = 8.0, 0.6
 _RATE = 0.05
 # Plain steps say little about what a draft costs, so a few small steps get theirs at a discount.
-_TRIALS, _TRIAL_EVERY, _TRIAL_STREAMS, _DISCOUNT = 8, 512, 4, 0.3
+_EXPLORATIONS, _EXPLORE_EVERY, _EXPLORE_STREAMS, _DISCOUNT = 8, 512, 4, 0.3
 # In a large batch that gets none, one stream now and then shows whether drafts would be accepted.
 _PROBE, _PROBE_EVERY = 2, 32
 
@@ -49,10 +49,10 @@ class DraftLengthPolicy:
         self._lengths = np.arange(info.longest + 1)
         self._active = 1.0  # the share of streams that get a draft
         self._more_tokens = self._more_time = 0.0  # lately, over those of plain steps
-        self._trials = float(_TRIALS)
+        self._explorations = float(_EXPLORATIONS)
         self._steps = self._probed_at = 0
 
-    def widths(self, streams: Indices, context: int, work: StepWork, seconds: float) -> Indices:
+    def choose(self, streams: Indices, context: int, work: StepWork, seconds: float) -> Indices:
         """[streams, grades]. The step has `work` so far, and may take `seconds`."""
         info, shape = self._info, (len(streams), len(self._info.priors))
         if not info.adaptive:
@@ -67,7 +67,7 @@ class DraftLengthPolicy:
         widths: Indices = (gains - risks * prices).argmax(axis=2)
         active = float(((widths > 0) @ self.acceptance.shares).mean())
         self._active += 0.25 * (active - self._active)
-        is_due = len(streams) > _TRIAL_STREAMS and self._steps >= self._probed_at + _PROBE_EVERY
+        is_due = len(streams) > _EXPLORE_STREAMS and self._steps >= self._probed_at + _PROBE_EVERY
         if is_due and not widths.any() and not info.lags and seconds == math.inf:
             self._probed_at = self._steps
             stream = self._steps // _PROBE_EVERY % len(streams)
@@ -83,14 +83,13 @@ class DraftLengthPolicy:
         self._steps += 1
         self._more_tokens *= 1 - _RATE
         self._more_time *= 1 - _RATE
-        self._trials = min(self._trials + 1 / _TRIAL_EVERY, _TRIALS)
+        self._explorations = min(self._explorations + 1 / _EXPLORE_EVERY, _EXPLORATIONS)
 
     def observe(self, plain: StepWork, work: StepWork, accepted: int) -> None:
         """Of a step that had drafts."""
-        self._trials = max(self._trials - 1, 0)
-        if (
-            accepted == work.rows - plain.rows
-        ):  # nothing was wasted, so the next probe need not wait
+        self._explorations = max(self._explorations - 1, 0)
+        # If nothing was wasted, the next probe need not wait.
+        if accepted == work.rows - plain.rows:
             self._probed_at = self._steps - _PROBE_EVERY
         if plain.tokens == plain.rows and (seconds := self._cost.predict(plain)):
             self._more_tokens += _RATE * accepted / plain.rows
@@ -107,7 +106,7 @@ class DraftLengthPolicy:
         together = streams if self._info.pads else 1 + (streams - 1) * self._active
         speed_up = max((1 + self._more_tokens) / (1 + self._more_time), 1)
         per_second = _MARGIN * speed_up * streams / alone / together
-        if self._trials >= 1 and work.tokens <= _TRIAL_STREAMS:
+        if self._explorations >= 1 and work.tokens <= _EXPLORE_STREAMS:
             per_second *= _DISCOUNT
         prices = [0.0]
         for length in range(1, self._info.longest + 1):

@@ -54,10 +54,10 @@ class SpecDecodePlugin(DraftPlugin):
 
     def settle(self, plan: SchedulerOutput, result: ModelRunnerOutput) -> None:
         """Replace what was expected of a step's drafts with what happened."""
-        if (drafts := plan.drafts) is None or (verdicts := result.verdicts) is None:
+        if (drafts := plan.drafts) is None or (outcomes := result.acceptance) is None:
             return
-        self._state.table.expect(plan.slots, verdicts.accepted - drafts.most)
-        drafted = int(verdicts.drafted.sum())
+        self._state.table.expect(plan.slots, outcomes.accepted - drafts.most)
+        drafted = int(outcomes.drafted.sum())
         plan.work = self._draft_lengths.work(
             drafts.plain,
             drafts.context,
@@ -67,18 +67,18 @@ class SpecDecodePlugin(DraftPlugin):
         plan.seconds = self._state.cost.predict(plan.work)
 
     def collected(self, plan: SchedulerOutput, result: ModelRunnerOutput, step: Step) -> None:
-        if (drafts := plan.drafts) is None or (verdicts := result.verdicts) is None:
+        if (drafts := plan.drafts) is None or (outcomes := result.acceptance) is None:
             return
         if len(asked := drafts.most.nonzero()[0]):
-            own = AcceptanceCounts(*(column[asked] for column in verdicts))
+            own = AcceptanceCounts(*(column[asked] for column in outcomes))
             self._draft_lengths.acceptance.observe(plan.slots[asked], own)
-        if drafted := int(verdicts.drafted.sum()):
+        if drafted := int(outcomes.drafted.sum()):
             self._choice = None
-            self._draft_lengths.observe(drafts.plain, plan.work, int(verdicts.accepted.sum()))
-            self._drafts += int(np.count_nonzero(verdicts.drafted))
+            self._draft_lengths.observe(drafts.plain, plan.work, int(outcomes.accepted.sum()))
+            self._drafts += int(np.count_nonzero(outcomes.drafted))
             self._draft_tokens += drafted
             self._accepted_tokens += (
-                verdicts.accepted[:, None] > np.arange(self._info.longest)
+                outcomes.accepted[:, None] > np.arange(self._info.longest)
             ).sum(axis=0)
 
     def report(self, stats: SchedulerStats) -> None:
@@ -92,13 +92,11 @@ class SpecDecodePlugin(DraftPlugin):
         is_stream &= plan.samples & table.may_draft[slots]
         if not len(streams := slots[is_stream]):
             return
-        context, purpose = (
-            int(table.length[streams].sum()) // len(streams),
-            (streams.tobytes(), plan.work.tokens, seconds),
-        )
-        if self._choice is None or self._choice[0] != purpose:
-            chosen = self._draft_lengths.widths(streams, context, plan.work, seconds)
-            self._choice = purpose, chosen * self._is_graded
+        context = int(table.length[streams].sum()) // len(streams)
+        key = streams.tobytes(), plan.work.tokens, seconds
+        if self._choice is None or self._choice[0] != key:
+            chosen = self._draft_lengths.choose(streams, context, plan.work, seconds)
+            self._choice = key, chosen * self._is_graded
         if not self._choice[1].any():
             return
         widths = np.zeros((len(plan), len(self._info.priors)), np.int32)
@@ -109,7 +107,7 @@ class SpecDecodePlugin(DraftPlugin):
         drafts = ScheduledDrafts(
             widths,
             most,
-            bool(table.guided[slots[most > 0]].any()),
+            bool(table.constrained[slots[most > 0]].any()),
             plain=plan.work,
             context=context,
         )
