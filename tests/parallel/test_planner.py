@@ -278,7 +278,9 @@ def test_auto_for_one_worker(loader_of, with_gpus, monkeypatch):
 
     small = loader_of(LLAMA_8B | {"num_hidden_layers": 2, "vocab_size": 1000})
     monkeypatch.setattr(machine, "usable_cores", lambda: 2)
-    assert best_parallel_config(small, EngineSettings(device="cpu")) == ParallelConfig()  # threads cost less
+    assert (
+        best_parallel_config(small, EngineSettings(device="cpu")) == ParallelConfig()
+    )  # threads cost less
     assert best_parallel_config(small, EngineSettings(device="cpu", threads=1)) == ParallelConfig(2)
 
 

@@ -86,7 +86,7 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def _check_files(output: str | None, image: str | None) -> None:
-    """Find out now, and not after a long run."""
+    """Refuse output files that cannot be written now, and not after a long run."""
     for name in filter(None, [output, image]):
         if not Path(name).parent.is_dir():
             raise SetupError(f"Cannot write {name}: its folder does not exist.")

@@ -14,18 +14,20 @@ _FEWEST_ROWS = 64  # of a product whose limit is arithmetic
 
 
 class DeviceLimits(NamedTuple):
+    """A device's measured memory bandwidth and rate of arithmetic."""
+
     bytes_per_second: float
     flops_per_second: float
 
 
 def excess_note(share: float) -> dict[str, str]:
-    """The limits are measured too, so a run can beat them."""
+    """A row of a report for a run that beat the limits, as it can since they are measured too."""
     cause = "the device was busier when its limits were measured, or weights stay in its cache"
     return {"Over the limit": cause} if share > 1 else {}
 
 
 def measure_limits(backend: Backend, matrices: Iterable[Matrix] = ()) -> DeviceLimits:
-    """Each is the best that torch and the backend's own product reach, on random data.
+    """Measure the best rates that torch and the backend's own product reach, on random data.
 
     A model's `matrices` are timed too, since quantized ones may multiply faster than floats.
     """
@@ -37,7 +39,7 @@ def measure_limits(backend: Backend, matrices: Iterable[Matrix] = ()) -> DeviceL
         return torch.empty(rows, width, dtype=dtype, device=backend.device).uniform_(-1, 1)
 
     def flops_with(matrix: Matrix) -> float:
-        """With no more work, and no larger a result, than the square product has."""
+        """The FLOP/s of this matrix, with no more work or result than the square product's."""
         most = min(side**3 // matrix.parameters, side**2 // max(matrix.inputs, matrix.outputs))
         x = random(max(min(most, side), _FEWEST_ROWS), backend.activation_dtype, matrix.inputs)
         return 2 * len(x) * matrix.parameters * _rate(backend, lambda: backend.linear(x, matrix))

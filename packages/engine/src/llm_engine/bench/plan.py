@@ -1,4 +1,4 @@
-"""`engine-bench plan`: from its flags to a machine and a goal, and from the plan to a table."""
+"""Runs `engine-bench plan`: turns flags into a machine and a goal, and the plan into a table."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -36,7 +36,10 @@ _USUAL_NODE = 8  # GPUs
 def plan(
     model: str, settings: EngineSettings, bench: PlanSettings, given: Collection[str]
 ) -> dict[str, Any]:
-    """`given` names the flags that the user gave, since a size of 1 may be asked for too."""
+    """Plan a model's deployment, and return the results as JSON values.
+
+    `given` names the flags that the user gave, since a size of 1 may be asked for too.
+    """
     loader = ModelLoader(ModelFiles(model, settings.revision), settings)
     goal, machine = _goal(settings, bench, given), _machine(settings, bench)
     results: dict[str, Any] = {"model": model, "machine": _machine_json(machine, settings)}
@@ -167,7 +170,7 @@ def _machine(settings: EngineSettings, bench: PlanSettings) -> Machine:
 
 
 def _measured(machine: Machine, settings: EngineSettings) -> Machine:
-    """Cores are timed alone too, since they share the memory's bandwidth."""
+    """The machine with measured rates. Cores are timed alone too, as they share the bandwidth."""
     dtype = torch.float32 if weight_bytes(settings) == 4 else torch.bfloat16
     if machine.is_gpu:
         rates = DeviceRates(*measure_limits(create_backend(settings, dtype)))
@@ -183,6 +186,8 @@ def _measured(machine: Machine, settings: EngineSettings) -> Machine:
 
 
 def _corrected(machine: Machine, bench: PlanSettings) -> Machine:
+    """The machine with the figures that the flags give."""
+
     def interconnect(
         usual: Interconnect, microseconds: float | None, gigabytes: float | None
     ) -> Interconnect:
@@ -203,7 +208,7 @@ def _corrected(machine: Machine, bench: PlanSettings) -> Machine:
 
 
 def _sizes(deployment: Deployment) -> dict[str, int]:
-    """By the names of their flags."""
+    """A deployment's sizes, by the names of their flags."""
     parallel = deployment.parallel
     return {
         "data_parallel_size": deployment.replicas,

@@ -28,7 +28,7 @@ from llm_proto.tasks import TASKS
 
 
 class WindowScorer:
-    """Runs each window as a prompt, in one step of an engine as it serves."""
+    """Scores each window of text as a prompt, in one step of an engine as it serves."""
 
     def __init__(self, files: ModelFiles, settings: EngineSettings, window: int) -> None:
         if ParallelConfig.of(settings).size > 1 or settings.parallel == "auto":
@@ -57,7 +57,7 @@ class WindowScorer:
         self.vocab_size = self._engine.limits.vocab_size
 
     def logprobs(self, prompt: NDArray[np.int32], first: int) -> Tensor:
-        """Of the whole vocabulary, after each token from `first` on."""
+        """The logprobs of the whole vocabulary, after each token from `first` on."""
         self._engine.add(Request(0, prompt, SamplingParams(max_tokens=1)))
         while self._engine.busy:
             self._engine.step()
@@ -67,7 +67,10 @@ class WindowScorer:
 
 
 def measure_quality(model: str, settings: EngineSettings, bench: QualitySettings) -> dict[str, Any]:
-    """Only the second half of a window is scored, so that every token has some context."""
+    """Compare a model's predictions with its unquantized baseline's.
+
+    Only the second half of a window is scored, so that every token has some context.
+    """
     files = ModelFiles(model, settings.revision)
     plain = ModelFiles(bench.baseline) if bench.baseline else files
     if is_quantized(plain.read_json("config.json")):
@@ -121,7 +124,7 @@ def describe_quality(results: dict[str, Any]) -> str:
 
 
 def _windows(files: ModelFiles, bench: QualitySettings) -> NDArray[np.int32]:
-    """[windows, tokens]. Each begins as the tokenizer begins any text."""
+    """The text's tokens as [windows, tokens]. Each begins as the tokenizer begins any text."""
     if bench.text is None:
         raise SetupError("--text: give a file of plain text.")
     try:

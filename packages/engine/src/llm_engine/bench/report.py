@@ -23,6 +23,7 @@ _PERCENTILES = (10, 25, 50, 75, 90, 99)
 def benchmark(
     model: str, settings: EngineSettings, bench: LatencySettings | ThroughputSettings
 ) -> dict[str, Any]:
+    """Run `engine-bench latency` or `throughput`, and return the results as JSON values."""
     engine = start_engine(ModelFiles(model, settings.revision), settings)
     startup = time.time() - psutil.Process().create_time()
     gc.freeze()  # as a worker does

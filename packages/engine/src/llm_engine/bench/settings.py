@@ -15,6 +15,8 @@ Delay = Annotated[float, Meta(ge=0, le=1e9)]
 
 @dataclass(frozen=True, kw_only=True)
 class EngineBenchSettings(Settings):
+    """The flags of every benchmark that runs random prompts."""
+
     input_len: Annotated[Positive, "Tokens in each prompt."] = 32
     temperature: Annotated[float, Meta(ge=0, le=2), "0 is greedy."] = 1.0
     top_p: Annotated[float, Meta(gt=0, le=1), "1 is off."] = 1.0
@@ -24,11 +26,15 @@ class EngineBenchSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class RandomRequestSettings(EngineBenchSettings):
+    """The flags of the benchmarks that run whole requests."""
+
     output_len: Annotated[Positive, "Tokens to generate for each prompt."] = 128
 
 
 @dataclass(frozen=True, kw_only=True)
 class LatencySettings(RandomRequestSettings):
+    """The flags of `engine-bench latency`."""
+
     batch_size: Annotated[Positive, "Requests in the batch."] = 8
     num_iters: Annotated[Positive, "Batches to time."] = 30
     num_iters_warmup: Annotated[Count, "Batches to run first."] = 10
@@ -36,12 +42,16 @@ class LatencySettings(RandomRequestSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class ThroughputSettings(RandomRequestSettings):
+    """The flags of `engine-bench throughput`."""
+
     input_len: Annotated[Positive, "Tokens in each prompt."] = 1024
     num_prompts: Annotated[Positive, "Requests, all sent at once."] = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
 class StepSettings(EngineBenchSettings):
+    """The flags of `engine-bench steps`."""
+
     batch_sizes: Annotated[tuple[Positive, ...], "To time."] = (1, 2, 4, 8, 16, 32, 64, 128, 256)
     num_iters: Annotated[Positive, "Steps to time at each size."] = 10
     num_iters_warmup: Annotated[Count, "Steps to run first."] = 2
@@ -50,6 +60,8 @@ class StepSettings(EngineBenchSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class QualitySettings(Settings):
+    """The flags of `engine-bench quality`."""
+
     text: Annotated[str | None, "A file of plain text. It is required."] = None
     baseline: Annotated[str | None, "The unquantized model. Default: the same files."] = None
     window: Annotated[
@@ -61,6 +73,8 @@ class QualitySettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class PlanSettings(Settings):
+    """The flags of `engine-bench plan`."""
+
     input_len: Annotated[Positive | None, "Tokens in each prompt. Default: 1024."] = None
     output_len: Annotated[Positive | None, "Tokens in each reply. Default: 256."] = None
     slo_ttft_ms: Annotated[Amount | None, "The bound on time to first token. Default: 2000."] = None

@@ -86,8 +86,11 @@ def measure_steps(model: str, settings: EngineSettings, bench: StepSettings) -> 
 
 
 def ridge(one: tuple[float, float], two: tuple[float, float], limits: DeviceLimits) -> float | None:
-    """The batch size at which arithmetic takes as long as reading, from the bytes and FLOPs of
-    one sequence and of two. There is none if a sequence's KV takes longer than its arithmetic."""
+    """The batch size at which arithmetic takes as long as reading.
+
+    `one` and `two` are the bytes and FLOPs of so many sequences. There is none if a sequence's KV
+    takes longer than its arithmetic.
+    """
     kv = (two[0] - one[0]) / limits.bytes_per_second
     weights, arithmetic = one[0] / limits.bytes_per_second - kv, one[1] / limits.flops_per_second
     return weights / (arithmetic - kv) if arithmetic > kv else None

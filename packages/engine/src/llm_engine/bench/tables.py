@@ -8,7 +8,7 @@ def labelled(values: Mapping[str, str], width: int = 20) -> list[str]:
 
 
 def table(rows: Sequence[Mapping[str, str]], has_names: bool = False) -> list[str]:
-    """The keys are the titles. Cells stand to the right, but for a first column of names."""
+    """Align rows under their keys. Cells stand to the right, but for a first column of names."""
     lines = [list(rows[0]), *(list(row.values()) for row in rows)]
     first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
     align = str.ljust if has_names else str.rjust

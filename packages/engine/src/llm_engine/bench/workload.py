@@ -25,31 +25,40 @@ from llm_proto.step import Finish
 
 
 class WorkloadRun(NamedTuple):
+    """The time that a batch of requests took, and the least work of each of its steps."""
+
     seconds: float
     step_bytes: NDArray[np.float64]  # weights and KV that each step must read
     step_flops: NDArray[np.float64]
 
     def least_seconds(self, limits: DeviceLimits) -> float:
-        """If every step ran at the tighter of the device's two limits."""
+        """The time if every step ran at the tighter of the device's two limits."""
         reading = self.step_bytes / limits.bytes_per_second
         return float(np.maximum(reading, self.step_flops / limits.flops_per_second).sum())
 
 
 class TimedStep(NamedTuple):
+    """One decode step's time, and the least that it had to read and compute."""
+
     seconds: float
     bytes: float
     flops: float
 
 
 class EngineWorkload:
-    """With several ranks, it counts the whole model's work against all of their devices."""
+    """Sends random requests to an engine, times them, and counts their work.
+
+    With several ranks, it counts the whole model's work against all of their devices.
+    """
 
     def __init__(self, engine: Engine, seed: int) -> None:
         self._engine, executor = engine, engine.executor
         if isinstance(executor, DistributedExecutor):
             own, self._model = executor.runner.model, executor.whole
             self.backend = executor.runner.backend
-            self._devices = executor.control.parallel_config.size if self.backend.device_memory else 1
+            self._devices = (
+                executor.control.parallel_config.size if self.backend.device_memory else 1
+            )
         else:
             assert isinstance(executor, ModelRunner)
             self.backend, self._model, self._devices = executor.backend, executor.model, 1
@@ -64,7 +73,10 @@ class EngineWorkload:
         return DeviceLimits(*(self._devices * limit for limit in limits))
 
     def run(self, count: int, input_len: int, params: SamplingParams) -> WorkloadRun:
-        """All requests arrive at once. Their prompts are new, so the prefix cache is of no help."""
+        """Time requests that arrive at once.
+
+        Their prompts are new, so the prefix cache is no help.
+        """
         engine, steps = self._engine, {}
         requests = [self._request(input_len, params) for _ in range(count)]
         start = time.perf_counter()
@@ -111,7 +123,7 @@ class EngineWorkload:
         return [TimedStep(seconds, *self._work(ones, reached)) for seconds, reached in spans]
 
     def decode_work(self, count: int, context: int) -> tuple[float, float]:
-        """Bytes and FLOPs, for one more token of `count` sequences."""
+        """The bytes and FLOPs of one more token for `count` sequences."""
         return self._work(np.ones(count, np.int64), np.full(count, context + 1))
 
     def _step(self) -> None:
@@ -131,7 +143,7 @@ class EngineWorkload:
         return request
 
     def _work(self, counts: NDArray[np.int64], ends: NDArray[np.int64]) -> tuple[float, float]:
-        """Bytes and FLOPs, for sequences that reach `ends` by `counts` tokens each."""
+        """The bytes and FLOPs of sequences that reach `ends` by `counts` tokens each."""
         backend, model = self.backend, self._model
         body, head = model.parameters, model.head.matrix.parameters
         size = self._weight_bytes
@@ -146,7 +158,7 @@ class EngineWorkload:
 
 
 def _weight_bytes(whole: Model, own: Model, plain: int) -> int:
-    """Those that a token is multiplied by. This rank's part shows what a weight takes."""
+    """The bytes of the weights that multiply a token. This rank's part shows what each takes."""
     body = head = float(plain)
     if own.is_capturable:  # it is made of our layers
         body = sum(share * _bytes(matrix, plain) for matrix, share in _body(own)) / own.parameters
@@ -155,7 +167,7 @@ def _weight_bytes(whole: Model, own: Model, plain: int) -> int:
 
 
 def _sample_matrices(own: Model) -> list[Matrix]:
-    """The largest of its layers', and the vocabulary's, which may have another format."""
+    """The matrices to time: the layers' largest, and the vocabulary's, whose format may differ."""
     if not own.is_capturable:
         return []
     single = (matrix for matrix, share in _body(own) if share == 1 and matrix.count == 1)
@@ -171,7 +183,7 @@ def _table(own: Model) -> Matrix:
 
 
 def _used(layer: object, share: float = 1) -> Iterator[tuple[Matrix, float]]:
-    """The matrices within it, and the share of each that one token uses."""
+    """The matrices within a layer, and the share of each that one token uses."""
     if isinstance(layer, Linear):
         yield layer.matrix, share
     elif isinstance(layer, Mixture):
@@ -183,7 +195,7 @@ def _used(layer: object, share: float = 1) -> Iterator[tuple[Matrix, float]]:
 
 
 def _bytes(matrix: Matrix, plain: int) -> int:
-    """Padding is no part of the least work."""
+    """A matrix's bytes without padding, which is no part of the least work."""
     return min(matrix.nbytes, matrix.parameters * plain)
 
 

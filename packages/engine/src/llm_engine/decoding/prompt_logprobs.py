@@ -15,7 +15,7 @@ SLICE_ROWS = 48
 def score_span(
     backend: Backend, head: Linear, hidden: Tensor, span: PromptSpan
 ) -> Callable[[], Logprobs]:
-    """Returns a function that waits for the scores."""
+    """Queue the logprobs of a span's tokens, and return a function that waits for them."""
     targets, rows = backend.upload(span.targets), hidden[span.row : span.row + len(span.targets)]
     parts = [slice(i, i + SLICE_ROWS) for i in range(0, len(targets), SLICE_ROWS)]
     slices = [

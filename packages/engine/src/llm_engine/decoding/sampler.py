@@ -23,6 +23,7 @@ _FLOATS = (
 
 
 def allocate_state(backend: Backend, slots: int, max_model_len: int) -> SlotState:
+    """Allocate the device's state for so many slots."""
     counts = ("lengths", "computed", "prompt_lengths", "min_lengths", "top_k")
     of_drafts = ("drafted", "grades", "draft_entries")
     return SlotState(
@@ -42,7 +43,7 @@ def load_arrivals(backend: Backend, state: SlotState, arrivals: Sequence[NewRequ
     params = [request.params for request in requests]
     biases = [p.logit_bias or {} for p in params]
     prompt_lengths = np.array([len(request.prompt) for request in requests], np.int32)
-    # A guide has its own rule for a minimum that its constraint cannot meet.
+    # A `GrammarState` has its own rule for a minimum that its constraint cannot meet.
     least = [0 if request.is_guided else request.params.min_tokens for request in requests]
     columns: dict[str, np.ndarray] = {
         "lengths": np.array([len(arrival.tokens) for arrival in arrivals], np.int32),

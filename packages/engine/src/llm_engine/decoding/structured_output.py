@@ -31,14 +31,17 @@ class Matcher(Protocol):
 
 
 class MaskTimeBudget:
-    """One request's CPU time. Those that are in debt share the spare, since all wait for them."""
+    """The CPU time that one request's masks may take.
+
+    The budgets that are overdrawn share the spare time, since all requests wait for them.
+    """
 
     def __init__(self, overdrawn: "weakref.WeakSet[MaskTimeBudget]") -> None:
         self._overdrawn = overdrawn
         self._balance = _FIRST_SECONDS
 
     def spend(self, seconds: float, tokens: int) -> bool:
-        """False once it is overspent."""
+        """Charge the time of so many tokens' masks. Returns False once the budget is used up."""
         was_overdrawn = self._balance < 0
         # A long cheap stretch must not save up for a long stall.
         self._balance = min(self._balance + _TOKEN_SECONDS * tokens - seconds, _SPARE_SECONDS)
@@ -51,7 +54,10 @@ class MaskTimeBudget:
 
 
 class GrammarState:
-    """It works from the output so far, so it needs no notice of preemption or handoff."""
+    """Computes one request's masks from its grammar, allowed tokens and bad words.
+
+    It works from the output so far, so it needs no notice of preemption or handoff.
+    """
 
     def __init__(
         self, request: Request, matcher: Matcher | None, grammars: "StructuredOutputManager"
@@ -68,7 +74,10 @@ class GrammarState:
             self._allowed = _bits(ids, grammars.words)
 
     def fill(self, masks: NDArray[np.int32], row: int, output: Tokens) -> None:
-        """A row with no bit set ends the request with an error."""
+        """Write the next token's mask to `row`.
+
+        One with no bit set ends the request with an error.
+        """
         start, new = self._clock(), max(len(output) - self._accepted, 1)
         self._fault = self._fault or self._write(masks, row, output)
         if self._matcher is not None and not self._budget.spend(self._clock() - start, new):
@@ -99,7 +108,7 @@ class GrammarState:
         return self._draft_budget.spend(self._clock() - start, 1)
 
     def _write(self, masks: NDArray[np.int32], row: int, output: Tokens) -> str | None:
-        """Returns the fault, if there is one."""
+        """Write the mask that follows `output`. Returns the fault, if there is one."""
         request, mask = self.request, masks[row]
         if self._matcher is not None:
             try:
@@ -122,6 +131,8 @@ class GrammarState:
 
 
 class StructuredOutputManager:
+    """Holds the constrained requests' `GrammarState`s, and builds each step's bitmask."""
+
     def __init__(self, vocab_size: int) -> None:
         self.words = -(-vocab_size // 32)  # in a mask
         self.clock: Callable[[], float] = time.thread_time
@@ -146,7 +157,7 @@ class StructuredOutputManager:
         table: SlotTable,
         drafts: Callable[[], DraftTokenIds] | None = None,
     ) -> GrammarBitmask | None:
-        """Every step before this plan must have been collected."""
+        """The step's bitmask, if it needs one. Every step before it must have been collected."""
         if not self._states:
             return None
         drafted = drafts() if drafts else DraftTokenIds(*np.empty((2, 0), np.int32))

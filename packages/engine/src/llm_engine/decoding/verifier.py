@@ -11,7 +11,10 @@ from llm_engine.scheduling.output import AcceptanceCounts, DraftTokenIds, Schedu
 
 
 class DraftVerifier:
-    """Only the device knows how long the drafts are, so the loop can go on running ahead."""
+    """Runs the drafter around the target's pass, and commits the accepted tokens.
+
+    Only the device knows how long the drafts are, so the loop can go on running ahead.
+    """
 
     def __init__(self, buffers: DrafterBuffers, factory: DrafterFactory | None) -> None:
         self.buffers = buffers
@@ -30,7 +33,10 @@ class DraftVerifier:
     def draft(
         self, plan: SchedulerOutput, tokens: int, room: int
     ) -> Callable[[], DraftTokenIds] | None:
-        """The batch has the plan's `tokens`, and `room` for more. See `Executor.forward`."""
+        """Queue the drafts, and append them to the batch. See `Executor.forward` for the result.
+
+        The batch has the plan's `tokens`, and `room` for more.
+        """
         if self.drafter is None or plan.drafts is None:
             return None
         self.drafter.draft(plan, plan.drafts)
@@ -53,7 +59,7 @@ class DraftVerifier:
     def commit(
         self, chosen: Tensor, logits: Tensor, tokens: int, sequences: int, has_drafts: bool
     ) -> Tensor:
-        """Returns what `Backend.commit` does."""
+        """Append the chosen and accepted tokens to their sequences. Returns as `Backend.commit`."""
         if self.drafter is not None and has_drafts:
             self.drafter.adjust_choices(chosen, logits)
         outcomes = self._backend.commit(chosen, self._batch, sequences, self._state)
@@ -63,7 +69,7 @@ class DraftVerifier:
 
 
 def kept_entries(outcomes: AcceptanceCounts) -> NDArray[np.int64]:
-    """Sequence by sequence: its own entry, and those of its accepted drafts."""
+    """The batch's entries that count: each sequence's own, and then its accepted drafts'."""
     drafted, accepted, _ = outcomes
     own = np.arange(len(drafted))
     if not accepted.any():

@@ -1,4 +1,4 @@
-"""What some steps take beside token ids."""
+"""The inputs that some steps take beside token ids."""
 
 from abc import ABC, abstractmethod
 
@@ -11,18 +11,21 @@ from llm_engine.scheduling.output import SchedulerOutput
 
 
 class StepInput(ABC):
-    """It owns some fields of the batch. Like the runner, it only queues work."""
+    """An optional input of the model, which owns some fields of the batch. It only queues work."""
 
     fields: dict[str, Tensor]
 
     @abstractmethod
-    def fill(self, plan: SchedulerOutput) -> None: ...
+    def fill(self, plan: SchedulerOutput) -> None:
+        """Write the input's fields for this step."""
 
     def warm_up(self) -> None:  # noqa: B027
-        """Launch its kernels, and take as much memory as it ever will."""
+        """Launch the input's kernels, and take as much memory as it ever will."""
 
 
 class LoRAInput(StepInput):
+    """Copies new adapters to their places on the device, and records each slot's adapter."""
+
     def __init__(self, backend: Backend, library: AdapterLibrary) -> None:
         self._backend, self._library = backend, library
         self.fields = {

@@ -21,7 +21,7 @@ Groups = list[tuple[CacheSpec, list[int]]]  # of each: its spec, and the numbers
 
 
 class KVLayout:
-    """Where each cache lies in the pool.
+    """Says where each cache lies in the KV pool.
 
     Caches with equal specs form groups, and each group has its own block table. A block is one row,
     or page, in each of `depth` tensors of bytes, and serves whichever group it is given to. So
@@ -52,7 +52,7 @@ class KVLayout:
     def of(
         cls, model: Model, block_size: int, whole: Model | None = None, layers: range | None = None
     ) -> Self:
-        """A rank has a part of some `layers` of the `whole` model, but all of its groups."""
+        """Lay out a model's caches. A rank has some `layers` of the `whole`, but all its groups."""
         if not (caches := model.caches):
             raise no_cache()
         if whole is None or layers is None:
@@ -84,7 +84,7 @@ class KVLayout:
         return bisect.bisect_right(range(1, most + 1), blocks, key=self.blocks_for)
 
     def allocate(self, blocks: int) -> list[Tensor]:
-        """The pool's tensors: uint8 [blocks, page]."""
+        """Allocate the pool's tensors, each uint8 [blocks, page]."""
         first, *others = dict.fromkeys(self._caches)
         for cache in others:  # only so that the backend can refuse one
             cache.allocate(1, self.block_size)
@@ -93,7 +93,7 @@ class KVLayout:
         return [tensor.view(torch.uint8).view(blocks, self._page) for tensor in tensors]
 
     def views(self, tensors: list[Tensor], block_tables: Tensor) -> tuple[LayerCache, ...]:
-        """Each cache's typed view of a pool. `block_tables` is [groups, slots, blocks]."""
+        """Make each cache's typed view of a pool. `block_tables` is [groups, slots, blocks]."""
         views = {}
         for group, packing, table in zip(self._groups, self.packing, block_tables, strict=True):
             for place, number in enumerate(group):
@@ -111,6 +111,7 @@ def no_cache() -> SetupError:
 
 
 def _group(caches: Sequence[Cache], block_size: int) -> Groups:
+    """Cut the caches of each spec into groups that fill about the same number of pages."""
     kinds: dict[CacheSpec, list[int]] = defaultdict(list)
     for number, cache in enumerate(caches):
         kinds[cache.spec].append(number)

@@ -13,7 +13,7 @@ from llm_engine.execution.kv_layout import KVLayout
 
 
 class KVPool:
-    """The pool on a device. A block is a page in each of the target's and the drafter's tensors."""
+    """The KV pool on a device. A block is a page in each tensor of the target and the drafter."""
 
     def __init__(self, backend: Backend, layout: KVLayout, blocks: int, max_model_len: int) -> None:
         self._backend = backend
@@ -41,6 +41,7 @@ class KVPool:
         return _are_finite(rows, self._backend.kv_dtype.itemsize)
 
     def write_blocks(self, blocks: list[int], data: NDArray[np.uint8]) -> None:
+        """Copy in blocks that `read_blocks` gave."""
         for tensors, part in self._parts(data.reshape(-1, self.block_bytes)):
             self._backend.write_blocks(tensors, blocks, part)
 
@@ -52,7 +53,7 @@ class KVPool:
         return layout.views(tensors, self._tables[packing])
 
     def _parts(self, rows: NDArray[np.uint8]) -> Iterator[tuple[list[Tensor], NDArray[np.uint8]]]:
-        """Views of [blocks, tensors, page]."""
+        """The target's and the drafter's tensors, with their bytes as [blocks, tensors, page]."""
         for tensors in self._stored:
             part, rows = np.split(rows, [len(tensors) * tensors[0].shape[1]], axis=1)
             yield tensors, part.reshape(len(part), len(tensors), -1)

@@ -22,10 +22,10 @@ _SMALLER_STEPS = "Lower --max-num-batched-tokens or --max-num-seqs, or use --enf
 
 
 class MemoryBudget:
-    """Make it before the model is loaded.
+    """Checks that the weights fit, and sizes the KV pool. Make it before the model is loaded.
 
     Host memory is shared with other programs, so the pool takes half of what is free. A device's is
-    ours up to `gpu_memory_utilization`, so the pool takes all that a trial run leaves of that.
+    ours up to `gpu_memory_utilization`, so the pool takes all that a profile run leaves of that.
     """
 
     def __init__(self, backend: Backend, settings: EngineSettings) -> None:
@@ -38,6 +38,7 @@ class MemoryBudget:
             self._allowed = int(min(share, self._free - _DEVICE_RESERVE * total))
 
     def check_weights(self, footprint: WeightFootprint) -> None:
+        """Raise `SetupError`, with the remedies that would work, if the weights do not fit."""
         if footprint.size <= self._allowed:
             return
         dtype, room = self._backend.dtype, self._allowed / _WITH_STEPS
@@ -92,7 +93,10 @@ class MemoryBudget:
         return blocks
 
     def _left_by_profile_run(self, build: Callable[[int], ModelRunner], free: int) -> int:
-        """Graphs name the pool's addresses, so the trial's are thrown away with its one block."""
+        """The bytes that are left for the pool, after the largest steps and the graphs.
+
+        Graphs name the pool's addresses, so this run's are thrown away with its one block.
+        """
         backend, runner = self._backend, build(1)
         runner.warm_up()
         after_steps = backend.free_memory()

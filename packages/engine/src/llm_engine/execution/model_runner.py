@@ -26,7 +26,7 @@ from llm_engine.scheduling.output import (
 
 
 class ModelRunner:
-    """The executor of a single device. It only queues work, and so never waits.
+    """Runs a model's steps on a single device. It only queues work, and so never waits.
 
     It holds what every model needs. The rest is in its inputs, its verifier and its output.
     """
@@ -92,6 +92,7 @@ class ModelRunner:
             each.warm_up()
 
     def capture(self) -> None:
+        """Record the model's and the drafter's passes, so that a step replays them."""
         if self.model.is_capturable:
             self._captured.capture()
         self._verifier.capture()
@@ -126,7 +127,7 @@ class ModelRunner:
         return ""
 
     def close(self, failure: str | None) -> None:
-        """It has nothing that garbage collection does not free."""
+        """Do nothing, since garbage collection frees all that a runner has."""
 
     def _run(self, tokens: int, entries: int) -> None:
         self._last = ForwardOutput(self._captured.graph(tokens, entries), tokens, entries)

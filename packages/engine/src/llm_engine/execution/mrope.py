@@ -43,7 +43,7 @@ class MRopeInput(StepInput):
         return max(encoder.grid(item)) - item.tokens if encoder.has_grid else 0
 
     def _offsets(self, media: Sequence[Media], positions: NDArray[np.int64]) -> NDArray[np.int64]:
-        """In time, down and across: from where the text after the last item would put them."""
+        """The tokens' offsets in time, down and across, from where later text would put them."""
         offsets = np.full((len(positions), 3), -sum(map(self._shift, media)))
         for item in media:
             if (encoder := self._encoders[item.modality]).has_grid:

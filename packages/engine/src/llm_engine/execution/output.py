@@ -1,4 +1,4 @@
-"""What a runner makes of its model's hidden states."""
+"""What a model runner makes of its model's hidden states."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -21,25 +21,25 @@ class ForwardOutput(NamedTuple):
 
 
 class StepOutput(ABC):
-    """Like the runner, it only queues work."""
+    """Turns a forward pass into its task's result. Like the model runner, it only queues work."""
 
     def __init__(self, model: Model, verifier: DraftVerifier) -> None:
         self.model, self.verifier, buffers = model, verifier, verifier.buffers
         self.backend, self.state, self.batch = buffers.backend, buffers.state, buffers.batch
 
     def prepare(self, plan: SchedulerOutput) -> None:  # noqa: B027
-        """Before anything else of the step."""
+        """Called before anything else of the step is queued."""
 
     @abstractmethod
     def project(self, hidden: Tensor, batch: Batch) -> tuple[Tensor, ...]:
-        """The end of the captured step: the tensors that it keeps."""
+        """Compute the tensors that the step keeps. This is the end of the captured pass."""
 
     @abstractmethod
     def finish(
         self, forward: ForwardOutput, plan: SchedulerOutput, masks: GrammarBitmask | None
     ) -> Callable[[], ModelRunnerOutput]:
-        """Returns a function that waits for the step's result."""
+        """Queue the rest of the step, and return a function that waits for its result."""
 
     @abstractmethod
     def warm_up(self, forward: ForwardOutput, sequences: int) -> None:
-        """Launch its kernels, take as much memory as it would for such a step, and wait."""
+        """Launch the kernels of such a step, take as much memory as it would, and wait."""

@@ -11,7 +11,10 @@ from llm_engine.scheduling.output import GrammarBitmask, ModelRunnerOutput, Sche
 
 
 class PipelineStageOutput(StepOutput):
-    """It samples nothing, and so learns from each plan what has become of the sequences."""
+    """The output of an early pipeline stage, which samples nothing.
+
+    So it learns from each plan what has become of the sequences.
+    """
 
     def prepare(self, plan: SchedulerOutput) -> None:
         assert plan.progress is not None
@@ -29,7 +32,7 @@ class PipelineStageOutput(StepOutput):
     def finish(
         self, forward: ForwardOutput, plan: SchedulerOutput, masks: GrammarBitmask | None
     ) -> Callable[[], ModelRunnerOutput]:
-        """The result has no tokens, and only shows that this stage is done with the step."""
+        """Wait for the stage. The result has no tokens, and only shows that the step is done."""
         wait = self.backend.download([self.state.lengths[:1]])
         return lambda: ModelRunnerOutput(wait()[0][:0])
 

@@ -21,6 +21,8 @@ _TEMPERATURES = (0.0, 0.7)
 
 
 class CorpusSample(msgspec.Struct):
+    """The token ids of one prompt, and of the model's answer to it."""
+
     prompt: list[int]
     answer: list[int]
 
@@ -33,7 +35,7 @@ def read_corpus(path: Path) -> list[CorpusSample]:
 
 
 def read_questions(path: Path) -> Iterator[str]:
-    """One to a line. Each is taken once, so that none is both learnt and held out."""
+    """Read one prompt a line. Each is taken once, so that none is both learnt and held out."""
     try:
         data = path.read_bytes()
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
@@ -45,7 +47,7 @@ def read_questions(path: Path) -> Iterator[str]:
 def write_corpus(
     llm: LLM, questions: Iterator[str], tokens: int, longest: int, seed: int, path: Path
 ) -> None:
-    """Answers until there are so many `tokens`, or no more questions. A later call resumes."""
+    """Answer questions until there are so many `tokens`, or no more. A later call resumes."""
     journal = path.with_suffix(".partial")  # a line for each batch of questions
     whole = path.with_suffix(".new")
     for private in journal, whole:  # they hold the user's prompts
@@ -70,7 +72,7 @@ def write_corpus(
 
 
 def own_questions(llm: LLM, seed: int) -> Iterator[str]:
-    """A chat model that is given the opening of a user's turn writes that turn itself."""
+    """Have a chat model write prompts: given the opening of a user's turn, it writes the rest."""
     turn, one = [{"role": "user", "content": _MARK}], SamplingParams(max_tokens=1)
     chat = llm.chat(turn, one, use_tqdm=False)[0].prompt or ""
     opening = llm.get_tokenizer().encode(chat.partition(_MARK)[0], add_special_tokens=False)

@@ -12,6 +12,8 @@ HeadMethod = Literal["eagle3", "eagle", "medusa"]
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingSettings(Settings):
+    """The flags of `engine-train-heads`."""
+
     output_dir: Annotated[str, "Gets the corpus, and a folder for each method."] = "heads"
     method: Annotated[tuple[HeadMethod, ...], "The heads to train."] = ("eagle3",)
     prompts: Annotated[

@@ -15,6 +15,8 @@ _UNROLLED = 2  # an EAGLE also learns to go on from its own hidden state
 
 
 class Student(nn.Module, ABC):
+    """A draft head in training, which is distilled from its `Teacher`."""
+
     def __init__(self, teacher: Teacher) -> None:
         super().__init__()
         self.teacher = teacher
@@ -25,19 +27,22 @@ class Student(nn.Module, ABC):
 
     @abstractmethod
     def published(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """config.json, and the tensors."""
+        """The head as it is saved: its config.json, and its tensors."""
 
     def target_probs(self, hidden: Tensor) -> Tensor:
         """The target's probabilities, among the draft vocabulary."""
         return functional.linear(hidden, self.teacher.head).float().softmax(-1)
 
     def output_layer(self) -> nn.Linear:
+        """A layer over the draft vocabulary, which starts as the target's head."""
         layer = nn.Linear(self.size, len(self.teacher.head), bias=False)
         layer.weight.data.copy_(self.teacher.head)
         return layer
 
 
 class MedusaStudent(Student):
+    """Medusa heads in training: a residual layer and an output layer for each later token."""
+
     def __init__(self, teacher: Teacher, heads: int) -> None:
         super().__init__(teacher)
         self.layers = nn.ModuleList(nn.Linear(self.size, self.size) for _ in range(heads))
@@ -57,7 +62,7 @@ class MedusaStudent(Student):
         return total / len(self.layers)
 
     def published(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """In vLLM's format, which unlike the original can leave tokens out."""
+        """The heads in vLLM's format, which unlike the original can leave tokens out."""
         tensors = {
             "token_map": self.teacher.token_ids,
             **self.lm_heads.state_dict(prefix="lm_heads."),
@@ -96,7 +101,7 @@ class _Block(nn.Module):
         )
 
     def forward(self, residual: Tensor, x: Tensor, earlier: list[tuple[Tensor, Tensor]]) -> Tensor:
-        """`earlier` has the keys and values of the unrolled steps so far, and gets these."""
+        """Run one unrolled step. `earlier` has the keys and values so far, and gets this step's."""
         attention, mlp, length = self.self_attn, self.mlp, x.shape[1]
         q, k, v = (
             attention[f"{n}_proj"](x).unflatten(2, (-1, _HEAD_SIZE)).transpose(1, 2) for n in "qkv"
@@ -120,7 +125,10 @@ class _Block(nn.Module):
 
 
 class EagleStudent(Student):
-    """Its `fc` learns on inputs of equal size, and takes in their scales when it is saved."""
+    """An EAGLE head in training.
+
+    Its `fc` learns on inputs of equal size, and takes in their scales when it is saved.
+    """
 
     def __init__(self, teacher: Teacher) -> None:
         super().__init__(teacher)
@@ -155,6 +163,8 @@ class EagleStudent(Student):
 
 
 class Eagle3Student(Student):
+    """An EAGLE-3 head in training, on three of the target's layers."""
+
     def __init__(self, teacher: Teacher) -> None:
         super().__init__(teacher)
         self.rms = teacher.column_rms("features")
@@ -193,7 +203,7 @@ class Eagle3Student(Student):
 
 
 def _unroll(step: Any, hidden: Tensor, tokens: Tensor) -> list[Tensor]:
-    """In each step after the first, a position starts from the last step's result before it."""
+    """Run `step` several times. After the first, a position starts from the result before it."""
     earlier: list[tuple[Tensor, Tensor]] = []
     results = [step(hidden, tokens, earlier)]
     while len(results) < _UNROLLED:

@@ -28,6 +28,8 @@ class TeacherBatch(NamedTuple):
 
 
 class Teacher:
+    """The target model's side of training: its hidden states, its embedding and its head."""
+
     def __init__(
         self,
         files: ModelFiles,
@@ -59,7 +61,10 @@ class Teacher:
         ]
 
     def column_rms(self, name: str) -> Tensor:
-        """Each column's size in a typical answer. A few columns are far larger than the rest."""
+        """The root mean square of each column in the answers.
+
+        A few are far larger than the rest.
+        """
         some = self.batches[:: max(len(self.batches) // 16, 1)]
         rows = torch.cat([getattr(batch, name)[batch.is_answer] for batch in some]).float()
         return rows.square().mean(0).sqrt().clamp(min=1e-3).to(self.device)
@@ -84,7 +89,7 @@ class Teacher:
 
 
 def _faster_dtype(device: torch.device) -> torch.dtype:
-    """A CPU with no instructions for bfloat16 is far slower in it."""
+    """The dtype to train in. A CPU with no instructions for bfloat16 is far slower in it."""
 
     def seconds(dtype: torch.dtype) -> float:
         x, times = torch.ones(256, 256, dtype=dtype), []

@@ -1,4 +1,4 @@
-"""From a model to saved heads, and their acceptance on prompts that they have not seen."""
+"""Trains and saves a model's draft heads, and measures their acceptance on unseen prompts."""
 
 import dataclasses
 import hashlib
@@ -40,7 +40,7 @@ _WARM_UP = 0.05  # of the steps
 def train_heads(
     model: str, engine: EngineSettings, settings: TrainingSettings
 ) -> Iterator[dict[str, Any]]:
-    """Yields the acceptance of each kind of head, at each temperature."""
+    """Train and save each kind of head, and yield its acceptance at each temperature."""
     files, folder = ModelFiles(model, engine.revision), Path(settings.output_dir).expanduser()
     if is_quantized(files.read_json("config.json")):
         raise SetupError(f"{model} is quantized. Train the heads on its original; they suit both.")
@@ -153,7 +153,7 @@ def _save(student: Student, folder: Path) -> None:
 def _acceptance(
     files: ModelFiles, settings: EngineSettings, samples: Sequence[CorpusSample], temperature: float
 ) -> dict[str, Any]:
-    """In the real engine, over answers as long as those of the corpus."""
+    """Measure acceptance in the real engine, over answers as long as those of the corpus."""
     engine = start_engine(files, settings)
     eos = files.read_json("config.json").get("eos_token_id")
     stops = () if eos is None else tuple(np.ravel(eos).tolist())

@@ -1,4 +1,4 @@
-"""Which of our families, or of a plugin's, a config.json stands for."""
+"""Finds which of our families, or of a plugin's, a config.json stands for."""
 
 from typing import Any
 

@@ -39,6 +39,7 @@ class ModelConfig(msgspec.Struct, kw_only=True):
 
     @property
     def context_length(self) -> int:
+        """The most tokens that the model can take."""
         raise NotImplementedError
 
     @property
@@ -116,21 +117,22 @@ class Model(ABC):
 
     @property
     def encoders(self) -> Mapping[str, MediaEncoder]:
-        """Its encoders of media, by modality."""
+        """The model's encoders of media, by modality."""
         return {} if self.images is None else {"image": self.images}
 
     @property
     def caches(self) -> list[Cache]:
-        """What its layers keep between steps, in the order of `Batch.caches`."""
+        """The caches that its layers keep between steps, in the order of `Batch.caches`."""
         return [cache for block in self.decoder.blocks for cache in block.attention.caches]
 
     @property
     def parameters(self) -> int:
-        """The weights that multiply each token, less the head's."""
+        """The number of weights that multiply each token, less the head's."""
         return self.decoder.parameters
 
 
 def find_model(config: dict[str, Any]) -> tuple[type[Model], ModelConfig]:
+    """The class for a config.json, and its parsed config. Raises `SetupError` if there is none."""
     if (model := installed_model(config)) is None:
         names = ", ".join(map(str, config.get("architectures") or ["(none in config.json)"]))
         known = ", ".join(sorted(entry_points(group=_GROUP).names))
@@ -156,6 +158,7 @@ def find_model(config: dict[str, Any]) -> tuple[type[Model], ModelConfig]:
 
 
 def installed_model(config: dict[str, Any]) -> type[Model] | None:
+    """The class that an entry point gives for a config.json, if any does."""
     installed = entry_points(group=_GROUP)
     names = [name for name in config.get("architectures") or () if str(name) in installed.names]
     name = names[0] if names else None

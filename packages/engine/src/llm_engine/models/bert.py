@@ -17,6 +17,8 @@ from llm_engine.models.weights import Weights
 
 
 class BertConfig(ModelConfig, kw_only=True):
+    """The keys of a BERT config.json."""
+
     hidden_size: Size
     intermediate_size: Size
     num_hidden_layers: Size
@@ -38,15 +40,19 @@ class BertConfig(ModelConfig, kw_only=True):
 
 
 class RobertaConfig(BertConfig, kw_only=True):
+    """The keys of a RoBERTa config.json."""
+
     pad_token_id: int = 1
 
     @property
     def context_length(self) -> int:
-        """Its positions begin after the padding token's number."""
+        """The number of positions that follow the padding token's id, where they begin."""
         return self.max_position_embeddings - self.pad_token_id - 1
 
 
 class Bert(Model):
+    """The BERT encoder, which has no output head."""
+
     config_type = BertConfig
     is_causal = False
 
@@ -65,7 +71,7 @@ class Bert(Model):
 
     @property
     def caches(self) -> list[Cache]:
-        """A prompt is taken whole, so the layers use one cache in turn."""
+        """The one cache that the layers use in turn, since a prompt is taken whole."""
         return super().caches[:1]
 
     def forward(self, batch: Batch) -> Tensor:
@@ -104,4 +110,6 @@ class Bert(Model):
 
 
 class Roberta(Bert):
+    """BERT whose positions begin after the padding token's id."""
+
     config_type = RobertaConfig

@@ -22,6 +22,8 @@ _PIECE = 2**22  # elements that are compared at a time
 
 
 class TensorEntry(NamedTuple):
+    """Where one tensor is stored, and its shape and type."""
+
     path: Path
     shape: tuple[int, ...]
     dtype: str  # as safetensors names it, such as F8_E4M3
@@ -33,6 +35,8 @@ class TensorEntry(NamedTuple):
 
 
 class Checkpoint(TensorSource):
+    """A model's safetensors files. It hashes the tensors that are read, and notes their names."""
+
     def __init__(self, files: ModelFiles, is_quiet: bool = False) -> None:
         self._is_quiet = is_quiet
         self.entries: dict[str, TensorEntry] = {}
@@ -60,7 +64,7 @@ class Checkpoint(TensorSource):
         return self.entries[name].shape
 
     def weight_bytes(self, plain: int) -> int:
-        """In memory, where a weight takes `plain`."""
+        """The memory that the weights take, at `plain` bytes each."""
         return self.elements * plain
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
@@ -76,7 +80,10 @@ class Checkpoint(TensorSource):
         return tensor
 
     def load(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
-        """Of any type, and whole if it has another shape: the caller checks both."""
+        """Read part of a tensor of any type, or all if its shape differs.
+
+        The caller checks both.
+        """
         if name not in self.entries:
             raise SetupError(f"The checkpoint has no tensor {name!r}, which its config calls for.")
         shard, is_cut = self._shard_of(self.entries[name]), part and self.shape(name) == shape
@@ -103,7 +110,7 @@ class Checkpoint(TensorSource):
         return not any(piece.any() for piece in self._pieces(name))
 
     def finish(self) -> bytes:
-        """Returns a digest of every tensor that was read."""
+        """Close the files, and return a digest of every tensor that was read."""
         self._shards.clear()
         if self._progress is not None:
             self._progress.update(self.elements - self._progress.n)  # buffers that no layer needs
@@ -111,7 +118,7 @@ class Checkpoint(TensorSource):
         return self._digest.digest()
 
     def _pieces(self, name: str) -> Iterator[Tensor]:
-        """Its rows in float32, a few at a time. They do not count as read."""
+        """A tensor's rows in float32, a few at a time. They do not count as read."""
         entry, shape = self.entries[name], self.shape(name)
         if not shape:
             yield self._shard_of(entry).get_tensor(name).float()
@@ -121,9 +128,11 @@ class Checkpoint(TensorSource):
             yield self._shard_of(entry).get_slice(name)[start : min(start + rows, shape[0])].float()
 
     def _shard_of(self, entry: TensorEntry) -> Any:
-        """Opened anew now and then, so that the pages of tensors already read do not stay resident.
+        """The open file that has a tensor.
 
-        Not each time: that parses the header, and quantized experts put 70,000 tensors in one.
+        Files are opened anew now and then, so that the pages of tensors already read do not stay
+        resident. Not each time: that parses the header, and quantized experts put 70,000 tensors in
+        one.
         """
         if self._resident > _MOST_RESIDENT:
             self._shards, self._resident = {}, 0

@@ -16,7 +16,7 @@ _INNER_EPS = 1e-6  # whatever rms_norm_eps is
 
 
 class DeepseekConfig(LlamaConfig, kw_only=True):
-    """What both versions read. Each has the defaults of transformers."""
+    """The config keys that V2 and V3 share. Each version has the defaults of transformers."""
 
     q_lora_rank: Size | None
     kv_lora_rank: Size
@@ -42,7 +42,7 @@ class DeepseekConfig(LlamaConfig, kw_only=True):
 
     @property
     def head_size(self) -> int:
-        """Of what is rotated."""
+        """The size of a head's rotary part."""
         return self.qk_rope_head_dim
 
     @property
@@ -52,6 +52,8 @@ class DeepseekConfig(LlamaConfig, kw_only=True):
 
 
 class DeepseekV2Config(DeepseekConfig, kw_only=True):
+    """The keys of a DeepSeek-V2 config.json."""
+
     scoring_func: Literal["softmax"] = "softmax"
     topk_method: Literal["greedy", "group_limited_greedy"] = "greedy"
 
@@ -62,6 +64,8 @@ class DeepseekV2Config(DeepseekConfig, kw_only=True):
 
 
 class DeepseekV3Config(DeepseekConfig, kw_only=True):
+    """The keys of a DeepSeek-V3 config.json."""
+
     scoring_func: Literal["sigmoid"] = "sigmoid"
     topk_method: Literal["noaux_tc"] = "noaux_tc"
     max_position_embeddings: Size = 4096
@@ -74,6 +78,8 @@ class DeepseekV3Config(DeepseekConfig, kw_only=True):
 
 
 class DeepseekV2(Llama):
+    """Llama with latent attention, and with experts that are routed by softmax."""
+
     config_type: ClassVar[type[DeepseekConfig]] = DeepseekV2Config
     config: DeepseekConfig
 
@@ -133,6 +139,8 @@ class DeepseekV2(Llama):
 
 
 class DeepseekV3(DeepseekV2):
+    """DeepSeek-V2 whose experts are routed by biased sigmoids."""
+
     config_type = DeepseekV3Config
 
     def routing(self, weights: Weights) -> Routing:

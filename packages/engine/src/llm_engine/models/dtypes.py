@@ -11,7 +11,9 @@ _OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
 
 
 def choose_dtype(asked: str, config: dict[str, Any], rounds_activations: bool) -> torch.dtype:
-    """`rounds_activations` says that they are kept in this format too, and not in float32.
+    """The weights' dtype for `asked`, the value of --dtype.
+
+    `rounds_activations` says that activations are kept in this format too, and not in float32.
 
     Weights are small numbers, which float16 keeps more exactly. Activations need bfloat16's range,
     unless the checkpoint's makers have run it in float16.

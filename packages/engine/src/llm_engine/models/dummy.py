@@ -13,7 +13,7 @@ from llm_proto.settings import EngineSettings
 
 
 class DummyCheckpoint(TensorSource):
-    """Each tensor is seeded by its name, and made on the device."""
+    """A checkpoint of random tensors, each seeded by its name and made on the device."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._device = device
@@ -52,5 +52,5 @@ class CountingCheckpoint(DummyCheckpoint):
 
 
 def meta_backend() -> Backend:
-    """For layers that are built from a `CountingCheckpoint`."""
+    """A backend with no memory, for layers that are built from a `CountingCheckpoint`."""
     return create_backend(EngineSettings(backend="reference", device="meta"), torch.float32)

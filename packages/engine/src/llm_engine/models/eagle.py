@@ -36,6 +36,8 @@ class _BiasedLayers(LlamaLayers):
 
 
 class EagleHead(ABC):
+    """A draft head that predicts the next hidden state, with attention and KV of its own."""
+
     taps: tuple[int, ...]  # the target's layers that it reads
     size: int  # of its hidden state
     caches: tuple[Cache, ...]
@@ -43,7 +45,7 @@ class EagleHead(ABC):
 
     @abstractmethod
     def fuse(self, features: Tensor) -> Tensor:
-        """From the target's features to a hidden state."""
+        """Make a hidden state of the target's features."""
 
     @abstractmethod
     def forward(self, hidden: Tensor, next_ids: Tensor, batch: Batch) -> Tensor: ...
@@ -55,7 +57,10 @@ class EagleHead(ABC):
 def load_eagle(
     raw: dict[str, Any], checkpoint: HeadCheckpoint, backend: Backend, target: Model, length: int
 ) -> EagleHead:
-    """As its authors, SpecForge or Speculators save it. The tensors tell the version."""
+    """Load a head as its authors, SpecForge or Speculators save it.
+
+    Its tensors tell the version.
+    """
     try:
         config = msgspec.convert(raw.get("transformer_layer_config") or raw, LlamaConfig)
         options = msgspec.convert(raw, _Options)
@@ -78,7 +83,7 @@ def load_eagle(
 
 
 class Eagle(EagleHead):
-    """It predicts the target's final hidden state, and uses the target's embedding and head."""
+    """The first EAGLE, which predicts the target's final hidden state and borrows its tables."""
 
     def __init__(
         self, layers: LlamaLayers, checkpoint: HeadCheckpoint, weights: Weights, target: Model
@@ -114,7 +119,7 @@ class Eagle(EagleHead):
 
 
 class Eagle3(EagleHead):
-    """It reads three of the target's layers, and has its own head over the commonest tokens."""
+    """EAGLE-3, which reads three target layers and has its own head over the commonest tokens."""
 
     def __init__(
         self,

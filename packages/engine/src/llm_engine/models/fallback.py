@@ -1,4 +1,4 @@
-"""Any other decoder: transformers runs its layers, and calls our paged attention."""
+"""Runs any other decoder with transformers' layers, which call our paged attention."""
 
 from collections.abc import Callable
 from typing import Any
@@ -31,7 +31,10 @@ Attend = Callable[[Any, Tensor, Tensor, Tensor, dict[str, Any]], Tensor]
 
 
 def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, *rest: object, **options: Any) -> Any:
-    """Each is [1, heads, tokens, size], and the result [1, tokens, heads, size]."""
+    """The attention that transformers calls, which passes on to the `paged` option.
+
+    Each input is [1, heads, tokens, size], and the result [1, tokens, heads, size].
+    """
     if "paged" not in options:
         raise SetupError(
             f"{type(module).__name__} is not supported: its model does not pass options on to it, "
@@ -51,6 +54,8 @@ transformers.AttentionInterface.register(_NAME, _attention)
 
 
 class FallbackConfig(ModelConfig, kw_only=True):
+    """The config of a model that transformers runs, with all of its config.json as `raw`."""
+
     length: int
     raw: dict[str, Any]
 
@@ -97,7 +102,7 @@ class TransformersDefinition:
         )
 
     def digest(self) -> bytes:
-        """Of the weights, and of the code that comes with them if it runs."""
+        """A digest of the weights, and of the code that comes with them if it runs."""
         files, digest = self._files, xxhash.xxh3_128()
         is_dummy = self._settings.load_format == "dummy"
         paths = [] if is_dummy else files.fetch(files.weight_files())
@@ -108,7 +113,7 @@ class TransformersDefinition:
         return digest.digest()
 
     def window(self, module: Any, layer: int) -> int | None:
-        """Of an attention module that does not pass its own on, and counts on a mask for it."""
+        """The window of an attention module that does not pass its own on, and counts on a mask."""
         if kinds := getattr(self._text, "layer_types", None):
             slides = kinds[layer % len(kinds)] == "sliding_attention"
         else:
@@ -162,6 +167,8 @@ class TransformersDefinition:
 
 
 class Fallback(Model):
+    """A model whose layers are transformers' own. It cannot be captured, and so is slower."""
+
     is_capturable = False
 
     def __init__(self, definition: TransformersDefinition, backend: Backend) -> None:
@@ -199,6 +206,7 @@ class Fallback(Model):
         return hidden.contiguous()
 
     def _catch_up(self) -> None:
+        """Wait for the backend's queued ops, before torch reads their results."""
         if self._backend.device.type == "cpu":  # on a GPU, torch's ops are in order with ours
             self._backend.synchronize()
 
@@ -208,7 +216,7 @@ class Fallback(Model):
             return module(input_ids=ids, position_ids=positions, use_cache=False, paged=attend)
 
     def _probe(self, definition: TransformersDefinition) -> float:
-        """Finds the layers' shapes. Returns the factor that the model puts on its logits."""
+        """Find the layers' shapes. Returns the factor that the model puts on its logits."""
 
         def note(module: Any, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
             extras = [name for name in _EXTRAS if options.get(name) is not None]

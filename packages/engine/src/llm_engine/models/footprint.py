@@ -9,14 +9,17 @@ from torch import Tensor
 
 
 class WeightWidths(NamedTuple):
-    """The bytes of one weight, with its share of scales."""
+    """The bytes of one weight of each kind, with its share of scales.
+
+    A matrix is a linear layer's or an expert's, and a table is the embedding or the output head.
+    """
 
     plain: float
     matrix: float
     table: float
 
     def of(self, parameters: int, matrices: int, tables: int = 0) -> int:
-        """Of so many parameters, some of which are in matrices and in tables."""
+        """The bytes of so many parameters, some of which are in matrices and in tables."""
         rest = parameters - matrices - tables
         return round(rest * self.plain + matrices * self.matrix + tables * self.table)
 
@@ -31,7 +34,7 @@ class WeightFootprint(NamedTuple):
 
 
 class ParameterCounter:
-    """Takes the place of a rounding, and counts the weights that it would round."""
+    """Takes the place of a quantizer, and counts the weights that it would round."""
 
     elements = 0
 

@@ -23,6 +23,8 @@ class _Ropes(msgspec.Struct):
 
 
 class Gemma3Config(LayeredConfig, kw_only=True):
+    """The keys of a Gemma 3 config.json."""
+
     vocab_size: Size = 262208
     hidden_size: Size = 2304
     intermediate_size: Size = 9216
@@ -70,6 +72,8 @@ class Gemma3Config(LayeredConfig, kw_only=True):
 
 
 class Gemma3(Llama):
+    """Llama with scaled embeddings, four norms in a block, and its own RoPE for sliding layers."""
+
     config_type = Gemma3Config
     activation = Activation.GATED_GELU
 

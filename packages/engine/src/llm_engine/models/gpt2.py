@@ -13,6 +13,8 @@ from llm_engine.models.weights import Weights
 
 
 class Gpt2Config(ModelConfig, kw_only=True):
+    """The keys of a GPT-2 config.json."""
+
     aliases: ClassVar[dict[str, str]] = {
         "hidden_size": "n_embd",
         "max_position_embeddings": "n_positions",
@@ -37,6 +39,8 @@ class Gpt2Config(ModelConfig, kw_only=True):
 
 
 class Gpt2(Model):
+    """The GPT-2 decoder."""
+
     config_type = Gpt2Config
     is_parallel = True
 

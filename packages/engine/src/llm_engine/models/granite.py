@@ -17,6 +17,8 @@ from llm_engine.models.weights import Weights
 
 
 class GraniteConfig(LlamaConfig, kw_only=True):
+    """The keys of a Granite config.json."""
+
     attention_multiplier: Positive = 1.0
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0
@@ -28,6 +30,8 @@ class GraniteConfig(LlamaConfig, kw_only=True):
 
 
 class Granite(Llama):
+    """Llama with multipliers on its embeddings, attention scores, updates and logits."""
+
     config_type = GraniteConfig
     config: GraniteConfig
 
@@ -44,11 +48,15 @@ class Granite(Llama):
 
 
 class GraniteMoeConfig(GraniteConfig, kw_only=True):
+    """The keys of a GraniteMoE config.json."""
+
     num_local_experts: Size = 8
     num_experts_per_tok: Size = 2
 
 
 class GraniteMoe(Granite):
+    """Granite with a mixture of experts, which are stored as stacks."""
+
     config_type = GraniteMoeConfig
     config: GraniteMoeConfig
 

@@ -17,7 +17,7 @@ _PICKLES = ("medusa_lm_head.pt", "pytorch_model.bin")
 
 
 class HeadCheckpoint(TensorSource):
-    """Names lose the prefix that some formats give them."""
+    """A draft head's tensors, without the prefix that some formats give their names."""
 
     def __init__(self, files: ModelFiles) -> None:
         self.name = files.name
@@ -51,7 +51,7 @@ class HeadCheckpoint(TensorSource):
         return tensor
 
     def columns(self, token_ids: Tensor, vocab_size: int) -> Tensor:
-        """For a head that scores only these tokens: the column of each token, or -1."""
+        """The column of each token of the vocabulary, or -1, in a head that scores only these."""
         if (
             token_ids.is_floating_point()
             or not 0 <= token_ids.min() <= token_ids.max() < vocab_size
@@ -65,7 +65,10 @@ class HeadCheckpoint(TensorSource):
         return columns
 
     def finish(self, *unneeded: str) -> bytes:
-        """Returns a digest. A tensor that nothing has read is the sign of an unknown variant."""
+        """Return a digest.
+
+        Refuses a tensor that nothing has read, as a sign of an unknown variant.
+        """
         if left := sorted(self._unread.difference(unneeded)):
             raise SetupError(
                 f"The draft head {self.name!r} is of a kind that is not supported: nothing uses "

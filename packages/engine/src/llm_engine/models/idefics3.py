@@ -35,6 +35,8 @@ class _VisionConfig(msgspec.Struct):
 
 
 class Idefics3Config(LlamaConfig, kw_only=True):
+    """The keys of an Idefics3 or SmolVLM config.json."""
+
     vision_config: _VisionConfig
     preprocessor: Preprocessor
     scale_factor: Size = 2
@@ -47,6 +49,8 @@ class Idefics3Config(LlamaConfig, kw_only=True):
 
 
 class Idefics3(Llama):
+    """Llama with a SigLIP image encoder."""
+
     config_type = Idefics3Config
 
     def __init__(self, config: Idefics3Config, weights: Weights, max_model_len: int) -> None:
@@ -55,6 +59,8 @@ class Idefics3(Llama):
 
 
 class Siglip(ImageEncoder):
+    """The SigLIP encoder of one square tile, with its connector to the text model."""
+
     def __init__(self, config: Idefics3Config, weights: Weights) -> None:
         self._vision = vision = config.vision_config
         self._preprocessor, self._backend = config.preprocessor, weights.backend
@@ -113,6 +119,6 @@ class Siglip(ImageEncoder):
         )
 
     def _padded(self, tensor: Tensor) -> Tensor:
-        """Its last dimension, head by head."""
+        """The tensor with its last dimension padded, head by head."""
         heads = tensor.unflatten(-1, (self._shape.heads, -1))
         return functional.pad(heads, (0, self._shape.head_size - heads.shape[-1])).flatten(-2)

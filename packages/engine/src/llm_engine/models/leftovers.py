@@ -17,9 +17,10 @@ _EXPERT = re.compile(r"(?<=\.experts\.)\d+")
 
 
 def with_stored_head(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
-    """As in transformers, a stored head is tied only if it equals the embedding.
+    """The config with `tie_word_embeddings` as the checkpoint's tensors decide it.
 
-    Then the checkpoint forgets that copy.
+    As in transformers, a stored head is tied only if it equals the embedding. Then the checkpoint
+    forgets that copy.
     """
     if config.embeds or getattr(config, "tie_word_embeddings", False) is False:
         return config
@@ -36,7 +37,9 @@ def with_stored_head(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig
 
 
 def refuse_unread(checkpoint: Checkpoint) -> None:
-    """A layer that was built has no weights to spare, or it is not the layer that was trained.
+    """Raise `SetupError` if a layer that was built has left a stored tensor unread.
+
+    Such a layer is not the one that was trained.
 
     Layers that were not built do not count, such as another stage's or an unused image encoder's.
     Nor do zeros, which quantizers store for absent biases.

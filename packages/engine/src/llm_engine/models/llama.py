@@ -23,6 +23,8 @@ _BODIES = ("model", "", "model.text_model", "model.language_model", "language_mo
 
 
 class LlamaConfig(ModelConfig, kw_only=True):
+    """The keys of a Llama config.json, and the base of the like families' configs."""
+
     hidden_size: Size
     intermediate_size: Size
     num_hidden_layers: Size
@@ -49,7 +51,7 @@ class LlamaConfig(ModelConfig, kw_only=True):
 
     @property
     def usual_length(self) -> int:
-        """Beyond its original length, LongRoPE gives even short requests its long factors."""
+        """The default of --max-model-len. Beyond it, LongRoPE gives all requests long factors."""
         longest = self.context_length
         return min(self.rope.original, longest) if self.rope.is_longrope else longest
 
@@ -58,7 +60,7 @@ class LlamaConfig(ModelConfig, kw_only=True):
         return self.completed(self.rope_scaling or self.rope_parameters or Rope(), self.rope_theta)
 
     def completed(self, rope: Rope, theta: float) -> Rope:
-        """With what the rest of the config says."""
+        """Fill the gaps of `rope` from the rest of the config."""
         longest = self.max_position_embeddings
         original = (
             self.original_max_position_embeddings
@@ -82,11 +84,12 @@ class LlamaConfig(ModelConfig, kw_only=True):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     def window(self, layer: int) -> int | None:
+        """The layer's sliding window, or None for full attention."""
         return None
 
 
 class LayeredConfig(LlamaConfig, kw_only=True):
-    """For a family whose config can say which layers have a sliding window."""
+    """The config of a family that can say which layers have a sliding window."""
 
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
@@ -120,9 +123,14 @@ class LlamaLayers:
         return weights.add_norm(name, size or self.config.hidden_size, self.config.rms_norm_eps)
 
     def mixer(self, block: Weights, index: int) -> Mixer:
+        """Build the layer's mixer from its block's weights.
+
+        Override it for another kind of layer.
+        """
         return self.attention(block / "self_attn", index)
 
     def feed_forward(self, block: Weights, index: int) -> Mlp | Mixture:
+        """Build the layer's MLP or mixture of experts from its block's weights."""
         return self.mlp(block / "mlp")
 
     def attention(self, weights: Weights, index: int, inputs: int | None = None) -> Attention:
@@ -140,16 +148,19 @@ class LlamaLayers:
         return replace(attention, rotary=self.rotary, norms=self.head_norms(weights))
 
     def attention_biases(self, weights: Weights) -> tuple[bool, bool]:
-        """Of the queries, keys and values, and of the output."""
+        """Whether the queries, keys and values have biases, and whether the output has."""
         return self.config.attention_bias or self.always_qkv_bias, self.config.attention_bias
 
     def qkv_modules(self, queries: int, keys: int) -> dict[str, int]:
+        """The checkpoint's modules for queries, keys and values, with their outputs."""
         return {"q_proj": queries, "k_proj": keys, "v_proj": keys}
 
     def up_modules(self, inner: int) -> dict[str, int]:
+        """The checkpoint's modules for the MLP's first product, with their outputs."""
         return {"gate_proj": inner, "up_proj": inner}
 
     def head_norms(self, weights: Weights) -> tuple[Norm, Norm] | None:
+        """The norms of each query head and each key head, if the family has them."""
         return None
 
     def mlp(self, weights: Weights, inner: int | None = None) -> Mlp:
@@ -159,6 +170,8 @@ class LlamaLayers:
 
 
 class Llama(LlamaLayers, Model):
+    """The Llama decoder. A like family subclasses it, and overrides the parts that differ."""
+
     config_type: ClassVar[type[LlamaConfig]] = LlamaConfig
     is_parallel = True
     has_partial_rotary: ClassVar[bool] = False
@@ -191,6 +204,7 @@ class Llama(LlamaLayers, Model):
         return self.decoder(self.embed(batch), None, batch)
 
     def embed(self, batch: Batch) -> Tensor:
+        """The tokens' embeddings, with encoded media in place of theirs."""
         states = self.embedding.lookup(batch.token_ids)
         if batch.media_states is not None:
             self.embedding.backend.put(states, batch.media_states, batch.media_rows)

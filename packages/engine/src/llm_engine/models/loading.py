@@ -33,6 +33,8 @@ log = structlog.get_logger()
 
 
 class LoadedModel(NamedTuple):
+    """A model on its device, with the size and the identity of its weights."""
+
     model: Model
     parameters: int
     weight_bytes: int
@@ -53,7 +55,10 @@ class ModelOutline(NamedTuple):
 
 
 class ModelLoader:
-    """Making one reads no weights, so that a mistake shows early."""
+    """Decides a model's code, task and context length, and then loads it.
+
+    Making one reads no weights, so that a mistake shows early.
+    """
 
     def __init__(self, files: ModelFiles, settings: EngineSettings) -> None:
         self._files, self._is_dummy = files, settings.load_format == "dummy"
@@ -94,7 +99,7 @@ class ModelLoader:
 
     @property
     def is_ours(self) -> bool:
-        """Or else transformers runs it."""
+        """Whether the model is built of our layers, and is not run by transformers."""
         return isinstance(self._code, type)
 
     @property
@@ -102,7 +107,7 @@ class ModelLoader:
         return isinstance(self._code, type) and self._code.is_parallel
 
     def outline(self, shard: Shard | None = None) -> ModelOutline:
-        """Of the whole model, or of one rank's part. It must be one of ours."""
+        """Build the model or one rank's part with no weights. It must be one of ours."""
         assert isinstance(self._code, type)
         counter, quantizable = CountingCheckpoint(), ParameterCounter()
         weights = Weights(counter, meta_backend(), shard=shard or Shard(), rounding=quantizable)
@@ -117,7 +122,10 @@ class ModelLoader:
         check_memory: Callable[[WeightFootprint], None],
         shard: Shard | None = None,
     ) -> LoadedModel:
-        """`check_memory` is told what the weights will take, before they are read."""
+        """Read the weights, and build the model.
+
+        `check_memory` is first told what they will take.
+        """
         code, quantization, plain = self._code, self.quantization, backend.dtype.itemsize
         outline = cache(lambda: self.outline(shard))  # not always needed, and it can take seconds
         source: Checkpoint | QuantizedCheckpoint | DummyCheckpoint
@@ -195,7 +203,7 @@ class ModelLoader:
         return definition, definition.config
 
     def _directed(self, model: Model) -> Model:
-        """With attention both ways if its config says so, which only full attention can have."""
+        """The model, set to attend both ways if its config says so. Only full attention can."""
         model.is_causal = self.is_causal
         for shape in () if self.is_causal else attention_shapes(model.caches):
             if shape.latent:
@@ -210,7 +218,10 @@ class ModelLoader:
 
 
 def _ours(config: dict[str, Any], settings: EngineSettings) -> type[Model] | None:
-    """As in transformers, trusted code that comes with a checkpoint wins over its family's."""
+    """Our class or a plugin's for the config, unless transformers is to run the model.
+
+    As in transformers, trusted code that comes with a checkpoint wins over its family's.
+    """
     model = installed_model(config) if settings.model_impl == "auto" else None
     if model is None or not model.__module__.startswith("llm_engine.") or not is_redefined(config):
         return model
@@ -231,6 +242,7 @@ def _runner_for(task: Task | None, asked: str) -> str:
 
 
 def _pooling(files: ModelFiles, runner: str, is_encoder: bool) -> Pooling | None:
+    """How the model's hidden states are pooled, or None if it generates."""
     if runner == "generate":
         if is_encoder:
             raise SetupError("--runner generate needs a decoder, and this model is an encoder.")

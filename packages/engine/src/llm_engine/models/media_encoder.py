@@ -25,7 +25,7 @@ class MediaEncoder(ABC):
 
     @abstractmethod
     def __call__(self, data: NDArray[Any], /) -> Tensor:
-        """Returns [the item's tokens, hidden size]."""
+        """Encode an item's data as [the item's tokens, hidden size]."""
 
     @abstractmethod
     def check(self, item: Media) -> None:

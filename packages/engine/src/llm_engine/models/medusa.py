@@ -21,7 +21,7 @@ def is_medusa(checkpoint: HeadCheckpoint) -> bool:
 
 
 class Medusa:
-    """Its sizes come from the tensors, since published configs often disagree with those."""
+    """Loaded Medusa heads. Sizes come from the tensors, since published configs often disagree."""
 
     def __init__(
         self, checkpoint: HeadCheckpoint, backend: Backend, target: Model, most: int
@@ -56,7 +56,7 @@ class Medusa:
         self.digest = checkpoint.finish(*unneeded)
 
     def logits(self, head: int, hidden: Tensor) -> Tensor:
-        """For the token that comes `head + 1` places after the one that the target chose."""
+        """The logits of the token that comes `head + 1` places after the target's choice."""
         backend, (layers, output) = self._backend, self.heads[head]
         residual = backend.join([hidden], is_residual=True)
         for layer in layers:

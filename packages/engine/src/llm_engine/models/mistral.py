@@ -10,6 +10,8 @@ from llm_engine.models.weights import Weights
 
 
 class MistralConfig(LayeredConfig, kw_only=True):
+    """The keys of a Mistral config.json."""
+
     num_key_value_heads: Size | None = 8
     max_position_embeddings: Size = 131072
     sliding_window: Size | None = 4096
@@ -19,10 +21,14 @@ class MistralConfig(LayeredConfig, kw_only=True):
 
 
 class Mistral(Llama):
+    """Llama whose layers may have a sliding window."""
+
     config_type = MistralConfig
 
 
 class MixtralConfig(MistralConfig, kw_only=True):
+    """The keys of a Mixtral config.json."""
+
     aliases: ClassVar[dict[str, str]] = {"num_experts": "num_local_experts"}
 
     rms_norm_eps: float = 1e-5
@@ -36,6 +42,8 @@ class MixtralConfig(MistralConfig, kw_only=True):
 
 
 class Mixtral(Llama):
+    """Mistral with a mixture of experts in every layer."""
+
     config_type = MixtralConfig
     config: MixtralConfig
 

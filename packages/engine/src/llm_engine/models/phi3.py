@@ -8,6 +8,8 @@ from llm_engine.models.llama import Llama, LlamaConfig
 
 
 class Phi3Config(LlamaConfig, kw_only=True):
+    """The keys of a Phi-3 config.json."""
+
     max_position_embeddings: Size = 4096
     original_max_position_embeddings: Size | None = 4096
     rms_norm_eps: float = 1e-5
@@ -23,6 +25,8 @@ class Phi3Config(LlamaConfig, kw_only=True):
 
 
 class Phi3(Llama):
+    """Llama whose checkpoint has fused projections, and whose RoPE may be partial."""
+
     config_type = Phi3Config
     has_partial_rotary = True
 

@@ -44,6 +44,8 @@ _ACCEPTED = {  # the last is honoured, and the others cannot change an embedding
 
 @dataclass(frozen=True)
 class Pooling:
+    """A way to reduce a sequence's hidden states to one vector. Its repr is in the fingerprint."""
+
     mode: str
     normalizes: bool = True
     longest: int | None = None  # tokens
@@ -51,7 +53,7 @@ class Pooling:
     def __call__(
         self, states: NDArray[np.float32], start: int = 0, normalize: bool | None = None
     ) -> NDArray[np.float32]:
-        """From one sequence's rows, of which those before `start` do not count."""
+        """Pool one sequence's rows, of which those before `start` do not count."""
         states = states if self.mode == "lasttoken" else states[start:]
         count = len(states)
         if self.mode in ("cls", "lasttoken"):
@@ -68,6 +70,7 @@ class Pooling:
 
 
 def saved_pooling(files: ModelFiles) -> Pooling | None:
+    """The pooling that a sentence-transformers model was saved with, or None for another model."""
     if not (saved := SentenceConfig.of(files)).modules:
         return None
     _check_modules(saved.modules)
@@ -102,7 +105,7 @@ def _check_modules(modules: list[tuple[str, str]]) -> None:
 
 
 def _check_keys(saved: SentenceConfig) -> None:
-    """Refuse those that would change the embedding, and are not built."""
+    """Refuse the keys that would change the embedding, and are not supported."""
     modalities = saved.transformer.get("modality_config") or {}
     modality = modalities.get("message") or modalities.get("text") or {}
     parts: list[tuple[str, dict[str, Any], dict[str, Any]]] = [

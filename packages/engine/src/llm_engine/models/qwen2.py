@@ -8,6 +8,8 @@ from llm_engine.models.weights import Weights
 
 
 class Qwen2Config(LayeredConfig, kw_only=True):
+    """The keys of a Qwen2 config.json."""
+
     num_key_value_heads: Size | None = 32
     max_position_embeddings: Size = 32768
     use_sliding_window: bool = False
@@ -20,9 +22,11 @@ class Qwen2Config(LayeredConfig, kw_only=True):
 
 
 class Qwen2(Llama):
+    """Llama with biased queries, keys and values."""
+
     config_type: ClassVar[type[Qwen2Config]] = Qwen2Config
     always_qkv_bias = True
 
     def attention_biases(self, weights: Weights) -> tuple[bool, bool]:
-        """Some configs set attention_bias, and mean only those that the family always has."""
+        """The biases in use. Some configs set attention_bias, and mean only the family's usual."""
         return True, self.config.attention_bias and "o_proj.bias" in weights

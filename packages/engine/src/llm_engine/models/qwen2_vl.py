@@ -52,6 +52,8 @@ class _VisionConfig(msgspec.Struct):
 
 
 class Qwen2VlConfig(Qwen2Config, kw_only=True):
+    """The keys of a Qwen2.5-VL config.json."""
+
     vision_config: _VisionConfig
     preprocessor: _ClipColours
     num_key_value_heads: Size | None = 8
@@ -61,6 +63,8 @@ class Qwen2VlConfig(Qwen2Config, kw_only=True):
 
 
 class Qwen2Vl(Qwen2):
+    """Qwen2 with M-RoPE and an image encoder."""
+
     config_type = Qwen2VlConfig
 
     def __init__(self, config: Qwen2VlConfig, weights: Weights, max_model_len: int) -> None:
@@ -82,7 +86,10 @@ class Qwen2Vl(Qwen2):
 
 
 class Qwen2VlEncoder(ImageEncoder):
-    """Its rows are sorted by window. Most layers attend only within those."""
+    """Qwen2.5-VL's vision transformer.
+
+    Rows are sorted by window, within which most layers attend.
+    """
 
     has_grid = True
 
@@ -126,7 +133,7 @@ class Qwen2VlEncoder(ImageEncoder):
         return self._merger(side_by_side(backend, self._norm(residual, update), rows))
 
     def _angles(self, places: NDArray[np.int64]) -> NDArray[np.float32]:
-        """Half of the frequencies go by a patch's row, and half by its column."""
+        """The patches' rotary angles. Half of the frequencies go by row, and half by column."""
         half, vision = self._shape.head_size // 2, self._vision
         theta = (vision.rope_parameters or _VisionRope()).rope_theta or vision.rope_theta
         angles = (places[..., None] / theta ** (np.arange(0, half, 2) / half)).reshape(-1, half)

@@ -9,10 +9,14 @@ from llm_engine.models.weights import Weights
 
 
 class Qwen3Config(Qwen2Config, kw_only=True):
+    """The keys of a Qwen3 config.json."""
+
     head_dim: Size | None = 128
 
 
 class Qwen3(Llama):
+    """Llama with a norm on each query head and each key head."""
+
     config_type = Qwen3Config
 
     def head_norms(self, weights: Weights) -> tuple[Norm, Norm]:
@@ -21,6 +25,8 @@ class Qwen3(Llama):
 
 
 class Qwen3MoeConfig(Qwen2Config, kw_only=True):
+    """The keys of a Qwen3-MoE config.json."""
+
     num_key_value_heads: Size | None = 4
     moe_intermediate_size: Size
     num_experts: Size = 128
@@ -35,6 +41,8 @@ class Qwen3MoeConfig(Qwen2Config, kw_only=True):
 
 
 class Qwen3Moe(Qwen3):
+    """Qwen3 with a mixture of experts in some or all of its layers."""
+
     config_type = Qwen3MoeConfig  # type: ignore[assignment]
     config: Qwen3MoeConfig
 

@@ -13,6 +13,8 @@ from llm_proto.errors import SetupError
 
 
 class TensorSource(Protocol):
+    """Whatever gives tensors by name, such as a checkpoint."""
+
     def __contains__(self, name: str) -> bool: ...
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
@@ -23,13 +25,13 @@ class TensorSource(Protocol):
     def read_quantized(
         self, module: str, shape: tuple[int, int], rows: range, columns: range
     ) -> Quantized | None:
-        """That part of a module's weight, if it is stored quantized. `read` widens such a one."""
+        """Read part of a module's weight, if it is stored quantized. `read` widens such a one."""
         return None
 
 
 @dataclass(frozen=True)
 class Tensors:
-    """Those under a prefix. `tensors / "mlp"` goes one level down."""
+    """The tensors under a prefix. `tensors / "mlp"` goes one level down."""
 
     checkpoint: TensorSource
     prefix: str = field(default="", kw_only=True)
@@ -41,7 +43,7 @@ class Tensors:
         return self.prefix + name in self.checkpoint
 
     def find(self, probe: str, *prefixes: str) -> Self:
-        """Under whichever prefix has that tensor, since a family is saved in several ways."""
+        """Go under the prefix that has the tensor `probe`, as a family is saved in several ways."""
         choices = [self / prefix if prefix else self for prefix in prefixes]
         return next((choice for choice in choices if probe in choice), choices[0])
 
@@ -53,7 +55,7 @@ class Tensors:
         return stored, stored
 
     def read(self, name: str, *shape: int, part: Sequence[range] = ()) -> Tensor:
-        """`part` says what to read of the first dimensions."""
+        """Read a tensor that must have this shape. `part` says what to read of its first axes."""
         if all(len(kept) == size for kept, size in zip(part, shape, strict=False)):
             return self.checkpoint.read(self.prefix + name, shape)
         return self.checkpoint.read_part(self.prefix + name, shape, tuple(map(as_slice, part)))
@@ -67,14 +69,14 @@ class Tensors:
         *,
         transposed: bool = False,
     ) -> Tensor | Quantized:
-        """`module` ends with a dot, or is empty for the prefix's own weight."""
+        """Read part of a module's weight. `module` ends with a dot, or is empty for this prefix."""
         stored = self.checkpoint.read_quantized((self.prefix + module)[:-1], shape, rows, columns)
         if stored is None and transposed:  # quantizers store such a module like any other
             return self.read(f"{module}weight", *shape[::-1], part=[columns, rows]).T
         return stored or self.read(f"{module}weight", *shape, part=[rows, columns])
 
     def fuse(self, parts: list[Tensor | Quantized], names: list[str]) -> Tensor | Quantized:
-        """The rows of all the parts, which were read from the named modules."""
+        """Join the rows of all the parts, which were read from the named modules."""
         packed = [part for part in parts if isinstance(part, Quantized)]
         if not packed:
             return join([part for part in parts if isinstance(part, Tensor)])

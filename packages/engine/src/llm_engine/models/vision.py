@@ -17,7 +17,7 @@ class Preprocessor(msgspec.Struct):
     image_std: Colour = (0.5, 0.5, 0.5)
 
     def patches(self, pixels: NDArray[np.uint8], size: int) -> NDArray[np.float32]:
-        """[patches, row by row; colour, size * size], normalized."""
+        """Cut an image into normalized patches: [patches row by row, colour, size * size]."""
         mean, deviation = np.array([self.image_mean, self.image_std], np.float32)
         values = (pixels * np.float32(1 / 255) - mean) / deviation
         grid = values.reshape(len(pixels) // size, size, -1, size, 3)
@@ -25,11 +25,11 @@ class Preprocessor(msgspec.Struct):
 
 
 def squares(height: int, width: int, merge: int) -> NDArray[np.int32]:
-    """[tokens, merge * merge]: the patches that each token is made of."""
+    """The patches that each token is made of, [tokens, merge * merge]."""
     grid = np.arange(height * width, dtype=np.int32).reshape(-1, merge, width // merge, merge)
     return grid.transpose(0, 2, 1, 3).reshape(-1, merge * merge)
 
 
 def side_by_side(backend: Backend, states: Tensor, rows: NDArray[np.int32]) -> Tensor:
-    """For each row of `rows`, those rows of `states` as one."""
+    """Join the rows of `states` that each row of `rows` names into one."""
     return backend.join([backend.gather(states, backend.upload(column)) for column in rows.T])

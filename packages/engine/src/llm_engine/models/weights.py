@@ -25,7 +25,7 @@ _Layer = TypeVar("_Layer", bound=Linear)
 
 
 class Quantizer(Protocol):
-    """What becomes of weights that are stored unquantized."""
+    """Converts weights that are stored unquantized, as they are loaded."""
 
     @property
     def for_tables(self) -> "Quantizer": ...
@@ -54,12 +54,12 @@ class Weights(Tensors):
     backend: Backend
     projections: list[Projections] = field(default_factory=list)  # so far, under any prefix
     shard: Shard = field(default_factory=Shard)
-    rounding: Quantizer | None = None  # for the vocabulary, linear layers and experts
+    rounding: Quantizer | None = None  # applied to the vocabulary, linear layers and experts
     matrices: list[Matrix] = field(default_factory=list)  # so far, under any prefix
     kv_scales: KVScales | None = None
 
     def whole(self) -> "Weights":
-        """For an image encoder: its layers are not divided or rounded, and take no adapters."""
+        """The same tensors for a media encoder: undivided, unquantized, and with no adapters."""
         return Weights(self.checkpoint, self.backend, prefix=self.prefix)
 
     def on_device(self, tensor: Tensor) -> Tensor:
@@ -88,7 +88,7 @@ class Weights(Tensors):
     def decoder(
         self, layers: int, block: Callable[[int], Block], norm: Callable[[], AddNorm]
     ) -> Decoder:
-        """`block` builds the layer of that number. A stage numbers its own caches from 0."""
+        """Build this stage's layers, each with `block`. A stage numbers its own caches from 0."""
         blocks, index = [], 0
         for built in map(block, self.shard.layers or range(layers)):
             blocks.append(replace(built, attention=replace(built.attention, index=index)))
@@ -129,7 +129,7 @@ class Weights(Tensors):
         return layer
 
     def router(self, inputs: int, name: str, experts: int) -> Linear:
-        """A quantized one is widened: it is small, and a small error chooses other experts."""
+        """Build a router, never quantized: it is small, and a small error chooses other experts."""
         layer = self._recorded(Router(self.backend, self.read(f"{name}.weight", experts, inputs)))
         module = self.prefix + name
         self.projections.append(
@@ -148,6 +148,7 @@ class Weights(Tensors):
         biases: tuple[bool, bool],
         transposed: bool = False,
     ) -> Attention:
+        """Build this rank's heads of an attention layer, from the modules `qkv` and `output`."""
         heads, size = self.shard.heads(whole), whole.head_size
         queries, width = widened(heads.queries, size), whole.heads * size
         rows = [queries, *(widened(heads.keys, size, width + i) for i in (0, whole.width // 2))]
@@ -164,6 +165,7 @@ class Weights(Tensors):
         )
 
     def context(self, heads: HeadShard) -> ContextParallelGroup | None:
+        """The group that shares a sequence's positions with this rank, if there is one."""
         group = self.shard.context
         return ContextParallelGroup(self.backend, group, heads.counts) if group.size > 1 else None
 
@@ -177,6 +179,7 @@ class Weights(Tensors):
         bias: bool = False,
         transposed: bool = False,
     ) -> Mlp:
+        """Build this rank's part of an MLP, from the modules `up` and `down`."""
         inner = sum(up.values()) // (2 if activation.is_gated else 1)
         own = self.shard.part(inner, "units of an MLP")
         rows = [widened(own, 1, offset) for offset in range(0, sum(up.values()), inner)]
@@ -186,7 +189,7 @@ class Weights(Tensors):
         )
 
     def experts(self, count: int, size: int, inner: int, gate: str, up: str, down: str) -> Mlp:
-        """From modules that are numbered under this prefix."""
+        """Build this rank's experts from modules that are numbered under this prefix."""
         held, own = self._experts_part(count, inner)
 
         def stack(names: list[str], shape: tuple[int, int], *part: range) -> Tensor | Quantized:
@@ -203,7 +206,7 @@ class Weights(Tensors):
         return self._experts(held, ups, stack([down], (size, inner), range(size), own))
 
     def stacked_experts(self, count: int, size: int, inner: int, up: str, down: str) -> Mlp:
-        """From two tensors that have them all. `up` has the gates first."""
+        """Build this rank's experts from two tensors that have them all. `up` has gates first."""
         held, own = self._experts_part(count, inner)
         halves = [range(2 * inner)] if len(own) == inner else [own, widened(own, 1, inner)]
         ups = [self.read(f"{up}.weight", count, 2 * inner, size, part=[held, h]) for h in halves]
@@ -246,7 +249,7 @@ class Weights(Tensors):
 def _by_module(
     outputs: dict[str, int], rows: Sequence[range] | None
 ) -> Iterator[tuple[str, list[range]]]:
-    """From rows of the modules side by side to rows of each."""
+    """Turn rows of the modules side by side into rows of each."""
     start = 0
     for name, size in outputs.items():
         inside = [widened(part, 1, -start) for part in rows or () if 0 <= part.start - start < size]

@@ -11,11 +11,11 @@ class TokenBudget:
     seconds = math.inf  # that the whole step may take
 
     def __init__(self, tokens: int, whole_prompts: bool = False) -> None:
-        self.tokens, self.whole_prompts = tokens, whole_prompts
+        self.tokens, self.whole_prompts = tokens, whole_prompts  # if set, no prompt is chunked
 
     @property
     def spare_seconds(self) -> float:
-        """What the step may take for work that nobody waits for, such as drafts."""
+        """The time that the step may take with work that nobody waits for, such as drafts."""
         return self.seconds
 
     def admits(self, sequence: Sequence) -> bool:
@@ -23,10 +23,10 @@ class TokenBudget:
         return not self.whole_prompts or len(sequence.tokens) <= self.tokens
 
     def take(self, sequence: Sequence, start: int, wanted: int) -> int:
-        """Grants at least one of the tokens that it wants, from position `start`."""
+        """Grant at least one of the `wanted` tokens from position `start`, and return how many."""
         count = min(wanted, self.tokens)
         self.tokens -= count
         return count
 
     def hurry(self) -> None:
-        """What the step has so far should not wait for more."""
+        """Ask that the step end soon, since what it has so far should not wait for more."""

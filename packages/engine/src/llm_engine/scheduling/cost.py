@@ -22,7 +22,7 @@ _WINDOW = 1024  # steps over which the error is reported
 
 
 class StepWork(NamedTuple):
-    """What a step computes."""
+    """The amounts that a step computes, which are the features of the step-cost model."""
 
     tokens: int = 0
     rows: int = 0  # of logits: one for each sequence, draft token and scored prompt token
@@ -33,28 +33,30 @@ class StepWork(NamedTuple):
 
     @classmethod
     def of(cls, counts: NDArray[np.int64], ends: NDArray[np.int64]) -> Self:
-        """For sequences that reach `ends` by `counts` tokens each."""
+        """The work of sequences that reach `ends` by `counts` tokens each."""
         pairs = float(counts @ (ends - counts / 2))
         return cls(int(counts.sum()), len(counts), int(ends.sum()), pairs)
 
     def plus(self, start: int, count: int, scored: bool = False) -> "StepWork":
-        """With one more sequence, which computes `count` tokens from position `start`."""
+        """This work with one more sequence, which computes `count` tokens from position `start`."""
         pairs = self.pairs + count * (start + count / 2)
         rows, keys = self.rows + 1 + scored * count, self.keys + start + count
         return StepWork(self.tokens + count, rows, keys, pairs, self.passes, self.fed)
 
     def drafting(self, tokens: int, context: int, passes: int = 0, fed: int = 0) -> "StepWork":
-        """With draft tokens. Each is like one more stream, whose keys have just been read."""
+        """This work with draft tokens. Each is like one more stream whose keys were just read."""
         return StepWork(
             *map(operator.add, self, (tokens, tokens, 0, tokens * context, passes, fed))
         )
 
 
 class StepCostModel:
-    """A linear fit for the least relative error, times the machine's pace in the last few steps.
+    """Predicts a step's time from its `StepWork`, and learns from the steps that have run.
 
-    No weight is negative, so more work never costs less. Old steps are forgotten class by class,
-    so that an hour of decoding does not erase what is known of prefill.
+    It is a linear fit for the least relative error, times the machine's pace in the last few steps.
+
+    No weight is negative, so more work never costs less. Old steps are forgotten class by class, so
+    that an hour of decoding does not erase what is known of prefill.
     """
 
     def __init__(self) -> None:
@@ -67,11 +69,11 @@ class StepCostModel:
         self._steps = 0
 
     def predict(self, work: StepWork) -> float:
-        """In seconds; 0 before any step."""
+        """The seconds that such a step will take; 0 before any step has run."""
         return self._pace * self._fitted(work)
 
     def prices(self) -> tuple[float, float, float]:
-        """Of any step, of one more stream in it, and of a prompt's token; for usual lengths."""
+        """The seconds of any step, of one more stream, and of a prompt token, at usual lengths."""
         one, many = (self.predict(StepWork(n, n, n * _USUAL, n * _USUAL)) for n in (1, 17))
         row, chunk = (many - one) / 16, self.predict(StepWork().plus(_USUAL, 256))
         return one - row, row, chunk / 256
@@ -88,7 +90,7 @@ class StepCostModel:
         return least
 
     def observe(self, work: StepWork, predicted: float, seconds: float) -> None:
-        """`predicted` is what was said of the step before it ran."""
+        """Learn that a step took `seconds`. `predicted` is what was said of it before it ran."""
         seconds, fitted = max(seconds, 1e-6), self._fitted(work)
         moments = self._moments[min(work.tokens.bit_length(), _SIZES - 1)]
         is_new = self._steps < _YOUNG or not (moments[-1, -1] and predicted and fitted)

@@ -9,6 +9,8 @@ _SIZES = 16
 
 
 class StepMeter:
+    """Predicts each step's time, measures it when it is collected, and counts its tokens."""
+
     def __init__(self, clock: Callable[[], float]) -> None:
         self.clock = clock
         self.cost = StepCostModel()
@@ -18,14 +20,14 @@ class StepMeter:
         self._in_flight: list[SchedulerOutput] = []
 
     def free_at(self) -> float:
-        """When the steps in flight should be done."""
+        """The time at which the steps in flight should be done."""
         end = self._collected_at
         for plan in self._in_flight:
             end = max(end, plan.planned_at) + plan.seconds
         return max(end, self.clock())
 
     def longest_prediction(self) -> float:
-        """Of the steps in flight; 0 if nothing is known. Any thread may ask."""
+        """The longest predicted time of a step in flight, or 0. Any thread may ask."""
         return max((plan.seconds for plan in self._in_flight.copy()), default=0.0)
 
     def planned(self, plan: SchedulerOutput) -> None:

@@ -1,4 +1,4 @@
-"""Builds a scheduler with the policy and the resources that its model and settings call for."""
+"""Builds a scheduler with the policy and the plugins that its model and settings call for."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -63,7 +63,7 @@ def build_scheduler(
 def _plugins(
     settings: EngineSettings, config: SchedulerConfig, state: SchedulerState
 ) -> Iterator[SchedulerPlugin]:
-    """All but `Transfers`, which comes with a connector."""
+    """The plugins in use, but for `KVTransferManager`, which comes with a connector."""
     yield LogprobsCollector(state.table)
     if config.drafter is not None:
         yield SpecDecodePlugin(config.drafter, state)

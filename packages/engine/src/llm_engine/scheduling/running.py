@@ -12,16 +12,14 @@ from llm_engine.scheduling.sequence import Sequence
 from llm_engine.scheduling.slots import Indices
 from llm_engine.scheduling.state import SchedulerState
 
-_LARGE_SHARE = (
-    8  # a call that has more than one in so many of the running sequences gives way first
-)
+_LARGE_SHARE = 8  # a submission with over one in so many running sequences gives way first
 
 
 class RunningQueue:
-    """Each is running or leaving.
+    """Tracks the sequences that hold a slot: admits them, grows their blocks and preempts them.
 
-    One that ends or is preempted is leaving until no step in flight names it. Only then do its slot
-    and blocks go to others.
+    A sequence that ends or is preempted is leaving until no step in flight names it. Only then do
+    its slot and blocks go to others.
     """
 
     def __init__(self, state: SchedulerState, plugins: Plugins) -> None:
@@ -34,12 +32,16 @@ class RunningQueue:
 
     @property
     def has_vacancy(self) -> bool:
-        """A preempted sequence that is still leaving must not lose its place to a newer one."""
+        """Whether a slot is free for a waiting sequence.
+
+        None is while a preempted sequence is still leaving, which must not lose its place to a
+        newer one.
+        """
         promised = self._kv_cache.promised_slots
         return len(self._table.vacant) > promised and bool(self._table.ended[self.leaving].all())
 
     def admit(self, sequence: Sequence, plan: SchedulerOutput, now: float) -> bool:
-        """Take it from the queue, if there are blocks for all of its tokens."""
+        """Move a sequence from the queue to a slot, if there are blocks for all of its tokens."""
         if (cached := self._kv_cache.reserve(sequence)) is None:
             self._kv_cache.reclaim()
             return False
@@ -80,7 +82,7 @@ class RunningQueue:
         return has_room
 
     def advance(self, slots: Indices, counts: Indices, plan: SchedulerOutput) -> NDArray[np.bool_]:
-        """Count so many tokens of each as computed. Returns which of them then get a new one."""
+        """Count so many tokens of each sequence as computed. Returns which of them then sample."""
         samples = self._table.advance(slots, counts, plan.number)
         self._publish(slots)
         return samples
@@ -92,12 +94,13 @@ class RunningQueue:
         self._table.published[slot] = self._table.capacity[slot] // self._kv_cache.block_size
 
     def stop(self, slot: int) -> None:
-        """Unless it has ended, it will queue again once it is released."""
+        """Take a sequence out of later steps. Unless it has ended, it queues again on release."""
         if slot not in self.leaving:
             self.running = self.running[self.running != slot]
             self.leaving.append(slot)
 
     def release_leaving(self) -> None:
+        """Free the slots and blocks of the leaving sequences that no step in flight names."""
         table = self._table
         for slot in [slot for slot in self.leaving if table.last_step[slot] <= self.collected]:
             sequence = table.sequences[slot]
@@ -119,7 +122,10 @@ class RunningQueue:
         self.release_leaving()
 
     def newest_of_larger(self, sequence: Sequence) -> Sequence | None:
-        """Of the much larger call that has the most running, if that is many. Never its last."""
+        """The newest sequence of a much larger submission that has many running, to preempt.
+
+        It is of the submission that has the most, and never that one's last.
+        """
         running = (self._table.sequences[slot] for slot in self.running.tolist())
         larger = [
             other for other in running if sequence.is_much_smaller(other, other.submission_size)

@@ -23,9 +23,10 @@ from llm_proto.step import Finish, Step
 
 
 class Scheduler:
-    """There are no phases: decode, prefill and recompute differ only in how far one is behind.
+    """Plans each step, and takes in its result.
 
-    It knows no feature. Each takes part as one of its `plugins`.
+    There are no phases: decode, prefill and recompute differ only in how far a sequence is behind.
+    The scheduler knows no feature; each takes part as one of its `plugins`.
     """
 
     def __init__(
@@ -43,7 +44,7 @@ class Scheduler:
         self.meter = meter
         self.limits = limits
         self.fingerprint = fingerprint
-        self.sequences: dict[int, Sequence] = {}  # those that have not ended, by request id
+        self.sequences: dict[int, Sequence] = {}  # all that have not ended, by request id
         self.waiting = state.waiting
         self.running_queue = RunningQueue(state, plugins)
         self._arrivals = itertools.count()
@@ -69,14 +70,20 @@ class Scheduler:
         return stats
 
     def enable_fairness(self) -> None:
-        """From now on, each `add` is the call of somebody who waits. It must be idle."""
+        """Treat each later `add` as the submission of a caller who waits for it.
+
+        Call this while the scheduler is idle.
+        """
         if self.policy.needs_fairness:
             self.policy = FairPolicy(self.policy, self.running_queue, self.plugins)
 
     def add(
         self, requests: abc.Sequence[Request], arrived: float | None = None, alone: bool = False
     ) -> None:
-        """Queue them all, unless the policy raises `Unavailable`."""
+        """Queue the requests as one submission, or none if the policy raises `Unavailable`.
+
+        Those that are added as `alone` may run while the queue is isolated.
+        """
         arrived = self.meter.clock() if arrived is None else arrived
         submission = next(self._arrivals)
         sequences = [
@@ -99,6 +106,7 @@ class Scheduler:
             self.waiting.add(sequence)
 
     def abort(self, request_id: int) -> None:
+        """End a request wherever it is. An unknown id is ignored."""
         sequence = self.sequences.get(request_id)
         if sequence is not None and sequence.slot is not None:
             self._end(sequence.slot)
@@ -189,7 +197,10 @@ class Scheduler:
                 behind = [other for other in behind if other.slot in self.running_queue.running]
 
     def _admit(self, plan: SchedulerOutput, sequence: Sequence, token_budget: TokenBudget) -> bool:
-        """False if it must stay in the queue, and so all others there."""
+        """Try to start a waiting sequence.
+
+        False if it must wait, and so all others in the queue.
+        """
         if not token_budget.admits(sequence):
             return False
         if self.running_queue.has_vacancy:
@@ -203,6 +214,7 @@ class Scheduler:
         return False
 
     def _extend(self, plan: SchedulerOutput, sequence: Sequence, token_budget: TokenBudget) -> None:
+        """Add the next chunk of a running sequence to the plan."""
         slot = np.array([sequence.slot])
         start = int(self.table.computed[slot][0])
         count = min(len(sequence.tokens) - start, self.state.chunk)

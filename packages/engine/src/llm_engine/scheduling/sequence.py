@@ -9,7 +9,7 @@ _MUCH_LARGER = 2  # times
 
 @dataclass(eq=False)
 class Sequence:
-    """What outlasts a preemption. What changes with every step is in the `SlotTable`."""
+    """A request's state that outlasts a preemption. What changes each step is in `SlotTable`."""
 
     request: Request
     tokens: Tokens  # prompt and output, as of the last time it had no slot
@@ -17,10 +17,10 @@ class Sequence:
     rank: tuple[float, int]  # lower is served first and preempted last
     hashes: list[bytes]  # the root, then one for each full block hashed so far
     arrived: float
-    submission: int  # the same for all that were submitted together
-    submission_size: int = 0  # the tokens that those compute; 0 unless the policy compares calls
+    submission: int  # a number that the sequences of one API call share
+    submission_size: int = 0  # the tokens that those compute; 0 without a `FairPolicy`
     may_preempt: bool = True  # to be admitted
-    queued: float | None = None  # seconds from then until it first ran
+    queued: float | None = None  # seconds from its arrival until it first ran
     preemptions: int = 0
     cached_tokens: int = 0
     stored: int = 0  # leading blocks that a KV store has, or has been offered
@@ -32,17 +32,17 @@ class Sequence:
         return self.rank < other.rank
 
     def is_much_smaller(self, other: "Sequence", size: int) -> bool:
-        """Whether another, whose call counts as that size, is much larger and no more urgent."""
+        """Whether its submission is much smaller than `other`'s `size`, and no less urgent."""
         return 0 < _MUCH_LARGER * self.submission_size <= size and self.rank[0] <= other.rank[0]
 
     def loadable(self, block_size: int) -> int:
-        """Leading blocks. Its last token is always computed."""
+        """The number of leading blocks to load from a KV store. The last token is never loaded."""
         is_wanted = self.may_load and not self.scores_prompt
         return min(self.stored, (len(self.tokens) - 1) // block_size) if is_wanted else 0
 
     @property
     def deadline(self) -> float:
-        """For its first token."""
+        """The time by which its first token is due."""
         return self.arrived + self.request.bounds.ttft
 
     @property
@@ -51,11 +51,14 @@ class Sequence:
 
     @property
     def scores_prompt(self) -> bool:
-        """Prompt logprobs go out with the first token, and need every prompt row computed."""
+        """Whether it still owes prompt logprobs, and so needs every prompt row computed.
+
+        They go out with the first token.
+        """
         return self.request.params.prompt_logprobs is not None and not self.has_output
 
 
 def smallest_first(sequence: Sequence) -> tuple[float, int, int]:
-    """A sort key: among the equally urgent, by their calls' sizes and then by arrival."""
+    """A sort key: by urgency, then by the submission's size, and then by arrival."""
     urgency, arrival = sequence.rank
     return urgency, sequence.submission_size, arrival

@@ -12,10 +12,12 @@ Indices = NDArray[np.int64]
 
 
 class SlotTable:
-    """A sequence has the same slot here and on the device, from admission until it is released.
+    """The running sequences' state on the host, with one row for each slot.
 
-    The counts run ahead of the results: `computed` and `length` include the steps in flight, as
-    if every draft that those may have were accepted.
+    A sequence has the same slot here and on the device, from admission until it is released.
+
+    The counts run ahead of the results: `computed` and `length` include the steps in flight, as if
+    every draft that those may have were accepted.
     """
 
     def __init__(self, size: int, max_model_len: int) -> None:
@@ -38,14 +40,15 @@ class SlotTable:
         self.cached_tokens = np.zeros(size, np.int32)
         self.queued = np.zeros(size, np.float32)
         self.preemptions = np.zeros(size, np.int32)
-        self.tpot = np.zeros(size)  # its bound
-        self.constrained = np.zeros(size, np.bool_)
-        self.mask_was_empty = np.zeros(size, np.bool_)  # a mask of its latest step allowed no token
+        self.tpot = np.zeros(size)  # its bound on the time per output token
+        self.constrained = np.zeros(size, np.bool_)  # its tokens are masked, as by a grammar
+        self.mask_was_empty = np.zeros(size, np.bool_)  # its latest step could choose nothing
         self.may_draft = np.zeros(size, np.bool_)
         self.logprobs = column()  # how many alternatives it wants; -1 is no logprobs at all
         self.stop_ids = np.zeros((size, MAX_STOP_IDS), np.int32)
 
     def occupy(self, sequence: Sequence, computed: int) -> int:
+        """Give a sequence a vacant slot, with so many tokens already `computed`."""
         slot = sequence.slot = self.vacant.pop()
         request, length = sequence.request, len(sequence.tokens)
         self.sequences[slot] = sequence
@@ -69,18 +72,19 @@ class SlotTable:
         return slot
 
     def vacate(self, slot: int) -> None:
+        """Free a slot, and save its tokens in its sequence."""
         sequence = self.sequences.pop(slot)
         sequence.tokens = self.tokens[slot, : self.known[slot]].copy()
         sequence.slot = None
         self.vacant.append(slot)
 
     def streaming(self) -> Indices:
-        """The slots of those that have a token, or are about to, and have not ended."""
+        """The slots of the sequences that have an output token, or are about to, and go on."""
         slots = np.fromiter(self.sequences, np.int64)
         return slots[(self.length[slots] > self.prompt_length[slots]) & ~self.ended[slots]]
 
     def behind(self, slots: Indices) -> Indices:
-        """The tokens that each has yet to compute. Nothing follows a sequence's very last."""
+        """The tokens that each sequence has yet to compute. Its very last is never computed."""
         wanted = np.minimum(self.length[slots], self.max_length[slots] - 1)
         return wanted - self.computed[slots]
 

@@ -20,12 +20,12 @@ class SchedulerState:
     kv_cache: KVCacheManager
     cost: StepCostModel
     budget: int  # the most tokens in a step
-    chunk: int  # and of one sequence
+    chunk: int  # the most tokens of one sequence in a step
     is_paced: bool  # whether a step may be cut short of that, since nobody chose the budget
     stages: int  # of the pipeline
 
     def starts(self, sequences: abc.Sequence[Sequence]) -> dict[Sequence, int]:
-        """Where each prompt's computation would begin. Choices of one prompt compute it once."""
+        """The position at which each prompt's computation would begin. Copies compute it once."""
         size = self.kv_cache.block_size
         own = {id(sequence.tokens): sequence for sequence in reversed(sequences)}.values()
         return {s: max(self.kv_cache.cached_tokens(s), s.loadable(size) * size) for s in own}

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 @dataclass
 class SchedulerStats:
+    """A snapshot of the scheduler's counters and gauges."""
+
     steps: int
     running: int
     waiting: int
@@ -15,7 +17,7 @@ class SchedulerStats:
     step_sizes: list[int]
     cost_error: float
     isolated: bool
-    # Resources report the rest.
+    # Plugins report the rest.
     loaded_tokens: int = 0
     saved_tokens: int = 0
     unsaved_tokens: int = 0

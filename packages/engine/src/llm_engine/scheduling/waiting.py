@@ -7,7 +7,10 @@ from llm_engine.scheduling.sequence import Sequence, smallest_first
 
 
 class WaitingQueue:
-    """Sorted by rank. A preempted sequence keeps its rank, and so goes back ahead of newer ones."""
+    """The sequences that wait for a slot, sorted by rank.
+
+    A preempted sequence keeps its rank, and so goes back ahead of newer ones.
+    """
 
     def __init__(self) -> None:
         self._sequences: list[Sequence] = []
@@ -27,7 +30,7 @@ class WaitingQueue:
 
     @property
     def smallest(self) -> Sequence:
-        """The first of the smallest call, among the most urgent."""
+        """The first sequence of the smallest submission, among the most urgent."""
         return self._by_size[0]
 
     def add(self, sequence: Sequence) -> None:
@@ -43,11 +46,12 @@ class WaitingQueue:
             del self._by_size[index]
 
     def choose(self, sequences: Iterable[Sequence]) -> None:
-        """Before they are added: these may run during the present isolation."""
+        """Let these sequences run during the present isolation. Call it before they are added."""
         if self.chosen is not None:
             self.chosen.update(sequences)
 
     def isolate(self) -> None:
+        """Put all sequences aside until `end_isolation`, so that only the chosen ones run."""
         self._sequences, self.aside, self.chosen = [], sorted(self._sequences + self.aside), set()
         self._by_size = []
 

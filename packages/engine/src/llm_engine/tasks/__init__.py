@@ -1,1 +1,1 @@
-"""What a model is served for: generating tokens, or embedding."""
+"""The tasks that a model is served for, one to a module."""

@@ -70,7 +70,7 @@ class SamplingOutput(StepOutput):
         masks: GrammarBitmask | None,
         has_drafts: bool,
     ) -> Download:
-        """Gives each entry's token and logprobs, and then what became of any drafts."""
+        """Sample and commit. The download has tokens, logprobs, and then the drafts' outcomes."""
         backend, batch, entries = self.backend, self.batch, forward.entries
         logits = forward.tensors[1][:entries]
         if masks is not None:

@@ -18,7 +18,7 @@ from llm_proto.speculation import SpeculativeConfig
 
 @dataclass(frozen=True)
 class TargetModel:
-    """What a drafter is loaded for."""
+    """The model that a drafter is loaded for, with the settings of speculation."""
 
     config: SpeculativeConfig
     backend: Backend
@@ -31,7 +31,7 @@ class TargetModel:
 
 @dataclass(frozen=True)
 class DrafterBuffers:
-    """A runner's buffers."""
+    """The model runner's buffers that a drafter works on."""
 
     backend: Backend
     state: SlotState
@@ -41,29 +41,29 @@ class DrafterBuffers:
 
 
 class Drafter(ABC):
-    """Like the runner, it only queues work."""
+    """Proposes sequences' next tokens for the target to verify. It only queues work."""
 
     @abstractmethod
     def draft(self, plan: SchedulerOutput, drafts: ScheduledDrafts) -> None:
-        """Before the target's step, whose sequences are already in its batch."""
+        """Queue the drafts. Called before the target's pass, whose batch is already filled."""
 
     @abstractmethod
     def warm_up(self) -> None:
         """Launch every kernel, on empty batches."""
 
     def capture(self) -> None:  # noqa: B027
-        """Make its passes cheap to repeat."""
+        """Record the drafter's passes, so that they are cheap to repeat."""
 
     def adjust_choices(self, chosen: Tensor, logits: Tensor) -> None:  # noqa: B027
-        """It may change the target's choices, before drafts are compared with them."""
+        """Change the target's choices if the acceptance rule does, before drafts are compared."""
 
     def after_step(self, tokens: int, entries: int, sequences: int) -> None:  # noqa: B027
-        """After every step of the target has been committed, whether or not it had drafts."""
+        """Called once each step of the target is committed, whether or not it had drafts."""
 
 
 @dataclass(frozen=True)
 class DrafterFactory:
-    """A drafter whose weights are loaded. Each runner builds its own on them."""
+    """A drafter's loaded weights, on which each model runner builds its own `Drafter`."""
 
     name: str
     info: DrafterInfo

@@ -31,6 +31,7 @@ _TABLES = ("embed_tokens", "wte", "lm_head")
 
 
 def load(target: TargetModel, files: ModelFiles) -> DrafterFactory:
+    """Load a draft model, with its vocabulary resized to the target's."""
     _check_tokens(target.files, files)
     model_type, config = find_model(raw := files.read_json("config.json"))
     quantization = Quantization.of(raw, None, target.is_dummy)
@@ -56,6 +57,8 @@ def load(target: TargetModel, files: ModelFiles) -> DrafterFactory:
 
 
 class DraftModelDrafter(NetworkDrafter):
+    """Drafts with one pass of a smaller model for each token, on KV of its own."""
+
     def __init__(self, model: Model, config: SpeculativeConfig, buffers: DrafterBuffers) -> None:
         super().__init__(config, buffers)
         self._model = model
@@ -85,7 +88,7 @@ class DraftModelDrafter(NetworkDrafter):
 
 
 class _Resized(TensorSource):
-    """The models of a family pad their one vocabulary to different sizes."""
+    """A checkpoint whose vocabulary is cut or padded, since a family's sizes pad it differently."""
 
     def __init__(self, source: TensorSource, stored: int, wanted: int) -> None:
         self._source, self._stored, self._wanted = source, stored, wanted
@@ -111,7 +114,7 @@ class _Resized(TensorSource):
 
 
 def _check_tokens(target: ModelFiles, draft: ModelFiles) -> None:
-    """Either may have added tokens of its own."""
+    """Refuse a draft model with another tokenizer. Either may have added tokens of its own."""
     ours, theirs = (
         files.read_json("tokenizer.json").get("model", {}).get("vocab") for files in (target, draft)
     )

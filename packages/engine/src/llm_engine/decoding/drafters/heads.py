@@ -23,6 +23,7 @@ _LONGEST = 5
 
 
 def medusa(target: TargetModel, files: ModelFiles) -> DrafterFactory:
+    """Load Medusa heads for the target."""
     checkpoint = HeadCheckpoint(files)
     target.check_memory(checkpoint.elements * target.backend.dtype.itemsize)
     heads = Medusa(
@@ -34,6 +35,7 @@ def medusa(target: TargetModel, files: ModelFiles) -> DrafterFactory:
 
 
 def eagle(target: TargetModel, files: ModelFiles) -> DrafterFactory:
+    """Load an EAGLE or EAGLE-3 head for the target."""
     checkpoint = HeadCheckpoint(files)
     target.check_memory(checkpoint.elements * target.backend.dtype.itemsize)
     head = load_eagle(
@@ -51,7 +53,7 @@ def eagle(target: TargetModel, files: ModelFiles) -> DrafterFactory:
 
 
 class HeadDrafter(NetworkDrafter):
-    """It carries a hidden state for each slot from the end of one step to the next one's draft."""
+    """A drafter that carries each slot's hidden state from the end of a step to the next draft."""
 
     def __init__(self, size: int, config: SpeculativeConfig, buffers: DrafterBuffers) -> None:
         super().__init__(config, buffers)
@@ -69,13 +71,15 @@ class HeadDrafter(NetworkDrafter):
         return graph(*sizes)[0], self.inputs.batch.slots
 
     def carry(self, hidden: Tensor, sequences: int) -> None:
-        """From the last row of each sequence that the target kept."""
+        """Keep each sequence's hidden state, from the last of its rows that the target kept."""
         backend, batch = self.buffers.backend, self.buffers.batch
         last = backend.gather(hidden, batch.last_rows[:sequences])
         backend.put(self.carried, last, batch.slots[:sequences])
 
 
 class MedusaDrafter(HeadDrafter):
+    """Drafts each token with its own head, all from the target's last hidden state."""
+
     def __init__(self, heads: Medusa, config: SpeculativeConfig, buffers: DrafterBuffers) -> None:
         assert buffers.batch.features is not None
         self._heads, self._features = heads, buffers.batch.features
@@ -91,10 +95,11 @@ class MedusaDrafter(HeadDrafter):
 
 
 class EagleDrafter(HeadDrafter):
-    """Its KV at a position is of the target's state there and the token after it.
+    """Drafts with an EAGLE head, which has its own KV and runs after every step of the target.
 
-    So the last position of a shared prefix may be of another request's next token. That can only
-    make a draft a little worse.
+    Its KV at a position is of the target's state there and the token after it. So the last position
+    of a shared prefix may be of another request's next token. That can only make a draft a little
+    worse.
     """
 
     def __init__(self, head: EagleHead, config: SpeculativeConfig, buffers: DrafterBuffers) -> None:

@@ -14,7 +14,10 @@ from llm_proto.speculation import MAX_DRAFT_TOKENS, SpeculativeConfig
 
 
 class NetworkDrafter(Drafter):
-    """It samples with the target's parameters and noise, and so agrees with it more often."""
+    """A drafter that samples its tokens from a network's logits.
+
+    It uses the target's parameters and noise, and so agrees with it more often.
+    """
 
     passes: list[CapturedForward]  # whose first results are logits
 
@@ -35,7 +38,7 @@ class NetworkDrafter(Drafter):
     def logits(
         self, depth: int, rows: Indices, plan: SchedulerOutput, drafts: ScheduledDrafts
     ) -> tuple[Tensor, Tensor]:
-        """For that token of these rows' drafts. Also returns their slots, on the device."""
+        """The logits of token `depth` of these rows' drafts, and their slots on the device."""
 
     def draft(self, plan: SchedulerOutput, drafts: ScheduledDrafts) -> None:
         firsts = (drafts.most.cumsum() - drafts.most).astype(np.int32)

@@ -25,7 +25,10 @@ def load(target: TargetModel) -> DrafterFactory:
 
 
 class NgramDrafter(Drafter):
-    """Its drafts are certain, and for those the ratio rule is the same as matching."""
+    """Drafts by matching n-grams against the sequence's own tokens.
+
+    Its drafts are certain, and for those the ratio rule is the same as matching.
+    """
 
     def __init__(self, least: int, most: int, buffers: DrafterBuffers) -> None:
         self._sizes = least, most

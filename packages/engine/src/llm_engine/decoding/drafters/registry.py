@@ -17,6 +17,7 @@ WITH_WEIGHTS: dict[str, Callable[[TargetModel, ModelFiles], DrafterFactory]] = {
 
 
 def load_drafter(target: TargetModel) -> DrafterFactory | None:
+    """Load the drafter that the target's config names, if any."""
     config, backend = target.config, target.backend
     if config.method == "none":
         return None

@@ -23,6 +23,8 @@ class _Config(msgspec.Struct):
 
 
 class Awq(QuantizationConfig):
+    """Reads checkpoints whose `quant_method` is awq."""
+
     method, aliases, marks = "awq", ("awq_marlin", "moe_wna16"), ("qweight",)
 
     def __init__(self, config: dict[str, Any]) -> None:

@@ -31,12 +31,12 @@ class _Scheme(msgspec.Struct):
 
     @property
     def group(self) -> int:
-        """0 for whole rows."""
+        """The inputs that share a scale; 0 for whole rows."""
         return self.block_structure[1] if self.block_structure else max(self.group_size or 0, 0)
 
     @property
     def is_reordered(self) -> bool:
-        """The other kinds of act-order leave no trace in the files."""
+        """Whether the groups are stored by index. Other kinds of act-order leave no trace."""
         return self.group > 0 and self.actorder in (True, "group", "dynamic")
 
     def block(self, module: QuantizedModule) -> tuple[int, int]:
@@ -61,6 +61,8 @@ class _Config(msgspec.Struct):
 
 
 class CompressedTensors(QuantizationConfig):
+    """Reads checkpoints whose `quant_method` is compressed-tensors."""
+
     method, aliases = "compressed-tensors", ("compressed_tensors",)
     marks = ("weight_scale", "weight_packed")
 
@@ -118,7 +120,10 @@ class CompressedTensors(QuantizationConfig):
 
 
 def _fit(scheme: _Scheme, module: QuantizedModule) -> tuple[bool, ...]:
-    """The tensors choose among schemes, since `targets` has the names of modules in memory."""
+    """How well a scheme fits a module's tensors, as a sort key.
+
+    The tensors choose among schemes, since `targets` has the names of modules in memory.
+    """
     if (packed := module.shape("weight_packed")) is not None:
         words = count(module.inputs * scheme.num_bits, 32)
         has_codes = scheme.type == "int" and packed == (module.outputs, words)

@@ -1,4 +1,4 @@
-"""What a published format has to say: which modules it holds, and how to read a part of one."""
+"""The interface of a published format: which modules it holds, and how to read a part of one."""
 
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, TypeVar
@@ -13,7 +13,10 @@ Config = TypeVar("Config")
 
 
 class QuantizationConfig(ABC):
-    """Making one refuses any variant that it cannot read."""
+    """A published quantization format. Making one refuses any variant that it cannot read.
+
+    An instance's attributes, names included, are hashed into the weights' digest.
+    """
 
     method: ClassVar[str]  # the config's `quant_method`
     aliases: ClassVar[tuple[str, ...]] = ()  # vLLM's other values of --quantization for it
@@ -26,7 +29,8 @@ class QuantizationConfig(ABC):
     def __init__(self, config: dict[str, Any]) -> None: ...
 
     @abstractmethod
-    def read(self, module: QuantizedModule) -> Quantized: ...
+    def read(self, module: QuantizedModule) -> Quantized:
+        """Read the wanted part of a quantized module."""
 
     def parse(self, config: dict[str, Any], kind: type[Config]) -> Config:
         try:
@@ -35,7 +39,7 @@ class QuantizationConfig(ABC):
             raise self.refusal(f"this quantization_config ({error})", "another export") from None
 
     def refuse_extras(self, config: dict[str, Any]) -> None:
-        """What GPTQModel can add to a checkpoint, whichever format it writes."""
+        """Refuse what GPTQModel can add to a checkpoint, whichever format it writes."""
         if config.get("rotation") or config.get("adapter"):
             extra = "a rotation" if config.get("rotation") else "an adapter"
             raise self.refusal(extra, "one without")
@@ -50,5 +54,8 @@ class QuantizationConfig(ABC):
 
 
 def bits_per_weight(bits: int, group: int | None, has_zeros: bool) -> float:
-    """A group has a scale of 16 bits, and may have a zero of 8. Those of whole rows are as none."""
+    """A weight's bits, with its share of its group's 16-bit scale and any 8-bit zero.
+
+    Those of whole rows count as nothing.
+    """
     return bits + ((16 + 8 * has_zeros) / group if group and group > 0 else 0)

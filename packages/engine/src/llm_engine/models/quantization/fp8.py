@@ -21,6 +21,8 @@ class _Config(msgspec.Struct):
 
 
 class Fp8(QuantizationConfig):
+    """Reads checkpoints whose `quant_method` is fp8."""
+
     # Both are multiplied by: the second is the inverse of what the weights were multiplied by.
     method, marks = "fp8", ("weight_scale", "weight_scale_inv")
 

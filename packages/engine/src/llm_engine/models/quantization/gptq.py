@@ -33,6 +33,8 @@ class _Config(msgspec.Struct):
 
 
 class Gptq(QuantizationConfig):
+    """Reads checkpoints whose `quant_method` is gptq."""
+
     method, aliases, marks = "gptq", ("gptq_marlin", "moe_wna16"), ("qweight",)
 
     def __init__(self, config: dict[str, Any]) -> None:
@@ -66,7 +68,7 @@ class Gptq(QuantizationConfig):
         return Quantized.of(INTEGERS[bits], codes, scales.T, zeros.T, index)
 
     def _kind(self, module: QuantizedModule) -> tuple[int, int]:
-        """Its bits and group size: those of the config's that give its tensors' shapes."""
+        """A module's bits and group size: those of the config's that give its tensors' shapes."""
         inputs, outputs = module.inputs, module.outputs
         kinds = [(bits, size or inputs) for bits, size in self._kinds]
         fitting = (

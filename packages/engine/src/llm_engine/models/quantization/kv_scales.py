@@ -53,7 +53,7 @@ class KVScales:
             _check(scheme)
 
     def of(self, module: str, kv_heads: int, own: range) -> Tensor | None:
-        """`LayerCache.scales` for the heads `own`. `module` ends with a dot."""
+        """The `LayerCache.scales` of a layer's heads `own`. `module` ends with a dot."""
         if not self._is_fp8:
             return None
         pairs = ([module + name for name in pair] for pair in _NAMES)
@@ -66,7 +66,7 @@ class KVScales:
         return scales[:, own.start : own.stop].contiguous().to(self._backend.device)
 
     def finish(self) -> None:
-        """Once the model is built: says so if any of its cache has no scale."""
+        """Warn or refuse if any of an 8-bit cache has no scale. Call it once the model is built."""
         if not self._is_fp8 or (self._scaled and not self._unscaled):
             return
         if self._stored and not self._scaled + self._unscaled:

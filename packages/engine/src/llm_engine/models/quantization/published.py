@@ -14,7 +14,7 @@ from llm_proto.errors import SetupError
 
 
 class QuantizedCheckpoint(TensorSource):
-    """Each such module seems to have a `weight`, which is widened when it is read."""
+    """A checkpoint whose quantized modules seem to have a `weight`, widened when it is read."""
 
     def __init__(self, checkpoint: Checkpoint, format: QuantizationConfig) -> None:
         self._checkpoint, self._format = checkpoint, format
@@ -48,7 +48,7 @@ class QuantizedCheckpoint(TensorSource):
         return self._format.read(QuantizedModule(self._checkpoint, module, *shape, rows, columns))
 
     def weight_bytes(self, plain: int) -> int:
-        """In memory, where a weight that is not quantized takes `plain`."""
+        """The memory that the weights take, at `plain` bytes for each that is not quantized."""
         return sum(
             math.prod(entry.shape)
             * (entry.itemsize if self._is_quantized(f"{name.rpartition('.')[0]}.weight") else plain)
@@ -56,7 +56,10 @@ class QuantizedCheckpoint(TensorSource):
         )
 
     def finish(self) -> bytes:
-        """The same tensors are other weights under another config, as with GPTQ's two versions."""
+        """Return a digest of the tensors that were read, and of their format.
+
+        The same tensors are other weights under another config, as with GPTQ's two versions.
+        """
         meaning = repr(sorted(vars(self._format).items())).encode()
         return xxhash.xxh3_128_digest(self._checkpoint.finish() + meaning)
 

@@ -22,7 +22,9 @@ _ONLINE = ", ".join(ONLINE_QUANTIZERS)
 
 @dataclass(frozen=True)
 class Quantization:
-    name: str = ""  # of the format or the rounding
+    """How a model's weights are quantized: in a published format, as they load, or not at all."""
+
+    name: str = ""  # of the format or the online quantizer
     format: QuantizationConfig | None = None
     quantizer: OnlineQuantizer | None = None
     is_published: bool = False  # even if its weights are random, and so are rounded
@@ -30,7 +32,7 @@ class Quantization:
 
     @classmethod
     def of(cls, config: dict[str, Any], asked: str | None, is_dummy: bool) -> "Quantization":
-        """`config` is all of config.json, and `asked` the value of --quantization."""
+        """Decide from `config`, all of config.json, and `asked`, the value of --quantization."""
         own, found = cls._of_weights(config, asked, is_dummy), _own_config(config)
         scheme = found and found.get("kv_cache_scheme")
         return replace(own, kv_scheme=scheme) if isinstance(scheme, dict) else own
@@ -63,13 +65,14 @@ class Quantization:
 
     @classmethod
     def online(cls, name: str) -> "Quantization":
+        """The quantization that rounds weights as they load, by its name."""
         return cls(name, quantizer=ONLINE_QUANTIZERS[name])
 
     def source(self, checkpoint: Checkpoint) -> Checkpoint | QuantizedCheckpoint:
         return checkpoint if self.format is None else QuantizedCheckpoint(checkpoint, self.format)
 
     def widths(self, plain: int) -> WeightWidths:
-        """`plain` is the bytes of a weight that is not quantized."""
+        """The bytes of each kind of weight, given the `plain` bytes of an unquantized one."""
         if self.quantizer is not None:
             return WeightWidths(plain, self.quantizer.bits / 8, self.quantizer.for_tables.bits / 8)
         return WeightWidths(plain, self.format.bits / 8 if self.format else plain, plain)

@@ -13,7 +13,7 @@ _SLICE_ELEMENTS = {"cpu": 2**18}  # on a CPU, every pass over a slice stays in t
 
 
 class OnlineQuantizer(ABC):
-    """One value of --quantization."""
+    """Rounds weights to the nearest code as they load, for one value of --quantization."""
 
     coding: ClassVar[Coding]
     bits: ClassVar[float]  # for each weight, scales included
@@ -24,7 +24,7 @@ class OnlineQuantizer(ABC):
 
     @property
     def for_tables(self) -> "OnlineQuantizer":
-        """For the embedding and the output head."""
+        """The quantizer for the embedding and the output head."""
         return self
 
     def __call__(self, weight: Tensor, device: torch.device) -> Quantized:
@@ -40,7 +40,7 @@ class OnlineQuantizer(ABC):
 
 
 class Int8Quantizer(OnlineQuantizer):
-    """With a scale for each output."""
+    """Rounds to 8-bit integers, with a scale for each output."""
 
     coding, bits = Coding.INT8, 8
 
@@ -50,7 +50,7 @@ class Int8Quantizer(OnlineQuantizer):
 
 
 class Fp8Quantizer(OnlineQuantizer):
-    """Likewise."""
+    """Rounds to e4m3 floats, with a scale for each output."""
 
     coding, bits = Coding.FP8, 8
 
@@ -60,7 +60,7 @@ class Fp8Quantizer(OnlineQuantizer):
 
 
 class Int4Quantizer(OnlineQuantizer):
-    """With a scale and a zero for each 32 weights."""
+    """Rounds to 4-bit integers, with a scale and a zero for each 32 weights."""
 
     coding, bits = Coding.INT4, 4.75
 

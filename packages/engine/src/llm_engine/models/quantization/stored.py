@@ -101,7 +101,7 @@ class QuantizedModule:
         return shape if is_flat and shape is not None else (rows, groups)
 
     def by_row(self, values: Tensor, block: tuple[int, int]) -> Tensor:
-        """From a value for each block to [rows, groups]."""
+        """Spread a value for each block to [rows, groups]."""
         rows = torch.arange(self.rows.start, self.rows.stop)
         return values.view(count(self.outputs, block[0]), -1)[rows // block[0]]
 
@@ -118,6 +118,7 @@ class QuantizedModule:
         return groups[self.columns.start : self.columns.stop]
 
     def damage(self, tensor: str, fault: str) -> SetupError:
+        """The error for a tensor that does not agree with the config."""
         return SetupError(
             f"The tensor '{self.name}.{tensor}' {fault}. The checkpoint is damaged, or does not "
             "go with its config.json: download or export it again."
@@ -125,5 +126,5 @@ class QuantizedModule:
 
 
 def count(total: int, each: int) -> int:
-    """Of parts, of which the last may be short."""
+    """The number of parts of size `each` in `total`, of which the last may be short."""
     return -(-total // each)

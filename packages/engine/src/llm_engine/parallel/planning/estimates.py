@@ -1,4 +1,4 @@
-"""Estimates one deployment's memory, latency and throughput, from the roofline and the wires."""
+"""Estimates one deployment's memory, latency and throughput, from the roofline and the links."""
 
 import math
 from dataclasses import dataclass
@@ -22,6 +22,8 @@ _BYTES_PER_ACTIVATION, _BYTES_PER_LOGIT = 32, 8  # at the peak of its largest st
 
 
 class Deployment(NamedTuple):
+    """One way to put a model on a machine: a parallel config, and replicas of it."""
+
     parallel: ParallelConfig
     replicas: int
     nodes: int = 1  # that each replica spans
@@ -29,14 +31,14 @@ class Deployment(NamedTuple):
 
 
 class RequestLengths(NamedTuple):
-    """Of every request."""
+    """The tokens in and out that every request is taken to have."""
 
     prompt: int
     output: int
 
 
 class SpeedEstimate(NamedTuple):
-    """With so many streams, each of which sends its next request when its last has ended."""
+    """A deployment's speed with so many streams, each sending a request when its last has ended."""
 
     streams: int  # over all replicas
     ttft: float  # seconds, with no queue
@@ -52,7 +54,7 @@ class _Step(NamedTuple):
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    """In bytes, of the fullest rank; and what the pool of a replica then holds."""
+    """The bytes on the fullest rank, and what a replica's KV pool then holds."""
 
     weights: int
     kv: int
@@ -61,7 +63,10 @@ class MemoryEstimate:
 
 
 class DeploymentEstimator:
-    """Making one raises `SetupError` if the model cannot be divided so."""
+    """Estimates one deployment.
+
+    Making one raises `SetupError` if the model cannot be divided so.
+    """
 
     def __init__(
         self,
@@ -85,11 +90,14 @@ class DeploymentEstimator:
 
     @property
     def most_streams(self) -> int:
-        """That one replica runs at once."""
+        """The most streams that one replica runs at once."""
         return max(min(self.memory.streams, *self._capacity), 1)
 
     def speed(self, streams: int) -> SpeedEstimate:
-        """A pipeline has a batch in each stage, and a prompt's chunks follow each other."""
+        """Estimate the speed with so many streams, over all replicas.
+
+        A pipeline has a batch in each stage, and a prompt's chunks follow each other.
+        """
         (prompt, output), parallel = self._lengths, self._parallel
         own = math.ceil(streams / self.deployment.replicas)  # of the busiest replica
         batches = min(parallel.pipeline, own)
@@ -126,7 +134,10 @@ class DeploymentEstimator:
         return MemoryEstimate(max(weights), int(kv), int(tokens), int(streams))
 
     def _room(self, weights: int, mean_weights: float) -> float:
-        """For a rank's pool. A GPU is its own, while ranks on cores share their node's memory."""
+        """The bytes for a rank's pool.
+
+        A GPU is its own, while ranks on cores share a node's memory.
+        """
         machine, settings, profile = self._machine, self._settings, self._profile
         if machine.is_gpu:
             sequences, tokens = self._capacity
@@ -150,7 +161,7 @@ class DeploymentEstimator:
         )
 
     def _times(self, step: _Step, rates: DeviceRates) -> list[float]:
-        """Of each stage."""
+        """The seconds that a step takes in each stage."""
         profile, parallel, times = self._profile, self._parallel, []
         tokens, entries = step.streams + step.prompt, step.streams + bool(step.prompt)
         for index, stage in enumerate(self._stages):
@@ -195,14 +206,14 @@ class DeploymentEstimator:
         return seconds + self._sum(parallel.context, heads * value)
 
     def _sum(self, ranks: int, elements: float) -> float:
-        """Round a ring; or, where the order must be fixed, with every rank's term sent to all."""
+        """The seconds of an all-reduce: round a ring, or in a fixed order with all sent to all."""
         settings = self._settings
         is_ordered = settings.batch_invariant or settings.distributed_backend == "gloo"
         copies = ranks if is_ordered or not self._machine.is_gpu else 2
         return self._gather(ranks, copies * elements)
 
     def _gather(self, ranks: int, elements: float) -> float:
-        """`elements` are those of all ranks together."""
+        """The seconds of an all-gather. `elements` are those of all ranks together."""
         link = self._machine.network if self._in_node % ranks else self._machine.link
         received = elements * self._activation * (ranks - 1) / ranks
         return link.seconds * math.log2(ranks) + received / link.bytes_per_second
@@ -213,7 +224,7 @@ def _roofline(read: float, flops: float, rates: DeviceRates) -> float:
 
 
 def _keys(shape: AttentionShape, length: float) -> float:
-    """Those that a rank keeps of a sequence."""
+    """The number of a sequence's keys that a rank keeps."""
     return min(length, shape.window or length) / shape.shards
 
 

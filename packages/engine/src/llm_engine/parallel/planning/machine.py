@@ -1,4 +1,4 @@
-"""What a planner needs to know of a machine: its devices, and the wires between them."""
+"""Describes a machine to the planner: its devices, and the interconnects between them."""
 
 import re
 from dataclasses import dataclass, replace
@@ -14,17 +14,21 @@ from llm_proto.settings import Capacity, EngineSettings
 
 
 class Interconnect(NamedTuple):
+    """The latency and the bandwidth between two ranks."""
+
     seconds: float  # for a message of no size
     bytes_per_second: float  # from one rank, in one direction
 
 
 class DeviceRates(NamedTuple):
+    """The memory bandwidth and the rate of arithmetic that a device reaches."""
+
     bytes_per_second: float
     flops_per_second: float
 
 
 class GpuSpec(NamedTuple):
-    """Published peaks, for dense 16-bit products, and of the SXM form where there is one."""
+    """A GPU's published peaks, for dense 16-bit products, and of its SXM form if it has one."""
 
     gibibytes: int  # what the driver leaves of the advertised memory
     gigabytes_per_second: float
@@ -44,7 +48,7 @@ GPUS = {
 }
 _STAND_IN = "L40S"  # for a GPU that is not listed
 
-# Assumptions: the shares of a peak that kernels reach, and what the other wires carry.
+# Assumptions: the shares of a peak that kernels reach, and what the other interconnects carry.
 _OF_BANDWIDTH, _OF_FLOPS, _OF_NVLINK = 0.85, 0.6, 0.7
 _FLOAT32_SLOWDOWN = 16  # it does without the tensor cores
 _NVLINK_SECONDS = 6e-6
@@ -55,7 +59,7 @@ _CORE = DeviceRates(10e9, 80e9)
 
 @dataclass(frozen=True)
 class Machine:
-    """Like nodes with like units. A unit is a GPU, or a core."""
+    """A cluster of equal nodes with equal units. A unit is a GPU, or a core."""
 
     name: str
     is_gpu: bool
@@ -70,25 +74,25 @@ class Machine:
 
     @property
     def capacity(self) -> Capacity:
-        """What its backend takes by default."""
+        """The batch limits that its backend takes by default."""
         if not self.is_gpu:
             return Capacity(256, 512)
         return Capacity(1024, 8192) if self.memory >= 70 * 2**30 else Capacity(256, 2048)
 
     def rates_of(self, units: int, busy: int) -> DeviceRates:
-        """Of a rank with so many units, while `busy` of its node's are at work."""
+        """The rates of a rank with so many units, while `busy` of its node's are at work."""
         usual, flops = self.rates
         bandwidth = max(usual, min(self.lone_bandwidth, usual * self.units / busy))
         return DeviceRates(bandwidth * units, flops * units)
 
 
 def weight_bytes(settings: EngineSettings) -> int:
-    """Of one weight that is not quantized."""
+    """The bytes of one weight that is not quantized."""
     return 4 if settings.dtype in ("float32", "float") else 2
 
 
 def kv_bytes(settings: EngineSettings) -> int:
-    """Of one element."""
+    """The bytes of one element of KV."""
     return weight_bytes(settings) if settings.kv_cache_dtype == "auto" else 1
 
 
@@ -100,6 +104,7 @@ def first_gpu(settings: EngineSettings) -> int:
 
 
 def listed_gpus(name: str, settings: EngineSettings, count: int = 1) -> Machine:
+    """One node of `count` GPUs from `GPUS`, at the usual shares of their peaks."""
     if (gpu := GPUS.get(name.upper())) is None:
         raise SetupError(
             f"--gpu: {name!r} is not one of {', '.join(GPUS)}. Name the nearest, and correct it "
@@ -121,7 +126,7 @@ def nominal_cores(count: int) -> Machine:
 
 
 def detect(settings: EngineSettings) -> Machine:
-    """The same on every start: it times nothing, and goes by all memory and not by what is free.
+    """Describe this machine, alike on every start: it times nothing, and goes by all memory.
 
     It only reads the GPUs' properties, which makes no context on them.
     """

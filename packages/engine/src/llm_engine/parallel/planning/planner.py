@@ -30,7 +30,7 @@ _NEED_ONE_STAGE = ("eagle", "eagle3", "medusa")
 
 @dataclass(frozen=True)
 class PlanningGoal:
-    """The best deployment gives the most output tokens a second within the two bounds."""
+    """The traffic to plan for. The best plan gives the most output tokens within both bounds."""
 
     input_len: int | None = None
     output_len: int | None = None
@@ -51,11 +51,13 @@ class PlanningGoal:
         return RequestLengths(prompt, output)
 
     def slo_ratio(self, speed: SpeedEstimate) -> float:
-        """Over 1, it misses a bound."""
+        """The worse of the two latencies over its bound. Above 1, a bound is missed."""
         return max(speed.ttft / self.ttft, speed.tpot / self.tpot)
 
 
 class DeploymentOption(NamedTuple):
+    """One deployment that fits, with its estimates."""
+
     deployment: Deployment
     memory: MemoryEstimate
     speed: SpeedEstimate
@@ -63,6 +65,8 @@ class DeploymentOption(NamedTuple):
 
 
 class DeploymentPlan(NamedTuple):
+    """The deployments that fit a machine, and the lengths that they were estimated for."""
+
     lengths: RequestLengths
     context: int  # that every option has room for
     # Best first. Those that miss a bound come last, the nearest first.
@@ -70,7 +74,7 @@ class DeploymentPlan(NamedTuple):
 
 
 def best_parallel_config(loader: ModelLoader, settings: EngineSettings) -> ParallelConfig:
-    """For one worker with all the devices that this process may use. It times nothing."""
+    """Choose for one worker with all the devices that this process may use. It times nothing."""
     if ParallelConfig().applied_to(settings) != replace(settings, parallel="manual"):
         raise SetupError(
             "--parallel auto chooses the parallel sizes itself. Give either it or the sizes."
@@ -84,7 +88,7 @@ def best_parallel_config(loader: ModelLoader, settings: EngineSettings) -> Paral
 def make_plan(
     loader: ModelLoader, machine: Machine, settings: EngineSettings, goal: PlanningGoal
 ) -> DeploymentPlan:
-    """Raises `SetupError` if nothing fits."""
+    """Estimate and rank every deployment. Raises `SetupError` if nothing fits."""
     profile, context = ModelProfile(loader, kv_bytes(settings)), loader.max_model_len
     deployments = list(filter(goal.allows, _deployments(profile, machine, settings, goal)))
 
@@ -146,7 +150,10 @@ def _option(estimator: DeploymentEstimator, goal: PlanningGoal) -> DeploymentOpt
 def _deployments(
     profile: ModelProfile, machine: Machine, settings: EngineSettings, goal: PlanningGoal
 ) -> Iterator[Deployment]:
-    """A replica lies within a node, or has as many ranks on each of the fewest that can hold it."""
+    """The deployments to estimate.
+
+    A replica lies within a node, or has as many ranks on each of the fewest that can hold it.
+    """
     units = 1 if machine.is_gpu else settings.threads
     shared = min(machine.units, max(_MOST_CPU_RANKS, goal.replicas or 1))
     node_ranks = max(machine.units // units, 1) if units else shared  # that a node has room for

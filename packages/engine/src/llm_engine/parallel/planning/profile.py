@@ -28,6 +28,8 @@ _KV_DTYPES = {1: torch.uint8, 2: torch.float16, 4: torch.float32}  # only their 
 
 
 class ExpertsProfile(NamedTuple):
+    """The counts of one layer's experts."""
+
     total: int  # in the whole layer
     chosen: int  # by each token
     held: int  # by this rank, whole or in slices
@@ -35,7 +37,7 @@ class ExpertsProfile(NamedTuple):
 
 
 class LayerProfile(NamedTuple):
-    """A rank's part of one."""
+    """The sizes of a rank's part of one layer."""
 
     parameters: int
     matrices: int  # of those, the ones that quantization is for
@@ -53,6 +55,8 @@ class LayerProfile(NamedTuple):
 
 
 class StageProfile(NamedTuple):
+    """The sizes of the fullest rank of one pipeline stage."""
+
     layers: dict[LayerProfile, int]  # how many of each kind
     head: int  # its parameters of the output head
     parameters: int  # all that it holds
@@ -95,7 +99,10 @@ class _ProfilingWeights(Weights):
 
 
 class ModelProfile:
-    """The model's own code divides it, on the meta device, and for one layer of each kind."""
+    """A model's sizes under any parallel config.
+
+    The model's own code divides it, on the meta device, and for one layer of each kind.
+    """
 
     def __init__(self, loader: ModelLoader, kv_itemsize: int = 2) -> None:
         sample = loader.outline(Shard(layers=range(1))).model
@@ -112,7 +119,7 @@ class ModelProfile:
         self.has_experts = any(layer.experts for layer in whole.layers)
 
     def stages(self, parallel: ParallelConfig) -> list[StageProfile]:
-        """Raises `SetupError` if the model cannot be divided so."""
+        """The profile of each stage. Raises `SetupError` if the model cannot be divided so."""
         if (within := replace(parallel, pipeline=1)) not in self._parts:
             self._parts[within] = self._fullest(within)
         part, stages = self._parts[within], []
@@ -136,7 +143,10 @@ class ModelProfile:
         return sum(shares, Fraction())
 
     def _fullest(self, parallel: ParallelConfig) -> _Part:
-        """The last rank gets what does not divide evenly, but another may have the most heads."""
+        """The largest part of each layer that any rank holds.
+
+        The last rank gets what does not divide evenly, but another may have the most heads.
+        """
         shards = [
             Shard(
                 Group(rank, parallel.tensor),

@@ -1,1 +1,1 @@
-"""The KV cache as the scheduler sees it: blocks, prefix caching and transfers."""
+"""The KV cache as the scheduler sees it: specs, blocks and prefix caching."""

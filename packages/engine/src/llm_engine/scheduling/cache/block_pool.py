@@ -8,7 +8,9 @@ NULL_BLOCK = -1  # in a block table, in place of one that is not needed
 
 
 class BlockPool:
-    """A block is in use, idle (cached, but held by nobody), empty, or not yet touched.
+    """Allocates KV blocks, counts their holders, and finds them by hash for the prefix cache.
+
+    A block is in use, idle (cached, but held by nobody), empty, or not yet touched.
 
     Memory becomes resident when a block is first written. So the pool hands out untouched blocks
     only while at most `max_idle` are idle; beyond that it evicts the least recently used.
@@ -27,6 +29,7 @@ class BlockPool:
 
     @property
     def free(self) -> int:
+        """The number of blocks that `allocate` can still give, idle ones included."""
         return self.size - len(self.holders) + len(self._empty) + len(self._idle)
 
     def allocate(self) -> int:
@@ -42,10 +45,12 @@ class BlockPool:
         return block
 
     def share(self, block: int) -> None:
+        """Add a holder to a block, which is then safe from eviction."""
         self._idle.pop(block, None)
         self.holders[block] += 1
 
     def release(self, block: int) -> None:
+        """Remove a holder. A published block that has none left stays cached until evicted."""
         self.holders[block] -= 1
         if self.holders[block] == 0:
             if block in self._keys:
@@ -65,6 +70,7 @@ class BlockPool:
         return sum(block in self._idle for block in blocks)
 
     def find(self, key: BlockKey) -> int:
+        """The block that is published under `key`, or `NULL_BLOCK`."""
         return self._blocks.get(key, NULL_BLOCK)
 
     def publish(self, block: int, key: BlockKey, tenant: str = "") -> None:
@@ -82,11 +88,12 @@ class BlockPool:
                 self._changes[key] = False
 
     def watch(self) -> dict[BlockKey, bool]:
-        """All that is findable. From now on, call `take_changes` often."""
+        """Start to record changes, and return all findable keys. Call `take_changes` often."""
         self._changes = self._changes or {}
         return dict.fromkeys(self._blocks, True)
 
     def take_changes(self) -> dict[BlockKey, bool]:
+        """The keys that were published (True) or unpublished (False) since the last call."""
         if not self._changes:
             return {}
         changes, self._changes = self._changes, {}

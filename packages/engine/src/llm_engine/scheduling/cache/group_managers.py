@@ -26,19 +26,19 @@ class CacheManager(ABC):
 
     @abstractmethod
     def hit_blocks(self, hashes: Sequence[bytes]) -> list[int]:
-        """The start of the table of a sequence that resumes after all of these."""
+        """The start of the table of a sequence that resumes after all of these blocks."""
 
     @abstractmethod
     def publish(self, table: list[int], hashes: Sequence[bytes], begin: int, tenant: str) -> None:
         """Offer what is final to other sequences. `hashes` start with that of the block `begin`."""
 
     def first_needed(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
-        """For sequences that go on from these positions: where their tables may be cut off."""
+        """The first block that a sequence still needs, if it goes on from each position."""
         return np.zeros_like(positions)
 
 
 class FullAttentionManager(CacheManager):
-    """A hit needs every block before it."""
+    """Manages a group that keeps every token's KV. A hit needs every block before its end."""
 
     def hit_lengths(self, hashes: Sequence[bytes]) -> NDArray[np.bool_]:
         missing = (i for i, digest in enumerate(hashes) if self._find(digest) == NULL_BLOCK)
@@ -57,7 +57,7 @@ class FullAttentionManager(CacheManager):
 
 
 class SlidingWindowManager(FullAttentionManager):
-    """A hit needs only the blocks that the next token's window reaches."""
+    """Manages a group with a sliding window. A hit needs only the next token's window."""
 
     frees_behind = True
 

@@ -15,15 +15,15 @@ from llm_proto.request import Tokens
 
 
 class BlockTransfers(Protocol):
-    """Whatever holds blocks beside the steps, to move their contents elsewhere or from there."""
+    """Whatever holds blocks beside the steps to load or save them, as the cache manager sees it."""
 
     @property
     def promised_slots(self) -> int:
-        """Vacant slots that are kept for the sequences that wait for a load."""
+        """The number of vacant slots that are kept for sequences that wait for a load."""
 
     @property
     def is_busy(self) -> bool:
-        """Whether it holds blocks, which it will give back by itself."""
+        """Whether any blocks are held, which will come back by themselves."""
 
     def hurry(self) -> None:
         """Called when the pool is short."""
@@ -41,7 +41,7 @@ class KVCacheManager:
     def __init__(
         self, pool: BlockPool, specs: abc.Sequence[CacheSpec], block_size: int, caching: bool
     ) -> None:
-        """`specs` has one for each group."""
+        """`specs` has one spec for each group, and `caching` turns on prefix caching."""
         self.pool = pool
         self.block_size = block_size
         self.caching = caching
@@ -70,6 +70,7 @@ class KVCacheManager:
         return sum(spec.blocks_for(tokens, self.block_size) for spec in self._specs)
 
     def cached_tokens(self, sequence: Sequence) -> int:
+        """How many of a waiting sequence's leading tokens the prefix cache has."""
         return len(self._longest_hit(sequence)) * self.block_size
 
     def reserve(self, sequence: Sequence) -> int | None:

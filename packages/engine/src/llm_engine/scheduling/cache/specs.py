@@ -13,7 +13,7 @@ from llm_engine.scheduling.cache.group_managers import (
 
 @dataclass(frozen=True)
 class CacheSpec(ABC):
-    """One layer's cache on one rank. Layers with equal specs can share a block table."""
+    """Describes one layer's cache on one rank. Layers with equal specs can share a block table."""
 
     @abstractmethod
     def bytes_for(self, tokens: float) -> float:
@@ -21,7 +21,7 @@ class CacheSpec(ABC):
 
     @abstractmethod
     def block_bytes(self, block_size: int) -> int:
-        """The layer's part of one block."""
+        """The bytes that the layer takes of one block."""
 
     @abstractmethod
     def blocks_for(self, tokens: int, block_size: int) -> int:
@@ -29,10 +29,10 @@ class CacheSpec(ABC):
 
     @abstractmethod
     def manager(self, pool: BlockPool, group: int, block_size: int) -> CacheManager:
-        """What finds, publishes and frees the blocks of a group of such layers."""
+        """Make the manager that finds, publishes and frees the blocks of a group of such layers."""
 
     def keeping_all(self) -> "CacheSpec":
-        """The same cache, if it never freed a block before its sequence ends."""
+        """The spec of the same cache, if it never freed a block before its sequence ends."""
         return self
 
 
@@ -58,7 +58,7 @@ class FullAttentionSpec(CacheSpec):
 
 @dataclass(frozen=True)
 class MLASpec(FullAttentionSpec):
-    """One latent for every token, which all heads share as key and value."""
+    """The cache of latent attention: one latent a token, which all heads share as key and value."""
 
 
 @dataclass(frozen=True, kw_only=True)

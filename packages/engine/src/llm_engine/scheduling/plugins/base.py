@@ -32,7 +32,7 @@ class SchedulerPlugin:
 class AdmissionPlugin(SchedulerPlugin):
     """A plugin that can also hold sequences back, since they need something that is scarce."""
 
-    held: abc.Collection[Sequence] = ()  # those that it has taken from the waiting queue
+    held: abc.Collection[Sequence] = ()  # the sequences that it has taken from the waiting queue
 
     def extra_tokens(self, sequence: Sequence) -> int:
         """About how many tokens' worth of work this feature adds to a new sequence's prompt."""
@@ -43,11 +43,11 @@ class AdmissionPlugin(SchedulerPlugin):
         return True
 
     def due(self, slots: Indices) -> Indices:
-        """Which of these running sequences may be in the next step."""
+        """The running sequences, among `slots`, that may be in the next step."""
         return slots
 
     def limit(self, sequence: Sequence, start: int, count: int) -> int:
-        """How many of these tokens may join the step. A step's first sequence must get some."""
+        """Cap the `count` of tokens that join the step. A step's first sequence must get some."""
         return count
 
 
@@ -75,6 +75,7 @@ class Plugins:
         return iter(self._all)
 
     def prepend(self, plugin: SchedulerPlugin) -> None:
+        """Add a plugin whose hooks are called before all others'."""
         self._all.insert(0, plugin)
         if isinstance(plugin, AdmissionPlugin):
             self.admission.insert(0, plugin)

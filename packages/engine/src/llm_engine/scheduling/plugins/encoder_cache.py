@@ -1,4 +1,4 @@
-"""Keeps the encoders of media to their budget for a step, and their cache to its size."""
+"""Keeps media encoders to their budget for a step, and their cache to its size."""
 
 from collections import OrderedDict
 from collections.abc import Mapping

@@ -17,7 +17,7 @@ _MOST_SAVING = 0.5  # of the pool
 
 
 class BlockSpan(NamedTuple):
-    """Full blocks: the hash of each, and its block in each group of layers."""
+    """A run of full blocks to load or save: each one's hash, and its block in each group."""
 
     hashes: list[bytes]
     blocks: list[list[int]]
@@ -31,31 +31,33 @@ class KVConnector(Protocol):
     """
 
     def is_faster(self, blocks: int, seconds: float) -> bool:
-        """Whether loading so many should take less than that."""
+        """Whether loading so many blocks should take less than `seconds`."""
 
     def load(
         self, span: BlockSpan, seconds: float, trace: str, done: Callable[[int], None]
     ) -> None:
-        """It gives up after about `seconds`."""
+        """Start to read the span's blocks. The load gives up after about `seconds`."""
 
-    def save(self, span: BlockSpan, done: Callable[[int], None]) -> None: ...
+    def save(self, span: BlockSpan, done: Callable[[int], None]) -> None:
+        """Start to write the span's blocks."""
 
     def hurry(self) -> None:
-        """The pool is short of blocks, so saves should end soon, done or not."""
+        """End the saves soon, done or not, since the pool is short of blocks."""
 
 
 class KVTransferManager(AdmissionPlugin):
-    """A load goes into the prefix cache. Its sequence then queues again, and holds nothing.
+    """Loads prompts' blocks through a `KVConnector`, and saves the blocks that are computed.
 
-    So loads cannot deadlock, and what fails to load is simply computed.
+    A load goes into the prefix cache. Its sequence then queues again, and holds nothing. So loads
+    cannot deadlock, and what fails to load is simply computed.
     """
 
     def __init__(self, state: SchedulerState, connector: KVConnector) -> None:
         self._connector = connector
-        self.held: set[Sequence] = set()  # they wait for a load
+        self.held: set[Sequence] = set()  # the sequences that wait for a load
         self.loaded = self.saved = self.unsaved = 0  # tokens
         self._kv_cache, self._cost, self._waiting = state.kv_cache, state.cost, state.waiting
-        self._loads: dict[bytes, list[Sequence]] = {}  # those that wait, by its first hash
+        self._loads: dict[bytes, list[Sequence]] = {}  # who waits for each, by its first hash
         self._planned: list[tuple[int, BlockSpan]] = []  # saves, by the step that computes them
         self._saving: set[bytes] = set()
         self._collected = 0
@@ -84,7 +86,7 @@ class KVTransferManager(AdmissionPlugin):
         stats.unsaved_tokens = self.unsaved
 
     def _holds(self, sequence: Sequence) -> bool:
-        """Whether it should first wait for a load."""
+        """Whether `sequence` must first wait for a load. Starts one, unless it is under way."""
         if not sequence.may_load:
             return False
         size = self._kv_cache.block_size
@@ -112,6 +114,7 @@ class KVTransferManager(AdmissionPlugin):
         return True
 
     def published(self, sequence: Sequence, end: int, step: int) -> None:
+        """Hold a sequence's new final blocks, to save them once `step` is collected."""
         if end <= (begin := sequence.stored):
             return
         sequence.stored, pool, span = end, self._kv_cache.pool, BlockSpan([], [])

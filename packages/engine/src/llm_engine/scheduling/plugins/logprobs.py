@@ -10,9 +10,11 @@ from llm_proto.step import Logprobs, Step
 
 
 class LogprobsCollector(SchedulerPlugin):
+    """Tells the model runner which logprobs a step needs, and joins each prompt's across chunks."""
+
     def __init__(self, table: SlotTable) -> None:
         self._table = table
-        self._parts: dict[int, list[Logprobs]] = {}  # by slot, for those that owe them
+        self._parts: dict[int, list[Logprobs]] = {}  # a prompt's logprobs so far, by slot
 
     def reserve(self, sequence: Sequence, slot: int) -> None:
         if sequence.scores_prompt:
@@ -44,6 +46,6 @@ class LogprobsCollector(SchedulerPlugin):
 
 
 def _none(width: int) -> Logprobs:
-    """A prompt of one token has no scores."""
+    """Empty logprobs, as a prompt of one token has."""
     floats, ints = np.empty((0, width), np.float32), np.empty((0, width), np.int32)
     return Logprobs(floats.ravel(), ints.ravel(), ints, floats)

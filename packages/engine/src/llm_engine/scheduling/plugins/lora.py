@@ -10,14 +10,17 @@ from llm_proto.adapters import Adapter
 
 
 class LoRASlotManager(AdmissionPlugin):
-    """An adapter stays until its place is needed; the least recently used goes first."""
+    """Assigns adapters to the device's `--max-loras` places, and holds sequences that find none.
+
+    An adapter stays until its place is needed; the least recently used goes first.
+    """
 
     def __init__(self, state: SchedulerState, places: int) -> None:
         self.held: set[Sequence] = set()
         self.loads = 0
         self._waiting, self._size = state.waiting, places
         self._places: OrderedDict[str, int] = OrderedDict()  # by digest
-        self._users = Counter[str]()  # of those that have any
+        self._users = Counter[str]()  # running sequences, for each adapter in use
         self._new: list[tuple[int, Adapter]] = []
         self._arrivals: dict[int, int] = {}
 

@@ -9,8 +9,11 @@ from llm_engine.scheduling.slots import Indices, SlotTable
 
 
 class PipelineMicrobatcher(AdmissionPlugin):
-    """A stream goes on once its token has come back from the last stage. A prompt's chunks need
-    not wait, and follow each other through the stages."""
+    """Splits the streams into microbatches, so that every pipeline stage has one to run.
+
+    A stream goes on once its token has come back from the last stage. A prompt's chunks need not
+    wait, and follow each other through the stages.
+    """
 
     def __init__(self, table: SlotTable, stages: int) -> None:
         self._table, self._stages = table, stages
@@ -20,7 +23,7 @@ class PipelineMicrobatcher(AdmissionPlugin):
         self._sent[slot] = self._table.known[slot]
 
     def due(self, slots: Indices) -> Indices:
-        """A batch takes only its share of the streams, and first those that have waited longest."""
+        """Take one microbatch's share of the streams, and first those that have waited longest."""
         table, is_due = self._table, self._table.length[slots] == self._table.known[slots]
         is_stream = table.behind(slots) == 1
         ready = np.flatnonzero(is_due & is_stream)

@@ -1,4 +1,4 @@
-"""Keeps one large API call from holding up the small ones that come after it."""
+"""Keeps one large submission from holding up the small ones that come after it."""
 
 from collections import abc
 
@@ -12,14 +12,15 @@ from llm_engine.scheduling.running import RunningQueue
 from llm_engine.scheduling.sequence import Sequence, smallest_first
 from llm_proto.request import Request
 
-_USUAL_OUTPUT = 64  # tokens of each sequence's output that count towards its call's size
+_USUAL_OUTPUT = 64  # tokens of each sequence's output that count towards its submission's size
 
 
 class FairPolicy(FcfsPolicy):
-    """Another policy's order, except that in every second step much smaller calls may overtake.
+    """Wraps another policy, and lets much smaller submissions overtake in every second step.
 
-    So calls of a like size finish in order, and a large one keeps half of the steps, half of the
-    slots and half of the blocks however many small ones come.
+    A submission is the sequences of one API call. Those of a like size finish in order, and a large
+    one keeps half of the steps, half of the slots and half of the blocks however many small ones
+    come.
     """
 
     def __init__(self, order: FcfsPolicy, running_queue: RunningQueue, plugins: Plugins) -> None:
@@ -33,7 +34,7 @@ class FairPolicy(FcfsPolicy):
         return self._order.rank(request, arrived)
 
     def check(self, sequences: abc.Sequence[Sequence], start: float) -> None:
-        """It refuses nothing, and notes the call's size: the tokens that it will compute."""
+        """Note the submission's size, which is the tokens that it will compute. Refuses nothing."""
         size = sum(min(s.max_length - len(s.tokens), _USUAL_OUTPUT) for s in sequences)
         for sequence, cached in self.state.starts(sequences).items():
             size += len(sequence.tokens) - cached
@@ -77,7 +78,11 @@ class FairPolicy(FcfsPolicy):
             self._overtaken_in = plan.number
 
     def make_room(self, sequence: Sequence, plan: SchedulerOutput) -> None:
-        """Only in a step after which the room will be its own, and not the preempted one's."""
+        """Preempt a sequence of a much larger submission, to admit this one.
+
+        That happens only in a step after which the room will be its own, and not the preempted
+        one's.
+        """
         if not sequence.may_preempt or self._running_queue.leaving:
             return
         if self._overtaken_in >= plan.number - 1:
@@ -89,7 +94,7 @@ class FairPolicy(FcfsPolicy):
             self._running_queue.preempt(victim)
 
     def _left(self, sequence: Sequence) -> int:
-        """Its call's size, less what it has computed itself.
+        """The size of the sequence's submission, less what the sequence has computed itself.
 
         A copy of a prompt that is under way is thus never much smaller, and waits for its blocks.
         """
@@ -104,8 +109,11 @@ class FairPolicy(FcfsPolicy):
         return can_get_slot and (sequence is first or self._may_pass(sequence, first))
 
     def _may_pass(self, sequence: Sequence, older: Sequence) -> bool:
-        """Those that pass one that waits hold at most half of the slots, and of the blocks that it
-        does not need. So it gets in once those before it have ended."""
+        """Whether `sequence` may be admitted ahead of `older`, which waits.
+
+        All that pass it hold at most half of the slots, and half of the blocks that it does not
+        need. So it gets in once those before it have ended.
+        """
         table, kv_cache = self.state.table, self.state.kv_cache
         passed = [sum(map(len, s.blocks)) for s in table.sequences.values() if older < s]
         own, needed = (kv_cache.blocks_for(len(s.tokens)) for s in (sequence, older))

@@ -24,11 +24,13 @@ def is_long(plan: SchedulerOutput) -> bool:
 
 
 class PacedBudget(TokenBudget):
-    """Prompts get the time that a full chunk takes at the start of one, or less beside streams.
+    """A token budget that also limits the step's predicted time.
 
-    How many tokens pay for a read of the weights depends on the device, and hardly on the model.
-    So a full chunk is a number of tokens, and the step-cost model only has to say what else takes
-    as long: fewer tokens deep in a prompt, or with their logprobs. Even a young model can do that.
+    Prompts get the time that a full chunk takes at the start of one, or less beside streams.
+
+    How many tokens pay for a read of the weights depends on the device, and hardly on the model. So
+    a full chunk is a number of tokens, and the step-cost model only has to say what else takes as
+    long: fewer tokens deep in a prompt, or with their logprobs. Even a young model can do that.
     """
 
     def __init__(self, state: SchedulerState, streams: StepWork, whole_prompts: bool) -> None:
@@ -57,6 +59,7 @@ class PacedBudget(TokenBudget):
             self.tokens = 0
 
     def _room(self, sequence: Sequence, start: int, wanted: int) -> int:
+        """How many of the `wanted` tokens fit the time limit, or are owed in spite of it."""
         most = min(wanted, self.tokens)
         if not self._state.cost.predict(self._work.plus(0, 1)):  # no step has run yet
             fitting = self._full - (self._work.tokens - self._streams.tokens)
@@ -67,7 +70,7 @@ class PacedBudget(TokenBudget):
 
     @cached_property
     def _limit(self) -> float:
-        """In seconds. A step of streams alone never asks for it."""
+        """The seconds that the step may take. A step of streams alone never asks."""
         table, predict = self._state.table, self._state.cost.predict
         seconds = predict(self._streams.plus(0, self._full))
         # In a pipeline, the streams may all be in other stages.

@@ -28,10 +28,10 @@ _IDLE_GRACE = 1.5  # on the bounds, when trying costs nobody anything
 
 
 class SloPolicy(FcfsPolicy):
-    """Least slack first, in steps that keep every stream's TPOT; the rest is refused on arrival.
+    """Serves least slack first, in steps that keep every stream's TPOT, and refuses the rest.
 
-    A request's slack is the time left to its TTFT bound. So its rank never changes, it rises as
-    it waits, and nothing starves. Taking its own prefill time off the slack would make prompts take
+    A request's slack is the time left to its TTFT bound. So its rank never changes, it rises as it
+    waits, and nothing starves. Taking its own prefill time off the slack would make prompts take
     turns, and the choices of one prompt would each compute it.
     """
 
@@ -59,7 +59,10 @@ class SloPolicy(FcfsPolicy):
         return _TimedBudget(self, streams, start, self._step_seconds(streams, tpot, start), tpot)
 
     def pace(self, tpot: float) -> float:
-        """The step to plan for a TPOT bound. The less predictable steps are, the shorter it is."""
+        """The step time to plan for a TPOT bound.
+
+        It is shorter where steps are less predictable.
+        """
         return tpot * min(max(1.15 / self.state.cost.tail, 0.65), 0.9)
 
     def check(self, sequences: abc.Sequence[Sequence], start: float) -> None:
@@ -82,7 +85,10 @@ class SloPolicy(FcfsPolicy):
     def _check_ttft(
         self, new: dict[Sequence, int], start: float, tpot: float, grace: float
     ) -> None:
-        """`new` has the position that each new prompt starts from."""
+        """Refuse prompts that would miss their TTFT bound, or make an accepted one miss its own.
+
+        `new` has the position that each of them starts from.
+        """
         first, (streams, begun), now = min(new), self._backlog(), min(new).arrived
         horizon = max(self._last_rank, first.deadline)
         after = self._forecast(begun | new, streams, tpot, start, horizon)
@@ -102,13 +108,17 @@ class SloPolicy(FcfsPolicy):
                 )
 
     def _remember(self, sequence: Sequence, cached: int, now: float) -> None:
-        """Only a bound that an idle device could meet has a claim on later steps."""
+        """Record the tightest recent TTFT bound, which keeps later steps short.
+
+        Only a bound that an idle device could meet has that claim.
+        """
         ttft = sequence.request.bounds.ttft
         alone = self.state.cost.predict(StepWork().plus(cached, len(sequence.tokens) - cached))
         if alone <= ttft and (ttft <= 1.25 * self._tightest_ttft or now > self._tightest_until):
             self._tightest_ttft, self._tightest_until = ttft, now + _REMEMBER
 
     def _step_seconds(self, streams: StepWork, tpot: float, now: float) -> float:
+        """The time that a step with these streams may take, prompts included."""
         least = self.state.cost.predict(streams.plus(0, 1))
         ttft = self._tightest_ttft if now <= self._tightest_until else math.inf
         # Much shorter than twice the least, a step would spend its time reading weights.
@@ -133,7 +143,7 @@ class SloPolicy(FcfsPolicy):
         start: float,
         horizon: float,
     ) -> dict[Sequence, float]:
-        """When each of these prompts, and of those that wait, will be done; up to the horizon."""
+        """The time at which each known or waiting prompt will be done, up to the horizon."""
         state, ends, clock = self.state, dict[Sequence, float](), start
         for sequence in heapq.merge(sorted(known), state.waiting):
             if ends and max(sequence.rank[0], clock) > horizon:
@@ -148,7 +158,7 @@ class SloPolicy(FcfsPolicy):
         return ends
 
     def _all_decoding(self, new: abc.Sequence[Sequence]) -> tuple[float, float]:
-        """A step's time once all that has a slot or a promise is decoding, and its bound."""
+        """A step's time once every running or promised sequence decodes, and its TPOT bound."""
         table = self.state.table
         slots = np.fromiter(table.sequences, np.int64)
         ends = table.length[slots] + self._growth(table.max_length[slots] - table.length[slots])
@@ -165,6 +175,7 @@ class SloPolicy(FcfsPolicy):
         return np.asarray(np.minimum(room, int(min(self._usual_output, _USUAL_OUTPUT))) // 2)
 
     def _promised(self) -> abc.Iterator[Sequence]:
+        """The waiting sequences that rank no lower than the last accepted one with a bound."""
         for sequence in self.state.waiting:
             if sequence.rank[0] > self._last_rank:
                 return
@@ -193,7 +204,7 @@ class SloPolicy(FcfsPolicy):
 
 
 class _TimedBudget(TokenBudget):
-    """It fills the step only as far as the step-cost model says that it ends in time."""
+    """A token budget that fills the step only as far as it is predicted to end in time."""
 
     def __init__(
         self, policy: SloPolicy, streams: StepWork, start: float, seconds: float, tpot: float
@@ -211,7 +222,7 @@ class _TimedBudget(TokenBudget):
         return min(self.seconds, self._policy.pace(self._tpot))
 
     def admits(self, sequence: Sequence) -> bool:
-        """One more stream must leave the others their TPOT. Those with bounds were checked."""
+        """Whether one more stream leaves the others their TPOT. Those with bounds were checked."""
         if sequence.request.bounds != UNBOUNDED or sequence.has_output:
             return True
         step = self._cost.predict(self._streams.plus(len(sequence.tokens), 1))

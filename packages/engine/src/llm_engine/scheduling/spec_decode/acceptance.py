@@ -15,7 +15,10 @@ _NEWCOMER = 0.2  # how much less is known of the grades once a request arrives
 
 
 class AcceptanceEstimator:
-    """By slot and grade. A trial is a draft token all of whose forerunners were accepted."""
+    """Estimates the acceptance rate of draft tokens, by slot and by grade (see `DrafterInfo`).
+
+    A draft token counts as a Bernoulli trial if all before it in its draft were accepted.
+    """
 
     def __init__(self, slots: int, priors: tuple[float, ...]) -> None:
         self.shares = np.full(len(priors), 1 / len(priors))  # how often each grade comes up
@@ -24,7 +27,7 @@ class AcceptanceEstimator:
         self._common = np.zeros((len(priors), 2))
 
     def rates(self, slots: Indices) -> NDArray[np.float64]:
-        """[slots, grades]"""
+        """The chance that a draft token is accepted, [slots, grades]."""
         own, (successes, trials) = self._own[slots], self._common.T
         common = (successes + _PRIOR * self._priors) / (trials + _PRIOR)
         return np.asarray((own[..., 0] + _COMMON * common) / (own[..., 1] + _COMMON))
@@ -42,15 +45,16 @@ class AcceptanceEstimator:
             self._common /= np.maximum(self._common[:, 1:] / _MOST_COMMON, 1)
 
     def forget(self, slot: int) -> None:
+        """Drop what is known of a slot, which a new request takes."""
         self._own[slot] = 0
         self._doubt_shares(_NEWCOMER)
 
     def fade(self) -> None:
-        """Call it as time passes, so that what was given up is tried again."""
+        """Weaken all evidence. Call it as time passes, so that what was given up is tried again."""
         self._own *= _FADING
         self._common *= _FADING
         self._doubt_shares(1 - _FADING)
 
     def _doubt_shares(self, weight: float) -> None:
-        """They are seen only in steps that ask for drafts."""
+        """Move the grades' frequencies towards equal, since only steps with drafts show them."""
         self.shares += weight * (1 / len(self.shares) - self.shares)

@@ -12,7 +12,9 @@ _AHEAD = 4
 
 
 class DraftKVLag:
-    """The draft model runs only for those that are to get drafts, so a busy engine pays nothing.
+    """Tracks each sequence's lag: the tokens that the draft model has not yet read.
+
+    The draft model runs only for those that are to get drafts, so a busy engine pays nothing.
 
     A lag is counted from `computed`, and so is exact even while drafts are in flight.
     """
@@ -31,7 +33,7 @@ class DraftKVLag:
     def catch_up(
         self, plan: SchedulerOutput, wanted: Indices, budget: int
     ) -> tuple[Indices, Indices]:
-        """The lags, and the tokens to feed. Those that get one more than their lag can draft."""
+        """The sequences' lags, and the tokens to feed each. One more than its lag lets it draft."""
         table, slots = self._table, plan.slots
         for slot in slots[(wanted > 0) & (self._lags[slots] > self._block_size)].tolist():
             self._skip_written(slot)
@@ -56,7 +58,7 @@ class DraftKVLag:
                 self._mark(slot)
 
     def _skip_written(self, slot: int) -> None:
-        """Another sequence may have left the draft model's KV in a shared block."""
+        """Shorten a lag by the shared blocks in which another sequence left the drafter's KV."""
         sequence, position = self._table.sequences[slot], int(self._table.computed[slot]) - 1
         index = (position - self._lags[slot]) // self._block_size
         tables = (table[index:] for table in sequence.blocks)
@@ -68,6 +70,7 @@ class DraftKVLag:
         self._lags[slot] = np.clip(position - index * self._block_size, 0, self._lags[slot])
 
     def _mark(self, slot: int) -> None:
+        """Record that the draft model's KV is in the sequence's published blocks."""
         sequence, begin = self._table.sequences[slot], self._marked[slot]
         self._marked[slot] = end = self._table.published[slot]
         for table in sequence.blocks:

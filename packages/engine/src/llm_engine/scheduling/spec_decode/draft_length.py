@@ -23,9 +23,13 @@ _PROBE, _PROBE_EVERY = 2, 32
 
 @dataclass(frozen=True)
 class DrafterInfo:
-    """What the scheduler knows of a drafter."""
+    """What the scheduler knows of a drafter.
 
-    longest: int  # draft
+    A grade is a drafter's class of confidence in one draft, such as the length of an n-gram match.
+    Only the device learns it, so the scheduler gives a length for every grade.
+    """
+
+    longest: int  # the most tokens in a draft
     priors: tuple[float, ...] = (0.6,)  # the acceptance to expect of each grade
     has_passes: bool = False  # each token of a draft takes a pass through a network
     lags: bool = False  # it has KV that is brought up to date only when it is to draft
@@ -36,7 +40,9 @@ class DrafterInfo:
 
 
 class DraftLengthPolicy:
-    """A draft token is worth its chance of acceptance, and costs what else its time would give.
+    """Chooses draft lengths by weighing each token's chance of acceptance against its time.
+
+    A draft token is worth that chance, and costs the tokens that its time would otherwise give.
 
     Each request is priced as if the others drafted as much as it does. So all of them do not rush
     together at the same idle arithmetic, and the choice falls to zero when there is none.
@@ -53,7 +59,7 @@ class DraftLengthPolicy:
         self._steps = self._probed_at = 0
 
     def choose(self, streams: Indices, context: int, work: StepWork, seconds: float) -> Indices:
-        """[streams, grades]. The step has `work` so far, and may take `seconds`."""
+        """Draft lengths, [streams, grades], for a step that has `work` and may take `seconds`."""
         info, shape = self._info, (len(streams), len(self._info.priors))
         if not info.adaptive:
             return np.full(shape, info.longest)
@@ -75,18 +81,19 @@ class DraftLengthPolicy:
         return widths
 
     def work(self, plain: StepWork, context: int, drafts: int, longest: int) -> StepWork:
+        """The `plain` step's work with so many draft tokens, in drafts of up to `longest`."""
         passes, fed = (longest, drafts) if self._info.has_passes else (0, 0)
         return plain.drafting(drafts, context, passes, fed)
 
     def tick(self) -> None:
-        """Once for each step."""
+        """Age the recent statistics. Call it once for each step."""
         self._steps += 1
         self._more_tokens *= 1 - _RATE
         self._more_time *= 1 - _RATE
         self._explorations = min(self._explorations + 1 / _EXPLORE_EVERY, _EXPLORATIONS)
 
     def observe(self, plain: StepWork, work: StepWork, accepted: int) -> None:
-        """Of a step that had drafts."""
+        """Learn from a step that had drafts."""
         self._explorations = max(self._explorations - 1, 0)
         # If nothing was wasted, the next probe need not wait.
         if accepted == work.rows - plain.rows:
@@ -98,7 +105,7 @@ class DraftLengthPolicy:
     def _prices(
         self, streams: int, context: int, work: StepWork, seconds: float, best: float
     ) -> NDArray[np.float64]:
-        """In tokens, of one stream's draft of each length; as far as any could be worth it."""
+        """The cost in tokens of one stream's draft of each length, as far as any could pay."""
         alone = self._cost.predict(StepWork(streams, streams, streams * context, streams * context))
         base = self._cost.predict(work)
         if not alone:

@@ -26,6 +26,8 @@ _STALE = 16  # steps after which lengths are chosen anew, though nothing was lea
 
 
 class SpecDecodePlugin(DraftPlugin):
+    """Schedules speculative decoding: reserves room for drafts, and learns from their outcomes."""
+
     def __init__(self, info: DrafterInfo, state: SchedulerState) -> None:
         self._drafts = self._draft_tokens = 0
         self._accepted_tokens = np.zeros(info.longest, np.int64)
@@ -86,6 +88,7 @@ class SpecDecodePlugin(DraftPlugin):
         stats.accepted_tokens = self._accepted_tokens.tolist()
 
     def _draft(self, plan: SchedulerOutput, room: int, seconds: float) -> None:
+        """Add drafts for the plan's streams, of at most `room` tokens and within `seconds`."""
         table, slots = self._state.table, plan.slots
         # A first token should not wait for a draft.
         is_stream = (plan.counts == 1) & (table.length[slots] > table.prompt_length[slots] + 1)
@@ -138,7 +141,7 @@ class SpecDecodePlugin(DraftPlugin):
         return bisect.bisect_right(range(1, room + 1), seconds, key=predicted)
 
     def _reserve(self, plan: SchedulerOutput, wanted: Indices, room: int) -> Indices:
-        """As much as fits each sequence's length, the batch and the pool."""
+        """Cut the `wanted` draft lengths to each sequence's limit, the batch and the pool."""
         table, slots, kv_cache = self._state.table, plan.slots, self._state.kv_cache
         # One token is left over, so that the next step can be planned before this one is known.
         left = np.minimum(table.max_length[slots], self._info.context) - table.length[slots] - 1
@@ -159,6 +162,7 @@ class SpecDecodePlugin(DraftPlugin):
     def _catch_up(
         self, lags: DraftKVLag, plan: SchedulerOutput, drafts: ScheduledDrafts, seconds: float
     ) -> None:
+        """Give the draft model what it has missed, and drop the drafts that it cannot yet make."""
         budget, least = self._state.budget, 2 * np.count_nonzero(drafts.most) + 8
         work = self._draft_lengths.work(
             plan.work, drafts.context, int(drafts.most.sum()), int(drafts.most.max())
