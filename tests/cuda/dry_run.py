@@ -204,7 +204,7 @@ def as_last_rank(layout):
 
     def assemble_share(files, loader, settings, backend):
         control = mock.MagicMock(rank=layout.size - 1, store=torch.distributed.HashStore())
-        control.job.settings = settings
+        control.launch_args.settings = settings
         control.unless_failed, control.exchange = lambda work: work(), lambda value: [value]
         return assemble(files, loader, settings, backend, (control, ModelPartition(loader, layout)))
 

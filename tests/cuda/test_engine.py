@@ -118,7 +118,7 @@ def test_graphs_replayed_on_new_inputs_equal_eager_steps(tiny, invariant):
     """With cuBLAS a padded batch may round differently, so there it need only be close."""
     settings = {"dtype": "float32", "batch_invariant": invariant}
     captured, eager = (load(tiny("qwen3"), enforce_eager=e, **settings) for e in (False, True))
-    graphs, used = captured._engine.executor._pass.graph, set()
+    graphs, used = captured._engine.executor._captured.graph, set()
     for bucket, launches in graphs._launches.items():
         assert len(launches) == (5 if bucket.mixed else 1)  # two layers' attention, and the rest
         launches.append(lambda *_, bucket=bucket: used.add(bucket))

@@ -42,7 +42,7 @@ def test_ranks_in_graphs_equal_one_rank(tiny, one_rank, layout, transport, break
         pytest.skip("NCCL needs a GPU for each rank")
     settings = LIMITS | LAYOUTS[layout] | {"distributed_backend": transport, "rank_timeout": 60}
     with closing(load(tiny("llama"), dtype="float32", **settings)) as llm:
-        graphs, used = llm._engine.executor.runner._pass.graph, set()
+        graphs, used = llm._engine.executor.runner._captured.graph, set()
         for bucket, launches in graphs._launches.items():
             assert bucket.mixed or len(launches) == 1 + 2 * breaks
             launches.append(lambda *_, bucket=bucket: used.add(bucket.mixed))

@@ -64,14 +64,14 @@ def test_a_stray_torch_op_fails_the_capture(setup, stray):
 def test_a_captured_forward_pass_is_one_native_call(tiny, monkeypatch):
     def submissions(**settings):
         runner = (llm := LLM(tiny(), **settings))._engine.executor
-        counts, graph, submit = [], runner._pass.graph, Stream.submit
+        counts, graph, submit = [], runner._captured.graph, Stream.submit
 
         def counted(*sizes):
             with monkeypatch.context() as patch:
                 patch.setattr(Stream, "submit", lambda *a: (counts.append(1), submit(*a)))
                 return graph(*sizes)
 
-        runner._pass.graph = counted
+        runner._captured.graph = counted
         llm.generate([1, 2, 3], SamplingParams(max_tokens=1), use_tqdm=False)
         return len(counts)
 
