@@ -27,7 +27,9 @@ from llm_proto.transport.channel import WORKER_MESSAGE_BYTES
 from llm_proto.validation.fields import parse_fields
 from llm_text import ImageSource, TextModel
 from llm_text.grammar import budget
-from llm_text.images import decoding, urls, vision
+from llm_text.images import decoding, layouts
+from llm_text.media import urls
+from llm_text.media.source import MAX_FILE_BYTES
 from tests.families.checkpoints import picture
 from tests.gateway.bodies import ASK, CHAT, COMPLETIONS, EMBEDDINGS, PLAIN
 from tests.models import TEMPLATE
@@ -142,9 +144,9 @@ COMPARED = {
         structured_output._SPARE_SECONDS,
     ],
     "Images": [ImageCount().image],
-    "An image's file": [urls.MAX_IMAGE_BYTES],
+    "An image's file": [MAX_FILE_BYTES],
     "Pixels of an image": [decoding.MAX_PIXELS],
-    "Pixels of all images, once sized for the model": [vision.MAX_SIZED_PIXELS],
+    "Pixels of all images, once sized for the model": [layouts.MAX_SIZED_PIXELS],
     "Time to fetch an image": [urls.FETCH_SECONDS],
     "Redirects of its URL": [urls.MAX_REDIRECTS],
     "Tokens of one image in Qwen2.5-VL": [MAX_MEDIA_TOKENS],
@@ -224,8 +226,8 @@ def test_sized_pixels_are_limited_in_a_request_and_in_a_process(tiny, monkeypatc
         await limiter.run(read)
 
     size = sum(image.data.nbytes for image in read())
-    monkeypatch.setattr(vision, "MAX_SIZED_PIXELS", size // 3)
+    monkeypatch.setattr(layouts, "MAX_SIZED_PIXELS", size // 3)
     anyio.run(fill, read(), size)
-    monkeypatch.setattr(vision, "MAX_SIZED_PIXELS", size // 3 - 1)
+    monkeypatch.setattr(layouts, "MAX_SIZED_PIXELS", size // 3 - 1)
     with pytest.raises(InvalidRequest, match="pixels in all"):
         read()

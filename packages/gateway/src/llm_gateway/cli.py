@@ -13,7 +13,7 @@ import structlog
 from llm_gateway.bench.cli import COMMANDS as BENCH_COMMANDS
 from llm_gateway.fleet.local import LocalWorkers
 from llm_gateway.fleet.local_config import worker_sets
-from llm_gateway.fleet.planning import planned_crews
+from llm_gateway.fleet.planning import planned_worker_sets
 from llm_gateway.settings import BatchSettings, ChatSettings, GatewaySettings, ModelSettings
 from llm_gateway.transport.access import ApiKeys
 from llm_gateway.transport.ports import allow_many_sockets, is_on_loopback, listen
@@ -118,7 +118,7 @@ def _start_workers(
         raise SetupError(f"{unused[0]} has no effect with --worker. Give it to engine-worker.")
     engine = replace(engine, enable_lora=engine.enable_lora or bool(settings.lora_modules))
     if engine.parallel == "auto":
-        each = planned_crews(models, settings, engine, values.keys())
+        each = planned_worker_sets(models, settings, engine, values.keys())
     else:
         each = worker_sets(len(models), settings, engine)
     return LocalWorkers(models, settings, each, telemetry)

@@ -58,7 +58,7 @@ class SharedState:
         scaling = settings.scaling_window, settings.prefill_threshold, processes
         self._load_estimators = [LoadEstimator(*scaling) for _ in models]
         members = [
-            RegisteredWorker(engine, "", model=worker.model, is_off=not worker.post.is_fixed)
+            RegisteredWorker(engine, "", model=worker.model, is_off=not worker.slot.is_fixed)
             for engine, worker in enumerate(local.workers)
         ]
         adapters = read_modules(settings.lora_modules, models)

@@ -1,5 +1,7 @@
 """The routes that load and unload LoRA adapters. They need the admin key."""
 
+from functools import partial
+
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -16,11 +18,12 @@ class AdapterRoutes:
 
     def __init__(self, service: InferenceService) -> None:
         self._adapters = service.adapters
+        admin = partial(Endpoint, access="admin_key")
         self.endpoints = [
-            Endpoint(
+            admin(
                 "POST", "/v1/load_lora_adapter", "Serve an adapter.", self._load, (AdapterSource,)
             ),
-            Endpoint(
+            admin(
                 "POST", "/v1/unload_lora_adapter", "Serve it no more.", self._unload, (AdapterName,)
             ),
         ]

@@ -1,6 +1,7 @@
 """The routes that list, add, drain and remove workers."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated
 
 from msgspec import Meta
@@ -32,11 +33,12 @@ class AdminRoutes:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         path, fields = "/admin/workers", (WorkerAddress,)
+        admin = partial(Endpoint, access="admin_key")
         self.endpoints = [
-            Endpoint("GET", path, "The workers.", self._list),
-            Endpoint("POST", f"{path}/add", "Use a worker, or end its drain.", self._add, fields),
-            Endpoint("POST", f"{path}/drain", "Move a worker's requests off.", self._drain, fields),
-            Endpoint("POST", f"{path}/remove", "Forget an address or name.", self._remove, fields),
+            admin("GET", path, "The workers.", self._list),
+            admin("POST", f"{path}/add", "Use a worker, or end its drain.", self._add, fields),
+            admin("POST", f"{path}/drain", "Move a worker's requests off.", self._drain, fields),
+            admin("POST", f"{path}/remove", "Forget an address or name.", self._remove, fields),
         ]
 
     async def _list(self, request: Request) -> Response:

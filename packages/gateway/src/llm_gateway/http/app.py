@@ -24,9 +24,10 @@ from llm_gateway.http.bodies import (
     json_response,
     read_body,
 )
+from llm_gateway.http.engine_commands import EngineCommandRoutes
 from llm_gateway.http.generation_response import GenerationResponse
 from llm_gateway.http.middleware import AuthenticationMiddleware, OriginMiddleware
-from llm_gateway.http.openapi import Endpoint, document
+from llm_gateway.http.openapi import Access, Endpoint, document
 from llm_gateway.http.playground import PlaygroundRoutes
 from llm_gateway.models import ServedModel, UnknownModel
 from llm_gateway.service.request_context import RequestContext
@@ -38,8 +39,6 @@ from llm_gateway.transport.errors import error_json, failure, retry_after
 from llm_proto.errors import InvalidRequest, Unavailable
 
 _EXPECTED = (HTTPException, ClientDisconnect, InvalidRequest, UnknownModel, Unavailable, Exception)
-_RESET = "/reset_prefix_cache"
-_SHARED_CACHE = "The keys share one prefix cache, so only the admin key may empty it."
 _TOKENIZING: dict[str, tuple[Callable[[Json, ServedModel], Json], tuple[type, ...]]] = {
     "/tokenize": (tokens.tokenize, (Conversation, tokens.TokenizeOptions)),
     "/detokenize": (tokens.detokenize, (tokens.DetokenizeOptions,)),
@@ -53,12 +52,13 @@ class HttpApi:
     def __init__(self, service: InferenceService, settings: GatewaySettings) -> None:
         self._service, self._settings = service, settings
         self._keys, self._admin_key = ApiKeys(settings), AdminKey(settings)
-        self._admin = [*AdminRoutes(service.fleet).endpoints, *AdapterRoutes(service).endpoints]
         self._playground = PlaygroundRoutes()
         self._endpoints = [
             *self._playground.endpoints,
-            Endpoint("GET", "/health", "200 while a worker can serve.", self._health, is_open=True),
-            Endpoint("GET", "/metrics", "For Prometheus.", self._metrics, is_open=True),
+            Endpoint(
+                "GET", "/health", "200 while a worker can serve.", self._health, access="open"
+            ),
+            Endpoint("GET", "/metrics", "For Prometheus.", self._metrics, access="open"),
             Endpoint("GET", "/version", "The gateway's version.", self._version),
             Endpoint("GET", "/openapi.json", "This document.", self._openapi),
             Endpoint("GET", "/v1/models", "The served names.", self._models),
@@ -70,8 +70,9 @@ class HttpApi:
                 self._tokenizer,
                 query=("model",),
             ),
-            Endpoint("POST", _RESET, "Forget the prefixes of this key.", self._reset),
-            *self._admin,
+            *EngineCommandRoutes(service, self._keys, self._admin_key).endpoints,
+            *AdminRoutes(service.fleet).endpoints,
+            *AdapterRoutes(service).endpoints,
             *(
                 Endpoint(
                     "POST",
@@ -94,10 +95,14 @@ class HttpApi:
             for e in self._endpoints
         ]
         inner = Starlette(routes=routes, exception_handlers=dict.fromkeys(_EXPECTED, _refuse))
-        keys: dict[str, Sequence[ApiKeys | AdminKey]] = dict.fromkeys(self._playground.paths, ())
-        keys |= {endpoint.path: () for endpoint in self._endpoints if endpoint.is_open}
-        keys |= {endpoint.path: [self._admin_key] for endpoint in self._admin}
-        keys[_RESET] = [self._keys, self._admin_key]
+        accepted: dict[Access, Sequence[ApiKeys | AdminKey]] = {
+            "open": [],
+            "api_key": [self._keys],
+            "admin_key": [self._admin_key],
+            "either_key": [self._keys, self._admin_key],
+        }
+        keys = dict.fromkeys(self._playground.paths, accepted["open"])
+        keys |= {endpoint.path: accepted[endpoint.access] for endpoint in self._endpoints}
         guarded = AuthenticationMiddleware(inner, self._keys, keys)
         return OriginMiddleware(guarded, self._settings, bool(self._keys), on_loopback)
 
@@ -124,16 +129,6 @@ class HttpApi:
     async def _tokenizer(self, request: Request) -> Response:
         index, _ = self._service.find(request.query_params.get("model"))
         return json_response(tokens.tokenizer_info(self._service.models[index]))
-
-    async def _reset(self, request: Request) -> Response:
-        await read_body(request)
-        headers, tenant = request.headers.items(), None
-        if not self._admin_key.admit(headers):
-            if self._keys.share_a_cache:
-                raise HTTPException(403, _SHARED_CACHE)
-            tenant = self._keys.tenant(headers)
-        await self._service.reset_prefix_cache(tenant)
-        return json_response({"success": True})
 
     async def _generate(self, dialect: type[ApiRequest], request: Request) -> Response:
         body = await read_body(request, self._service.max_request_bytes)

@@ -2,22 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from llm_gateway.dialects.base import Json
 
+Access = Literal["open", "api_key", "admin_key", "either_key"]
+
 
 class Endpoint(NamedTuple):
-    """One route: its handler, and what the OpenAPI document says of it."""
+    """One route: its handler, its key, and what the OpenAPI document says of it."""
 
     method: str
     path: str
     summary: str
     handler: Callable[..., Any]
     fields: tuple[type, ...] = ()  # of its body; later ones win
-    is_open: bool = False  # it needs no API key
+    access: Access = "api_key"  # the key that a caller needs
     query: tuple[str, ...] = ()  # the names of its optional parameters
 
 
@@ -42,7 +44,7 @@ def _operation(endpoint: Endpoint, schemas: Json) -> Json:
     error = {"description": "An object whose error.message names the cause."}
     operation: Json = {
         "summary": endpoint.summary,
-        "security": [] if endpoint.is_open else [{"key": []}],
+        "security": [] if endpoint.access == "open" else [{"key": []}],
         "responses": {"200": {"description": "Success."}, "4XX": error, "5XX": error},
     }
     places = [("name", "path")] * ("{name}" in endpoint.path)

@@ -33,8 +33,8 @@ class PlaygroundRoutes:
         }
         self.paths = list(self._files)
         self.endpoints = [
-            Endpoint("GET", "/", "The playground.", self._serve, is_open=True),
-            Endpoint("GET", "/web/{name}", "One of its files.", self._serve, is_open=True),
+            Endpoint("GET", "/", "The playground.", self._serve, access="open"),
+            Endpoint("GET", "/web/{name}", "One of its files.", self._serve, access="open"),
         ]
 
     async def _serve(self, request: Request) -> Response:

@@ -11,8 +11,9 @@ from msgspec import Meta
 
 from llm_gateway.fleet.fleet import Fleet
 from llm_gateway.fleet.registry import RegisteredAdapter
-from llm_gateway.fleet.worker_pool import NO_WORKER
 from llm_gateway.models import ServedModel, UnknownModel
+from llm_gateway.service.engine_commands import broadcast
+from llm_proto.commands import LoadLora
 from llm_proto.errors import InvalidRequest, SetupError, Unavailable
 from llm_proto.hub.adapter_files import AdapterFiles
 from llm_proto.validation.fields import parse_fields
@@ -58,7 +59,7 @@ class LoRARegistry:
         registered = await anyio.to_thread.run_sync(
             _read, source, self._models, abandon_on_cancel=True
         )
-        await self._check(registered)
+        await self._load_on_workers(registered)
         with self._fleet.registry.edit() as state:
             _add(state.adapters, source, registered)
         log.info("adapter loaded", name=source.lora_name, digest=registered.digest)
@@ -77,17 +78,15 @@ class LoRARegistry:
         """
         for name, registered in self.by_name.items():
             try:
-                await self._check(registered)
+                await self._load_on_workers(registered)
             except InvalidRequest as error:
                 raise SetupError(f"--lora-modules {name}: {error}") from None
             except Unavailable:
                 continue
 
-    async def _check(self, registered: RegisteredAdapter) -> None:
-        if not (links := self._fleet.pools[registered.model].links):
-            raise Unavailable(NO_WORKER)
-        for link in links:
-            await link.check_adapter(registered.adapter)
+    async def _load_on_workers(self, registered: RegisteredAdapter) -> None:
+        command = LoadLora(registered.digest, registered.source, registered.revision)
+        await broadcast(self._fleet, command, registered.model)
 
 
 def read_modules(

@@ -19,12 +19,14 @@ from llm_gateway.fleet.worker_pool import NO_WORKER
 from llm_gateway.generation.generation import Generation
 from llm_gateway.models import ServedModel, UnknownModel
 from llm_gateway.service.adapters import LoRARegistry
+from llm_gateway.service.engine_commands import broadcast
 from llm_gateway.service.media_limiter import MediaLimiter, has_images
 from llm_gateway.service.request_context import RequestContext
 from llm_gateway.service.request_record import RequestRecord
 from llm_gateway.settings import ModelSettings
 from llm_gateway.telemetry.metrics import MetricsCollector, ModelMetrics
 from llm_proto.adapters import Adapter
+from llm_proto.commands import Command, ReplyT
 from llm_proto.errors import InvalidRequest, Unavailable
 from llm_proto.observability.traces import Tracer
 from llm_proto.tasks import TASKS
@@ -60,7 +62,7 @@ class InferenceService:
         self.models = models
         self.fleet = fleet
         self.adapters = LoRARegistry(models, fleet)
-        has_images = any(model.text.vision for model in models)
+        has_images = any(model.text.media.processors for model in models)
         self.max_request_bytes = _MAX_BYTES_WITH_IMAGES if has_images else MAX_REQUEST_BYTES
         self.active = 0  # generations under way
         self.settings = settings
@@ -137,11 +139,10 @@ class InferenceService:
         replies = await generation.whole()
         return await self._run(sum(map(_reply_bytes, replies)), partial(write, replies))
 
-    async def reset_prefix_cache(self, tenant: str | None) -> None:
-        """One tenant's, or everybody's."""
+    async def execute(self, command: Command[ReplyT], model: int | None = None) -> list[ReplyT]:
+        """Run an engine command on one model's workers, or on all, and return their replies."""
         self.check_ready()
-        for link in [link for link in self.fleet.links.values() if link.welcome]:
-            await link.reset_prefix_cache(tenant)
+        return await broadcast(self.fleet, command, model)
 
     async def metrics_text(self) -> bytes:
         models = [(metrics, self.fleet.reports(i)) for i, metrics in enumerate(self._metrics)]
@@ -206,7 +207,7 @@ class InferenceService:
     async def _lower(
         self, size: int, work: Callable[[Json, ServedModel], T], body: Json, model: ServedModel
     ) -> T:
-        if model.text.vision is not None and await self._run(size, partial(has_images, body)):
+        if model.text.media.processors and await self._run(size, partial(has_images, body)):
             return await self._media_limiter.run(partial(work, body, model))
         size += _INLINE_BYTES * may_have_schemas(body)
         return await self._run(size, partial(work, body, model))
