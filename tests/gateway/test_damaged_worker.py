@@ -89,13 +89,13 @@ def linked(welcome=WELCOME):
     return link, sent
 
 
-def job_of(request):
+def group_of(request):
     return RequestGroup([request], 0, UNBOUNDED, TraceContext())
 
 
-async def hear(link, request, replies):
-    """The job's tokens, and whether the worker was dropped."""
-    submitting = asyncio.create_task(link.submit(group := job_of(request)))
+async def tokens_from(link, request, replies):
+    """The group's tokens, and whether the worker was dropped."""
+    submitting = asyncio.create_task(link.submit(group := group_of(request)))
     await asyncio.sleep(0)
     try:
         for data in replies:
@@ -111,7 +111,7 @@ async def hear(link, request, replies):
 
 
 def test_all_that_a_link_lets_through_can_be_decoded_counted_and_sent(tiny):
-    text, meters, outcomes = TextModel(ModelFiles(str(tiny()))), ModelMetrics("model"), set()
+    text, metrics, outcomes = TextModel(ModelFiles(str(tiny()))), ModelMetrics("model"), set()
 
     @seeded(300)
     def check(random):
@@ -126,9 +126,9 @@ def test_all_that_a_link_lets_through_can_be_decoded_counted_and_sent(tiny):
         except ProtocolError:
             return
         (link, _sent), (choice,) = linked(welcome), text.lower([PROMPT], PARAMS)
-        tokens, is_dropped = asyncio.run(hear(link, choice.request, replies))
+        tokens, is_dropped = asyncio.run(tokens_from(link, choice.request, replies))
         outcomes.add((len(tokens), is_dropped))
-        timing, row = ChoiceTiming(choice, 0, 0), meters.engine(0)
+        timing, row = ChoiceTiming(choice, 0, 0), metrics.engine(0)
         for _, token in tokens:
             translate.choice(delta := choice.feed(token)).SerializeToString()
             assert all(0 <= token_id < link.limits.vocab_size for token_id in delta.token_ids)
@@ -143,7 +143,7 @@ def test_all_that_a_link_lets_through_can_be_decoded_counted_and_sent(tiny):
         load_estimator.update(1, [link.heartbeat] if link.heartbeat else [])
         assert all(map(math.isfinite, load_estimator.wanted.values()))
         if random.random() < 0.1:
-            MetricsCollector([(meters, [link.report])], [load_estimator.wanted]).text()
+            MetricsCollector([(metrics, [link.report])], [load_estimator.wanted]).text()
 
     check()
     assert outcomes >= {(2, False), (1, True), (0, True)}
@@ -160,7 +160,7 @@ def test_a_request_that_cannot_be_sent_fails_alone(monkeypatch, changes, cause):
     async def submit():
         (link, sent), request = linked(), Request(0, PROMPT, PARAMS)
         with pytest.raises(InvalidRequest, match=cause):
-            await link.submit(job_of(replace(request, **changes)))
+            await link.submit(group_of(replace(request, **changes)))
         assert (sent.statistics().current_buffer_used, link.requests) == (0, 0)
         assert sent.statistics().open_send_streams == 1
 
@@ -241,17 +241,15 @@ def test_a_worker_that_freezes_while_much_is_unsent_is_given_up(monkeypatch):
 
     async def submit():
         opened = asyncio.Event()
-        link, dialer = (
-            WorkerLink(0, lambda: link.welcome and opened.set()),
-            WorkerDialer(address, None),
-        )
+        link = WorkerLink(0, lambda: link.welcome and opened.set())
+        dialer = WorkerDialer(address, None)
         running = asyncio.create_task(
             connection.WorkerConnection(link, dialer, lambda *_: None).run()
         )
         async with asyncio.timeout(PATIENCE):
             await opened.wait()
             with pytest.raises(Unavailable, match="silent"):
-                await link.submit(job_of(Request(0, PROMPT, PARAMS, cache_salt="a" * 2**23)))
+                await link.submit(group_of(Request(0, PROMPT, PARAMS, cache_salt="a" * 2**23)))
         running.cancel()
 
     address = Frozen(VOCAB).address

@@ -27,7 +27,7 @@ PROMPT = np.arange(2000, dtype=np.int32)
 def worker(cached=0, salt=None, **beat):
     worker_load, digest = WorkerLoad(b"model"), root_hash(b"model", cache_salt=salt)
     worker_load.prefixes.update(block_hashes(digest, PROMPT[:cached], 16))
-    worker_load.hear(messages.Heartbeat(**{"total_blocks": 100, "free_blocks": 100} | beat))
+    worker_load.on_heartbeat(messages.Heartbeat(**{"total_blocks": 100, "free_blocks": 100} | beat))
     return SimpleNamespace(worker_load=worker_load)
 
 
@@ -60,7 +60,7 @@ def test_a_burst_with_one_prefix_makes_no_hot_spot():
     assert min(counts) < counts[0] <= 1.25 * min(counts) + 5
 
 
-def test_late_tokens_are_ignored_even_when_a_job_returns():
+def test_late_tokens_are_ignored_even_when_a_group_returns():
     async def run():
         link = WorkerLink(0, lambda: None)
         outbox, sent = anyio.create_memory_object_stream(9)
@@ -117,7 +117,7 @@ def test_a_name_is_followed_as_it_changes(monkeypatch):
 
     scope = None
     monkeypatch.setattr(anyio, "getaddrinfo", look_up)
-    monkeypatch.setattr(discovery, "_AGAIN_SECONDS", 0)
+    monkeypatch.setattr(discovery, "_INTERVAL_SECONDS", 0)
     anyio.run(run)
     first = {0: "127.0.0.1:7", 1: "127.0.0.2:7"}
     assert seen == [{}, first, first, {0: "127.0.0.3:7", 1: "127.0.0.2:7", 2: "127.0.0.4:7"}]

@@ -20,7 +20,7 @@ from llm_kvstore.disk import DiskTier
 from llm_kvstore.memory import MemoryTier
 from llm_kvstore.protocol import messages
 from llm_kvstore.service import MESSAGE_BYTES, StoreService
-from llm_kvstore.shared import ValkeyTier
+from llm_kvstore.valkey_tier import ValkeyTier
 from llm_proto.observability.traces import Tracer
 from llm_proto.transport import channel, codec
 from llm_proto.transport.addresses import Address

@@ -11,7 +11,7 @@ from llm_kvstore import store as stores
 from llm_kvstore.client import StoreError
 from llm_kvstore.disk import DiskTier
 from llm_kvstore.memory import MemoryTier
-from llm_kvstore.shared import ValkeyTier
+from llm_kvstore.valkey_tier import ValkeyTier
 from llm_proto.errors import SetupError
 from llm_proto.transport.addresses import Address
 from tests.kvstore.test_damage import SIZE, read, write

@@ -26,11 +26,8 @@ def content(number, size=SIZE):
 
 class User:
     def __init__(self, client, size, share_memory):
-        self.client, self.channel, self._size = (
-            client,
-            BulkChannel(client, size, share_memory),
-            size,
-        )
+        self.client, self._size = client, size
+        self.channel = BulkChannel(client, size, share_memory)
 
     def put(self, numbers, seconds=PATIENCE):
         for row, number in enumerate(numbers):

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llm_kvstore import protocol
-from llm_kvstore.client import Session, StoreClient, StoreError
+from llm_kvstore.client import StoreClient, StoreError, StoreSession
 from llm_kvstore.protocol import YES, Deadline, digest, messages, receive, send
 from llm_proto.transport import peers, trust
 from llm_proto.transport.codec import ProtocolError
@@ -27,7 +27,7 @@ class BulkChannel:
         self._client = client
         self._size = size
         self._may_share = share_memory and hasattr(os, "memfd_create")
-        self._session: Session | None = None
+        self._session: StoreSession | None = None
         self._connection = socket.socket()
         self._allocate()
 
@@ -88,7 +88,7 @@ class BulkChannel:
             weakref.finalize(memory, os.close, self._file)
         self.blocks: NDArray[np.uint8] = np.frombuffer(memory, np.uint8).reshape(-1, self._size)
 
-    def _connect(self, session: Session, deadline: Deadline) -> None:
+    def _connect(self, session: StoreSession, deadline: Deadline) -> None:
         self._connection.close()
         self._session, welcome = session, session.welcome
         if self._may_share and welcome.bulk_name:

@@ -81,7 +81,7 @@ async def _serve(settings: StoreSettings, tracer: Tracer) -> None:
     disk = DiskTier(Path(settings.dir), in_bytes(settings.disk)) if settings.dir else None
     tiers: list[Tier] = [disk] if disk else []
     if url := settings.valkey or os.environ.get("THROUGHLINE_VALKEY"):
-        from llm_kvstore.shared import ValkeyTier
+        from llm_kvstore.valkey_tier import ValkeyTier
 
         tiers.append(ValkeyTier(url, settings.valkey_ttl, token))
     store = Store(MemoryTier(in_bytes(settings.memory)), tiers, settings.lease_timeout)

@@ -31,7 +31,7 @@ class StoreError(Exception):
 
 
 @dataclass(eq=False)
-class Session:
+class StoreSession:
     """It lasts until its first failure."""
 
     connection: Channel
@@ -53,7 +53,7 @@ class StoreClient:
         self.address = address
         self.checks_user = token is None and not trusts_anyone
         self._token = token
-        self._session: Session | None = None
+        self._session: StoreSession | None = None
         self._attempts = 0  # to connect, that have ended either way
         self._changed = threading.Condition()
         self._calls = asyncio.Semaphore(_MOST_CALLS)
@@ -75,7 +75,7 @@ class StoreClient:
             enough = self._attempts + 2  # one may be under way
             self._changed.wait_for(lambda: self.is_up or self._attempts >= enough, seconds)
 
-    def session(self) -> Session:
+    def session(self) -> StoreSession:
         if (session := self._session) is None or session.failure.done():
             raise StoreError("it is not connected")
         return session
@@ -88,7 +88,7 @@ class StoreClient:
         return self.call(self.session(), "Lookup", ask, deadline)
 
     def call(
-        self, session: Session, method: str, ask: messages.Ask, deadline: Deadline
+        self, session: StoreSession, method: str, ask: messages.Ask, deadline: Deadline
     ) -> Future[messages.Grant]:
         """The future raises only `StoreError`."""
         return asyncio.run_coroutine_threadsafe(
@@ -96,7 +96,7 @@ class StoreClient:
         )
 
     async def _ask(
-        self, session: Session, method: str, ask: messages.Ask, deadline: Deadline
+        self, session: StoreSession, method: str, ask: messages.Ask, deadline: Deadline
     ) -> messages.Grant:
         ask.caller.CopyFrom(session.caller)
         try:
@@ -140,7 +140,7 @@ class StoreClient:
                 await self._ask(session, "Lookup", messages.Ask(), Deadline(_OPEN_SECONDS))
         raise StoreError(session.failure.result())
 
-    async def _open(self, connection: Channel) -> Session:
+    async def _open(self, connection: Channel) -> StoreSession:
         caller = messages.Caller(nonce=secrets.token_bytes(trust.NONCE_BYTES))
         greeting = await _call(connection, "Greet", caller, messages.Greeting)
         if (version := greeting.protocol_version) != protocol.VERSION:
@@ -150,7 +150,7 @@ class StoreClient:
         welcome = await _call(connection, "Open", caller, messages.Welcome)
         if self._token and not trust.is_proved(welcome.proof, self._token, "store", nonces):
             raise StoreError("it does not have the worker's token")
-        return Session(connection, caller, welcome)
+        return StoreSession(connection, caller, welcome)
 
 
 async def _call(connection: Channel, method: str, request: Any, reply: type) -> Any:

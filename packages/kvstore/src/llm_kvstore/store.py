@@ -40,9 +40,8 @@ class Store:
         self._lease_seconds = lease_seconds
         self._warned: dict[str, float] = {}
         self._lock = threading.Lock()
-        self._backlogs = {
-            tier: queue.Queue[StoredBlock]() for tier in tiers
-        }  # bounded by `_write_back`
+        # `_write_back` bounds them.
+        self._backlogs = {tier: queue.Queue[StoredBlock]() for tier in tiers}
         for tier in tiers:
             threading.Thread(target=self._write, args=[tier], daemon=True).start()
 

@@ -58,15 +58,13 @@ def main() -> None:
         ranks = node.ranks(ParallelConfig.of(engine).size)
         if node.index > 0:
             with out_of_memory_explained():
-                _follow(values["model"], engine, worker, node, ranks)
-        door, tracer = (
-            WorkerListener(worker),
-            Tracer("engine-worker", telemetry.otlp_traces_endpoint),
-        )
+                _run_other_node(values["model"], engine, worker, node, ranks)
+        listener = WorkerListener(worker)
+        tracer = Tracer("engine-worker", telemetry.otlp_traces_endpoint)
         if worker.supervised:
             supervision.end_with_supervisor(partial(_exit, tracer))
         with out_of_memory_explained():
-            _run(values["model"], engine, worker, node, door, tracer)
+            _run(values["model"], engine, worker, node, listener, tracer)
     except SetupError as error:
         supervision.fail("engine-worker", error, args.supervised)
 
@@ -78,7 +76,7 @@ def prepare_for_crashes() -> None:
     faulthandler.enable()
 
 
-def _follow(
+def _run_other_node(
     model: str, settings: EngineSettings, worker: WorkerSettings, node: Node, ranks: range
 ) -> NoReturn:
     """A node other than the first has no service of its own."""
@@ -106,7 +104,7 @@ def _run(
     settings: EngineSettings,
     worker: WorkerSettings,
     node: Node,
-    door: WorkerListener,
+    listener: WorkerListener,
     tracer: Tracer,
 ) -> None:
     store, has_started = _store_client(worker, settings), threading.Event()
@@ -155,15 +153,15 @@ def _run(
         connector = StoreConnector(store, engine, loop.post, settings.kvstore_timeout, tracer)
         engine.connect(connector)
         store.wait_for_attempt()  # so that the first request finds what the store has
-    service = WorkerService(loop, welcome, door, tracer, connector)
+    service = WorkerService(loop, welcome, listener, tracer, connector)
     gc.freeze()  # or each full collection would walk all of torch, in the middle of a step
 
     def announce() -> None:
         has_started.set()
         if worker.supervised:
-            supervision.announce(door.address)
+            supervision.announce(listener.address)
         else:
-            log.info("worker ready", address=str(door.address))
+            log.info("worker ready", address=str(listener.address))
 
     async def serve() -> NoReturn:
         # It exits from here: an orderly end would wait for the engine's thread, which may hang.

@@ -37,7 +37,7 @@ class StoreConnector:
         self,
         client: StoreClient,
         engine: Engine,
-        post: Callable[[Callable[[], object]], None],
+        call_on_engine_thread: Callable[[Callable[[], object]], None],
         timeout: float,
         tracer: Tracer,
     ) -> None:
@@ -46,7 +46,7 @@ class StoreConnector:
         self.failures = 0
         self._executor, self._kv_cache = engine.executor, engine.scheduler.kv_cache
         self._fingerprint = engine.scheduler.fingerprint
-        self._post = post
+        self._call_on_engine_thread = call_on_engine_thread
         self._timeout = timeout
         self._tracer = tracer
         self._size = self._executor.block_bytes * self._kv_cache.groups
@@ -54,7 +54,7 @@ class StoreConnector:
         self._loaders = ThreadPoolExecutor(2, "kv-load")
         self._savers = ThreadPoolExecutor(1, "kv-save")  # one, so that heads are stored first
         self._saves = weakref.WeakSet[Deadline]()  # of those that have not ended
-        self._own = threading.local()
+        self._thread_local = threading.local()
 
     async def find(self, requests: list[Request], trace: str, is_coming: bool) -> list[Request]:
         """With what the store has of each. `is_coming` if another worker is saving it just now."""
@@ -117,25 +117,27 @@ class StoreConnector:
     ) -> None:
         moved = 0
         try:
-            if not hasattr(self._own, "channel"):
-                self._own.channel = BulkChannel(self.client, self._size)
-            for count in work(self._own.channel):
+            if not hasattr(self._thread_local, "channel"):
+                self._thread_local.channel = BulkChannel(self.client, self._size)
+            for count in work(self._thread_local.channel):
                 moved += count
         except (StoreError, TimeoutError):
             pass  # the client logs why
         except Exception:
             log.exception("a transfer of KV has failed")
         self.failures += moved < len(span.hashes)
-        self._post(partial(done, moved))
+        self._call_on_engine_thread(partial(done, moved))
 
     def _load(
         self, span: BlockSpan, deadline: Deadline, trace: str, channel: BulkChannel
     ) -> Iterator[int]:
         began, moved = time.monotonic(), 0
-        own = (self._tracer if trace else Tracer()).start("kv_load", TraceContext(trace), began)
+        traced = (self._tracer if trace else Tracer()).start("kv_load", TraceContext(trace), began)
         try:
             for keys, blocks in _batches(span, channel.capacity, deadline):
-                if count := channel.get(keys, self._for_batch(deadline), own.context.traceparent):
+                if count := channel.get(
+                    keys, self._for_batch(deadline), traced.context.traceparent
+                ):
                     groups = self._kv_cache.groups
                     self._executor.write_blocks(blocks[: count * groups], channel.blocks[:count])
                 moved += count
@@ -143,7 +145,7 @@ class StoreConnector:
                 if count < len(keys):
                     return
         finally:
-            own.end(
+            traced.end(
                 {"throughline.blocks.asked": len(span.hashes), "throughline.blocks.loaded": moved}
             )
             if (seconds := time.monotonic() - began - _LATENCY) > 0 and moved:

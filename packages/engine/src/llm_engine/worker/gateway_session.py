@@ -60,7 +60,9 @@ class GatewaySession:
         except (anyio.ClosedResourceError, anyio.BrokenResourceError):
             pass  # it has left
 
-    def answer(self, request_id: int, error: InvalidRequest | Unavailable | None = None) -> None:
+    def send_verdict(
+        self, request_id: int, error: InvalidRequest | Unavailable | None = None
+    ) -> None:
         rejection = None if error is None else wire.encode_rejection(error)
         verdict = messages.Verdict(request_id=request_id, rejection=rejection)
         self.send(messages.WorkerMessage(verdict=verdict))
@@ -75,7 +77,7 @@ class GatewaySession:
             if error is not None:
                 self.live -= ids
                 self.spans.close((self.base + i for i in ids), "refused")
-            self.answer(int.from_bytes(submit.request_ids[:8], "little"), error)
+            self.send_verdict(int.from_bytes(submit.request_ids[:8], "little"), error)
 
         try:
             requests = wire.decode_submit(submit)
@@ -145,7 +147,7 @@ class GatewaySession:
         self.live.difference_update(part.request_ids[part.finishes != 0].tolist())
         self.send(messages.WorkerMessage(step=wire.encode_step(part)))
 
-    def tell_of_cache(self, changes: dict[BlockKey, bool]) -> None:
+    def send_cache_changes(self, changes: dict[BlockKey, bool]) -> None:
         """The first group of layers stands for all."""
         self.watches_cache = True
         found = [(digest, is_there) for (group, digest), is_there in changes.items() if not group]

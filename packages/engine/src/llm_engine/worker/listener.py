@@ -17,8 +17,8 @@ from llm_proto.wire import messages
 
 GatewayStream = Stream[messages.GatewayMessage, messages.WorkerMessage]
 
-_GREETING_SECONDS = 10.0
-GREETING_BYTES = 2**12  # the most that anyone may send before it is let in
+_HANDSHAKE_SECONDS = 10.0
+HANDSHAKE_BYTES = 2**12  # the most that anyone may send before it is let in
 
 
 class WorkerListener:
@@ -29,12 +29,12 @@ class WorkerListener:
         self.tls = _tls_context(settings)
         is_guarded = self._token or settings.ssl_ca_certs or settings.allow_unauthenticated
         self.own_user_only = not is_guarded
-        self.listener = trust.listen(settings.listen, bool(is_guarded))
-        self.address = Address.of(self.listener)
+        self.socket = trust.listen(settings.listen, bool(is_guarded))
+        self.address = Address.of(self.socket)
 
-    async def greet(self, stream: GatewayStream, welcome: messages.Welcome) -> messages.Hello:
+    async def handshake(self, stream: GatewayStream, welcome: messages.Welcome) -> messages.Hello:
         """Raises `GRPCError` unless the gateway is let in."""
-        with anyio.move_on_after(_GREETING_SECONDS):
+        with anyio.move_on_after(_HANDSHAKE_SECONDS):
             first = await stream.recv_message()
             hello = first.hello if first else messages.Hello()
             if hello.protocol_version != wire.PROTOCOL_VERSION:

@@ -19,7 +19,7 @@ from llm_engine.decoding.grammar.compiler import GrammarCompiler
 from llm_engine.scheduling.cache.block_pool import BlockKey
 from llm_engine.worker.connector import StoreConnector
 from llm_engine.worker.gateway_session import GatewaySession
-from llm_engine.worker.listener import GREETING_BYTES, GatewayStream, WorkerListener
+from llm_engine.worker.listener import HANDSHAKE_BYTES, GatewayStream, WorkerListener
 from llm_engine.worker.loop import EngineLoop
 from llm_engine.worker.spans import RequestSpans
 from llm_engine.worker.watchdog import Watchdog
@@ -42,21 +42,20 @@ class WorkerService:
         self,
         loop: EngineLoop,
         welcome: messages.Welcome,
-        door: WorkerListener,
+        listener: WorkerListener,
         tracer: Tracer,
         connector: StoreConnector | None,
     ) -> None:
         self._loop = loop
         self._welcome = welcome
-        self._door = door
+        self._listener = listener
         self._connector = connector
         self._spans = RequestSpans(tracer)
-        self._gateways: dict[int, GatewaySession] = {}
+        self._sessions: dict[int, GatewaySession] = {}
         self._numbers = itertools.count()
         self._compiler: GrammarCompiler | None = None  # gateways with one vocabulary share it
-        self._isolators: dict[
-            GatewaySession, int
-        ] = {}  # with their requests' ids; the first has its turn
+        # Sessions that asked for an isolation, with their messages' ids. The first has its turn.
+        self._isolation_queue: dict[GatewaySession, int] = {}
         self._is_leaving = False
 
     def __mapping__(self) -> dict[str, Handler]:
@@ -68,12 +67,14 @@ class WorkerService:
         call_soon = asyncio.get_running_loop().call_soon_threadsafe
         self._call_soon = cast(Callable[..., object], call_soon)
         emit = partial(self._call_soon, self._deliver)
-        run = partial(self._loop.run, emit, partial(self._call_soon, self._tell_of_cache))
-        server = channel.GuardedServer([self, Health()], GREETING_BYTES, self._door.own_user_only)
-        await server.start(sock=self._door.listener, backlog=2048, ssl=self._door.tls)
+        run = partial(self._loop.run, emit, partial(self._call_soon, self._send_cache_changes))
+        server = channel.GuardedServer(
+            [self, Health()], HANDSHAKE_BYTES, self._listener.own_user_only
+        )
+        await server.start(sock=self._listener.socket, backlog=2048, ssl=self._listener.tls)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(partial(anyio.to_thread.run_sync, run, abandon_on_cancel=True))
-            tasks.start_soon(self._beat, Watchdog(step_timeout))
+            tasks.start_soon(self._send_heartbeats, Watchdog(step_timeout))
             with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
                 on_ready()
                 await anext(signals)
@@ -81,15 +82,15 @@ class WorkerService:
             tasks.cancel_scope.cancel()
 
     async def _leave(self) -> None:
-        log.info("handing off", requests=sum(len(g.live) for g in self._gateways.values()))
+        log.info("handing off", requests=sum(len(each.live) for each in self._sessions.values()))
         self._is_leaving = True
-        for gateway in self._gateways.values():
-            gateway.send(messages.WorkerMessage(leaving=messages.Leaving()))
+        for session in self._sessions.values():
+            session.send(messages.WorkerMessage(leaving=messages.Leaving()))
         with anyio.move_on_after(_LEAVING_SECONDS):
-            while self._gateways:  # noqa: ASYNC110
+            while self._sessions:  # noqa: ASYNC110
                 await anyio.sleep(0.01)
 
-    async def _beat(self, watchdog: Watchdog) -> None:
+    async def _send_heartbeats(self, watchdog: Watchdog) -> None:
         loop, tick = self._loop, channel.HEARTBEAT_SECONDS
         while True:
             await anyio.sleep(tick)
@@ -100,8 +101,8 @@ class WorkerService:
                     f"{predicted:.2f} s was predicted. See --step-timeout."
                     f"{loop.engine.executor.explain_stall()}"
                 )
-            for gateway in self._gateways.values():
-                gateway.send(self._heartbeat())
+            for session in self._sessions.values():
+                session.send(self._heartbeat())
 
     def _heartbeat(self) -> messages.WorkerMessage:
         scheduler = self._loop.engine.scheduler
@@ -112,15 +113,15 @@ class WorkerService:
 
     async def _connect(self, stream: GatewayStream) -> None:
         try:
-            hello = await self._door.greet(stream, self._welcome)
-            await self._join(stream, hello.link_id)
+            hello = await self._listener.handshake(stream, self._welcome)
+            await self._run_session(stream, hello.link_id)
         except* (ProtocolError, GRPCError) as group:  # grpclib does not look inside a group
             if isinstance(error := group.exceptions[0], ProtocolError):
                 log.warning("dropping a gateway that sent a damaged message", cause=str(error))
             raise error from None
 
-    async def _join(self, stream: GatewayStream, link_id: bytes) -> None:
-        for other in self._gateways.values():
+    async def _run_session(self, stream: GatewayStream, link_id: bytes) -> None:
+        for other in self._sessions.values():
             if link_id and other.link_id == link_id:  # it was cut off, and we never heard
                 other.scope.cancel()
         number = next(self._numbers)
@@ -129,7 +130,7 @@ class WorkerService:
         )
         with outbox, pending:
             async with anyio.create_task_group() as tasks:
-                gateway = self._gateways[number] = GatewaySession(
+                session = self._sessions[number] = GatewaySession(
                     number << REQUEST_ID_BITS,
                     link_id,
                     self._loop,
@@ -140,33 +141,33 @@ class WorkerService:
                 )
                 try:
                     leaving = messages.WorkerMessage(leaving=messages.Leaving())
-                    gateway.send(leaving if self._is_leaving else self._heartbeat())
-                    tasks.start_soon(self._read, stream, gateway, tasks)
+                    session.send(leaving if self._is_leaving else self._heartbeat())
+                    tasks.start_soon(self._read, stream, session, tasks)
                     async for message in pending:
                         await stream.send_message(message)
                 finally:  # it must not await: grpclib's cancellation passes through shields
-                    del self._gateways[number]
-                    gateway.abort(gateway.live)
-                    self._end_isolation(gateway)
+                    del self._sessions[number]
+                    session.abort(session.live)
+                    self._end_isolation(session)
 
-    async def _read(self, stream: GatewayStream, gateway: GatewaySession, tasks: TaskGroup) -> None:
+    async def _read(self, stream: GatewayStream, session: GatewaySession, tasks: TaskGroup) -> None:
         async for message in stream:
             match message.WhichOneof("kind"):
                 case "submit":
-                    await tasks.start(gateway.submit, message.submit)
+                    await tasks.start(session.submit, message.submit)
                 case "abort":
-                    gateway.abort(set(wire.decode_abort(message.abort)))
+                    session.abort(set(wire.decode_abort(message.abort)))
                 case "command":
-                    gateway.execute(message.command, tasks)
+                    session.execute(message.command, tasks)
                 case "vocabulary":
-                    gateway.compiler = self._compiler_for(message.vocabulary)
+                    session.compiler = self._compiler_for(message.vocabulary)
                 case "watch_cache":
-                    self._loop.watch_cache(partial(self._call_soon, gateway.tell_of_cache))
+                    self._loop.watch_cache(partial(self._call_soon, session.send_cache_changes))
                 case "isolate":
-                    self._isolate(gateway, message.isolate.request_id)
+                    self._isolate(session, message.isolate.request_id)
                 case "end_isolation":
-                    self._end_isolation(gateway)
-        gateway.scope.cancel()
+                    self._end_isolation(session)
+        session.scope.cancel()
 
     def _compiler_for(self, vocabulary: messages.Vocabulary) -> GrammarCompiler:
         tokens = wire.decode_vocabulary(vocabulary, self._welcome.vocab_size)
@@ -175,34 +176,36 @@ class WorkerService:
             self._compiler.warm_up()
         return self._compiler
 
-    def _isolate(self, gateway: GatewaySession, request_id: int) -> None:
-        if gateway in self._isolators:
-            gateway.answer(request_id, InvalidRequest("It has already asked for an isolation."))
+    def _isolate(self, session: GatewaySession, request_id: int) -> None:
+        if session in self._isolation_queue:
+            session.send_verdict(
+                request_id, InvalidRequest("It has already asked for an isolation.")
+            )
             return
-        self._isolators[gateway] = request_id
-        if len(self._isolators) == 1:
+        self._isolation_queue[session] = request_id
+        if len(self._isolation_queue) == 1:
             self._begin_isolation()
 
     def _begin_isolation(self) -> None:
-        gateway, request_id = next(iter(self._isolators.items()))
-        self._loop.isolate(partial(self._call_soon, gateway.answer, request_id))
+        session, request_id = next(iter(self._isolation_queue.items()))
+        self._loop.isolate(partial(self._call_soon, session.send_verdict, request_id))
 
-    def _end_isolation(self, gateway: GatewaySession) -> None:
-        had_turn = gateway is next(iter(self._isolators), None)
-        self._isolators.pop(gateway, None)
+    def _end_isolation(self, session: GatewaySession) -> None:
+        had_turn = session is next(iter(self._isolation_queue), None)
+        self._isolation_queue.pop(session, None)
         if had_turn:
             self._loop.end_isolation()
-            if self._isolators:
+            if self._isolation_queue:
                 self._begin_isolation()
 
     def _deliver(self, step: Step) -> None:
-        self._spans.follow(step)
+        self._spans.on_step(step)
         numbers = step.request_ids >> REQUEST_ID_BITS
-        for number, gateway in self._gateways.items():
+        for number, session in self._sessions.items():
             if (rows := numbers == number).any():
-                gateway.deliver(step, rows)
+                session.deliver(step, rows)
 
-    def _tell_of_cache(self, changes: dict[BlockKey, bool]) -> None:
-        for gateway in self._gateways.values():
-            if gateway.watches_cache:
-                gateway.tell_of_cache(changes)
+    def _send_cache_changes(self, changes: dict[BlockKey, bool]) -> None:
+        for session in self._sessions.values():
+            if session.watches_cache:
+                session.send_cache_changes(changes)

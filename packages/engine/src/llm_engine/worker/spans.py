@@ -33,7 +33,7 @@ class RequestSpans:
             self._submissions |= dict.fromkeys(ids, submission)
             self._unstarted.update(ids)
 
-    def follow(self, step: Step) -> None:
+    def on_step(self, step: Step) -> None:
         if self._unstarted and step.queued is not None:
             ids = step.request_ids.tolist()
             for request_id in self._unstarted.intersection(ids):

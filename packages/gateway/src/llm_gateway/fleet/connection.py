@@ -20,7 +20,7 @@ log = structlog.get_logger()
 FROZEN_SECONDS = 3.0
 _TICK = 0.25
 _RETRY_SECONDS = 0.5
-_INQUEST_SECONDS = 0.4
+_RECHECK_SECONDS = 0.4
 
 
 class _OrderlyClose(OSError):
@@ -47,7 +47,7 @@ class WorkerConnection:
         link = self._link
         try:
             while True:
-                await self._mourn(await _failure_of(self._serve))
+                await self._handle_failure(await _failure_of(self._serve))
         finally:
             link.close()
             link.release("the worker was removed")
@@ -58,7 +58,7 @@ class WorkerConnection:
             self._crash.settle(worker_id)
             self._crash = None
 
-    async def _mourn(self, error: Exception) -> None:
+    async def _handle_failure(self, error: Exception) -> None:
         link, welcome = self._link, self._link.welcome
         cause = channel.cause_of(error)
         if welcome is not None or cause != link.cause:
@@ -76,7 +76,7 @@ class WorkerConnection:
         if is_sudden and link.has_groups and await self._has_crashed(welcome):
             self._crash = SuspectedCrash(welcome.worker_id)
         if isinstance(error, ProtocolError):
-            link.count_damage()
+            link.count_protocol_error()
         link.release(cause, self._crash)
         if not is_sudden:
             await anyio.sleep(_RETRY_SECONDS)
@@ -85,13 +85,10 @@ class WorkerConnection:
         """It has if its port is shut or has another process. Silence may be the network's fault."""
 
         async def compare() -> None:
-            async with self._dialer.connect(_INQUEST_SECONDS) as (_, welcome):
-                is_new = welcome.worker_id != before.worker_id
-                raise (
-                    ConnectionError("it is another process")
-                    if is_new
-                    else _OrderlyClose("it lives")
-                )
+            async with self._dialer.connect(_RECHECK_SECONDS) as (_, welcome):
+                if welcome.worker_id != before.worker_id:
+                    raise ConnectionError("it is another process")
+                raise _OrderlyClose("it lives")
 
         error = await _failure_of(compare)
         return isinstance(error, ConnectionError | StreamTerminatedError)

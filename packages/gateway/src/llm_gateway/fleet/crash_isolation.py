@@ -5,11 +5,15 @@ from collections.abc import Callable
 from llm_gateway.fleet.link import WorkerLink
 from llm_gateway.fleet.request_group import RequestGroup
 
-CRASHES_BEFORE_ISOLATION = 2
+_CRASHES_BEFORE_ISOLATION = 2
 # A crash loses only the last few tokens. So a job that gets this far past it did not cause it by
 # what it computed, and need not keep the worker to itself. Each later trial is longer, in case
 # it crashes workers only in company.
-_PROOF_TOKENS = 32
+_CLEAN_RUN_TOKENS = 32
+
+
+def needs_isolation(group: RequestGroup) -> bool:
+    return group.crashes >= _CRASHES_BEFORE_ISOLATION
 
 
 class IsolatedRun:
@@ -18,7 +22,7 @@ class IsolatedRun:
         self._group = group
         self._link = link
         self._on_end = on_end
-        tokens = _PROOF_TOKENS * 4**group.clean_runs
+        tokens = _CLEAN_RUN_TOKENS * 4**group.clean_runs
         self._goals = [len(output) + tokens for output in group.outputs]
         group.isolated_run = self
 

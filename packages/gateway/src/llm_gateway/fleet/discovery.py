@@ -11,7 +11,7 @@ from llm_proto.transport.addresses import Address
 
 log = structlog.get_logger()
 
-_AGAIN_SECONDS = 2.0
+_INTERVAL_SECONDS = 2.0
 _LOOKUP_SECONDS = 5.0
 
 
@@ -49,4 +49,4 @@ async def discover(registry: WorkerRegistry, changed: Callable[[], None]) -> Non
         async with anyio.create_task_group() as tasks:
             for source in registry.read().sources:
                 tasks.start_soon(look_up, source)
-        await anyio.sleep(_AGAIN_SECONDS)
+        await anyio.sleep(_INTERVAL_SECONDS)

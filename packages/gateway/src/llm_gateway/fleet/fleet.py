@@ -30,11 +30,11 @@ class Fleet:
         settings: ModelSettings,
         registry: WorkerRegistry,
         local_token: str,
-        demands: Sequence[LoadEstimator],
+        load_estimators: Sequence[LoadEstimator],
         process: int,
     ) -> None:
         self.registry = registry
-        self.pools = [WorkerPool(settings, load_estimator) for load_estimator in demands]
+        self.pools = [WorkerPool(settings, load_estimator) for load_estimator in load_estimators]
         self.members: dict[int, RegisteredWorker] = {}  # these three, by engine
         self.links: dict[int, WorkerLink] = {}
         self._scopes: dict[int, anyio.CancelScope] = {}
@@ -118,7 +118,9 @@ class Fleet:
         if self._tasks is None:
             return
         for model, pool in enumerate(self.pools):
-            pool.update([k for k in self.links.values() if k.welcome and k.model == model])
+            pool.update(
+                [link for link in self.links.values() if link.welcome and link.model == model]
+            )
         linked = {(link.engine, i) for i, pool in enumerate(self.pools) for link in pool.links}
         if not linked <= self._reached:
             self._reached |= linked

@@ -63,7 +63,7 @@ class WorkerLink:
         # a `Verdict`, and the commands.
         self._unanswered: set[int] = set()
         self._commands: dict[int, Command[Any]] = {}
-        self._has_vocabulary = self._tells_of_cache = self._is_isolated = False
+        self._has_vocabulary = self._watches_cache = self._is_isolated = False
 
     @property
     def has_groups(self) -> bool:
@@ -85,7 +85,7 @@ class WorkerLink:
             welcome.vocab_size, welcome.max_model_len, welcome.pool_tokens, cast(Task, welcome.task)
         )
         self.worker_load = WorkerLoad(welcome.fingerprint, welcome.block_size)
-        self._has_vocabulary = self._tells_of_cache = self._is_isolated = False
+        self._has_vocabulary = self._watches_cache = self._is_isolated = False
         self._changed()
 
     def close(self) -> None:
@@ -100,10 +100,10 @@ class WorkerLink:
         for request_id in self._waiters:
             self._resolve(request_id, Unavailable(f"The worker was lost: {cause}."))
 
-    def count_damage(self) -> None:
+    def count_protocol_error(self) -> None:
         """Against each job, so that none goes round for ever among workers that garble it."""
         for group in self._groups:
-            group.damages += 1
+            group.protocol_errors += 1
 
     def move_groups(self, cause: str, crash: SuspectedCrash | None = None) -> None:
         is_isolated = self._is_isolated  # then those that were set aside are beyond suspicion
@@ -161,8 +161,8 @@ class WorkerLink:
             self._send(messages.GatewayMessage(vocabulary=wire.encode_vocabulary(tokens)))
 
     def watch_cache(self) -> None:
-        if not self._tells_of_cache:
-            self._tells_of_cache = True
+        if not self._watches_cache:
+            self._watches_cache = True
             self._send(messages.GatewayMessage(watch_cache=messages.WatchCache()))
 
     async def isolate(self) -> None:
@@ -186,7 +186,7 @@ class WorkerLink:
             case "heartbeat":
                 check_heartbeat(beat := message.heartbeat)
                 self.heartbeat = beat
-                self.worker_load.hear(beat)
+                self.worker_load.on_heartbeat(beat)
             case "cache_changes":
                 changes, prefixes = message.cache_changes, self.worker_load.prefixes
                 prefixes.difference_update(split_hashes(changes.removed))

@@ -37,7 +37,9 @@ class LocalProcess:
 
     def start(self) -> None:
         # The gateway has turned vLLM's variables into flags, and has warned of the rest.
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith(environment.PREFIX)}
+        inherited = {
+            link: v for link, v in os.environ.items() if not link.startswith(environment.PREFIX)
+        }
         self.process = subprocess.Popen(
             self._command,
             stdin=subprocess.PIPE,
@@ -77,7 +79,7 @@ class LocalProcess:
 
 class LocalWorker(NamedTuple):
     model: int
-    post: WorkerSlot
+    slot: WorkerSlot
     process: LocalProcess
 
 
@@ -92,7 +94,7 @@ class LocalWorkers:
         telemetry: TelemetrySettings,
     ) -> None:
         fleet_token = find_token(settings.worker_token)
-        if worker_sets[0].posts:
+        if worker_sets[0].slots:
             require_engine()
         self.token = secrets.token_hex(32)
         self.step_timeout = worker_sets[0].engine.step_timeout
@@ -110,11 +112,11 @@ class LocalWorkers:
         for index, (model, worker_set) in enumerate(zip(models, worker_sets, strict=True)):
             alike = [*options, f"--data-parallel-size={len(worker_set.posts)}"]
             alike += flags.to_flags(worker_set.engine)
-            for rank, post in enumerate(worker_set.posts, worker_set.first_rank):
-                own = [f"--data-parallel-rank={rank}", f"--role={post.role}", "--", model]
+            for rank, slot in enumerate(worker_set.slots, worker_set.first_rank):
+                own = [f"--data-parallel-rank={rank}", f"--role={slot.role}", "--", model]
                 process = LocalProcess("engine worker", "llm_engine.worker", alike + own, tokens)
-                self.workers.append(LocalWorker(index, post, process))
-                if post.is_fixed:
+                self.workers.append(LocalWorker(index, slot, process))
+                if slot.is_fixed:
                     process.start()
 
     def _start_store(

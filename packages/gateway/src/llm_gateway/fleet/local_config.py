@@ -29,7 +29,7 @@ class WorkerSlot(NamedTuple):
 class LocalWorkerSet(NamedTuple):
     """One model's local workers."""
 
-    posts: list[WorkerSlot]
+    slots: list[WorkerSlot]
     engine: EngineSettings
     first_rank: int  # its first worker's --data-parallel-rank
 
@@ -38,11 +38,11 @@ def worker_sets(
     models: int, settings: ModelSettings, engine: EngineSettings
 ) -> list[LocalWorkerSet]:
     """All alike, and on one GPU after another."""
-    each = posts(settings)
-    return [LocalWorkerSet(each, engine, index * len(each)) for index in range(models)]
+    slots = worker_slots(settings)
+    return [LocalWorkerSet(slots, engine, index * len(slots)) for index in range(models)]
 
 
-def posts(settings: ModelSettings) -> list[WorkerSlot]:
+def worker_slots(settings: ModelSettings) -> list[WorkerSlot]:
     """Those of each model."""
     given = [
         name for name in _LOCAL_ONLY if getattr(settings, name) != getattr(ModelSettings, name)

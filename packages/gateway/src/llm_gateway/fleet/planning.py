@@ -13,7 +13,7 @@ from typing import Any
 import structlog
 
 from llm_gateway.fleet.local import require_engine
-from llm_gateway.fleet.local_config import LocalWorkerSet, posts
+from llm_gateway.fleet.local_config import LocalWorkerSet, worker_slots
 from llm_gateway.settings import ModelSettings
 from llm_proto.cli import flags
 from llm_proto.errors import SetupError
@@ -29,7 +29,7 @@ _SIZES = (
 )
 
 
-def planned_crews(
+def planned_worker_sets(
     models: Sequence[str], settings: ModelSettings, engine: EngineSettings, given: Collection[str]
 ) -> list[LocalWorkerSet]:
     """`given` names the flags that the user gave.
@@ -40,11 +40,11 @@ def planned_crews(
         raise SetupError(
             f"--parallel auto chooses --{sizes[0].replace('_', '-')} itself. Give only one of them."
         )
-    each = posts(settings)
+    slots = worker_slots(settings)
     require_engine()
-    is_counted = "data_parallel_size" in given or any(post.role != "both" for post in each)
+    is_counted = "data_parallel_size" in given or any(slot.role != "both" for slot in slots)
     options = [f"--num-models={len(models)}", *flags.to_flags(engine)]
-    options += [f"--data-parallel-size={len(each)}"] * is_counted
+    options += [f"--data-parallel-size={len(slots)}"] * is_counted
     for name, seconds in (("ttft", settings.bounds.ttft), ("tpot", settings.bounds.tpot)):
         options += [f"--slo-{name}-ms={1000 * seconds}"] * math.isfinite(seconds)
     worker_sets = []
@@ -60,8 +60,8 @@ def planned_crews(
             first = machine["first_gpu"] + index * machine["units_per_node"]
             own = replace(own, device=f"cuda:{first}")
         if not is_counted:
-            each = posts(replace(settings, data_parallel_size=best["data_parallel_size"]))
-        worker_sets.append(LocalWorkerSet(each, own, 0))
+            slots = worker_slots(replace(settings, data_parallel_size=best["data_parallel_size"]))
+        worker_sets.append(LocalWorkerSet(slots, own, 0))
     return worker_sets
 
 

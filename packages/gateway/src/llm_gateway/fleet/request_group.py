@@ -83,20 +83,17 @@ class RequestGroup:
         self.link: AssignedWorker | None = None  # the last that it was sent on
         self.fingerprint = b""  # of that worker
         self.system_fingerprint = ""  # of its tokens from there
-        self.loss: WorkerLoss | None = (
-            None  # set from when it comes off that, until it is placed again
-        )
+        self.loss: WorkerLoss | None = None  # from when it comes off that until it is placed again
         self.is_resumed = False
-        self.on_prefilled: Callable[[RequestGroup], None] | None = (
-            None  # once each request has a token
-        )
+        # Called once each request has a token.
+        self.on_prefilled: Callable[[RequestGroup], None] | None = None
         self.kv_is_coming = False  # from a prefill worker, to the store
         self.uncached = 0  # tokens of its prompts, when it arrived
         self.max_length = 0  # that its first worker would have let it reach
         self.suspected_crashes: list[SuspectedCrash] = []  # that it may have caused
         self.isolated_run: ProgressObserver | None = None
         self.clean_runs = 0
-        self.damages = 0  # times that it came off a worker which had sent a damaged message
+        self.protocol_errors = 0  # times that it came off a worker which had sent a damaged message
         self.bounds = bounds
         self._loop = asyncio.get_running_loop()  # each lookup is a system call
         self._waiter: asyncio.Future[None] | None = None  # far cheaper than an event a token

@@ -13,21 +13,23 @@ def uncached_tokens(group: RequestGroup, links: list[WorkerLink]) -> int:
     return sum(len(request.prompt) - cached_tokens(links, request) for request in prompts)
 
 
-def suited(group: RequestGroup, links: list[WorkerLink], threshold: int) -> list[WorkerLink]:
+def with_needed_role(
+    group: RequestGroup, links: list[WorkerLink], threshold: int
+) -> list[WorkerLink]:
     """If a role has no worker, the others do its part."""
     wants_prefill = group.uncached >= threshold and not any(group.outputs)
     return [link for link in links if (link.role == "prefill") == wants_prefill] or links
 
 
-def will_pass_on(group: RequestGroup, link: WorkerLink, links: list[WorkerLink]) -> bool:
+def will_hand_off(group: RequestGroup, link: WorkerLink, links: list[WorkerLink]) -> bool:
     return (
         link.role == "prefill"
         and not any(group.outputs)
-        and any(k.role != "prefill" for k in links)
+        and any(link.role != "prefill" for link in links)
     )
 
 
-def pass_on(group: RequestGroup, links: list[WorkerLink]) -> None:
+def hand_off_to_decode(group: RequestGroup, links: list[WorkerLink]) -> None:
     """Takes it off its prefill worker, if another can use the KV."""
     assert group.link is not None
     alike = [link for link in links if link.worker_load.fingerprint == group.fingerprint]

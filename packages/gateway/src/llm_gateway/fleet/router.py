@@ -31,7 +31,7 @@ class WorkerLoad:
     _own: int = 0  # this gateway's requests there
     _others: float = 0.0
 
-    def hear(self, beat: messages.Heartbeat) -> None:
+    def on_heartbeat(self, beat: messages.Heartbeat) -> None:
         usage = 1 - beat.free_blocks / beat.total_blocks if beat.total_blocks else 0
         others = max(beat.running + beat.waiting - self._own, 0) + (_WAITING - 1) * beat.waiting
         self._others = others + _FULL_POOL * usage**2 + _ISOLATED * beat.isolated
@@ -46,19 +46,19 @@ class RoutableWorker(Protocol):
     worker_load: WorkerLoad
 
 
-C = TypeVar("C", bound=RoutableWorker)
+WorkerT = TypeVar("WorkerT", bound=RoutableWorker)
 
 
-class Router(Generic[C]):
+class Router(Generic[WorkerT]):
     def __init__(self, policy: str) -> None:
-        self._choose: Callable[[Sequence[C], Request], C] = {
+        self._choose: Callable[[Sequence[WorkerT], Request], WorkerT] = {
             "prefix": _by_prefix,
             "load": _by_load,
             "round-robin": _by_turn,
         }[policy]
         self._turns = itertools.count(1)
 
-    def choose(self, workers: Sequence[C], request: Request) -> C:
+    def choose(self, workers: Sequence[WorkerT], request: Request) -> WorkerT:
         chosen = self._choose(workers, request) if len(workers) > 1 else workers[0]
         chosen.worker_load.turn = next(self._turns)
         return chosen
@@ -66,38 +66,36 @@ class Router(Generic[C]):
 
 def cached_tokens(workers: Sequence[RoutableWorker], request: Request) -> int:
     """The most of its prompt that any of them has."""
-    most, chains = 0, dict[bytes, _PromptHashes]()
+    most, by_fingerprint = 0, dict[bytes, _PromptHashes]()
     for worker_load in (worker.worker_load for worker in workers if worker.worker_load.prefixes):
-        if (chain := chains.get(worker_load.fingerprint)) is None:
-            chain = chains[worker_load.fingerprint] = _PromptHashes(request, worker_load)
-        if chain.may_have(worker_load.prefixes, most + worker_load.block_size):
-            most = max(most, chain.tokens_in(worker_load.prefixes))
+        if (hashes := by_fingerprint.get(worker_load.fingerprint)) is None:
+            hashes = by_fingerprint[worker_load.fingerprint] = _PromptHashes(request, worker_load)
+        if hashes.may_have(worker_load.prefixes, most + worker_load.block_size):
+            most = max(most, hashes.tokens_in(worker_load.prefixes))
     return most
 
 
-def _by_turn(workers: Sequence[C], request: Request) -> C:
+def _by_turn(workers: Sequence[WorkerT], request: Request) -> WorkerT:
     return min(workers, key=lambda worker: worker.worker_load.turn)
 
 
-def _by_load(workers: Sequence[C], request: Request) -> C:
+def _by_load(workers: Sequence[WorkerT], request: Request) -> WorkerT:
     return min(workers, key=attrgetter("worker_load.load", "worker_load.turn"))
 
 
-def _by_prefix(workers: Sequence[C], request: Request) -> C:
+def _by_prefix(workers: Sequence[WorkerT], request: Request) -> WorkerT:
     best = _by_load(workers, request)
     least, most = best.worker_load.load, best.worker_load.load * (1 + _SPREAD_SHARE) + _SPREAD
-    lowest, chains = (least, best.worker_load.turn), dict[bytes, _PromptHashes]()
+    lowest, by_fingerprint = (least, best.worker_load.turn), dict[bytes, _PromptHashes]()
     for worker in workers:
         worker_load = worker.worker_load
         if worker_load.load > most or not worker_load.prefixes:
             continue
-        if (chain := chains.get(worker_load.fingerprint)) is None:
-            chain = chains[worker_load.fingerprint] = _PromptHashes(request, worker_load)
-        if chain.may_have(worker_load.prefixes, (worker_load.load - lowest[0]) * _TOKENS):
-            cost = (
-                worker_load.load - chain.tokens_in(worker_load.prefixes) / _TOKENS,
-                worker_load.turn,
-            )
+        if (hashes := by_fingerprint.get(worker_load.fingerprint)) is None:
+            hashes = by_fingerprint[worker_load.fingerprint] = _PromptHashes(request, worker_load)
+        if hashes.may_have(worker_load.prefixes, (worker_load.load - lowest[0]) * _TOKENS):
+            cached = hashes.tokens_in(worker_load.prefixes)
+            cost = worker_load.load - cached / _TOKENS, worker_load.turn
             if cost < lowest:
                 best, lowest = worker, cost
     return best
@@ -107,10 +105,8 @@ class _PromptHashes:
     """A prompt's block hashes, for workers of one fingerprint. It hashes no more than it must."""
 
     def __init__(self, request: Request, worker_load: WorkerLoad) -> None:
-        self._prompt, self._size = (
-            request.prompt[:-1],
-            worker_load.block_size,
-        )  # the last is computed
+        self._prompt = request.prompt[:-1]  # the last token is always computed
+        self._size = worker_load.block_size
         root = request_root(worker_load.fingerprint, request)
         self._media = request.media
         self._hashes = block_hashes(root, self._prompt[: 8 * self._size], self._size, self._media)

@@ -21,7 +21,7 @@ _PAUSES = (0.0, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 30.0)  # seconds before each rest
 _STABLE_SECONDS = 60.0  # a worker that lasted so long starts that row anew
 
 
-async def supervise(fleet: Fleet, engine: int, worker: LocalWorker, patience: float) -> None:
+async def supervise(fleet: Fleet, engine: int, worker: LocalWorker, grace_seconds: float) -> None:
     """Raises `SetupError` if the first start of a fixed worker fails."""
     process, load_estimator = worker.process, fleet.pools[worker.model].load_estimator
 
@@ -32,13 +32,13 @@ async def supervise(fleet: Fleet, engine: int, worker: LocalWorker, patience: fl
             member.pid = process.process.pid
         fleet.sync()
 
-    async def attend(address: str) -> None:
+    async def monitor(address: str) -> None:
         """Kills it if it is mute for `patience`."""
         publish(address)
-        mute = 0
-        while mute < patience:
+        silent_seconds = 0
+        while silent_seconds < grace_seconds:
             await anyio.sleep(1)
-            mute = 0 if fleet.links[engine].welcome else mute + 1
+            silent_seconds = 0 if fleet.links[engine].welcome else silent_seconds + 1
         log.warning("killing a worker that does not answer", engine=engine)
         process.process.kill()
 
@@ -47,22 +47,22 @@ async def supervise(fleet: Fleet, engine: int, worker: LocalWorker, patience: fl
         ticks = 0
         while ticks <= seconds:
             await anyio.sleep(1)
-            wanted = load_estimator.wanted.get(worker.post.role, 0) > worker.post.number
+            wanted = load_estimator.wanted.get(worker.slot.role, 0) > worker.slot.number
             ticks = ticks + 1 if wanted == is_wanted else 0
 
-    if worker.post.is_fixed:
-        await keep_running(process, attend, engine=engine)
+    if worker.slot.is_fixed:
+        await keep_running(process, monitor, engine=engine)
     while True:
         await until_wanted(True, 0)
-        log.info("starting a worker for the load", engine=engine, role=worker.post.role)
+        log.info("starting a worker for the load", engine=engine, role=worker.slot.role)
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(partial(keep_running, process, attend, is_new=True, engine=engine))
+            tasks.start_soon(partial(keep_running, process, monitor, is_new=True, engine=engine))
             await until_wanted(False, load_estimator.window)
             tasks.cancel_scope.cancel()
-        log.info("ending a worker that is not needed", engine=engine, role=worker.post.role)
+        log.info("ending a worker that is not needed", engine=engine, role=worker.slot.role)
         if process.is_started:
             process.process.terminate()  # it hands its streams off
-            with anyio.move_on_after(patience):
+            with anyio.move_on_after(grace_seconds):
                 await _in_thread(process.process.wait)
             process.process.kill()
             publish(None)
@@ -70,7 +70,7 @@ async def supervise(fleet: Fleet, engine: int, worker: LocalWorker, patience: fl
 
 async def keep_running(
     process: LocalProcess,
-    attend: Callable[[str], Coroutine[Any, Any, None]] | None = None,
+    monitor: Callable[[str], Coroutine[Any, Any, None]] | None = None,
     is_new: bool = False,
     engine: int | None = None,
 ) -> None:
@@ -81,8 +81,8 @@ async def keep_running(
         if address:
             began = anyio.current_time()
             async with anyio.create_task_group() as tasks:
-                if attend is not None:
-                    tasks.start_soon(attend, address)
+                if monitor is not None:
+                    tasks.start_soon(monitor, address)
                 cause = await _in_thread(process.wait_until_ended)
                 tasks.cancel_scope.cancel()
             failures *= anyio.current_time() - began < _STABLE_SECONDS

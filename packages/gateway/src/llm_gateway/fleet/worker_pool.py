@@ -8,7 +8,7 @@ import structlog
 
 from llm_gateway.fleet import roles
 from llm_gateway.fleet.autoscaling import LoadEstimator
-from llm_gateway.fleet.crash_isolation import CRASHES_BEFORE_ISOLATION, IsolatedRun
+from llm_gateway.fleet.crash_isolation import IsolatedRun, needs_isolation
 from llm_gateway.fleet.link import WorkerLink
 from llm_gateway.fleet.request_group import RequestGroup, WorkerLoss
 from llm_gateway.fleet.router import Router
@@ -20,7 +20,7 @@ log = structlog.get_logger()
 
 NO_WORKER = "No worker is ready. The model may still be loading."
 _ATTEMPTS = 3  # workers that a job is offered to in one round
-_AGAIN_SECONDS = 0.25  # between rounds
+_RETRY_SECONDS = 0.25  # between rounds
 _RECONNECT_SECONDS = 10.0  # for a worker that seems to have crashed to turn up unharmed
 _MOST_PARKED = 8192  # new jobs that wait for a restart
 
@@ -56,7 +56,7 @@ class WorkerPool:
             self._empty_since = time.monotonic()
         self.links = links
         self.max_model_len = max(
-            (k.limits.max_model_len for k in links), default=self.max_model_len
+            (link.limits.max_model_len for link in links), default=self.max_model_len
         )
         self.max_length = max(map(_room, links), default=self.max_length)
         self.task = links[0].limits.task if links else self.task
@@ -73,7 +73,7 @@ class WorkerPool:
 
     def update_load_estimate(self) -> None:
         self.load_estimator.update(
-            time.monotonic(), [k.heartbeat for k in self.links if k.heartbeat]
+            time.monotonic(), [link.heartbeat for link in self.links if link.heartbeat]
         )
 
     async def until_ready(self) -> None:
@@ -115,17 +115,13 @@ class WorkerPool:
         tried: list[WorkerLink] = []
         while len(tried) < _ATTEMPTS and group.loss is None:
             try:
-                if group.crashes >= CRASHES_BEFORE_ISOLATION and await self._try_alone(
-                    group, tried
-                ):
+                if needs_isolation(group) and await self._run_isolated(group, tried):
                     return None
-                if group.crashes >= CRASHES_BEFORE_ISOLATION or not (
-                    links := self._fitting(group, tried)
-                ):
+                if needs_isolation(group) or not (links := self._candidates(group, tried)):
                     break
                 tried.append(self._router.choose(links, group.requests[0]))
-                is_split = roles.will_pass_on(group, tried[-1], self.links)
-                group.on_prefilled = self._pass_on if is_split else None
+                is_split = roles.will_hand_off(group, tried[-1], self.links)
+                group.on_prefilled = self._hand_off_to_decode if is_split else None
                 await tried[-1].submit(group)
                 return None
             except (Unavailable, InvalidRequest) as error:
@@ -137,14 +133,14 @@ class WorkerPool:
                     raise
         return refusal
 
-    def _pass_on(self, group: RequestGroup) -> None:
+    def _hand_off_to_decode(self, group: RequestGroup) -> None:
         group.on_prefilled = None
-        roles.pass_on(group, self.links)
+        roles.hand_off_to_decode(group, self.links)
 
-    async def _try_alone(self, group: RequestGroup, tried: list[WorkerLink]) -> bool:
+    async def _run_isolated(self, group: RequestGroup, tried: list[WorkerLink]) -> bool:
         """False if there is no worker for it. Only one job is on trial at a time."""
         await self._isolation_lock.acquire()
-        if not (links := self._fitting(group, tried)):
+        if not (links := self._candidates(group, tried)):
             self._isolation_lock.release()
             return False
         tried.append(link := min(links, key=lambda link: link.worker_load.load))
@@ -157,11 +153,11 @@ class WorkerPool:
         self._isolating_worker = None
         self._isolation_lock.release()
 
-    def _fitting(self, group: RequestGroup, tried: list[WorkerLink]) -> list[WorkerLink]:
+    def _candidates(self, group: RequestGroup, tried: list[WorkerLink]) -> list[WorkerLink]:
         """It prefers those that have room, and those that would give the same tokens."""
         links = self.links
         if self._has_roles and not group.is_resumed:  # a refusal must not push it to the other role
-            links = roles.suited(group, links, self._threshold)
+            links = roles.with_needed_role(group, links, self._threshold)
         links = [link for link in links if link not in tried] if tried else links
         length = max(len(group.requests[i].prompt) + len(group.outputs[i]) for i in group.open)
         if length >= self._least_room:
@@ -170,8 +166,10 @@ class WorkerPool:
             links = [link for link in links if link is not self._isolating_worker] or links
         if group.is_resumed:
             links = [link for link in links if group.max_length <= _room(link)] or links
-            links = [k for k in links if k.worker_load.fingerprint == group.fingerprint] or links
-        return roles.suited(group, links, self._threshold) if self._has_roles else links
+            links = [
+                link for link in links if link.worker_load.fingerprint == group.fingerprint
+            ] or links
+        return roles.with_needed_role(group, links, self._threshold) if self._has_roles else links
 
     async def _wait(self, group: RequestGroup, refusal: Exception, deadline: float) -> None:
         """Until it is worth another round; or raises, if the job should wait no more."""
@@ -188,7 +186,7 @@ class WorkerPool:
             )
         self._parked += 1
         try:
-            with anyio.move_on_after(min(left, _AGAIN_SECONDS) if self.links else left):
+            with anyio.move_on_after(min(left, _RETRY_SECONDS) if self.links else left):
                 await self._changed.wait()
         finally:
             self._parked -= 1
@@ -196,8 +194,10 @@ class WorkerPool:
 
 async def _check_can_resume(group: RequestGroup, loss: WorkerLoss) -> None:
     """Raises if the job should not go on."""
-    if group.damages >= _ATTEMPTS:
-        raise Unavailable(f"The worker was lost {group.damages} times; lastly, {loss.cause}.")
+    if group.protocol_errors >= _ATTEMPTS:
+        raise Unavailable(
+            f"The worker was lost {group.protocol_errors} times; lastly, {loss.cause}."
+        )
     if loss.crash is not None and loss.alone:
         with anyio.move_on_after(_RECONNECT_SECONDS):
             await loss.crash.settled.wait()

@@ -41,10 +41,8 @@ class GatewayHandlers:
         self._keys = keys
 
     def __mapping__(self) -> dict[str, Handler]:
-        chat, complete = (
-            (ChatCompletionRequest, translate.chat_body),
-            (CompletionRequest, translate.completion_body),
-        )
+        chat = ChatCompletionRequest, translate.chat_body
+        complete = CompletionRequest, translate.completion_body
         methods: dict[str, Method] = {
             "Chat": partial(self._whole, *chat),
             "ChatStream": partial(self._streamed, *chat),
@@ -100,19 +98,19 @@ class GatewayHandlers:
     ) -> None:
         generating = self._generate(dialect, body, request, stream)
         watch = StallWatch(self._service.settings.client_write_timeout)
-        async with generating as (call, generation), watch.guarding():
+        async with generating as (api_request, generation), watch.guarding():
             async for deltas in generation:
                 for delta in deltas:
                     with watch:
                         await stream.send_message(pb.Reply(choices=[translate.choice(delta)]))
             with watch:
-                await stream.send_message(_last_reply(generation, len(call.choices), []))
+                await stream.send_message(_last_reply(generation, len(api_request.choices), []))
 
     async def _embed(self, request: pb.EmbedRequest, stream: AnyStream) -> None:
         generating = self._generate(EmbeddingRequest, translate.embed_body, request, stream)
-        async with generating as (call, generation):
-            assert isinstance(call, EmbeddingRequest)
-            vectors = [call.vector(reply).tobytes() for reply in await generation.whole()]
+        async with generating as (api_request, generation):
+            assert isinstance(api_request, EmbeddingRequest)
+            vectors = [api_request.vector(reply).tobytes() for reply in await generation.whole()]
         usage = translate.usage(generation.usage(1))
         embeddings = pb.Embeddings(vectors=vectors, usage=usage)
         embeddings.system_fingerprint = generation.system_fingerprint
