@@ -10,7 +10,7 @@ class InvalidRequest(ValueError):
         self.code = code
 
     def renamed(self, field: str) -> "InvalidRequest":
-        """The same error, for an API that has another name for the field."""
+        """Copy the error for an API that has another name for the field."""
         message = str(self)
         if message.startswith(tuple(f"{self.field}{mark}" for mark in ":.[")):
             message = field + message.removeprefix(self.field or "")

@@ -13,7 +13,7 @@ HASH_BYTES = 32
 
 
 def root_hash(fingerprint: bytes, **extras: str | None) -> bytes:
-    """The parent of a sequence's first block. Extras are tagged, so none can pose as another."""
+    """Hash the parent of a first block. Extras are tagged, so that none can pose as another."""
     digest = hashlib.sha256(b"root" + _framed(fingerprint))
     for tag, value in sorted(extras.items()):
         if value is not None:
@@ -30,7 +30,7 @@ def request_root(fingerprint: bytes, request: Request) -> bytes:
 def block_hashes(
     parent: bytes, tokens: Tokens, block_size: int, media: Sequence[Media] = (), start: int = 0
 ) -> list[bytes]:
-    """Of each full block. Each chains its parent's, its tokens, and the media that begin in it.
+    """Hash each full block, with its parent's hash and the media that begin in it.
 
     `tokens` begin at the position `start`.
     """
@@ -45,7 +45,7 @@ def block_hashes(
 
 
 def split_hashes(data: bytes, width: int = HASH_BYTES) -> list[bytes]:
-    """Raises `ProtocolError` if there is part of one."""
+    """Split bytes into hashes. Raises `ProtocolError` if there is part of one."""
     if len(data) % width:
         raise ProtocolError(f"a list of {len(data):,} bytes is not of {width}-byte hashes")
     return list(np.frombuffer(data, f"V{width}").tolist())

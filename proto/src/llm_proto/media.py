@@ -12,7 +12,7 @@ MAX_MEDIA_TOKENS = 4096  # of one item
 
 @dataclass(frozen=True, eq=False)
 class Media:
-    """One run of an encoder. A picture that its model cuts into tiles is one item for each tile."""
+    """The input of one run of an encoder. A picture that is cut into tiles has an item for each."""
 
     modality: str  # which of the model's encoders takes it
     data: NDArray[Any]  # of an "image": uint8 [height, width, RGB], at the size that it takes
@@ -28,7 +28,7 @@ class Media:
         return cls(modality, data, position, tokens, digest.digest())
 
     def salted(self, salt: str) -> Self:
-        """The same item, under a digest that the encoder cache tells from other salts'."""
+        """Copy the item under a digest that the encoder cache tells from those of other salts."""
         return replace(self, digest=hashlib.sha256(self.digest + salt.encode()).digest())
 
     @property

@@ -57,13 +57,13 @@ class Request:
 
     @property
     def tokens(self) -> Tokens:
-        """All that it has. Until it has output, that is the very array that is its prompt."""
+        """The prompt and the output so far. With no output, the very array that is the prompt."""
         if self.output is None or not len(self.output):
             return self.prompt
         return np.concatenate([self.prompt, self.output])
 
     def for_tenant(self, tenant: str) -> "Request":
-        """The same request, finding nothing that another tenant's have left in a cache."""
+        """Copy the request so that it finds nothing that another tenant has left in a cache."""
         media = tuple(item.salted(tenant) for item in self.media)
         return replace(self, tenant=tenant, media=media)
 
@@ -81,6 +81,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Limits:
+    """What a worker's model and KV pool allow of a request."""
+
     vocab_size: int
     max_model_len: int
     pool_tokens: int

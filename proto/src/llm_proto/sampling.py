@@ -89,7 +89,7 @@ class SamplingParams:
             self.seed = None
 
     def for_choice(self, seed: int, scores_prompt: bool = True) -> "SamplingParams":
-        """The options of one of the `n` choices. One is enough to score their prompt."""
+        """Copy the options for one of the `n` choices. One is enough to score their prompt."""
         own = copy.copy(self)
         own.n, own.seed = 1, seed
         if not scores_prompt:

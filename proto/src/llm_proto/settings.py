@@ -20,7 +20,7 @@ Port = Annotated[int, Meta(ge=0, le=65535)]
 
 
 def in_bytes(size: str | int) -> int:
-    """From such as 4GiB, 4Gi, 1.5GB or 1000."""
+    """Parse a size such as 4GiB, 4Gi, 1.5GB or 1000."""
     match = re.fullmatch(r"(\d+\.?\d*) ?(?:([kmgt])(i?))?b?", str(size).strip().lower())
     if not match or not float(match[1]):
         raise SetupError(f"{size!r} is not a size. Write such as 512MiB or 4GiB.")
@@ -29,7 +29,7 @@ def in_bytes(size: str | int) -> int:
 
 
 class Capacity(NamedTuple):
-    """The most that one step may have."""
+    """The most sequences and tokens that one step may have."""
 
     sequences: int
     tokens: int
@@ -48,6 +48,8 @@ class Settings:
 
 @dataclass(frozen=True, kw_only=True)
 class TelemetrySettings(Settings):
+    """How a process logs, and where it sends traces."""
+
     log_format: Annotated[
         Literal["auto", "console", "json"], "auto is console on a terminal, and otherwise json."
     ] = "auto"
@@ -63,6 +65,8 @@ class TelemetrySettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings(Settings):
+    """How an engine loads its model, divides it among ranks, and schedules requests."""
+
     revision: Annotated[str | None, "The hub branch, tag or commit of the model."] = None
     load_format: Annotated[
         Literal["auto", "safetensors", "dummy"], "dummy makes random weights, for benchmarks."
@@ -215,17 +219,21 @@ class EngineSettings(Settings):
 
 
 class ImageCount(Struct, frozen=True, forbid_unknown_fields=True):
+    """The value of `--limit-mm-per-prompt`."""
+
     image: Annotated[int, Meta(ge=0, le=1024)] = 8
     video: Literal[0] = 0
     audio: Literal[0] = 0
 
 
 class Edge(Struct, frozen=True, forbid_unknown_fields=True):
+    """A bound on an image's longer side, in pixels."""
+
     longest_edge: Annotated[int, Meta(ge=1, le=4096)]
 
 
 class ImageSizes(Struct, frozen=True, forbid_unknown_fields=True):
-    """In place of those in preprocessor_config.json: two for Idefics3, and two for Qwen."""
+    """Overrides of preprocessor_config.json: two for Idefics3, and two for Qwen."""
 
     size: Edge | None = None
     do_image_splitting: bool | None = None
@@ -235,6 +243,8 @@ class ImageSizes(Struct, frozen=True, forbid_unknown_fields=True):
 
 @dataclass(frozen=True, kw_only=True)
 class MediaSettings(Settings):
+    """Which images a prompt may have, and how they are sized."""
+
     allowed_media_domains: Annotated[
         tuple[str, ...],
         "The hosts that images may be fetched from; host:port allows only that port. "

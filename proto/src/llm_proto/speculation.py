@@ -1,4 +1,4 @@
-"""What `--speculative-config` says."""
+"""The value of `--speculative-config`."""
 
 import json
 from typing import Annotated, Literal
@@ -18,7 +18,7 @@ Lookup = Annotated[int, Meta(ge=1, le=MAX_LOOKUP)]
 class SpeculativeConfig(
     msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True
 ):
-    """With vLLM's keys."""
+    """How to draft tokens and accept them. The keys are vLLM's."""
 
     method: Method | None = None  # by default, what `model` turns out to be
     model: Annotated[str, Meta(min_length=1)] | None = None
@@ -48,7 +48,7 @@ class SpeculativeConfig(
 
 
 def read_text(text: str) -> object:
-    """JSON, or only a method's name."""
+    """Parse the flag's text: JSON, or only a method's name."""
     if text.strip().isidentifier():
         return {"method": text.strip()}
     try:

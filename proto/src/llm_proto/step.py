@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 
 class Finish(IntEnum):
+    """Why a request has ended, if it has."""
+
     NONE = 0
     STOP = 1
     LENGTH = 2
@@ -17,7 +19,7 @@ class Finish(IntEnum):
 
 
 class Logprobs(NamedTuple):
-    """For each of some tokens: its log-probability and rank, and the likeliest in its place."""
+    """The log-probability and rank of some tokens, and the likeliest tokens in their places."""
 
     chosen: NDArray[np.float32]  # [rows]
     ranks: NDArray[np.int32]  # [rows]
@@ -45,6 +47,8 @@ class Token(NamedTuple):
 
 @dataclass(eq=False)
 class Step:
+    """The tokens of one engine step, one a row."""
+
     request_ids: NDArray[np.uint64]
     token_ids: NDArray[np.int32]
     finishes: NDArray[np.uint8]

@@ -50,9 +50,9 @@ _SCALARS = [
 
 
 def encode_submit(requests: Sequence[Request]) -> messages.Submit:
-    """A shared prompt is sent once.
+    """Encode requests that differ only in id, seed, prompt, output and whether they score it.
 
-    Each has its own id, seed, prompt and output, and may score its prompt. The rest is the first's.
+    The rest is taken from the first. A shared prompt is sent once.
     """
     first, prompts = requests[0], {id(request.prompt): request.prompt for request in requests}
     numbers, bias = {key: i for i, key in enumerate(prompts)}, first.params.logit_bias or {}
@@ -89,7 +89,7 @@ def encode_submit(requests: Sequence[Request]) -> messages.Submit:
 
 
 def decode_submit(message: messages.Submit) -> list[Request]:
-    """Raises `InvalidRequest` for what is out of range: the codec checks only types."""
+    """Decode requests. Raises `InvalidRequest` for what is out of range: protobuf checks types."""
     sampling = message.sampling
     try:
         prompts = dict(enumerate(_unpack(prompt, "<i4", -1) for prompt in message.prompts))
@@ -141,7 +141,7 @@ def encode_vocabulary(tokens: Sequence[bytes]) -> messages.Vocabulary:
 
 
 def decode_vocabulary(message: messages.Vocabulary, size: int) -> list[bytes]:
-    """Exactly `size` tokens."""
+    """Decode a vocabulary, cut or padded to exactly `size` tokens."""
     data, lengths = message.tokens, _list(message.lengths, "<i4")
     if min(lengths, default=0) < 0 or not 0 < sum(lengths) == len(data):
         raise ProtocolError("the lengths of a vocabulary do not match its tokens")
@@ -189,7 +189,7 @@ def encode_step(step: Step) -> messages.Step:
 
 
 def decode_step(message: messages.Step) -> Step:
-    """Raises `ProtocolError` if the columns differ in length."""
+    """Decode a step. Raises `ProtocolError` if the columns differ in length."""
     finishes, scored = message.finishes, message.prompt_logprobs
     rows = len(finishes)
     return Step(

@@ -30,7 +30,7 @@ Parsed = TypeVar("Parsed", bound=_Pydantic)
 
 
 class AsyncClient:
-    """One client serves any number of concurrent calls, within one event loop.
+    """A client of one gateway, for any number of concurrent calls within one event loop.
 
     `timeout` is each call's default, in seconds. A call that finds the gateway unavailable before
     its first token is tried again, up to `max_retries` times. `tls` may be a context of your own.
@@ -83,7 +83,7 @@ class AsyncClient:
     async def parse(
         self, messages: Sequence[Message], into: type[Parsed], **options: Unpack[ChatOptions]
     ) -> Parsed:
-        """A reply in the form of a pydantic model. The model's own validators may still raise."""
+        """Get a reply as a pydantic model. The model's own validators may still raise."""
         options["structured_outputs"] = {"json": into.model_json_schema()}
         reply = await self.chat(messages, **options)
         if reply.finish_reason == "length":
@@ -101,7 +101,7 @@ class AsyncClient:
         prompt: str | None = None,
         normalize: bool | None = None,
     ) -> list[list[float]]:
-        """A vector for each text. `prompt_name` or `prompt` replaces the model's default prompt."""
+        """Get a vector for each text. `prompt_name` or `prompt` replaces the default prompt."""
 
         def request() -> pb.EmbedRequest:
             made = _convert.embed_request(
@@ -120,7 +120,7 @@ class AsyncClient:
         model: str = "",
         add_special_tokens: bool | None = None,
     ) -> list[int]:
-        """Messages are put into the chat template first."""
+        """Get the token ids of a text, or of messages in the model's chat template."""
 
         def request() -> pb.TokenizeRequest:
             return pb.TokenizeRequest(

@@ -1,4 +1,4 @@
-"""The public types to and from protobuf messages."""
+"""Converts the public types to and from protobuf messages."""
 
 import json
 import operator
@@ -20,7 +20,7 @@ _BOUNDS = {"slo_ttft_ms": "x-slo-ttft-ms", "slo_tpot_ms": "x-slo-tpot-ms"}
 
 
 def encode(build: Callable[[], betterproto2.Message]) -> bytes:
-    """Before anything is sent, so that a value of the wrong type fails in one clear way."""
+    """Build and encode a request, so that a value of the wrong type fails clearly and early."""
     try:
         return bytes(build())
     except (TypeError, ValueError, AttributeError, OverflowError, struct.error) as error:
@@ -160,14 +160,14 @@ def _constraint(kind: str, value: Any) -> Any:
 
 
 def _not_empty(allowed: list[Any]) -> list[Any]:
-    """On the wire, an empty list is the same as no constraint."""
+    """Refuse an empty list, which on the wire is the same as no constraint."""
     if not allowed:
         raise InvalidRequest("An empty list of tokens or choices allows no output.")
     return allowed
 
 
 def _in_range(name: str, values: Iterable[Any], low: int, high: int) -> list[int]:
-    """The codec would wrap such a number around without a word, and takes none of numpy's."""
+    """Check and convert integers. betterproto2 would wrap large ones, and takes none of numpy's."""
     numbers = [operator.index(value) for value in values]
     if numbers and not low <= min(numbers) <= max(numbers) < high:
         raise InvalidRequest(f"{name}: a number is out of range.", name)

@@ -59,7 +59,10 @@ _BY_STATUS: dict[Status, type[ClientError]] = {
 
 
 def translate(error: Exception, trailers: Mapping[str, Any] | None, address: str) -> ClientError:
-    """grpclib raises many kinds for a broken connection: h2's, the socket's, even assertions."""
+    """Turn any error of a call into ours.
+
+    grpclib raises many kinds for a broken connection: h2's, the socket's, even assertions.
+    """
     if not isinstance(error, GRPCError):
         return Unavailable(
             f"The connection to {address} failed: {str(error) or type(error).__name__}"

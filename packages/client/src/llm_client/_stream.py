@@ -11,7 +11,7 @@ from llm_client._types import Choice, Reply, Usage
 
 
 class Stream:
-    """Iterate over it inside `async with`. Leaving the block cancels what is left."""
+    """A reply in chunks. Iterate over it inside `async with`; leaving cancels what is left."""
 
     def __init__(self, replies: AsyncGenerator[bytes, None]) -> None:
         self._replies = replies

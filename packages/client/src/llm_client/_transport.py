@@ -32,6 +32,8 @@ class _Raw(CodecBase):
 
 
 class Transport:
+    """Sends encoded calls over a pool of connections that grows with their number."""
+
     def __init__(
         self, address: str, api_key: str, tls: bool | ssl.SSLContext, max_retries: int
     ) -> None:
@@ -58,7 +60,7 @@ class Transport:
     async def call(
         self, method: str, request: bytes, headers: dict[str, str], seconds: float | None
     ) -> AsyncGenerator[bytes, None]:
-        """The replies. It tries again only while none has come. Closing it cancels the call."""
+        """Yield a call's replies. It tries again only while none has come; closing it cancels."""
         now, started = asyncio.get_running_loop().time, False
         deadline = None if seconds is None else now() + seconds
         for attempt in range(self._max_retries + 1):
@@ -80,7 +82,7 @@ class Transport:
     async def _attempt(
         self, method: str, request: bytes, headers: dict[str, str], deadline: float | None
     ) -> AsyncGenerator[bytes, None]:
-        """The deadline covers only the waits here, and never interrupts the caller's own code."""
+        """Make the call once. The deadline covers only the waits here, never the caller's code."""
         channel = self._free_channel()
         stream = channel.request(
             f"/llm.gateway.v1.Gateway/{method}",
@@ -122,7 +124,7 @@ class Transport:
 
 
 def _trace_headers() -> dict[str, str]:
-    """Those of the current span, if the program uses OpenTelemetry."""
+    """Return the current span's headers, if the program uses OpenTelemetry."""
     headers: dict[str, str] = {}
     if "opentelemetry.context" in sys.modules:
         importlib.import_module("opentelemetry.propagate").inject(headers)

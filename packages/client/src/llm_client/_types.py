@@ -8,7 +8,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 @dataclass
 class ToolCall:
-    """In a stream, only a call's first chunk has its id and name."""
+    """The model's call of a tool. In a stream, only a call's first chunk has its id and name."""
 
     id: str
     name: str
@@ -21,10 +21,14 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Image:
+    """An image in a message."""
+
     source: bytes | str  # the bytes of its file, or a URL
 
 
 class Message(TypedDict):
+    """One turn of a conversation."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Sequence[str | Image]
     tool_calls: NotRequired[Sequence[ToolCall]]
@@ -35,6 +39,8 @@ class Message(TypedDict):
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that the model may call."""
+
     name: str
     description: str = ""
     parameters: Mapping[str, Any] | None = None  # a JSON schema
@@ -42,7 +48,7 @@ class Tool:
 
 
 class StructuredOutputs(TypedDict, total=False):
-    """Exactly one of these."""
+    """A constraint on the output. Give exactly one key."""
 
     json: Mapping[str, Any]  # a JSON schema
     json_object: bool
@@ -53,7 +59,7 @@ class StructuredOutputs(TypedDict, total=False):
 
 
 class Options(TypedDict, total=False):
-    """They mean what they do over HTTP."""
+    """The options of a generation, which mean what they do over HTTP."""
 
     model: str
     timeout: float | None  # seconds, for the whole call with its retries
@@ -85,6 +91,8 @@ class Options(TypedDict, total=False):
 
 
 class ChatOptions(Options, total=False):
+    """The options of a chat: those of any generation, and tools."""
+
     tools: Sequence[Tool]
     tool_choice: Literal["auto", "none", "required"] | Tool
     parallel_tool_calls: bool
@@ -94,6 +102,8 @@ class ChatOptions(Options, total=False):
 
 @dataclass(frozen=True)
 class Logprob:
+    """A token's log-probability."""
+
     token_id: int
     token: bytes  # it may be part of a character
     logprob: float
@@ -114,7 +124,7 @@ class Choice:
 
     @property
     def message(self) -> Message:
-        """For the history of the next request."""
+        """This choice as a turn, for the history of the next request."""
         return Message(
             role="assistant",
             content=self.text,
@@ -125,6 +135,8 @@ class Choice:
 
 @dataclass(frozen=True)
 class Usage:
+    """The counts of a call's tokens."""
+
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
@@ -132,7 +144,7 @@ class Usage:
 
 @dataclass(frozen=True)
 class Reply:
-    """Its properties are those of the first choice."""
+    """A whole reply. Its properties are those of the first choice."""
 
     choices: list[Choice]
     usage: Usage
@@ -157,5 +169,7 @@ class Reply:
 
 @dataclass(frozen=True)
 class Model:
+    """A model that the gateway serves."""
+
     id: str
     max_model_len: int

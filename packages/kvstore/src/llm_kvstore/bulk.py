@@ -17,7 +17,7 @@ _FIRST_SECONDS = 10.0  # to show a lease
 
 
 class BulkServer:
-    """A thread for each connection: sockets and copies need no GIL."""
+    """Moves blocks' bytes, with a thread for each connection: sockets and copies need no GIL."""
 
     def __init__(self, store: Store, listener: socket.socket, own_user_only: bool = False) -> None:
         self.port: int = listener.getsockname()[1]
@@ -65,7 +65,10 @@ class BulkServer:
 
 
 def _move(connection: socket.socket, shared: int | None, lease: Lease) -> None:
-    """Shared memory is read and written as a file: a mapping would fault if its owner shrank it."""
+    """Copy a lease's blocks to or from the client.
+
+    Shared memory is read and written as a file: a mapping would fault if its owner shrank it.
+    """
     for i, block in enumerate(lease.blocks):
         if shared is not None:
             copy = os.preadv if lease.is_put else os.pwritev

@@ -34,6 +34,8 @@ _FLUSH_SECONDS = 20.0
 
 @dataclass(frozen=True, kw_only=True)
 class StoreSettings(Settings):
+    """Where a store listens, whom it serves, and its tiers."""
+
     listen: Annotated[str, "The HOST:PORT that workers connect to."] = "127.0.0.1:50200"
     bulk_port: Annotated[Port, "The port on that host for the blocks' bytes; 0 is any."] = 0
     metrics_listen: Annotated[str | None, "A HOST:PORT to serve /metrics on."] = None

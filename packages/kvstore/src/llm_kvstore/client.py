@@ -32,7 +32,7 @@ class StoreError(Exception):
 
 @dataclass(eq=False)
 class StoreSession:
-    """It lasts until its first failure."""
+    """An authenticated connection to a store. It lasts until its first failure."""
 
     connection: Channel
     caller: messages.Caller
@@ -46,10 +46,12 @@ class StoreSession:
 
 
 class StoreClient:
-    """Any thread may call it. While the store is not known to answer, every call fails at once."""
+    """Calls a store from any thread. While the store is not known to answer, calls fail at once.
+
+    With no token, a store on loopback must be this user's, unless the client `trusts_anyone`.
+    """
 
     def __init__(self, address: Address, token: str | None, trusts_anyone: bool = False) -> None:
-        """With no token, a store on loopback must be this user's, unless it `trusts_anyone`."""
         self.address = address
         self.checks_user = token is None and not trusts_anyone
         self._token = token
@@ -69,7 +71,7 @@ class StoreClient:
         return self._session is not None and not self._session.failure.done()
 
     def wait_for_attempt(self) -> None:
-        """Until it is up, or an attempt to connect that began after this call has failed."""
+        """Wait until the store is up, or an attempt that began after this call has failed."""
         seconds = 2 * (_OPEN_SECONDS + _PING_SECONDS)
         with self._changed:
             enough = self._attempts + 2  # one may be under way
@@ -83,14 +85,14 @@ class StoreClient:
     def lookup(
         self, keys: Sequence[bytes], deadline: Deadline, trace: str = ""
     ) -> Future[messages.Grant]:
-        """Its `count` is how many of the keys are there, from the first on."""
+        """Ask how many of the keys are there, from the first on. That is the grant's `count`."""
         ask = messages.Ask(keys=b"".join(keys[: protocol.MOST_KEYS]), traceparent=trace)
         return self.call(self.session(), "Lookup", ask, deadline)
 
     def call(
         self, session: StoreSession, method: str, ask: messages.Ask, deadline: Deadline
     ) -> Future[messages.Grant]:
-        """The future raises only `StoreError`."""
+        """Start a call of the store's. The future raises only `StoreError`."""
         return asyncio.run_coroutine_threadsafe(
             self._ask(session, method, ask, deadline), self._loop
         )

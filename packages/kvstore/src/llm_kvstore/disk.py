@@ -29,6 +29,8 @@ _SECTOR = 4096
 
 
 class DiskTier:
+    """Keeps blocks as files in a folder, and evicts the least recently used."""
+
     name = "disk"
 
     def __init__(self, folder: Path, capacity: int) -> None:
@@ -67,7 +69,7 @@ class DiskTier:
         return True
 
     def write(self, block: StoredBlock) -> None:
-        """Only one thread writes."""
+        """Store a block, evicting others to make room. Only one thread may call it."""
         size = _cost(DIGEST_BYTES + len(block.data))
         if size > self._capacity:
             return

@@ -12,6 +12,8 @@ _MAP = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_POPULATE", 0)
 
 @dataclass(eq=False, slots=True)
 class StoredBlock:
+    """A block's bytes in memory, with its key and digest."""
+
     key: bytes
     data: mmap.mmap  # a mapping of its own, so that what is freed leaves the process
     digest: bytes = b""
@@ -20,7 +22,7 @@ class StoredBlock:
 
 
 class MemoryTier:
-    """The least recently used go first. Blocks that are being written count too."""
+    """Keeps blocks in memory, and evicts the least recently used. Those being written count too."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -47,7 +49,7 @@ class MemoryTier:
             return block
 
     def allocate(self, key: bytes, size: int) -> StoredBlock | None:
-        """A pinned block to fill, unless all the rest is pinned."""
+        """Return a pinned block to fill, or None if there is no room beside the pinned ones."""
         with self._lock:
             spare = None
             while self.used + _cost(size) > self.capacity:

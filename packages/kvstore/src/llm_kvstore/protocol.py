@@ -27,6 +27,8 @@ Data = bytes | bytearray | memoryview | mmap
 
 
 class Deadline:
+    """A time on the monotonic clock by which a transfer must end."""
+
     def __init__(self, seconds: float) -> None:
         self.at = time.monotonic() + seconds
 
@@ -37,7 +39,7 @@ class Deadline:
 
 
 def digest(key: bytes, block: Data) -> bytes:
-    """It covers the key too, so that a whole block in the wrong place does not pass."""
+    """Hash a block with its key, so that a whole block in the wrong place does not pass."""
     hasher = xxhash.xxh3_128(key)
     hasher.update(block)
     return hasher.digest()

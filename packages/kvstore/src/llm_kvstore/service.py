@@ -24,6 +24,8 @@ MESSAGE_BYTES = 2**22
 
 
 class StoreService:
+    """Authenticates clients, answers their lookups, and grants leases for the bulk path."""
+
     def __init__(self, store: Store, bulk: BulkServer, token: str | None, tracer: Tracer) -> None:
         self._store = store
         self._bulk = bulk

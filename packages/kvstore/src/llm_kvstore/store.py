@@ -23,6 +23,8 @@ _RENEW_SECONDS = 600.0  # so that a tier keeps a block that is only ever read fr
 
 @dataclass(frozen=True)
 class Lease:
+    """The right to read or write some blocks once, before a deadline."""
+
     id: bytes
     blocks: list[StoredBlock]  # pinned
     is_put: bool
@@ -30,7 +32,10 @@ class Lease:
 
 
 class Store:
-    """Any thread may call it. A new block goes to every tier, in the background."""
+    """Holds blocks in memory and the tiers behind it, for any thread.
+
+    A new block goes to every tier, in the background.
+    """
 
     def __init__(self, memory: MemoryTier, tiers: Sequence[Tier], lease_seconds: float) -> None:
         self.memory = memory
@@ -87,7 +92,10 @@ class Store:
 
     @contextmanager
     def using(self, lease_id: bytes) -> Iterator[Lease | None]:
-        """None for a stale lease. What a put has written counts only if this ends with no error."""
+        """Use up a lease, or give None for a stale one.
+
+        What a put has written counts only if the `with` ends with no error.
+        """
         self.expire()
         lease = self.leases.pop(lease_id, None)
         try:
@@ -102,7 +110,7 @@ class Store:
             self.memory.release(lease.blocks if lease else ())
 
     def expire(self) -> None:
-        """Call it now and then."""
+        """Free the leases whose deadline has passed. Call it now and then."""
         for lease in list(self.leases.values()):
             is_over = lease.deadline.at <= time.monotonic()
             if is_over and self.leases.pop(lease.id, None) is not None:
@@ -140,7 +148,7 @@ class Store:
         return is_whole
 
     def _write_back(self, block: StoredBlock) -> None:
-        """A slow tier may pin only its share of half the memory."""
+        """Queue a block for every tier. A slow one may pin only its share of half the memory."""
         most = self.memory.capacity / 2 / len(block.data) / max(len(self._tiers), 1)
         block.due = time.monotonic() + _RENEW_SECONDS
         for tier, backlog in self._backlogs.items():

@@ -1,4 +1,4 @@
-"""What lies behind memory."""
+"""The interface of the tiers that lie behind memory."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -7,7 +7,10 @@ from llm_kvstore.memory import StoredBlock
 
 
 class Tier(Protocol):
-    """Any thread may call it. It raises `OSError` for a failure, and checks no digests."""
+    """Slower storage for blocks, which any thread may call.
+
+    It raises `OSError` for a failure, and checks no digests.
+    """
 
     name: str
 

@@ -22,6 +22,8 @@ _REST_SECONDS = 2.0  # after a failure, so that one that is down costs no time
 
 
 class ValkeyTier:
+    """Keeps blocks in Valkey or Redis, each until it has been unused for `ttl` seconds."""
+
     name = "valkey"
 
     def __init__(self, url: str, ttl: int, token: str | None = None) -> None:
@@ -41,7 +43,7 @@ class ValkeyTier:
         return [bool(found) for found in self._call(pipeline.execute)]
 
     def touch(self, keys: Sequence[bytes]) -> None:
-        """The server keeps its own order."""
+        """Do nothing: the server keeps its own order."""
 
     def read(self, block: StoredBlock) -> bool:
         if (value := self._call(self._client.get, self._name(block.key))) is None:
@@ -63,13 +65,16 @@ class ValkeyTier:
         self._call(self._client.delete, self._name(key))
 
     def _name(self, key: bytes) -> bytes:
-        """Each token has its own, so that two fleets do not take each other's values for damage."""
+        """Name a block's value.
+
+        Each token has its own names, so that two fleets do not take each other's values for damage.
+        """
         if self._secret is None:
             return _PREFIX + key
         return _SIGNED_PREFIX + hmac.digest(self._secret, key, "sha256")
 
     def _sign(self, key: bytes, digest: bytes, data: Data) -> bytes:
-        """It covers the bytes themselves, since other bytes with the same digest can be made."""
+        """Sign a block's very bytes, since other bytes with the same digest can be made."""
         if self._secret is None:
             return b""
         signature = hmac.new(self._secret, key + digest, "sha256")

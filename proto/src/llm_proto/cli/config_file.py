@@ -15,7 +15,7 @@ _NULL = "tag:yaml.org,2002:null"
 
 
 def read_config(path: Path, types: Mapping[str, type | None]) -> dict[str, Any]:
-    """Values by field name. `types` gives each field's type of single value, if it has one."""
+    """Read values by field name. `types` gives each field's type of single value, if it has one."""
     try:
         data = path.expanduser().read_bytes()
         with suppress(ValueError):  # YAML would misread JSON's tabs, exponents and escapes
@@ -60,7 +60,7 @@ def _name(key: yaml.Node) -> str:
 
 
 def _value(loader: yaml.SafeLoader, node: yaml.Node, kind: type | None) -> Any:
-    """YAML's own guess would make a key of 0123 the number 83, and 1e9 a string."""
+    """Read a node as its field's type. YAML would make 0123 the number 83, and 1e9 a string."""
     if isinstance(node, yaml.SequenceNode):
         return [_value(loader, item, kind) for item in node.value]
     if isinstance(node, yaml.ScalarNode) and node.tag != _NULL:

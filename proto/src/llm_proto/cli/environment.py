@@ -32,7 +32,7 @@ _HONOURED = {
 
 
 class VllmVariables:
-    """Those that are set, as a command with these groups of settings sees them."""
+    """The variables of vLLM that are set, as a command with these groups of settings sees them."""
 
     def __init__(self, groups: Iterable[type]) -> None:
         settings = {name for group in groups for name in field_types(group)}
@@ -49,6 +49,6 @@ class VllmVariables:
                 self.defaults[variable.setting] = variable.values[text]
 
     def warn(self) -> None:
-        """Of those that have no effect. Their values stay out of the log, as some are secrets."""
+        """Log the names of those that have no effect, but not their values: some are secrets."""
         if self._ignored:
             log.warning("ignoring variables of vLLM", names=" ".join(self._ignored))

@@ -1,4 +1,4 @@
-"""Telling users which optional part of a package to install."""
+"""Tells users which optional part of a package to install."""
 
 from importlib.metadata import version
 from importlib.util import find_spec

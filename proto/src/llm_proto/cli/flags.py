@@ -55,7 +55,7 @@ def add_version(parser: argparse.ArgumentParser, package: str) -> None:
 
 
 def read_values(args: argparse.Namespace, groups: Sequence[type]) -> dict[str, Any]:
-    """The model and the settings that the user gave, by field name; or several `models`."""
+    """Collect the settings that the user gave by field name, with `model` or several `models`."""
     known: dict[str, type | None] = {"model": str}
     known |= {name: _value_type(kind) for g in groups for name, kind in field_types(g).items()}
     values = read_config(args.config, known) if args.config else {}
@@ -81,7 +81,7 @@ def build(settings: type[S], values: dict[str, Any]) -> S:
 
 
 def to_flags(settings: Settings) -> Iterator[str]:
-    """The flags that give another process the same settings."""
+    """Yield the flags that give another process the same settings."""
     for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)
         if value == field.default:
@@ -93,7 +93,7 @@ def to_flags(settings: Settings) -> Iterator[str]:
 
 
 def _as_list(value: Any) -> Any:
-    """One value may stand for a list of it. vLLM writes some lists as one JSON value."""
+    """Make a list of one value, or of a JSON array in one string, as vLLM writes some lists."""
     values = [value] if isinstance(value, str | int | float) else value
     match values:
         case [str(text)] if text.startswith('["'):

@@ -13,7 +13,7 @@ _NOT_OF_THE_MODEL = ("transformers_version", "_name_or_path")
 
 
 class ModelIdentity(NamedTuple):
-    """A digest is empty where the files are not at hand."""
+    """The digests of a model's files. One is empty where its files are not at hand."""
 
     config_digest: bytes
     tokenizer_digest: bytes
@@ -35,14 +35,17 @@ class ModelIdentity(NamedTuple):
             raise SetupError(f"Cannot read the files of {files.name!r}: {error}.") from None
 
     def difference(self, other: "ModelIdentity") -> str | None:
-        """What the two are known to differ in."""
+        """Name the files that the two are known to differ in, if any."""
         names = ("config.json", "tokenizer.json", "weights")
         found = [name for name, a, b in zip(names, self, other, strict=True) if a and b and a != b]
         return " and ".join(found) or None
 
 
 def _sample_weights(files: ModelFiles) -> bytes:
-    """A gateway should not have to read gigabytes, and a fine-tune differs nearly everywhere."""
+    """Hash a few spots of each file of weights.
+
+    A gateway should not have to read gigabytes, and a fine-tune differs nearly everywhere.
+    """
     paths, digest = [files.folder / name for name in files.weight_files()], hashlib.sha256()
     if not all(path.is_file() for path in paths):
         return b""

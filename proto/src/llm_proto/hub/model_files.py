@@ -65,7 +65,7 @@ class ModelFiles:
         return nested if isinstance(nested, dict) else self.read_json("preprocessor_config.json")
 
     def has(self, name: str) -> bool:
-        """It fetches the file, if there is one."""
+        """Tell whether the model has a file, and fetch it if so."""
         if not self._is_local and not (self.folder / name).is_file():
             self._download([name], self.folder.name)
         return (self.folder / name).is_file()
@@ -81,7 +81,10 @@ class ModelFiles:
         return paths
 
     def weight_files(self) -> list[str]:
-        """In a folder, as in transformers, one whole file wins over an index left beside it."""
+        """Name the files of weights.
+
+        In a folder, as in transformers, one whole file wins over an index left beside it.
+        """
         is_whole = self._is_local and (self.folder / _WHOLE).is_file()
         name = self.read_json("config.json").get("transformers_weights")
         if name is None:

@@ -10,7 +10,7 @@ from llm_proto.hub.model_files import ModelFiles
 
 @dataclass(frozen=True)
 class SentenceConfig:
-    """All of it is empty for a checkpoint of transformers alone."""
+    """The settings of sentence-transformers. All are empty for a plain transformers model."""
 
     modules: list[tuple[str, str]] = field(default_factory=list)  # each one's class and folder
     model: dict[str, Any] = field(default_factory=dict)  # config_sentence_transformers.json
@@ -41,5 +41,5 @@ class SentenceConfig:
 
 
 def _short(module: str) -> str:
-    """A class of the library by its own name. Any other keeps its full one."""
+    """Shorten the name of a class of the library. Any other keeps its full one."""
     return module.rpartition(".")[2] if module.startswith("sentence_transformers.") else module

@@ -10,7 +10,7 @@ from llm_proto.settings import TelemetrySettings
 
 
 def configure_logs(settings: TelemetrySettings | None = None) -> None:
-    """What libraries log, and Python's warnings, take the same form."""
+    """Set up this process's logs. What libraries log, and Python's warnings, take the same form."""
     settings = settings or TelemetrySettings()
     is_terminal = sys.stderr.isatty()
     processors: list[Processor] = [
@@ -49,7 +49,7 @@ class _Relay(logging.Handler):
 
 
 def _escape_controls(_: object, __: str, event: EventDict) -> EventDict:
-    """Users' text must not steer the terminal, nor pose as another line."""
+    """Escape control characters, so that users' text cannot steer a terminal or fake a line."""
     return {
         key: repr(value)[1:-1] if isinstance(value, str) and not value.isprintable() else value
         for key, value in event.items()

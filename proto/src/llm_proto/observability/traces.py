@@ -27,7 +27,7 @@ _FLUSH_SECONDS = 1.0  # all that a collector which is down can add to a shutdown
 
 
 class TraceContext(NamedTuple):
-    """W3C's two headers."""
+    """The two headers of a W3C trace context."""
 
     traceparent: str = ""
     tracestate: str = ""
@@ -39,7 +39,7 @@ class TraceContext(NamedTuple):
 
 
 class Span:
-    """With tracing off it records nothing, and hands its parent's context on."""
+    """A span under way. With tracing off it records nothing, and hands its parent's context on."""
 
     def __init__(self, context: TraceContext, inner: "trace.Span | None" = None) -> None:
         self.context = context  # for its children
@@ -66,10 +66,12 @@ class Span:
 
 
 class Tracer:
-    """Times are those of `time.monotonic`. Make it after any fork, since it starts a thread."""
+    """Starts and exports spans, at times of `time.monotonic`. With no service's name it is off.
+
+    Make it after any fork, since it starts a thread.
+    """
 
     def __init__(self, service: str = "", endpoint: str | None = None) -> None:
-        """Without a service's name, it is off."""
         self._provider: TracerProvider | None = None
         if service and (exporter := _exporter(endpoint)):
             from opentelemetry.sdk import resources, trace
@@ -109,7 +111,7 @@ class Tracer:
 
 
 def find_collector(endpoint: str | None) -> tuple[str, str | None] | None:
-    """The protocol, and the URL unless the environment gives it. None if tracing is off."""
+    """Return the OTLP protocol, and the URL unless the environment gives it; or None if off."""
     given = endpoint or _variable("ENDPOINT")
     exporters = re.findall(r"\w+", os.environ.get("OTEL_TRACES_EXPORTER", "").lower()) or ["otlp"]
     is_disabled = os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
@@ -138,7 +140,10 @@ def find_collector(endpoint: str | None) -> tuple[str, str | None] | None:
 
 
 def _is_insecure(url: SplitResult) -> bool:
-    """Where the scheme does not say. OTLP's default is TLS; grpc:// on loopback needs none."""
+    """Tell whether to go without TLS where the scheme does not say.
+
+    TLS is OTLP's default, but grpc:// on loopback needs none.
+    """
     if given := _variable("INSECURE").strip().lower():
         return given == "true"
     try:

@@ -8,6 +8,8 @@ from llm_proto.errors import SetupError
 
 
 class Address(NamedTuple):
+    """A host and a TCP port."""
+
     host: str
     port: int
 

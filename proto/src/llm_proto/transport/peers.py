@@ -1,4 +1,4 @@
-"""Which user has the other end of a connection within this machine, as Linux tells it."""
+"""Finds which user has the other end of a connection within this machine, as Linux tells it."""
 
 import ipaddress
 import os
@@ -22,7 +22,7 @@ class SocketEnd(NamedTuple):
 
     @classmethod
     def of(cls, host: str | bytes, port: int, *_: int) -> Self:
-        """From a socket's name. An IPv4 address is the same in a socket of either family."""
+        """Make one from a socket's name. An IPv4 address is the same in either family of socket."""
         address = ipaddress.ip_address(host)
         return cls(getattr(address, "ipv4_mapped", None) or address, port)
 
@@ -40,7 +40,7 @@ def are_users_known() -> bool:
 
 
 def user_at(peer: SocketEnd, own: SocketEnd) -> int | None:
-    """The user whose socket is at `peer`. None if that has closed, or is not on this machine."""
+    """Find the user whose socket is at `peer`. None if that has closed, or is not local."""
     for _ in range(2):  # a table that changes as it is read can skip a line
         listeners = set[int]()
         for found in _sockets_on(peer.port):  # a table has its listeners first
@@ -56,7 +56,7 @@ def user_at(peer: SocketEnd, own: SocketEnd) -> int | None:
 
 
 def ends_of(connection: socket.socket) -> tuple[SocketEnd, SocketEnd]:
-    """The peer's, and then this process's. Raises `OSError` if the connection is lost."""
+    """Return the peer's end and this process's. Raises `OSError` if the connection is lost."""
     return SocketEnd.of(*connection.getpeername()), SocketEnd.of(*connection.getsockname())
 
 
@@ -81,7 +81,7 @@ def _sockets_on(port: int) -> Iterator[_Socket]:
 
 
 def _parse(text: str) -> SocketEnd:
-    """The host is in words of 32 bits, each printed as a number of this machine's."""
+    """Parse an address of the table. Its host is in 32-bit words, in this machine's byte order."""
     host, port = text.split(":")
     words = [int(host[start : start + 8], 16) for start in range(0, len(host), 8)]
     return SocketEnd.of(struct.pack(f"={len(words)}I", *words), int(port, 16))

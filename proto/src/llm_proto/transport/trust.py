@@ -18,11 +18,14 @@ Party = Literal["gateway", "worker", "client", "store", "driver", "rank", "leade
 
 
 class Untrusted(ConnectionError):
-    """What answers on a loopback port is not known to be this user's."""
+    """A server on a loopback port is not known to be this user's."""
 
 
 def find_token(given: str | None) -> str | None:
-    """An empty one is refused: it is most likely a secret that failed to arrive."""
+    """Return the flag's token or else the environment's.
+
+    An empty one is refused: it is most likely a secret that failed to arrive.
+    """
     token = os.environ.get(TOKEN_VARIABLE) if given is None else given
     if token is not None and not token.strip():
         source = TOKEN_VARIABLE if given is None else "--worker-token"
@@ -36,12 +39,12 @@ def prove(token: str, party: Party, nonces: tuple[bytes, bytes]) -> bytes:
 
 
 def is_proved(proof: object, token: str, party: Party, nonces: tuple[bytes, bytes]) -> bool:
-    """`proof` is whatever the peer has sent, if anything."""
+    """Check a peer's proof of the token. `proof` is whatever it has sent, if anything."""
     return isinstance(proof, bytes) and hmac.compare_digest(proof, prove(token, party, nonces))
 
 
 def listen(address: str, is_guarded: bool) -> socket.socket:
-    """If it is not guarded, the caller must serve only its own user."""
+    """Open a service's port. Unless it `is_guarded`, the caller must serve only its own user."""
     listener = Address.parse(address).listen()
     if not is_guarded and not ipaddress.ip_address(Address.of(listener).host).is_loopback:
         raise SetupError(
@@ -63,9 +66,10 @@ def require_known_users() -> None:
 
 
 def check_server(peer: peers.SocketEnd, own: peers.SocketEnd) -> None:
-    """For a client with no token. Any user can take a loopback port, and wait there for prompts.
+    """Raise unless a server on loopback is this user's or root's. A client with no token calls it.
 
-    Root is trusted, since it can read them anyway, and it holds a container's published ports.
+    Any user can take a loopback port, and wait there for prompts. Root is trusted, since it can
+    read them anyway, and it holds a container's published ports.
     """
     if not peer.host.is_loopback or (user := peers.user_at(peer, own)) in (0, os.geteuid()):
         return

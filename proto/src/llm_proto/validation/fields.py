@@ -22,7 +22,7 @@ def field_types(owner: Any) -> dict[str, Any]:
 
 
 def checked(name: str, value: Any, kind: Any) -> Any:
-    """`value` as the annotation `kind`, or an error that names the field and the cause."""
+    """Convert `value` to the annotation `kind`, or raise an error that names field and cause."""
     value = _without_numpy(value)
     try:
         return msgspec.convert(value, kind, str_keys=isinstance(value, dict))
@@ -69,7 +69,7 @@ def _valid_defaults(owner: Any) -> dict[str, Any]:
 
 
 def pick_fields(owner: type, values: Mapping[str, Any]) -> dict[str, Any]:
-    """The values that are fields of the dataclass `owner`. A null counts as absent."""
+    """Select the values that are fields of the dataclass `owner`. A null counts as absent."""
     return {name: values[name] for name in field_types(owner) if values.get(name) is not None}
 
 

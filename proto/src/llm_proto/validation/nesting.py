@@ -14,7 +14,10 @@ _UNMARKED = bytes(set(range(256)) - set(b'"[]{}'))
 
 
 def check_nesting(text: str | bytes | bytearray, field: str | None = None) -> None:
-    """Raises `InvalidRequest`. The text need not be valid JSON. With no `field` it is a body."""
+    """Raise `InvalidRequest` if a text, valid JSON or not, is too deep or has too many containers.
+
+    With no `field`, the text is a request's body.
+    """
     data = text.encode(errors="replace") if isinstance(text, str) else text
     if data.count(b"[") + data.count(b"{") <= MAX_NESTING:
         return

@@ -79,7 +79,7 @@ def prepare_for_crashes() -> None:
 def _run_other_node(
     model: str, settings: EngineSettings, worker: WorkerSettings, node: Node, ranks: range
 ) -> NoReturn:
-    """A node other than the first has no service of its own."""
+    """Run the ranks of a node other than the first, which has no service of its own."""
     with lasting_imports():
         from llm_engine.parallel.processes import RankLaunchArgs
         from llm_engine.startup import run_rank
@@ -116,7 +116,7 @@ def _run(
         from llm_engine.worker.service import WorkerService
 
     def on_end(failure: str | None) -> None:
-        """It exits from here, since the engine's thread may be waiting for a rank that is gone."""
+        """Exit at once on a failure: the engine's thread may be waiting for a rank that is gone."""
         if failure is None:
             return
         if has_started.is_set():

@@ -31,7 +31,10 @@ _POLL_SECONDS = 0.005
 
 
 class StoreConnector:
-    """A stored block is all groups' blocks for one hash, one after the other."""
+    """Finds, loads and saves an engine's KV blocks in a store.
+
+    A stored block is all groups' blocks for one hash, one after the other.
+    """
 
     def __init__(
         self,
@@ -41,7 +44,6 @@ class StoreConnector:
         timeout: float,
         tracer: Tracer,
     ) -> None:
-        """`post` has the engine's thread call something."""
         self.client = client
         self.failures = 0
         self._executor, self._kv_cache = engine.executor, engine.scheduler.kv_cache
@@ -57,7 +59,10 @@ class StoreConnector:
         self._thread_local = threading.local()
 
     async def find(self, requests: list[Request], trace: str, is_coming: bool) -> list[Request]:
-        """With what the store has of each. `is_coming` if another worker is saving it just now."""
+        """Mark each request with the blocks that the store has of it.
+
+        With `is_coming`, another worker is saving them just now, so it waits a little.
+        """
         deadline, size, found = Deadline(self._timeout), self._kv_cache.block_size, []
         counts: dict[bytes, int] = {}  # by the last hash, since choices share their prompt
         for request in requests:
@@ -106,7 +111,7 @@ class StoreConnector:
             deadline.at = min(deadline.at, time.monotonic() + self._timeout)
 
     def _for_batch(self, deadline: Deadline) -> Deadline:
-        """Time that was lost in our own queue is not the store's failure."""
+        """Make one batch's deadline. Time lost in our own queue is not the store's fault."""
         return Deadline(max(deadline.left(), self._timeout))
 
     def _run(

@@ -36,7 +36,10 @@ _CHANGES_A_MESSAGE = 2**14
 
 @dataclasses.dataclass(eq=False)
 class GatewaySession:
-    """In the engine, a request's id is its gateway's `base` plus the id that the gateway chose."""
+    """One gateway's stream on this worker: its requests, its commands and its outbox.
+
+    In the engine, a request's id is its session's `base` plus the id that the gateway chose.
+    """
 
     base: int
     link_id: bytes
@@ -68,7 +71,10 @@ class GatewaySession:
         self.send(messages.WorkerMessage(verdict=verdict))
 
     async def submit(self, submit: messages.Submit, task_status: TaskStatus[None]) -> None:
-        """Later messages are read while its grammar compiles, and the store is asked."""
+        """Check a submission and pass it to the engine.
+
+        Later messages are read while its grammar compiles and the store is asked.
+        """
         task_status.started()
         arrived, call_soon = time.monotonic(), asyncio.get_running_loop().call_soon_threadsafe
         ids: set[int] = set()
@@ -148,7 +154,7 @@ class GatewaySession:
         self.send(messages.WorkerMessage(step=wire.encode_step(part)))
 
     def send_cache_changes(self, changes: dict[BlockKey, bool]) -> None:
-        """The first group of layers stands for all."""
+        """Report changes to the prefix cache. The first group of layers stands for all."""
         self.watches_cache = True
         found = [(digest, is_there) for (group, digest), is_there in changes.items() if not group]
         for start in range(0, len(found), _CHANGES_A_MESSAGE):
@@ -160,7 +166,7 @@ class GatewaySession:
             self.send(messages.WorkerMessage(cache_changes=message))
 
     def _claim(self, ids: list[int]) -> set[int]:
-        """An id that came back could meet its aborted namesake in the engine."""
+        """Take new ids into use. One that came back could meet its aborted namesake."""
         if len(new := set(ids)) < len(ids):
             raise InvalidRequest("A request's id is already in use.")
         if min(new) <= self.last_id:

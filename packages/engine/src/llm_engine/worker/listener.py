@@ -22,7 +22,10 @@ HANDSHAKE_BYTES = 2**12  # the most that anyone may send before it is let in
 
 
 class WorkerListener:
-    """It takes the port at once, so that a mistake shows before the model loads."""
+    """The worker's socket, TLS and handshake.
+
+    It binds at once, so that a bad address fails before the model loads.
+    """
 
     def __init__(self, settings: WorkerSettings) -> None:
         self._token = trust.find_token(settings.worker_token)
@@ -33,7 +36,7 @@ class WorkerListener:
         self.address = Address.of(self.socket)
 
     async def handshake(self, stream: GatewayStream, welcome: messages.Welcome) -> messages.Hello:
-        """Raises `GRPCError` unless the gateway is let in."""
+        """Check a gateway's version and token, and welcome it. Raises `GRPCError` to refuse it."""
         with anyio.move_on_after(_HANDSHAKE_SECONDS):
             first = await stream.recv_message()
             hello = first.hello if first else messages.Hello()
@@ -55,7 +58,10 @@ class WorkerListener:
 
 
 async def _exchange_proofs(stream: GatewayStream, token: str, theirs: bytes) -> bytes:
-    """The gateway goes first, so that a stranger gets nothing to guess the token from."""
+    """Check the gateway's proof, and return the worker's.
+
+    The gateway goes first, so that a stranger gets nothing to guess the token from.
+    """
     nonces = theirs, secrets.token_bytes(trust.NONCE_BYTES)
     await stream.send_message(messages.WorkerMessage(challenge=messages.Challenge(nonce=nonces[1])))
     reply = await stream.recv_message()

@@ -38,6 +38,8 @@ _LEAVING_SECONDS = 5.0  # for the gateways to hear of it
 
 
 class WorkerService:
+    """Serves gateways: reads their streams, deals out each step's tokens and sends heartbeats."""
+
     def __init__(
         self,
         loop: EngineLoop,

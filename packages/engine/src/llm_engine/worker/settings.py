@@ -11,6 +11,8 @@ from llm_proto.settings import Port, Positive, Ranks, Role, Seconds, Settings
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerSettings(Settings):
+    """Where a worker listens, whom it serves, and its place among nodes and replicas."""
+
     listen: Annotated[str, "The HOST:PORT that gateways connect to."] = "127.0.0.1:50100"
     worker_token: Annotated[
         str | None, "A secret that its gateways have too. Default: THROUGHLINE_WORKER_TOKEN."

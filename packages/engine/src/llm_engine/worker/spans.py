@@ -18,7 +18,10 @@ class _Submission:
 
 
 class RequestSpans:
-    """The choices of a submission share its spans: prefill ends with the first token of any."""
+    """Records the queue, prefill and decode spans of traced submissions.
+
+    The choices of a submission share its spans: prefill ends with the first token of any.
+    """
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer

@@ -1,1 +1,1 @@
-"""The workers: links to them, the choice among them, and the one that is started locally."""
+"""The workers as a gateway sees them: links, routing, handoff, and those that it starts."""

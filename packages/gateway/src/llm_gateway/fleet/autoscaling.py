@@ -18,7 +18,7 @@ _SHORTEST_WINDOW = 0.25  # of the whole: the first request is not yet a rate
 
 
 class OfferedLoad(NamedTuple):
-    """Sums over some time. Refused requests count too."""
+    """Sums over the requests of some period, refused ones included."""
 
     choices: float = 0
     short_tokens: float = 0  # to be computed, of prompts below the threshold
@@ -33,7 +33,7 @@ class OfferedLoad(NamedTuple):
 
 
 class StepPrices(NamedTuple):
-    """In seconds, from the workers' step-cost models."""
+    """The seconds of any step, of a stream in it and of a prompt's token, as workers predict."""
 
     step: float
     row: float
@@ -43,7 +43,7 @@ class StepPrices(NamedTuple):
 def workers_wanted(
     load: OfferedLoad, seconds: float, prices: StepPrices, output: float
 ) -> dict[str, float]:
-    """`output` is the usual length of a choice."""
+    """Count the workers of each role that a load calls for. `output` is a choice's usual length."""
     prefill, busy = load.long_tokens * prices.token, _BUSY
     if load.urgency and prefill:
         # Prompts of length S that arrive at random wait S * busy / (1 - busy) / 2 on average.
@@ -57,7 +57,10 @@ def workers_wanted(
 
 
 class LoadEstimator:
-    """One model's. Make it before the processes fork, and set `process` in each."""
+    """Estimates how many workers one model needs, from a sliding window of its requests.
+
+    Make it before the processes fork, and set `process` in each.
+    """
 
     def __init__(self, window: float, threshold: int, processes: int = 1) -> None:
         self.window = window

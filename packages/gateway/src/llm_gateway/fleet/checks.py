@@ -37,7 +37,7 @@ def check_heartbeat(beat: messages.Heartbeat) -> None:
 
 
 def check_token(token: Token, request: Request, before: int, limits: Limits) -> None:
-    """`before` is how many tokens the request has had. The client is told of all that is here."""
+    """Check all that the client will be told of a token. The request has had `before` tokens."""
     if token.finish == _ERROR:
         return
     params, step = request.params, token.step

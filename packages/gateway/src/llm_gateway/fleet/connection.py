@@ -24,17 +24,21 @@ _RECHECK_SECONDS = 0.4
 
 
 class _OrderlyClose(OSError):
-    """The connection ends, but not by a crash."""
+    """Ends a connection for a reason other than a crash."""
 
 
 class WorkerConnection:
+    """Connects a link to its worker again and again, and feeds it the worker's messages.
+
+    `admit` raises `WorkerRefused`, or gives the link to its model's pool.
+    """
+
     def __init__(
         self,
         link: WorkerLink,
         dialer: WorkerDialer,
         admit: Callable[[WorkerLink, messages.Welcome], None],
     ) -> None:
-        """`admit` raises `WorkerRefused`, or gives the link to its model's pool."""
         self._link = link
         self._dialer = dialer
         self._admit = admit
@@ -43,7 +47,7 @@ class WorkerConnection:
         self._crash: SuspectedCrash | None = None  # the last, until it is settled
 
     async def run(self) -> None:
-        """Until cancelled."""
+        """Keep the link connected, until cancelled."""
         link = self._link
         try:
             while True:
@@ -82,7 +86,7 @@ class WorkerConnection:
             await anyio.sleep(_RETRY_SECONDS)
 
     async def _has_crashed(self, before: messages.Welcome) -> bool:
-        """It has if its port is shut or has another process. Silence may be the network's fault."""
+        """Tell whether the port is shut or has another process. Silence may be the network's."""
 
         async def compare() -> None:
             async with self._dialer.connect(_RECHECK_SECONDS) as (_, welcome):
@@ -94,7 +98,7 @@ class WorkerConnection:
         return isinstance(error, ConnectionError | StreamTerminatedError)
 
     async def _serve(self) -> None:
-        """It ends only by raising."""
+        """Run one connection. It ends only by raising."""
         async with self._dialer.connect(FROZEN_SECONDS, self._link_id) as (stream, welcome):
             self._settle(welcome.worker_id)
             self._admit(self._link, welcome)
@@ -109,7 +113,7 @@ class WorkerConnection:
                     raise _OrderlyClose("it has stopped reading")
 
     async def _watch(self) -> None:
-        """Ticks are counted, so that a pause of the gateway's own is not taken for silence."""
+        """Raise once the worker is silent. Counting ticks excuses a pause of the gateway's own."""
         self._silent_ticks = 0
         while self._silent_ticks * _TICK <= FROZEN_SECONDS:
             await anyio.sleep(_TICK)
@@ -128,8 +132,11 @@ class WorkerConnection:
 
 
 async def _failure_of(work: Callable[[], Awaitable[None]]) -> Exception:
-    """It runs in a task of its own. grpclib interrupts a task by cancelling it, and never takes
-    that back; from then on no cancel scope of that task would hold a cancellation in."""
+    """Run `work` in a task of its own, and return the error that ended it.
+
+    grpclib interrupts a task by cancelling it, and never takes that back. From then on no cancel
+    scope of that task would hold a cancellation in.
+    """
     errors: list[Exception] = []
 
     async def run() -> None:

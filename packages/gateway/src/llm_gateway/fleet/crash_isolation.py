@@ -1,4 +1,4 @@
-"""Runs a job alone, to learn whether it is what crashes workers."""
+"""Runs a request group alone on a worker, to learn whether it is what crashes workers."""
 
 from collections.abc import Callable
 
@@ -6,9 +6,9 @@ from llm_gateway.fleet.link import WorkerLink
 from llm_gateway.fleet.request_group import RequestGroup
 
 _CRASHES_BEFORE_ISOLATION = 2
-# A crash loses only the last few tokens. So a job that gets this far past it did not cause it by
-# what it computed, and need not keep the worker to itself. Each later trial is longer, in case
-# it crashes workers only in company.
+# A crash loses only the last few tokens. So a group that gets this far past it did not cause it by
+# what it computed, and need not keep the worker to itself. Each later run is longer, in case the
+# group crashes workers only in company.
 _CLEAN_RUN_TOKENS = 32
 
 
@@ -17,6 +17,8 @@ def needs_isolation(group: RequestGroup) -> bool:
 
 
 class IsolatedRun:
+    """Has a worker set all else aside until a group ends, is lost or has got far enough."""
+
     def __init__(self, group: RequestGroup, link: WorkerLink, on_end: Callable[[], None]) -> None:
         self.is_alone = False
         self._group = group
@@ -29,7 +31,7 @@ class IsolatedRun:
     async def begin(self, has_room_elsewhere: bool) -> None:
         try:
             await self._link.isolate()
-            if has_room_elsewhere and self._group.clean_runs:  # a first trial is over sooner
+            if has_room_elsewhere and self._group.clean_runs:  # a first run is over sooner
                 self._link.move_groups("another request runs alone")
             self.is_alone = True
             await self._link.submit(self._group, alone=True)

@@ -25,11 +25,13 @@ WorkerStream = grpclib.client.Stream[bytes, messages.WorkerMessage]
 
 
 class WorkerRefused(Exception):
-    """The worker is there, but it is not one to use."""
+    """A worker has answered, but must not be used."""
 
 
 @dataclasses.dataclass(frozen=True)
 class WorkerDialer:
+    """Opens authenticated streams to one worker's address."""
+
     address: Address
     token: str | None
     tls: ssl.SSLContext | None = None
@@ -39,7 +41,7 @@ class WorkerDialer:
     async def connect(
         self, seconds: float, link_id: bytes = b""
     ) -> AsyncIterator[tuple[WorkerStream, messages.Welcome]]:
-        """Raises `TimeoutError` unless the worker has answered within `seconds`."""
+        """Open a stream and shake hands. Raises `TimeoutError` if that takes over `seconds`."""
         types = bytes, messages.WorkerMessage
         is_unproved = self.token is None and self.tls is None
         async with (

@@ -1,4 +1,4 @@
-"""Resolves the names of workers, again and again."""
+"""Keeps resolving the workers' host names, and records their addresses in the registry."""
 
 import socket
 from collections.abc import Callable
@@ -16,7 +16,10 @@ _LOOKUP_SECONDS = 5.0
 
 
 async def resolve(source: str) -> list[str]:
-    """Raises `OSError`. A host with both kinds of address is one worker, so IPv4 wins."""
+    """Return the addresses of a HOST:PORT, or raise `OSError`.
+
+    A host with both kinds of address is one worker, so IPv4 wins.
+    """
     host, port = Address.parse(source)
     try:
         with anyio.fail_after(_LOOKUP_SECONDS):
@@ -28,7 +31,10 @@ async def resolve(source: str) -> list[str]:
 
 
 async def discover(registry: WorkerRegistry, changed: Callable[[], None]) -> None:
-    """While a name does not resolve, its workers stay: the name server may be all that is down."""
+    """Resolve every source at intervals, until cancelled.
+
+    While a name does not resolve, its workers stay: the name server may be all that is down.
+    """
     failing: set[str] = set()
 
     async def look_up(source: str) -> None:

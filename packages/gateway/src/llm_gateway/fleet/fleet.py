@@ -1,4 +1,4 @@
-"""This process's links to the workers on the roster, sorted into a pool for each model."""
+"""This process's links to the registered workers, sorted into a pool for each model."""
 
 from collections.abc import Sequence
 
@@ -24,6 +24,8 @@ log = structlog.get_logger()
 
 
 class Fleet:
+    """Keeps a link to each worker in the registry, and admits it to its model's pool."""
+
     def __init__(
         self,
         models: Sequence[ServedModel],
@@ -44,7 +46,7 @@ class Fleet:
         self._tls = worker_tls(settings)
         self._tasks: TaskGroup | None = None
         self._process = process
-        self._reached: set[tuple[int, int]] = set()  # this process's entry in the roster
+        self._reached: set[tuple[int, int]] = set()  # this process's entry in the registry
         self._has_started = False
 
     @property
@@ -58,7 +60,10 @@ class Fleet:
         return any(pool.links for pool in self.pools)
 
     def started_models(self) -> set[int]:
-        """Those that every process has had a worker for; none until all have had each local one."""
+        """Return the models that every process has had a worker for.
+
+        There are none until all processes have reached each local worker.
+        """
         state = self.registry.read()
         reached = set.intersection(*state.reached)
         local = [m for m in state.members if m.model is not None and not (m.is_off or m.draining)]
@@ -70,7 +75,7 @@ class Fleet:
         self.sync()
 
     def sync(self) -> None:
-        """Bring the links into line with the roster. Call it often, and after each edit."""
+        """Bring the links into line with the registry. Call it often, and after each edit."""
         state = self.registry.read()
         self.is_closing = state.closing
         members = {member.engine: member for member in state.members if not member.is_off}
@@ -91,11 +96,11 @@ class Fleet:
         self._update_pools()
 
     def reports(self, model: int) -> list[WorkerReport]:
-        """A worker that has never been reached counts for the first model."""
+        """Report on a model's workers. One that was never reached counts for the first model."""
         return [link.report for link in self.links.values() if (link.model or 0) == model]
 
     def close(self, reason: str) -> None:
-        """Fail every job, and take no more."""
+        """Fail every request, and take no more."""
         self._tasks = None
         for pool in self.pools:
             pool.close(reason)
@@ -151,7 +156,7 @@ class Fleet:
         log.info("worker connected", engine=link.engine, address=member.address, model=model.root)
 
     def _identify(self, welcome: messages.Welcome) -> int:
-        """By its files; and among models that are alike in those, by its name."""
+        """Find a worker's model by its files and, among models that are alike in those, by name."""
         theirs = ModelIdentity(
             welcome.config_digest, welcome.tokenizer_digest, welcome.weights_sample
         )

@@ -1,4 +1,4 @@
-"""One worker as the gateway sees it: the jobs that are on it, and the messages about them."""
+"""One worker as the gateway sees it: the requests that are on it, and the messages about them."""
 
 import asyncio
 import itertools
@@ -39,7 +39,11 @@ _NOT_CONNECTED = "The worker is not connected."
 
 
 class WorkerLink:
-    """Each submission gets new ids, so a late message about an earlier one finds no request."""
+    """Sends requests and commands to one worker, and hands its answers to those who wait.
+
+    It does no I/O: a `WorkerConnection` drains its outbox and calls `receive`. Each submission gets
+    new ids, so a late message about an earlier one finds no request.
+    """
 
     def __init__(self, engine: int, changed: Callable[[], None]) -> None:
         self.engine = engine
@@ -89,30 +93,31 @@ class WorkerLink:
         self._changed()
 
     def close(self) -> None:
-        """It takes no more. Its jobs stay until `release`."""
+        """Stop taking requests. The groups that it has stay until `release`."""
         self.welcome = self.heartbeat = self._outbox = None
         self.worker_load, self.worker_id = WorkerLoad(), b""
         self._changed()
 
     def release(self, cause: str, crash: SuspectedCrash | None = None) -> None:
-        """Take every job off, to go on elsewhere, and wait for no more answers."""
+        """Take every group off, to go on elsewhere, and wait for no more answers."""
         self.move_groups(cause, crash)
         for request_id in self._waiters:
             self._resolve(request_id, Unavailable(f"The worker was lost: {cause}."))
 
     def count_protocol_error(self) -> None:
-        """Against each job, so that none goes round for ever among workers that garble it."""
+        """Count one against each group, so that none circles for ever among faulty workers."""
         for group in self._groups:
             group.protocol_errors += 1
 
     def move_groups(self, cause: str, crash: SuspectedCrash | None = None) -> None:
-        is_isolated = self._is_isolated  # then those that were set aside are beyond suspicion
+        """Abort every group here, and tell each that it must be placed again."""
+        is_isolated = self._is_isolated  # then those that were set aside cannot be to blame
         for group in list(self._groups):
             self.abort(group, self._groups[group])
             group.lose(cause, crash if group.isolated_run is not None or not is_isolated else None)
 
     async def submit(self, group: RequestGroup, alone: bool = False) -> None:
-        """Returns once the worker has accepted what is left of the job, or raises its refusal."""
+        """Send what is left of a group. Return once the worker accepts it, or raise its refusal."""
         if self._outbox is None:
             raise Unavailable(_NOT_CONNECTED)
         requests = {i: replace(r, id=next(self._ids)) for i, r in group.remaining().items()}
@@ -155,7 +160,7 @@ class WorkerLink:
         await self.execute(LoadLora(adapter.digest, adapter.source, adapter.revision))
 
     def expect_grammars(self) -> None:
-        """Call it before submitting one."""
+        """Send the vocabulary, once. It must precede any request that has a grammar."""
         if not self._has_vocabulary:
             tokens, self._has_vocabulary = self.vocabulary(self.limits.vocab_size), True
             self._send(messages.GatewayMessage(vocabulary=wire.encode_vocabulary(tokens)))
@@ -273,7 +278,7 @@ def _refusing_invalid_text() -> Iterator[None]:
 
 
 def _encode(message: messages.GatewayMessage) -> bytes:
-    """Before it is queued, so that one which cannot be sent does not end the others' stream."""
+    """Encode a message before it is queued, so that one which is too large fails alone."""
     data = message.SerializeToString()
     if len(data) > WORKER_MESSAGE_BYTES:
         raise InvalidRequest(

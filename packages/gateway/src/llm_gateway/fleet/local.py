@@ -25,7 +25,10 @@ _EXIT_SECONDS, _STORE_EXIT_SECONDS = 2.0, 20.0  # a store first writes what is l
 
 
 class LocalProcess:
-    """It exits when its standard input closes, so it cannot outlive even a killed gateway."""
+    """A supervised subprocess, which can be started again after it has ended.
+
+    It exits when its standard input closes, so it cannot outlive even a killed gateway.
+    """
 
     def __init__(
         self, name: str, module: str, arguments: list[str], tokens: dict[str, str]
@@ -55,7 +58,7 @@ class LocalProcess:
         self.process.stdin.close()
 
     def wait_until_ready(self) -> str:
-        """Returns its address. If it raises, the process has ended."""
+        """Wait for the process to announce its address. If this raises, the process has ended."""
         assert self.process.stdout is not None
         for line in self.process.stdout:
             if line.startswith(b'{"address"'):
@@ -66,7 +69,7 @@ class LocalProcess:
         raise SetupError(self.wait_until_ended())
 
     def wait_until_ended(self) -> str:
-        """Returns a sentence on how it ended."""
+        """Wait for the process to end, and return a sentence on how it did."""
         assert self.process.stdout is not None
         with self.process.stdout as output:
             sys.stdout.buffer.writelines(output)  # or a full pipe could block it
@@ -78,13 +81,15 @@ class LocalProcess:
 
 
 class LocalWorker(NamedTuple):
+    """A local worker's process, with its model's index and its slot."""
+
     model: int
     slot: WorkerSlot
     process: LocalProcess
 
 
 class LocalWorkers:
-    """It starts those of the fixed posts at once, and ends all on leaving."""
+    """Starts the local store and the workers of the fixed slots, and ends all on leaving."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Which local workers a gateway's flags ask for."""
+"""Works out which local workers a gateway's flags ask for."""
 
 from typing import NamedTuple
 
@@ -37,13 +37,13 @@ class LocalWorkerSet(NamedTuple):
 def worker_sets(
     models: int, settings: ModelSettings, engine: EngineSettings
 ) -> list[LocalWorkerSet]:
-    """All alike, and on one GPU after another."""
+    """Give every model the same slots, on one GPU after another."""
     slots = worker_slots(settings)
     return [LocalWorkerSet(slots, engine, index * len(slots)) for index in range(models)]
 
 
 def worker_slots(settings: ModelSettings) -> list[WorkerSlot]:
-    """Those of each model."""
+    """Return the slots that each model gets."""
     given = [
         name for name in _LOCAL_ONLY if getattr(settings, name) != getattr(ModelSettings, name)
     ]

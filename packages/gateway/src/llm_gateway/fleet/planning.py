@@ -32,7 +32,7 @@ _SIZES = (
 def planned_worker_sets(
     models: Sequence[str], settings: ModelSettings, engine: EngineSettings, given: Collection[str]
 ) -> list[LocalWorkerSet]:
-    """`given` names the flags that the user gave.
+    """Ask the planner for each model's workers. `given` names the flags that the user gave.
 
     A model's workers all get the same sizes, since those decide the bits of its tokens.
     """
@@ -66,7 +66,7 @@ def planned_worker_sets(
 
 
 def ask_planner(model: str, options: list[str]) -> dict[str, Any]:
-    """It times nothing, so that every start comes to the same layout."""
+    """Run `engine-bench plan`. It times nothing, so that every start comes to the same layout."""
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "plan.json")
         command = [sys.executable, "-P", "-m", "llm_engine.bench", "plan", "--no-measure"]

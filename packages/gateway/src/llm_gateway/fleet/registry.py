@@ -1,4 +1,4 @@
-"""Which workers and adapters there are. Each of a gateway's processes may read and change it."""
+"""The list of workers and adapters, which all of a gateway's processes may read and change."""
 
 import fcntl
 import itertools
@@ -14,6 +14,8 @@ from llm_proto.adapters import Adapter
 
 
 class RegisteredWorker(msgspec.Struct):
+    """A worker that the gateway should connect to."""
+
     engine: int  # its number, in metrics too
     address: str  # IP:PORT; empty while a local worker starts
     source: str = ""  # the HOST:PORT that it was found by, unless it is local
@@ -38,6 +40,8 @@ class RegisteredAdapter(msgspec.Struct):
 
 
 class RegistryState(msgspec.Struct):
+    """All that the registry holds."""
+
     sources: list[str] = []
     members: list[RegisteredWorker] = []
     closing: bool = False
@@ -45,7 +49,10 @@ class RegistryState(msgspec.Struct):
     reached: list[set[tuple[int, int]]] = []  # by each process so far: workers, with their models
 
     def set_weights(self, engine: int, model: int, digest: bytes) -> bool:
-        """False if any member has, or had before it went down, others for that model."""
+        """Record the digest of a worker's weights.
+
+        Returns False if any member has others for that model, or had before it went down.
+        """
         known = [member.weights for member in self.members if member.weights]
         if any(theirs != digest for of, theirs in known if of == model):
             return False
@@ -55,7 +62,7 @@ class RegistryState(msgspec.Struct):
         return True
 
     def set_addresses(self, source: str, addresses: list[str]) -> None:
-        """What a source resolves to now. A new member takes the lowest number that is free."""
+        """Record what a source resolves to now. A new member takes the lowest free number."""
         self.members = [m for m in self.members if m.source != source or m.address in addresses]
         known, used = {m.address for m in self.members}, {m.engine for m in self.members}
         free = itertools.filterfalse(used.__contains__, range(MAX_WORKERS))
@@ -67,7 +74,7 @@ class RegistryState(msgspec.Struct):
 
 
 class WorkerRegistry:
-    """The state, in a file with no name. Make it before the processes fork."""
+    """Shares a `RegistryState` through a file with no name. Make it before the processes fork."""
 
     def __init__(self, state: RegistryState) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -79,7 +86,7 @@ class WorkerRegistry:
 
     @contextmanager
     def edit(self) -> Iterator[RegistryState]:
-        """Do not await inside it: the lock is the process's, and not a task's."""
+        """Lock the state for changes. Do not await inside: the whole process holds the lock."""
         with self._locked():
             yield (state := self._read())
             self._write(state)

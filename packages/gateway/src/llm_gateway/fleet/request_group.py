@@ -17,7 +17,10 @@ from llm_proto.step import Token
 
 
 class SuspectedCrash:
-    """What looks like one. A firewall or a tunnel can too, and then the same worker comes back."""
+    """A lost connection that looks like a crash. It is cleared if the same worker reconnects.
+
+    A firewall or a tunnel can cut a connection in the same way.
+    """
 
     def __init__(self, worker_id: bytes) -> None:
         self.is_real = True
@@ -25,13 +28,13 @@ class SuspectedCrash:
         self._worker_id = worker_id
 
     def settle(self, worker_id: bytes | None) -> None:
-        """With whoever is at its address next."""
+        """Decide by the id of the next worker at that address."""
         self.is_real = worker_id != self._worker_id
         self.settled.set()
 
 
 class WorkerLoss(NamedTuple):
-    """How a job came off its worker."""
+    """How a group came off its worker."""
 
     cause: str
     crash: SuspectedCrash | None  # a drain, a freeze or a partition is none
@@ -59,9 +62,10 @@ class ProgressObserver(Protocol):
 
 
 class RequestGroup:
-    """A link fills it, and never waits for its reader.
+    """The requests of one API call, which are placed and handed off together, and their tokens.
 
-    It is bounded by the requests' `max_tokens`, and in time by the deadline on writes to clients.
+    A link fills it, and never waits for its reader. It is bounded by the requests' `max_tokens`,
+    and in time by the deadline on writes to clients.
     """
 
     def __init__(
@@ -108,7 +112,7 @@ class RequestGroup:
         self.system_fingerprint = system_fingerprint(self._text_digest, self.fingerprint, adapter)
 
     def remaining(self) -> dict[int, Request]:
-        """The open requests by index, as they stand now."""
+        """Return the open requests by index, as they stand now."""
         tpot = math.inf if self.on_prefilled else self.bounds.tpot
         bounds = LatencySLO(max(self.deadline - time.monotonic(), 0), tpot)
         return {
@@ -132,6 +136,7 @@ class RequestGroup:
         self._notify()
 
     def lose(self, cause: str, crash: SuspectedCrash | None) -> None:
+        """Record that the group has come off its worker, and wake its reader to place it again."""
         alone = self.isolated_run is not None and self.isolated_run.is_alone
         self.loss, self.is_resumed = WorkerLoss(cause, crash, alone), True
         self.on_prefilled, self.kv_is_coming = None, False
@@ -150,7 +155,7 @@ class RequestGroup:
             self.isolated_run.on_progress()
 
     async def wait(self) -> None:
-        """For a token or a loss."""
+        """Wait for a token, or for the loss of the worker."""
         self._waiter = self._loop.create_future()
         await self._waiter
 

@@ -1,4 +1,4 @@
-"""Prefill and decode apart: which role a job needs, and its move from one to the other."""
+"""Disaggregated prefill: which role a group needs, and its handoff from prefill to decode."""
 
 from llm_gateway.fleet.link import WorkerLink
 from llm_gateway.fleet.request_group import RequestGroup
@@ -8,7 +8,7 @@ PREFILLED = "its prefill is done"
 
 
 def uncached_tokens(group: RequestGroup, links: list[WorkerLink]) -> int:
-    """What any worker has cached is in the store too."""
+    """Count the prompt tokens that no worker has cached. What one has is in the store too."""
     prompts = {id(request.prompt): request for request in group.requests}.values()
     return sum(len(request.prompt) - cached_tokens(links, request) for request in prompts)
 
@@ -16,7 +16,7 @@ def uncached_tokens(group: RequestGroup, links: list[WorkerLink]) -> int:
 def with_needed_role(
     group: RequestGroup, links: list[WorkerLink], threshold: int
 ) -> list[WorkerLink]:
-    """If a role has no worker, the others do its part."""
+    """Pick the workers of the role that a group needs. If it has none, the others do its part."""
     wants_prefill = group.uncached >= threshold and not any(group.outputs)
     return [link for link in links if (link.role == "prefill") == wants_prefill] or links
 
@@ -30,7 +30,7 @@ def will_hand_off(group: RequestGroup, link: WorkerLink, links: list[WorkerLink]
 
 
 def hand_off_to_decode(group: RequestGroup, links: list[WorkerLink]) -> None:
-    """Takes it off its prefill worker, if another can use the KV."""
+    """Take a group off its prefill worker, if another worker can use the KV."""
     assert group.link is not None
     alike = [link for link in links if link.worker_load.fingerprint == group.fingerprint]
     if group.open and any(link.role != "prefill" for link in alike):

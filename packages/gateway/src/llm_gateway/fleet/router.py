@@ -14,7 +14,7 @@ from llm_proto.wire import messages
 # Loads are counted in running requests.
 _WAITING = 3.0  # for one that waits
 _FULL_POOL = 8.0  # for a full KV pool; it goes with the square of the share in use
-_ISOLATED = 1e6  # while a suspect has the worker to itself
+_ISOLATED = 1e6  # while a group runs alone there
 _TOKENS = 16  # so many cached tokens are worth one
 _SPREAD, _SPREAD_SHARE = 4.0, 0.25  # how far above the least load a prefix may draw a request
 
@@ -38,11 +38,13 @@ class WorkerLoad:
         self.count(self._own)
 
     def count(self, own: int) -> None:
-        """Heartbeats are too rare for a burst, so the gateway's own requests count at once."""
+        """Set how many requests this gateway has there. Heartbeats are too rare for a burst."""
         self._own, self.load = own, own + self._others
 
 
 class RoutableWorker(Protocol):
+    """What the router needs of a worker."""
+
     worker_load: WorkerLoad
 
 
@@ -50,6 +52,8 @@ WorkerT = TypeVar("WorkerT", bound=RoutableWorker)
 
 
 class Router(Generic[WorkerT]):
+    """Chooses among workers by `--routing-policy`."""
+
     def __init__(self, policy: str) -> None:
         self._choose: Callable[[Sequence[WorkerT], Request], WorkerT] = {
             "prefix": _by_prefix,
@@ -65,7 +69,7 @@ class Router(Generic[WorkerT]):
 
 
 def cached_tokens(workers: Sequence[RoutableWorker], request: Request) -> int:
-    """The most of its prompt that any of them has."""
+    """Return the longest prefix of the prompt that any of the workers has cached."""
     most, by_fingerprint = 0, dict[bytes, _PromptHashes]()
     for worker_load in (worker.worker_load for worker in workers if worker.worker_load.prefixes):
         if (hashes := by_fingerprint.get(worker_load.fingerprint)) is None:
@@ -114,7 +118,7 @@ class _PromptHashes:
         self._is_whole = len(self._hashes) < 8
 
     def may_have(self, prefixes: set[bytes], tokens: float) -> bool:
-        """Whether so many may be cached. This one lookup rules most workers out."""
+        """Tell whether so many tokens may be cached. This one lookup rules most workers out."""
         blocks = max(int(tokens // self._size), 1)
         if blocks > len(self._hashes):
             return not self._is_whole

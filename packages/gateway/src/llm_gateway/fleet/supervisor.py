@@ -22,7 +22,10 @@ _STABLE_SECONDS = 60.0  # a worker that lasted so long starts that row anew
 
 
 async def supervise(fleet: Fleet, engine: int, worker: LocalWorker, grace_seconds: float) -> None:
-    """Raises `SetupError` if the first start of a fixed worker fails."""
+    """Run a local worker: always if its slot is fixed, and otherwise while the load calls for it.
+
+    Raises `SetupError` if the first start of a fixed worker fails.
+    """
     process, load_estimator = worker.process, fleet.pools[worker.model].load_estimator
 
     def publish(address: str | None) -> None:
@@ -33,7 +36,7 @@ async def supervise(fleet: Fleet, engine: int, worker: LocalWorker, grace_second
         fleet.sync()
 
     async def monitor(address: str) -> None:
-        """Kills it if it is mute for `patience`."""
+        """Publish the address, and kill the worker if it is unreachable for `grace_seconds`."""
         publish(address)
         silent_seconds = 0
         while silent_seconds < grace_seconds:
@@ -43,7 +46,7 @@ async def supervise(fleet: Fleet, engine: int, worker: LocalWorker, grace_second
         process.process.kill()
 
     async def until_wanted(is_wanted: bool, seconds: float) -> None:
-        """Until it has been so for that long."""
+        """Wait until the worker has been wanted, or not, for that long."""
         ticks = 0
         while ticks <= seconds:
             await anyio.sleep(1)
@@ -74,7 +77,10 @@ async def keep_running(
     is_new: bool = False,
     engine: int | None = None,
 ) -> None:
-    """`attend` runs with its address each time that it is up. A new one is first started."""
+    """Restart a process whenever it ends, with growing pauses. One that `is_new` is first started.
+
+    `monitor` runs with its address each time that it is up.
+    """
     address, failures = "" if is_new else await _in_thread(process.wait_until_ready), 0
     cause = ""
     while True:
@@ -99,7 +105,7 @@ async def keep_running(
 
 
 async def _in_thread(wait: Callable[[], T]) -> T:
-    """On a thread that cannot keep the process from exiting."""
+    """Call `wait` on a thread that cannot keep the process from exiting."""
     future: Future[T] = Future()
 
     def run() -> None:

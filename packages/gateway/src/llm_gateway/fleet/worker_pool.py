@@ -1,4 +1,4 @@
-"""One model's workers: places a job on one, and on another when that one is lost."""
+"""One model's workers: places a request group on one, and on another when that one is lost."""
 
 import math
 import time
@@ -19,20 +19,22 @@ from llm_proto.tasks import Task
 log = structlog.get_logger()
 
 NO_WORKER = "No worker is ready. The model may still be loading."
-_ATTEMPTS = 3  # workers that a job is offered to in one round
+_ATTEMPTS = 3  # workers that a group is offered to in one round
 _RETRY_SECONDS = 0.25  # between rounds
 _RECONNECT_SECONDS = 10.0  # for a worker that seems to have crashed to turn up unharmed
-_MOST_PARKED = 8192  # new jobs that wait for a restart
+_MOST_PARKED = 8192  # new groups that wait for a restart
 
 
 class RequestCrashesWorker(Exception):
-    """The job crashed a worker that ran nothing else."""
+    """A group has crashed a worker that ran nothing else."""
 
 
 class WorkerPool:
+    """Places one model's request groups: routing, retries, handoff and crash isolation."""
+
     def __init__(self, settings: ModelSettings, load_estimator: LoadEstimator) -> None:
         self.load_estimator = load_estimator
-        self.links: list[WorkerLink] = []  # those that take jobs now
+        self.links: list[WorkerLink] = []  # those that take requests now
         self.max_model_len = 0  # the last that was known
         self.max_length = 0  # the same; less than that where the KV pool is
         self.task: Task = "generate"  # the same
@@ -43,7 +45,7 @@ class WorkerPool:
         self._threshold = settings.prefill_threshold
         self._has_roles = False
         self._isolation_lock = anyio.Semaphore(1)
-        self._isolating_worker: WorkerLink | None = None  # where one is under way
+        self._isolating_worker: WorkerLink | None = None  # where a group runs alone
         self._changed = anyio.Event()
         self._empty_since = time.monotonic()
         self._parked = self._least_room = 0
@@ -63,7 +65,7 @@ class WorkerPool:
         self._has_roles = any(link.role != "both" for link in links)
         self._least_room = min((_room(link) for link in links), default=0)
         for link in connected:
-            if link.is_draining and links:  # with nowhere to go, its jobs finish where they are
+            if link.is_draining and links:  # with nowhere to go, its requests finish where they are
                 link.release("the worker is draining")
             elif (self._by_prefix or self._has_roles) and len(links) > 1:
                 link.watch_cache()
@@ -85,7 +87,7 @@ class WorkerPool:
         self.update([])
 
     async def place(self, group: RequestGroup) -> None:
-        """Returns once a worker has accepted it. A job that has lost one waits for the next."""
+        """Return once a worker has accepted the group. After a loss, it waits for another."""
         if group.requests[0].grammar and not self._has_grammars:
             self._has_grammars = True
             self._prepare_grammars()
@@ -100,7 +102,7 @@ class WorkerPool:
             if not group.open or (refusal := await self._offer(group)) is None:
                 return
             if group.loss is None and self._closed is None:
-                # Each time that the last worker is lost, as in another's trial, it begins anew.
+                # Each time that the last worker is lost, as by an isolated run, it begins anew.
                 since = max(min(since, time.monotonic()), self._empty_since)
                 await self._wait(group, refusal, since + self._timeout)
         raise Unavailable(self._closed)
@@ -110,7 +112,7 @@ class WorkerPool:
             link.expect_grammars()
 
     async def _offer(self, group: RequestGroup) -> Exception | None:
-        """Returns the last refusal, unless a worker has accepted it."""
+        """Offer the group to a few workers. Returns the last refusal, unless one has accepted."""
         refusal: Exception = Unavailable(NO_WORKER)
         tried: list[WorkerLink] = []
         while len(tried) < _ATTEMPTS and group.loss is None:
@@ -138,7 +140,7 @@ class WorkerPool:
         roles.hand_off_to_decode(group, self.links)
 
     async def _run_isolated(self, group: RequestGroup, tried: list[WorkerLink]) -> bool:
-        """False if there is no worker for it. Only one job is on trial at a time."""
+        """Start the group alone on a worker, if there is one. Only one group runs so at a time."""
         await self._isolation_lock.acquire()
         if not (links := self._candidates(group, tried)):
             self._isolation_lock.release()
@@ -154,7 +156,7 @@ class WorkerPool:
         self._isolation_lock.release()
 
     def _candidates(self, group: RequestGroup, tried: list[WorkerLink]) -> list[WorkerLink]:
-        """It prefers those that have room, and those that would give the same tokens."""
+        """List the untried workers, preferring those that have room and give the same tokens."""
         links = self.links
         if self._has_roles and not group.is_resumed:  # a refusal must not push it to the other role
             links = roles.with_needed_role(group, links, self._threshold)
@@ -172,7 +174,7 @@ class WorkerPool:
         return roles.with_needed_role(group, links, self._threshold) if self._has_roles else links
 
     async def _wait(self, group: RequestGroup, refusal: Exception, deadline: float) -> None:
-        """Until it is worth another round; or raises, if the job should wait no more."""
+        """Wait until another round is worth it, or raise if the group should wait no more."""
         if not group.is_resumed:
             if self.links or not self.is_restarting or self._parked >= _MOST_PARKED:
                 raise refusal
@@ -193,7 +195,7 @@ class WorkerPool:
 
 
 async def _check_can_resume(group: RequestGroup, loss: WorkerLoss) -> None:
-    """Raises if the job should not go on."""
+    """Raise if a group that has lost its worker should not go on."""
     if group.protocol_errors >= _ATTEMPTS:
         raise Unavailable(
             f"The worker was lost {group.protocol_errors} times; lastly, {loss.cause}."

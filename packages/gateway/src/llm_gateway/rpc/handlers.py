@@ -36,6 +36,8 @@ _MESSAGE_BYTES, _DETAIL = 2048, re.compile(r"[ -~]{1,256}")
 
 
 class GatewayHandlers:
+    """Serves each method by translating its request to the HTTP API's body, and the reply back."""
+
     def __init__(self, service: InferenceService, keys: ApiKeys) -> None:
         self._service = service
         self._keys = keys

@@ -1,4 +1,4 @@
-"""gRPC requests to the bodies of HTTP requests, and deltas to gRPC replies."""
+"""Translates gRPC requests to the bodies of HTTP requests, and deltas to gRPC replies."""
 
 from collections.abc import Iterable
 
@@ -100,7 +100,7 @@ def _logprob(own: Candidate, top: Iterable[Candidate] = ()) -> pb.Logprob:
 
 
 def _given(message: Message) -> Json:
-    """The fields that are set."""
+    """Return the fields that are set, as JSON values."""
     fields: Json = {}
     for field, value in message.ListFields():
         if field.is_repeated:
