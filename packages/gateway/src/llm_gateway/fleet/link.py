@@ -16,13 +16,10 @@ from llm_gateway.fleet.request_group import RequestGroup, SuspectedCrash
 from llm_gateway.fleet.router import WorkerLoad
 from llm_gateway.telemetry.metrics import WorkerReport
 from llm_proto import wire
-from llm_proto.adapters import Adapter
 from llm_proto.commands import (
     Command,
-    LoadLora,
     Reply,
     ReplyT,
-    ResetPrefixCache,
     decode_reply,
     encode_command,
 )
@@ -152,12 +149,6 @@ class WorkerLink:
             sent = messages.Command(request_id=next(self._ids), payload=encode_command(command))
         reply = await self._ask(sent.request_id, messages.GatewayMessage(command=sent), command)
         return cast(ReplyT, reply)
-
-    async def reset_prefix_cache(self, tenant: str | None) -> None:
-        await self.execute(ResetPrefixCache(tenant))
-
-    async def check_adapter(self, adapter: Adapter) -> None:
-        await self.execute(LoadLora(adapter.digest, adapter.source, adapter.revision))
 
     def expect_grammars(self) -> None:
         """Send the vocabulary, once. It must precede any request that has a grammar."""
