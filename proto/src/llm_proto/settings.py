@@ -222,8 +222,8 @@ class ImageCount(Struct, frozen=True, forbid_unknown_fields=True):
     """The value of `--limit-mm-per-prompt`."""
 
     image: Annotated[int, Meta(ge=0, le=1024)] = 8
-    video: Literal[0] = 0
-    audio: Literal[0] = 0
+    video: Literal[0] | None = None
+    audio: Literal[0] | None = None
 
 
 class Edge(Struct, frozen=True, forbid_unknown_fields=True):
