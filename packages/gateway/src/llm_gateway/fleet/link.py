@@ -16,13 +16,7 @@ from llm_gateway.fleet.request_group import RequestGroup, SuspectedCrash
 from llm_gateway.fleet.router import WorkerLoad
 from llm_gateway.telemetry.metrics import WorkerReport
 from llm_proto import wire
-from llm_proto.commands import (
-    Command,
-    Reply,
-    ReplyT,
-    decode_reply,
-    encode_command,
-)
+from llm_proto.commands import Command, Reply, ReplyT, decode_reply, encode_command
 from llm_proto.errors import InvalidRequest, Unavailable
 from llm_proto.hashes import split_hashes
 from llm_proto.request import Limits
@@ -124,7 +118,8 @@ class WorkerLink:
         if self.requests + len(requests) > OUTBOX_MESSAGES // 2:
             raise Unavailable("The worker takes no more requests. Try again later.", "queue_full")
         with _refusing_invalid_text():
-            submit = wire.encode_submit([*requests.values()])
+            message = messages.GatewayMessage(submit=wire.encode_submit([*requests.values()]))
+            submit = message.submit  # a view, so that only one copy of the media waits
             submit.traceparent, submit.tracestate = group.trace
         submit.kv_is_coming, submit.alone = group.kv_is_coming, alone
         ids = self._groups[group] = {index: request.id for index, request in requests.items()}
@@ -134,7 +129,7 @@ class WorkerLink:
         if not group.is_resumed:
             group.max_length = max(map(self.limits.max_length, requests.values()))
         try:
-            await self._ask(min(ids.values()), messages.GatewayMessage(submit=submit))
+            await self._ask(min(ids.values()), message)
         except Exception:
             self._forget(group, ids)
             raise
@@ -162,8 +157,8 @@ class WorkerLink:
             self._send(messages.GatewayMessage(watch_cache=messages.WatchCache()))
 
     async def isolate(self) -> None:
-        command = messages.Isolate(request_id=next(self._ids))
-        await self._ask(command.request_id, messages.GatewayMessage(isolate=command))
+        sent = messages.Isolate(request_id=next(self._ids))
+        await self._ask(sent.request_id, messages.GatewayMessage(isolate=sent))
         self._is_isolated = True
 
     def end_isolation(self) -> None:
@@ -192,10 +187,10 @@ class WorkerLink:
         if message.request_id not in self._unanswered:
             raise ProtocolError("a verdict answers nothing that was asked")
         self._unanswered.remove(message.request_id)
-        refusal = (
-            wire.decode_rejection(message.rejection) if message.HasField("rejection") else None
-        )
-        self._resolve(message.request_id, refusal)
+        if message.HasField("rejection"):
+            self._resolve(message.request_id, wire.decode_rejection(message.rejection))
+        else:
+            self._resolve(message.request_id, None)
 
     def _on_command_reply(self, message: messages.CommandReply) -> None:
         if (command := self._commands.pop(message.request_id, None)) is None:
@@ -243,9 +238,9 @@ class WorkerLink:
             self._unanswered.add(request_id)
         else:
             self._commands[request_id] = command
-        waiter = self._waiters[request_id] = asyncio.get_running_loop().create_future()
+        self._waiters[request_id] = asyncio.get_running_loop().create_future()
         try:
-            if isinstance(outcome := await waiter, Exception):
+            if isinstance(outcome := await self._waiters[request_id], Exception):
                 raise outcome
             return outcome
         finally:

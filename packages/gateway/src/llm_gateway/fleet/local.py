@@ -115,7 +115,7 @@ class LocalWorkers:
             tokens[STORE_TOKEN_VARIABLE] = fleet_token or ""
         options += [f"--kvstore={Address.parse(store)}"] if store else []
         for index, (model, worker_set) in enumerate(zip(models, worker_sets, strict=True)):
-            alike = [*options, f"--data-parallel-size={len(worker_set.posts)}"]
+            alike = [*options, f"--data-parallel-size={len(worker_set.slots)}"]
             alike += flags.to_flags(worker_set.engine)
             for rank, slot in enumerate(worker_set.slots, worker_set.first_rank):
                 own = [f"--data-parallel-rank={rank}", f"--role={slot.role}", "--", model]
