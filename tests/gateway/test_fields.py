@@ -124,8 +124,8 @@ def outcome(text, route, body):
     request = api_request.choices[-1].request
     params = dataclasses.replace(request.params, structured_outputs=None)
     asked = request.prompt.tolist(), params, request.grammar, request.priority, request.cache_salt
-    pixels = [image.digest for image in request.media]
-    return asked, pixels, len(api_request.choices), model.unused_hints
+    media = [item.digest for item in request.media]
+    return asked, media, len(api_request.choices), model.unused_hints
 
 
 def is_unsupported(result):

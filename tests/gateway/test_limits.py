@@ -131,7 +131,7 @@ TRIED = {
 # These take a server, a clock or much memory to reach.
 COMPARED = {
     "A body, or a gRPC message": [service.MAX_REQUEST_BYTES],
-    "The same, on a gateway with a model that takes images": [service._MAX_BYTES_WITH_IMAGES],
+    "The same, on a gateway with a model that takes images": [service._MAX_BYTES_WITH_MEDIA],
     "A request as a worker gets it, with all its tokens and pixels": [WORKER_MESSAGE_BYTES],
     "Time for a body to arrive": [bodies.BODY_SECONDS],
     "Tokens of a prompt and its output": [],

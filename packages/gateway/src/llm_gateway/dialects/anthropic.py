@@ -17,11 +17,14 @@ from llm_gateway.dialects.blocks import (
     ContentBlock,
     ContentBlockRequest,
     add_reasoning,
-    image_part,
     tool_call,
 )
 from llm_gateway.dialects.json_text import JsonArray
-from llm_gateway.dialects.openai import ONLY_TEXT_AND_IMAGES
+from llm_gateway.dialects.media_parts import (
+    MESSAGES_MEDIA,
+    OTHER_PARTS_REFUSED,
+    from_messages_block,
+)
 from llm_gateway.dialects.rules import FieldRules, hint, refused, unsupported
 from llm_gateway.generation.generation import Generation
 from llm_proto.errors import InvalidRequest
@@ -53,7 +56,7 @@ _RULES = {
     "logprobs": refused(False, remedy=_NO_LOGPROBS),
     "mcp_servers": refused([], remedy="Give their tools in tools, and call them in the client."),
     "messages.content.content.source.type": _IMAGE_SOURCES,
-    "messages.content.content.type": refused("text", "image", remedy=ONLY_TEXT_AND_IMAGES),
+    "messages.content.content.type": refused("text", *MESSAGES_MEDIA, remedy=OTHER_PARTS_REFUSED),
     "messages.content.source.type": _IMAGE_SOURCES,
     "messages.content.content.transformations.oversized_image": _NO_IMAGE_ERRORS,
     "messages.content.status": refused("completed", "failed"),
@@ -209,8 +212,8 @@ def _messages(turn: MessageParam, place: str) -> list[Json]:
     own: Json = {"role": turn.role, "content": [], "tool_calls": []}
     for i, block in enumerate(turn.content):
         match block:
-            case {"type": "text" | "image"}:
-                own["content"].append(_part(block, f"{place}[{i}]"))
+            case {"type": kind} if kind in ("text", *MESSAGES_MEDIA):
+                own["content"].append(from_messages_block(block, f"{place}[{i}]"))
             case {"type": "thinking", "thinking": str(thought)}:
                 add_reasoning(own, thought)
             case {"type": "redacted_thinking"}:
@@ -235,17 +238,8 @@ def _result(block: Json, place: str) -> Any:
     if not isinstance(content, list):
         return content  # to be refused with the rest
     has_failed = block.get("is_error") or block.get("status") == "failed"
-    parts = [_part(part, f"{place}[{i}]") for i, part in enumerate(content)]
+    parts = [from_messages_block(part, f"{place}[{i}]") for i, part in enumerate(content)]
     return [_FAILED, *parts] if has_failed else parts
-
-
-def _part(block: Any, place: str) -> Any:
-    match block:
-        case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
-            return image_part(f"data:;base64,{data}", place)
-        case {"type": "image", "source": {"type": "url", "url": str(url)}}:
-            return image_part(url, place)
-    return block
 
 
 def _tool(tool: Json, place: str) -> Json:

@@ -11,7 +11,7 @@ from llm_gateway.dialects.openai_chat import ChatCompletionRequest
 from llm_gateway.dialects.rules import FieldRule, FieldRules, refused
 from llm_gateway.generation.generation import Generation
 from llm_gateway.models import ServedModel
-from llm_text import Delta, ImageSource
+from llm_text import Delta
 
 BlockKind = Literal["reasoning", "text", "call"]
 
@@ -132,11 +132,6 @@ class ContentBlockRequest(ApiRequest):
 
     @abstractmethod
     def _reply(self, last: Delta, generation: Generation) -> Json: ...
-
-
-def image_part(url: str, place: str) -> Json:
-    """A chat message's part, whose errors name its place in the request as it was sent."""
-    return {"type": "image", "image": ImageSource(url, place)}
 
 
 def add_reasoning(message: Json, thought: object) -> None:

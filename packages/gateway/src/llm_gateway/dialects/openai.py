@@ -12,6 +12,7 @@ from llm_gateway.dialects import llama_cpp
 from llm_gateway.dialects.base import ApiRequest, Json, naming
 from llm_gateway.dialects.constraints import find_constraint
 from llm_gateway.dialects.json_text import JsonArray
+from llm_gateway.dialects.media_parts import CHAT_MEDIA, OTHER_PARTS_REFUSED
 from llm_gateway.dialects.rules import FieldRule, FieldRules, hint, refused
 from llm_gateway.generation.generation import Generation
 from llm_gateway.models import ServedModel
@@ -24,7 +25,6 @@ from llm_text import Candidate, Delta, ReplyForm, TokenLogprob
 
 MAX_CHOICES = 1024
 MAX_PROMPT_LOGPROBS = 2**22
-ONLY_TEXT_AND_IMAGES = "This server takes only text parts and images."
 _ONLY_FUNCTIONS = refused("function", remedy="Only functions can be called.")
 
 # They hold in every dialect, since the others pass their fields on to chat.
@@ -42,7 +42,7 @@ _RULES = FieldRules(
         "messages.audio": refused(),
         "messages.content.image_url.detail": hint("auto"),
         "messages.content.type": refused(
-            "text", "refusal", "image_url", "image", "image_pil", remedy=ONLY_TEXT_AND_IMAGES
+            "text", "refusal", *CHAT_MEDIA, remedy=OTHER_PARTS_REFUSED
         ),
         "messages.function_call": refused({}, remedy="Use tool_calls."),
         "messages.role": FieldRule(lambda role: role != "function", "Use the role tool."),
@@ -146,7 +146,7 @@ class OpenAIRequest(ApiRequest):
         prompts: list[Tokens],
         params: SamplingParams,
         form: ReplyForm | None = None,
-        images: tuple[Media, ...] = (),
+        media: tuple[Media, ...] = (),
     ) -> None:
         if (width := params.prompt_logprobs) is not None:
             count = sum(map(len, prompts)) * (params.n if self.repeats_prompt else 1) * (width + 1)
@@ -164,7 +164,7 @@ class OpenAIRequest(ApiRequest):
             cache_salt=self._options.cache_salt,
             form=form,
             adapter=self._model.adapter,
-            images=images,
+            images=media,
             max_model_len=self._model.max_model_len,
         )
 

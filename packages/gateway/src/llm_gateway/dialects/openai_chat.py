@@ -11,6 +11,7 @@ from llm_gateway.dialects import llama_cpp
 from llm_gateway.dialects.base import Json
 from llm_gateway.dialects.hints import TemplateHints
 from llm_gateway.dialects.json_text import JsonArray
+from llm_gateway.dialects.media_parts import has_media
 from llm_gateway.dialects.openai import CommonOptions, OpenAIRequest, prompt_logprobs_json
 from llm_gateway.dialects.rules import unsupported
 from llm_gateway.dialects.truncation import room_for_reply, shortened
@@ -21,16 +22,7 @@ from llm_proto.media import Media
 from llm_proto.request import Tokens
 from llm_proto.sampling import LogprobCount, MaxTokens, SamplingParams
 from llm_proto.validation.fields import parse_fields
-from llm_text import (
-    CallDelta,
-    Candidate,
-    Delta,
-    ImageSource,
-    TextModel,
-    TokenLogprob,
-    Toolbox,
-    find_images,
-)
+from llm_text import CallDelta, Candidate, Delta, TextModel, TokenLogprob, Toolbox
 from llm_text.conversation import ROLES
 
 # For the OpenAPI document. Messages and tools are checked as they are rendered.
@@ -65,10 +57,6 @@ class Conversation(TemplateHints):
     add_special_tokens: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
     documents: list[dict[str, str]] | None = None
-
-    @property
-    def images(self) -> list[ImageSource]:
-        return list(find_images(self.messages))
 
     def render(
         self, text: TextModel, note_unused: Callable[[list[str]], object] = len
@@ -146,14 +134,14 @@ class ChatCompletionRequest(OpenAIRequest):
         if params.structured_outputs is None:
             self.names["structured_outputs"] = "tools"
         for name in ("mm_processor_kwargs", "media_io_kwargs"):
-            if body.get(name) and options.images:
+            if body.get(name) and has_media(options.messages):
                 raise unsupported(name, "Only the server's flags say how images are read.")
         if self._drops_turns:
             asked = options.max_completion_tokens or options.max_tokens
-            tokens, images = self._encode_newest(params, asked)
+            tokens, media = self._encode_newest(params, asked)
         else:
-            tokens, images = self._encode(options.messages, params)
-        self._lower([tokens], params, model.text.reply_form(self._prompt, self._tools), images)
+            tokens, media = self._encode(options.messages, params)
+        self._lower([tokens], params, model.text.reply_form(self._prompt, self._tools), media)
         if not options.return_prompt_text:
             self._prompt = ""  # a stream should not hold on to it
 
@@ -162,8 +150,9 @@ class ChatCompletionRequest(OpenAIRequest):
     ) -> tuple[Tokens, tuple[Media, ...]]:
         model, chat = self._model, replace(self._chat, messages=messages)
         self._prompt, self._tools = chat.render(model.text, model.note_unused)
+        sources = model.text.media.find(messages)
         return model.text.encode_with_images(
-            self._prompt, chat.images, chat.add_special_tokens, params, model.max_model_len
+            self._prompt, sources, chat.add_special_tokens, params, model.max_model_len
         )
 
     def _encode_newest(

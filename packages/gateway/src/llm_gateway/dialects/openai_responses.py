@@ -14,11 +14,14 @@ from llm_gateway.dialects.blocks import (
     ContentBlock,
     ContentBlockRequest,
     add_reasoning,
-    image_part,
     tool_call,
 )
 from llm_gateway.dialects.json_text import JsonArray
-from llm_gateway.dialects.openai import ONLY_TEXT_AND_IMAGES
+from llm_gateway.dialects.media_parts import (
+    OTHER_PARTS_REFUSED,
+    RESPONSES_MEDIA,
+    from_responses_part,
+)
 from llm_gateway.dialects.rules import FieldRule, FieldRules, hint, refused, unsupported
 from llm_gateway.generation.generation import Generation
 from llm_gateway.models import ServedModel
@@ -31,8 +34,8 @@ _STATEFUL = FieldRule(
 )
 _PARTS = refused(
     *("input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal"),
-    *("input_image", "image_url"),
-    remedy=ONLY_TEXT_AND_IMAGES,
+    *RESPONSES_MEDIA,
+    remedy=OTHER_PARTS_REFUSED,
 )
 _RULES = {
     "background": _STATEFUL,
@@ -278,11 +281,7 @@ def _parts(content: Any, place: str) -> Any:
         match part:
             case {"type": "input_text" | "output_text"}:
                 return part | {"type": "text"}
-            case {"type": "input_image", "image_url": {"url": str(url)} | str(url)}:
-                return image_part(url, f"{place}[{i}]")
-            case {"type": "input_image"}:
-                return part | {"type": "image_url"}
-        return part
+        return from_responses_part(part, f"{place}[{i}]")
 
     return (
         list(itertools.starmap(plain, enumerate(content))) if isinstance(content, list) else content

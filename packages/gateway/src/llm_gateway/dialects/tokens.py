@@ -49,14 +49,14 @@ def tokenize(body: Json, model: ServedModel) -> Json:
     """The token ids of a prompt, or of messages in the chat template."""
     _RULES.check(body)
     options = parse_fields(TokenizeOptions, body)
-    prompt, special, images = options.prompt, options.add_special_tokens is not False, []
+    prompt, special, sources = options.prompt, options.add_special_tokens is not False, []
     if prompt is None:
         conversation = parse_fields(Conversation, body)
         prompt, special = conversation.render(model.text)[0], conversation.add_special_tokens
-        images = conversation.images
+        sources = model.text.media.find(conversation.messages)
     too_long = partial(_too_long, "messages" if options.prompt is None else "prompt")
     tokens, _ = model.text.encode_with_images(
-        prompt, images, special, SamplingParams(), _longest(model), too_long
+        prompt, sources, special, SamplingParams(), _longest(model), too_long
     )
     ids = tokens.tolist()
     strings = list(map(model.text.tokenizer.token_name, ids)) if options.return_token_strs else None

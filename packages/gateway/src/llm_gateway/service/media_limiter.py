@@ -1,4 +1,4 @@
-"""Keeps the work and the memory that images take within bounds."""
+"""Keeps the work and the memory that media take within bounds."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,18 +11,19 @@ from llm_proto.media import Media
 
 T = TypeVar("T")
 
-_NESTS = ("messages", "input", "content", "output", "system")
-
 
 class MediaLimiter:
-    """A few bytes of a file can be megabytes of pixels, which are kept until the request ends."""
+    """Reads requests' media off the event loop, and refuses more while too many bytes are held.
+
+    A few bytes of a file can decode to megabytes, which are kept until the request ends.
+    """
 
     def __init__(self, most_bytes: int) -> None:
         self._most_bytes, self._held = most_bytes, 0
         self._threads = anyio.CapacityLimiter(32)  # many, since they may wait for the network
 
     async def run(self, work: Callable[[], T]) -> T:
-        """Does the work that reads a request's images."""
+        """Do the work that reads a request's media, on a thread."""
 
         def checked() -> T:
             if self._held >= self._most_bytes:
@@ -32,18 +33,10 @@ class MediaLimiter:
         return await anyio.to_thread.run_sync(checked, limiter=self._threads)
 
     @contextmanager
-    def holding(self, images: Sequence[Media]) -> Iterator[None]:
-        self._held += (size := sum(image.data.nbytes for image in images))
+    def holding(self, media: Sequence[Media]) -> Iterator[None]:
+        """Count a request's decoded media against the limit, for as long as it runs."""
+        self._held += (size := sum(item.data.nbytes for item in media))
         try:
             yield
         finally:
             self._held -= size
-
-
-def has_images(value: object, depth: int = 7) -> bool:
-    """Of a request's body, in any dialect."""
-    if isinstance(value, dict):
-        if value.get("type") in ("image", "image_url", "image_pil", "input_image"):
-            return True
-        value = [value.get(key) for key in _NESTS]
-    return depth > 0 and isinstance(value, list) and any(has_images(v, depth - 1) for v in value)

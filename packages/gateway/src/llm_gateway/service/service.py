@@ -12,6 +12,7 @@ import structlog
 
 from llm_gateway.dialects.base import ApiRequest, Json, naming
 from llm_gateway.dialects.constraints import may_have_schemas
+from llm_gateway.dialects.media_parts import has_media
 from llm_gateway.dialects.registry import DIALECTS
 from llm_gateway.fleet.fleet import Fleet
 from llm_gateway.fleet.request_group import RequestGroup
@@ -20,7 +21,7 @@ from llm_gateway.generation.generation import Generation
 from llm_gateway.models import ServedModel, UnknownModel
 from llm_gateway.service.adapters import LoRARegistry
 from llm_gateway.service.engine_commands import broadcast
-from llm_gateway.service.media_limiter import MediaLimiter, has_images
+from llm_gateway.service.media_limiter import MediaLimiter
 from llm_gateway.service.request_context import RequestContext
 from llm_gateway.service.request_record import RequestRecord
 from llm_gateway.settings import ModelSettings
@@ -37,7 +38,7 @@ T = TypeVar("T")
 ReadBody = Callable[[], Json]  # gives a request's body
 
 MAX_REQUEST_BYTES = 8 * 2**20
-_MAX_BYTES_WITH_IMAGES = 64 * 2**20
+_MAX_BYTES_WITH_MEDIA = 64 * 2**20
 _INLINE_BYTES = 4096  # a larger request is read, or a larger reply written, off the event loop
 _LARGE_BYTES = 2**17
 _LOGPROB_BYTES = 64
@@ -62,8 +63,8 @@ class InferenceService:
         self.models = models
         self.fleet = fleet
         self.adapters = LoRARegistry(models, fleet)
-        has_images = any(model.text.media.processors for model in models)
-        self.max_request_bytes = _MAX_BYTES_WITH_IMAGES if has_images else MAX_REQUEST_BYTES
+        takes_media = any(model.text.media.processors for model in models)
+        self.max_request_bytes = _MAX_BYTES_WITH_MEDIA if takes_media else MAX_REQUEST_BYTES
         self.active = 0  # generations under way
         self.settings = settings
         self._metrics = metrics
@@ -98,7 +99,7 @@ class InferenceService:
         """Reads a request of `size` bytes, and does the work on it."""
         body = await self._run(size, read)
         model = self._model(*self.find(body.get("model")))
-        return await self._lower(size, work, body, model)
+        return await self._process(size, work, body, model)
 
     @asynccontextmanager
     async def generate(
@@ -188,7 +189,7 @@ class InferenceService:
             raise InvalidRequest(
                 f"model: {model.names[0]!r} {TASKS[task].does}. {remedy}.", "model"
             )
-        record.api_request = api_request = await self._lower(size, dialect, body, model)
+        record.api_request = api_request = await self._process(size, dialect, body, model)
         if self.settings.enable_log_requests:
             prompt = api_request.choices[0].request.prompt[:_LOGGED_TOKENS].tolist()
             log.info("prompt", text=model.text.tokenizer.decode(prompt))
@@ -204,10 +205,12 @@ class InferenceService:
             adapter=adapter,
         )
 
-    async def _lower(
+    async def _process(
         self, size: int, work: Callable[[Json, ServedModel], T], body: Json, model: ServedModel
     ) -> T:
-        if model.text.media.processors and await self._run(size, partial(has_images, body)):
+        """Do the work on a body: inline if it is sure to be quick, and otherwise on a thread."""
+        takes_media = bool(model.text.media.processors)
+        if takes_media and await self._run(size, partial(has_media, body)):
             return await self._media_limiter.run(partial(work, body, model))
         size += _INLINE_BYTES * may_have_schemas(body)
         return await self._run(size, partial(work, body, model))

@@ -1,0 +1,51 @@
+"""The content parts that carry media, in each dialect. A new modality adds its parts here.
+
+The other dialects' parts are translated into chat's, which the modality's processor reads.
+"""
+
+from typing import Any
+
+from llm_gateway.dialects.base import Json
+from llm_text import ImageSource
+
+CHAT_MEDIA = ("image_url", "image", "image_pil")
+RESPONSES_MEDIA = ("input_image", "image_url")
+MESSAGES_MEDIA = ("image",)
+OTHER_PARTS_REFUSED = "This server takes only text parts and images."
+
+_ALL_MEDIA = (*CHAT_MEDIA, *RESPONSES_MEDIA, *MESSAGES_MEDIA)
+_NESTS = ("messages", "input", "content", "output", "system")
+
+
+def has_media(value: object, depth: int = 7) -> bool:
+    """Whether a request's body, in any dialect, or a piece of one has a media part."""
+    if isinstance(value, dict):
+        if value.get("type") in _ALL_MEDIA:
+            return True
+        value = [value.get(key) for key in _NESTS]
+    return depth > 0 and isinstance(value, list) and any(has_media(v, depth - 1) for v in value)
+
+
+def from_responses_part(part: Any, place: str) -> Any:
+    """The chat part for a media part of Responses. Any other part is returned as it is."""
+    match part:
+        case {"type": "input_image", "image_url": {"url": str(url)} | str(url)}:
+            return _image_part(url, place)
+        case {"type": "input_image"}:
+            return part | {"type": "image_url"}
+    return part
+
+
+def from_messages_block(block: Any, place: str) -> Any:
+    """The chat part for a media block of Messages. Any other block is returned as it is."""
+    match block:
+        case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+            return _image_part(f"data:;base64,{data}", place)
+        case {"type": "image", "source": {"type": "url", "url": str(url)}}:
+            return _image_part(url, place)
+    return block
+
+
+def _image_part(url: str, place: str) -> Json:
+    """A chat message's part, whose errors name its place in the request as it was sent."""
+    return {"type": "image", "image": ImageSource(url, place)}
