@@ -160,6 +160,13 @@ def test_a_group_fits_in_ten_minutes(group):
     assert plan.PROBE.seconds + plan.SECOND_PROBE.seconds + seconds <= 570
 
 
+def test_torchs_private_fp8_product_takes_the_arguments_that_it_is_given():
+    from gpu_check.card import SCALED_MM
+
+    names = {argument.name for argument in SCALED_MM.default._schema.arguments}
+    assert {"mat2", "scale_a", "scale_b", "out_dtype"} <= names
+
+
 def gpu_check(*arguments):
     command = [sys.executable, TOOLS / "gpu-check", *arguments]
     return subprocess.run(command, capture_output=True, text=True)

@@ -88,7 +88,7 @@ def decision(args: Args) -> None:
     for holders in (0, 1, 64):
         workers = [_ScriptedWorker(WorkerLoad(b"model")) for _ in range(64)]
         for i, worker in enumerate(workers):
-            worker.worker_load.hear(messages.Heartbeat(running=8 + i % 3))
+            worker.worker_load.on_heartbeat(messages.Heartbeat(running=8 + i % 3))
             worker.worker_load.prefixes.update(rng.bytes(32) for _ in range(args.cached_blocks))
             for chain in chains if i < holders else ():
                 worker.worker_load.prefixes.update(chain[: rng.integers(60, 126)])

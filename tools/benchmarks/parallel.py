@@ -54,7 +54,8 @@ def started(model: str, layout: str) -> Iterator[Callable[[int], float]]:
 
     ours, theirs = socket.socketpair()  # the child's output is for its log
     with theirs:
-        child = subprocess.Popen([sys.executable, __file__, _CHILD, model, layout], stdin=theirs)
+        command = sys.executable, __file__, _CHILD, model, layout
+        child = subprocess.Popen(command, stdin=theirs.fileno())
     with child, ours, ours.makefile() as answers:
         rate(2)  # warm-up
         yield rate

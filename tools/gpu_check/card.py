@@ -21,6 +21,7 @@ from llm_proto.settings import EngineSettings
 T = TypeVar("T")
 
 DTYPE = torch.bfloat16
+SCALED_MM = torch.ops.aten._scaled_mm  # torch's FP8 product, which is private API
 HOPPER = (9, 0), 132  # the capability and the multiprocessors of the fake card
 # What a rehearsal has in place of these keys of a config.json.
 _TINY = {
@@ -79,7 +80,7 @@ class Card:
 
 def emulated_card() -> Card:
     emulator = importlib.import_module("tests.cuda.emulator")
-    emulator.COMPUTING.add(torch.ops.aten._scaled_mm)  # its graphs hold only the ops that it knows
+    emulator.COMPUTING.add(SCALED_MM)  # its graphs hold only the ops that it knows
     return Card("emulated", is_emulated=True)
 
 

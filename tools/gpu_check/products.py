@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpu_check.card import DTYPE, Card
+from gpu_check.card import DTYPE, SCALED_MM, Card
 from gpu_check.figures import attempt, report
 from gpu_check.timing import copies, measure
 from llm_engine.backends.contract import Backend
@@ -60,7 +60,7 @@ def _time(card: Card, name: str, kind: str, shape: MatrixShape) -> None:
     products: list[Callable[[Tensor], Tensor]]
     if kind == _TORCH_FP8:  # what FP8 tensor cores reach, with no activation after them
         size, dtype, one = weight.numel(), _FP8, torch.ones((), device=weight.device)
-        scaled = partial(torch._scaled_mm, scale_a=one, scale_b=one, out_dtype=DTYPE)
+        scaled = partial(SCALED_MM, scale_a=one, scale_b=one, out_dtype=DTYPE)
         products = [partial(scaled, mat2=weight.to(_FP8).T) for _ in copies(card, size)]
     else:
         backend = card.backend(trusts_ptxas=True, batch_invariant=kind == "invariant")

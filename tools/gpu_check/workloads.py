@@ -4,8 +4,7 @@ import statistics
 from collections import Counter
 from functools import cached_property
 
-from torch.autograd import DeviceType
-from torch.profiler import ProfilerActivity, profile
+from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from gpu_check.card import Card
 from gpu_check.engines import ENDLESS, decoding
