@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from llm_engine import LLM, InvalidRequest, LoRARequest, SamplingParams
 from llm_engine.scheduling.plugins.lora import LoRASlotManager
-from llm_proto.adapters import AdapterFiles
+from llm_proto.hub.adapter_files import AdapterFiles
 from tests.engine.test_same_tokens import bits
 from tests.families.checkpoints import save_adapter
 from tests.models import random_prompts

@@ -1,8 +1,6 @@
 """The pieces that need no second process."""
 
 import itertools
-import os
-import pickle
 
 import numpy as np
 import pytest
@@ -12,7 +10,6 @@ from llm_engine.backends.groups import Group
 from llm_engine.backends.shared_memory import SharedMemorySegment
 from llm_engine.layers.sharding import Shard
 from llm_engine.parallel.config import divide_layers
-from llm_engine.parallel.control import messages
 from llm_engine.parallel.control.shm_ring import RING_BYTES, ShmRingBuffer
 
 
@@ -37,12 +34,8 @@ def test_the_last_stage_has_fewer_layers_for_its_head():
 
 def test_the_ring_never_overwrites_what_a_slow_rank_has_yet_to_read():
     segment, place = SharedMemorySegment.create(RING_BYTES)
-    writer, reader, unread, refused = (
-        ShmRingBuffer(segment),
-        ShmRingBuffer(SharedMemorySegment.attach(place)),
-        [],
-        0,
-    )
+    writer, reader = ShmRingBuffer(segment), ShmRingBuffer(SharedMemorySegment.attach(place))
+    unread, refused = [], 0
     random = np.random.default_rng(0)
     for number in itertools.islice(itertools.cycle(range(251)), 300):
         data = bytes([number]) * int(random.integers(1, 2**21))
@@ -55,12 +48,3 @@ def test_the_ring_never_overwrites_what_a_slow_rank_has_yet_to_read():
             assert reader.read(where, 1) == data
     assert 0 < refused < 200
     assert SharedMemorySegment.attach((*place[:2], bytes(16))) is None
-
-
-def test_a_message_cannot_call_a_function():
-    class Call:
-        def __reduce__(self):
-            return os.getcwd, ()
-
-    with pytest.raises(pickle.UnpicklingError, match="getcwd has no place"):
-        messages.decode(pickle.dumps(Call()))

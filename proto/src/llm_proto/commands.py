@@ -51,7 +51,12 @@ class _Tagged(msgspec.Struct):
 
 
 def encode_command(command: Command[Any]) -> bytes:
-    return msgspec.msgpack.encode(command)
+    """Raises `InvalidRequest` if it has text that is not Unicode, as a file's name may be."""
+    try:
+        return msgspec.msgpack.encode(command)
+    except UnicodeEncodeError as error:
+        name = type(command).__name__
+        raise InvalidRequest(f"{name}: {error.object[:300]!r} is not valid Unicode.") from None
 
 
 def decode_command(data: bytes) -> Command[Any]:
@@ -60,7 +65,11 @@ def decode_command(data: bytes) -> Command[Any]:
     for kind in Command.__subclasses__():
         if kind.__name__ == name:
             return _decode(data, kind, name)
-    raise InvalidRequest(f"This worker does not know the command {name[:100]!r}.")
+    raise unknown_command(name)
+
+
+def unknown_command(name: str) -> InvalidRequest:
+    return InvalidRequest(f"This worker does not know the command {name[:100]!r}.")
 
 
 def encode_reply(reply: Reply) -> bytes:

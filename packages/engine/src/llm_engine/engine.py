@@ -3,29 +3,35 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 
+from llm_engine.commands.base import CommandContext, find_handler
 from llm_engine.decoding.structured_output import Matcher, StructuredOutputManager
 from llm_engine.execution.executor import Executor
 from llm_engine.models.lora import AdapterLibrary
 from llm_engine.scheduling.output import ModelRunnerOutput, SchedulerOutput
 from llm_engine.scheduling.plugins.kv_transfer import KVConnector, KVTransferManager
 from llm_engine.scheduling.scheduler import Scheduler
+from llm_proto.adapters import Adapter
+from llm_proto.commands import Command, LoadLora, ReplyT, unknown_command
 from llm_proto.request import Request
 from llm_proto.step import Step
 
 
 class Engine:
-    """Token ids in, token ids out. One thread at a time may use it."""
+    """Turns requests of token ids into steps of token ids. One thread at a time may use it."""
 
     def __init__(
         self,
         scheduler: Scheduler,
         executor: Executor,
         weights_digest: bytes = b"",
-        adapters: AdapterLibrary | None = None,
+        commands: CommandContext | None = None,
         checks: Sequence[Callable[[Request], None]] = (),
     ) -> None:
-        """`checks` are those that the model's task and encoders make of each request."""
-        self._adapters, self._checks = adapters, checks
+        """`checks` are those that the model's task and encoders make of each request.
+
+        Without `commands` it takes no commands and no adapters.
+        """
+        self._commands, self._checks = commands, checks
         self.weights_digest = weights_digest
         self.scheduler = scheduler
         self.executor = executor
@@ -39,27 +45,26 @@ class Engine:
 
     @property
     def awaits_transfer(self) -> bool:
-        """After a step that gave nothing: whether only the end of one can let anything run."""
+        """Whether nothing can run until a KV transfer ends. Ask after a step that gave nothing."""
         return not self.in_flight and self.scheduler.kv_cache.has_transfers
 
     def connect(self, connector: KVConnector) -> KVTransferManager:
-        """From now on, load and save KV blocks there. It needs prefix caching."""
+        """Load and save KV blocks through `connector` from now on. That needs prefix caching."""
         transfers = KVTransferManager(self.scheduler.state, connector)
         self.scheduler.kv_cache.transfers = transfers
         self.scheduler.plugins.prepend(transfers)  # so that a load overlaps any other wait
         return transfers
 
     def check(self, request: Request) -> None:
-        """Raise `InvalidRequest` unless it can be served. Any thread may ask."""
+        """Raise `InvalidRequest` unless the request can be served. Any thread may ask."""
         self.limits.check(request)
         for check in self._checks:
             check(request)
 
     @property
     def adapters(self) -> AdapterLibrary:
-        """A request's adapter must come from here."""
-        assert self._adapters is not None
-        return self._adapters
+        assert self._commands is not None
+        return self._commands.adapters
 
     def add(self, request: Request, matcher: Matcher | None = None) -> None:
         """Queue a request that has passed `check`, under an id that is not in use."""
@@ -72,7 +77,7 @@ class Engine:
         arrived: float | None = None,
         alone: bool = False,
     ) -> None:
-        """Raises `Unavailable`, and queues none, if the policy refuses them."""
+        """Queue the requests of one call: all, or none if the policy raises `Unavailable`."""
         self.scheduler.add(requests, arrived, alone)
         for request, matcher in zip(requests, matchers, strict=True):
             self.grammars.add(request, matcher)
@@ -81,6 +86,34 @@ class Engine:
         """End a request with no further tokens. One that has already ended is ignored."""
         self.scheduler.abort(request_id)
         self.grammars.drop([request_id])
+
+    def execute(
+        self, command: Command[ReplyT], emit: Callable[[Step], object] = lambda step: None
+    ) -> ReplyT:
+        """Carry out a command, on every rank that it concerns, and return its reply.
+
+        Raises `InvalidRequest` or `Unavailable` if a rank refuses. `emit` gets the steps that
+        draining collects. One more thread may run the commands that are `beside_steps`.
+        """
+        handler = find_handler(command)
+        if handler.is_internal or self._commands is None:
+            raise unknown_command(type(command).__name__)
+        if handler.when == "drained":
+            self.drain(emit)
+        return self._commands.execute(command)
+
+    def load_adapter(self, adapter: Adapter) -> Adapter:
+        """The adapter as a request must hold it, after a `LoadLora` if it is not in memory."""
+        while (loaded := self.adapters.loaded(adapter)) is None:  # others' use may evict it again
+            self.execute(LoadLora(adapter.digest, adapter.source, adapter.revision))
+        return loaded
+
+    def drain(self, emit: Callable[[Step], object]) -> None:
+        """Preempt every sequence, and collect the steps in flight. The next step resumes them."""
+        self.scheduler.preempt_all()
+        while self.in_flight:
+            if step := self._collect_oldest():
+                emit(step)
 
     def close(self, failure: str | None = None) -> None:
         """End the other ranks, if there are any."""

@@ -22,9 +22,11 @@ from llm_engine.outputs import (
 )
 from llm_engine.prompts import Prompt, PromptInput, one_each, read_prompts
 from llm_engine.startup import start_engine
-from llm_proto.adapters import Adapter, AdapterFiles
+from llm_proto.adapters import Adapter
 from llm_proto.cli.environment import VllmVariables
+from llm_proto.commands import ResetPrefixCache
 from llm_proto.errors import InvalidRequest
+from llm_proto.hub.adapter_files import AdapterFiles
 from llm_proto.hub.model_files import ModelFiles
 from llm_proto.request import Request
 from llm_proto.sampling import SamplingParams
@@ -88,7 +90,7 @@ class LLM:
         return SamplingParams(**self._text.defaults(self._engine.limits.max_model_len))
 
     def reset_prefix_cache(self) -> None:
-        self._thread.submit(self._engine.scheduler.kv_cache.pool.forget).result()
+        self._thread.submit(self._engine.execute, ResetPrefixCache()).result()
 
     def generate(
         self,
@@ -243,7 +245,7 @@ class LLM:
         if lora not in self._adapters:
             self._adapters[lora] = AdapterFiles(os.fspath(lora.lora_path)).adapter
         try:
-            return self._engine.adapters.load(self._adapters[lora])
+            return self._engine.load_adapter(self._adapters[lora])
         except InvalidRequest:
             del self._adapters[lora]  # so that its files can be put right
             raise

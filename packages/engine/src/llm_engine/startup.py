@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from typing import NoReturn
@@ -12,6 +13,7 @@ import structlog
 from llm_engine.assembly import Assembly, assemble, for_task
 from llm_engine.backends.contract import Backend
 from llm_engine.backends.registry import backend_name, create_backend
+from llm_engine.commands.base import CommandContext
 from llm_engine.engine import Engine
 from llm_engine.execution.executor import Executor
 from llm_engine.execution.media import check_media
@@ -21,6 +23,7 @@ from llm_engine.models.loading import ModelLoader
 from llm_engine.parallel.config import ParallelConfig
 from llm_engine.parallel.control.driver import DriverControl
 from llm_engine.parallel.control.group import ControlGroup
+from llm_engine.parallel.control.messages import RankSummary
 from llm_engine.parallel.control.worker import WorkerControl
 from llm_engine.parallel.executor import DistributedExecutor
 from llm_engine.parallel.node import Node
@@ -66,11 +69,10 @@ def start_engine(
         own = _assemble_share(files, loader, control, partition)
         digests, sizes = zip(*control.exchange(_summary(own)), strict=True)
     executor = DistributedExecutor(control, own.runner, partition.whole, sizes)
-    own.adapters.on_read = executor.share_adapter
     return _engine(loader, settings, own, executor, list(digests))
 
 
-def follow(launch_args: RankLaunchArgs, on_end: OnEnd) -> NoReturn:
+def run_rank(launch_args: RankLaunchArgs, on_end: OnEnd) -> NoReturn:
     """Be one of the other ranks. `on_end` should end the process."""
     control = WorkerControl(launch_args, on_end)
     with control.starting(), out_of_memory_explained():
@@ -79,27 +81,32 @@ def follow(launch_args: RankLaunchArgs, on_end: OnEnd) -> NoReturn:
             files := ModelFiles(launch_args.model, launch_args.settings.revision),
             launch_args.settings,
         )
-        own = _assemble_share(files, loader, control, ModelPartition(loader, control.layout))
+        own = _assemble_share(
+            files, loader, control, ModelPartition(loader, control.parallel_config)
+        )
         control.exchange(_summary(own))
-    RankWorker(control, own.runner, own.adapters).play()
+    RankWorker(control, CommandContext(control.rank, own.runner, own.adapters)).run()
 
 
 def _assemble_share(
     files: ModelFiles, loader: ModelLoader, control: ControlGroup, partition: ModelPartition
 ) -> Assembly:
-    seat = control.launch_args.node.seat(control.rank, control.layout.size)
+    seat = control.launch_args.node.seat(control.rank, control.parallel_config.size)
     settings = place(for_task(control.launch_args.settings, loader), *seat)
     own = assemble(
         files, loader, settings, _create_backend(files, loader, settings), (control, partition)
     )
     log.info(
-        "rank loaded", rank=control.rank, layout=str(control.layout), weight_bytes=own.weight_bytes
+        "rank loaded",
+        rank=control.rank,
+        layout=str(control.parallel_config),
+        weight_bytes=own.weight_bytes,
     )
     return own
 
 
-def _summary(own: Assembly) -> tuple[bytes, int]:
-    return own.digest, own.runner.block_bytes
+def _summary(own: Assembly) -> RankSummary:
+    return RankSummary(own.digest, own.runner.block_bytes)
 
 
 def _create_backend(files: ModelFiles, loader: ModelLoader, settings: EngineSettings) -> Backend:
@@ -138,7 +145,10 @@ def _engine(
         digest += loader.quantization.name.encode()
     checks = own.task.check, partial(check_media, encoders)
     scheduler = build_scheduler(settings, config, kv_cache)
-    return Engine(scheduler, executor, digest, own.adapters, checks)
+    commands = CommandContext(0, own.runner, own.adapters, scheduler)
+    if isinstance(executor, DistributedExecutor):
+        commands = replace(commands, start_on_other_ranks=executor.start_command)
+    return Engine(scheduler, executor, digest, commands, checks)
 
 
 def _fingerprint(

@@ -2,15 +2,18 @@
 
 import json
 import os
-import pickle
 import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import IO, NoReturn, TypeVar
+
+import msgspec
 
 from llm_proto.errors import SetupError
 from llm_proto.transport.addresses import Address
+
+T = TypeVar("T")
 
 HELP = (
     "Report the address, or why it cannot start, as a JSON line on standard output; "
@@ -42,12 +45,17 @@ def _tell_supervisor(**message: str) -> None:
         print(json.dumps(message), file=output)
 
 
-def read_from_parent() -> Any:
-    """What the parent has pickled to standard input. If it died first, this process exits."""
-    try:
-        return pickle.load(sys.stdin.buffer)
-    except (EOFError, pickle.UnpicklingError):
+def write_to_child(pipe: IO[bytes], value: object) -> None:
+    """Write what a child reads with `read_from_parent`. Unlike a flag, no other user sees it."""
+    pipe.write(msgspec.json.encode(value) + b"\n")
+    pipe.flush()
+
+
+def read_from_parent(kind: type[T]) -> T:
+    """Read a line of JSON from standard input. If the parent died first, this process exits."""
+    if not (line := sys.stdin.buffer.readline()).endswith(b"\n"):
         sys.exit(1)
+    return msgspec.json.decode(line, type=kind)
 
 
 def end_with_supervisor(end: Callable[[], object]) -> None:

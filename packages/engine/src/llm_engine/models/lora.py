@@ -1,9 +1,8 @@
 """Reads PEFT's LoRA adapters into the form that a model's linear layers take them in."""
 
 import re
-import threading
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakValueDictionary
@@ -17,7 +16,8 @@ from llm_engine.backends.contract import Backend
 from llm_engine.backends.parameters import Adapters
 from llm_engine.layers.sharding import as_slice
 from llm_engine.models.weights import Projections
-from llm_proto.adapters import Adapter, AdapterFiles, LoraConfig, refusal
+from llm_proto.adapters import Adapter
+from llm_proto.hub.adapter_files import AdapterFiles, LoraConfig, refusal
 from llm_proto.settings import EngineSettings
 
 # A module's name from its layer on, since the prefixes differ with how a model is wrapped.
@@ -26,9 +26,11 @@ _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 _ALIGNMENT = 16
 
 
-@dataclass(eq=False)
 class AdapterWeights:
-    rows: list[NDArray[Any]]  # one for each of `AdapterLibrary.tensors`
+    """One rank's part of an adapter, in host memory, in the layout of a slot on the device."""
+
+    def __init__(self, rows: list[NDArray[Any]]) -> None:
+        self.rows = rows  # one for each of `AdapterLibrary.tensors`
 
 
 @dataclass
@@ -38,7 +40,10 @@ class _Module:
 
 
 class AdapterLibrary:
-    """Gives the model's layers room for adapters, and keeps those last used in host memory."""
+    """Gives the model's layers room for adapters, and keeps adapters' weights in host memory.
+
+    Weights stay while a request holds them, while they are among the last used, or while pinned.
+    """
 
     def __init__(
         self,
@@ -49,8 +54,6 @@ class AdapterLibrary:
     ) -> None:
         """`elsewhere` are the numbers of the layers that other pipeline stages have."""
         self._elsewhere = {str(number) for number in elsewhere}
-        # Called with each that is read, so that other ranks can read it too. It may refuse.
-        self.on_read: Callable[[Adapter, AdapterWeights], None] = lambda *_: None
         self._backend, self._most_rank = backend, settings.max_lora_rank
         self.slots = settings.max_loras if settings.enable_lora else 0
         self._layers = [
@@ -64,10 +67,15 @@ class AdapterLibrary:
         self.tensors = [tensor for layer in self._layers for tensor in self._make_room(layer)]
         self._in_use: WeakValueDictionary[str, AdapterWeights] = WeakValueDictionary()
         self._recent: OrderedDict[str, AdapterWeights] = OrderedDict()
-        self._reading = threading.Lock()
+        self._pinned: dict[str, AdapterWeights] = {}
+
+    @property
+    def digests(self) -> list[str]:
+        """The digests of the adapters that are in memory."""
+        return list(self._in_use)
 
     def loaded(self, adapter: Adapter) -> Adapter | None:
-        """With its weights, if that needs no reading."""
+        """The adapter with its weights attached, which keeps them in memory; None if not loaded."""
         if (weights := self._in_use.get(adapter.digest)) is None:
             return None
         self._recent.pop(adapter.digest, None)
@@ -76,23 +84,37 @@ class AdapterLibrary:
             self._recent.popitem(last=False)
         return replace(adapter, weights=weights)
 
-    def load(self, adapter: Adapter) -> Adapter:
-        """From any thread. Raises `InvalidRequest` unless it fits the model."""
+    def weights_of(self, adapter: Adapter) -> AdapterWeights:
+        """This rank's weights for an adapter that a scheduled request holds on rank 0."""
+        return self._in_use[adapter.digest]
+
+    def read(self, adapter: Adapter) -> AdapterWeights:
+        """Read its files, unless it is loaded. Raises `InvalidRequest` unless it fits the model."""
         if not self.slots:
             raise refusal(adapter.source, "the engine was started without --enable-lora")
-        with self._reading:
-            if (weights := self._in_use.get(adapter.digest)) is None:
-                files = AdapterFiles(adapter.source, adapter.revision)
-                if files.adapter.digest != adapter.digest:
-                    raise refusal(adapter.source, "its files have changed since it was loaded")
-                try:
-                    weights = self._stage(files)
-                except Exception as error:  # a file can hold any type or shape of tensor
-                    cause = str(error) if isinstance(error, ValueError) else repr(error)
-                    raise refusal(adapter.source, cause.rstrip(".")) from None
-                self.on_read(adapter, weights)
-                self._in_use[adapter.digest] = weights
-        return self.loaded(adapter) or replace(adapter, weights=weights)
+        if (weights := self._in_use.get(adapter.digest)) is not None:
+            return weights
+        files = AdapterFiles(adapter.source, adapter.revision)
+        if files.adapter.digest != adapter.digest:
+            raise refusal(adapter.source, "its files have changed since it was loaded")
+        try:
+            return self._stage(files)
+        except Exception as error:  # a file can hold any type or shape of tensor
+            cause = str(error) if isinstance(error, ValueError) else repr(error)
+            raise refusal(adapter.source, cause.rstrip(".")) from None
+
+    def add(self, adapter: Adapter, weights: AdapterWeights) -> None:
+        """Let requests find the weights, as the most recently used."""
+        self._in_use[adapter.digest] = weights
+        self.loaded(adapter)
+
+    def pin(self, adapter: Adapter, weights: AdapterWeights) -> None:
+        """Keep the weights until they are unpinned, on a rank that has no requests to hold them."""
+        self._in_use[adapter.digest] = self._pinned[adapter.digest] = weights
+
+    def unpin_all_but(self, digests: Collection[str]) -> None:
+        for digest in self._pinned.keys() - digests:
+            del self._pinned[digest]
 
     def _make_room(self, projections: Projections) -> Iterator[Tensor]:
         layer, backend, rank = projections.layer, self._backend, _aligned(self._most_rank)

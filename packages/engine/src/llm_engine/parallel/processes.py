@@ -1,7 +1,6 @@
 """The ranks that this process starts."""
 
 import os
-import pickle
 import signal
 import subprocess
 import sys
@@ -12,6 +11,7 @@ from importlib.metadata import version
 import psutil
 
 from llm_engine.parallel.node import Node
+from llm_proto.cli import supervision
 from llm_proto.settings import EngineSettings
 
 # These may differ between nodes. The model itself is compared by its content.
@@ -56,9 +56,7 @@ class RankProcesses:
                 process_group=0,
             )
             assert process.stdin is not None
-            process.stdin.write(
-                pickle.dumps(replace(launch_args, rank=rank))
-            )  # others could read a flag
+            supervision.write_to_child(process.stdin, replace(launch_args, rank=rank))
 
     def ending(self, rank: int, patience: float = 0) -> str | None:
         """How that rank has ended, if it is one of these and has."""

@@ -1,57 +1,54 @@
-"""Carries out rank 0's commands on another rank."""
+"""The loop of every rank but rank 0, which carries out rank 0's steps and calls."""
 
 import gc
 import queue
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
-from numpy.typing import NDArray
 
-from llm_engine.execution.model_runner import ModelRunner
-from llm_engine.models.lora import AdapterLibrary
+from llm_engine.commands.base import CommandContext, handlers
 from llm_engine.parallel.control.group import RankFailure, start_thread
-from llm_engine.parallel.control.messages import ExecuteModel, RpcReply, SampleTokens
+from llm_engine.parallel.control.messages import (
+    BlocksRead,
+    CommandDone,
+    CommandInvalid,
+    CommandUnavailable,
+    ExecuteCommand,
+    ExecuteModel,
+    ReadBlocks,
+    RpcCall,
+    RpcReply,
+    RpcRequest,
+    RpcResult,
+    SampleTokens,
+    StepFinished,
+    WriteBlocks,
+)
 from llm_engine.parallel.control.worker import WorkerControl
 from llm_engine.scheduling.output import ModelRunnerOutput
-from llm_proto.adapters import Adapter
-from llm_proto.errors import InvalidRequest
+from llm_proto.commands import decode_command, encode_reply
+from llm_proto.errors import InvalidRequest, Unavailable
 
-_SIDE_THREADS = 4  # as many as ask: two load KV, one saves it, and one reads adapters
+_SIDE_THREADS = 4  # as many as make calls on rank 0: two load KV, one saves it, one runs commands
 
 
 class RankWorker:
-    """One thread queues the steps, one waits for their ends, and others work beside them."""
+    """Runs a rank: one thread queues the steps, one waits for their ends, and others answer
+    calls beside them."""
 
-    def __init__(
-        self, control: WorkerControl, runner: ModelRunner, library: AdapterLibrary
-    ) -> None:
-        self._control, self._runner, self._library = control, runner, library
+    def __init__(self, control: WorkerControl, context: CommandContext) -> None:
+        self._control, self._context, self._runner = control, context, context.runner
         self._in_flight: queue.SimpleQueue[Callable[[], ModelRunnerOutput]] = queue.SimpleQueue()
-        self._adapters: dict[int, Adapter] = {}  # by rank 0's numbers
 
-    def play(self) -> NoReturn:
+    def run(self) -> NoReturn:
+        handlers()  # a command can be decoded only once its module is imported
         gc.freeze()  # or each full collection would walk all of torch, in the middle of a step
-        for work in [self._finish] + [self._answer] * _SIDE_THREADS:
-            start_thread(self._repeat, work)
-        self._repeat(self._step)
+        start_thread(self._repeat, self._finish_step)
+        for _ in range(_SIDE_THREADS):
+            start_thread(self._repeat, lambda: self._answer(self._control.side_queue.get()))
+        self._repeat(self._start_step)
         raise RankFailure(self._control.failure)
-
-    def _step(self) -> None:
-        forward: ExecuteModel = self._control.commands.get()
-        self._control.steps_begun += 1
-        plan = forward.plan
-        plan.new_adapters = [(place, self._own(new)) for place, new in plan.new_adapters]
-        for number in forward.dropped_adapters:
-            self._adapters.pop(number, None)
-        self._runner.forward(plan)
-        sample: SampleTokens = self._control.commands.get()
-        self._in_flight.put(self._runner.sample(plan, sample.masks))
-
-    def _own(self, adapter: Adapter) -> Adapter:
-        found = next(own for own in list(self._adapters.values()) if own.digest == adapter.digest)
-        return replace(adapter, weights=found.weights)
 
     def _repeat(self, work: Callable[[], None]) -> None:
         try:
@@ -61,34 +58,47 @@ class RankWorker:
         except Exception as error:
             self._control.blame(error)
 
-    def _finish(self) -> None:
+    def _start_step(self) -> None:
+        messages = self._control.step_queue
+        while isinstance(forward := messages.get(), RpcRequest):
+            self._answer(forward)
+        assert isinstance(forward, ExecuteModel)
+        self._control.steps_begun += 1
+        self._runner.forward(forward.plan)
+        sample = messages.get()
+        assert isinstance(sample, SampleTokens)
+        self._in_flight.put(self._runner.sample(forward.plan, sample.masks))
+
+    def _finish_step(self) -> None:
         control, result = self._control, self._in_flight.get()()
-        if control.rank == control.layout.reporter:
-            control.send(result)
+        if control.rank == control.parallel_config.reporter:
+            control.send(StepFinished(result))
         control.steps_finished += 1
         control.notify()
 
-    def _answer(self) -> None:
-        ask = self._control.asks.get()
-        works: dict[str, Callable[..., Any]] = {
-            "read": self._read,
-            "write": self._write,
-            "adapter": self._load,
-        }
-        self._control.send(RpcReply(ask.number, works[ask.what](*ask.arguments)))
+    def _answer(self, request: RpcRequest) -> None:
+        self._control.wait_for(lambda: self._control.steps_finished >= request.after)
+        self._control.send(RpcReply(request.number, self._result_of(request.call)))
 
-    def _read(self, after: int, blocks: list[int]) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
-        self._control.wait_for(lambda: self._control.steps_finished >= after)
-        data = np.empty((len(blocks), self._runner.block_bytes), np.uint8)
-        return data, self._runner.read_blocks(blocks, data)
+    def _result_of(self, call: RpcCall) -> RpcResult:
+        match call:
+            case ReadBlocks():
+                data = np.empty((len(call.blocks), self._runner.block_bytes), np.uint8)
+                return BlocksRead(data, self._runner.read_blocks(call.blocks, data))
+            case WriteBlocks():
+                self._runner.write_blocks(call.blocks, call.data)
+                return None
+            case ExecuteCommand():
+                return self._execute(call.command)
 
-    def _write(self, after: int, blocks: list[int], data: NDArray[np.uint8]) -> None:
-        self._control.wait_for(lambda: self._control.steps_finished >= after)
-        self._runner.write_blocks(blocks, data)
-
-    def _load(self, number: int, adapter: Adapter) -> tuple[str, str | None, str | None] | None:
+    def _execute(self, command: bytes) -> RpcResult:
         try:
-            self._adapters[number] = self._library.load(adapter)
+            return CommandDone(encode_reply(self._context.execute(decode_command(command))))
         except InvalidRequest as refusal:
-            return str(refusal), refusal.field, refusal.code
-        return None
+            return CommandInvalid(_printable(refusal), refusal.field, refusal.code)
+        except Unavailable as refusal:
+            return CommandUnavailable(_printable(refusal), refusal.reason, refusal.retry_after)
+
+
+def _printable(error: Exception) -> str:
+    return str(error).encode(errors="backslashreplace").decode()

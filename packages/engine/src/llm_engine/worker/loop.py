@@ -5,13 +5,17 @@ import math
 import queue
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
+from llm_engine.commands.base import find_handler
 from llm_engine.decoding.structured_output import Matcher
 from llm_engine.engine import Engine
 from llm_engine.scheduling.cache.block_pool import BlockKey
 from llm_engine.worker.calibration import CostCalibrator
-from llm_proto.errors import Unavailable
+from llm_proto.adapters import Adapter
+from llm_proto.commands import Command, ReplyT
+from llm_proto.errors import InvalidRequest, Unavailable
 from llm_proto.request import Request
 from llm_proto.step import Step
 
@@ -37,6 +41,7 @@ class EngineLoop:
         self._max_waiting = max_waiting
         # What to do between steps. `submit` bounds it.
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._side_thread = ThreadPoolExecutor(1, thread_name_prefix="commands")
         self._submitted = self._added = self._counted = 0
 
     def submit(
@@ -71,9 +76,24 @@ class EngineLoop:
     def abort(self, request_id: int) -> None:
         self._inbox.put(partial(self.engine.abort, request_id))
 
-    def reset_prefix_cache(self, tenant: str | None = None) -> None:
-        """One tenant's, or everybody's."""
-        self._inbox.put(partial(self.engine.scheduler.kv_cache.pool.forget, tenant))
+    def execute(self, command: Command[ReplyT]) -> Future[ReplyT]:
+        """Start a command. The future has its reply, or its `InvalidRequest` or `Unavailable`.
+
+        Unless it runs beside the steps, it keeps its place among the calls of `submit`.
+        """
+        reply: Future[ReplyT] = Future()
+        reply.set_running_or_notify_cancel()  # later requests count on it, even if nobody waits
+        try:
+            if find_handler(command).when == "beside_steps":
+                return self._side_thread.submit(self.engine.execute, command)
+            self._inbox.put(partial(self._execute, command, reply))
+        except InvalidRequest as refusal:
+            reply.set_exception(refusal)
+        return reply
+
+    def load_adapter(self, adapter: Adapter) -> Future[Adapter]:
+        """Run `Engine.load_adapter` beside the steps."""
+        return self._side_thread.submit(self.engine.load_adapter, adapter)
 
     def watch_cache(self, tell: CacheChanged) -> None:
         """Tells all that the prefix cache has. From then on, `run` reports its changes."""
@@ -105,11 +125,15 @@ class EngineLoop:
                 is_stuck = False
 
     def _isolate(self, done: Callable[[], object]) -> None:
-        self.engine.scheduler.isolate()
-        while self.engine.in_flight:
-            if step := self.engine.step():
-                self._emit(step)
+        self.engine.scheduler.waiting.isolate()
+        self.engine.drain(self._emit)
         done()
+
+    def _execute(self, command: Command[ReplyT], reply: Future[ReplyT]) -> None:
+        try:
+            reply.set_result(self.engine.execute(command, self._emit))
+        except (InvalidRequest, Unavailable) as refusal:
+            reply.set_exception(refusal)
 
     def _add(
         self,

@@ -4,19 +4,17 @@ import os
 import signal
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 import structlog
 
 from llm_engine.exhaustion import out_of_memory_explained
+from llm_engine.parallel.processes import RankLaunchArgs
 from llm_engine.worker.cli import prepare_for_crashes
 from llm_engine.worker.imports import lasting_imports
 from llm_proto.cli import supervision
 from llm_proto.errors import SetupError
 from llm_proto.observability.logs import configure_logs
-
-if TYPE_CHECKING:
-    from llm_engine.parallel.processes import RankLaunchArgs
 
 log = structlog.get_logger()
 
@@ -26,7 +24,7 @@ _PARENT_SECONDS = 2.0
 def main() -> NoReturn:
     prepare_for_crashes()
     parent = os.getppid()
-    launch_args: RankLaunchArgs = supervision.read_from_parent()
+    launch_args = supervision.read_from_parent(RankLaunchArgs)
     supervision.end_with_supervisor(lambda: os._exit(1))
     configure_logs(launch_args.node.telemetry)
 
@@ -42,12 +40,12 @@ def main() -> NoReturn:
 
     try:  # late, so that it ends with its parent from the start
         with out_of_memory_explained(), lasting_imports():
-            from llm_engine.startup import follow
+            from llm_engine.startup import run_rank
     except SetupError as error:
         log.error("a rank cannot start", rank=launch_args.rank, cause=str(error))
         os._exit(1)
 
-    follow(launch_args, end)
+    run_rank(launch_args, end)
 
 
 if __name__ == "__main__":

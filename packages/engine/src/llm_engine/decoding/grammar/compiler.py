@@ -1,6 +1,5 @@
 """The engine's side of compiling: the helper process, and a cache of its results."""
 
-import pickle
 import socket
 import subprocess
 import sys
@@ -13,12 +12,20 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from llm_engine.decoding.grammar.matcher import StrictMatcher, masks_after_lead_bytes
-from llm_engine.decoding.grammar.protocol import COMPILED, REFUSED, CompileQuota
+from llm_engine.decoding.grammar.protocol import (
+    Compiled,
+    CompileQuota,
+    CompileReply,
+    CompileRequest,
+    Refused,
+)
 from llm_engine.decoding.structured_output import Matcher
+from llm_proto.cli import supervision
 from llm_proto.errors import InvalidRequest, Unavailable
 from llm_proto.request import Request
 
@@ -83,7 +90,10 @@ class GrammarCompiler:
 
     def _run(self, source: str, helper: "_Helper") -> Any:
         try:
-            info, reply = self._info, helper.ask(source, self.quota, self.tokens)
+            info, reply = (
+                self._info,
+                helper.compile(CompileRequest(source, self.quota), self.tokens),
+            )
             compiled = _load(reply, info, helper, self.quota)
             with self._lock:
                 size = len(source) + compiled.memory_size_bytes
@@ -97,17 +107,17 @@ class GrammarCompiler:
                 del self._pending[source]
 
 
-def _load(reply: bytes, info: Any, helper: "_Helper", quota: CompileQuota) -> Any:
+def _load(reply: CompileReply | None, info: Any, helper: "_Helper", quota: CompileQuota) -> Any:
     import xgrammar
 
-    if reply.startswith(COMPILED):
-        with suppress(RuntimeError):  # it was cut off
-            return xgrammar.CompiledGrammar.deserialize_json(reply[1:].decode(), info)
+    if isinstance(reply, Compiled):
+        with suppress(RuntimeError):  # xgrammar cannot read back what it wrote
+            return xgrammar.CompiledGrammar.deserialize_json(reply.grammar, info)
     if not helper.is_alive:
         raise Unavailable("The grammar compiler has ended. Try again.")
     cause = f"it crashed the compiler, or needs over {quota}; simplify it"
-    if reply.startswith(REFUSED):
-        cause = reply[1:].decode(errors="replace").rstrip(".")
+    if isinstance(reply, Refused):
+        cause = reply.cause.rstrip(".")
     raise InvalidRequest(f"{_FIELD}: the grammar cannot be compiled: {cause}.", _FIELD)
 
 
@@ -129,20 +139,21 @@ class _Helper:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def ask(self, source: str, quota: CompileQuota, tokens: list[bytes]) -> bytes:
-        """Its reply; empty if there is none."""
+    def compile(self, request: CompileRequest, tokens: list[bytes]) -> CompileReply | None:
+        """Wait for the reply. None if the child ended before it had written all of one."""
         try:
             ours, theirs = socket.socketpair()
         except OSError as error:
             raise Unavailable(f"The grammar compiler cannot be reached: {error}.") from None
-        with suppress(OSError), ours:
+        with suppress(OSError, msgspec.DecodeError), ours:
             with self._lock, theirs:
                 if (pipe := self._process.stdin) and not pipe.closed:
                     with pipe:
-                        pickle.dump(tokens, pipe)
+                        supervision.write_to_child(pipe, tokens)
                 socket.send_fds(self._control, [b"."], [theirs.fileno()])
-            ours.sendall(pickle.dumps((source, quota)))
+            ours.sendall(msgspec.msgpack.encode(request))
             ours.shutdown(socket.SHUT_WR)
-            with ours.makefile("rb") as reply:
-                return reply.read()
-        return b""
+            with ours.makefile("rb") as stream:
+                reply: CompileReply = msgspec.msgpack.decode(stream.read(), type=CompileReply)
+            return reply
+        return None

@@ -6,7 +6,6 @@ grammar waits for the imports. It exits when the engine's end of SOCKET closes.
 """
 
 import os
-import pickle
 import re
 import resource
 import signal
@@ -15,10 +14,17 @@ import sys
 import tempfile
 from contextlib import suppress
 
+import msgspec
 import psutil
 import xgrammar
 
-from llm_engine.decoding.grammar.protocol import COMPILED, REFUSED, CompileQuota
+from llm_engine.decoding.grammar.protocol import (
+    Compiled,
+    CompileQuota,
+    CompileReply,
+    CompileRequest,
+    Refused,
+)
 from llm_proto.cli import supervision
 
 # What xgrammar repeats in a string of limited length, and what JSON allows there.
@@ -36,18 +42,23 @@ def tokenizer_info(tokens: list[bytes]) -> xgrammar.TokenizerInfo:
 
 def main() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
-    info = tokenizer_info(supervision.read_from_parent())
+    info = tokenizer_info(supervision.read_from_parent(list[bytes]))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while sockets := socket.recv_fds(control, 1, 1)[1]:
-        with socket.socket(fileno=sockets[0]) as job:
+        with socket.socket(fileno=sockets[0]) as connection:
             if os.fork() == 0:
                 try:
-                    source, quota = pickle.load(job.makefile("rb"))
-                    _limit_this_process(quota)
-                    job.sendall(_compile(source, info))
+                    _answer(connection, info)
                 finally:
                     os._exit(0)
     os.killpg(0, signal.SIGKILL)  # its children too
+
+
+def _answer(connection: socket.socket, info: xgrammar.TokenizerInfo) -> None:
+    request = msgspec.msgpack.decode(connection.makefile("rb").read(), type=CompileRequest)
+    _limit_this_process(request.quota)
+    if (reply := _compile(request.source, info)) is not None:
+        connection.sendall(msgspec.msgpack.encode(reply))
 
 
 def _limit_this_process(quota: CompileQuota) -> None:
@@ -78,7 +89,7 @@ def _mended_rules(source: str) -> str:
     return _PATTERN_RULE.sub(expand, rules.replace(_COUNTED_CHAR, _JSON_CHAR))
 
 
-def _compile(source: str, info: xgrammar.TokenizerInfo) -> bytes:
+def _compile(source: str, info: xgrammar.TokenizerInfo) -> CompileReply | None:
     compiler = xgrammar.GrammarCompiler(info, max_threads=1, cache_enabled=False)
     with tempfile.TemporaryFile() as warnings:
         os.dup2(warnings.fileno(), 2)  # where xgrammar says that it has dropped a constraint
@@ -89,12 +100,13 @@ def _compile(source: str, info: xgrammar.TokenizerInfo) -> bytes:
                 compiled = compiler.compile_structural_tag(source)
             warnings.seek(0)
             if not (problem := warnings.read().decode(errors="replace")):
-                return COMPILED + str(compiled.serialize_json()).encode()
+                return Compiled(compiled.serialize_json())
         except Exception as error:
             problem = str(error) or repr(error)
     if "bad_alloc" in problem or "MemoryError" in problem:
-        return b""  # as if it had been killed for passing its quota
-    return REFUSED + re.sub(r"\[[\d:]+\] \S+: ", "", problem).strip()[:300].encode(errors="replace")
+        return None  # as if it had been killed for passing its quota
+    cause = re.sub(r"\[[\d:]+\] \S+: ", "", problem).strip()[:300]
+    return Refused(cause.encode(errors="replace").decode())
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-COMPILED, REFUSED = b"+", b"-"  # a reply's first byte; the grammar or the cause follows
+import msgspec
 
 
 class CompileQuota(NamedTuple):
@@ -13,3 +13,25 @@ class CompileQuota(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.seconds} s or {self.memory_bytes / 2**30:.2g} GiB"
+
+
+class CompileRequest(msgspec.Struct):
+    """A grammar to compile. It and its reply are MessagePack, each on a socket of their own."""
+
+    source: str
+    quota: CompileQuota
+
+
+class Compiled(msgspec.Struct, tag=True):
+    """The reply for a good grammar."""
+
+    grammar: str  # as xgrammar serializes it
+
+
+class Refused(msgspec.Struct, tag=True):
+    """The reply for a bad grammar. One that passes its quota gets none."""
+
+    cause: str
+
+
+CompileReply = Compiled | Refused

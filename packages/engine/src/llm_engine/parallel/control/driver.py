@@ -4,26 +4,30 @@ import itertools
 import socket
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import cast
 
 from torch.distributed import TCPStore
 
 from llm_engine.backends.shared_memory import SharedMemorySegment
-from llm_engine.parallel.control.group import ControlGroup, disagreement, start_thread
+from llm_engine.parallel.control.codec import MessageDecoder, encode
+from llm_engine.parallel.control.group import ControlGroup, ValueT, disagreement, start_thread
 from llm_engine.parallel.control.link import RankLink
 from llm_engine.parallel.control.messages import (
     AllGather,
+    Message,
     RankHeartbeat,
     RankHello,
     RankWelcome,
+    RpcCall,
     RpcReply,
     RpcRequest,
+    RpcResult,
     Shutdown,
-    decode,
-    encode,
+    StartupValue,
+    StepFinished,
 )
 from llm_engine.parallel.control.rendezvous import create_store
 from llm_engine.parallel.control.shm_ring import RING_BYTES, ShmRingBuffer
@@ -31,8 +35,7 @@ from llm_engine.parallel.processes import RankLaunchArgs
 from llm_engine.scheduling.output import ModelRunnerOutput
 from llm_proto.transport import peers
 from llm_proto.transport.addresses import Address
-
-T = TypeVar("T")
+from llm_proto.transport.codec import ProtocolError
 
 _GREETING_SECONDS = 10.0
 
@@ -40,13 +43,13 @@ _GREETING_SECONDS = 10.0
 class DriverControl(ControlGroup):
     def __init__(self, launch_args: RankLaunchArgs, on_end: Callable[[str | None], object]) -> None:
         super().__init__(launch_args, on_end)
-        self.others = range(1, self.layout.size)
+        self.others = range(1, self.parallel_config.size)
         self.results: deque[ModelRunnerOutput] = deque()  # from the last stage of a pipeline
-        self._said: defaultdict[int, deque[Any]] = defaultdict(deque)
-        self._answers: defaultdict[int, dict[int, Any]] = defaultdict(dict)
+        self._gathered: defaultdict[int, deque[StartupValue]] = defaultdict(deque)
+        self._rpc_results: defaultdict[int, dict[int, RpcResult]] = defaultdict(dict)
         self._progress: dict[int, tuple[int, ...]] = {}
         self._ring_readers: list[int] = []
-        self._numbers = itertools.count()
+        self._rpc_numbers = itertools.count()
         self._admitting = threading.Lock()
 
     def join(self) -> None:
@@ -67,13 +70,13 @@ class DriverControl(ControlGroup):
         self.host = self._links[farthest].socket.getsockname()[0]
         self._welcome()
 
-    def exchange(self, value: T) -> list[T]:
-        self.wait_for(lambda: all(self._said[rank] for rank in self.others))
-        values = [value, *(self._said[rank].popleft() for rank in self.others)]
+    def exchange(self, value: ValueT) -> list[ValueT]:
+        self.wait_for(lambda: all(self._gathered[rank] for rank in self.others))
+        values = [value, *(self._gathered[rank].popleft() for rank in self.others)]
         self.broadcast(AllGather(values))
-        return values
+        return cast(list[ValueT], values)
 
-    def broadcast(self, message: object) -> None:
+    def broadcast(self, message: Message) -> None:
         """From one thread at a time."""
         data, readers = encode(message), self._ring_readers
         where = self._ring.write(data, readers) if self._ring and readers else None
@@ -81,16 +84,19 @@ class DriverControl(ControlGroup):
         for rank in self.others:
             self._links[rank].send(note if rank in readers else data)
 
-    def ask(self, what: str, arguments: Mapping[int, tuple[Any, ...]]) -> Callable[[], list[Any]]:
-        """From any thread. Returns a function that waits for the other ranks' answers."""
-        answers = self._answers[number := next(self._numbers)]
-        for rank in self.others:
-            self._links[rank].send(encode(RpcRequest(number, what, arguments[rank])))
+    def call(self, calls: Sequence[RpcCall]) -> Callable[[], list[RpcResult]]:
+        """Send each of the other ranks its call, and return a function that waits for the results.
 
-        def wait() -> list[Any]:
-            self.wait_for(lambda: len(answers) == len(self.others))
-            del self._answers[number]
-            return [answers[rank] for rank in self.others]
+        Any thread may call it. A rank first finishes the steps that rank 0 has collected.
+        """
+        results = self._rpc_results[number := next(self._rpc_numbers)]
+        for rank, call in zip(self.others, calls, strict=True):
+            self._links[rank].send(encode(RpcRequest(number, self.steps_finished, call)))
+
+        def wait() -> list[RpcResult]:
+            self.wait_for(lambda: len(results) == len(self.others))
+            self._rpc_results.pop(number, None)
+            return [results[rank] for rank in self.others]
 
         return wait
 
@@ -100,20 +106,23 @@ class DriverControl(ControlGroup):
         if len(set(every.values())) == 1:
             return None
         # A stage that waits for the one before it has finished no more steps than that.
-        least = min(every, key=lambda rank: (every[rank][0], rank)) // self.layout.tensor
-        stage = [rank for rank in every if rank // self.layout.tensor == least]
+        least = min(every, key=lambda rank: (every[rank][0], rank)) // self.parallel_config.tensor
+        stage = [rank for rank in every if rank // self.parallel_config.tensor == least]
         return self.name(min(sorted(stage), key=every.__getitem__))
 
-    def _take(self, rank: int, message: Any) -> None:
-        if isinstance(message, RankHeartbeat):
-            self._progress[rank] = message.progress
-            return
-        if isinstance(message, AllGather):
-            self._said[rank].append(message.value)
-        elif isinstance(message, RpcReply):
-            self._answers[message.number][rank] = message.value
-        else:
-            self.results.append(message)
+    def _take(self, rank: int, message: Message) -> None:
+        match message:
+            case StepFinished():
+                self.results.append(message.result)
+            case RankHeartbeat():
+                self._progress[rank] = message.progress
+                return
+            case AllGather():
+                self._gathered[rank] += message.values
+            case RpcReply():
+                self._rpc_results[message.number][rank] = message.result
+            case _:
+                raise ProtocolError(f"rank {rank} has sent a {type(message).__name__}")
         self.notify()
 
     def _accept(self, listener: socket.socket) -> None:
@@ -128,7 +137,7 @@ class DriverControl(ControlGroup):
         link.socket.settimeout(_GREETING_SECONDS)
         with suppress(Exception):  # anything may connect, and that must not end the worker
             if link.prove_token(node.token, is_leader=True):
-                hello = decode(link.receive())
+                hello = MessageDecoder().decode(link.receive())
         if not isinstance(hello, RankHello):
             return link.close()
         link.socket.settimeout(None)
@@ -166,7 +175,7 @@ class DriverControl(ControlGroup):
     def _welcome(self) -> None:
         segment, place = SharedMemorySegment.create(RING_BYTES) or (None, None)
         self._ring = ShmRingBuffer(segment) if segment else None
-        nodes = [self._nodes[rank] for rank in range(self.layout.size)]
+        nodes = [self._nodes[rank] for rank in range(self.parallel_config.size)]
         self.welcome = RankWelcome(nodes, self.host, place)
         self.broadcast(self.welcome)
         self._ring_readers = [rank for rank, reads in enumerate(self.exchange(False)) if reads]

@@ -6,21 +6,22 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import structlog
 from torch.distributed import Store
 
 from llm_engine.backends.groups import Group
 from llm_engine.parallel.config import ParallelConfig
+from llm_engine.parallel.control.codec import MessageDecoder, encode
 from llm_engine.parallel.control.link import RankLink
 from llm_engine.parallel.control.messages import (
+    Message,
     RankHeartbeat,
     RankWelcome,
     ShmRingNotice,
     Shutdown,
-    decode,
-    encode,
+    StartupValue,
 )
 from llm_engine.parallel.control.shm_ring import ShmRingBuffer
 from llm_engine.parallel.processes import RankLaunchArgs, RankProcesses
@@ -29,6 +30,7 @@ from llm_proto.errors import SetupError
 log = structlog.get_logger()
 
 T = TypeVar("T")
+ValueT = TypeVar("ValueT", bound=StartupValue)
 
 _TICK = 0.25
 _GRACE = 1.0  # seconds for the true cause to be found, where only its effect was seen
@@ -49,11 +51,8 @@ class ControlGroup(ABC):
 
     def __init__(self, launch_args: RankLaunchArgs, on_end: Callable[[str | None], object]) -> None:
         """`on_end` is called once, from any thread, with the failure if there was one."""
-        self.launch_args, self.rank, self.layout = (
-            launch_args,
-            launch_args.rank,
-            ParallelConfig.of(launch_args.settings),
-        )
+        self.launch_args, self.rank = launch_args, launch_args.rank
+        self.parallel_config = ParallelConfig.of(launch_args.settings)
         self.groups: list[Group] = []
         self.is_serving = False
         self.steps_begun = self.steps_finished = 0
@@ -71,7 +70,7 @@ class ControlGroup(ABC):
         """Start this process's share of the ranks, and wait for all."""
 
     @abstractmethod
-    def exchange(self, value: T) -> list[T]:
+    def exchange(self, value: ValueT) -> list[ValueT]:
         """Every rank's value, at start-up."""
 
     def agree(self, terms: dict[str, str]) -> None:
@@ -166,17 +165,18 @@ class ControlGroup(ABC):
                 self.notify()
 
     @abstractmethod
-    def _take(self, rank: int, message: Any) -> None:
+    def _take(self, rank: int, message: Message) -> None:
         """On the thread of that rank's link."""
 
     def _start_others(self, launch_args: RankLaunchArgs) -> None:
-        own = launch_args.node.ranks(self.layout.size)
+        own = launch_args.node.ranks(self.parallel_config.size)
         if self.rank == own[0]:
             self._nodes |= dict.fromkeys(own, launch_args.node.machine)
             self._processes.start(launch_args, own[1:])
         start_thread(self._watch)
 
     def _listen(self, rank: int, link: RankLink) -> None:
+        decode = MessageDecoder().decode
         try:
             while not isinstance(message := decode(link.receive()), Shutdown):
                 if isinstance(message, ShmRingNotice):

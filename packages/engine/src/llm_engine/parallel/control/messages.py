@@ -1,126 +1,167 @@
-"""What ranks tell each other: metadata only. It is pickled, and read as a few plain types."""
+"""The messages between rank 0 and the other ranks. `codec.py` has their bytes."""
 
-import copy
-import io
-import pickle
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from llm_engine.backends.shared_memory import SegmentHandle
-from llm_engine.scheduling.output import GrammarBitmask, SchedulerOutput
-from llm_proto.adapters import Adapter
-from llm_proto.sampling import SamplingParams
+from llm_engine.scheduling.output import GrammarBitmask, ModelRunnerOutput, SchedulerOutput
 
 
-class RankHello(NamedTuple):
+class _Tagged(msgspec.Struct, tag=True, array_like=True, forbid_unknown_fields=True):
+    pass
+
+
+class RankHello(_Tagged):
+    """A rank's first message, which asks to join."""
+
     rank: int
     node: int
     terms: dict[str, str]  # what must be the same for all ranks, by the name that a user knows
 
 
-class RankWelcome(NamedTuple):
-    """All have joined."""
+class RankWelcome(_Tagged):
+    """Rank 0's answer to `RankHello`, once all ranks have joined."""
 
     nodes: list[int]  # of each rank
     host: str  # rank 0's address
     ring: SegmentHandle | None
 
 
-class RankHeartbeat(NamedTuple):
+class RankHeartbeat(_Tagged):
+    """A sign of life, with the counters that show which rank holds a step up."""
+
     progress: tuple[int, ...]
 
 
-class Shutdown(NamedTuple):
+class Shutdown(_Tagged):
+    """Ends every rank."""
+
     failure: str | None
 
 
-class AllGather(NamedTuple):
-    """A rank's part of an exchange, or all the parts."""
+class RankSummary(NamedTuple):
+    """What rank 0 must know of each rank's part of the model."""
 
-    value: Any
+    weights_digest: bytes
+    block_bytes: int
 
 
-class ShmRingNotice(NamedTuple):
-    """Another message is in shared memory."""
+StartupValue = bool | int | str | dict[str, str] | RankSummary
+
+
+class AllGather(_Tagged):
+    """An exchange at start-up. A rank sends its own value, and rank 0 answers with all."""
+
+    values: list[StartupValue]
+
+
+class ShmRingNotice(_Tagged):
+    """The place of another message in shared memory."""
 
     start: int
     size: int
 
 
-class ExecuteModel(NamedTuple):
+class ExecuteModel(_Tagged):
+    """Starts a step's forward pass. Its `SampleTokens` comes next."""
+
     plan: SchedulerOutput
-    dropped_adapters: list[int]
 
 
-class SampleTokens(NamedTuple):
+class SampleTokens(_Tagged):
+    """Starts a step's sampling."""
+
     masks: GrammarBitmask | None
 
 
-class RpcRequest(NamedTuple):
-    """For work beside the steps."""
+class StepFinished(_Tagged):
+    """A step's result, from the last stage of a pipeline."""
+
+    result: ModelRunnerOutput
+
+
+class ReadBlocks(_Tagged):
+    """Asks for a rank's parts of KV blocks."""
+
+    blocks: list[int]
+
+
+class BlocksRead(_Tagged):
+    """The result of `ReadBlocks`, with a row for each block."""
+
+    data: NDArray[np.uint8]
+    is_finite: NDArray[np.bool_]
+
+
+class WriteBlocks(_Tagged):
+    """Fills a rank's parts of KV blocks. Its result is None."""
+
+    blocks: list[int]
+    data: NDArray[np.uint8]
+
+
+class ExecuteCommand(_Tagged):
+    """Runs the handler of an engine command."""
+
+    command: bytes  # as `llm_proto.commands` encodes it, so that no command is listed here
+    is_between_steps: bool
+
+
+class CommandDone(_Tagged):
+    """The result of a command that succeeded."""
+
+    reply: bytes
+
+
+class CommandInvalid(_Tagged):
+    """The result of a command that raised `InvalidRequest`."""
+
+    message: str
+    field: str | None
+    code: str | None
+
+
+class CommandUnavailable(_Tagged):
+    """The result of a command that raised `Unavailable`."""
+
+    message: str
+    reason: str
+    retry_after: float
+
+
+RpcCall = ReadBlocks | WriteBlocks | ExecuteCommand
+RpcResult = BlocksRead | CommandDone | CommandInvalid | CommandUnavailable | None
+
+
+class RpcRequest(_Tagged):
+    """Asks a rank for work that is no step."""
 
     number: int
-    what: str
-    arguments: tuple[Any, ...]
+    # The steps that the scheduler takes to be done. The rank first finishes those.
+    after: int
+    call: RpcCall
 
 
-class RpcReply(NamedTuple):
+class RpcReply(_Tagged):
+    """The answer to the `RpcRequest` of that number."""
+
     number: int
-    value: Any
+    result: RpcResult
 
 
-_TYPES = {
-    __name__: "RankHello RankWelcome RankHeartbeat Shutdown AllGather ShmRingNotice ExecuteModel "
-    "SampleTokens RpcRequest RpcReply _array _same",
-    "llm_engine.scheduling.output": "NewRequestData MediaChunk ScheduledDrafts GrammarBitmask "
-    "SchedulerOutput PipelineProgress PromptSpan ModelRunnerOutput AcceptanceCounts",
-    "llm_engine.scheduling.cost": "StepWork",
-    "llm_proto.adapters": "Adapter",
-    "llm_proto.media": "Media",
-    "llm_proto.request": "LatencySLO Request",
-    "llm_proto.step": "Logprobs",
-    "llm_proto.sampling": "SamplingParams",
-}
-
-
-def _same(value: object) -> object:
-    return value
-
-
-def _array(data: bytearray, dtype: str, shape: tuple[int, ...]) -> NDArray[Any]:
-    return np.frombuffer(data, dtype).reshape(shape)
-
-
-def _without_schema(params: SamplingParams) -> object:
-    (own := copy.copy(params)).structured_outputs = None  # only rank 0 follows grammars
-    return own.__reduce_ex__(5)
-
-
-_REDUCERS: dict[type, Any] = {
-    np.ndarray: lambda a: (_array, (bytearray(a.tobytes()), a.dtype.str, a.shape)),
-    **dict.fromkeys(
-        (np.bool_, np.int32, np.int64, np.float32, np.float64), lambda n: (_same, (n.item(),))
-    ),
-    Adapter: lambda a: (Adapter, (a.digest, a.source, a.revision)),  # each rank reads its weights
-    SamplingParams: _without_schema,
-}
-
-
-def encode(message: object) -> bytes:
-    pickler = pickle.Pickler(data := io.BytesIO(), 5)
-    pickler.dispatch_table = _REDUCERS
-    pickler.dump(message)
-    return data.getvalue()
-
-
-def decode(data: bytes | bytearray | memoryview) -> Any:
-    return _Unpickler(io.BytesIO(data)).load()
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if name not in _TYPES.get(module, "").split():
-            raise pickle.UnpicklingError(f"{module}.{name} has no place in a message")
-        return super().find_class(module, name)
+Message = (
+    RankHello
+    | RankWelcome
+    | RankHeartbeat
+    | Shutdown
+    | AllGather
+    | ShmRingNotice
+    | ExecuteModel
+    | SampleTokens
+    | StepFinished
+    | RpcRequest
+    | RpcReply
+)

@@ -6,20 +6,24 @@ import time
 from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 from torch.distributed import TCPStore
 
 from llm_engine.backends.shared_memory import SharedMemorySegment
-from llm_engine.parallel.control.group import ControlGroup, start_thread
+from llm_engine.parallel.control.codec import encode
+from llm_engine.parallel.control.group import ControlGroup, ValueT, start_thread
 from llm_engine.parallel.control.link import RankLink
 from llm_engine.parallel.control.messages import (
     AllGather,
+    ExecuteCommand,
+    ExecuteModel,
+    Message,
     RankHeartbeat,
     RankHello,
     RankWelcome,
     RpcRequest,
-    encode,
+    SampleTokens,
 )
 from llm_engine.parallel.control.rendezvous import open_store
 from llm_engine.parallel.control.shm_ring import ShmRingBuffer
@@ -27,6 +31,7 @@ from llm_engine.parallel.processes import RankLaunchArgs
 from llm_proto.errors import SetupError
 from llm_proto.transport import peers, trust
 from llm_proto.transport.addresses import Address
+from llm_proto.transport.codec import ProtocolError
 
 T = TypeVar("T")
 
@@ -36,10 +41,10 @@ _ATTEMPT_SECONDS, _PAUSE_SECONDS = 10.0, 0.2
 class WorkerControl(ControlGroup):
     def __init__(self, launch_args: RankLaunchArgs, on_end: Callable[[str | None], object]) -> None:
         super().__init__(launch_args, on_end)
-        # The steps in flight bound the one, and the threads that may ask the other.
-        self.commands: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self.asks: queue.SimpleQueue[RpcRequest] = queue.SimpleQueue()
-        self._said: deque[Any] = deque()
+        # The steps in flight bound the first queue, and rank 0's calling threads the second.
+        self.step_queue = queue.SimpleQueue[ExecuteModel | SampleTokens | RpcRequest]()
+        self.side_queue = queue.SimpleQueue[RpcRequest]()
+        self._startup_messages: deque[AllGather | RankWelcome] = deque()
         self._nodes[0] = 0
 
     def join(self) -> None:
@@ -49,7 +54,7 @@ class WorkerControl(ControlGroup):
         link.send(encode(RankHello(self.rank, node.machine, self.launch_args.terms)))
         self._links[0] = link
         start_thread(self._listen, 0, link)
-        self.welcome = welcome = self._hear()
+        self.welcome = welcome = self._receive(RankWelcome)
         self._nodes |= dict(enumerate(welcome.nodes))
         is_near = welcome.nodes[0] == node.machine
         self.host = welcome.host if is_near else link.socket.getsockname()[0]
@@ -59,24 +64,36 @@ class WorkerControl(ControlGroup):
         self.is_private = all(self.exchange(segment is not None)[1:])
         self.store = open_store(where, self.exchange(0)[0])
 
-    def exchange(self, value: T) -> list[T]:
-        self.send(AllGather(value))
-        values: list[T] = self._hear().value
-        return values
+    def exchange(self, value: ValueT) -> list[ValueT]:
+        self.send(AllGather([value]))
+        return cast(list[ValueT], self._receive(AllGather).values)
 
-    def send(self, message: object) -> None:
+    def send(self, message: Message) -> None:
         self._links[0].send(encode(message))
 
-    def _hear(self) -> Any:
-        self.wait_for(lambda: self._said)
-        return self._said.popleft()
+    def _receive(self, kind: type[T]) -> T:
+        self.wait_for(lambda: self._startup_messages)
+        if not isinstance(message := self._startup_messages.popleft(), kind):
+            raise ProtocolError(f"rank 0 has sent a {type(message).__name__} out of turn")
+        return message
 
-    def _take(self, rank: int, message: Any) -> None:
-        if isinstance(message, AllGather | RankWelcome):
-            self._said.append(message)
-            self.notify()
-        elif not isinstance(message, RankHeartbeat):
-            (self.asks if isinstance(message, RpcRequest) else self.commands).put(message)
+    def _take(self, rank: int, message: Message) -> None:
+        match message:
+            case (
+                ExecuteModel()
+                | SampleTokens()
+                | RpcRequest(call=ExecuteCommand(is_between_steps=True))
+            ):
+                self.step_queue.put(message)
+            case RpcRequest():
+                self.side_queue.put(message)
+            case AllGather() | RankWelcome():
+                self._startup_messages.append(message)
+                self.notify()
+            case RankHeartbeat():
+                pass  # its link has noted that rank 0 lives
+            case _:
+                raise ProtocolError(f"rank 0 has sent a {type(message).__name__}")
 
     def _connect(self, master: Address) -> RankLink:
         """Rank 0 may start later, and its name may not be known until then."""
