@@ -7,6 +7,7 @@ import transformers
 from llm_proto import InvalidRequest, SamplingParams, SetupError
 from llm_proto.hub.model_files import ModelFiles
 from llm_text import TextModel, Tokenizer
+from llm_text.tokenizer_config import has_decoder
 from tests.models import EOS, GPT2, SMOL
 
 TEXTS = ["Hello, world!", "  two  spaces\n\n\ttab ", "héllo 世界 🎉 12345", "a<|endoftext|>b", ""]
@@ -43,6 +44,17 @@ def test_sentencepiece_tokens_keep_their_spaces_and_bytes(edited):
     inner.save(str(folder / "tokenizer.json"))
     tokenizer = Tokenizer(ModelFiles(str(folder)))
     assert b"".join(map(tokenizer.token_bytes, tokenizer.encode("a a 世"))).decode() == " a a 世"
+
+
+def test_the_kinds_of_decoders_can_still_be_read_from_their_repr():
+    inner, steps = tokenizers.Tokenizer(tokenizers.models.BPE()), tokenizers.decoders
+    for decoder, expected in [
+        (steps.ByteLevel(), [True, False]),
+        (steps.Sequence([steps.Fuse(), steps.Sequence([steps.ByteFallback()])]), [False, True]),
+        (steps.Metaspace(), [False, False]),
+    ]:
+        inner.decoder = decoder
+        assert [has_decoder(inner, kind) for kind in ("ByteLevel", "ByteFallback")] == expected
 
 
 FANCY = """{% for m in messages %}

@@ -64,8 +64,8 @@ class Tokenizer:
         added = self._inner.get_added_tokens_decoder()
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
         self._bytes: dict[int, bytes] = {i: token.content.encode() for i, token in added.items()}
-        self._is_byte_level = "ByteLevel" in repr(self._inner.decoder)
-        self._has_byte_fallback = "ByteFallback" in repr(self._inner.decoder)
+        self._is_byte_level = tokenizer_config.has_decoder(self._inner, "ByteLevel")
+        self._has_byte_fallback = tokenizer_config.has_decoder(self._inner, "ByteFallback")
 
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:

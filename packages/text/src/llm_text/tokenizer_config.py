@@ -77,7 +77,7 @@ def adjust_steps(inner: Tokenizer, config: Config) -> None:
         return
     if kind in ("GPT2", "GPTNeoX", "Roberta"):
         inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=wanted)
-    elif kind == "Llama" and "ByteFallback" in repr(inner.decoder):
+    elif kind == "Llama" and has_decoder(inner, "ByteFallback"):
         scheme = "never" if not wanted else "always" if config.get("legacy") else "first"
         inner.normalizer = None
         inner.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
@@ -86,6 +86,14 @@ def adjust_steps(inner: Tokenizer, config: Config) -> None:
             "add_prefix_space in the model's tokenizer_config.json contradicts its tokenizer.json. "
             "Load the tokenizer in transformers, and call save_pretrained to make them agree."
         )
+
+
+def has_decoder(inner: Tokenizer, kind: str) -> bool:
+    """Whether the tokenizer's decoder is of this kind, or is a sequence that has one.
+
+    The library has no documented way to look into a sequence, so only this function reads a repr.
+    """
+    return kind in repr(inner.decoder)
 
 
 def lower_case(inner: Tokenizer) -> None:

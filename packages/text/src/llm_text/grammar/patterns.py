@@ -1,14 +1,22 @@
 """Rewrites the regular expression of a JSON string so that it matches only what needs no escape."""
 
 import re
-from re import _constants as codes  # type: ignore[attr-defined]
-from re import _parser  # type: ignore[attr-defined]
-from typing import Any
+from collections.abc import Sequence
 
 from llm_text.grammar.combine import Unenforceable
+from llm_text.grammar.regex_tree import (
+    Alternation,
+    Anchor,
+    Category,
+    Char,
+    CharClass,
+    Group,
+    Node,
+    Repeat,
+    parse_regex,
+)
 
 MAX_PATTERN_CHARS = 2000
-_REPEATS = (codes.MAX_REPEAT, codes.MIN_REPEAT)
 Ranges = list[tuple[int, int]]
 _ESCAPED: Ranges = [(0, 0x1F), (0x22, 0x22), (0x5C, 0x5C)]
 _DIGITS: Ranges = [(0x30, 0x39)]
@@ -20,44 +28,40 @@ _LAST = 0x10FFFF
 
 
 class Pattern:
+    """A schema's `pattern`, which can be widened or narrowed before it is written for xgrammar."""
+
     def __init__(self, source: str) -> None:
         if len(source) > MAX_PATTERN_CHARS:
             raise Unenforceable("pattern", f"it is over {MAX_PATTERN_CHARS:,} characters")
-        try:
-            self._tree = _parser.parse(re.sub(r"(?<!\\)\(\?<(?=[A-Za-z_])", "(?P<", source))
-        except (re.error, ValueError, RecursionError, OverflowError) as error:
-            raise Unenforceable("pattern", f"it is invalid or not supported ({error})") from None
-        if self._tree.state.flags & re.IGNORECASE:
-            raise Unenforceable("pattern", "the flag i is not supported")
+        whole = parse_regex(re.sub(r"(?<!\\)\(\?<(?=[A-Za-z_])", "(?P<", source))
+        self._nodes = list(_body(whole))
 
     def open_free_end(self) -> None:
         """Let any text follow a prefix such as `^https:`, or precede a suffix."""
-        nodes, (anything,) = list(self._tree), _parser.parse(".*")
-        starts, ends = (bool(nodes) and nodes[i][0] is codes.AT for i in (0, -1))
+        nodes, anything = self._nodes, parse_regex(".*").body
+        starts, ends = (bool(nodes) and isinstance(nodes[i], Anchor) for i in (0, -1))
         if starts != ends:
-            nodes = [*nodes, anything] if starts else [anything, *nodes]
-            self._tree = _parser.SubPattern(self._tree.state, nodes)
+            self._nodes = [*nodes, *anything] if starts else [*anything, *nodes]
 
     def limit(self, least: int, most: int | None) -> bool:
         """Cut one repeat so that every match has such a length. False if that cannot be done."""
-        nodes, state = list(self._tree), self._tree.state
-        widths = [_parser.SubPattern(state, [node]).getwidth() for node in nodes]
-        shortest, longest = (sum(width[end] for width in widths) for end in (0, 1))
+        shortest, longest = _width(self._nodes)
         if least <= shortest and (most is None or longest <= most):
             return True
-        for i, (code, value) in enumerate(nodes):
-            if code in _REPEATS and value[2].getwidth() == (1, 1):
-                low = max(value[0], least - (shortest - widths[i][0]))
-                high = value[1] if most is None else min(value[1], most - (longest - widths[i][1]))
-                if low <= high:
-                    nodes[i] = code, (low, high, value[2])
-                    self._tree = _parser.SubPattern(state, nodes)
+        for i, node in enumerate(self._nodes):
+            if isinstance(node, Repeat) and _width(node.body) == (1, 1):
+                low = max(node.low, least - (shortest - node.width[0]))
+                room = None if most is None else most - (longest - node.width[1])
+                high = min((end for end in (node.high, room) if end is not None), default=None)
+                if high is None or low <= high:
+                    width = low, node.width[1] if high is None else high
+                    self._nodes[i] = Repeat(low, high, node.body, width=width)
                     return True
         return False
 
     def rewritten(self) -> str:
         try:
-            written = _sequence(self._tree, True, True)
+            written = _sequence(self._nodes, True, True)
         except RecursionError:
             raise Unenforceable("pattern", "it is nested too deeply") from None
         if written is None:
@@ -65,75 +69,70 @@ class Pattern:
         return f"^{written}$"
 
 
-def _sequence(tree: Any, first: bool, last: bool) -> str | None:
-    """None if it can match nothing. `first` and `last` say which anchors it may have."""
-    nodes = list(tree)
-    if first and nodes[:1] in (
-        [(codes.AT, codes.AT_BEGINNING)],
-        [(codes.AT, codes.AT_BEGINNING_STRING)],
-    ):
+def _body(group: Group) -> Sequence[Node]:
+    if group.ignores_case:
+        raise Unenforceable("pattern", "the flag i is not supported")
+    return group.body
+
+
+def _width(nodes: Sequence[Node]) -> tuple[int, int]:
+    return sum(node.width[0] for node in nodes), sum(node.width[1] for node in nodes)
+
+
+def _sequence(body: Sequence[Node], first: bool, last: bool) -> str | None:
+    """Write nodes, or None if they match nothing. `first` and `last` allow those anchors."""
+    nodes = list(body)
+    if first and nodes[:1] == [Anchor("start")]:
         del nodes[0]
-    if last and nodes[-1:] in ([(codes.AT, codes.AT_END)], [(codes.AT, codes.AT_END_STRING)]):
+    if last and nodes[-1:] == [Anchor("end")]:
         del nodes[-1]
     parts = [
-        _node(code, value, first and i == 0, last and i == len(nodes) - 1)
-        for i, (code, value) in enumerate(nodes)
+        _node(node, first and i == 0, last and i == len(nodes) - 1) for i, node in enumerate(nodes)
     ]
     return None if None in parts else "".join(filter(None, parts))
 
 
-def _node(code: Any, value: Any, first: bool, last: bool) -> str | None:
-    match code:
-        case codes.LITERAL:
-            return _char(value) if _is_plain(value) else None
-        case codes.NOT_LITERAL:
-            return _class(_without([(value, value)]))
-        case codes.ANY:
-            return _class([(0, _LAST)])
-        case codes.IN if value[0][0] is codes.NEGATE:
-            return _class(_without([r for item in value[1:] for r in _member(item, widest=True)]))
-        case codes.IN:
-            return _class([r for item in value for r in _member(item, widest=False)])
-        case codes.BRANCH:
-            branches = [_sequence(branch, first, last) for branch in value[1]]
-            kept = [branch for branch in branches if branch is not None]
+def _node(node: Node, first: bool, last: bool) -> str | None:
+    match node:
+        case Char(point):
+            return _char(point) if _is_plain(point) else None
+        case CharClass(members, negated):
+            ranges = [one for member in members for one in _member(member, widest=negated)]
+            return _class(_without(ranges) if negated else ranges)
+        case Alternation(branches):
+            written = [_sequence(branch, first, last) for branch in branches]
+            kept = [branch for branch in written if branch is not None]
             return f"({'|'.join(kept)})" if kept else None
-        case codes.SUBPATTERN if value[1] & re.IGNORECASE:
-            raise Unenforceable("pattern", "the flag i is not supported")
-        case codes.SUBPATTERN:
-            return _sequence(value[-1], first, last)
-        case codes.MAX_REPEAT | codes.MIN_REPEAT:
-            return _repeat(*value)
+        case Group():
+            return _sequence(_body(node), first, last)
+        case Repeat(low, high, body):
+            return _repeat(low, high, body)
     raise Unenforceable(
         "pattern", "lookarounds, inner anchors and backreferences are not supported"
     )
 
 
-def _repeat(low: int, high: int, tree: Any) -> str | None:
-    body = _sequence(tree, False, False)
-    if not body or not high:
+def _repeat(low: int, high: int | None, nodes: Sequence[Node]) -> str | None:
+    body = _sequence(nodes, False, False)
+    if not body or high == 0:
         return None if body is None and low else ""
-    single = len(tree) == 1 and tree[0][0] in (
-        codes.LITERAL,
-        codes.NOT_LITERAL,
-        codes.ANY,
-        codes.IN,
-    )
-    count = f"{{{low},{'' if high == codes.MAXREPEAT else high}}}"
+    single = len(nodes) == 1 and isinstance(nodes[0], Char | CharClass)
+    count = f"{{{low},{'' if high is None else high}}}"
     short = {"{0,}": "*", "{1,}": "+", "{0,1}": "?"}.get(count, count)
     return (body if single else f"({body})") + short
 
 
-def _member(member: tuple[Any, Any], widest: bool) -> Ranges:
-    """Validators differ on classes beyond ASCII, so take what all include, or what any does."""
-    kind, item = member
-    if kind is not codes.CATEGORY:
-        return [item if kind is codes.RANGE else (item, item)]
-    name = str(item).removeprefix("CATEGORY_")
-    if name.startswith("NOT_"):
-        return _without(_member((kind, getattr(codes, f"CATEGORY_{name[4:]}")), not widest))
-    beyond = _OTHER_SPACES if name == "SPACE" else [(0x80, _LAST)]
-    return {"DIGIT": _DIGITS, "WORD": _WORD, "SPACE": _SPACES}[name] + beyond * widest
+def _member(member: tuple[int, int] | Category, widest: bool) -> Ranges:
+    """The characters of a class's member.
+
+    Validators differ on categories beyond ASCII, so take what all include, or what any does.
+    """
+    if not isinstance(member, Category):
+        return [member]
+    if member.negated:
+        return _without(_member(Category(member.name, False), not widest))
+    beyond = _OTHER_SPACES if member.name == "space" else [(0x80, _LAST)]
+    return {"digit": _DIGITS, "word": _WORD, "space": _SPACES}[member.name] + beyond * widest
 
 
 def _without(ranges: Ranges) -> Ranges:
