@@ -13,10 +13,10 @@ from PIL import Image, ImageOps
 from llm_engine import LLM, InvalidRequest, SamplingParams, SetupError
 from llm_engine.scheduling.plugins.encoder_cache import EncoderCacheManager
 from llm_proto.hub.model_files import ModelFiles
-from llm_proto.settings import ImageSizes
+from llm_proto.settings import MediaSettings
+from llm_text import ImageSource
 from llm_text.images.decoding import decode
-from llm_text.images.layouts import find_layout
-from llm_text.images.parts import Source
+from llm_text.media.registry import load_processors
 from tests.engine.test_same_tokens import bits
 from tests.families.checkpoints import asking, file_of, picture
 
@@ -131,7 +131,8 @@ def test_pictures_can_be_made_smaller(tiny):
     [("idefics3", {}), ("idefics3", {"do_image_splitting": False}), ("qwen2-vl", {})],
 )
 def test_a_pictures_size_tells_its_cost(tiny, family, sizes):
-    layout = find_layout(ModelFiles(str(tiny(family))), ImageSizes(**sizes))
+    settings = MediaSettings(mm_processor_kwargs=sizes)
+    layout = load_processors(ModelFiles(str(tiny(family))), settings)["image"]
     for size in np.random.default_rng(0).integers(2, 300, (100, 2)).tolist():
         tiles = layout.lay(picture(*size)).tiles
         tokens, pixels = sum(t.tokens for t in tiles), sum(t.pixels.size // 3 for t in tiles)
@@ -159,7 +160,7 @@ def _rotated():
     ids=["grey", "16 bits", "float", "clear", "half clear", "palette", "cmyk", "rotated"],
 )
 def test_a_picture_is_read_as_a_viewer_shows_it(data, expected):
-    assert np.asarray(decode(Source(data, ""))).tolist() == [expected]
+    assert np.asarray(decode(ImageSource(data, ""))).tolist() == [expected]
 
 
 @pytest.mark.parametrize("format", ["JPEG", "TIFF", "WEBP"])
@@ -168,7 +169,7 @@ def test_each_orientation(format):
         (exif := Image.Exif())[0x0112] = orientation
         data = file_of(picture(), format, exif=exif)
         expected = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
-        assert np.array_equal(decode(Source(data, "")), expected)
+        assert np.array_equal(decode(ImageSource(data, "")), expected)
 
 
 def _claiming(width, height):

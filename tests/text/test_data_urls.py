@@ -8,8 +8,8 @@ from urllib.parse import quote
 import pytest
 
 from llm_proto import InvalidRequest
-from llm_text.images import urls
-from llm_text.images.parts import Source
+from llm_text import ImageSource
+from llm_text.media import urls
 
 WRITERS = {
     "plain": lambda data: base64.b64encode(data).decode(),
@@ -22,21 +22,21 @@ WRITERS = {
 
 
 def read(payload):
-    source = Source(f"data:image/png;base64,{payload}", "messages[0].content[0]")
+    source = ImageSource(f"data:image/png;base64,{payload}", "messages[0].content[0]")
     return urls.UrlReader([]).read([source])[0].content
 
 
 @pytest.mark.parametrize("size", [3000, 3001, 3002])
 @pytest.mark.parametrize("writer", WRITERS)
 def test_a_file_at_the_limit_is_read(monkeypatch, writer, size):
-    monkeypatch.setattr(urls, "MAX_IMAGE_BYTES", size)
+    monkeypatch.setattr("llm_text.media.source.MAX_FILE_BYTES", size)
     data = random.Random(size).randbytes(size)
     assert read(WRITERS[writer](data)) == data
 
 
 @pytest.mark.parametrize("writer", ["plain", "in lines", "escaped"])
 def test_a_file_over_the_limit_is_refused_before_it_is_decoded(monkeypatch, writer):
-    monkeypatch.setattr(urls, "MAX_IMAGE_BYTES", 3000)
+    monkeypatch.setattr("llm_text.media.source.MAX_FILE_BYTES", 3000)
     with pytest.raises(InvalidRequest, match="over the limit"):
         read("?" + WRITERS[writer](random.Random(0).randbytes(3300)))  # decoding would fail
 

@@ -6,8 +6,8 @@ import httpx2
 import pytest
 
 from llm_proto import InvalidRequest, SetupError
-from llm_text.images.parts import Source
-from llm_text.images.urls import UrlReader
+from llm_text import ImageSource
+from llm_text.media.urls import UrlReader
 
 
 @pytest.mark.parametrize(
@@ -31,10 +31,10 @@ def test_only_the_listed_ports_are_asked(monkeypatch, entry, allowed, refused):
     monkeypatch.setattr(httpx2, "AsyncClient", client)
     reader = UrlReader([entry])
     for url in allowed:
-        assert reader.read([Source(url, "image")])[0].content == b"image"
+        assert reader.read([ImageSource(url, "image")])[0].content == b"image"
     for url in refused:
         with pytest.raises(InvalidRequest, match="not in --allowed-media-domains"):
-            reader.read([Source(url, "image")])
+            reader.read([ImageSource(url, "image")])
     assert asked == allowed
 
 

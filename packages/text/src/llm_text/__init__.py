@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from llm_text.embeddings import EmbeddingParams
     from llm_text.generation_config import DefaultsSource
     from llm_text.images.parts import ImageSource, find_images
+    from llm_text.media.source import MediaSource
     from llm_text.model import TextModel
     from llm_text.reply_parser import ReplyForm
     from llm_text.tokenizer import Tokenizer
@@ -22,6 +23,7 @@ __all__ = [
     "Delta",
     "EmbeddingParams",
     "ImageSource",
+    "MediaSource",
     "ReplyForm",
     "TextModel",
     "TokenLogprob",
@@ -35,6 +37,7 @@ _MODULES = {
     "CallDelta": "tool_parsers.reply",
     "DefaultsSource": "generation_config",
     "EmbeddingParams": "embeddings",
+    "MediaSource": "media.source",
     "ReplyForm": "reply_parser",
     "TextModel": "model",
     "Tokenizer": "tokenizer",

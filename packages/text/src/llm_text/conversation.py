@@ -6,6 +6,7 @@ One that refuses a conversation is given it again, with roles that alternate.
 """
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -13,8 +14,7 @@ from typing import Any
 from llm_proto.errors import InvalidRequest
 from llm_proto.validation.nesting import check_nesting
 from llm_text.chat import ChatTemplate
-from llm_text.images.layouts import Layout
-from llm_text.images.parts import image_in
+from llm_text.media.processor import MediaProcessor
 from llm_text.tool_parsers.base import ToolParser
 from llm_text.tools import Toolbox
 from llm_text.turns import Message, SystemRole, alternating, leading_system, place_system
@@ -23,12 +23,12 @@ MAX_MESSAGES = 2**14
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _REASONING = ("reasoning_content", "thinking", "reasoning")  # templates read either of the first
 _CUT = "\ue000continue here\ue000"
-_IMAGE = "\ue000image\ue000"  # stands in the text until the template is called
+_MEDIA = "\ue000{}\ue000"  # with a modality, it stands in the text until the template is called
 
 
 class Conversations:
     def __init__(
-        self, template: ChatTemplate, tool_parser: ToolParser, images: Layout | None
+        self, template: ChatTemplate, tool_parser: ToolParser, media: Mapping[str, MediaProcessor]
     ) -> None:
         self._template = template
         self._tool_parser = tool_parser
@@ -38,12 +38,16 @@ class Conversations:
         calling = {"role": "assistant", "content": ""}
         asked = {"tool_calls": [{"id": "a" * 9, "type": "function", "function": call}]}
         result = {"role": "tool", "content": "sample result", "tool_call_id": "a" * 9}
-        self._image = _IMAGE if images else None
-        self._needs_parts = False
-        if images is not None:
+        self._media = media
+        self._part_modalities = list(media)  # those that the template takes as parts
+        self._needs_parts = False  # for text too
+        if media:
             self._needs_parts = "sample user" not in self._sample(user)
-            if images.token not in self._sample(user | {"content": _IMAGE}):
-                self._image, self._needs_parts = images.written, False
+            self._part_modalities = [
+                modality
+                for modality, processor in media.items()
+                if processor.token in self._sample(user | {"content": _MEDIA.format(modality)})
+            ]
         self._lists_tools = "sample_tool" in self._sample(user)
         self._writes_calls = "sample argument" in self._sample(user, calling | asked, result)
         self._keeps_results = self._lists_tools and "sample result" in self._sample(
@@ -125,14 +129,21 @@ class Conversations:
         starts_reply: bool,
         variables: Mapping[str, Any],
     ) -> str:
-        if self._image == _IMAGE:
-            messages = [
-                {**m, "content": _parts(m["content"])}
-                if self._needs_parts or _IMAGE in m["content"]
-                else m
-                for m in messages
-            ]
+        if self._part_modalities:
+            messages = [{**m, "content": self._content(m["content"])} for m in messages]
         return self._template.render(messages, starts_reply, variables)
+
+    def _content(self, text: str) -> str | list[Message]:
+        """A message's text as the template takes it, which is as parts if it has media."""
+        modalities = "|".join(map(re.escape, self._part_modalities))
+        pieces = re.split(_MEDIA.format(f"({modalities})"), text)  # every other one is a modality
+        if len(pieces) == 1:
+            return [{"type": "text", "text": text}] if self._needs_parts else text
+        return [
+            {"type": piece} if i % 2 else {"type": "text", "text": piece}
+            for i, piece in enumerate(pieces)
+            if piece
+        ]
 
     def _sample(self, *messages: Mapping[str, Any], has_tools: bool = True) -> str:
         tools = Toolbox.parse([{"function": {"name": "sample_tool"}}]).described
@@ -166,7 +177,7 @@ class Conversations:
         if plain.get("function_call"):
             raise InvalidRequest(f"{place}.function_call: use tool_calls.", "messages")
         content = "" if content is None and role == "assistant" else content
-        plain["content"] = _text(content, place, self._image)
+        plain["content"] = self._text(content, place)
         if role == "developer" and not self._knows_developer:
             plain["role"] = "system"
         if thought := next((key for key in _REASONING if key in plain), None):
@@ -181,6 +192,36 @@ class Conversations:
         if calls := plain.pop("tool_calls", None):
             self._add_calls(plain, calls if isinstance(calls, list) else [None], place)
         return plain
+
+    def _text(self, content: Any, place: str) -> str:
+        """Join a message's parts into one text."""
+        if isinstance(content, str):
+            return content
+        if not isinstance(content, list):
+            raise InvalidRequest(f"{place}.content: expected text, or a list of parts.", "messages")
+        pieces: list[str] = []
+        joint = ""
+        for i, part in enumerate(content):
+            match part:
+                case {"type": "text", "text": str(text)} | {
+                    "type": "refusal",
+                    "refusal": str(text),
+                }:
+                    pieces += joint, text
+                    joint = "\n"
+                case _:
+                    pieces.append(self._media_text(part, f"{place}.content[{i}]"))
+                    joint = ""
+        return "".join(pieces)
+
+    def _media_text(self, part: Any, place: str) -> str:
+        """The text that stands for a part with media. Any other part is refused."""
+        for modality, processor in self._media.items():
+            if processor.read_part(part) is not None:
+                is_part = modality in self._part_modalities
+                return _MEDIA.format(modality) if is_part else processor.written
+        kinds = ", and ".join(["text parts", *(one.accepted for one in self._media.values())])
+        raise InvalidRequest(f"{place}: this model takes only {kinds}.", "messages")
 
     def _add_calls(self, message: Message, given: list[Any], place: str) -> None:
         calls = [_call(call, f"{place}.tool_calls[{i}]") for i, call in enumerate(given)]
@@ -212,35 +253,3 @@ def _call(call: Any, place: str) -> tuple[str, Any]:
                     arguments = json.loads(arguments)
             return name, arguments
     raise InvalidRequest(f"{place}: expected a function with a name and arguments.", "messages")
-
-
-def _text(content: Any, place: str, image: str | None) -> str:
-    """`image` is written for each, if the model takes them."""
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise InvalidRequest(f"{place}.content: expected text, or a list of parts.", "messages")
-    pieces: list[str] = []
-    joint = ""
-    for i, part in enumerate(content):
-        match part:
-            case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
-                pieces += joint, text
-                joint = "\n"
-            case _ if image is not None and image_in(part) is not None:
-                pieces.append(image)
-                joint = ""
-            case _:
-                kinds = "text parts" if image is None else "text parts, and images with a URL"
-                raise InvalidRequest(
-                    f"{place}.content[{i}]: this model takes only {kinds}.", "messages"
-                )
-    return "".join(pieces)
-
-
-def _parts(text: str) -> list[Message]:
-    parts: list[Message] = []
-    for i, piece in enumerate(text.split(_IMAGE)):
-        parts += [{"type": "image"}] if i else []
-        parts += [{"type": "text", "text": piece}] if piece else []
-    return parts or [{"type": "text", "text": ""}]

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from llm_proto.adapters import Adapter
-from llm_proto.errors import InvalidRequest, SetupError
+from llm_proto.errors import InvalidRequest
 from llm_proto.hub.model_files import ModelFiles
 from llm_proto.hub.sentence_config import SentenceConfig
 from llm_proto.media import Media
@@ -21,9 +21,8 @@ from llm_text.conversation import Conversations
 from llm_text.embeddings import EmbeddingParams, EmbeddingText
 from llm_text.generation_config import DefaultsSource, GenerationConfig
 from llm_text.grammar import formats
-from llm_text.images.layouts import find_layout
-from llm_text.images.parts import Source
-from llm_text.images.vision import Vision
+from llm_text.media.multimodal import MultiModalProcessor
+from llm_text.media.source import MediaSource
 from llm_text.reply_parser import END_THINK, THINK, ReplyForm, ReplyParser
 from llm_text.tokenizer import Tokenizer, TooLong
 from llm_text.tool_parsers.registry import TOOL_PARSERS, detect_tool_parser, load_tool_parser
@@ -65,10 +64,9 @@ class TextModel:
         )
         thinks = any(END_THINK in source for source in sources.values())
         self._thinks = thinks if reasoning == "auto" else reasoning == "think"
-        self.vision = _find_vision(files, self.tokenizer, media or MediaSettings())
-        layout = self.vision.layout if self.vision else None
+        self.media = MultiModalProcessor(files, self.tokenizer, media or MediaSettings())
         self._conversations = {
-            name: Conversations(template, self._tool_parser, layout)
+            name: Conversations(template, self._tool_parser, self.media.processors)
             for name, template in templates.items()
         }
         self.embeddings = EmbeddingText(sentence, self.tokenizer, templates.get("default"))
@@ -117,23 +115,22 @@ class TextModel:
     def encode_with_images(
         self,
         prompt: Any,
-        sources: Sequence[Source],
+        sources: Sequence[MediaSource],
         add_special_tokens: bool,
         params: SamplingParams,
         max_model_len: int,
         too_long: TooLong = prompt_too_long,
     ) -> tuple[Tokens, tuple[Media, ...]]:
-        """With any images it is slow, and may wait for the network: keep it off an event loop."""
+        """Encode and truncate a prompt, with its images or media of any other modality.
+
+        With any `sources` it is slow, and may wait for the network: keep it off an event loop.
+        """
         how = add_special_tokens, params, max_model_len, too_long
         if not sources:
             return self.encode_within(prompt, *how), ()
-        if self.vision is None:
-            raise sources[0].refusal("this model takes no images")
-        if not isinstance(prompt, str):
-            raise InvalidRequest("prompt: with images it must be text, not token ids.", "prompt")
-        prompt, tiles = self.vision.expand(prompt, sources, max_model_len)
+        prompt, inputs = self.media.expand(prompt, sources, max_model_len)
         tokens = self.encode_within(prompt, *how)
-        return tokens, self.vision.place(tokens, tiles)
+        return tokens, self.media.place(tokens, inputs)
 
     def vocabulary(self, size: int) -> list[bytes]:
         """What each token is to a grammar: nothing if it is special, unless it is a marker."""
@@ -194,7 +191,7 @@ class TextModel:
         max_model_len: int,
         *,
         add_special_tokens: bool = True,
-        sources: Sequence[Source] = (),
+        sources: Sequence[MediaSource] = (),
         priority: int = 0,
         cache_salt: str | None = None,
         adapter: Adapter | None = None,
@@ -206,10 +203,10 @@ class TextModel:
         if len(starts) > 1:
             raise InvalidRequest("input: send texts and token ids in separate requests.", "input")
         how = add_special_tokens, sampling, max_model_len
-        images: tuple[Media, ...] = ()
+        media: tuple[Media, ...] = ()
         if sources:
             whole = prompts[0] + inputs[0] if prompts[0] else inputs[0]
-            tokens, images = self.encode_with_images(whole, sources, *how)
+            tokens, media = self.encode_with_images(whole, sources, *how)
             encoded = [tokens]
         else:
             encoded = [text.encode(one, p, *how) for one, p in zip(inputs, prompts, strict=True)]
@@ -224,7 +221,7 @@ class TextModel:
             priority=priority,
             cache_salt=cache_salt,
             adapter=adapter,
-            images=images,
+            images=media,
         )
         for decoder in decoders:
             decoder.request = replace(
@@ -242,11 +239,3 @@ class TextModel:
 def _choice_seed(seed: int, choice: int) -> int:
     """seed + choice, wrapped to 64 bits. It steps over -1, which means no seed."""
     return (seed + choice + (seed < -1 <= seed + choice) + 2**63) % 2**64 - 2**63
-
-
-def _find_vision(files: ModelFiles, tokenizer: Tokenizer, media: MediaSettings) -> Vision | None:
-    if (layout := find_layout(files, media.mm_processor_kwargs)) is None:
-        return None
-    if (token_id := tokenizer.token_id(layout.token)) is None:
-        raise SetupError(f"The tokenizer of {files.name!r} lacks the token {layout.token}.")
-    return Vision(layout, token_id, media)

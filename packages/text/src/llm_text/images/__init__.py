@@ -1,1 +1,1 @@
-"""From the pictures in a request to the pixels and tokens that a model takes."""
+"""The image modality: from a request's pictures to the pixels and tokens that a model takes."""

@@ -7,12 +7,11 @@ from contextlib import contextmanager, suppress
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from llm_text.images.parts import Source
-from llm_text.images.urls import MAX_IMAGE_BYTES, TOO_LARGE
+from llm_text.media.source import MediaSource
 
 MAX_PIXELS = 2**26
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
-_TURNS = {
+_ORIENTATIONS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -24,26 +23,26 @@ _TURNS = {
 _TOO_MANY = f"the image is over the limit of {MAX_PIXELS:,} pixels"
 
 
-def decode(source: Source) -> Image.Image:
-    """Of an animation, the first frame."""
+def decode(source: MediaSource) -> Image.Image:
+    """Decode a picture, or an animation's first frame."""
     with _opened(source) as picture:
         picture.load()
         turn = _orientation(picture)
         return _in_rgb(picture if turn is None else picture.transpose(turn))
 
 
-def stored_size(source: Source) -> tuple[int, int]:
-    """From the header alone. Decoding may turn the picture on its side."""
+def stored_size(source: MediaSource) -> tuple[int, int]:
+    """Read the size from the header alone. Decoding may turn the picture on its side."""
     with _opened(source) as picture:
         return picture.size
 
 
 @contextmanager
-def _opened(source: Source) -> Iterator[Image.Image]:
-    """Any failure, in the block too, becomes the request's refusal."""
+def _opened(source: MediaSource) -> Iterator[Image.Image]:
+    """Open a picture. Any failure, in the block too, becomes the request's refusal."""
     content = source.content
-    if isinstance(content, bytes) and len(content) > MAX_IMAGE_BYTES:
-        raise source.refusal(TOO_LARGE)
+    if isinstance(content, bytes):
+        source.check_file_size(len(content))
     if not isinstance(content, bytes | Image.Image):
         raise source.refusal("expected a PIL image, the bytes of a file, or a URL")
     try:
@@ -66,9 +65,12 @@ def _opened(source: Source) -> Iterator[Image.Image]:
 
 
 def _orientation(picture: Image.Image) -> Image.Transpose | None:
-    """Pillow's own function also rewrites the EXIF data, and fails if any other tag is damaged."""
+    """The turn that the EXIF data ask for.
+
+    Pillow's own function also rewrites those data, and fails if any other tag is damaged.
+    """
     with suppress(Exception):
-        return _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+        return _ORIENTATIONS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
     return None
 
 
@@ -82,7 +84,7 @@ def _in_rgb(picture: Image.Image) -> Image.Image:
 
 
 def _in_8_bits(picture: Image.Image) -> Image.Image:
-    """Pillow would clip these greys and not scale them. Only 16 bits have a fixed range."""
+    """Scale deep greys, which Pillow would clip. Only 16 bits have a fixed range."""
     values = np.nan_to_num(np.asarray(picture, np.float32))
     ranges = {"I": (255, 65535), "F": (1, 255, 65535)}.get(picture.mode, (65535,))
     white = next((top for top in ranges if values.max() <= top), values.max())

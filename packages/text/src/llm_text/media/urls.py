@@ -1,4 +1,4 @@
-"""Gets the bytes that an image's URL stands for."""
+"""Gets the bytes that a media item's URL stands for."""
 
 import asyncio
 import binascii
@@ -9,10 +9,8 @@ from functools import cached_property
 import httpx2
 
 from llm_proto.errors import SetupError
-from llm_text.images.parts import Source
+from llm_text.media.source import MediaSource
 
-MAX_IMAGE_BYTES = 32 * 2**20
-TOO_LARGE = f"the image is over the limit of {MAX_IMAGE_BYTES:,} bytes"
 FETCH_SECONDS = 10.0
 MAX_REDIRECTS = 5
 # What is counted must be what is kept, so the body may not be compressed.
@@ -23,12 +21,16 @@ _BLANKS = b" \t\r\n"
 
 
 class UrlReader:
+    """Decodes data URLs, and fetches others from the allowed domains.
+
+    A domain is a host, or `host:port` to allow only that port.
+    """
+
     def __init__(self, allowed_domains: Sequence[str]) -> None:
-        """Each is a host, or `host:port` to allow only that port."""
         self._allowed = set(map(_host_and_port, allowed_domains))
 
-    def read(self, sources: Sequence[Source]) -> list[Source]:
-        """With bytes in place of URLs. It blocks, so call it where no event loop runs."""
+    def read(self, sources: Sequence[MediaSource]) -> list[MediaSource]:
+        """Replace URLs with their bytes. It blocks, so call it where no event loop runs."""
         local = [_without_data_url(source) for source in sources]
         if not any(isinstance(source.content, str) for source in local):
             return local
@@ -38,29 +40,32 @@ class UrlReader:
     def _tls(self) -> ssl.SSLContext:
         return httpx2.create_ssl_context()
 
-    async def _fetch_all(self, sources: list[Source]) -> list[Source]:
+    async def _fetch_all(self, sources: list[MediaSource]) -> list[MediaSource]:
         async with httpx2.AsyncClient(verify=self._tls, headers=_HEADERS, timeout=None) as client:
             fetches = [self._fetch(client, source) for source in sources]
             results = await asyncio.gather(*fetches, return_exceptions=True)
         for result in results:
             if isinstance(result, BaseException):
                 raise result
-        return [result for result in results if isinstance(result, Source)]
+        return [result for result in results if isinstance(result, MediaSource)]
 
-    async def _fetch(self, client: httpx2.AsyncClient, source: Source) -> Source:
+    async def _fetch(self, client: httpx2.AsyncClient, source: MediaSource) -> MediaSource:
         if not isinstance(source.content, str):
             return source
         try:
             async with asyncio.timeout(FETCH_SECONDS):
                 data = await self._follow(client, httpx2.URL(source.content), source)
         except TimeoutError:
-            raise source.refusal(f"the image did not arrive within {FETCH_SECONDS:g} s") from None
+            cause = f"the {source.modality} did not arrive within {FETCH_SECONDS:g} s"
+            raise source.refusal(cause) from None
         except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError, OSError) as error:
             cause = str(error).rstrip(".")[:200] or type(error).__name__
-            raise source.refusal(f"cannot fetch the image: {cause}") from None
+            raise source.refusal(f"cannot fetch the {source.modality}: {cause}") from None
         return source._replace(content=data)
 
-    async def _follow(self, client: httpx2.AsyncClient, url: httpx2.URL, source: Source) -> bytes:
+    async def _follow(
+        self, client: httpx2.AsyncClient, url: httpx2.URL, source: MediaSource
+    ) -> bytes:
         for _ in range(MAX_REDIRECTS + 1):
             if url.scheme not in _USUAL_PORTS or (url.port or 0) not in range(2**16):
                 raise source.refusal("expected a data, http or https URL")
@@ -68,7 +73,7 @@ class UrlReader:
             if self._allowed.isdisjoint([(url.host, port), (url.host, None)]):
                 raise source.refusal(
                     f"port {port} of the host {url.host[:200]!r} is not in "
-                    "--allowed-media-domains. Send the image as a data URL"
+                    f"--allowed-media-domains. Send the {source.modality} as a data URL"
                 )
             async with client.stream("GET", url) as response:
                 if response.next_request is None:
@@ -86,25 +91,23 @@ def _host_and_port(domain: str) -> tuple[str, int | None]:
     return host.strip("[]"), int(port)
 
 
-async def _body(response: httpx2.Response, source: Source) -> bytes:
+async def _body(response: httpx2.Response, source: MediaSource) -> bytes:
     if response.status_code != 200:
-        raise source.refusal(f"the image's server answered with {response.status_code}")
+        raise source.refusal(f"the {source.modality}'s server answered with {response.status_code}")
     body = bytearray()
     async for chunk in response.aiter_raw():
         body += chunk
-        if len(body) > MAX_IMAGE_BYTES:
-            raise source.refusal(TOO_LARGE)
+        source.check_file_size(len(body))
     return bytes(body)
 
 
-def _without_data_url(source: Source) -> Source:
+def _without_data_url(source: MediaSource) -> MediaSource:
     if not isinstance(url := source.content, str) or url[:5].lower() != "data:":
         return source
     header, comma, payload = url.partition(",")
     if not comma or not header.lower().endswith(";base64"):
         raise source.refusal("a data URL must begin as in data:image/png;base64,")
-    if _least_bytes(payload) > MAX_IMAGE_BYTES:
-        raise source.refusal(TOO_LARGE)  # sooner than by decoding it
+    source.check_file_size(_least_bytes(payload))  # sooner than by decoding it
     try:
         # As encoders write it: in lines, in either alphabet, and with or without its padding.
         text = _unescaped(payload.encode("ascii")).translate(_URL_SAFE, _BLANKS).rstrip(b"=")
@@ -115,7 +118,7 @@ def _without_data_url(source: Source) -> Source:
 
 
 def _least_bytes(payload: str) -> int:
-    """An escape has three characters, and may stand for a blank."""
+    """A lower bound on the decoded size. An escape has three characters, and may be a blank."""
     widths = dict.fromkeys(_BLANKS.decode(), 1) | {"%": 3}
     spare = sum(width * payload.count(char) for char, width in widths.items() if char in payload)
     return (len(payload) - spare) * 3 // 4 - 2
