@@ -7,8 +7,8 @@ import math
 
 import torch
 
-from llm_engine.backends import cpu, host
-from llm_engine.backends.cpu import packing, recording
+from llm_engine.backends import host
+from llm_engine.backends.cpu import backend, packing, recording
 
 MOST_BYTES = 2**28  # a pool of the default size would fill the memory
 
@@ -20,7 +20,7 @@ def zeros(*shape, dtype, huge_pages=False):
 
 
 def install():
-    for module in (cpu, packing, recording):
+    for module in (backend, packing, recording):
         assert module.lazy_zeros is host.lazy_zeros
         module.lazy_zeros = zeros
     assert packing._ARENA_BYTES

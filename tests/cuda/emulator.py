@@ -172,6 +172,6 @@ class EmulatedBackend(CudaBackend):
     def __init__(self, settings, dtype):
         super().__init__(settings, dtype, EmulatedDriver())
 
-    def _empty(self, *shape, dtype):
-        memory = super()._empty(*shape, dtype=dtype)
+    def empty(self, *shape, dtype):
+        memory = super().empty(*shape, dtype=dtype)
         return memory if _get_current_dispatch_mode() else poison(memory)

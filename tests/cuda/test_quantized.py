@@ -32,7 +32,7 @@ def backend(request, put):
         chip = made._driver.chip
         capability = request.param or chip.capability
         made._driver.chip = dataclasses.replace(chip, capability=capability, multiprocessors=2)
-        made._empty = lambda *shape, dtype: put.empty(made, *shape, dtype=dtype)
+        made.empty = lambda *shape, dtype: put.empty(made, *shape, dtype=dtype)
         return made
 
     torch.manual_seed(0)

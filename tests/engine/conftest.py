@@ -64,7 +64,7 @@ def _backends(kind, monkeypatch, put):
         backend = create_backend(chosen, dtype)
         assert kind.partition("-")[0] in backend.identity
         if is_cuda:  # its outputs and workspaces get poison too, inside and around
-            backend._empty = lambda *shape, dtype: put.empty(backend, *shape, dtype=dtype)
+            backend.empty = lambda *shape, dtype: put.empty(backend, *shape, dtype=dtype)
         backend.invariant, backend.interpreted = invariant, name == "emulated"
         oracle = EngineSettings(backend="reference", kv_cache_dtype=chosen.kv_cache_dtype)
         return backend, create_backend(oracle, dtype)

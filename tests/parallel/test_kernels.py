@@ -148,7 +148,7 @@ def test_a_shards_prefill_equals_its_decode(backends, put, shape, length):
 @pytest.mark.parametrize("latent", [0, 16])
 def test_partial_attention_in_a_captured_step(backends, put, latent):
     ours, _ = backends(max_num_seqs=1, max_num_batched_tokens=8)
-    vars(ours).pop("_empty", None)  # the fixture's guards cannot be written during a capture
+    vars(ours).pop("empty", None)  # the fixture's guards cannot be written during a capture
     shape = AttentionShape(2, 1, 32, 0.2, latent=latent)
     layer, steps = Layer(ours, put, shape, 1, 6), [{0: 5}, {0: 1}]
     cache, rotary = layer.cache(ours, replace(shape, shards=2, shard=1)), put(ours, layer.rotary)

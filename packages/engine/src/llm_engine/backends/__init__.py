@@ -1,1 +1,1 @@
-"""The op contract, and the kernels that fulfil it."""
+"""The ops that models are made of, and the backends that run them."""

@@ -1,7 +1,7 @@
 """The tensors that ops share: the step's batch, the sequences' state and the KV cache."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -39,6 +39,14 @@ class LayerCache:
     block_table: Tensor  # [slots, blocks of a sequence], of this layer's group
     # float32 [key or value, kv_heads]. An 8-bit cache keeps each entry divided by its head's scale.
     scales: Tensor | None = None
+
+
+class Latent(NamedTuple):
+    """The queries or the keys of latent attention."""
+
+    latents: Tensor  # for each head of a query; a key has one
+    # What is to be rotated, in pairs of neighbours. A query's head may have more before that.
+    rotary: Tensor
 
 
 @dataclass(frozen=True)

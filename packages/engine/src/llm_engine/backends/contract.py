@@ -1,22 +1,33 @@
-"""The op contract: a model says what to compute, and a backend says how."""
+"""The base of all backends: a model says what to compute, and a backend says how."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache, SlotState
+from llm_engine.backends.buffers import AttentionShape, Batch, Latent
 from llm_engine.backends.drafting import DraftOps
 from llm_engine.backends.groups import Group, Peers, TorchGroup
 from llm_engine.backends.host import free_host_memory
-from llm_engine.backends.parameters import Activation, Adapters, Matrix, Norm, Routing
+from llm_engine.backends.ops import attention as attention_ops
+from llm_engine.backends.ops import experts as experts_ops
+from llm_engine.backends.ops import latent as latent_ops
+from llm_engine.backends.ops import linear as linear_ops
+from llm_engine.backends.ops import norm as norm_ops
+from llm_engine.backends.ops import rows as rows_ops
+from llm_engine.backends.ops import sampling as sampling_ops
+from llm_engine.backends.ops import step as step_ops
+from llm_engine.backends.ops.registry import Op, OpSet, declared_ops
+from llm_engine.backends.parameters import Activation, Matrix
 from llm_engine.backends.quantized import Quantized
 from llm_proto.errors import SetupError
 from llm_proto.settings import Capacity, EngineSettings
 from llm_proto.speculation import MAX_DRAFT_TOKENS, Method
+
+__all__ = ["Backend", "Download", "Graph", "Latent", "eager"]
 
 # Runs a step of at most so many tokens and entries. Its results may have rows to spare, and hold
 # only until it runs again.
@@ -26,19 +37,13 @@ Download = Callable[[], list[NDArray[Any]]]
 _CACHE_OPS = {"rotate_and_store", "attention", "partial_attention"}
 
 
-class Latent(NamedTuple):
-    """The queries or the keys of latent attention."""
-
-    latents: Tensor  # for each head of a query; a key has one
-    # What is to be rotated, in pairs of neighbours. A query's head may have more before that.
-    rotary: Tensor
-
-
-class Backend(ABC):
+class Backend(OpSet, ABC):
     """Kernels and memory for one device. Found through the `llm_engine.backends` entry points.
 
     Ops and graphs run in order, but may return before they have run.
     """
+
+    op_owner = "backend"
 
     device: torch.device
     # Whatever decides the bits of its results, beside the model and the number formats.
@@ -46,14 +51,27 @@ class Backend(ABC):
     activation_dtype = torch.float32  # except for the residual stream, which is always fp32
     # The bytes of a device that has memory of its own. Such a device is warmed up and measured.
     device_memory: int | None = None
-    drafting: DraftOps
+    drafting: DraftOps = DraftOps()
     pads = True  # whether rows to spare take as long as the others
     has_fp8_kv = False  # whether its attention takes a cache of uint8: the bits of float8_e4m3fn
     has_kv_scales = False  # whether it applies `LayerCache.scales`
     default_drafter: Method = "none"  # one that has been measured not to slow this backend down
 
-    def __init_subclass__(cls) -> None:
-        """Ops that apply scales beside one that does not would give wrong results."""
+    def __init_subclass__(cls, name: str | None = None) -> None:
+        super().__init_subclass__(name)
+        cls._drop_inherited_kv_scales()
+
+    @classmethod
+    def add_kernel(cls, op: Op[..., Any], kernel: Callable[..., Any]) -> None:
+        super().add_kernel(op, kernel)
+        cls._drop_inherited_kv_scales()
+
+    @classmethod
+    def _drop_inherited_kv_scales(cls) -> None:
+        """Turns scales off in a class that replaces a cache op, unless it says that it has them.
+
+        Ops that apply scales beside one that does not would give wrong results.
+        """
         if _CACHE_OPS & vars(cls).keys() and "has_kv_scales" not in vars(cls):
             cls.has_kv_scales = False
 
@@ -68,14 +86,26 @@ class Backend(ABC):
         self._speculation = settings.speculative_config
 
     @property
+    def speculates(self) -> bool:
+        config = self._speculation
+        return (self.default_drafter if config is None else config.method) != "none"
+
+    @property
     def most_entries(self) -> int:
-        """In a batch. Drafts pay only while steps are small, so they get few beyond the slots."""
-        (sequences, tokens), config = self.capacity, self._speculation
-        if (self.default_drafter if config is None else config.method) == "none":
+        """The most entries in a batch. Drafts pay only in small steps, so they get few more."""
+        sequences, tokens = self.capacity
+        if not self.speculates:
             return sequences
         return max(sequences, min(sequences * (1 + MAX_DRAFT_TOKENS), tokens, 256))
 
-    def activate(self) -> None:  # noqa: B027
+    def check_ops(self) -> None:
+        """Raises `SetupError` unless it has the ops that the runtime calls. Layers check theirs."""
+        needed = {*vars(Backend), *(vars(DraftOps) if self.speculates else ())}
+        for op in declared_ops():
+            if op.name in needed and op.feature is None:
+                op.bind(self)
+
+    def activate(self) -> None:
         """Send the calling thread's ops to this backend's device."""
 
     def connect(self, peers: Peers) -> Group:
@@ -87,7 +117,7 @@ class Backend(ABC):
     def free_memory(self) -> int:
         return free_host_memory()
 
-    def trim(self) -> None:  # noqa: B027
+    def trim(self) -> None:
         """Give back the memory that is only kept for reuse."""
 
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
@@ -164,171 +194,37 @@ class Backend(ABC):
     # Graphs
 
     def capture(self, step: Callable[[Batch], tuple[Tensor, ...]], batch: Batch) -> Graph:
-        """Make `step`, which may use only the ops below and views, cheap to repeat on `batch`.
+        """Make `step`, which may use only ops and views, cheap to repeat on `batch`.
 
         It may run the step, so the batch must have no tokens.
         """
         return eager(step, batch)
 
-    # Ops. Activations are [rows, features].
+    # Ops. Their contracts are in `ops`, and a subclass may define any of them as a method. A new
+    # op needs no line here: its layer binds it.
 
-    @abstractmethod
-    def prepare(self, batch: Batch, state: SlotState) -> None:
-        """Fill in the batch from the sequences' tokens."""
-
-    @abstractmethod
-    def embed(self, ids: Tensor, table: Matrix) -> Tensor:
-        """The rows `ids - table.first` of the table's weight, and zeros for those it lacks."""
-
-    @abstractmethod
-    def gather(self, x: Tensor, indices: Tensor) -> Tensor:
-        """The rows `indices` of `x`. A negative index counts as 0."""
-
-    @abstractmethod
-    def put(self, into: Tensor, x: Tensor, indices: Tensor | None = None) -> None:
-        """into[indices] = x, or its first rows, in its own type. A negative index drops its row."""
-
-    @abstractmethod
-    def join(self, parts: Sequence[Tensor], is_residual: bool = False) -> Tensor:
-        """A copy of them side by side: as activations, or as a residual stream."""
-
-    @abstractmethod
-    def add(self, residual: Tensor, update: Tensor) -> None:
-        """In place, exactly as `norm` does."""
-
-    def scale(self, x: Tensor, factor: float) -> None:
-        """In place."""
-        x.mul_(factor)
-
-    @abstractmethod
-    def norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
-        """Add `update` to `residual` in place, and return the normalized sum.
-
-        With no update, `residual` may be any activations.
-        """
-
-    @abstractmethod
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        """activation(x @ weight.T + bias)
-
-        Several matrices each take the start of an equal part of `x`, and answer side by side.
-        """
-
-    @abstractmethod
-    def adapted_linear(self, x: Tensor, matrix: Matrix, adapters: Adapters, batch: Batch) -> Tensor:
-        """With scale * x @ A.T @ B.T added before the activation, by each token's own adapter.
-
-        A token that has none gets the very bits of `linear`.
-        """
-
-    @abstractmethod
-    def experts(
-        self, x: Tensor, logits: Tensor, routing: Routing, up: Matrix, down: Matrix
-    ) -> Tensor:
-        """The weighted sum of down(up(x)) over each row's experts, in order of their numbers.
-
-        `logits` are of all experts. Those that the matrices lack add nothing, and cost nothing.
-        """
-
-    def angles(self, rotary: Tensor, axes: Tensor, batch: Batch) -> Tensor:
-        """`Batch.angles`. Column i of `rotary` is read at the token's place along `axes[i]`."""
-        assert batch.shifts is not None
-        assert batch.offsets is not None
-        places = batch.positions + batch.shifts[batch.token_slots.clamp(min=0)]
-        places = places[:, None] + batch.offsets[:, axes]
-        return rotary.gather(0, places.clamp(0, len(rotary) - 1).long())
-
-    @abstractmethod
-    def rotate_and_store(
-        self,
-        qkv: Tensor,
-        batch: Batch,
-        cache: LayerCache,
-        rotary: Tensor | None,
-        norms: tuple[Norm, Norm] | None,
-    ) -> Tensor:
-        """Normalize and rotate each query and key head, and write keys and values to the cache.
-
-        A row of `qkv` is the query heads, the key heads and the value heads; it may be overwritten.
-        A row of `rotary` is a position's cosines, then its sines; a narrow one turns only the
-        start of each head. `norms` are RMS norms. Returns the queries, in the backend's own form.
-        They hold until the next call. A shard of a cache gets only its own keys and values.
-
-        What is too large for 16 bits becomes NaN, so that the request fails. 8 bits saturate.
-        """
-
-    @abstractmethod
-    def attention(self, queries: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        """Over the cache; causal, unless the batch has `key_counts`. Holds until the next call."""
-
-    @abstractmethod
-    def latent_attention(
-        self, queries: Latent, keys: Latent, batch: Batch, cache: LayerCache, rotary: Tensor
-    ) -> Tensor:
-        """Rotate and store the keys, and attend. Returns each head's mean of the latents."""
-
-    def partial_attention(
-        self, queries: Tensor, batch: Batch, cache: LayerCache
-    ) -> tuple[Tensor, Tensor]:
-        """Causal `attention` over one shard's keys, and float32 [rows, heads]: log sum exp(score).
-
-        A query that sees none of them gets zeros, and a log sum of -1e29 or less. Both results hold
-        until the next call.
-        """
-        raise self._lacks_context_parallelism()
-
-    def partial_latent_attention(
-        self, queries: Latent, keys: Latent, batch: Batch, cache: LayerCache, rotary: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The same for `latent_attention`."""
-        raise self._lacks_context_parallelism()
-
-    def reweigh(self, x: Tensor, log_sums: Tensor, shard: int, shards: int) -> None:
-        """In place, scale each head of a partial attention so that the shards add up to the whole.
-
-        `log_sums` is [rows, shards * heads]: those of all shards, side by side.
-        """
-        raise self._lacks_context_parallelism()
-
-    @abstractmethod
-    def restrict(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
-        """In row `rows[i]`, set to minus infinity each token whose bit in `allowed[i]` is clear.
-
-        `allowed` is int32, with token t in bit t % 32 of word t // 32.
-        """
-
-    @abstractmethod
-    def sample(self, logits: Tensor, slots: Tensor, ends: Tensor, state: SlotState) -> Tensor:
-        """Choose the token that follows each entry, given all of `state.tokens` before it.
-
-        The order is bias, minimum length, penalties, temperature, min-p, top-k, top-p, and a draw
-        with the noise of `noise.py`. Returns int32 ids: 0 for an entry that is spare or within its
-        prompt, and -1 where the scores are not finite. `logits` is left as it is.
-        """
-
-    @abstractmethod
-    def commit(self, chosen: Tensor, batch: Batch, sequences: int, state: SlotState) -> Tensor:
-        """End the step: keep each sequence's drafts while they equal `chosen`, and then one token.
-
-        A token of -1 is stored as 0, since the next step may already be queued. A sequence's place
-        in `last_rows` gets the last of its rows that was kept. Returns int32 [sequences, 3]: the
-        drafts that each had, those that it kept, and their grade.
-        """
-
-    @abstractmethod
-    def logprobs(
-        self, logits: Tensor, targets: Tensor, width: int, ends: Tensor | None = None
-    ) -> tuple[Tensor, ...]:
-        """The columns of a `Logprobs`, with `width` alternatives. A negative target counts as 0.
-
-        It may skip the rows that `ends` shows to be spare.
-        """
-
-    def _lacks_context_parallelism(self) -> SetupError:
-        return SetupError(
-            f"The backend {self.identity!r} lacks context parallelism. Run without it, or use "
-            "another --backend."
-        )
+    prepare = step_ops.prepare.abstract
+    commit = step_ops.commit.abstract
+    embed = rows_ops.embed.abstract
+    gather = rows_ops.gather.abstract
+    put = rows_ops.put.abstract
+    join = rows_ops.join.abstract
+    add = rows_ops.add.abstract
+    scale = rows_ops.scale.reference  # plain torch, unless a backend has better
+    norm = norm_ops.norm.abstract
+    linear = linear_ops.linear.abstract
+    adapted_linear = linear_ops.adapted_linear.abstract
+    experts = experts_ops.experts.abstract
+    angles = attention_ops.angles.reference  # plain torch, unless a backend has better
+    rotate_and_store = attention_ops.rotate_and_store.abstract
+    attention = attention_ops.attention.abstract
+    partial_attention = attention_ops.partial_attention.abstract
+    reweigh = attention_ops.reweigh.abstract
+    latent_attention = latent_ops.latent_attention.abstract
+    partial_latent_attention = latent_ops.partial_latent_attention.abstract
+    restrict = sampling_ops.restrict.abstract
+    sample = sampling_ops.sample.abstract
+    logprobs = sampling_ops.logprobs.abstract
 
 
 def eager(step: Callable[[Batch], tuple[Tensor, ...]], batch: Batch) -> Graph:

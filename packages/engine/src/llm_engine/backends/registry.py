@@ -26,6 +26,7 @@ def create_backend(settings: EngineSettings, dtype: torch.dtype) -> Backend:
         known = ", ".join(sorted(installed.names))
         raise SetupError(f"There is no backend {name!r}. These are installed: {known}.")
     backend: Backend = installed[name].load()(settings, dtype)
+    backend.check_ops()
     return backend
 
 

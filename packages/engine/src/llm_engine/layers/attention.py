@@ -1,12 +1,21 @@
 """Self-attention over the paged KV cache."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from torch import Tensor
 
-from llm_engine.backends.buffers import AttentionShape, Batch
-from llm_engine.backends.contract import Backend, Latent
+from llm_engine.backends.buffers import AttentionShape, Batch, Latent
+from llm_engine.backends.contract import Backend
 from llm_engine.backends.groups import Group
+from llm_engine.backends.ops.attention import (
+    attention,
+    partial_attention,
+    reweigh,
+    rotate_and_store,
+)
+from llm_engine.backends.ops.latent import latent_attention, partial_latent_attention
 from llm_engine.backends.parameters import Norm
 from llm_engine.layers.attention_cache import AttentionCache
 from llm_engine.layers.basic import AddNorm, Linear, parameters_of
@@ -20,6 +29,10 @@ class ContextParallelGroup:
     backend: Backend
     group: Group
     heads: tuple[int, ...]  # how many each rank projects
+    _reweigh: Callable[..., Any] = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_reweigh", reweigh.bind(self.backend))
 
     def gather(self, own: Tensor) -> Tensor:
         size = own.shape[1] // self.heads[self.group.rank]
@@ -29,7 +42,7 @@ class ContextParallelGroup:
         """Returns the attention of this rank's heads, over all positions."""
         group, total = self.group, sum(self.heads)
         every = group.gather(log_sums, [total] * group.size)
-        self.backend.reweigh(partial, every, group.rank, group.size)
+        self._reweigh(partial, every, group.rank, group.size)
         size, first = partial.shape[1] // total, sum(self.heads[: group.rank])
         return group.sum(partial)[:, first * size : (first + self.heads[group.rank]) * size]
 
@@ -45,6 +58,13 @@ class Attention(Mixer):
     norms: tuple[Norm, Norm] | None = None  # of each query head and each key head
     context: ContextParallelGroup | None = None
     kv_scales: Tensor | None = None  # `LayerCache.scales`
+    _store: Callable[..., Any] = field(init=False, repr=False, compare=False)
+    _attend: Callable[..., Any] = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        attend = attention if self.context is None else partial_attention
+        object.__setattr__(self, "_store", rotate_and_store.bind(self.backend))
+        object.__setattr__(self, "_attend", attend.bind(self.backend))
 
     @property
     def caches(self) -> tuple[Cache, ...]:
@@ -62,10 +82,8 @@ class Attention(Mixer):
         if context is not None:
             own = qkv.shape[1] - self.shape.width
             qkv = backend.join([context.gather(qkv[:, :own]), qkv[:, own:]])
-        queries = backend.rotate_and_store(qkv, batch, cache, self.rotary, self.norms)
-        if context is None:
-            return self.output(backend.attention(queries, batch, cache), batch)
-        return self.output(context.merge(*backend.partial_attention(queries, batch, cache)), batch)
+        mixed = self._attend(self._store(qkv, batch, cache, self.rotary, self.norms), batch, cache)
+        return self.output(mixed if context is None else context.merge(*mixed), batch)
 
 
 @dataclass(frozen=True)
@@ -85,6 +103,11 @@ class LatentAttention(Mixer):
     output: Linear
     rotary: Tensor
     context: ContextParallelGroup | None = None
+    _attend: Callable[..., Any] = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        attend = latent_attention if self.context is None else partial_latent_attention
+        object.__setattr__(self, "_attend", attend.bind(self.backend))
 
     @property
     def caches(self) -> tuple[Cache, ...]:
@@ -104,8 +127,8 @@ class LatentAttention(Mixer):
         keys = Latent(self.latent_norm(compressed[:, :size]), compressed[:, size:])
         rest = keys, batch, batch.caches[self.index], self.rotary
         if (context := self.context) is None:
-            mixed = self.backend.latent_attention(own, *rest)
+            mixed = self._attend(own, *rest)
         else:
             every = Latent(*map(context.gather, own))
-            mixed = context.merge(*self.backend.partial_latent_attention(every, *rest))
+            mixed = context.merge(*self._attend(every, *rest))
         return self.output(self.expand(mixed), batch)

@@ -9,7 +9,9 @@ from torch import Tensor
 from llm_engine.backends.buffers import Batch
 from llm_engine.backends.contract import Backend
 from llm_engine.backends.groups import ALONE, Group
-from llm_engine.backends.parameters import Activation, Adapters, Norm
+from llm_engine.backends.ops.linear import adapted_linear, linear
+from llm_engine.backends.ops.norm import norm as norm_op
+from llm_engine.backends.parameters import Activation, Adapters, Matrix, Norm
 from llm_engine.backends.quantized import Quantized
 
 
@@ -26,11 +28,8 @@ class Linear:
         first: int = 0,
     ) -> None:
         self.backend, self.group = backend, group
-        if isinstance(weight, Quantized):
-            matrix = backend.pack_quantized(weight, bias, activation)
-        else:
-            matrix = backend.pack(weight, bias, activation)
-        self.matrix = replace(matrix, first=first)
+        self._linear, self._adapted_linear = linear.bind(backend), adapted_linear.bind(backend)
+        self.matrix = replace(self._pack(weight, bias, activation), first=first)
         self.inputs, self.outputs = self.matrix.inputs, self.matrix.outputs
         self.adapters: Adapters | None = None
 
@@ -41,8 +40,15 @@ class Linear:
     def partial(self, x: Tensor, batch: Batch | None = None) -> Tensor:
         """This rank's term of the sum."""
         if self.adapters is None or batch is None:
-            return self.backend.linear(x, self.matrix)
-        return self.backend.adapted_linear(x, self.matrix, self.adapters, batch)
+            return self._linear(x, self.matrix)
+        return self._adapted_linear(x, self.matrix, self.adapters, batch)
+
+    def _pack(
+        self, weight: Tensor | Quantized, bias: Tensor | None, activation: Activation
+    ) -> Matrix:
+        if isinstance(weight, Quantized):
+            return self.backend.pack_quantized(weight, bias, activation)
+        return self.backend.pack(weight, bias, activation)
 
 
 class Embedding(Linear):
@@ -79,9 +85,10 @@ class AddNorm:
     def __init__(self, backend: Backend, norm: Norm) -> None:
         self.backend = backend
         self.norm = norm
+        self._add_norm = norm_op.bind(backend)
 
     def __call__(self, residual: Tensor, update: Tensor | None = None) -> Tensor:
-        return self.backend.norm(residual, update, self.norm)
+        return self._add_norm(residual, update, self.norm)
 
 
 def scaled(backend: Backend, factor: float, x: Tensor) -> Tensor:

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from llm_engine.backends.buffers import Batch
-from llm_engine.backends.contract import Backend
-from llm_engine.backends.groups import ALONE
-from llm_engine.backends.parameters import Routing
+from llm_engine.backends.parameters import Activation, Matrix, Routing
+from llm_engine.backends.quantized import Quantized
 from llm_engine.layers.basic import Linear, parameters_of
 from llm_proto.errors import SetupError
 
@@ -28,10 +27,11 @@ class Mlp:
 class Router(Linear):
     """The layer whose logits choose experts. Neither they nor its weight are rounded."""
 
-    def __init__(self, backend: Backend, weight: Tensor) -> None:
-        self.backend, self.group, self.adapters = backend, ALONE, None
-        self.matrix = backend.pack_router(weight)
-        self.outputs, self.inputs = weight.shape
+    def _pack(
+        self, weight: Tensor | Quantized, bias: Tensor | None, activation: Activation
+    ) -> Matrix:
+        assert isinstance(weight, Tensor)
+        return self.backend.pack_router(weight)
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,11 @@ class Packed(Matrix):
         return self.weight, self.factors, self.scales, self.zeros, self.form
 
 
+@dataclass(frozen=True)
+class RouterMatrix(Matrix):
+    """A matrix whose products are float32."""
+
+
 def pack_quantized(
     weight: Quantized,
     bias: Tensor | None,

@@ -11,8 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llm_engine.backends.buffers import Batch, LayerCache
-from llm_engine.backends.contract import Latent
+from llm_engine.backends.buffers import Batch, Latent, LayerCache
 from llm_engine.backends.cuda.driver import DeviceProperties
 from llm_engine.backends.cuda.kernels import EXACT
 from llm_engine.backends.cuda.kernels.entries import (

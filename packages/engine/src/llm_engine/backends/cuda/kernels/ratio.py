@@ -7,7 +7,7 @@ from torch import Tensor
 from llm_engine.backends.buffers import Batch, SlotState
 from llm_engine.backends.cuda.kernels.noise import exponential_noise, noise_key
 from llm_engine.backends.cuda.kernels.sample import row_options
-from llm_engine.backends.drafting import COIN_NOISE, RESIDUAL_NOISE
+from llm_engine.backends.ops.drafts import COIN_NOISE, RESIDUAL_NOISE
 
 _COIN, _RESIDUAL = tl.constexpr(COIN_NOISE), tl.constexpr(RESIDUAL_NOISE)
 

@@ -1,4 +1,4 @@
-"""Quantized matrices, which are widened anew for each use."""
+"""The quantized matrices that references take, which are widened anew for each use."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from llm_engine.backends.quantized import Coding, Quantized
 
 @dataclass(frozen=True, kw_only=True)
 class _Packed(Matrix):
-    """`weight` has the codes; those of 4 bits are two to a byte."""
+    """A quantized matrix. `weight` has the codes; those of 4 bits are two to a byte."""
 
     coding: Coding
     scales: Tensor
@@ -41,7 +41,7 @@ def pack_quantized(
 
 
 def weight_of(matrix: Matrix, part: Tensor | int | slice = slice(None)) -> Tensor:
-    """In float32. `part` is of the first dimension."""
+    """Returns the weight in float32, or this `part` of its first dimension."""
     codes = matrix.weight[part]
     if not isinstance(matrix, _Packed):
         return codes.float()

@@ -1,19 +1,21 @@
-"""The launches of a mixture of experts."""
+"""Launches the C++ kernels of a mixture of experts."""
 
 import torch
 from torch import Tensor
 
 from llm_engine.backends.cpu.arguments import fields_of
-from llm_engine.backends.cpu.launcher import Launcher
+from llm_engine.backends.cpu.backend import CpuBackend
 from llm_engine.backends.cpu.operands import operands
+from llm_engine.backends.ops import experts as ops
 from llm_engine.backends.parameters import Matrix, Routing
 
 
+@ops.experts.register("cpu")
 def experts(
-    launcher: Launcher, x: Tensor, logits: Tensor, routing: Routing, up: Matrix, down: Matrix
+    backend: CpuBackend, x: Tensor, logits: Tensor, routing: Routing, up: Matrix, down: Matrix
 ) -> Tensor:
-    """Between dispatch and combine, there is a row for each row and expert, sorted by expert."""
-    chosen = routing.chosen
+    # Between dispatch and combine, there is a row for each row and expert, sorted by expert.
+    launcher, chosen = backend.launcher, routing.chosen
 
     def table(columns: int, dtype: torch.dtype, copies: int = 1) -> Tensor:
         return launcher.allocate(x, copies * columns, dtype).view(-1, columns)

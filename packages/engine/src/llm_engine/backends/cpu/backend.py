@@ -1,0 +1,131 @@
+"""The memory, packing and capture of the cpu backend."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from llm_engine.backends.buffers import AttentionShape, Batch
+from llm_engine.backends.contract import Backend, Download, Graph
+from llm_engine.backends.cpu.formats import BFloatPairs
+from llm_engine.backends.cpu.group import CpuGroup
+from llm_engine.backends.cpu.launcher import Launcher
+from llm_engine.backends.cpu.native import Kernels
+from llm_engine.backends.cpu.packing import Packer
+from llm_engine.backends.drafting import DraftOps
+from llm_engine.backends.groups import Group, Peers
+from llm_engine.backends.host import lazy_zeros, usable_cores
+from llm_engine.backends.parameters import Activation, Matrix
+from llm_engine.backends.quantized import Quantized
+from llm_proto.errors import SetupError
+from llm_proto.settings import EngineSettings
+
+
+class CpuDraftOps(DraftOps, name="cpu"):
+    """The C++ kernels of speculation."""
+
+    def __init__(self, launcher: Launcher) -> None:
+        self.launcher = launcher
+
+
+class CpuBackend(Backend, name="cpu"):
+    """Runs ops as C++ kernels on a pool of threads. The modules in `ops` launch them."""
+
+    device = torch.device("cpu")
+    pads = False
+    has_fp8_kv = has_kv_scales = True
+    default_drafter = "ngram"
+
+    def __init__(self, settings: EngineSettings, dtype: torch.dtype) -> None:
+        super().__init__(settings, dtype)
+        if settings.device not in ("auto", "cpu"):
+            raise SetupError(f"The cpu backend cannot run on the device {settings.device!r}.")
+        kernels = Kernels()
+        if settings.bf16_products and not kernels.has_format(BFloatPairs.name):
+            raise SetupError(
+                f"--bf16-products needs AVX-512 BF16, and this CPU runs {kernels.isa}."
+            )
+        if settings.bf16_products and dtype != torch.bfloat16:
+            raise SetupError("--bf16-products needs bfloat16 weights. Add --dtype bfloat16.")
+        self.launcher = Launcher(kernels, settings.threads or usable_cores())
+        self._packer = Packer(kernels, dtype, settings.bf16_products)
+        self.drafting = CpuDraftOps(self.launcher)
+        self.identity = f"cpu ({kernels.isa}{', bf16 products' if settings.bf16_products else ''})"
+
+    def connect(self, peers: Peers) -> Group:
+        return CpuGroup(self.launcher, peers, max(self.capacity.tokens, self.most_entries))
+
+    def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        return lazy_zeros(*shape, dtype=dtype)
+
+    def allocate_kv(self, shape: AttentionShape, blocks: int, block_size: int) -> Tensor:
+        if shape.head_size % 16:
+            raise SetupError(
+                f"The cpu backend needs a head size that is a multiple of 16, not "
+                f"{shape.head_size}. Use --backend reference."
+            )
+        return super().allocate_kv(shape, blocks, block_size)
+
+    def write(self, into: Tensor, values: NDArray[Any], rows: NDArray[Any] | None = None) -> None:
+        if (_numpy_type(into.dtype), into.shape[1:]) != (values.dtype, values.shape[1:]):
+            raise ValueError(
+                f"cannot copy {values.dtype} {values.shape} to {into.dtype} {into.shape}"
+            )
+        if values.size:
+            x, indices = self.upload(values), None if rows is None else rows.astype(np.int64)
+            self.launcher.launch("copy", x, out=into, x=x, indices=indices, size=values.itemsize)
+
+    def download(self, tensors: Sequence[Tensor]) -> Download:
+        copies = [np.empty(tensor.shape, _numpy_type(tensor.dtype)) for tensor in tensors]
+        for copy, tensor in zip(copies, tensors, strict=True):
+            if copy.size:
+                self.launcher.launch(
+                    "copy", tensor, out=copy, x=tensor, indices=None, size=copy.itemsize
+                )
+        done = self.launcher.mark()
+
+        def wait() -> list[NDArray[Any]]:
+            done()
+            return copies
+
+        return wait
+
+    def synchronize(self) -> None:
+        self.launcher.mark()()
+
+    def read_blocks(self, pools: Sequence[Tensor], blocks: list[int], into: NDArray[Any]) -> None:
+        for depth, pool in enumerate(pools):  # torch would wake its threads, on the kernels' cores
+            into[:, depth] = pool.numpy()[blocks]
+
+    def write_blocks(self, pools: Sequence[Tensor], blocks: list[int], data: NDArray[Any]) -> None:
+        for depth, pool in enumerate(pools):
+            pool.numpy()[blocks] = data[:, depth]
+
+    def pack(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Matrix:
+        return self._packer.pack(weight, bias, activation)
+
+    def pack_quantized(
+        self, weight: Quantized, bias: Tensor | None, activation: Activation
+    ) -> Matrix:
+        return self._packer.pack(weight, bias, activation)
+
+    def pack_router(self, weight: Tensor) -> Matrix:
+        return self._packer.pack_floats(weight, self.router_dtype(weight))
+
+    def room_for_weights(self, rows: int, elements: int) -> Tensor:
+        return self._packer.allocate(rows, elements * self.dtype.itemsize).view(self.dtype)
+
+    def arrange(self, weight: Tensor, activation: Activation) -> Tensor:
+        return self._packer.arrange(weight, activation.is_gated)
+
+    def capture(self, step: Callable[[Batch], tuple[Tensor, ...]], batch: Batch) -> Graph:
+        return self.launcher.capture(step, batch)
+
+
+@functools.cache
+def _numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
+    return torch.empty(0, dtype=dtype).numpy().dtype

@@ -1,0 +1,192 @@
+"""The memory, packing and capture of the cuda backend."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import structlog
+import torch
+import triton
+from numpy.typing import NDArray
+from torch import Tensor
+
+from llm_engine.backends.buffers import AttentionShape, Batch
+from llm_engine.backends.contract import Backend, Download, Graph
+from llm_engine.backends.cuda.driver import DeviceProperties, Driver
+from llm_engine.backends.cuda.graphs import CudaGraphRunner, Launch, PiecewiseGraph
+from llm_engine.backends.cuda.group import HostGroup, NcclGroup
+from llm_engine.backends.cuda.kernels import aligned
+from llm_engine.backends.cuda.packed import RouterMatrix, pack_quantized
+from llm_engine.backends.cuda.transfers import HostDeviceCopier
+from llm_engine.backends.drafting import DraftOps
+from llm_engine.backends.groups import Group, Peers
+from llm_engine.backends.parameters import Activation, Matrix
+from llm_engine.backends.quantized import Quantized
+from llm_proto.errors import SetupError
+from llm_proto.settings import Capacity, EngineSettings
+
+T = TypeVar("T")
+
+log = structlog.get_logger()
+
+_LARGE_DEVICE_BYTES = 70 * 2**30
+
+
+class CudaDraftOps(DraftOps, name="cuda"):
+    """The Triton kernels of speculation."""
+
+    def __init__(self, backend: "CudaBackend") -> None:
+        self.backend = backend
+
+
+class CudaBackend(Backend, name="cuda"):
+    """Runs ops on one GPU, and replays steps as CUDA graphs. The modules in `ops` launch them."""
+
+    has_fp8_kv = has_kv_scales = True
+
+    def __init__(
+        self, settings: EngineSettings, dtype: torch.dtype, driver: Driver | None = None
+    ) -> None:
+        super().__init__(settings, dtype)
+        self._driver = driver = driver or Driver(settings.device)
+        self.device, chip = driver.device, driver.chip
+        if chip.capability < (8, 0):
+            raise SetupError(
+                f"The cuda backend needs a GPU of compute capability 8.0 or later, and the "
+                f"{chip.name} has {chip.capability[0]}.{chip.capability[1]}. Use --device cpu."
+            )
+        self.activate()
+        self.activation_dtype = dtype
+        self.device_memory = driver.memory()[1]
+        large = self.device_memory >= _LARGE_DEVICE_BYTES
+        self.capacity = settings.capacity(Capacity(1024, 8192) if large else Capacity(256, 2048))
+        self.is_invariant = settings.batch_invariant
+        mode = "batch-invariant" if self.is_invariant else "cuBLAS"
+        self.identity = f"cuda ({chip.name}, {mode}, triton {triton.__version__}, {chip.ptxas})"
+        if chip.miscompiles_wgmma and dtype != torch.float32:
+            log.warning(
+                "attention does without wgmma, so long prompts are slower",
+                cause=f"{chip.ptxas} can miscompile it",
+                remedy=chip.ptxas.remedy,
+            )
+        self._transfers = HostDeviceCopier(driver)
+        self._cached: dict[Hashable, Any] = {}
+        self._pieces: PiecewiseGraph | None = None
+        self.drafting = CudaDraftOps(self)
+
+    @property
+    def chip(self) -> DeviceProperties:
+        return self._driver.chip
+
+    def activate(self) -> None:
+        self._driver.activate()
+
+    def connect(self, peers: Peers) -> Group:
+        self.activate()  # the caller may be a new thread
+        if peers.transport == "gloo":
+            return HostGroup(self._driver, peers, self._outside_graphs)
+        return NcclGroup(self._driver, peers, self.is_invariant)
+
+    def free_memory(self) -> int:
+        return self._driver.memory()[0]
+
+    def trim(self) -> None:
+        self._driver.trim()
+
+    def synchronize(self) -> None:
+        self._driver.synchronize()
+
+    def allocate_kv(self, shape: AttentionShape, blocks: int, block_size: int) -> Tensor:
+        if shape.head_size % 2 or shape.head_size - shape.latent > 256 or shape.latent > 512:
+            raise SetupError(
+                f"The cuda backend needs an even head size of at most 256, not {shape.head_size}. "
+                "Use --backend reference."
+            )
+        return super().allocate_kv(shape, blocks, block_size)
+
+    def upload(self, values: NDArray[Any]) -> Tensor:
+        return self._transfers.upload(values)
+
+    def write(self, into: Tensor, values: NDArray[Any], rows: NDArray[Any] | None = None) -> None:
+        if rows is None:
+            self._transfers.write(into, values)
+        else:
+            into.index_copy_(0, self.upload(rows.astype(np.int64)), self.upload(values))
+
+    def download(self, tensors: Sequence[Tensor]) -> Download:
+        return self._transfers.download(tensors)
+
+    def read_blocks(self, pools: Sequence[Tensor], blocks: list[int], into: NDArray[Any]) -> None:
+        with self._driver.beside():
+            super().read_blocks(pools, blocks, into)
+
+    def write_blocks(self, pools: Sequence[Tensor], blocks: list[int], data: NDArray[Any]) -> None:
+        with self._driver.beside():
+            super().write_blocks(pools, blocks, data)
+
+    def pack(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Matrix:
+        padded = partial(self._padded, dtype=self.dtype)
+        outputs, inputs = weight.shape[-2] // (2 if activation.is_gated else 1), weight.shape[-1]
+        packed_bias = None if bias is None else padded(bias)
+        rows, count = padded(weight.reshape(-1, inputs)), math.prod(weight.shape[:-2])
+        return Matrix(rows, packed_bias, activation, inputs, outputs, count)
+
+    def pack_quantized(
+        self, weight: Quantized, bias: Tensor | None, activation: Activation
+    ) -> Matrix:
+        if (chip := self.chip).miscompiles_wgmma:
+            raise SetupError(
+                f"Quantized weights could give wrong results on the {chip.name} with {chip.ptxas} "
+                f"({chip.ptxas.path}), which can miscompile wgmma. {chip.ptxas.remedy}"
+            )
+        return pack_quantized(weight, bias, activation, self.dtype, self._driver)
+
+    def pack_router(self, weight: Tensor) -> Matrix:
+        (outputs, inputs), dtype = weight.shape, self.router_dtype(weight)
+        return RouterMatrix(self._padded(weight, dtype), None, Activation.NONE, inputs, outputs)
+
+    def capture(self, step: Callable[[Batch], tuple[Tensor, ...]], batch: Batch) -> Graph:
+        graphs = CudaGraphRunner(step, batch)
+        graphs.capture(self._driver, partial(setattr, self, "_pieces"))
+        return graphs
+
+    def launch_at_true_size(self, launch: Launch, tokens: int, sequences: int) -> None:
+        """Launches work that must not be padded. In a mixed step, that breaks the graph."""
+        if self._pieces is not None and self._pieces.bucket.mixed:
+            self._pieces.interrupt(launch)
+        else:
+            launch(tokens, sequences)
+
+    def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        """Allocates an op's result or scratch space. In a capture, it is from the graphs' pool."""
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def token_rows(self, name: str, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        """Returns rows of a `workspace` that has one for each token of the largest step."""
+        if rows > self.capacity.tokens:  # an image's patches, which are in no graph
+            return self.empty(rows, width, dtype=dtype)
+        return self.workspace(name, self.capacity.tokens, width, dtype)[:rows]
+
+    def workspace(self, name: str, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        """Returns a buffer that outlives every graph, and that each layer uses in turn."""
+        return self.cached((name, width), lambda: self.empty(rows, width, dtype=dtype))
+
+    def cached(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Returns what an op keeps from call to call. It is made on the first."""
+        if key not in self._cached:
+            self._cached[key] = make()
+        kept: T = self._cached[key]
+        return kept
+
+    def _padded(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        copy = self.zeros(aligned(len(tensor)), *tensor.shape[1:], dtype=dtype)
+        copy[: len(tensor)].copy_(tensor)
+        return copy
+
+    def _outside_graphs(self, work: Callable[[], None]) -> None:
+        if self._pieces is None:
+            work()
+        else:
+            self._pieces.interrupt(lambda tokens, sequences: work())

@@ -1,0 +1,55 @@
+"""A mixture of experts: routing, and each chosen expert's two products."""
+
+import torch
+from torch import Tensor
+
+from llm_engine.backends.ops.examples import Inputs
+from llm_engine.backends.ops.linear import product
+from llm_engine.backends.ops.packed import weight_of
+from llm_engine.backends.ops.registry import op
+from llm_engine.backends.parameters import Activation, Matrix, Routing
+
+
+@op
+def experts(
+    backend: object, x: Tensor, logits: Tensor, routing: Routing, up: Matrix, down: Matrix
+) -> Tensor:
+    """Returns the weighted sum of down(up(x)) over each row's experts, in order of number.
+
+    `logits` are of all experts. Those that the matrices lack add nothing, and cost nothing.
+    """
+    (ids, weights), out = _route(logits, routing), x.new_zeros(len(x), down.outputs)
+    ids = ids - up.first
+    for expert in ids[(ids >= 0) & (ids < up.count)].unique().tolist():
+        rows, places = (ids == expert).nonzero(as_tuple=True)
+        inner = product(x[rows], weight_of(up, expert), None, up.activation)
+        own = product(inner, weight_of(down, expert), None, down.activation)
+        out[rows] += weights[rows, places, None] * own
+    return out
+
+
+def _route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    """Returns each row's experts, and their weights."""
+    scores = logits.sigmoid() if routing.is_sigmoid else logits.softmax(dim=1)
+    keys = scores if routing.bias is None else scores + routing.bias
+    groups = keys.unflatten(1, (routing.groups, -1))
+    worths = groups.topk(min(1 + routing.is_sigmoid, groups.shape[2])).values.sum(dim=2)
+    closed = _best_first(worths)[:, routing.chosen_groups :]
+    is_closed = torch.zeros_like(worths, dtype=torch.bool).scatter(1, closed, True)
+    keys = groups.masked_fill(is_closed[..., None], -torch.inf).flatten(1)
+    ids = _best_first(keys)[:, : routing.chosen]
+    weights = scores.gather(1, ids)
+    if routing.normalizes:
+        weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)
+    return ids, weights * routing.factor
+
+
+def _best_first(values: Tensor) -> Tensor:
+    return values.argsort(dim=1, descending=True, stable=True)
+
+
+@experts.example
+def _(given: Inputs) -> list[Tensor]:
+    up, down = given.matrix(4, 40, 33, activation=Activation.GATED_SILU), given.matrix(4, 33, 20)
+    x, logits = given.per_token(33), given.per_token(4, torch.float32)
+    return [experts.bind(given.backend)(x, logits, Routing(2), up, down)]

@@ -1,0 +1,119 @@
+"""Ops on logits: masking them, choosing a token, and scoring it."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from llm_engine.backends.buffers import SlotState
+from llm_engine.backends.noise import exponential_noise
+from llm_engine.backends.ops.examples import VOCAB, Inputs
+from llm_engine.backends.ops.registry import op
+
+
+@op
+def restrict(backend: object, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+    """Sets to minus infinity each token of row `rows[i]` whose bit in `allowed[i]` is clear.
+
+    `allowed` is int32, with token t in bit t % 32 of word t // 32.
+    """
+    tokens = torch.arange(logits.shape[1], device=logits.device)
+    kept = (allowed[:, tokens // 32] >> tokens % 32 & 1).bool()
+    logits[rows] = logits[rows].where(kept, -torch.inf)
+
+
+@op
+def sample(
+    backend: object, logits: Tensor, slots: Tensor, ends: Tensor, state: SlotState
+) -> Tensor:
+    """Chooses the token that follows each entry, given all of `state.tokens` before it.
+
+    The order is bias, minimum length, penalties, temperature, min-p, top-k, top-p, and a draw with
+    the noise of `noise.py`. Returns int32 ids: 0 for an entry that is spare or within its prompt,
+    and -1 where the scores are not finite. `logits` is left as it is.
+    """
+    chosen = torch.zeros_like(slots)
+    for row, slot, position in choices(slots, ends, state):
+        weights = weights_of(logits[row], state, slot, position)
+        chosen[row] = -1 if weights is None else draw(weights, int(state.seed[slot]), position)
+    return chosen
+
+
+@op
+def logprobs(
+    backend: object, logits: Tensor, targets: Tensor, width: int, ends: Tensor | None = None
+) -> tuple[Tensor, ...]:
+    """Returns the columns of a `Logprobs`, with `width` alternatives.
+
+    A negative target counts as 0. A kernel may skip the rows that `ends` shows to be spare.
+    """
+    logprobs, index = logits.log_softmax(dim=-1), targets.clamp(min=0).long()[:, None]
+    ranks = (logits > logits.gather(1, index)).sum(dim=-1) + 1
+    top, top_ids = logprobs.topk(width)
+    return logprobs.gather(1, index)[:, 0], ranks.int(), top_ids.int(), top
+
+
+def choices(slots: Tensor, ends: Tensor, state: SlotState) -> Iterator[tuple[int, int, int]]:
+    """Yields the row, slot and position of each token to choose."""
+    for row, (slot, end) in enumerate(zip(slots.tolist(), ends.tolist(), strict=True)):
+        if end and (position := int(state.computed[slot]) + end) >= state.lengths[slot]:
+            yield row, slot, position
+
+
+def weights_of(logits: Tensor, state: SlotState, slot: int, position: int) -> Tensor | None:
+    """Returns probabilities over that of the likeliest token; None if a score is not finite."""
+    scores = _scores(logits, state, slot, position)
+    if not scores.max().isfinite():
+        return None
+    if state.temperature[slot] == 0:
+        return torch.zeros_like(scores).index_fill(0, scores.argmax(), 1)
+    weights = ((scores - scores.max()) / state.temperature[slot]).exp()
+    weights[weights < state.min_p[slot]] = 0
+    if 0 < (k := int(state.top_k[slot])) < len(weights):
+        weights[weights < weights.topk(k).values[-1]] = 0
+    if state.top_p[slot] < 1:
+        ordered = weights.sort(descending=True).values
+        mass = ordered.cumsum(0)
+        weights[weights < ordered[int((mass < state.top_p[slot] * mass[-1]).sum())]] = 0
+    return weights
+
+
+def draw(weights: Tensor, seed: int, position: int) -> int:
+    noise = exponential_noise(seed, position, len(weights))
+    return int((weights / torch.from_numpy(noise).to(weights.device)).argmax())
+
+
+def _scores(logits: Tensor, state: SlotState, slot: int, position: int) -> Tensor:
+    scores, history = logits.clone(), state.tokens[slot, :position]
+    biased = state.bias_ids[slot] >= 0
+    scores[state.bias_ids[slot, biased]] += state.bias_values[slot, biased]
+    if len(history) < state.min_lengths[slot]:
+        scores[state.stop_ids[slot, state.stop_ids[slot] >= 0]] = -torch.inf
+    seen, penalty = scores[history], state.repetition_penalty[slot]
+    scores[history] = torch.where(seen > 0, seen / penalty, seen * penalty)
+    counts = history[int(state.prompt_lengths[slot]) :].bincount(minlength=len(scores))
+    scores -= state.frequency_penalty[slot] * counts
+    scores -= state.presence_penalty[slot] * (counts > 0)
+    return scores
+
+
+@restrict.example
+def _(given: Inputs) -> list[Tensor]:
+    logits, rows = given.per_sequence(VOCAB), given.ints(range(len(given.slots)))
+    allowed = given.ints([0x5A5A5A5A >> slot, -1, 1 << slot] for slot in given.slots)
+    restrict.bind(given.backend)(logits, rows, allowed)
+    return [logits]
+
+
+@sample.example
+def _(given: Inputs) -> list[Tensor]:
+    batch, logits = given.batch(), given.per_sequence(VOCAB)
+    return [sample.bind(given.backend)(logits, batch.slots, batch.ends, given.state())]
+
+
+@logprobs.example
+def _(given: Inputs) -> list[Tensor]:
+    targets = given.ints([VOCAB - 1, -1, 7][slot] for slot in given.slots)
+    untied = given.random(3, VOCAB).argsort()[given.slots] / 8  # the reference has no rule for ties
+    logits = given.put(untied, given.backend.activation_dtype)
+    return [*logprobs.bind(given.backend)(logits, targets, 2)]
