@@ -13,7 +13,7 @@ from llm_gateway.bench.bounds import Latencies
 from llm_gateway.bench.outcome import Outcome
 from llm_gateway.bench.settings import RequestSettings, WorkloadSettings
 from llm_gateway.bench.stream import BadStream, StreamReader, error_message
-from llm_gateway.bench.workloads import Turn
+from llm_gateway.bench.workloads import BenchTurn
 from llm_proto.errors import SetupError
 
 _REFUSALS = (429, 503)
@@ -79,7 +79,7 @@ class BenchClient:
         http: aiohttp.ClientSession,
         target: BenchTarget,
         history: list[str],
-        turn: Turn,
+        turn: BenchTurn,
         bounds: Latencies,
         outcome: Outcome,
         clock: Callable[[], float],
@@ -114,7 +114,7 @@ class BenchClient:
         elif self._options.get("ignore_eos") and said:
             outcome.is_short = said < turn.output_len
 
-    def _body(self, target: BenchTarget, texts: list[str], turn: Turn) -> bytes:
+    def _body(self, target: BenchTarget, texts: list[str], turn: BenchTurn) -> bytes:
         body: dict[str, Any] = {"model": target.model}
         if self.is_chat:
             roles = "user", "assistant"

@@ -15,7 +15,7 @@ from llm_gateway.bench.sharegpt import read_exchanges
 from llm_proto.errors import SetupError
 
 
-class Turn(NamedTuple):
+class BenchTurn(NamedTuple):
     """One request of a conversation."""
 
     kind: str  # the class of request
@@ -24,7 +24,7 @@ class Turn(NamedTuple):
     output_len: int
 
 
-Conversation = list[Turn]  # each turn is sent when the last one's reply has come
+Conversation = list[BenchTurn]  # each turn is sent when the last one's reply has come
 
 
 class Workload(ABC):
@@ -69,7 +69,7 @@ class MultiTurn(Workload):
             later = min(self.turns, requests - done) - 1
             texts = [self._write(lengths[0], words)]
             texts += [self._writer.write(lengths[0], words) for _ in range(later)]
-            yield [Turn(self.kinds[0], text, *lengths) for text in texts]
+            yield [BenchTurn(self.kinds[0], text, *lengths) for text in texts]
 
 
 class SharedPrefix(Workload):
@@ -83,7 +83,7 @@ class SharedPrefix(Workload):
         length = settings.prefix_len + settings.random_input_len
         for _ in range(requests):
             text = self._write(length, words, order.choice(prefixes))
-            yield [Turn(self.kinds[0], text, length, settings.random_output_len)]
+            yield [BenchTurn(self.kinds[0], text, length, settings.random_output_len)]
 
 
 class RequestClass(NamedTuple):
@@ -136,7 +136,7 @@ class Mixed(Workload):
 
     def _ask(self, chosen: Sequence[RequestClass], words: random.Random) -> Iterator[Conversation]:
         for name, _, input_len, output_len in chosen:
-            yield [Turn(name, self._write(input_len, words), input_len, output_len)]
+            yield [BenchTurn(name, self._write(input_len, words), input_len, output_len)]
 
 
 class ShareGPT(Workload):
@@ -166,7 +166,9 @@ class ShareGPT(Workload):
         kept = ((prompt, n) for prompt, reply in shuffled if (n := self._output_len(prompt, reply)))
         for prompt, output_len in itertools.islice(kept, requests):
             text = f"{self._writer.write(self._LEAD, words)}\n{prompt}"
-            yield [Turn(self.kinds[0], text, self._writer.count(text, self._special), output_len)]
+            yield [
+                BenchTurn(self.kinds[0], text, self._writer.count(text, self._special), output_len)
+            ]
 
     def _output_len(self, prompt: str, reply: str) -> int | None:
         asked, given = self._writer.count(prompt), self._settings.sharegpt_output_len

@@ -73,7 +73,7 @@ _FAILED = {"type": "text", "text": "Error: the tool call failed."}
 
 
 @dataclass(kw_only=True)
-class MessageParam:
+class Turn:
     """One turn of the conversation."""
 
     role: Literal["user", "assistant", "system"]
@@ -96,7 +96,7 @@ class MessagesOptions:
     """The fields of a Messages request that are not sampling parameters."""
 
     model: str = ""
-    messages: list[MessageParam]
+    messages: list[Turn]
     system: str | list[dict[str, Any]] | None = None
     max_tokens: MaxTokens | None = None
     stop_sequences: list[str] | None = None
@@ -202,7 +202,7 @@ class MessagesRequest(ContentBlockRequest):
         return {"stop_reason": reason, "stop_sequence": stop if reason == "stop_sequence" else None}
 
 
-def _messages(turn: MessageParam, place: str) -> list[Json]:
+def _messages(turn: Turn, place: str) -> list[Json]:
     """The chat messages of a turn. Its tool results become messages of their own, and go first."""
     if turn.content is None:
         raise InvalidRequest(f"{place}: this field is required.", "messages")
