@@ -68,6 +68,15 @@ def test_the_ptxas_is_the_one_that_triton_takes(use_ptxas):
         find_ptxas((9, 0))
 
 
+@pytest.mark.parametrize(
+    "name", ["triton.backends.nvidia.compiler.get_ptxas", "triton.knobs.nvidia"]
+)
+def test_a_private_api_of_triton_that_has_moved_is_named(monkeypatch, name):
+    monkeypatch.delattr(name)  # which fails if it is gone already
+    with pytest.raises(SetupError, match=f"Triton 3.* lacks a private API.*{name.split('.')[-1]}"):
+        find_ptxas((9, 0))
+
+
 def pack(backend):
     weight = ONLINE_QUANTIZERS["int8"](torch.ones(64, 64), backend.device)
     return backend.pack_quantized(weight, None, Activation.NONE)

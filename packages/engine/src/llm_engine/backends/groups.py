@@ -3,15 +3,14 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroupGloo, Store
+from torch.distributed import Store
 from torch.nn import functional
 
-_NEVER = timedelta(days=7)  # whoever starts the ranks watches them, and can say which has failed
+from llm_engine.backends.torch_internals import gloo_group
 
 
 class Group:
@@ -118,9 +117,6 @@ def _host_like(x: Tensor) -> Tensor:
 
 
 def _gloo(peers: Peers) -> Any:
-    """Not through `init_process_group`, whose global state a program may want for itself."""
-    kind: Any = ProcessGroupGloo
-    options, interface = kind._Options(), os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
-    where = {"interface": interface} if interface else {"hostname": peers.host}
-    options._devices, options._timeout = [kind.create_device(**where)], _NEVER
-    return kind(peers.store, peers.rank, peers.size, options)
+    interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
+    address = {"interface": interface} if interface else {"hostname": peers.host}
+    return gloo_group(peers.store, peers.rank, peers.size, **address)

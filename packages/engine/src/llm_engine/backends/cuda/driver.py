@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -16,17 +15,16 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
-from torch._C._distributed_c10d import AllgatherOptions, AllreduceOptions
 
 from llm_engine.backends.cuda.ptxas import SAFE_FOR_WGMMA, Ptxas, find_ptxas
 from llm_engine.backends.groups import Peers
+from llm_engine.backends.torch_internals import collectives, nccl_group
 from llm_proto.errors import SetupError
 
 Bytes = NDArray[np.uint8]
 
-# The ranks are watched elsewhere, where the one at fault can be named. So torch must neither time
-# an op out nor end the process.
-_NCCL_TIMEOUT = timedelta(days=7)
+# The ranks are watched elsewhere, where the one at fault can be named. So torch must not end the
+# process.
 _NCCL_ENVIRONMENT = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     "TORCH_NCCL_ENABLE_MONITORING": "0",
@@ -143,9 +141,10 @@ class Driver:
         if not dist.is_nccl_available():
             raise SetupError("This build of torch has no NCCL. Use --distributed-backend gloo.")
         with _by_default(_NCCL_ENVIRONMENT | nccl_interface(peers.host)):
-            return Nccl(_process_group(peers, self.device), self._discard_graphs)
+            group = nccl_group(peers.store, peers.rank, peers.size, self.device)
+        return Nccl(group, self._discard_graphs)
 
-    def _record(self, pool: "torch.cuda._POOL_HANDLE") -> "GraphCapture":
+    def _record(self, pool: Any) -> "GraphCapture":
         self._recorders.append(weakref.ref(recorder := GraphCapture(pool)))
         return recorder
 
@@ -158,7 +157,7 @@ class Driver:
 class GraphCapture:
     """From its creation until `end`, work is recorded and not run."""
 
-    def __init__(self, pool: "torch.cuda._POOL_HANDLE") -> None:
+    def __init__(self, pool: Any) -> None:
         self._open = [torch.cuda.CUDAGraph()]
         self._graph: torch.cuda.CUDAGraph | None = None
         # Other threads go on calling CUDA, torch's watchdog of NCCL among them.
@@ -185,14 +184,13 @@ class Nccl:
     def __init__(self, group: Any, discard_graphs: Callable[[], None]) -> None:
         self._group, self._discard_graphs = group, discard_graphs
         self._is_aborted = False
-        self._reduce, self._gather = AllreduceOptions(), AllgatherOptions()
-        self._reduce.asyncOp = self._gather.asyncOp = False  # on the caller's stream
+        self._collectives = collectives(group)
 
     def all_reduce(self, x: Tensor) -> None:
-        self._queue(self._group.allreduce, [x], self._reduce)
+        self._queue(self._collectives.all_reduce, x)
 
     def all_gather(self, parts: Tensor, own: Tensor) -> None:
-        self._queue(self._group._allgather_base, parts, own, self._gather)
+        self._queue(self._collectives.all_gather, parts, own)
 
     def send(self, x: Tensor, rank: int) -> None:
         self._queue(self._group.send, [x], rank, 0)
@@ -227,19 +225,6 @@ def _keep_sums_in_fp32() -> None:
     matmul.allow_fp16_reduced_precision_reduction = False
     matmul.allow_fp16_accumulation = False
     torch.set_float32_matmul_precision("highest")  # the program or its environment may allow TF32
-
-
-def _process_group(peers: Peers, device: torch.device) -> Any:
-    """Connected now, since a capture cannot do that. Sends then use this one communicator too."""
-    kind: Any = dist.ProcessGroupNCCL
-    options = kind.Options()
-    options._timeout = _NCCL_TIMEOUT
-    if kind.__name__ == "ProcessGroupNCCL2":
-        # Newer torch connects as it constructs, by default on the device numbered like the rank.
-        return kind(peers.store, peers.rank, peers.size, options, device)
-    group = kind(peers.store, peers.rank, peers.size, options)
-    group.eager_connect_single_device(device)
-    return group
 
 
 @contextmanager

@@ -1,10 +1,10 @@
-"""Finds the ptxas with which Triton assembles kernels for a GPU."""
+"""Finds the ptxas with which Triton assembles kernels: the only use of Triton's private API."""
 
+import importlib
 import os
 from typing import NamedTuple
 
-from triton import knobs
-from triton.backends.nvidia.compiler import get_ptxas
+import triton
 
 from llm_proto.errors import SetupError
 
@@ -37,13 +37,19 @@ class Ptxas(NamedTuple):
 def find_ptxas(capability: tuple[int, int]) -> Ptxas:
     """Asks Triton, which has two, and takes its own in silence if the one named does not run."""
     try:
-        tool = get_ptxas(10 * capability[0] + capability[1])
-        is_first = tool == knobs.nvidia.ptxas
+        compiler = importlib.import_module("triton.backends.nvidia.compiler")
+        tool = compiler.get_ptxas(10 * capability[0] + capability[1])
+        path, version, is_first = tool.path, tool.version, tool == triton.knobs.nvidia.ptxas
+    except (AttributeError, ImportError) as error:
+        raise SetupError(
+            f"Triton {triton.__version__} lacks a private API that the cuda backend needs "
+            f"({error}). Install a version of Triton that llm-engine supports."
+        ) from None
     except (OSError, RuntimeError) as error:
         raise SetupError(
             f"Triton cannot run ptxas: {error}. Check TRITON_PTXAS_PATH and "
             "TRITON_PTXAS_BLACKWELL_PATH, or install Triton again."
         ) from None
-    major, minor = map(int, tool.version.split("."))
+    major, minor = map(int, version.split("."))
     variable = "TRITON_PTXAS_PATH" if is_first else "TRITON_PTXAS_BLACKWELL_PATH"
-    return Ptxas(tool.path, (major, minor), variable)
+    return Ptxas(path, (major, minor), variable)
