@@ -87,7 +87,7 @@ def test_blocks_behind_a_window_stay_cached_and_null_blocks_are_never_offered():
     for _ in range(2):  # the second time there is nothing left to free
         kv_cache.free_behind(sequence, 1, 0, 2)
     kv_cache.publish(sequence, sequence.tokens, 1, 4, step=2)
-    found = [pool.find((1, digest)) for digest in kv_cache.hashes(sequence, 0, 4)]
+    found = list(pool.find(1, kv_cache.hashes(sequence, 0, 4)))
     assert (found, pool.free) == ([first, NULL_BLOCK, *sequence.blocks[1][2:4]], 2)
     hits = [kv_cache.cached_tokens(sequence_of(length)) for length in (5, 9, 13, 17)]
     assert hits == [4, 4, 12, 16]

@@ -118,11 +118,6 @@ class Scheduler:
                 plugin.release(sequence)
             del self.sequences[request_id]
 
-    def isolate(self) -> None:
-        """Preempt everything, and run only what is added as `alone` until the queue is told."""
-        self.waiting.isolate()
-        self.preempt_all()
-
     def preempt_all(self) -> None:
         """Preempt every running sequence. Those with a step in flight leave once it is in."""
         for slot in self.running_queue.running.tolist():

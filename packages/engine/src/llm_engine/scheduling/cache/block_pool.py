@@ -1,7 +1,8 @@
 """The KV blocks: who holds them, and which cached prefix each one stores."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import repeat
 
 BlockKey = tuple[int, bytes]  # a group of layers, and a block's hash
 NULL_BLOCK = -1  # in a block table, in place of one that is not needed
@@ -69,9 +70,9 @@ class BlockPool:
     def count_idle(self, blocks: Iterable[int]) -> int:
         return sum(block in self._idle for block in blocks)
 
-    def find(self, key: BlockKey) -> int:
-        """The block that is published under `key`, or `NULL_BLOCK`."""
-        return self._blocks.get(key, NULL_BLOCK)
+    def find(self, group: int, hashes: Iterable[bytes]) -> Iterator[int]:
+        """Yield a group's published block for each hash, or `NULL_BLOCK`. The loop runs in C."""
+        return map(self._blocks.get, zip(repeat(group), hashes), repeat(NULL_BLOCK))
 
     def publish(self, block: int, key: BlockKey, tenant: str = "") -> None:
         """Make a held block findable, unless another has the same content."""

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import takewhile
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,19 +42,16 @@ class FullAttentionManager(CacheManager):
     """Manages a group that keeps every token's KV. A hit needs every block before its end."""
 
     def hit_lengths(self, hashes: Sequence[bytes]) -> NDArray[np.bool_]:
-        missing = (i for i, digest in enumerate(hashes) if self._find(digest) == NULL_BLOCK)
-        return np.ones(next(missing, len(hashes)) + 1, np.bool_)
+        found = takewhile(NULL_BLOCK.__ne__, self.pool.find(self.group, hashes))
+        return np.ones(len(list(found)) + 1, np.bool_)
 
     def hit_blocks(self, hashes: Sequence[bytes]) -> list[int]:
-        return [self._find(digest) for digest in hashes]
+        return list(self.pool.find(self.group, hashes))
 
     def publish(self, table: list[int], hashes: Sequence[bytes], begin: int, tenant: str) -> None:
         for index, digest in enumerate(hashes, begin):
             if table[index] != NULL_BLOCK:
                 self.pool.publish(table[index], (self.group, digest), tenant)
-
-    def _find(self, digest: bytes) -> int:
-        return self.pool.find((self.group, digest))
 
 
 class SlidingWindowManager(FullAttentionManager):
@@ -66,13 +64,14 @@ class SlidingWindowManager(FullAttentionManager):
         self._window = window
 
     def hit_lengths(self, hashes: Sequence[bytes]) -> NDArray[np.bool_]:
-        misses = np.cumsum([0, *(self._find(digest) == NULL_BLOCK for digest in hashes)])
-        firsts = self.first_needed(np.arange(len(misses)) * self.block_size)
-        return np.asarray(misses == misses[firsts])
+        blocks = np.array([0, *self.pool.find(self.group, hashes)])
+        misses = (blocks == NULL_BLOCK).cumsum()  # before each length
+        lengths = np.arange(0, len(misses) * self.block_size, self.block_size)
+        return np.asarray(misses == misses[self.first_needed(lengths)])
 
     def hit_blocks(self, hashes: Sequence[bytes]) -> list[int]:
         first = int(self.first_needed(np.array(len(hashes) * self.block_size)))
         return [NULL_BLOCK] * first + super().hit_blocks(hashes[first:])
 
     def first_needed(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
-        return np.maximum(positions - self._window + 1, 0) // self.block_size
+        return np.maximum(positions - (self._window - 1), 0) // self.block_size

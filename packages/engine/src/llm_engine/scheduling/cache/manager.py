@@ -48,7 +48,7 @@ class KVCacheManager:
         self.managers = [spec.manager(pool, group, block_size) for group, spec in enumerate(specs)]
         self.groups = len(specs)
         self.transfers: BlockTransfers | None = None
-        self._specs = specs
+        self.specs = specs
 
     @property
     def has_transfers(self) -> bool:
@@ -67,7 +67,7 @@ class KVCacheManager:
 
     def blocks_for(self, tokens: int) -> int:
         """The blocks that a sequence of that length is given, in all groups."""
-        return sum(spec.blocks_for(tokens, self.block_size) for spec in self._specs)
+        return sum(spec.blocks_for(tokens, self.block_size) for spec in self.specs)
 
     def cached_tokens(self, sequence: Sequence) -> int:
         """How many of a waiting sequence's leading tokens the prefix cache has."""
@@ -85,7 +85,7 @@ class KVCacheManager:
         if missing + self.pool.count_idle(shared) > self.pool.free:
             return None
         self.share(shared)
-        for spec, table in zip(self._specs, tables, strict=True):
+        for spec, table in zip(self.specs, tables, strict=True):
             wanted = spec.blocks_for(length, self.block_size)
             table += [self.pool.allocate() for _ in range(len(table), wanted)]
         sequence.blocks = tables
@@ -94,7 +94,7 @@ class KVCacheManager:
     def grow(self, sequence: Sequence, slot: int, tokens: int) -> list[NewBlock] | None:
         """Extend a running sequence's tables to hold so many tokens. None if there is no room."""
         tables, places = sequence.blocks, []
-        for group, spec in enumerate(self._specs):
+        for group, spec in enumerate(self.specs):
             for index in range(len(tables[group]), spec.blocks_for(tokens, self.block_size)):
                 places.append((group, index))
         if len(places) > self.pool.free:
@@ -169,5 +169,6 @@ class KVCacheManager:
         for manager in self.managers:
             own = manager.hit_lengths(hashes)
             accepted = own & accepted[: len(own)]
-            hashes = hashes[: np.flatnonzero(accepted)[-1]]
+            if not (hashes := hashes[: accepted.nonzero()[0][-1]]):
+                break
         return hashes

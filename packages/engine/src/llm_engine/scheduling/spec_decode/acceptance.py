@@ -21,7 +21,9 @@ class AcceptanceEstimator:
     """
 
     def __init__(self, slots: int, priors: tuple[float, ...]) -> None:
-        self.shares = np.full(len(priors), 1 / len(priors))  # how often each grade comes up
+        self.grade_frequencies = np.full(
+            len(priors), 1 / len(priors)
+        )  # how often each grade comes up
         self._priors = np.array(priors)
         self._own = np.zeros((slots, len(priors), 2))  # successes and trials
         self._common = np.zeros((len(priors), 2))
@@ -34,8 +36,9 @@ class AcceptanceEstimator:
 
     def observe(self, slots: Indices, outcomes: AcceptanceCounts) -> None:
         drafted, accepted, grades = outcomes
-        self.shares += 0.05 * (
-            np.bincount(grades, minlength=len(self.shares)) / len(slots) - self.shares
+        self.grade_frequencies += 0.05 * (
+            np.bincount(grades, minlength=len(self.grade_frequencies)) / len(slots)
+            - self.grade_frequencies
         )
         if drafted.any():
             counts = np.stack([accepted, np.minimum(accepted + 1, drafted)], axis=1)
@@ -47,14 +50,16 @@ class AcceptanceEstimator:
     def forget(self, slot: int) -> None:
         """Drop what is known of a slot, which a new request takes."""
         self._own[slot] = 0
-        self._doubt_shares(_NEWCOMER)
+        self._forget_frequencies(_NEWCOMER)
 
     def fade(self) -> None:
         """Weaken all evidence. Call it as time passes, so that what was given up is tried again."""
         self._own *= _FADING
         self._common *= _FADING
-        self._doubt_shares(1 - _FADING)
+        self._forget_frequencies(1 - _FADING)
 
-    def _doubt_shares(self, weight: float) -> None:
+    def _forget_frequencies(self, weight: float) -> None:
         """Move the grades' frequencies towards equal, since only steps with drafts show them."""
-        self.shares += weight * (1 / len(self.shares) - self.shares)
+        self.grade_frequencies += weight * (
+            1 / len(self.grade_frequencies) - self.grade_frequencies
+        )

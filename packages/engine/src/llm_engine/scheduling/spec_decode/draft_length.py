@@ -67,11 +67,13 @@ class DraftLengthPolicy:
         prices = self._prices(len(streams), context, work, seconds, rates.max())
         gains = (rates[..., None] ** self._lengths[: len(prices)]).cumsum(axis=2)
         if info.pads:
-            gains = np.broadcast_to((self.acceptance.shares @ gains)[:, None], gains.shape)
-            rates = (rates @ self.acceptance.shares)[:, None]
+            gains = np.broadcast_to(
+                (self.acceptance.grade_frequencies @ gains)[:, None], gains.shape
+            )
+            rates = (rates @ self.acceptance.grade_frequencies)[:, None]
         risks = 1 + _RISK * (1 - 1 / len(streams)) * np.maximum(_SAFE_RATE - rates[..., None], 0)
         widths: Indices = (gains - risks * prices).argmax(axis=2)
-        active = float(((widths > 0) @ self.acceptance.shares).mean())
+        active = float(((widths > 0) @ self.acceptance.grade_frequencies).mean())
         self._active += 0.25 * (active - self._active)
         is_due = len(streams) > _EXPLORE_STREAMS and self._steps >= self._probed_at + _PROBE_EVERY
         if is_due and not widths.any() and not info.lags and seconds == math.inf:

@@ -122,7 +122,7 @@ class SpecDecodePlugin(DraftPlugin):
             likely = (
                 most.sum()
                 if self._info.pads
-                else widths.sum(axis=0) @ self._draft_lengths.acceptance.shares
+                else widths.sum(axis=0) @ self._draft_lengths.acceptance.grade_frequencies
             )
             plan.drafts = drafts
             plan.work = self._draft_lengths.work(
