@@ -6,7 +6,6 @@ grammar waits for the imports. It exits when the engine's end of SOCKET closes.
 """
 
 import os
-import re
 import resource
 import signal
 import socket
@@ -18,6 +17,7 @@ import msgspec
 import psutil
 import xgrammar
 
+from llm_engine.decoding.grammar.patches import needs_patching, patched_rules, without_log_prefix
 from llm_engine.decoding.grammar.protocol import (
     Compiled,
     CompileQuota,
@@ -26,12 +26,6 @@ from llm_engine.decoding.grammar.protocol import (
     Refused,
 )
 from llm_proto.cli import supervision
-
-# What xgrammar repeats in a string of limited length, and what JSON allows there.
-_COUNTED_CHAR, _JSON_CHAR = r"([^\"\\\r\n])", r"([^\"\\\0-\x1f])"
-_PATTERN_RULE = re.compile(r'^(\w+) ::= Regex\("(.*)", json_string=true\).*$', re.MULTILINE)
-# A literal, or a rule's name.
-_TOKEN = re.compile(r'"(?:\\.|[^"])*"|\[(?:\\.|[^\]])*\]|\broot(\w*)')
 
 
 def tokenizer_info(tokens: list[bytes]) -> xgrammar.TokenizerInfo:
@@ -70,32 +64,13 @@ def _limit_this_process(quota: CompileQuota) -> None:
             resource.setrlimit(getattr(resource, f"RLIMIT_{kind}"), (limit, limit))
 
 
-def _mended_rules(source: str) -> str:
-    """xgrammar's own rules for strings with a length or a pattern let invalid text through.
-
-    Its automaton for `(aa?|b)` or `(a+b+)?` accepts more than they match, so a pattern goes through
-    its other converter instead. Patterns must already exclude what JSON escapes.
-    """
-
-    def expand(rule: re.Match[str]) -> str:
-        pattern = re.sub(r"\\(.)", r"\1", rule[2])  # it is ASCII, and has no control characters
-
-        def rename(token: re.Match[str]) -> str:
-            return token[0] if token[1] is None else rule[1] + token[1].replace("_", "_re")
-
-        return _TOKEN.sub(rename, str(xgrammar.Grammar.from_regex(pattern)))
-
-    rules = str(xgrammar.Grammar.from_structural_tag(source))
-    return _PATTERN_RULE.sub(expand, rules.replace(_COUNTED_CHAR, _JSON_CHAR))
-
-
 def _compile(source: str, info: xgrammar.TokenizerInfo) -> CompileReply | None:
     compiler = xgrammar.GrammarCompiler(info, max_threads=1, cache_enabled=False)
     with tempfile.TemporaryFile() as warnings:
         os.dup2(warnings.fileno(), 2)  # where xgrammar says that it has dropped a constraint
         try:
-            if '"json_schema"' in source and re.search('Length": |"pattern', source):
-                compiled = compiler.compile_grammar(_mended_rules(source))
+            if needs_patching(source):
+                compiled = compiler.compile_grammar(patched_rules(source))
             else:
                 compiled = compiler.compile_structural_tag(source)
             warnings.seek(0)
@@ -105,8 +80,7 @@ def _compile(source: str, info: xgrammar.TokenizerInfo) -> CompileReply | None:
             problem = str(error) or repr(error)
     if "bad_alloc" in problem or "MemoryError" in problem:
         return None  # as if it had been killed for passing its quota
-    cause = re.sub(r"\[[\d:]+\] \S+: ", "", problem).strip()[:300]
-    return Refused(cause.encode(errors="replace").decode())
+    return Refused(without_log_prefix(problem)[:300].encode(errors="replace").decode())
 
 
 if __name__ == "__main__":
