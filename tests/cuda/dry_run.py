@@ -309,7 +309,7 @@ def _inspect(kernel, tool, *options):
         return subprocess.check_output([tool.path, *options, file.name], text=True)
 
 
-def plugins(kernel):
+def resources(kernel):
     usage = _inspect(kernel, triton.knobs.nvidia.cuobjdump, "-res-usage")
     return {
         "name": kernel.name,
@@ -322,7 +322,7 @@ def plugins(kernel):
 
 def describe(kernel):
     code = _inspect(kernel, triton.knobs.nvidia.nvdisasm, "-c", "--no-dataflow")
-    return plugins(kernel) | {
+    return resources(kernel) | {
         "wide_loads": len(re.findall(r"\bLDG\S*\.128", code)),
         "async_loads": len(re.findall(r"\bLDGSTS\S*\.128", code)),
         "wgmma": "HGMMA" in code,
@@ -355,8 +355,8 @@ def main(capability, model, settings="{}", *flags):
         "chip": dataclasses.asdict(driver.chip),
         "memory_share": reserved / driver.total,
         "steps": steps,
-        "kernels": list(map(describe if "--disassemble" in flags else plugins, kernels.values())),
-        "shard_kernels": [plugins(kernel) for kernel in driver.kernels.values()],
+        "kernels": list(map(describe if "--disassemble" in flags else resources, kernels.values())),
+        "shard_kernels": [resources(kernel) for kernel in driver.kernels.values()],
     }
     print(json.dumps(report), flush=True)
 

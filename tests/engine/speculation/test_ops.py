@@ -66,9 +66,9 @@ def drafted_batch(backend, room, **params):
     for end, chosen in enumerate([[11, 21, 5], [12, 22, 5], [-1, 23, 5], [14, -1, 5]], 1):
         given = chosen, [0, 3, 2], [end, end, 0]
         backend.drafting.propose(*(backend.upload(np.int32(column)) for column in given), state)
-    feed, counts = InputBuffers(backend, 16, 12), np.array([3, 1, 1, 1])
-    tokens, entries = feed.fill(np.array([1, 0, 2, 3]), counts, counts, room)
-    batch = feed.batch.first(tokens + room, entries + room)
+    buffers, counts = InputBuffers(backend, 16, 12), np.array([3, 1, 1, 1])
+    tokens, entries = buffers.fill(np.array([1, 0, 2, 3]), counts, counts, room)
+    batch = buffers.batch.first(tokens + room, entries + room)
     backend.drafting.append(batch, tokens, entries, state)
     backend.prepare(batch, state)
     return batch, state
@@ -99,9 +99,9 @@ def test_commit_keeps_drafts_up_to_the_first_that_differs(backends):
     for backend in backends():
         batch, state = drafted_batch(backend, 6)
         chosen = backend.upload(np.int32([0, 11, -1, 21, 12, 13, 30, 23, 24, 0]))
-        verdicts = backend.commit(chosen, batch, 4, state)
+        counts = backend.commit(chosen, batch, 4, state)
         assert read(
-            backend, verdicts, batch.last_rows[:4], state.lengths, state.computed, state.drafted
+            backend, counts, batch.last_rows[:4], state.lengths, state.computed, state.drafted
         ) == [
             [[0, 0, 0], [2, 2, 0], [0, 0, 0], [3, 1, 0]],
             [2, 7, 4, 8],

@@ -1,4 +1,4 @@
-// Ops among ranks. Each posts its rows on a board, they meet, and each reads what it needs of all.
+// Ops among ranks. Each posts its rows to a buffer, they meet, and each reads what it needs.
 #include <atomic>
 #include <chrono>
 #include <thread>
@@ -8,13 +8,13 @@
 namespace {
 
 // Two sides of a slot for each rank. They are used in turn, so that a rank can post for the next
-// meeting while others still read for the last. `Board` in group.py has the same layout.
-struct Board {
+// meeting while others still read for the last. group.py has the same layout.
+struct ExchangeBuffer {
   Matrix<float> slots;
   Matrix<int64_t> signs;  // a cache line for each rank, with its meetings; and one with a stop sign
   int rank, size;
 
-  explicit Board(const Arguments& args)
+  explicit ExchangeBuffer(const Arguments& args)
       : slots(args["slots"]), signs(args["signs"]), rank(args["rank"]), size(signs.rows - 1) {}
 
   std::atomic<int64_t>& sign(int row) const {
@@ -26,12 +26,12 @@ struct Board {
 
 struct Post : RowOp {
   using RowOp::RowOp;
-  Board board{args};
+  ExchangeBuffer buffer{args};
   Matrix<const float> x = args["x"];
   int64_t stride = args["stride"];
 
   void run_row(int row) const override {
-    std::copy_n(x[row], x.columns, board.slot(board.rank, board.meetings() + 1) + row * stride);
+    std::copy_n(x[row], x.columns, buffer.slot(buffer.rank, buffer.meetings() + 1) + row * stride);
   }
 };
 
@@ -40,15 +40,15 @@ struct Meet : Op {
   using Op::Op;
   using Clock = std::chrono::steady_clock;
   static constexpr std::chrono::microseconds kSpin{20}, kYield{3000}, kNap{50};
-  Board board{args};
+  ExchangeBuffer buffer{args};
 
   int tasks(int) const override { return 1; }
 
   void run(Task&) const override {
-    const int64_t meeting = ++board.sign(board.rank);
+    const int64_t meeting = ++buffer.sign(buffer.rank);
     const Clock::time_point start = Clock::now();
-    for (int other = 0; other < board.size; ++other) {
-      while (board.sign(other) < meeting && !board.sign(board.size)) {
+    for (int other = 0; other < buffer.size; ++other) {
+      while (buffer.sign(other) < meeting && !buffer.sign(buffer.size)) {
         if (const auto waited = Clock::now() - start; waited > kYield) {
           std::this_thread::sleep_for(kNap);
         } else if (waited > kSpin) {
@@ -73,16 +73,16 @@ struct Call : Op {
 // In rank order, so that every rank gets the same bits.
 struct SumPosted : RowOp {
   using RowOp::RowOp;
-  Board board{args};
+  ExchangeBuffer buffer{args};
   Matrix<float> out = args["out"];
 
   void run_row(int row) const override {
-    const int64_t meeting = board.meetings(), start = int64_t{row} * out.columns;
+    const int64_t meeting = buffer.meetings(), start = int64_t{row} * out.columns;
     for (int i = 0; i < out.columns; i += kLanes) {
       const int left = out.columns - i;
-      Vec sum = load_some(board.slot(0, meeting) + start + i, left);
-      for (int other = 1; other < board.size; ++other) {
-        sum += load_some(board.slot(other, meeting) + start + i, left);
+      Vec sum = load_some(buffer.slot(0, meeting) + start + i, left);
+      for (int other = 1; other < buffer.size; ++other) {
+        sum += load_some(buffer.slot(other, meeting) + start + i, left);
       }
       store_some(out[row] + i, left, sum);
     }
@@ -91,15 +91,15 @@ struct SumPosted : RowOp {
 
 struct GatherPosted : RowOp {
   using RowOp::RowOp;
-  Board board{args};
+  ExchangeBuffer buffer{args};
   Matrix<float> out = args["out"];
   const int32_t* widths = args["widths"];
   int64_t stride = args["stride"];
 
   void run_row(int row) const override {
     float* into = out[row];
-    for (int other = 0; other < board.size; ++other) {
-      into = std::copy_n(board.slot(other, board.meetings()) + row * stride, widths[other], into);
+    for (int other = 0; other < buffer.size; ++other) {
+      into = std::copy_n(buffer.slot(other, buffer.meetings()) + row * stride, widths[other], into);
     }
   }
 };

@@ -7,7 +7,7 @@
 // A block of rows stays in the second-level cache while the panels pass by.
 constexpr int kBlockRows = 96;
 
-enum Activation { kNone, kGeluTanh, kGatedSilu, kSilu, kGatedGelu, kGelu };  // as in contract.py
+enum Activation { kNone, kGeluTanh, kGatedSilu, kSilu, kGatedGelu, kGelu };  // see parameters.py
 
 struct Product : Op {
   using Op::Op;

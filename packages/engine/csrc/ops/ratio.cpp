@@ -3,7 +3,7 @@
 
 namespace {
 
-constexpr uint64_t kCoinNoise = 1ull << 32, kResidualNoise = 1ull << 33;  // as in drafting.py
+constexpr uint64_t kCoinNoise = 1ull << 32, kResidualNoise = 1ull << 33;  // as in drafts.py
 
 struct Weigh : Choice {
   using Choice::Choice;

@@ -32,9 +32,9 @@ class SharedMemorySegment:
             return None
 
     @classmethod
-    def attach(cls, place: SegmentHandle) -> Self | None:
+    def attach(cls, handle: SegmentHandle) -> Self | None:
         """None if its maker is out of reach, as in another container."""
-        process, number, mark = place
+        process, number, mark = handle
         path = Path(f"/proc/{process:d}/fd/{number:d}")
         try:
             if not str(path.readlink()).startswith("/memfd:throughline"):

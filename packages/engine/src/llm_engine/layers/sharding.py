@@ -49,12 +49,12 @@ class Shard:
     def heads(self, whole: AttentionShape) -> HeadShard:
         """Query heads go with their KV head. Where those are too few, ranks share one."""
         shards, each = self.context.size, whole.heads // whole.kv_heads
-        own, teams = self.tensor.rank // shards, self.tensor.size // shards
-        if whole.kv_heads >= teams:
-            keys = divide(whole.kv_heads, teams, "KV heads")[own]
+        own, groups = self.tensor.rank // shards, self.tensor.size // shards
+        if whole.kv_heads >= groups:
+            keys = divide(whole.kv_heads, groups, "KV heads")[own]
             queries = range(keys.start * each, keys.stop * each)
         else:
-            sharers = divide(teams, whole.kv_heads, "ranks")
+            sharers = divide(groups, whole.kv_heads, "ranks")
             key = next(key for key, those in enumerate(sharers) if own in those)
             parts = divide(each, len(sharers[key]), "query heads of a KV head")
             part, keys = parts[sharers[key].index(own)], range(key, key + 1)

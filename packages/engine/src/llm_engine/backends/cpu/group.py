@@ -44,11 +44,11 @@ class CpuGroup(Group):
         super().__init__(peers.rank, peers.size)
         self._launcher, self._on_error = launcher, peers.on_error
         self._gloo = TorchGroup(peers)
-        self.board = board = ShmExchangeBuffer(peers, self._gloo, rows)
+        self._buffer = buffer = ShmExchangeBuffer(peers, self._gloo, rows)
         self._launch = partial(
-            launcher.launch, slots=board.slots, signs=board.signs, rank=self.rank
+            launcher.launch, slots=buffer.slots, signs=buffer.signs, rank=self.rank
         )
-        self._signs = board.signs.numpy()[:, 0]
+        self._signs = buffer.signs.numpy()[:, 0]
         # An op's arguments must be made before it is captured, and must outlive it.
         self._widths: dict[tuple[int, ...], Tensor] = {}
         self._functions: dict[tuple[object, int], tuple[object, Tensor]] = {}
@@ -81,10 +81,10 @@ class CpuGroup(Group):
         self._read(into, tuple(width * (rank == self.rank - 1) for rank in range(self.size)))
 
     def _exchange(self, x: Tensor, stride: int) -> None:
-        if len(x) * stride > self.board.slots.shape[1]:
+        if len(x) * stride > self._buffer.slots.shape[1]:
             raise ValueError(f"{len(x)} rows of {stride} are more than the ranks have room for")
         self._launch("post", x, x=x, stride=stride)
-        if self.board.is_shared:
+        if self._buffer.is_shared:
             self._launch("meet", x)
         else:
             self._call(self._all_gather, x, stride)
@@ -95,11 +95,11 @@ class CpuGroup(Group):
         self._launch("gather_posted", out, out=out, widths=self._widths[widths], stride=max(widths))
 
     def _call(self, work: Callable[[list[Tensor]], None], rows_of: Tensor, stride: int) -> None:
-        """In place of a meeting: a kernel's thread calls `work` with every rank's slot."""
+        """In handle of a meeting: a kernel's thread calls `work` with every rank's slot."""
 
         def call(rows: int) -> None:
             self._signs[self.rank] += 1
-            side = self.board.slots.split(self.size)[self.progress % 2]
+            side = self._buffer.slots.split(self.size)[self.progress % 2]
             try:
                 if not self._signs[-1]:
                     work([slot[: rows * stride] for slot in side])
@@ -124,11 +124,11 @@ class CpuGroup(Group):
 def _share(peers: Peers, gloo: TorchGroup, size: int) -> SharedMemorySegment | None:
     """The same one for all ranks, or None for all."""
     if peers.rank == 0:
-        segment, place = SharedMemorySegment.create(size) or (None, None)
-        peers.store.set("board", msgspec.json.encode(place).decode())
+        segment, handle = SharedMemorySegment.create(size) or (None, None)
+        peers.store.set("segment", msgspec.json.encode(handle).decode())
     else:
-        place = msgspec.json.decode(peers.store.get("board"), type=SegmentHandle | None)
-        segment = SharedMemorySegment.attach(place) if place else None
+        handle = msgspec.json.decode(peers.store.get("segment"), type=SegmentHandle | None)
+        segment = SharedMemorySegment.attach(handle) if handle else None
     if gloo.sum(torch.tensor([[segment is None]], dtype=torch.float32)).item():
         log.warning("the ranks of this node cannot share memory, and use gloo, which is slower")
         return None

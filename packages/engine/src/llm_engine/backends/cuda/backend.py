@@ -71,9 +71,9 @@ class CudaBackend(Backend, name="cuda"):
                 cause=f"{chip.ptxas} can miscompile it",
                 remedy=chip.ptxas.remedy,
             )
-        self._transfers = HostDeviceCopier(driver)
+        self._copier = HostDeviceCopier(driver)
         self._cached: dict[Hashable, Any] = {}
-        self._pieces: PiecewiseGraph | None = None
+        self._capturing: PiecewiseGraph | None = None
         self.drafting = CudaDraftOps(self)
 
     @property
@@ -107,16 +107,16 @@ class CudaBackend(Backend, name="cuda"):
         return super().allocate_kv(shape, blocks, block_size)
 
     def upload(self, values: NDArray[Any]) -> Tensor:
-        return self._transfers.upload(values)
+        return self._copier.upload(values)
 
     def write(self, into: Tensor, values: NDArray[Any], rows: NDArray[Any] | None = None) -> None:
         if rows is None:
-            self._transfers.write(into, values)
+            self._copier.write(into, values)
         else:
             into.index_copy_(0, self.upload(rows.astype(np.int64)), self.upload(values))
 
     def download(self, tensors: Sequence[Tensor]) -> Download:
-        return self._transfers.download(tensors)
+        return self._copier.download(tensors)
 
     def read_blocks(self, pools: Sequence[Tensor], blocks: list[int], into: NDArray[Any]) -> None:
         with self._driver.beside():
@@ -149,13 +149,13 @@ class CudaBackend(Backend, name="cuda"):
 
     def capture(self, step: Callable[[Batch], tuple[Tensor, ...]], batch: Batch) -> Graph:
         graphs = CudaGraphRunner(step, batch)
-        graphs.capture(self._driver, partial(setattr, self, "_pieces"))
+        graphs.capture(self._driver, partial(setattr, self, "_capturing"))
         return graphs
 
     def launch_at_true_size(self, launch: Launch, tokens: int, sequences: int) -> None:
         """Launches work that must not be padded. In a mixed step, that breaks the graph."""
-        if self._pieces is not None and self._pieces.bucket.mixed:
-            self._pieces.interrupt(launch)
+        if self._capturing is not None and self._capturing.bucket.mixed:
+            self._capturing.interrupt(launch)
         else:
             launch(tokens, sequences)
 
@@ -186,7 +186,7 @@ class CudaBackend(Backend, name="cuda"):
         return copy
 
     def _outside_graphs(self, work: Callable[[], None]) -> None:
-        if self._pieces is None:
+        if self._capturing is None:
             work()
         else:
-            self._pieces.interrupt(lambda tokens, sequences: work())
+            self._capturing.interrupt(lambda tokens, sequences: work())

@@ -70,7 +70,7 @@ class Driver:
         self._results = torch.cuda.Stream(self.device)
         self._captures = torch.cuda.Stream(self.device)
         self._blocks = torch.cuda.Stream(self.device)
-        self._recorders: list[weakref.ref[GraphCapture]] = []
+        self._graphs: list[weakref.ref[GraphCapture]] = []
 
     def activate(self) -> None:
         torch.cuda.set_device(self.device)
@@ -145,13 +145,13 @@ class Driver:
         return Nccl(group, self._discard_graphs)
 
     def _record(self, pool: Any) -> "GraphCapture":
-        self._recorders.append(weakref.ref(recorder := GraphCapture(pool)))
-        return recorder
+        self._graphs.append(weakref.ref(graph := GraphCapture(pool)))
+        return graph
 
     def _discard_graphs(self) -> None:
-        for reference in self._recorders:
-            if recorder := reference():
-                recorder.discard()
+        for reference in self._graphs:
+            if graph := reference():
+                graph.discard()
 
 
 class GraphCapture:

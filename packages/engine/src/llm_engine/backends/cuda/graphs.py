@@ -41,16 +41,16 @@ class PiecewiseGraph:
         self.bucket = bucket
         self.launches: list[Launch] = []
         self._start_graph = start_graph
-        self._recorder = start_graph()
+        self._capture = start_graph()
 
     def interrupt(self, launch: Launch) -> None:
         """A graph break. `launch` may use no tensor that was allocated during the capture."""
         self.end()
         self.launches.append(launch)
-        self._recorder = self._start_graph()
+        self._capture = self._start_graph()
 
     def end(self) -> None:
-        replay = self._recorder.end()
+        replay = self._capture.end()
         self.launches.append(lambda tokens, sequences: replay())
 
 
@@ -78,13 +78,13 @@ class CudaGraphRunner:
             for bucket in tqdm(order, "Capturing graphs", leave=False, disable=None):
                 batch = self._batch.first(bucket.tokens, bucket.sequences)
                 self._step(batch)  # cuBLAS may not set itself up within a capture
-                announce(pieces := PiecewiseGraph(start_graph, bucket))
+                announce(graph := PiecewiseGraph(start_graph, bucket))
                 try:
                     self._keep(self._step(batch))
                 finally:
                     announce(None)
-                    pieces.end()
-                self._launches[bucket] = pieces.launches
+                    graph.end()
+                self._launches[bucket] = graph.launches
 
     def __call__(self, tokens: int, sequences: int) -> tuple[Tensor, ...]:
         mixed = tokens > sequences

@@ -24,7 +24,7 @@ from llm_engine.backends.cuda.kernels.softmax import finish, kept_before, log_su
 
 
 @dataclass(frozen=True)
-class Sizes:
+class LatentTiling:
     heads: int
     latent: int
     rotary: int
@@ -52,7 +52,7 @@ def latent_attention(
     chip: DeviceProperties,
 ) -> None:
     shape, table = cache.shape, cache.block_table
-    sizes = Sizes(
+    sizes = LatentTiling(
         heads=shape.heads,
         latent=shape.latent,
         rotary=rotary.shape[1],
