@@ -1,1 +1,0 @@
-from llm_gateway.transport.access import *  # noqa: F403
