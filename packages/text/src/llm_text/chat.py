@@ -19,7 +19,7 @@ _MOST_INDENTED = 2**23  # characters; indenting can make a value a thousand time
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's words for training, and changes no text."""
+    """Accepts `{% generation %}`, which marks the assistant's words only for training."""
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 
@@ -29,7 +29,7 @@ class _GenerationTag(Extension):
 
 
 class ChatTemplate:
-    """It offers templates the same functions and variables as transformers does."""
+    """A compiled chat template, with the functions and variables that transformers gives it."""
 
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
         environment = ImmutableSandboxedEnvironment(
@@ -62,7 +62,7 @@ class ChatTemplate:
 
 
 def saved_templates(files: ModelFiles, tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
-    """Those of the checkpoint's that transformers chooses between: `default` and `tool_use`."""
+    """Read the templates that transformers chooses between: `default` and `tool_use`."""
     saved = {**tokenizer_config, **files.read_json("chat_template.json")}.get("chat_template")
     paths = {
         "default": files.folder / "chat_template.jinja",
@@ -80,7 +80,7 @@ def saved_templates(files: ModelFiles, tokenizer_config: Mapping[str, Any]) -> d
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML, which models were not trained on."""
+    """The `tojson` filter. Jinja's own escapes HTML, which models were not trained on."""
     encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, **options)
     if encoder.indent is None:
         return encoder.encode(value)

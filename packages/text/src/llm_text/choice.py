@@ -24,6 +24,8 @@ FinishReason = Literal["stop", "length", "tool_calls", "error"]
 
 
 class Candidate(NamedTuple):
+    """A token that was or could have been chosen, with its logprob and rank."""
+
     token_id: int
     data: bytes
     logprob: float
@@ -40,7 +42,10 @@ class Candidate(NamedTuple):
 
 
 class TokenLogprob(NamedTuple):
-    """The alternatives stay packed until they are read, since a reply may have millions."""
+    """A token's logprob, with the likeliest alternatives.
+
+    Those stay packed until they are read, since a reply may have millions.
+    """
 
     chosen: Candidate
     top_ids: Sequence[int]
@@ -49,7 +54,7 @@ class TokenLogprob(NamedTuple):
 
     @property
     def top(self) -> list[Candidate]:
-        """Likeliest first."""
+        """The alternatives, likeliest first."""
         pairs = enumerate(zip(self.top_ids, self.top_logprobs, strict=True), 1)
         return [Candidate.of(self.tokenizer, token, score, rank) for rank, (token, score) in pairs]
 
@@ -116,6 +121,8 @@ class Delta:
 
 
 class ChoiceDecoder:
+    """Holds one choice's request, and turns its tokens into `Delta`s as they arrive."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -137,11 +144,14 @@ class ChoiceDecoder:
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         stops = [params.stop] if isinstance(params.stop, str) else params.stop or []
         self._stops = StopMatcher(stops, params.include_stop_str_in_output)
-        self._silent: list[TokenLogprob] = []  # of the tokens since the last that gave anything
+        self._pending: list[TokenLogprob] = []  # of the tokens since the last that gave anything
         self._last_part: Literal["text", "other"] | None = None
 
     def feed(self, token: Token) -> Delta:
-        """Once `finished`, feed no more; and unless `token.finish` is set, abort the request."""
+        """Decode the next token.
+
+        Once `finished`, feed no more; and unless `token.finish` is set, abort the request.
+        """
         if token.finish == Finish.ERROR:
             self.finished = True
             return Delta(self.index, finish_reason="error")
@@ -201,16 +211,19 @@ class ChoiceDecoder:
         return self.request.params.structured_outputs is not None and not has_calls
 
     def _attribute_logprobs(self, delta: Delta) -> None:
-        """A token that gives nothing yet, such as half a character, counts with what follows."""
-        self._silent += delta.logprobs
+        """Set `text_logprobs`.
+
+        A token that gives nothing yet, such as half a character, counts with what follows.
+        """
+        self._pending += delta.logprobs
         is_other = bool(delta.reasoning or delta.calls)
         if delta.text or (self.finished and not is_other and self._last_part != "other"):
-            delta.text_logprobs = self._silent
+            delta.text_logprobs = self._pending
             if self._parser is not None and self._last_part != "text":
-                delta.text_logprobs = _after_marker(self._silent, self._parser)
-            self._silent, self._last_part = [], "other" if delta.calls else "text"
+                delta.text_logprobs = _after_marker(self._pending, self._parser)
+            self._pending, self._last_part = [], "other" if delta.calls else "text"
         elif is_other:
-            self._silent, self._last_part = [], "other"
+            self._pending, self._last_part = [], "other"
 
 
 def _after_marker(entries: list[TokenLogprob], parser: ReplyParser) -> list[TokenLogprob]:

@@ -2,7 +2,7 @@
 
 Templates drop what they do not know, without a word. So each is tried once with a sample
 conversation, and whatever it loses is from then on written into the text of the messages.
-One that refuses a conversation is given it again, with roles that alternate.
+A template that refuses a conversation is given it again, with roles that alternate.
 """
 
 import json
@@ -17,16 +17,18 @@ from llm_text.chat import ChatTemplate
 from llm_text.media.processor import MediaProcessor
 from llm_text.tool_parsers.base import ToolParser
 from llm_text.tools import Toolbox
-from llm_text.turns import Message, SystemRole, alternating, leading_system, place_system
+from llm_text.turns import Message, SystemSupport, alternating, leading_system, place_system
 
 MAX_MESSAGES = 2**14
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _REASONING = ("reasoning_content", "thinking", "reasoning")  # templates read either of the first
-_CUT = "\ue000continue here\ue000"
+_CONTINUE = "\ue000continue here\ue000"
 _MEDIA = "\ue000{}\ue000"  # with a modality, it stands in the text until the template is called
 
 
-class Conversations:
+class ChatRenderer:
+    """Renders conversations with one chat template, and makes up for what that would drop."""
+
     def __init__(
         self, template: ChatTemplate, tool_parser: ToolParser, media: Mapping[str, MediaProcessor]
     ) -> None:
@@ -58,7 +60,7 @@ class Conversations:
         )
         # Without tools and with them.
         self._keeps_system, self._allows_system = zip(
-            *map(self._try_system, (False, True)), strict=True
+            *map(self._probe_system, (False, True)), strict=True
         )
         # Granite explains its format only where the conversation has no system message.
         self._needs_example = [
@@ -81,14 +83,14 @@ class Conversations:
                 f"messages: there are {len(messages):,}, and the limit is {MAX_MESSAGES:,}.",
                 "messages",
             )
-        plain = [self._plain(message, f"messages[{i}]") for i, message in enumerate(messages)]
+        plain = [self._normalize(message, f"messages[{i}]") for i, message in enumerate(messages)]
         if tools.functions:
             plain = self._with_tools(plain, tools)
         variables = {"tools": tools.described or None, **options}
         if not continue_final_message:
             return self._arrange(plain, add_generation_prompt, variables)
-        plain[-1]["content"] += _CUT
-        prompt, cut, _ = self._arrange(plain, False, variables).rpartition(_CUT)
+        plain[-1]["content"] += _CONTINUE
+        prompt, cut, _ = self._arrange(plain, False, variables).rpartition(_CONTINUE)
         if not cut:
             raise InvalidRequest(
                 "continue_final_message: the chat template drops that message.",
@@ -99,7 +101,7 @@ class Conversations:
     def _arrange(
         self, messages: list[Message], starts_reply: bool, variables: Mapping[str, Any]
     ) -> str:
-        """Turns are rearranged only if the template would drop one, or refuses their order."""
+        """Render, rearranging turns only if the template would drop one or refuses their order."""
         has_tools = bool(variables["tools"])
         messages = place_system(messages, self._keeps_system[has_tools])
         try:
@@ -110,8 +112,8 @@ class Conversations:
                 raise
         return self._render(turns, starts_reply, variables)
 
-    def _try_system(self, has_tools: bool) -> tuple[SystemRole, SystemRole]:
-        """The system messages that it does not drop in silence, and those that it renders."""
+    def _probe_system(self, has_tools: bool) -> tuple[SystemSupport, SystemSupport]:
+        """Find which system messages the template never drops in silence, and which it renders."""
         first, other, user, reply = (
             {"role": role, "content": f"sample {i}"}
             for i, role in enumerate(("system", "system", "user", "assistant"))
@@ -121,7 +123,7 @@ class Conversations:
             prompt = self._sample(*sample, has_tools=has_tools)
             allows.append(all(m["content"] in prompt for m in sample if m["role"] == "system"))
             keeps.append(allows[-1] or user["content"] not in prompt)
-        return SystemRole(*keeps), SystemRole(*allows)
+        return SystemSupport(*keeps), SystemSupport(*allows)
 
     def _render(
         self,
@@ -146,12 +148,14 @@ class Conversations:
         ]
 
     def _sample(self, *messages: Mapping[str, Any], has_tools: bool = True) -> str:
+        """Render a sample conversation. The result is empty if the template refuses it."""
         tools = Toolbox.parse([{"function": {"name": "sample_tool"}}]).described
         with suppress(InvalidRequest):
             return self._render(messages, True, {"tools": tools if has_tools else None})
         return ""
 
     def _with_tools(self, messages: list[Message], tools: Toolbox) -> list[Message]:
+        """Make one system message, with what the template does not say about the tools."""
         count = leading_system(messages)
         paragraphs, rest = [message["content"] for message in messages[:count]], messages[count:]
         if not self._lists_tools:
@@ -164,8 +168,8 @@ class Conversations:
             return rest
         return [{"role": "system", "content": "\n\n".join(paragraphs)}, *rest]
 
-    def _plain(self, message: Any, place: str) -> Message:
-        """The message with text content, and no null fields."""
+    def _normalize(self, message: Any, place: str) -> Message:
+        """Check a message, and return it with text as its content and no null fields."""
         if not isinstance(message, Mapping):
             raise InvalidRequest(
                 f"{place}: expected an object with a role and content.", "messages"
@@ -183,7 +187,7 @@ class Conversations:
         if thought := next((key for key in _REASONING if key in plain), None):
             plain = {"thinking": plain[thought], **plain, "reasoning_content": plain[thought]}
         if "tool_call_id" in plain:
-            plain["tool_call_id"] = self._id(plain["tool_call_id"])
+            plain["tool_call_id"] = self._call_id(plain["tool_call_id"])
         if role == "tool" and not self._keeps_results:
             return {
                 "role": "user",
@@ -224,11 +228,11 @@ class Conversations:
         raise InvalidRequest(f"{place}: this model takes only {kinds}.", "messages")
 
     def _add_calls(self, message: Message, given: list[Any], place: str) -> None:
-        calls = [_call(call, f"{place}.tool_calls[{i}]") for i, call in enumerate(given)]
+        calls = [_read_call(call, f"{place}.tool_calls[{i}]") for i, call in enumerate(given)]
         if self._writes_calls:
             message["tool_calls"] = [
                 {
-                    "id": self._id(call.get("id", "")),
+                    "id": self._call_id(call.get("id", "")),
                     "type": "function",
                     "function": {"name": name, "arguments": arguments},
                 }
@@ -238,12 +242,12 @@ class Conversations:
             written = self._tool_parser.write(calls)
             message["content"] = f"{message['content']}\n{written}".lstrip()
 
-    def _id(self, given: object) -> str:
+    def _call_id(self, given: object) -> str:
         return self._tool_parser.template_call_id(str(given))
 
 
-def _call(call: Any, place: str) -> tuple[str, Any]:
-    """Its name and arguments. Those that are not JSON, as a model may write, stay text."""
+def _read_call(call: Any, place: str) -> tuple[str, Any]:
+    """A past call's name and arguments. A model may write invalid JSON, and that stays text."""
     match call:
         case {"function": {"name": str(name), **function}}:
             arguments: Any = function.get("arguments") or {}

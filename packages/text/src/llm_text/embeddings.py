@@ -34,8 +34,8 @@ class EmbeddingParams:
     truncation_side: Literal["left", "right"] | None = None
 
 
-class EmbeddingText:
-    """What sentence-transformers does to a text before the model, and to its vector after."""
+class EmbeddingProcessor:
+    """Prepares a text for the model, and its vector for the user, like sentence-transformers."""
 
     def __init__(
         self, config: SentenceConfig, tokenizer: Tokenizer, template: ChatTemplate | None
@@ -59,7 +59,7 @@ class EmbeddingText:
         self._needs_parts = (message or {}).get("format") == "structured"
 
     def sampling(self, params: EmbeddingParams) -> SamplingParams:
-        """What the request to the engine has."""
+        """The sampling parameters of the request to the engine."""
         return SamplingParams(
             max_tokens=1,
             truncate_prompt_tokens=params.truncate_prompt_tokens,
@@ -67,7 +67,7 @@ class EmbeddingText:
         )
 
     def prompt(self, params: EmbeddingParams, is_text: bool) -> str:
-        """What goes before an input. Token ids are taken as they are."""
+        """The text that goes before an input. Token ids are taken as they are."""
         if params.prompt is not None and params.prompt_name is not None:
             raise InvalidRequest("prompt_name: give it or prompt, not both.", "prompt_name")
         if params.prompt is None and params.prompt_name is None:
@@ -96,7 +96,7 @@ class EmbeddingText:
         params: SamplingParams,
         max_model_len: int,
     ) -> Tokens:
-        """Truncation spares the special tokens at its ends, since pooling may depend on them."""
+        """Tokenize an input. Truncation spares special tokens at its ends: pooling may use them."""
         is_text, keep = isinstance(given, str), params.truncate_prompt_tokens
         is_chat = is_text and self._template is not None
         is_framed = is_text and add_special_tokens and not is_chat
@@ -116,7 +116,7 @@ class EmbeddingText:
         return np.concatenate([before, inner, after]).astype(np.int32)
 
     def shortened(self, vector: Vector, params: EmbeddingParams) -> Vector:
-        """Its first dimensions. If the request says how many, one of length 1 has that again."""
+        """Keep a vector's first dimensions. A unit vector that the request cuts stays one."""
         if (params.dimensions or 0) > len(vector):
             raise InvalidRequest(
                 f"dimensions: it must be from 1 to the model's {len(vector):,}.", "dimensions"

@@ -57,12 +57,15 @@ _Ids = Annotated[list[TokenId], Meta(min_length=1)]
 
 
 class GenerationConfig:
-    """Each key that would change transformers' output is honoured, or refused by name."""
+    """A checkpoint's sampling defaults, EOS tokens, banned tokens and bounds on length.
+
+    Each key that would change transformers' output is honoured, or refused by name.
+    """
 
     def __init__(
         self, files: ModelFiles, source: DefaultsSource = "auto", may_embed: bool = False
     ) -> None:
-        """If it `may_embed`, a refusal waits until the model is asked to generate."""
+        """Read the file. If the model `may_embed`, a refusal waits until it must generate."""
         self._refusal: str | None = None
         model = files.text_config
         # Older checkpoints have these keys in config.json.
@@ -123,7 +126,7 @@ class GenerationConfig:
     def with_lengths(
         self, params: SamplingParams, length: int, max_model_len: int
     ) -> SamplingParams:
-        """Adds the bounds that depend on the prompt's `length`, where the request has none."""
+        """Add the bounds that depend on the prompt's `length`, where the request has none."""
         most = params.max_tokens
         # A prompt that takes nearly all of max_length would get a reply of a few tokens.
         is_bound = most is None and length <= _MOST_PROMPT * self._max_length

@@ -17,8 +17,8 @@ from llm_proto.settings import MediaSettings
 from llm_proto.validation.fields import checked
 from llm_text.chat import ChatTemplate, saved_templates
 from llm_text.choice import ChoiceDecoder
-from llm_text.conversation import Conversations
-from llm_text.embeddings import EmbeddingParams, EmbeddingText
+from llm_text.conversation import ChatRenderer
+from llm_text.embeddings import EmbeddingParams, EmbeddingProcessor
 from llm_text.generation_config import DefaultsSource, GenerationConfig
 from llm_text.grammar import formats
 from llm_text.media.multimodal import MultiModalProcessor
@@ -45,7 +45,11 @@ class TextModel:
         media: MediaSettings | None = None,
         generation_config: DefaultsSource = "auto",
     ) -> None:
-        """`call_format` is a key of `TOOL_PARSERS`; `reasoning` is "think" or "none"."""
+        """Read the model's tokenizer, templates and settings.
+
+        `call_format` is a key of `TOOL_PARSERS`, and `reasoning` is "think" or "none". With "auto",
+        the chat template decides.
+        """
         sentence = SentenceConfig.of(files)
         self.tokenizer = Tokenizer(files, bool(sentence.transformer.get("do_lower_case")))
         self.encode_within = self.tokenizer.encode_within
@@ -65,14 +69,14 @@ class TextModel:
         thinks = any(END_THINK in source for source in sources.values())
         self._thinks = thinks if reasoning == "auto" else reasoning == "think"
         self.media = MultiModalProcessor(files, self.tokenizer, media or MediaSettings())
-        self._conversations = {
-            name: Conversations(template, self._tool_parser, self.media.processors)
+        self._renderers = {
+            name: ChatRenderer(template, self._tool_parser, self.media.processors)
             for name, template in templates.items()
         }
-        self.embeddings = EmbeddingText(sentence, self.tokenizer, templates.get("default"))
+        self.embeddings = EmbeddingProcessor(sentence, self.tokenizer, templates.get("default"))
         # A parser must see the markers, even where they are special tokens.
         markers = (*self._tool_parser.markers, THINK, END_THINK)
-        self._unmarked_ids = self.tokenizer.special_ids - set(map(self.tokenizer.token_id, markers))
+        self._hidden_ids = self.tokenizer.special_ids - set(map(self.tokenizer.token_id, markers))
         self._generation = GenerationConfig(files, generation_config, bool(sentence.modules))
         self.defaults = self._generation.defaults
         ids = *self._generation.eos_token_ids, self.tokenizer.token_id(named.get("eos_token", ""))
@@ -88,20 +92,20 @@ class TextModel:
         tools: Toolbox = _NO_TOOLS,
         continue_final_message: bool = False,
     ) -> str:
-        """The prompt for a conversation. It has its special tokens, so encode it with no more."""
-        name = "tool_use" if tools.functions and "tool_use" in self._conversations else "default"
-        if name not in self._conversations:
+        """Render a conversation. The prompt has its special tokens, so encode it with no more."""
+        name = "tool_use" if tools.functions and "tool_use" in self._renderers else "default"
+        if name not in self._renderers:
             raise InvalidRequest(
                 "messages: this model has no chat template. Use completions, or give it one with "
                 "--chat-template.",
                 "messages",
             )
-        return self._conversations[name].render(
+        return self._renderers[name].render(
             messages, tools, options or {}, add_generation_prompt, continue_final_message
         )
 
     def reply_form(self, prompt: str, tools: Toolbox) -> ReplyForm:
-        """What may follow a rendered conversation."""
+        """The form of the reply that may follow a rendered conversation."""
         ending = prompt.rstrip()
         if not self._thinks or ending.endswith(END_THINK):
             return ReplyForm("no", self._tool_parser, tools)
@@ -109,7 +113,7 @@ class TextModel:
         return ReplyForm("begun" if has_begun else "maybe", self._tool_parser, tools)
 
     def encode(self, prompt: str | Sequence[int], add_special_tokens: bool = True) -> Tokens:
-        """Token ids are taken as they are, with nothing added."""
+        """Tokenize a text. Token ids are taken as they are, with nothing added."""
         return self.tokenizer.encode_prompt(prompt, add_special_tokens)
 
     def encode_with_images(
@@ -133,8 +137,8 @@ class TextModel:
         return tokens, self.media.place(tokens, inputs)
 
     def vocabulary(self, size: int) -> list[bytes]:
-        """What each token is to a grammar: nothing if it is special, unless it is a marker."""
-        hidden = self._unmarked_ids.union(self.eos_token_ids)
+        """The tokens' bytes for a grammar. A special token has none, unless it is a marker."""
+        hidden = self._hidden_ids.union(self.eos_token_ids)
         tokens = (b"" if i in hidden else self.tokenizer.token_bytes(i) for i in range(size))
         return [token if _NEVER_IN_UTF8.isdisjoint(token) else b"" for token in tokens]
 
@@ -150,7 +154,7 @@ class TextModel:
         images: tuple[Media, ...] = (),
         max_model_len: int | None = None,
     ) -> list[ChoiceDecoder]:
-        """A request for each prompt's `n` choices, inside the decoder that will read its tokens.
+        """Make a request for each prompt's `n` choices, inside the decoder of its tokens.
 
         With `max_model_len`, the checkpoint's bounds on length apply, as far as they fit into it.
         """
@@ -168,7 +172,7 @@ class TextModel:
             formats.source(grammar) if grammar else None,
             self._bad_words(params.bad_words or ()) + self._generation.bad_words,
         )
-        hidden = self._unmarked_ids if form or grammar else self.tokenizer.special_ids
+        hidden = self._hidden_ids if form or grammar else self.tokenizer.special_ids
         hidden = hidden if params.skip_special_tokens else frozenset()
         decoders: list[ChoiceDecoder] = []
         for prompt in prompts:
@@ -196,7 +200,7 @@ class TextModel:
         cache_salt: str | None = None,
         adapter: Adapter | None = None,
     ) -> list[ChoiceDecoder]:
-        """A request for each input, which is text or token ids. `sources` are a single one's."""
+        """Make a request for each input, text or token ids. With `sources` there is one input."""
         text, sampling = self.embeddings, self.embeddings.sampling(params)
         prompts = [text.prompt(params, isinstance(given, str)) for given in inputs]
         starts = {text.pooling_start(p, add_special_tokens, max_model_len) for p in set(prompts)}
@@ -230,7 +234,7 @@ class TextModel:
         return decoders
 
     def _bad_words(self, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
-        """Each as it is tokenized at the start of a text, and after a space."""
+        """Tokenize each word as it is at the start of a text, and after a space."""
         forms = (space + word.lstrip() for word in words for space in ("", " "))
         tokenized = (tuple(self.tokenizer.encode(form, False)) for form in forms)
         return tuple(dict.fromkeys(filter(None, tokenized)))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 class StopMatcher:
-    """Holds back only text that could be the start of a stop string."""
+    """Cuts a stream at its first stop string, and holds back only what could start one."""
 
     def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
         self._stops = stops
@@ -14,7 +14,7 @@ class StopMatcher:
         self.held = ""
 
     def feed(self, piece: str, may_stop: bool = True) -> tuple[str, str | None]:
-        """The text that is now safe to show, and the stop string if one ends within `piece`."""
+        """Return the text that is now safe to show, and any stop string that ends in `piece`."""
         if not self._stops:
             return piece, None
         text, old = self.held + piece, len(self.held)

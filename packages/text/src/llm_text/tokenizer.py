@@ -22,7 +22,10 @@ _LOOSE_SPACES = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 
 
 
 def _byte_level_alphabet() -> dict[str, int]:
-    """Printable bytes stand for themselves, and the rest take the code points from 256 on."""
+    """Map the characters of a byte-level vocabulary to bytes.
+
+    Printable bytes stand for themselves, and the rest take the code points from 256 on.
+    """
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     others = sorted(set(range(256)) - set(printable))
     return {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
@@ -32,6 +35,8 @@ _BYTE_LEVEL = _byte_level_alphabet()
 
 
 class Tokenizer:
+    """Encodes and decodes text as the model's tokenizer in transformers does."""
+
     def __init__(self, files: ModelFiles, lowers_case: bool = False) -> None:
         path = files.folder / "tokenizer.json"
         if not path.is_file():
@@ -79,7 +84,7 @@ class Tokenizer:
         return token_id
 
     def token_name(self, token_id: int) -> str | None:
-        """As the vocabulary spells it."""
+        """The token as the vocabulary spells it."""
         name: str | None = self._inner.id_to_token(token_id)
         return name
 
@@ -93,7 +98,7 @@ class Tokenizer:
         return list(encoding.ids)
 
     def encode_prompt(self, prompt: str | Sequence[int], add_special_tokens: bool = True) -> Tokens:
-        """Token ids are taken as they are, with nothing added."""
+        """Tokenize a text. Token ids are taken as they are, with nothing added."""
         if isinstance(prompt, str):
             return np.array(self.encode(prompt, add_special_tokens), np.int32)
         return np.array(checked("prompt", prompt, list[TokenId]), np.int32)
@@ -106,7 +111,7 @@ class Tokenizer:
         max_model_len: int,
         too_long: TooLong = prompt_too_long,
     ) -> Tokens:
-        """Encode and truncate it, but tokenize little more of it than could be used.
+        """Encode and truncate a prompt, but tokenize little more of it than could be used.
 
         Tokenizing takes hundreds of bytes a character, so it tries ever longer parts first.
         """
@@ -137,7 +142,7 @@ class Tokenizer:
         return text
 
     def token_bytes(self, token_id: int) -> bytes:
-        """What the token adds to a text that has begun. It may be part of a character."""
+        """The bytes that a token adds to a text that has begun, perhaps part of a character."""
         data = self._bytes.get(token_id)
         if data is None:
             data = self._bytes[token_id] = self._find_bytes(token_id)

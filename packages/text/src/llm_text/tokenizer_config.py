@@ -19,13 +19,16 @@ _BERT_OPTIONS = {
 
 
 def read_config(files: ModelFiles) -> Config:
-    """special_tokens_map.json wins only in the layout from before `added_tokens_decoder`."""
+    """Merge tokenizer_config.json and special_tokens_map.json.
+
+    The second wins only in the layout from before `added_tokens_decoder`.
+    """
     own, older = map(files.read_json, ("tokenizer_config.json", "special_tokens_map.json"))
     return older | own if "added_tokens_decoder" in own else own | older
 
 
 def named_tokens(config: Config) -> dict[str, str]:
-    """Such as `eos_token`."""
+    """The special tokens that have names, such as `eos_token`."""
     extra = config.get("extra_special_tokens")
     named = {name: value for name, value in config.items() if name.endswith("_token")}
     named |= extra if isinstance(extra, dict) else {}
@@ -33,14 +36,14 @@ def named_tokens(config: Config) -> dict[str, str]:
 
 
 def special_tokens(config: Config) -> list[str]:
-    """The named ones, and those that are only listed."""
+    """All special tokens: the named ones, and those that are only listed."""
     extra = config.get("extra_special_tokens")
     extra = extra if isinstance(extra, list) and extra else config.get("additional_special_tokens")
     return [*named_tokens(config).values(), *filter(None, map(_content, extra or ()))]
 
 
 def add_tokens(inner: Tokenizer, config: Config, files: ModelFiles) -> None:
-    """Fine-tunes sometimes list their new tokens, or mark them special, in these files alone."""
+    """Add the tokens that fine-tunes sometimes list, or mark special, in these files alone."""
     specials = special_tokens(config)
     known = inner.get_added_tokens_decoder()
     listed = {int(i): token for i, token in (config.get("added_tokens_decoder") or {}).items()}
@@ -64,7 +67,7 @@ def add_tokens(inner: Tokenizer, config: Config, files: ModelFiles) -> None:
 
 
 def adjust_steps(inner: Tokenizer, config: Config) -> None:
-    """Where the config and tokenizer.json disagree on how text is split, the config wins."""
+    """Make the tokenizer split text as the config says, where tokenizer.json disagrees."""
     inner.encode_special_tokens = bool(config.get("split_special_tokens"))
     kind = str(config.get("tokenizer_class")).removesuffix("Fast").removesuffix("Tokenizer")
     if kind in ("PreTrained", "TokenizersBackend"):  # these take the file as it is
@@ -97,7 +100,7 @@ def has_decoder(inner: Tokenizer, kind: str) -> bool:
 
 
 def lower_case(inner: Tokenizer) -> None:
-    """As sentence-transformers does it, so that special tokens in a text keep their case."""
+    """Lower the case as sentence-transformers does, so that special tokens keep theirs."""
     steps = [] if inner.normalizer is None else [inner.normalizer]
     inner.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps])
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 Message = dict[str, Any]
 
 
-class SystemRole(NamedTuple):
+class SystemSupport(NamedTuple):
     """Which system messages a template can be given."""
 
     first: bool = True
@@ -20,8 +20,8 @@ def leading_system(messages: Sequence[Message]) -> int:
     return next((i for i, m in enumerate(messages) if m["role"] != "system"), len(messages))
 
 
-def place_system(messages: Sequence[Message], takes: SystemRole) -> list[Message]:
-    """System messages that the template cannot take are joined, or become the user's words."""
+def place_system(messages: Sequence[Message], takes: SystemSupport) -> list[Message]:
+    """Join the system messages that the template cannot take, or make them the user's words."""
     count = leading_system(messages)
     head, rest = list(messages[:count]), list(messages[count:])
     if not (takes.first and takes.later):
@@ -35,9 +35,10 @@ def place_system(messages: Sequence[Message], takes: SystemRole) -> list[Message
 
 
 def alternating(messages: Sequence[Message], answers_results: bool) -> list[Message]:
-    """The user speaks first, and neither side twice running. Empty turns fill the gaps.
+    """Rearrange turns so that the user speaks first, and neither side twice running.
 
-    With `answers_results` the assistant must speak between calls or their results and the user.
+    Empty turns fill the gaps. With `answers_results` the assistant must speak between calls or
+    their results and the user.
     """
     turns: list[Message] = []
     for role, run in itertools.groupby(messages, lambda message: message["role"]):

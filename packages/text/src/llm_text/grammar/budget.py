@@ -9,14 +9,17 @@ SECONDS = 0.8
 
 
 class SchemaBudget:
-    """Through references, a small schema can stand for a huge one. Use it on one thread."""
+    """Limits the CPU time and output size of rewriting schemas. Use it on one thread.
+
+    Through references, a small schema can stand for a huge one.
+    """
 
     def __init__(self) -> None:
         self._deadline = time.thread_time() + SECONDS
         self._written = 0
 
     def spend(self, written: int = 0) -> None:
-        """Call it before each piece of work, and with the size of what will be in the grammar."""
+        """Check both limits, before each piece of work. `written` is what the grammar grows by."""
         self._written += written
         if self._written > MAX_GRAMMAR_BYTES:
             raise Unenforceable("size", f"the grammar is over {MAX_GRAMMAR_BYTES:,} bytes")

@@ -9,7 +9,7 @@ _UPPER = {"maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties
 
 
 class Unenforceable(Exception):
-    """A schema's keyword, and why it is refused."""
+    """The refusal of a schema's keyword, with its cause."""
 
     def __init__(self, keyword: str, cause: str = "it cannot be enforced while decoding") -> None:
         super().__init__(f"{keyword}: {cause}")
@@ -21,7 +21,10 @@ def types_of(schema: Schema) -> list[str]:
 
 
 def both(a: Schema, b: Schema, keyword: str) -> Schema:
-    """Both have only keywords that assert something. `keyword` is what brought them together."""
+    """Merge two schemas that have only keywords that assert something.
+
+    `keyword` is what brought them together, and is named if they cannot be merged.
+    """
     for one, other in ((a, b), (b, a)):
         # These mean "all that this same schema does not list", and would change their meaning.
         new_names = other.get("properties", {}).keys() - one.get("properties", {}).keys()

@@ -1,4 +1,4 @@
-"""From a request's constraint to a structural tag's format."""
+"""Builds the formats of structural tags, and lowers a request's constraint to one."""
 
 import json
 from typing import Any
@@ -34,7 +34,7 @@ def optional(content: Format) -> Format:
 def json_value(
     schema: Any, field: str, whitespace: int = MAX_WHITESPACE, budget: SchemaBudget | None = None
 ) -> Format:
-    """The schemas of one grammar share a `budget`."""
+    """The format of JSON that satisfies a schema. Those of one grammar share a `budget`."""
     rules = enforceable(schema, field, budget or SchemaBudget())
     return {"type": "json_schema", "json_schema": rules, "max_whitespace_cnt": whitespace}
 
@@ -56,7 +56,7 @@ def constraint(given: StructuredOutputsParams) -> Format:
 
 
 def source(format: Format) -> str:
-    """What a worker compiles."""
+    """Serialize a format as the structural tag that a worker compiles."""
     try:
         result = json.dumps({"type": "structural_tag", "format": format}, allow_nan=False)
     except (TypeError, ValueError) as error:

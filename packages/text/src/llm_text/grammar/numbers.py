@@ -10,7 +10,10 @@ _MOST_MULTIPLES = 1000
 
 
 def number_rules(schema: Schema, kind: str) -> Schema:
-    """xgrammar writes six decimals, so bounds are moved inwards to the nearest such number."""
+    """Rewrite a number's keywords.
+
+    xgrammar writes six decimals, so bounds are moved inwards to the nearest such number.
+    """
     for key in (*BOUNDS, "multipleOf"):
         if isinstance(schema.get(key), float) and not math.isfinite(schema[key]):
             raise Unenforceable(key, "it must be finite")

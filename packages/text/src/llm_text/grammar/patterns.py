@@ -136,7 +136,7 @@ def _member(member: tuple[int, int] | Category, widest: bool) -> Ranges:
 
 
 def _without(ranges: Ranges) -> Ranges:
-    """Every other character."""
+    """The ranges of all other characters."""
     rest, start = [], 0
     for low, high in sorted([*ranges, (_LAST + 1, _LAST + 1)]):
         if start < low:

@@ -107,7 +107,10 @@ def parse_regex(source: str) -> Group:
 
 
 def _nodes(tree: Any) -> tuple[Node, ...]:
-    return tuple(_node(*item, _parser.SubPattern(tree.state, [item]).getwidth()) for item in tree)
+    return tuple(
+        _node(code, value, _parser.SubPattern(tree.state, [(code, value)]).getwidth())
+        for code, value in tree
+    )
 
 
 def _node(code: Any, value: Any, width: tuple[int, int]) -> Node:

@@ -60,7 +60,7 @@ _PYTHON_TYPES |= {bool: "boolean", type(None): "null"}
 
 
 def enforceable(schema: Any, field: str, budget: SchemaBudget) -> Schema:
-    """Raises `InvalidRequest`, which names the keyword and where it is."""
+    """Rewrite a schema, or raise an `InvalidRequest` that names the keyword and where it is."""
     rewriter = _Rewriter(schema, budget)
     try:
         return rewriter.run()
@@ -111,7 +111,7 @@ class _Rewriter:
         return rules
 
     def _read(self, part: Any, depth: int) -> Schema:
-        """Its keywords that assert something, checked."""
+        """Check a subschema, and return those of its keywords that assert something."""
         self._budget.spend()
         self._parts += 1
         if depth > MAX_DEPTH:
@@ -134,7 +134,7 @@ class _Rewriter:
         return keywords
 
     def _flatten(self, schema: Schema, depth: int) -> Schema:
-        """The same, with no `$ref` or `allOf` at its top."""
+        """Merge a schema's own `$ref` and `allOf` into it."""
         result = {key: value for key, value in schema.items() if key not in ("$ref", "allOf")}
         parts = [("allOf", part) for part in schema.get("allOf", ())]
         parts += [("$ref", self._follow(schema["$ref"]))] if "$ref" in schema else []
@@ -171,7 +171,7 @@ class _Rewriter:
         return self._exclusive(list(itertools.chain(*leaves)), depth)
 
     def _exclusive(self, branches: list[Schema], depth: int) -> list[Schema]:
-        """Branches that no value shares: their types or values differ, or those of a property."""
+        """Prove that no value matches two branches, by their types or values or a property's."""
         if len(branches) > _MOST_BRANCHES:
             raise Unenforceable("oneOf", f"it has over {_MOST_BRANCHES} branches")
         objects = [branch for branch in branches if types_of(branch) == ["object"]]
@@ -226,7 +226,10 @@ class _Rewriter:
         }
 
     def _object(self, schema: Schema, place: str, depth: int) -> Schema:
-        """If it names properties it gets no others: an escaped key could pose as a named one."""
+        """Rewrite an object's keywords.
+
+        If it names properties it gets no others: an escaped key could pose as a named one.
+        """
         other, required = schema.get("additionalProperties", True), schema.get("required", [])
         named, patterns = schema.get("properties", {}), schema.get("patternProperties", {})
         if other is False and set(required) - named.keys():
@@ -278,7 +281,7 @@ def _get(part: Any, key: str) -> Any:
 
 
 def _values(schema: Schema) -> list[Any]:
-    """Those of its enum or const that have its type."""
+    """The values of a schema's enum or const that have its type."""
     values = schema.get("enum", [schema.get("const")])
     present = {_PYTHON_TYPES.get(type(value), "").replace("integer", "number") for value in values}
     if others := [key for kind in present for key in _ABOUT.get(kind, ()) if key in schema]:
@@ -296,7 +299,7 @@ def _values(schema: Schema) -> list[Any]:
 
 
 def _hashable(value: Any) -> object:
-    """Equal values give equal results."""
+    """A hashable form of a JSON value. Equal values give equal results."""
     if isinstance(value, dict):
         return frozenset(zip(value, map(_hashable, value.values()), strict=True))
     return tuple(map(_hashable, value)) if isinstance(value, list) else value

@@ -25,7 +25,7 @@ def _uuid(version: str, variant: str) -> str:
     return f"{digit}{{8}}-{digit}{{4}}-{version}{digit}{{3}}-{variant}{digit}{{3}}-{digit}{{12}}"
 
 
-# Each is a subset of its format. None is any string.
+# Each pattern matches a subset of its format. None is any string.
 _FORMATS = {
     "date": _DATE,
     "time": _TIME,
@@ -52,7 +52,7 @@ _SHORTER = {
 
 
 def string_rules(schema: dict[str, Any]) -> dict[str, Any]:
-    """xgrammar drops a length beside a pattern, so the length goes into the pattern."""
+    """Rewrite a string's keywords. xgrammar drops a length beside a pattern, so it goes inside."""
     lengths: dict[str, Any] = {
         key: schema[key] for key in ("minLength", "maxLength") if key in schema
     }

@@ -125,7 +125,7 @@ def _least_bytes(payload: str) -> int:
 
 
 def _unescaped(text: bytes) -> bytes:
-    """Decodes `%2B` as quoted-printable's `=2B`, since urllib makes objects for each escape."""
+    """Decode `%2B` as quoted-printable's `=2B`, since urllib makes objects for each escape."""
     if b"%" not in text:
         return text
     text = text.translate(None, _BLANKS)
