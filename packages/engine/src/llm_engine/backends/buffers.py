@@ -13,7 +13,7 @@ _BY_TOKEN = (
 
 @dataclass(frozen=True)
 class AttentionShape:
-    """What a layer tells the runtime about its attention and the state that it keeps."""
+    """The sizes of an attention layer, and the positions that its cache keeps."""
 
     heads: int
     kv_heads: int
@@ -27,12 +27,14 @@ class AttentionShape:
 
     @property
     def width(self) -> int:
-        """The elements that it keeps of each token."""
+        """The elements that its cache keeps of each token."""
         return self.head_size if self.latent else 2 * self.kv_heads * self.head_size
 
 
 @dataclass(frozen=True)
 class LayerCache:
+    """One layer's part of the KV pool, as ops take it."""
+
     shape: AttentionShape
     block_size: int
     blocks: Tensor  # [blocks, elements]; the layout within a block is the backend's own
@@ -51,7 +53,7 @@ class Latent(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """One step, as a flat list of tokens with no gaps. Tensors of indices are int32.
+    """The inputs of a step, as a flat list of tokens with no gaps. Indices are int32.
 
     An entry is a run of one sequence's tokens, and gets one row of logits. Each sequence has one,
     and after all of those comes one more for each draft token. So verifying looks like decoding.
@@ -92,7 +94,7 @@ class Batch:
         return {name: t for name in _BY_TOKEN if (t := getattr(self, name)) is not None}
 
     def first(self, tokens: int, entries: int) -> "Batch":
-        """Views of the rows in use."""
+        """Returns views of the rows in use."""
         views: dict[str, Any] = {name: t[:tokens] for name, t in self.by_token.items()}
         return replace(
             self,

@@ -109,7 +109,10 @@ class Backend(OpSet, ABC):
         """Send the calling thread's ops to this backend's device."""
 
     def connect(self, peers: Peers) -> Group:
-        """It waits for the others. A backend that queues or captures its ops needs its own kind."""
+        """Forms a group with the other ranks, and waits for them.
+
+        A backend that queues or captures its ops needs its own kind of group.
+        """
         return TorchGroup(peers)
 
     # Memory
@@ -121,18 +124,18 @@ class Backend(OpSet, ABC):
         """Give back the memory that is only kept for reuse."""
 
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
-        """A long-lived buffer. On the host, it takes memory only as it is written."""
+        """Allocates a long-lived buffer. On the host, it takes memory only as it is written."""
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
     def allocate_kv(self, shape: AttentionShape, blocks: int, block_size: int) -> Tensor:
         return self.zeros(blocks, block_size * shape.width, dtype=self.kv_dtype)
 
     def upload(self, values: NDArray[Any]) -> Tensor:
-        """A new tensor with the values as they are now."""
+        """Returns a new tensor on the device, with the values as they are now."""
         return torch.from_numpy(values.copy()).to(self.device)
 
     def write(self, into: Tensor, values: NDArray[Any], rows: NDArray[Any] | None = None) -> None:
-        """into[rows] = values, or all of it, after the ops queued so far."""
+        """Sets into[rows] = values, or all of it, after the ops queued so far."""
         into[... if rows is None else self.upload(rows)] = self.upload(values)
 
     def download(self, tensors: Sequence[Tensor]) -> Download:
@@ -146,7 +149,7 @@ class Backend(OpSet, ABC):
             torch.accelerator.synchronize(self.device)
 
     def read_blocks(self, pools: Sequence[Tensor], blocks: list[int], into: NDArray[Any]) -> None:
-        """into[i, d] = pools[d][blocks[i]], from any thread and beside the queued ops.
+        """Sets into[i, d] = pools[d][blocks[i]], from any thread and beside the queued ops.
 
         It returns when it is done. No op in flight may write these blocks.
         """
@@ -154,7 +157,7 @@ class Backend(OpSet, ABC):
         torch.from_numpy(into).copy_(torch.stack([pool[index] for pool in pools], 1))
 
     def write_blocks(self, pools: Sequence[Tensor], blocks: list[int], data: NDArray[Any]) -> None:
-        """The reverse. No op in flight may read these blocks, either."""
+        """Does the reverse of `read_blocks`. No op in flight may read these blocks, either."""
         index = torch.tensor(blocks, device=self.device)
         for pool, rows in zip(pools, torch.from_numpy(data).to(self.device).unbind(1), strict=True):
             pool.index_copy_(0, index, rows)
@@ -166,29 +169,30 @@ class Backend(OpSet, ABC):
     def pack_quantized(
         self, weight: Quantized, bias: Tensor | None, activation: Activation
     ) -> Matrix:
-        """Likewise, in as few bits. Every op that takes a matrix takes it; a stack, only `experts`.
+        """Store a quantized weight as `pack` would, in as few bits as it has.
 
-        A product may round `x`, but never with a scale that depends on another row.
+        Every op that takes a matrix takes it; a stack, only `experts`. A product may round `x`, but
+        never with a scale that depends on another row.
         """
         raise SetupError(f"The backend {self.identity!r} cannot run quantized weights.")
 
     def pack_router(self, weight: Tensor) -> Matrix:
-        """Likewise, for logits that choose experts, where rounding would choose others.
+        """Store the weight whose logits choose experts, where rounding would choose others.
 
         Its products should be float32, and its weight kept in `router_dtype`.
         """
         return self.pack(weight, None, Activation.NONE)
 
     def router_dtype(self, weight: Tensor) -> torch.dtype:
-        """One that holds the weight exactly."""
+        """Returns a type that holds the weight exactly."""
         return self.dtype if weight.dtype == self.dtype else torch.float32
 
     def room_for_weights(self, rows: int, elements: int) -> Tensor:
-        """Zeros in `dtype`, for weights that are written later and read in every step."""
+        """Allocates zeros in `dtype`, for weights that are written later and read in each step."""
         return self.zeros(rows, elements, dtype=self.dtype)
 
     def arrange(self, weight: Tensor, activation: Activation) -> Tensor:
-        """An adapter's B, as a vector on the host. Any thread may call it."""
+        """Lays out an adapter's B, as a vector on the host. Any thread may call it."""
         return weight.to(self.dtype).flatten()
 
     # Graphs

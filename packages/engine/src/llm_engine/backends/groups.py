@@ -14,7 +14,7 @@ from llm_engine.backends.torch_internals import gloo_group
 
 
 class Group:
-    """Some ranks, as one of them sees it. This class is for a rank by itself.
+    """A group of ranks, as one of them sees it. This base class is for a rank by itself.
 
     Its methods are ops like a backend's: they are queued in order, and can be captured. Each member
     calls the same ones in the same order, with as many rows.
@@ -24,25 +24,28 @@ class Group:
         self.rank, self.size = rank, size
 
     def sum(self, x: Tensor) -> Tensor:
-        """Of every rank's `x`, which it may overwrite. All get the same bits, for any batch."""
+        """Adds up every rank's `x`, which it may overwrite. All get the same bits in any batch."""
         assert self.size == 1
         return x
 
     def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
-        """Every rank's `x`, side by side. `widths` has the columns of each."""
+        """Returns every rank's `x`, side by side. `widths` has the columns of each."""
         assert self.size == 1
         return x
 
     def send(self, x: Tensor) -> None:
-        """To the next rank. `x` is float32."""
+        """Sends `x`, which is float32, to the next rank."""
         raise NotImplementedError
 
     def receive(self, into: Tensor) -> None:
-        """From the rank before."""
+        """Receives what the rank before has sent."""
         raise NotImplementedError
 
     def abort(self) -> None:
-        """From any thread, once a rank has failed: wait for none again. Results are then void."""
+        """Stops waiting for the others, once one has failed. Results are then void.
+
+        Any thread may call it.
+        """
 
     @property
     def progress(self) -> int:
@@ -68,7 +71,7 @@ class Peers:
 
 
 class TorchGroup(Group):
-    """Over gloo, through host memory. Its ops are done when they return."""
+    """A group over gloo, through host memory. Its ops are done when they return."""
 
     def __init__(self, peers: Peers) -> None:
         super().__init__(peers.rank, peers.size)
@@ -98,7 +101,7 @@ class TorchGroup(Group):
         return whole.to(x.device, x.dtype)
 
     def send(self, x: Tensor) -> None:
-        """It waits only for the one before, so that this stage can go on to its next batch."""
+        """Waits only for the send before, so that this stage can go on to its next batch."""
         if self._sending is not None:
             self._sending.wait()
         self._sending = self._gloo.send([_host_like(x).copy_(x)], self.rank + 1, 0)

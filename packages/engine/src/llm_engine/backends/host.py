@@ -32,7 +32,7 @@ def free_host_memory(root: Path = Path("/")) -> int:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Physical cores: a second thread on a core has no arithmetic units of its own."""
+    """Counts physical cores: a second thread on a core has no arithmetic units of its own."""
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
@@ -46,7 +46,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def lazy_zeros(*shape: int, dtype: torch.dtype, huge_pages: bool = False) -> Tensor:
-    """Zeros that become resident only where they are written."""
+    """Allocates zeros that become resident only where they are written."""
     size = math.prod(shape) * dtype.itemsize
     try:
         memory = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -78,7 +78,10 @@ def _number(path: Path) -> int:
 
 
 def _reclaimable(folder: Path) -> int:
-    """The page cache counts as used, but gives way. Freshly downloaded weights are all there."""
+    """Returns the bytes of the page cache, which counts as used but gives way.
+
+    Freshly downloaded weights are all there.
+    """
     stat = folder / "memory.stat"
     counts = dict(line.split() for line in stat.read_text().splitlines()) if stat.exists() else {}
     names = ("inactive_file", "active_file")

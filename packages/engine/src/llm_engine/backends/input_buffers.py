@@ -1,4 +1,4 @@
-"""The host's way into a step: a batch's fixed buffers, and the graph that reads them."""
+"""A batch's fixed input buffers, and the captured forward pass that reads them."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,10 +16,13 @@ Column = NDArray[np.int64]
 
 
 class InputBuffers:
-    """All that the host says about a step is in one buffer. A steady step needs no upload."""
+    """The fixed buffers of a batch.
+
+    All that the host says about a step is in one of them, and a steady step needs no upload.
+    """
 
     def __init__(self, backend: Backend, tokens: int, entries: int, **rest: Any) -> None:
-        """`rest` are fields of the batch."""
+        """Allocates the buffers. `rest` are further fields of the batch."""
 
         def ints(size: int) -> Tensor:
             return backend.zeros(size, dtype=torch.int32)
@@ -31,7 +34,7 @@ class InputBuffers:
         self.batch = replace(Batch(*given, *map(ints, [tokens] * 3 + [entries])), **rest)
 
     def fill(self, slots: Column, counts: Column, ends: Column, drafts: int = 0) -> tuple[int, int]:
-        """Returns the tokens and entries. The device may add up to `drafts` to both."""
+        """Writes a step, and returns its tokens and entries. The device may add up to `drafts`."""
         header, most, entries = (
             np.zeros(len(self._header), np.int32),
             len(self.batch.slots),
@@ -48,7 +51,7 @@ class InputBuffers:
 
 
 class CapturedForward:
-    """A step over a batch. It runs op by op until it is captured."""
+    """A forward pass over a batch. It runs op by op until it is captured."""
 
     def __init__(
         self, backend: Backend, step: Callable[[Batch], tuple[Tensor, ...]], batch: Batch
@@ -62,7 +65,7 @@ class CapturedForward:
         self.graph = self._backend.capture(self._step, self.batch)
 
     def warm_up_sizes(self) -> list[tuple[int, int]]:
-        """Tokens and entries, from the largest down, that between them use every kernel."""
+        """Returns tokens and entries, from the largest down, that between them use every kernel."""
         tokens, entries = len(self.batch.token_ids), len(self.batch.slots)
         sizes = sorted({min(2**i, tokens) for i in range(tokens.bit_length() + 1)}, reverse=True)
         steps = [(size, min(size, entries)) for size in sizes]

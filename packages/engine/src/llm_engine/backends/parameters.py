@@ -7,6 +7,8 @@ from torch import Tensor
 
 
 class Activation(IntEnum):
+    """The function that follows a product. csrc/ops/product.h has the same numbers."""
+
     NONE = 0
     GELU_TANH = 1
     GATED_SILU = 2  # silu(first half of the outputs) * second half
@@ -33,7 +35,7 @@ class Matrix:
 
     @property
     def nbytes(self) -> int:
-        """A backend's subclass may keep more than `weight`, such as scales."""
+        """The bytes of all its tensors, since a subclass may keep more than `weight`."""
         return sum(value.nbytes for value in vars(self).values() if isinstance(value, Tensor))
 
     @property

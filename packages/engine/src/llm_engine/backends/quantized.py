@@ -15,6 +15,8 @@ BLOCK = 32  # columns; every group is a whole number of these
 
 
 class Coding(Enum):
+    """The number format of a quantized weight's codes."""
+
     INT8 = "int8"
     INT4 = "int4"  # from -8 to 7
     FP8 = "fp8"  # the bits of float8_e4m3fn
@@ -22,9 +24,10 @@ class Coding(Enum):
 
 @dataclass(frozen=True)
 class Quantized:
-    """weight = (code - zero) * scale, where each group of columns in a row has a zero and a scale.
+    """A quantized weight: (code - zero) * scale, with a zero and a scale for each group.
 
-    Column i multiplies input i, or input `order[i]`. One that has no input must add nothing.
+    A group is some columns of a row. Column i multiplies input i, or input `order[i]`. A column
+    that has no input must add nothing.
     """
 
     coding: Coding
@@ -38,7 +41,7 @@ class Quantized:
     def of(
         cls, coding: Coding, codes: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor
     ) -> "Quantized":
-        """From a column for each input, which is in the group `groups[input]`, in any order."""
+        """Builds one from a column for each input, whose group is `groups[input]`, in any order."""
         inputs, order = len(groups), None
         used, places, counts = groups.cpu().long().unique(return_inverse=True, return_counts=True)
         widths = -(-counts // BLOCK) * BLOCK
@@ -62,7 +65,7 @@ class Quantized:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the weight that it stands for."""
+        """The shape of the weight that it stands for."""
         return *self.codes.shape[:-1], self.inputs
 
     def check_stackable(self) -> None:
@@ -74,7 +77,7 @@ class Quantized:
             )
 
     def stacked(self, count: int) -> "Quantized":
-        """Its rows, as so many matrices."""
+        """Splits its rows into a stack of so many matrices."""
         self.check_stackable()
         codes, scales, zeros = (
             t if t is None else t.unflatten(0, (count, -1))
@@ -83,7 +86,7 @@ class Quantized:
         return replace(self, codes=codes, scales=scales, zeros=zeros)  # type: ignore[arg-type]
 
     def widened(self) -> Tensor:
-        """The weight in float32."""
+        """Returns the weight in float32."""
         is_float = self.coding is Coding.FP8
         codes = self.codes.view(torch.float8_e4m3fn) if is_float else self.codes
         values: Tensor = codes.float().unflatten(-1, (-1, self.group))
@@ -96,7 +99,7 @@ class Quantized:
 
 
 def concatenate(parts: Sequence[Quantized]) -> Quantized | None:
-    """The rows of all, or None if they are not quantized alike."""
+    """Joins the rows of all parts. Returns None if they are not quantized alike."""
     forms = {
         (p.coding, p.group, p.order if p.order is None else tuple(p.order.tolist())) for p in parts
     }

@@ -13,7 +13,7 @@ log = structlog.get_logger()
 
 
 def backend_name(settings: EngineSettings) -> str:
-    """The named backend; or the one named like the device, and failing that the reference."""
+    """Returns the backend asked for; or the one named like the device, or else the reference."""
     if settings.backend != "auto":
         return settings.backend
     name = _best_device() if settings.device == "auto" else settings.device.partition(":")[0]

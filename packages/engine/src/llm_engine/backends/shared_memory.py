@@ -13,7 +13,10 @@ _HEADER = mmap.PAGESIZE
 
 
 class SharedMemorySegment:
-    """Zeros, which take memory only where they are written. /dev/shm's size does not limit it."""
+    """Shared zeros, which take memory only where they are written.
+
+    The size of /dev/shm does not limit them.
+    """
 
     def __init__(self, descriptor: int) -> None:
         weakref.finalize(self, os.close, descriptor)
@@ -22,7 +25,7 @@ class SharedMemorySegment:
 
     @classmethod
     def create(cls, size: int) -> tuple[Self, SegmentHandle] | None:
-        """None where the system has no such memory."""
+        """Returns a new segment and its handle, or None where the system has no such memory."""
         try:
             descriptor, mark = os.memfd_create("throughline"), secrets.token_bytes(16)
             os.write(descriptor, mark)
@@ -33,7 +36,7 @@ class SharedMemorySegment:
 
     @classmethod
     def attach(cls, handle: SegmentHandle) -> Self | None:
-        """None if its maker is out of reach, as in another container."""
+        """Maps another process's segment. Returns None if it is out of reach, as in a container."""
         process, number, mark = handle
         path = Path(f"/proc/{process:d}/fd/{number:d}")
         try:

@@ -24,7 +24,7 @@ from llm_engine.layers.mixer import Cache, Mixer
 
 @dataclass(frozen=True)
 class ContextParallelGroup:
-    """Ranks that each keep some positions of a sequence, and attend to those for all heads."""
+    """A group whose ranks each keep some positions, and attend to those for all heads."""
 
     backend: Backend
     group: Group
@@ -90,7 +90,7 @@ class Attention(Mixer):
 class LatentAttention(Mixer):
     """Multi-head latent attention (MLA).
 
-    It never expands a key or a value: queries go into the latent space, and results come out.
+    Keys and values are never expanded: queries go into the latent space, and results come out.
     """
 
     shape: AttentionShape

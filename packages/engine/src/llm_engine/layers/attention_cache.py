@@ -40,5 +40,5 @@ class AttentionCache(Cache):
 
 
 def attention_shapes(caches: Iterable[Cache]) -> list[AttentionShape]:
-    """The shapes of those that are attention's, for counting its heads and its work."""
+    """Returns the shapes of the caches that are attention's, to count its heads and its work."""
     return [cache.shape for cache in caches if isinstance(cache, AttentionCache)]

@@ -16,7 +16,7 @@ from llm_engine.backends.quantized import Quantized
 
 
 class Linear:
-    """Each rank of `group` has some of its inputs, and their results are summed."""
+    """A linear layer. The ranks of `group` each have some inputs, and their results are summed."""
 
     def __init__(
         self,
@@ -34,11 +34,11 @@ class Linear:
         self.adapters: Adapters | None = None
 
     def __call__(self, x: Tensor, batch: Batch | None = None) -> Tensor:
-        """`batch` says which adapter each row has."""
+        """Multiplies the rows of `x`. `batch` says which adapter each row has."""
         return self.group.sum(self.partial(x, batch))
 
     def partial(self, x: Tensor, batch: Batch | None = None) -> Tensor:
-        """This rank's term of the sum."""
+        """Returns this rank's term of the sum."""
         if self.adapters is None or batch is None:
             return self._linear(x, self.matrix)
         return self._adapted_linear(x, self.matrix, self.adapters, batch)
@@ -59,7 +59,7 @@ class Embedding(Linear):
 
 
 class SplitEmbedding(Embedding):
-    """Each rank has some of the rows. As a head, it gives every rank all the logits."""
+    """An embedding whose rows are divided among ranks. As a head, it gives each all the logits."""
 
     def __init__(
         self, backend: Backend, weight: Tensor | Quantized, group: Group, parts: Sequence[range]
@@ -72,7 +72,7 @@ class SplitEmbedding(Embedding):
 
 
 class AbsentEmbedding(Embedding):
-    """Stands for one that another pipeline stage has. Every row that is looked up is zeros."""
+    """Stands for an embedding that another pipeline stage has. Every row in it is zeros."""
 
     def __init__(self, backend: Backend, rows: int, size: int) -> None:
         super().__init__(backend, torch.zeros(1, size, device=backend.device), first=rows)
@@ -92,7 +92,7 @@ class AddNorm:
 
 
 def scaled(backend: Backend, factor: float, x: Tensor) -> Tensor:
-    """In place."""
+    """Multiplies `x` in place, and returns it."""
     if factor != 1:
         backend.scale(x, factor)
     return x

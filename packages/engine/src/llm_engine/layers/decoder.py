@@ -15,6 +15,8 @@ from llm_engine.layers.mlp import Mixture, Mlp
 
 @dataclass(frozen=True)
 class Block:
+    """A transformer block: a mixer and a feed-forward network, each after a norm."""
+
     attention_norm: AddNorm
     attention: Mixer
     mlp_norm: AddNorm
@@ -31,6 +33,8 @@ class Block:
 
 @dataclass(frozen=True)
 class Decoder:
+    """The blocks that this pipeline stage has, and the final norm."""
+
     blocks: Sequence[Block]
     final_norm: AddNorm
     pipeline: Group = ALONE  # each of its ranks has some of the blocks, in order
@@ -41,7 +45,7 @@ class Decoder:
         return sum(block.attention.parameters + block.mlp.parameters for block in self.blocks)
 
     def __call__(self, residual: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
-        """Only the last stage of a pipeline returns the hidden states."""
+        """Runs the blocks. Only the last stage of a pipeline returns the hidden states."""
         if self.pipeline.rank > 0:
             self.pipeline.receive(residual)
             update = None

@@ -13,7 +13,7 @@ _BLOCK = 16
 def encoder_batch(
     backend: Backend, shape: AttentionShape, sizes: ArrayLike, angles: Tensor | None = None
 ) -> Batch:
-    """Each run is a sequence. There is one cache, which every layer uses in turn."""
+    """Makes a batch whose sequences have these sizes, with one cache that layers use in turn."""
 
     def ints(values: ArrayLike) -> Tensor:
         return backend.upload(np.asarray(values, np.int32))

@@ -11,7 +11,7 @@ from llm_engine.scheduling.cache.specs import CacheSpec
 
 
 class Cache(ABC):
-    """One thing that a layer keeps between steps: its spec, and its view of the pool's bytes."""
+    """State that a layer keeps between steps: its spec, and its view of the pool's bytes."""
 
     @property
     @abstractmethod
@@ -19,18 +19,19 @@ class Cache(ABC):
 
     @abstractmethod
     def allocate(self, blocks: int, block_size: int) -> Tensor:
-        """Zeros for so many blocks, of any type. Raises `SetupError` if the backend cannot."""
+        """Returns zeros for so many blocks, of any type. Raises `SetupError` if it cannot."""
 
     @abstractmethod
     def view(self, blocks: Tensor, block_table: Tensor, block_size: int) -> LayerCache:
-        """The cache as ops take it. `blocks` is uint8 [blocks, `spec.block_bytes(block_size)`]."""
+        """Returns it as ops take it. `blocks` is uint8 [blocks, `spec.block_bytes(block_size)`]."""
 
 
 @dataclass(frozen=True)
 class Mixer(ABC):
     """The sublayer that lets a token see earlier ones, such as attention.
 
-    The scheduler and the model runner know a layer only by its `caches`.
+    The scheduler and the model runner know a layer only by its `caches`. A mixer binds its ops when
+    it is built, so that a backend that lacks one is refused at start-up.
     """
 
     backend: Backend
@@ -47,4 +48,4 @@ class Mixer(ABC):
 
     @abstractmethod
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        """From the normalized residual stream to its update, [tokens, hidden size]."""
+        """Maps the normalized residual stream to its update, [tokens, hidden size]."""

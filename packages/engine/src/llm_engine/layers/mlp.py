@@ -13,6 +13,8 @@ from llm_proto.errors import SetupError
 
 @dataclass(frozen=True)
 class Mlp:
+    """A feed-forward network of two layers."""
+
     up: Linear  # with the activation
     down: Linear
 
@@ -36,6 +38,8 @@ class Router(Linear):
 
 @dataclass(frozen=True)
 class Mixture:
+    """A mixture of experts, of which a router chooses a few for each token."""
+
     router: Linear
     routing: Routing
     experts: Mlp  # with a matrix for each that this rank has
@@ -52,7 +56,7 @@ class Mixture:
 
     @property
     def parameters(self) -> int:
-        """Those that one token uses."""
+        """The weights that multiply one token."""
         used = self.experts.parameters * self.routing.chosen // self.router.outputs
         return parameters_of(self.router) + used + (self.shared.parameters if self.shared else 0)
 

@@ -15,7 +15,7 @@ LONG_ROPE = "long rope"  # as a model's variant
 
 
 class Rope(msgspec.Struct):
-    """`rope_parameters` in a config, or `rope_scaling` in an older one."""
+    """The settings of rotary positions: a config's `rope_parameters`, or older `rope_scaling`."""
 
     rope_type: str | None = None
     type: str = "default"  # the older name of `rope_type`
@@ -58,7 +58,10 @@ class Rope(msgspec.Struct):
         return _SCALINGS.get(self.kind) is _longrope
 
     def is_long(self, positions: int) -> bool:
-        """LongRoPE goes by the longest sequence allowed, so that no token depends on later ones."""
+        """Whether LongRoPE takes its long factors.
+
+        That goes by the longest sequence allowed, so that no token depends on later ones.
+        """
         return self.is_longrope and positions > self.original
 
     def yarn_scale(self, weight: float = 1.0) -> float:
@@ -82,7 +85,7 @@ def _llama3(frequencies: Tensor, rope: Rope, positions: int) -> tuple[Tensor, fl
 
 
 def _yarn(frequencies: Tensor, rope: Rope, positions: int) -> tuple[Tensor, float]:
-    """The same, but the blend is linear in a frequency's number."""
+    """Scales as `_llama3` does, but the blend is linear in a frequency's number."""
     count = len(frequencies)
     low, high = (
         count * math.log(rope.original / (2 * math.pi * turns), rope.theta)
@@ -120,7 +123,7 @@ _SCALINGS: dict[str, Scaling] = {
 
 
 def rotary_table(rope: Rope, head_size: int, positions: int) -> Tensor:
-    """[positions, the elements that turn]: cosines, then sines."""
+    """Returns [positions, the elements that turn]: cosines, then sines."""
     if rope.kind not in _SCALINGS:
         raise SetupError(
             f"Rope scaling {rope.kind!r} is not supported; {', '.join(_SCALINGS)} are."

@@ -22,7 +22,7 @@ class HeadShard(NamedTuple):
 
 @dataclass(frozen=True)
 class Shard:
-    """By default, all of it."""
+    """The part of a model that one rank holds: by default, all of it."""
 
     tensor: Group = ALONE
     context: Group = ALONE  # neighbours within `tensor`
@@ -39,7 +39,7 @@ class Shard:
         return self.pipeline.rank == self.pipeline.size - 1
 
     def parts(self, total: int, what: str) -> list[range]:
-        """Of so many rows or columns, for each tensor-parallel rank."""
+        """Divides so many rows or columns among the tensor-parallel ranks."""
         size = self.tensor.size
         return divide(total, size, what, _UNIT if total >= _UNIT * size else 1)
 
@@ -47,7 +47,10 @@ class Shard:
         return self.parts(total, what)[self.tensor.rank]
 
     def heads(self, whole: AttentionShape) -> HeadShard:
-        """Query heads go with their KV head. Where those are too few, ranks share one."""
+        """Returns this rank's heads. Query heads go with their KV head, which ranks may share.
+
+        They share one where the KV heads are too few.
+        """
         shards, each = self.context.size, whole.heads // whole.kv_heads
         own, groups = self.tensor.rank // shards, self.tensor.size // shards
         if whole.kv_heads >= groups:
@@ -67,7 +70,7 @@ class Shard:
 
 
 def divide(total: int, count: int, what: str, unit: int = 1) -> list[range]:
-    """As evenly as can be, in multiples of `unit` but for the last."""
+    """Splits a range as evenly as can be, in multiples of `unit` but for the last part."""
     if total < count:
         raise SetupError(
             f"The model cannot be divided so finely: {count} ranks would share {total} {what}. "
@@ -78,7 +81,7 @@ def divide(total: int, count: int, what: str, unit: int = 1) -> list[range]:
 
 
 def widened(heads: range, size: int, offset: int = 0) -> range:
-    """The rows or columns of these heads."""
+    """Returns the rows or columns of these heads."""
     return range(offset + heads.start * size, offset + heads.stop * size)
 
 

@@ -17,7 +17,7 @@ _MOST_PATCHES = 0.004  # of the weights; each costs a mispredicted branch
 
 
 class PanelFormat(ABC):
-    """Of one weight. A stack of matrices counts as their rows, one after the other."""
+    """Lays one weight out in panels. A stack of matrices counts as their rows, in order."""
 
     name: str
     depth: int  # the weights of an output, padding included
@@ -27,14 +27,16 @@ class PanelFormat(ABC):
 
     @abstractmethod
     def panels(self, outputs: Tensor) -> Tensor:
-        """[panels, bytes], from the row of the weight for each [panel, vector, lane]."""
+        """Returns [panels, bytes], given the row of the weight for each [panel, vector, lane]."""
 
     def arguments(self) -> dict[str, Any]:
-        """What else its kernel takes, once all panels have been made, in order."""
+        """Returns what else its kernel takes, once all panels have been made, in order."""
         return {}
 
 
 class FloatPanels(PanelFormat):
+    """Plain floats of 16 or 32 bits."""
+
     def __init__(self, weight: Tensor, dtype: torch.dtype) -> None:
         self.name, self.depth = str(dtype).removeprefix("torch."), weight.shape[-1]
         self._weight, self._dtype = weight.flatten(0, -2), dtype
@@ -45,7 +47,7 @@ class FloatPanels(PanelFormat):
 
 
 class CompactPanels(FloatPanels):
-    """Only for a weight that it `suits`."""
+    """bfloat16 in 12 bits, with a list of exceptions. Use it only for a weight that it `suits`."""
 
     NAME = "compact bfloat16"
 
@@ -87,6 +89,8 @@ class CompactPanels(FloatPanels):
 
 
 class BFloatPairs(PanelFormat):
+    """bfloat16 in pairs of inputs, for --bf16-products."""
+
     name = "bfloat16 pairs"
 
     def __init__(self, weight: Tensor) -> None:
@@ -107,6 +111,8 @@ class _Scaled(PanelFormat):
 
 
 class Fp8Panels(_Scaled):
+    """fp8 codes, with each group's scales before it."""
+
     name = "fp8"
 
     def __init__(self, weight: Quantized) -> None:
@@ -120,6 +126,8 @@ class Fp8Panels(_Scaled):
 
 
 class IntegerPanels(_Scaled):
+    """int8 or int4 codes, which multiply activations that are encoded as integers."""
+
     def __init__(self, weight: Quantized) -> None:
         super().__init__(weight)
         self._is_narrow = weight.coding is Coding.INT4
@@ -150,5 +158,5 @@ class IntegerPanels(_Scaled):
 
 
 def _bytes(tensor: Tensor, kept: int = 1) -> Tensor:
-    """With all dimensions after the first `kept` as one."""
+    """Views a tensor as bytes, with all dimensions after the first `kept` as one."""
     return tensor.flatten(kept).contiguous().view(torch.uint8)

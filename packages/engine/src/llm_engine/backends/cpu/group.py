@@ -39,8 +39,10 @@ class ShmExchangeBuffer:
 
 
 class CpuGroup(Group):
+    """A group whose ops are kernels, so that they are queued and captured with the others."""
+
     def __init__(self, launcher: Launcher, peers: Peers, rows: int) -> None:
-        """`rows` is the most that an op will have."""
+        """Connects the ranks. `rows` is the most that an op will have."""
         super().__init__(peers.rank, peers.size)
         self._launcher, self._on_error = launcher, peers.on_error
         self._gloo = TorchGroup(peers)
@@ -95,7 +97,7 @@ class CpuGroup(Group):
         self._launch("gather_posted", out, out=out, widths=self._widths[widths], stride=max(widths))
 
     def _call(self, work: Callable[[list[Tensor]], None], rows_of: Tensor, stride: int) -> None:
-        """In handle of a meeting: a kernel's thread calls `work` with every rank's slot."""
+        """Has a kernel's thread call `work` with every rank's slot, in place of the barrier."""
 
         def call(rows: int) -> None:
             self._signs[self.rank] += 1
@@ -122,7 +124,7 @@ class CpuGroup(Group):
 
 
 def _share(peers: Peers, gloo: TorchGroup, size: int) -> SharedMemorySegment | None:
-    """The same one for all ranks, or None for all."""
+    """Returns the same segment on all ranks, or None on all."""
     if peers.rank == 0:
         segment, handle = SharedMemorySegment.create(size) or (None, None)
         peers.store.set("segment", msgspec.json.encode(handle).decode())
@@ -136,5 +138,5 @@ def _share(peers: Peers, gloo: TorchGroup, size: int) -> SharedMemorySegment | N
 
 
 def _constant(kind: type[ctypes.c_int32 | ctypes.c_int64], dtype: torch.dtype, *of: int) -> Tensor:
-    """With no torch op that a capture would refuse."""
+    """Makes a tensor of constants, with no torch op that a capture would refuse."""
     return torch.frombuffer((kind * len(of))(*of), dtype=dtype)

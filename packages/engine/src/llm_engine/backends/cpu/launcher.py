@@ -16,6 +16,8 @@ _MOST_QUEUED_BYTES = 2**24
 
 
 class Launcher:
+    """Queues C++ kernels by name, or records them during a capture, and allocates their results."""
+
     def __init__(self, kernels: Kernels, threads: int) -> None:
         self._kernels = kernels
         self._stream = Stream(kernels, threads)
@@ -48,13 +50,13 @@ class Launcher:
         return replay
 
     def activations(self, rows_of: Tensor, features: int, copies: int = 1) -> Tensor:
-        """With `copies` rows for each of those."""
+        """Allocates float32 rows: `copies` for each of `rows_of`."""
         # Rows are an odd number of cache lines apart, or a tile's would compete for one cache set.
         stride = (-(-features // 16) | 1) * 16
         return self.allocate(rows_of, copies * stride, torch.float32).view(-1, stride)[:, :features]
 
     def encoded(self, rows_of: Tensor, size: int, copies: int) -> Tensor:
-        """Likewise, with rows of at least `size` bytes."""
+        """Allocates rows as `activations` does, of at least `size` bytes."""
         stride = (-(-size // 64) | 1) * 64
         return self.allocate(rows_of, copies * stride, torch.uint8).view(-1, stride)
 
@@ -69,7 +71,7 @@ class Launcher:
         return torch.empty(elements, dtype=dtype)
 
     def launch(self, op: str, rows_of: Tensor, /, *lasting: object, **arguments: Value) -> None:
-        """Over as many rows as `rows_of` has in use.
+        """Queues the kernel `op`, over as many rows as `rows_of` has in use.
 
         The fields of the `lasting` records are arguments too. They must not change, since they are
         written only once for all the steps that use them.

@@ -30,7 +30,7 @@ _SIGNATURES = {
 
 
 def instruction_sets() -> list[str]:
-    """Those that this machine can run, best first."""
+    """Returns the instruction sets that this machine can run, best first."""
     names: bytes = _load("portable").instruction_sets()
     return [isa for isa in names.decode().split() if _path(isa).exists()]
 
@@ -89,7 +89,7 @@ class Stream:
         self._pending.append((self.last_ticket, launches))
 
     def wait(self, ticket: int) -> None:
-        """From any thread."""
+        """Waits for the launches up to this ticket. Any thread may call it."""
         self._library.pool_wait(self._pool, ticket)
         with self._releasing:
             while self._pending and self._pending[0][0] <= ticket:
@@ -97,7 +97,7 @@ class Stream:
 
 
 def _path(isa: str) -> Path:
-    """`THROUGHLINE_CPU_KERNELS` names a folder with another build, such as a sanitized one."""
+    """Locates a library. `THROUGHLINE_CPU_KERNELS` names another build, such as a sanitized one."""
     installed = distribution("llm-engine").locate_file("llm_engine.libs")
     return Path(os.environ.get("THROUGHLINE_CPU_KERNELS") or str(installed), f"kernels-{isa}.so")
 

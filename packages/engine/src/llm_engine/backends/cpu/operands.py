@@ -13,7 +13,7 @@ _FEW_ROWS = 4
 def operands(
     launcher: Launcher, x: Tensor, matrix: Matrix, rows_of: Tensor | None = None, copies: int = 1
 ) -> dict[str, Value]:
-    """A product's arguments. For experts, `x` has `copies` rows for each of `rows_of`."""
+    """Returns a product's arguments. For experts, `x` has `copies` rows for each of `rows_of`."""
     assert isinstance(matrix, Panels)
     arguments = fields_of(matrix) | {"x": x, "encoded": None, "few_rows": 0}
     if matrix.row_bytes:

@@ -25,7 +25,7 @@ _SLICE_ELEMENTS = 2**20  # bounds the temporary copies
 
 @dataclass(frozen=True, kw_only=True)
 class Panels(Matrix):
-    """`weight` is uint8 [panels, bytes]. The rest is its `PanelFormat`'s."""
+    """A packed matrix. `weight` is uint8 [panels, bytes], and the rest is its `PanelFormat`'s."""
 
     format: str
     depth: int
@@ -38,7 +38,7 @@ class Panels(Matrix):
 
 
 class Packer:
-    """Matrices lie one after another, so that a step reads memory from front to back."""
+    """Packs matrices one after another, so that a step reads memory from front to back."""
 
     def __init__(self, kernels: Kernels, dtype: torch.dtype, bf16_products: bool) -> None:
         self._lanes, self._dtype, self._bf16_products = kernels.lanes, dtype, bf16_products
@@ -51,7 +51,7 @@ class Packer:
         return self._panels(self._format_of(weight), weight.shape, bias, activation)
 
     def pack_floats(self, weight: Tensor, dtype: torch.dtype) -> Panels:
-        """In a format that never rounds the activations."""
+        """Packs a weight in a format that never rounds the activations."""
         return self._panels(FloatPanels(weight, dtype), weight.shape, None, Activation.NONE)
 
     def _panels(
@@ -83,7 +83,7 @@ class Packer:
         )
 
     def arrange(self, weight: Tensor, gated: bool) -> Tensor:
-        """Its panels as plain floats, outside of the arena."""
+        """Returns a weight's panels as plain floats, outside of the arena."""
         columns = self._column_order(len(weight) // (2 if gated else 1), gated)
         return FloatPanels(weight, self._dtype).panels(columns).view(self._dtype).flatten()
 
@@ -104,7 +104,7 @@ class Packer:
         return FloatPanels(weight, self._dtype)
 
     def _column_order(self, outputs: int, gated: bool) -> Tensor:
-        """[panels, 2, lanes]: each lane's row of the weight. Lanes to spare repeat the last."""
+        """Returns [panels, 2, lanes]: each lane's row of the weight. Spare ones repeat the last."""
         width = self._lanes if gated else 2 * self._lanes
         columns = torch.arange(-(-outputs // width) * width).clamp(max=outputs - 1)
         if gated:

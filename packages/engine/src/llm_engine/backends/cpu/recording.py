@@ -22,7 +22,7 @@ _VIEWS = {"__getitem__", "chunk", "flatten", "narrow", "reshape", "split", "unfl
 
 
 class Recording(TorchFunctionMode):
-    """While it is entered, launches are listed and not run, and torch may compute nothing.
+    """Lists launches instead of running them. While it is entered, torch may compute nothing.
 
     It is made at the batch's full size. Each launch reads its number of rows from `batch.sizes`
     when it runs, so nothing is padded and one recording serves every step.
@@ -41,7 +41,7 @@ class Recording(TorchFunctionMode):
         }
 
     def allocate(self, elements: int, dtype: torch.dtype, rows_of: Tensor) -> Tensor:
-        """An intermediate. Once the step drops it, a later op gets the same memory."""
+        """Allocates an intermediate. Once the step drops it, a later op gets the same memory."""
         size = elements * dtype.itemsize
         spare = self._spare[size]
         buffer = spare.pop() if spare else lazy_zeros(size, dtype=torch.uint8)

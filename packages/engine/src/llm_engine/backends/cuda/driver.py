@@ -35,6 +35,8 @@ _ABORT_SECONDS = 2.0
 
 @dataclass(frozen=True)
 class DeviceProperties:
+    """What kernels need to know of a GPU and of its assembler."""
+
     name: str
     capability: tuple[int, int]
     multiprocessors: int
@@ -48,7 +50,7 @@ class DeviceProperties:
 
 
 class Driver:
-    """One GPU. Work goes to the calling thread's current stream."""
+    """The CUDA runtime, for one GPU. Work goes to the calling thread's current stream."""
 
     def __init__(self, device: str) -> None:
         try:
@@ -79,7 +81,7 @@ class Driver:
         torch.cuda.synchronize(self.device)
 
     def memory(self) -> tuple[int, int]:
-        """Free and total bytes. What torch keeps for reuse counts as taken."""
+        """Returns the free and the total bytes. What torch keeps for reuse counts as taken."""
         return torch.cuda.mem_get_info(self.device)
 
     def trim(self) -> None:
@@ -116,7 +118,10 @@ class Driver:
 
     @contextmanager
     def beside(self) -> Iterator[None]:
-        """For any thread: its work neither waits for steps nor delays them, and is then done."""
+        """Runs any thread's work on a side stream, which neither waits for steps nor delays them.
+
+        The work is done when the context ends.
+        """
         self.activate()
         with torch.cuda.stream(self._blocks):
             yield
@@ -137,7 +142,7 @@ class Driver:
         self.synchronize()
 
     def nccl(self, peers: Peers) -> "Nccl":
-        """It waits for the other ranks."""
+        """Connects a communicator, and waits for the other ranks."""
         if not dist.is_nccl_available():
             raise SetupError("This build of torch has no NCCL. Use --distributed-backend gloo.")
         with _by_default(_NCCL_ENVIRONMENT | nccl_interface(peers.host)):
@@ -155,7 +160,7 @@ class Driver:
 
 
 class GraphCapture:
-    """From its creation until `end`, work is recorded and not run."""
+    """One CUDA graph. From its creation until `end`, work is recorded and not run."""
 
     def __init__(self, pool: Any) -> None:
         self._open = [torch.cuda.CUDAGraph()]
@@ -170,7 +175,7 @@ class GraphCapture:
         return self._replay
 
     def discard(self) -> None:
-        """From any thread: free the graph, if it is complete. Replays then do nothing."""
+        """Frees the graph, if it is complete, from any thread. Replays then do nothing."""
         self._graph = None
 
     def _replay(self) -> None:
@@ -199,7 +204,10 @@ class Nccl:
         self._queue(self._group.recv, [into], rank, 0)
 
     def abort(self) -> None:
-        """NCCL ends its kernels at once, but returns only when no graph holds one, if ever."""
+        """Aborts the communicator.
+
+        NCCL ends its kernels at once, but returns only when no graph holds one, if ever.
+        """
         self._is_aborted = True
         (thread := threading.Thread(target=self._group.abort, daemon=True)).start()
         self._discard_graphs()
@@ -219,7 +227,7 @@ def nccl_interface(host: str) -> dict[str, str]:
 
 
 def _keep_sums_in_fp32() -> None:
-    """For the whole process. By default torch lets cuBLAS add split sums in 16 bits."""
+    """Forbids cuBLAS to add split sums in 16 bits, as torch lets it, for the whole process."""
     matmul = torch.backends.cuda.matmul
     matmul.allow_bf16_reduced_precision_reduction = False
     matmul.allow_fp16_reduced_precision_reduction = False
@@ -229,7 +237,10 @@ def _keep_sums_in_fp32() -> None:
 
 @contextmanager
 def _by_default(variables: dict[str, str]) -> Iterator[None]:
-    """What the user has set wins, and the program's own process groups are left alone."""
+    """Sets variables for a while, so that the program's own process groups are left alone.
+
+    What the user has set wins.
+    """
     added = {name: value for name, value in variables.items() if name not in os.environ}
     os.environ.update(added)
     try:

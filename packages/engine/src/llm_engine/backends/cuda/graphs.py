@@ -19,13 +19,15 @@ _FEW_SEQUENCES = 128  # the output head takes about as long for this many rows a
 
 
 class Bucket(NamedTuple):
+    """The sizes that one captured graph serves. A mixed step has more tokens than sequences."""
+
     mixed: bool
     tokens: int
     sequences: int
 
 
 def buckets(tokens: int, sequences: int) -> list[Bucket]:
-    """For steps of up to so many tokens and sequences; smallest first."""
+    """Returns the buckets for steps of up to so many tokens and sequences, smallest first."""
     found = {
         Bucket(False, size, size) for size in (min(n, tokens, sequences) for n in _DECODE_SIZES)
     }
@@ -44,7 +46,7 @@ class PiecewiseGraph:
         self._capture = start_graph()
 
     def interrupt(self, launch: Launch) -> None:
-        """A graph break. `launch` may use no tensor that was allocated during the capture."""
+        """Breaks the graph for `launch`, which may use no tensor allocated during the capture."""
         self.end()
         self.launches.append(launch)
         self._capture = self._start_graph()
@@ -71,7 +73,7 @@ class CudaGraphRunner:
         self._results = step(batch.first(tokens, sequences))
 
     def capture(self, driver: Driver, announce: Callable[[PiecewiseGraph | None], None]) -> None:
-        """The batch must be empty. `announce` is told which capture is under way."""
+        """Captures each bucket, on an empty batch. `announce` is told which one is under way."""
         # Largest first, so that the others fit in the memory that it leaves.
         order = sorted(self._buckets, key=lambda bucket: bucket[1:], reverse=True)
         with driver.capturing() as start_graph:

@@ -14,7 +14,7 @@ from llm_engine.backends.groups import Group, Peers, TorchGroup
 
 
 class CudaGroup(Group, ABC):
-    """Results have aligned rows, or those of the input, as the kernels that read them expect."""
+    """A group of GPUs. Results have aligned rows, or those of the input, as kernels expect."""
 
     def __init__(self, driver: Driver, peers: Peers) -> None:
         super().__init__(peers.rank, peers.size)
@@ -33,14 +33,17 @@ class CudaGroup(Group, ABC):
 
     @abstractmethod
     def _all_gather(self, x: Tensor, width: int) -> Tensor:
-        """Every rank's rows, one rank after another, padded to `width` with anything."""
+        """Returns every rank's rows, one rank after another, padded to `width` with anything."""
 
     def _empty(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         return torch.empty((rows, width), dtype=dtype, device=self._device)
 
 
 class NcclGroup(CudaGroup):
-    """NCCL connects ranks when an op first needs it, so a step must run before it is captured."""
+    """A group over NCCL, whose ops are captured in the graphs.
+
+    NCCL connects ranks when an op first needs it, so a step must run before it is captured.
+    """
 
     def __init__(self, driver: Driver, peers: Peers, is_invariant: bool) -> None:
         super().__init__(driver, peers)
@@ -83,7 +86,7 @@ class NcclGroup(CudaGroup):
 
 
 class HostGroup(CudaGroup):
-    """Over gloo, which lets ranks share a GPU. The host waits for the device in each op."""
+    """A group over gloo, which lets ranks share a GPU. Each op waits for the device."""
 
     def __init__(
         self, driver: Driver, peers: Peers, outside_graphs: Callable[[Callable[[], None]], None]
@@ -120,7 +123,10 @@ class HostGroup(CudaGroup):
         parts.copy_(arrived)
 
     def _workspace(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
-        """It grows outside of captures, as a step runs first. A graph break keeps an old one."""
+        """Returns a staging buffer.
+
+        It grows outside of captures, as a step runs first. A graph break keeps an old one.
+        """
         if dtype not in self._workspaces or len(self._workspaces[dtype]) < rows * width:
             self._workspaces[dtype] = self._empty(rows, width, dtype).view(-1)
         return self._workspaces[dtype][: rows * width].view(rows, width)

@@ -35,7 +35,10 @@ class PackedLayout:
 
 @dataclass(frozen=True, kw_only=True)
 class Packed(Matrix):
-    """(code - zero) * scale * factor. `weight` has the codes: int32 [count * turns, rows * 16]."""
+    """A quantized matrix: (code - zero) * scale * factor.
+
+    `weight` has the codes: int32 [count * turns, rows * 16].
+    """
 
     form: PackedLayout
     factors: Tensor  # float32 [count * rows]
@@ -71,7 +74,7 @@ def pack_quantized(
     form = PackedLayout(weight.coding.value, rows, inputs, depth, turns, weight.group, groups, run)
 
     def paired(tensor: Tensor) -> Tensor:
-        """On the device as [count, rows, columns], with each gate beside its value."""
+        """Returns it on the device as [count, rows, columns], with each gate beside its value."""
         parts = tensor.to(device).reshape(-1, halves, rows // halves, tensor.shape[-1])
         return parts.transpose(1, 2).flatten(1, 2)
 
@@ -107,7 +110,10 @@ def pack_quantized(
 
 
 def _power_above(scales: Tensor) -> Tensor:
-    """For each row. Scales divided by it keep their digits, and are within the range of fp16."""
+    """Returns the power of two above each row's scales.
+
+    Scales divided by it keep their digits, and are within the range of fp16.
+    """
     exponents = scales.abs().amax(-1, keepdim=True).view(torch.int32) >> 23
     return ((exponents + 1).clamp(max=254) << 23).view(torch.float32)
 

@@ -13,6 +13,8 @@ SAFE_FOR_WGMMA = (13, 3)
 
 
 class Ptxas(NamedTuple):
+    """An assembler of NVIDIA's, as Triton has found it."""
+
     path: str
     version: tuple[int, int]
     variable: str  # of the environment, which names another in its place
@@ -35,7 +37,10 @@ class Ptxas(NamedTuple):
 
 
 def find_ptxas(capability: tuple[int, int]) -> Ptxas:
-    """Asks Triton, which has two, and takes its own in silence if the one named does not run."""
+    """Asks Triton which ptxas it uses for a GPU.
+
+    It has two, and takes its own in silence if the one named does not run.
+    """
     try:
         compiler = importlib.import_module("triton.backends.nvidia.compiler")
         tool = compiler.get_ptxas(10 * capability[0] + capability[1])

@@ -19,7 +19,10 @@ _TORCH_TYPES = {theirs: ours for ours, theirs in _TYPES.items()}
 
 
 class HostDeviceCopier:
-    """Uploads pass through pinned buffers in turn. Each is reused once its copies have run."""
+    """Copies between host and device, without waiting for the queued steps.
+
+    Uploads pass through pinned buffers in turn. A buffer is reused once its copies have run.
+    """
 
     def __init__(self, driver: Driver, buffers: int = 8, buffer_bytes: int = 2**22) -> None:
         self._driver = driver

@@ -14,7 +14,7 @@ _ROWS, _COLUMNS, _RANKS, _DEPTH_BYTES = 32, 128, 16, 256
 
 
 def addend(allocate: Callable[..., Tensor], x: Tensor, adapters: Adapters, batch: Batch) -> Tensor:
-    """What the adapters add to a matrix's sums. A row that has none gets zeros."""
+    """Returns what the adapters add to a matrix's sums. A row that has none gets zeros."""
     (rows, inputs), sizes, rank = x.shape, adapters.sizes, adapters.rank
     tiles, count = triton.cdiv(rows, _ROWS), len(adapters.ranks)
     common = batch.token_slots, batch.adapters, adapters.ranks, rows, len(sizes), rank

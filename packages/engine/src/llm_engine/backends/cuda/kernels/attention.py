@@ -107,7 +107,7 @@ class PagedAttention:
 def _tiling(
     cache: LayerCache, item_size: int, chip: DeviceProperties, invariant: bool, prefill: bool
 ) -> Tiling:
-    """`item_size` is that of the queries, to which 8-bit keys and values are widened."""
+    """Chooses the tile. `item_size` is that of the queries, to which 8-bit KV is widened."""
     shape = cache.shape
     group, columns = shape.heads // shape.kv_heads, max(triton.next_power_of_2(shape.head_size), 16)
     row_bytes = columns * item_size

@@ -1,4 +1,4 @@
-"""From the words of a `Packed` to weights, in registers, and the loop that multiplies by them.
+"""Decodes the words of a `Packed` to weights, in registers, and multiplies by them.
 
 A decoder takes words with a code at the bottom of each half, and gives both codes exactly, as
 16-bit floats. It uses bit operations on the whole word, since converting integers is slow.
@@ -17,7 +17,7 @@ _INT8 = tl.constexpr(Coding.INT8.value)
 
 @triton.jit
 def _int4(words: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    """The code plus 8 becomes the last digits of 128 or 1024, whose last place is worth 1."""
+    """Decodes int4: the code plus 8 becomes the last digits of 128 or 1024, whose last is 1."""
     if tl.bfloat16 == TYPE:
         codes = _fma(_halves(words & 0x000F000F ^ 0x43084308, TYPE), 1.0, -136.0)
     else:
@@ -27,7 +27,7 @@ def _int4(words: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _int8(words: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    """Likewise. bf16 has room for seven bits, so the sign chooses between -128 and -256."""
+    """Decodes int8 likewise. bf16 has room for seven bits, so the sign chooses -128 or -256."""
     if tl.bfloat16 == TYPE:
         low = _halves(words & 0x007F007F | 0x43004300, TYPE)
         codes = _fma(_halves(words & 0x00800080 | 0x43004300, TYPE), -1.0, low)
@@ -38,7 +38,7 @@ def _int8(words: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _fp8(words: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    """The fields move to their places, and a power of two corrects the exponent's bias."""
+    """Decodes fp8: the fields move to their places, and a power of two corrects the bias."""
     signs, sizes = (words & 0x00800080) << 8, words & 0x007F007F
     if tl.bfloat16 == TYPE:
         codes = _fma(_halves(signs | sizes << 4, TYPE), 2.0**120, 0.0)
@@ -54,7 +54,7 @@ def _halves(words: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
-    """In the type of `a`. It is the only arithmetic that sm_80 has for pairs of bf16."""
+    """Multiplies and adds in the type of `a`: the only arithmetic of sm_80 for pairs of bf16."""
     return tl.fma(a, tl.full(a.shape, b, a.dtype), tl.cast(c, a.dtype).broadcast_to(a.shape))
 
 
@@ -146,7 +146,7 @@ def outputs(
     F: tl.constexpr,
     GATED: tl.constexpr,
 ) -> "tuple[tl.tensor, tl.tensor]":
-    """With the factors: the products, or if the matrix is gated, the gates and their values."""
+    """Applies the factors. Returns the products, or for a gated matrix the gates and values."""
     row = first_row + tl.arange(0, sums.shape[1])[None, :]
     sums *= tl.load(factors + matrix * F.rows + row, row < F.rows, 0.0)
     values = sums

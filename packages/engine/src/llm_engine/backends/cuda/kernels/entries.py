@@ -7,13 +7,16 @@ from llm_engine.backends.cuda.driver import DeviceProperties
 
 
 def converts_fp8(chip: DeviceProperties) -> bool:
-    """Whether it has an instruction for that. For the others, Triton refuses the very type."""
+    """Whether the GPU has an instruction for fp8. For the others, Triton refuses the very type."""
     return chip.capability >= (8, 9)
 
 
 @triton.jit
 def narrow(x: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    """What is too large for fp16 becomes NaN. A score could hide an infinity, as a weight of 0."""
+    """Rounds to the queries' type, and what is too large for fp16 becomes NaN.
+
+    A score could hide an infinity, as a weight of 0.
+    """
     if tl.float16 == TYPE:
         x = tl.where(tl.abs(x) > 65504.0, float("nan"), x)
     return x.to(TYPE)

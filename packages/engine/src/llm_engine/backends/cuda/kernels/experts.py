@@ -88,7 +88,7 @@ def _route(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A row of the tile is a group of experts."""
+    """Chooses a row's experts. A row of the tile is a group of experts."""
     token = tl.program_id(0).to(tl.int64)
     group, member = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     expert, exists = group * SIZE + member, (group < GROUPS) & (member < SIZE)

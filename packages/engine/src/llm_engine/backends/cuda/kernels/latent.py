@@ -25,6 +25,8 @@ from llm_engine.backends.cuda.kernels.softmax import finish, kept_before, log_su
 
 @dataclass(frozen=True)
 class LatentTiling:
+    """The constants of the kernels of latent attention."""
+
     heads: int
     latent: int
     rotary: int

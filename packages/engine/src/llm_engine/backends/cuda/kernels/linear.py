@@ -18,7 +18,7 @@ _GATED_GELU = tl.constexpr(Activation.GATED_GELU.value)
 
 
 def activate(out: Tensor, x: Tensor, activation: Activation, addend: Tensor | None) -> None:
-    """`addend` is laid out like `x`."""
+    """Applies the activation to `x` plus `addend`, which is laid out like `x`."""
     rows, width = out.shape
     columns = min(triton.next_power_of_2(width), 1024)
     height = 1024 // columns
@@ -91,7 +91,7 @@ _BAND = tl.constexpr(8)  # rows of tiles that run together, and so share weights
 def matmul(
     out: Tensor, x: Tensor, matrix: Matrix, chip: DeviceProperties, addend: Tensor | None
 ) -> None:
-    """Each output is one running sum over the inputs, in order, whichever tile it falls in."""
+    """Multiplies. An output is one running sum over the inputs, in order, whatever its tile."""
     rows, gated = len(x), matrix.activation.is_gated
     tile = _choose_tile(rows, len(matrix.weight), x.element_size(), chip)
     columns = tile.columns // 2 if gated else tile.columns
@@ -121,7 +121,7 @@ def matmul(
 
 
 def _choose_tile(rows: int, columns: int, item_size: int, chip: DeviceProperties) -> _Tile:
-    """The largest that keeps most multiprocessors busy. It changes only at powers of two."""
+    """Returns the largest that keeps most multiprocessors busy. It changes at powers of two."""
     rows = max(triton.next_power_of_2(rows), 64)
     for tile in _TILES if item_size == 2 else ():  # fp32 has no tensor cores to feed
         programs = rows // tile.rows * triton.cdiv(columns, tile.columns)
@@ -218,7 +218,7 @@ def multiply(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> "tuple[tl.tensor, tl.tensor]":
-    """One tile of sums; and if it is gated, the tile of values that goes with it."""
+    """Returns a tile of sums; and if it is gated, the tile of values that goes with it."""
     depth, column = tl.arange(0, DEPTH), tl.arange(0, COLUMNS)[None, :]
     x_at, weight_at = starts + depth[None, :], column * INPUTS + depth[:, None]
     sums, values = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)

@@ -8,7 +8,7 @@ from llm_engine.backends.cuda.kernels.sample import row_options
 
 
 def logprobs(columns: tuple[Tensor, ...], logits: Tensor, targets: Tensor) -> None:
-    """`columns` are those of a `Logprobs`."""
+    """Fills in `columns`, which are those of a `Logprobs`."""
     width = columns[-1].shape[1]
     _logprobs[(len(targets),)](
         *columns, logits, targets, width, logits.stride(0), **row_options(logits.shape[1])

@@ -82,7 +82,7 @@ def put(out: Tensor, x: Tensor, indices: Tensor | None = None, adds: bool = Fals
 
 
 def sum_parts(out: Tensor, parts: Tensor, count: int) -> None:
-    """`parts` has `count` matrices like `out`, one below the other. They are added in order."""
+    """Adds up `count` matrices like `out`, in order. `parts` has them one below the other."""
     grid, tile = _tiles(out)
     _sum_parts[grid](out, parts, *out.shape, out.stride(0), parts.stride(0), count, *tile, **EXACT)
 

@@ -28,7 +28,10 @@ class _Tile:
     most_stages: int
 
     def options(self, form: PackedLayout, item_size: int, chip: DeviceProperties) -> dict[str, int]:
-        """A tile of four warps leaves room for a second, which decodes while it waits."""
+        """Returns the launch's options. Four warps leave room for a second tile.
+
+        That one decodes while the first waits.
+        """
         groups = 2 * 4 * item_size  # bytes of a row's scales and zeros, at most
         stage = self.tokens * form.depth * item_size + self.rows * (4 * WORDS + groups)
         fitting = chip.shared_memory * self.warps // 8 // stage
@@ -69,7 +72,7 @@ def matmul(
 
 
 def _choose_tile(tokens: int, matrix: Packed, item_size: int, chip: DeviceProperties) -> _Tile:
-    """It changes only at powers of two."""
+    """Returns the tile for so many tokens. It changes only at powers of two."""
     if tokens <= SMALL.tokens or item_size == 4:  # fp32 has no tensor cores to feed
         return SMALL
     form = matrix.form
@@ -81,7 +84,7 @@ def _choose_tile(tokens: int, matrix: Packed, item_size: int, chip: DeviceProper
 
 
 def _segments(form: PackedLayout, chip: DeviceProperties) -> int:
-    """Enough for two programs on each multiprocessor."""
+    """Returns enough segments for two programs on each multiprocessor."""
     wanted = round(2 * chip.multiprocessors / triton.cdiv(form.rows, SMALL.rows))
     return max(1, min(wanted, form.turns // _FEWEST_TURNS, 8))
 

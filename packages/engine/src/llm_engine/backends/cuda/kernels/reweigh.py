@@ -35,7 +35,7 @@ def _reweigh(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A row of the tile is one head of one token."""
+    """Scales a tile, each row of which is one head of one token."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     token, head, column = (row // HEADS).to(tl.int64), row % HEADS, tl.arange(0, COLUMNS)[None, :]
     live, sums = token < tokens, log_sums + token * sums_stride + head

@@ -23,7 +23,7 @@ _MOST_LANES = 4096
 
 
 def row_options(vocab: int) -> dict[str, int]:
-    """For a program that walks a whole row, eight tokens to a thread."""
+    """Returns the options of a program that walks a whole row, eight tokens to a thread."""
     lanes = min(max(triton.next_power_of_2(vocab), 256), _MOST_LANES)
     return {"VOCAB": vocab, "LANES": lanes, "num_warps": lanes // 256, **EXACT}
 
@@ -37,7 +37,7 @@ def choose(
     ends: Tensor,
     state: SlotState,
 ) -> None:
-    """`out` gets each row's token; or if it is a matrix of zeros, every token's probability."""
+    """Writes each row's token to `out`; or if it is a matrix of zeros, all probabilities."""
     _choose[(len(slots),)](
         out,
         logits,
@@ -222,10 +222,11 @@ def _draw_in_nucleus(
     VOCAB: tl.constexpr,
     LANES: tl.constexpr,
 ) -> tl.tensor:
-    """The winner of a draw among more tokens, if it is in the nucleus, also wins within it.
+    """Draws a token under top-p, without finding the nucleus.
 
-    So the nucleus need not be found. If the winner is outside, so is all that weighs no more, and
-    the draw is repeated among the rest. That takes about 1 - ln(top_p) draws.
+    The winner of a draw among more tokens, if it is in the nucleus, also wins within it. If it is
+    outside, so is all that weighs no more, and the draw is repeated among the rest. That takes
+    about 1 - ln(top_p) draws.
     """
     chosen, total = tl.full((), -1, tl.int32), tl.full((), 0.0, tl.float32)
     while chosen < 0:

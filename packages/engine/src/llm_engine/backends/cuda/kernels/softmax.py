@@ -98,7 +98,7 @@ def scan(
 def weigh(
     so_far: "Partial", scores: tl.tensor, seen: tl.tensor, values: tl.tensor, scale: tl.tensor
 ) -> "Partial":
-    """With one more turn of keys."""
+    """Returns the result so far, with one more turn of keys."""
     peak, total, out = so_far
     scores = tl.where(seen, scores, float("-inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
@@ -125,7 +125,7 @@ def finish(result: "Partial") -> tl.tensor:
 
 @triton.jit
 def log_sum(result: "Partial") -> tl.tensor:
-    """Of exp(score), in base e. With no keys it is near `LOWEST`."""
+    """Returns log sum exp(score), in base e. With no keys it is near `LOWEST`."""
     peak, total, _ = result
     return (peak + tl.log2(tl.where(total == 0, 1.0, total))) * _LN_2
 
@@ -141,7 +141,7 @@ def attend(
     end: tl.tensor,
     T: tl.constexpr,
 ) -> "Partial":
-    """The result. With fixed segments, its bits are those of a split context, merged."""
+    """Attends over a context. With fixed segments, the bits are those of a split one, merged."""
     if T.segment:
         result = nothing(T.rows, T.columns)
         for base in range(begin // T.segment * T.segment, end, T.segment):

@@ -43,6 +43,7 @@ def logprobs(
 def choose(
     backend: CudaBackend, out: Tensor, logits: Tensor, slots: Tensor, ends: Tensor, state: SlotState
 ) -> None:
+    """Writes each row's token to `out`; or if it is a matrix of zeros, all probabilities."""
     width = aligned(logits.shape[1])
     scores = backend.workspace("scores", backend.most_entries, width, torch.float32)
     adjusted = backend.empty(len(slots), dtype=torch.int32)
