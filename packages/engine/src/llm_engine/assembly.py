@@ -33,10 +33,12 @@ from llm_proto.tasks import TASKS, longest_sequence
 
 
 class Assembly(NamedTuple):
+    """One rank's loaded part of a model: its runner, and the sizes that the scheduler needs."""
+
     runner: ModelRunner
     adapters: AdapterLibrary
     drafter: DrafterFactory | None
-    layout: KVLayout
+    kv_layout: KVLayout
     blocks: int
     parameters: int
     weight_bytes: int
@@ -49,15 +51,15 @@ def assemble(
     loader: ModelLoader,
     settings: EngineSettings,
     backend: Backend,
-    among: tuple[ControlGroup, ModelPartition] | None = None,
+    parallel: tuple[ControlGroup, ModelPartition] | None = None,
 ) -> Assembly:
-    """Ranks do this in step with each other."""
+    """Load the weights, size the KV pool and capture the steps. All ranks do it in step."""
     task, longest = task_spec(loader), loader.max_model_len
     if task.needs_whole_prompt and backend.capacity.tokens < longest:
         backend.capacity = backend.capacity._replace(tokens=longest)
     control, shard, whole = None, Shard(), None
-    if among is not None:
-        control, partition = among
+    if parallel is not None:
+        control, partition = parallel
         control.agree({"config.json": ModelIdentity.of(files).config_digest.hex()[:12]})
         control.agree({"the backend": backend.identity, "the batch limits": str(backend.capacity)})
         if backend.device_memory:  # without that flag it makes a trial run, which needs them all
@@ -91,16 +93,16 @@ def assemble(
             )
         )
         block_size = settings.block_size * shard.context.size
-        layout = KVLayout.of(model, block_size, whole, shard.layers)
+        kv_layout = KVLayout.of(model, block_size, whole, shard.layers)
         if drafter and drafter.caches:
-            layout.add_drafter(drafter.caches, is_stored=bool(drafter.digest))
+            kv_layout.add_drafter(drafter.caches, is_stored=bool(drafter.digest))
         inputs = partial(_inputs, backend, model, adapters, settings, longest, shard.is_first)
         output = task.output if shard.is_last else PipelineStageOutput
         length = longest_sequence(loader.task, longest)
-        build = partial(ModelRunner, backend, model, drafter, layout, length, inputs, output)
+        build = partial(ModelRunner, backend, model, drafter, kv_layout, length, inputs, output)
         if control is not None and settings.load_format != "dummy":
             control.agree({"the weights": ModelIdentity.of(files).weights_sample.hex()[:12]})
-        blocks = memory.count_blocks(layout, longest, build)
+        blocks = memory.count_blocks(kv_layout, longest, build)
         runner = build(blocks := min(control.exchange(blocks)) if control else blocks)
         if backend.device_memory:
             runner.warm_up()
@@ -108,7 +110,7 @@ def assemble(
             runner.capture()
     except torch.OutOfMemoryError as error:
         raise out_of_memory(error) from None
-    return Assembly(runner, adapters, drafter, layout, blocks, parameters, size, task, digest)
+    return Assembly(runner, adapters, drafter, kv_layout, blocks, parameters, size, task, digest)
 
 
 def for_task(settings: EngineSettings, loader: ModelLoader) -> EngineSettings:

@@ -20,7 +20,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextmanager
 def out_of_memory_explained() -> Iterator[None]:
-    """Within it, any library's failure to get memory becomes a `SetupError`."""
+    """Turn any library's failure to get memory into a `SetupError`."""
     try:
         yield
     except Exception as error:

@@ -79,14 +79,14 @@ class LLM:
         self._adapters: dict[LoRARequest, Adapter] = {}
 
     def close(self) -> None:
-        """End its other ranks now, if it has any. They also end with it, or with the program."""
+        """End any other ranks now. They also end with this object, or with the program."""
         self._engine.close()
 
     def get_tokenizer(self) -> Tokenizer:
         return self._text.tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """From the model's generation_config.json. They apply where a call gives none."""
+        """The parameters of the model's generation_config.json, which apply if a call has none."""
         return SamplingParams(**self._text.defaults(self._engine.limits.max_model_len))
 
     def reset_prefix_cache(self) -> None:
@@ -213,7 +213,7 @@ class LLM:
     def _lower(
         self, given: PromptInput, params: SamplingParams, priority: int, lora: LoRARequest | None
     ) -> list[ChoiceDecoder]:
-        """On the engine's thread, since the caller's may have an event loop."""
+        """Make a prompt's requests, on the engine's thread: the caller's may have an event loop."""
         longest = self._engine.limits.max_model_len
         tokens, images = self._text.encode_with_images(
             given.content, given.images, given.add_special_tokens, params, longest

@@ -8,7 +8,7 @@ from llm_text import ChoiceDecoder, Delta, TokenLogprob
 
 @dataclass(frozen=True)
 class LoRARequest:
-    """Adapters are told apart by their content, so the name and the number are only labels."""
+    """A LoRA adapter to use. Its content identifies it: the name and the number are labels."""
 
     lora_name: str
     lora_int_id: int
@@ -17,6 +17,8 @@ class LoRARequest:
 
 @dataclass(frozen=True)
 class Logprob:
+    """One token's log-probability, and its rank among the tokens possible in its place."""
+
     logprob: float
     rank: int
     decoded_token: str
@@ -24,6 +26,8 @@ class Logprob:
 
 @dataclass(frozen=True)
 class CompletionOutput:
+    """One of the `n` choices for a prompt."""
+
     index: int
     text: str
     token_ids: list[int]
@@ -35,6 +39,8 @@ class CompletionOutput:
 
 @dataclass(frozen=True)
 class RequestOutput:
+    """The result of `generate` or `chat` for one prompt."""
+
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
@@ -48,11 +54,15 @@ class RequestOutput:
 
 @dataclass(frozen=True)
 class EmbeddingOutput:
+    """An embedding's vector."""
+
     embedding: list[float]
 
 
 @dataclass(frozen=True)
 class EmbeddingRequestOutput:
+    """The result of `embed` for one prompt."""
+
     request_id: str
     prompt_token_ids: list[int]
     outputs: EmbeddingOutput

@@ -19,6 +19,8 @@ _MANY = (list, tuple, np.ndarray)
 
 @dataclass(frozen=True)
 class PromptInput:
+    """One prompt, whatever form it came in."""
+
     content: Any  # text, or token ids
     cache_salt: str | None = None
     add_special_tokens: bool = True
@@ -48,6 +50,7 @@ def _read(prompt: Prompt) -> PromptInput:
 
 
 def one_each(name: str, values: T | Sequence[T], count: int) -> Sequence[T]:
+    """A value for each prompt, from one for all or from a sequence."""
     if not isinstance(values, Sequence):
         return [values] * count
     if len(values) != count:

@@ -1,4 +1,4 @@
-"""From a model's files and the settings to a running engine, or to one of its other ranks."""
+"""Starts an engine, or one of its other ranks, from a model's files and the settings."""
 
 import hashlib
 from collections.abc import Callable
@@ -51,62 +51,59 @@ def start_engine(
     node: Node | None = None,
     on_end: OnEnd = lambda failure: None,
 ) -> Engine:
-    """This process becomes rank 0 of any others. `on_end` is told when they end, and why."""
+    """Start an engine, as rank 0 of any other ranks. `on_end` is told when they end, and why."""
     loader, node = ModelLoader(files, settings), node or Node()
     if settings.parallel == "auto":
         settings = best_parallel_config(loader, settings).applied_to(settings)
-    layout = ParallelConfig.of(settings)
-    node.ranks(layout.size)  # it may refuse
-    if layout.size == 1:
+    parallel_config = ParallelConfig.of(settings)
+    node.ranks(parallel_config.size)  # it may refuse
+    if parallel_config.size == 1:
         settings = for_task(settings, loader)
-        own = assemble(files, loader, settings, _create_backend(files, loader, settings))
-        return _engine(loader, settings, own, own.runner, [own.digest])
-    partition = ModelPartition(loader, layout)
+        assembly = assemble(files, loader, settings, _create_backend(files, loader, settings))
+        return _engine(loader, settings, assembly, assembly.runner, [assembly.digest])
+    partition = ModelPartition(loader, parallel_config)
     control = DriverControl(RankLaunchArgs(files.name, settings, node, 0), on_end)
     with control.starting(), for_new_threads(), out_of_memory_explained():
         settings = for_task(settings, loader)
         control.join()
-        own = _assemble_share(files, loader, control, partition)
-        digests, sizes = zip(*control.exchange(_summary(own)), strict=True)
-    executor = DistributedExecutor(control, own.runner, partition.whole, sizes)
-    return _engine(loader, settings, own, executor, list(digests))
+        assembly = _assemble_rank(files, loader, control, partition)
+        digests, sizes = zip(*control.exchange(_summary(assembly)), strict=True)
+    executor = DistributedExecutor(control, assembly.runner, partition.whole, sizes)
+    return _engine(loader, settings, assembly, executor, list(digests))
 
 
 def run_rank(launch_args: RankLaunchArgs, on_end: OnEnd) -> NoReturn:
-    """Be one of the other ranks. `on_end` should end the process."""
+    """Run a rank other than rank 0. `on_end` should end the process."""
     control = WorkerControl(launch_args, on_end)
     with control.starting(), out_of_memory_explained():
         control.join()
-        loader = ModelLoader(
-            files := ModelFiles(launch_args.model, launch_args.settings.revision),
-            launch_args.settings,
-        )
-        own = _assemble_share(
-            files, loader, control, ModelPartition(loader, control.parallel_config)
-        )
-        control.exchange(_summary(own))
-    RankWorker(control, CommandContext(control.rank, own.runner, own.adapters)).run()
+        files = ModelFiles(launch_args.model, launch_args.settings.revision)
+        loader = ModelLoader(files, launch_args.settings)
+        partition = ModelPartition(loader, control.parallel_config)
+        assembly = _assemble_rank(files, loader, control, partition)
+        control.exchange(_summary(assembly))
+    RankWorker(control, CommandContext(control.rank, assembly.runner, assembly.adapters)).run()
 
 
-def _assemble_share(
+def _assemble_rank(
     files: ModelFiles, loader: ModelLoader, control: ControlGroup, partition: ModelPartition
 ) -> Assembly:
-    seat = control.launch_args.node.seat(control.rank, control.parallel_config.size)
-    settings = place(for_task(control.launch_args.settings, loader), *seat)
-    own = assemble(
+    args, size = control.launch_args, control.parallel_config.size
+    settings = place(for_task(args.settings, loader), *args.node.local_rank(control.rank, size))
+    assembly = assemble(
         files, loader, settings, _create_backend(files, loader, settings), (control, partition)
     )
     log.info(
         "rank loaded",
         rank=control.rank,
         layout=str(control.parallel_config),
-        weight_bytes=own.weight_bytes,
+        weight_bytes=assembly.weight_bytes,
     )
-    return own
+    return assembly
 
 
-def _summary(own: Assembly) -> RankSummary:
-    return RankSummary(own.digest, own.runner.block_bytes)
+def _summary(assembly: Assembly) -> RankSummary:
+    return RankSummary(assembly.digest, assembly.runner.block_bytes)
 
 
 def _create_backend(files: ModelFiles, loader: ModelLoader, settings: EngineSettings) -> Backend:
@@ -118,64 +115,66 @@ def _create_backend(files: ModelFiles, loader: ModelLoader, settings: EngineSett
 def _engine(
     loader: ModelLoader,
     settings: EngineSettings,
-    own: Assembly,
+    assembly: Assembly,
     executor: Executor,
     digests: list[bytes],
 ) -> Engine:
-    """`digests` are of each rank's weights."""
-    backend, encoders, layout = own.runner.backend, own.runner.model.encoders, own.layout
+    """Build the scheduler and the engine on rank 0. `digests` are of each rank's weights."""
+    backend, encoders = assembly.runner.backend, assembly.runner.model.encoders
+    kv_layout = assembly.kv_layout
     # As if unquantized: smaller weights are no reason to remember fewer prompts.
-    idle_bytes = _max_idle_bytes(settings, backend, own.parameters * backend.dtype.itemsize)
-    pool = BlockPool(own.blocks, idle_bytes // layout.block_bytes)
+    idle_bytes = _max_idle_bytes(settings, backend, assembly.parameters * backend.dtype.itemsize)
+    pool = BlockPool(assembly.blocks, idle_bytes // kv_layout.block_bytes)
     caching = settings.enable_prefix_caching
-    kv_cache = KVCacheManager(pool, layout.specs, layout.block_size, caching)
-    lengths = loader.max_model_len, layout.tokens_in(own.blocks)
+    kv_cache = KVCacheManager(pool, kv_layout.specs, kv_layout.block_size, caching)
+    lengths = loader.max_model_len, kv_layout.tokens_in(assembly.blocks)
     config = SchedulerConfig(
-        _fingerprint(loader, settings, own, digests),
+        _fingerprint(loader, settings, assembly, digests),
         Limits(loader.config.vocab_size, *lengths, loader.task),
         backend.capacity,
-        own.drafter.info if own.drafter else None,
+        assembly.drafter.info if assembly.drafter else None,
         {modality: encoder.patches_per_token for modality, encoder in encoders.items()},
-        own.task.needs_whole_prompt,
+        assembly.task.needs_whole_prompt,
     )
-    _log_loaded(loader, settings, own)
+    _log_loaded(loader, settings, assembly)
     # Digests of parts would differ from those of another layout, though the weights are the same.
     digest = digests[0] if len(digests) == 1 else b""
     if digest and loader.quantization.quantizer:  # it is of the weights as they were read
         digest += loader.quantization.name.encode()
-    checks = own.task.check, partial(check_media, encoders)
+    checks = assembly.task.check, partial(check_media, encoders)
     scheduler = build_scheduler(settings, config, kv_cache)
-    commands = CommandContext(0, own.runner, own.adapters, scheduler)
+    commands = CommandContext(0, assembly.runner, assembly.adapters, scheduler)
     if isinstance(executor, DistributedExecutor):
         commands = replace(commands, start_on_other_ranks=executor.start_command)
     return Engine(scheduler, executor, digest, commands, checks)
 
 
 def _fingerprint(
-    loader: ModelLoader, settings: EngineSettings, own: Assembly, digests: list[bytes]
+    loader: ModelLoader, settings: EngineSettings, assembly: Assembly, digests: list[bytes]
 ) -> bytes:
-    """Of all that decides the bits of a KV block or a result, beside its request."""
-    backend, is_fp8_kv = own.runner.backend, settings.kv_cache_dtype != "auto"
+    """Hash all that decides the bits of a KV block or a result, beside its request."""
+    backend, is_fp8_kv = assembly.runner.backend, settings.kv_cache_dtype != "auto"
     identity = [version("llm-engine"), backend.identity, str(backend.dtype), settings.block_size]
-    identity += [type(own.runner.model).__name__, repr(loader.pooling)]
-    identity += filter(None, [own.runner.model.variant, own.drafter and own.drafter.digest])
+    model, drafter = assembly.runner.model, assembly.drafter
+    identity += [type(model).__name__, repr(loader.pooling)]
+    identity += filter(None, [model.variant, drafter and drafter.digest])
     identity += filter(None, [loader.quantization.name, "fp8 KV" if is_fp8_kv else None])
     identity += [str(ParallelConfig.of(settings))] if len(digests) > 1 else []
     return hashlib.sha256(msgspec.json.encode([*identity, loader.config, *digests])).digest()
 
 
-def _log_loaded(loader: ModelLoader, settings: EngineSettings, own: Assembly) -> None:
-    backend, is_fp8_kv = own.runner.backend, settings.kv_cache_dtype != "auto"
+def _log_loaded(loader: ModelLoader, settings: EngineSettings, assembly: Assembly) -> None:
+    backend, is_fp8_kv = assembly.runner.backend, settings.kv_cache_dtype != "auto"
     log.info(
         "model loaded",
         backend=backend.identity,
         dtype=str(backend.dtype).removeprefix("torch."),
         quantization=loader.quantization.name or "none",
-        weight_bytes=own.weight_bytes,
+        weight_bytes=assembly.weight_bytes,
         kv_cache_dtype="fp8" if is_fp8_kv else str(backend.kv_dtype).removeprefix("torch."),
         max_model_len=loader.max_model_len,
-        kv_pool_tokens=own.layout.tokens_in(own.blocks),
-        drafter=own.drafter.name if own.drafter else "none",
+        kv_pool_tokens=assembly.kv_layout.tokens_in(assembly.blocks),
+        drafter=assembly.drafter.name if assembly.drafter else "none",
     )
     usual, longest = loader.config.usual_length, loader.config.context_length
     if loader.max_model_len > usual:

@@ -40,7 +40,10 @@ def report(command: str, failure: str, is_supervised: bool) -> None:
 
 
 def _tell_supervisor(**message: str) -> None:
-    """It may have ended. The line has a buffer of its own, which is not flushed again at exit."""
+    """Write a line to the supervisor, which may have ended.
+
+    The line has a buffer of its own, which is not flushed again at exit.
+    """
     with suppress(BrokenPipeError), open(sys.stdout.fileno(), "w", closefd=False) as output:
         print(json.dumps(message), file=output)
 
@@ -59,7 +62,7 @@ def read_from_parent(kind: type[T]) -> T:
 
 
 def end_with_supervisor(end: Callable[[], object]) -> None:
-    """The pipe closes however the supervisor ends, SIGKILL included."""
+    """Call `end` when standard input closes, as it does however the supervisor ends."""
 
     def watch() -> None:
         while os.read(sys.stdin.fileno(), 1024):

@@ -167,7 +167,7 @@ class AdapterLibrary:
         return a, self._backend.arrange(b, matrix.activation), ranks, scales
 
     def _check(self, module: _Module, inputs: int, outputs: int) -> int:
-        """Returns its rank."""
+        """Check a module's shapes, and return its rank."""
         shapes = [list(module.factors[n].shape) if n in module.factors else [] for n in "AB"]
         rank = shapes[0][0] if shapes[0] else 0
         if shapes != [[rank, inputs], [outputs, rank]] or not rank:
@@ -181,7 +181,7 @@ class AdapterLibrary:
 
 
 def _parts(projections: Projections) -> list[tuple[str, int]]:
-    """The module and size of each. A gated layer has two, even if they are one module."""
+    """The module and size of each part. A gated layer has two, even if they are one module."""
     parts = list(_own_sizes(projections).items())
     if projections.layer.matrix.activation.is_gated and len(parts) == 1:
         return [(parts[0][0], parts[0][1] // 2)] * 2

@@ -10,12 +10,15 @@ from llm_proto.settings import EngineSettings
 
 @dataclass(frozen=True)
 class ParallelConfig:
-    """Ranks are numbered stage by stage, so that those that talk most are on one node."""
+    """The tensor-, pipeline- and context-parallel sizes of one replica.
+
+    Ranks are numbered stage by stage, so that those that talk most are on one node.
+    """
 
     tensor: int = 1
     pipeline: int = 1
     context: int = 1  # it divides `tensor`
-    experts: bool = False  # whether a stage's ranks have whole ones
+    experts: bool = False  # whether a stage's ranks have whole experts
 
     @classmethod
     def of(cls, settings: EngineSettings) -> "ParallelConfig":
@@ -59,7 +62,7 @@ class ParallelConfig:
         return self.size - self.tensor
 
     def groups_of(self, rank: int) -> tuple[range, range, range]:
-        """The ranks that it shares its layers with, its sequences' KV, and a pipeline."""
+        """A rank's tensor-, context- and pipeline-parallel groups."""
         stage, context = rank - rank % self.tensor, rank - rank % self.context
         return (
             range(stage, stage + self.tensor),
@@ -74,7 +77,7 @@ class ParallelConfig:
 
 
 def divide_layers(work: Sequence[int], head: int, stages: int) -> list[range]:
-    """Each stage's layers, with about equal work. The last also has the output head's."""
+    """Divide the layers into stages of about equal work. The last also has the output head's."""
     if stages > len(work):
         raise SetupError(
             f"--pipeline-parallel-size is {stages}, but the model has only {len(work)} layers."

@@ -100,7 +100,7 @@ class DistributedExecutor:
         return lambda: [_reply(command, rank, result) for rank, result in enumerate(wait(), 1)]
 
     def explain_stall(self) -> str:
-        name = self.control.laggard()
+        name = self.control.slowest_rank()
         return f" {name} holds the others up." if name else ""
 
     def close(self, failure: str | None) -> None:
@@ -111,7 +111,7 @@ class DistributedExecutor:
 
     @contextmanager
     def _together(self) -> Iterator[None]:
-        """Nothing that was computed after a failure gets out."""
+        """End all ranks if the block fails, and let out nothing computed after any failure."""
         self.control.check()
         try:
             yield

@@ -11,9 +11,10 @@ from llm_proto.transport.addresses import Address
 
 @dataclass(frozen=True)
 class Node:
-    """Each such process is a rank, and starts its share of the others. By default it is alone.
+    """A process that a user or torchrun started, among the others of one worker.
 
-    Under torchrun a node may have several of these.
+    It is a rank, and starts its share of the other ranks. By default it is alone. Under torchrun a
+    machine may have several.
     """
 
     count: int = 1
@@ -41,14 +42,14 @@ class Node:
             return self.master.host == "localhost"
 
     @property
-    def leader_host(self) -> str:
-        """What rank 0 listens on."""
+    def driver_host(self) -> str:
+        """The host that rank 0 listens on."""
         if self.is_on_loopback:
             return "127.0.0.1" if self.siblings == self.count else self.master.host
         return "::" if ":" in self.master.host else "0.0.0.0"
 
     def ranks(self, size: int) -> range:
-        """Its own, and then those that it starts."""
+        """This process's rank, and then the ranks that it starts."""
         if size % self.count:
             raise SetupError(
                 f"{self.count} nodes or torchrun processes cannot share {size} ranks evenly. "
@@ -56,7 +57,7 @@ class Node:
             )
         return range(self.index * size // self.count, (self.index + 1) * size // self.count)
 
-    def seat(self, rank: int, size: int) -> tuple[int, int]:
+    def local_rank(self, rank: int, size: int) -> tuple[int, int]:
         """A rank's number on this machine, and how many are there."""
         own = self.ranks(size)
         return self.sibling * len(own) + own.index(rank), self.siblings * len(own)

@@ -21,38 +21,42 @@ from llm_proto.errors import SetupError
 
 
 class ModelPartition:
-    """Making one reads no weights and starts no process, so that a bad layout is refused early."""
+    """Divides a model's layers, heads and experts among the ranks.
 
-    def __init__(self, loader: ModelLoader, layout: ParallelConfig) -> None:
+    Making one reads no weights and starts no process, so that a bad layout is refused early.
+    """
+
+    def __init__(self, loader: ModelLoader, config: ParallelConfig) -> None:
         if not loader.is_parallel:
             raise SetupError(
                 "This model runs on one rank only: encoders, and models that transformers runs, "
                 "cannot be divided. Use --data-parallel-size for more devices."
             )
         self.whole: Model = loader.outline().model
-        self._layout, blocks = layout, self.whole.decoder.blocks
-        if layout.experts and not any(isinstance(block.mlp, Mixture) for block in blocks):
+        self._config, blocks = config, self.whole.decoder.blocks
+        if config.experts and not any(isinstance(block.mlp, Mixture) for block in blocks):
             raise SetupError("--enable-expert-parallel needs a mixture of experts; this is dense.")
         work = [block.attention.parameters + block.mlp.parameters for block in blocks]
-        head = 0 if loader.pooling else self.whole.head.matrix.parameters
-        self._stages = divide_layers(work, head, layout.pipeline)
+        head = 0 if loader.config.embeds else self.whole.head.matrix.parameters
+        self._stages = divide_layers(work, head, config.pipeline)
         kinds = {(type(b.attention), type(b.mlp)): layer for layer, b in enumerate(blocks)}
         self._shapes = dict.fromkeys(attention_shapes(self.whole.caches))
-        for rank, shape in itertools.product(range(layout.tensor), self._shapes):
+        for rank, shape in itertools.product(range(config.tensor), self._shapes):
             self.unconnected(rank).heads(shape)
         for layer in kinds.values():
             loader.outline(replace(self.unconnected(0), layers=range(layer, layer + 1)))
 
     def unconnected(self, rank: int) -> Shard:
+        """A rank's shard, with groups that give sizes but cannot communicate."""
         return self._shard(rank, lambda ranks: Group(ranks.index(rank), len(ranks)))
 
     def connect(self, control: ControlGroup, backend: Backend) -> Shard:
-        """It waits for the other ranks."""
+        """This rank's shard, with its groups formed. Waits for the other ranks."""
         formed: dict[range, Group] = {}
         head = self.whole.head
         attended = (shape.heads * max(shape.head_size, 256) for shape in self._shapes)
         width = max(head.outputs, head.inputs, *attended)
-        pipeline = self._layout.groups_of(control.rank)[2]
+        pipeline = self._config.groups_of(control.rank)[2]
 
         def form(ranks: range) -> Group:
             if ranks not in formed:
@@ -74,8 +78,8 @@ class ModelPartition:
         return self._shard(control.rank, form)
 
     def _shard(self, rank: int, form: Callable[[range], Group]) -> Shard:
-        layout = self._layout
+        config = self._config
         tensor, context, pipeline = (
-            form(ranks) if len(ranks) > 1 else ALONE for ranks in layout.groups_of(rank)
+            form(ranks) if len(ranks) > 1 else ALONE for ranks in config.groups_of(rank)
         )
-        return Shard(tensor, context, pipeline, self._stages[pipeline.rank], layout.experts)
+        return Shard(tensor, context, pipeline, self._stages[pipeline.rank], config.experts)

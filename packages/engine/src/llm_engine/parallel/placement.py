@@ -15,9 +15,10 @@ from llm_proto.settings import EngineSettings
 
 
 def place(settings: EngineSettings, index: int, count: int, ranks: int = 1) -> EngineSettings:
-    """For one of `count` that have so many `ranks` each. Those then divide its share likewise.
+    """Give replica or rank `index` of `count` its device, threads and memory.
 
-    It binds this thread, and so the threads and processes that it will start, to the cores.
+    A replica's `ranks` then divide its share likewise. It binds this thread, and so the threads and
+    processes that it will start, to the cores.
     """
     if index == 0 and count == 1:
         return settings
@@ -34,7 +35,7 @@ def place(settings: EngineSettings, index: int, count: int, ranks: int = 1) -> E
 
 @contextmanager
 def for_new_threads() -> Iterator[None]:
-    """A `place` within it binds only the threads that are started within it."""
+    """Restore this thread's cores at the end, so that `place` binds only new threads."""
     cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
     try:
         yield
@@ -43,30 +44,30 @@ def for_new_threads() -> Iterator[None]:
             os.sched_setaffinity(0, cores)
 
 
-def _on_gpu(settings: EngineSettings, seat: int, seats: int) -> EngineSettings:
-    first, there = int(settings.device.partition(":")[2] or 0), torch.cuda.device_count()
-    if settings.distributed_backend == "gloo" and first < there < first + seats:
+def _on_gpu(settings: EngineSettings, index: int, count: int) -> EngineSettings:
+    first, devices = int(settings.device.partition(":")[2] or 0), torch.cuda.device_count()
+    if settings.distributed_backend == "gloo" and first < devices < first + count:
         # None could tell from the free memory what its own trial run has taken.
         if settings.kv_cache_memory_bytes is None and not settings.num_gpu_blocks_override:
             raise SetupError("Ranks that share a GPU need --kv-cache-memory-bytes, for each.")
-        seat %= there - first
-    if first + seat >= there:
+        index %= devices - first
+    if first + index >= devices:
         raise SetupError(
-            f"Each worker and rank needs a GPU of its own: this one needs cuda:{first + seat}, and "
-            f"there are {there}. Lower the parallel sizes, or serve fewer models."
+            f"Each worker and rank needs a GPU of its own: this one needs cuda:{first + index}, "
+            f"and there are {devices}. Lower the parallel sizes, or serve fewer models."
         )
-    return replace(settings, device=f"cuda:{first + seat}")
+    return replace(settings, device=f"cuda:{first + index}")
 
 
 def share_of(cores: list[set[int]], rank: int, size: int) -> set[int]:
-    """Neighbouring cores, as they share caches. With too few, workers take them in turn."""
+    """A rank's cores: neighbours, as they share caches. With too few, ranks take turns."""
     if len(cores) < size:
         return cores[rank % len(cores)]
     return set().union(*cores[len(cores) * rank // size : len(cores) * (rank + 1) // size])
 
 
 def _physical_cores() -> list[set[int]]:
-    """The logical processors of each."""
+    """The logical processors of each physical core that this process may use."""
     cores: dict[str, set[int]] = {}
     for cpu in sorted(os.sched_getaffinity(0)):
         path = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")

@@ -29,7 +29,7 @@ class RankLaunchArgs:
 
     @property
     def terms(self) -> dict[str, str]:
-        """What all ranks must have alike."""
+        """The settings that all ranks must have alike, by the names that a user knows."""
         names = [field.name for field in fields(self.settings) if field.name not in _OF_A_NODE]
         flags = {
             f"--{name.replace('_', '-')}": repr(getattr(self.settings, name)) for name in names
@@ -38,7 +38,10 @@ class RankLaunchArgs:
 
 
 class RankProcesses:
-    """Each exits when its standard input closes, so none outlives even a killed parent."""
+    """The child processes of this process's share of the ranks.
+
+    Each exits when its standard input closes, so none outlives even a killed parent.
+    """
 
     def __init__(self) -> None:
         self._all: dict[int, subprocess.Popen[bytes]] = {}
@@ -69,7 +72,7 @@ class RankProcesses:
         return None
 
     def check(self, tick: float, timeout: float) -> tuple[int, str] | None:
-        """A rank that has ended, or has long been stopped. That shows even before it has joined."""
+        """Find a rank that has ended or has long been stopped, even before it has joined."""
         for rank, process in list(self._all.items()):
             if ending := self.ending(rank):
                 return rank, ending
@@ -81,7 +84,7 @@ class RankProcesses:
         return None
 
     def end(self) -> None:
-        """They have nothing to save."""
+        """Kill them all: a rank has nothing to save."""
         for process in self._all.values():
             process.kill()
         for process in self._all.values():

@@ -43,7 +43,7 @@ class MediaChunk(NamedTuple):
 
 
 class PipelineProgress(NamedTuple):
-    """Where a plan's sequences stand before it, for the ranks that do not sample."""
+    """The state of a plan's sequences before it, for the ranks that do not sample."""
 
     computed: NDArray[np.int32]
     lengths: NDArray[np.int32]
@@ -55,9 +55,9 @@ class PipelineProgress(NamedTuple):
 
 @dataclass(eq=False)
 class ScheduledDrafts:
-    """What a step asks of the drafter. Each array has a row for each of the plan's sequences."""
+    """The drafts that a step asks for. Each array has a row for each of the plan's sequences."""
 
-    widths: NDArray[np.int32]  # [sequences, grades]: a draft's length, by its grade
+    widths: NDArray[np.int32]  # [sequences, grades]: a draft's length, by the drafter's confidence
     most: NDArray[np.int64]  # the longest of those; the scheduler has reserved for that
     are_masked: bool  # some are constrained, so the host must see them before they are verified
     # For a drafter that may fall behind: the tokens that it lacks, and how many it takes now.
@@ -109,7 +109,7 @@ class DraftTokenIds(NamedTuple):
 
 
 class AcceptanceCounts(NamedTuple):
-    """What became of the drafts. Each array has a number for each of the plan's sequences."""
+    """The outcome of a step's drafts. Each array has a number for each of its sequences."""
 
     drafted: NDArray[np.int32]
     accepted: NDArray[np.int32]
@@ -117,6 +117,8 @@ class AcceptanceCounts(NamedTuple):
 
 
 class ModelRunnerOutput(NamedTuple):
+    """The result of one step, on the host."""
+
     # For each slot of the plan, its accepted drafts and one more; -1 if the logits were not finite.
     token_ids: Tokens
     logprobs: Logprobs | None = None

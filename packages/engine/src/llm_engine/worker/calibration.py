@@ -14,6 +14,8 @@ _SHAPES = ((1, 2, 8), (1, 24, 2), (1, 96, 2), (1, 384, 4), (4, 2, 4), (16, 2, 3)
 
 
 class CostCalibrator:
+    """Runs synthetic requests, so that the step-cost model has times before real ones come."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._ids = itertools.count(_FIRST_ID)
@@ -27,6 +29,7 @@ class CostCalibrator:
         self._engine.scheduler.kv_cache.pool.forget()
 
     def add(self, count: int = 1, length: int = 8, output: int = 6) -> None:
+        """Queue `count` requests, each with `length` tokens in and `output` out."""
         limits = self._engine.limits
         length = min(length, limits.max_model_len - 1, limits.pool_tokens - 1)
         for number in itertools.islice(self._ids, count):

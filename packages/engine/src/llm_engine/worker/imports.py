@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def lasting_imports() -> Iterator[None]:
-    """Torch's objects live as long as the process, so searching them for garbage is wasted."""
+    """Hide what the block creates from the collector: torch's objects live for ever anyway."""
     gc.disable()
     try:
         yield

@@ -1,4 +1,4 @@
-"""From a worker's flags, or torchrun's variables, to its place among the nodes."""
+"""Finds a worker's place among the nodes, from its flags or torchrun's variables."""
 
 import os
 from dataclasses import replace
@@ -21,10 +21,8 @@ def find_node(worker: WorkerSettings, engine: EngineSettings, telemetry: Telemet
             "replicas. Give the sizes that `engine-bench plan` prints, or leave it to a gateway."
         )
     if worker.nnodes > 1:
-        master, index = (
-            Address(worker.master_addr.strip("[]"), worker.master_port),
-            worker.node_rank,
-        )
+        master = Address(worker.master_addr.strip("[]"), worker.master_port)
+        index = worker.node_rank
         node = replace(node, count=worker.nnodes, index=index, machine=index, master=master)
     elif "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ["WORLD_SIZE"]) > 1:
         node = _under_torchrun(node)

@@ -27,13 +27,16 @@ CacheChanged = Callable[[dict[BlockKey, bool]], object]
 
 
 class EngineLoop:
-    """`run` is for the engine's thread, and the other methods for one other thread."""
+    """Steps the engine, and between steps does the work that another thread has queued.
+
+    `run` is for the engine's thread, and the other methods for one other thread.
+    """
 
     def __init__(self, engine: Engine, max_waiting: int, needs_costs: bool = False) -> None:
         self.engine = engine
-        self._probes, self._probed_at = CostCalibrator(engine), -math.inf
+        self._calibrator, self._probed_at = CostCalibrator(engine), -math.inf
         if needs_costs or engine.scheduler.policy.needs_costs:
-            self._probes.calibrate()
+            self._calibrator.calibrate()
         engine.scheduler.enable_fairness()
         self.stats = engine.scheduler.stats
         self.turn: int | None = None  # of the loop; None while it sleeps
@@ -52,8 +55,11 @@ class EngineLoop:
         alone: bool,
         decided: Decided,
     ) -> None:
-        """Raises what can be known at once. Else the engine's thread calls `decided`, before any
-        step has a token of theirs, with the policy's refusal or None."""
+        """Queue the requests of one call, or raise a refusal that is known at once.
+
+        The engine's thread then calls `decided` with the policy's refusal or None, before any step
+        has a token of theirs.
+        """
         for request in requests:
             self.engine.check(request)
         waiting = self.stats.waiting + self._submitted - self._counted
@@ -70,7 +76,7 @@ class EngineLoop:
         self._inbox.put(partial(self._add, requests, matchers, arrived, alone, decided))
 
     def post(self, work: Callable[[], object]) -> None:
-        """From any thread."""
+        """Run `work` between two steps. Any thread may call it."""
         self._inbox.put(work)
 
     def abort(self, request_id: int) -> None:
@@ -96,10 +102,11 @@ class EngineLoop:
         return self._side_thread.submit(self.engine.load_adapter, adapter)
 
     def watch_cache(self, tell: CacheChanged) -> None:
-        """Tells all that the prefix cache has. From then on, `run` reports its changes."""
+        """Give `tell` all that the prefix cache has. From then on, `run` reports its changes."""
         self._inbox.put(lambda: tell(self.engine.scheduler.kv_cache.pool.watch()))
 
     def isolate(self, done: Callable[[], object]) -> None:
+        """Drain the engine, and call `done`. Until `end_isolation`, only what is `alone` runs."""
         self._inbox.put(partial(self._isolate, done))
 
     def end_isolation(self) -> None:
@@ -148,9 +155,9 @@ class EngineLoop:
             self.engine.add_all(requests, matchers, arrived, alone)
         except Unavailable as refusal:
             decided(refusal)
-            # A model that a slow spell has made gloomy would refuse all, and so never learn better.
+            # After a slow spell the cost model could refuse all, and so never learn better.
             if not self.engine.busy and time.monotonic() > self._probed_at + _PROBE_SECONDS:
                 self._probed_at = time.monotonic()
-                self._probes.add()
+                self._calibrator.add()
         else:
             decided(None)

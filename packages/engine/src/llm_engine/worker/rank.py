@@ -1,4 +1,4 @@
-"""The process of a rank that another has started. It reads its job from standard input."""
+"""The process of a rank that another has started. Its arguments come on standard input."""
 
 import os
 import signal
@@ -29,7 +29,7 @@ def main() -> NoReturn:
     configure_logs(launch_args.node.telemetry)
 
     def end(failure: str | None) -> NoReturn:
-        """Its parent reports a failure, and ends it. One that does not has hung."""
+        """Exit. After a failure the parent should report it and end this rank, or it has hung."""
         if failure is not None:
             time.sleep(_PARENT_SECONDS)
             log.error("the worker has failed", cause=failure)

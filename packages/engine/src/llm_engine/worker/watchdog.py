@@ -4,7 +4,10 @@ _TIMES_PREDICTED = 10
 
 
 class Watchdog:
-    """It adds up its own ticks, and reads no clock: a process that was frozen has not hung."""
+    """Times the engine's present step.
+
+    It adds up its own ticks, and reads no clock: a process that was frozen has not hung.
+    """
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
@@ -12,9 +15,10 @@ class Watchdog:
         self.seconds = 0.0  # in this turn
 
     def is_stalled(self, tick: float, turn: int | None, predicted: float | None) -> bool:
-        """`turn` changes as the loop goes round, and is None while it sleeps.
+        """Count `tick` more seconds, and return whether the step has taken too long.
 
-        `predicted` is None before the first step has ended, when a slow device may take any time.
+        `turn` changes as the loop goes round, and is None while it sleeps. `predicted` is None
+        before the first step has ended, when a slow device may take any time.
         """
         self.seconds = self.seconds + tick if turn is not None and turn == self._turn else 0.0
         self._turn = turn

@@ -35,7 +35,10 @@ _TRIVIAL = '{"type": "structural_tag", "format": {"type": "const_string", "value
 
 
 class GrammarCompiler:
-    """For one vocabulary. It starts and imports nothing until the first grammar."""
+    """Compiles and caches grammars for one vocabulary.
+
+    It starts and imports nothing until the first grammar.
+    """
 
     def __init__(self, tokens: Sequence[bytes]) -> None:
         self.tokens = list(tokens)  # those that no grammar may choose are empty
@@ -45,10 +48,10 @@ class GrammarCompiler:
         self._pending: dict[str, Future[Any]] = {}
         self._lock = threading.Lock()
         self._threads = ThreadPoolExecutor(4, thread_name_prefix="grammar")
-        self._helper: _Helper | None = None
+        self._helper: _HelperProcess | None = None
 
     def compile(self, source: str) -> Future[Any]:
-        """The future raises `InvalidRequest` for a grammar that is bad or too costly."""
+        """Start to compile. The future raises `InvalidRequest` for a bad or too costly grammar."""
         with self._lock:
             if source in self._cache:
                 self._cache.move_to_end(source)
@@ -60,14 +63,14 @@ class GrammarCompiler:
                     )
                 if self._helper is None or not self._helper.is_alive:
                     try:
-                        self._helper = _Helper()
+                        self._helper = _HelperProcess()
                     except OSError as error:
                         raise Unavailable(f"The grammar compiler cannot start: {error}.") from None
                 self._pending[source] = self._threads.submit(self._run, source, self._helper)
             return self._pending[source]
 
     def warm_up(self) -> None:
-        """The imports take seconds, for which a stream that is handed over should not wait."""
+        """Start the helper now: a stream that is handed over should not wait for its imports."""
         with suppress(Unavailable):
             self.compile(_TRIVIAL)
 
@@ -88,7 +91,7 @@ class GrammarCompiler:
 
         return tokenizer_info(self.tokens)
 
-    def _run(self, source: str, helper: "_Helper") -> Any:
+    def _run(self, source: str, helper: "_HelperProcess") -> Any:
         try:
             info, reply = (
                 self._info,
@@ -107,7 +110,9 @@ class GrammarCompiler:
                 del self._pending[source]
 
 
-def _load(reply: CompileReply | None, info: Any, helper: "_Helper", quota: CompileQuota) -> Any:
+def _load(
+    reply: CompileReply | None, info: Any, helper: "_HelperProcess", quota: CompileQuota
+) -> Any:
     import xgrammar
 
     if isinstance(reply, Compiled):
@@ -121,7 +126,7 @@ def _load(reply: CompileReply | None, info: Any, helper: "_Helper", quota: Compi
     raise InvalidRequest(f"{_FIELD}: the grammar cannot be compiled: {cause}.", _FIELD)
 
 
-class _Helper:
+class _HelperProcess:
     def __init__(self) -> None:
         self._control, theirs = socket.socketpair()
         with theirs:

@@ -11,20 +11,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 # The bytes that may follow those lead bytes which do not take every continuation byte.
-_FOLLOWERS = {0xE0: (0xA0, 0xBF), 0xED: (0x80, 0x9F), 0xF0: (0x90, 0xBF), 0xF4: (0x80, 0x8F)}
+_SECOND_BYTES = {0xE0: (0xA0, 0xBF), 0xED: (0x80, 0x9F), 0xF0: (0x90, 0xBF), 0xF4: (0x80, 0x8F)}
 
 
 def masks_after_lead_bytes(tokens: list[bytes]) -> dict[int, NDArray[np.int32]]:
-    """By the id of each token that ends in such a byte."""
+    """The tokens allowed after each token that ends in such a lead byte, by that token's id."""
     firsts = np.array([token[0] if token else 0 for token in tokens] + [0] * (-len(tokens) % 32))
     masks = {
         lead: np.packbits((firsts >= low) & (firsts <= high), bitorder="little").view(np.int32)
-        for lead, (low, high) in _FOLLOWERS.items()
+        for lead, (low, high) in _SECOND_BYTES.items()
     }
     return {i: masks[token[-1]] for i, token in enumerate(tokens) if token and token[-1] in masks}
 
 
 class StrictMatcher:
+    """Wraps xgrammar's matcher, and masks what it wrongly allows."""
+
     def __init__(
         self, inner: Any, masks: dict[int, NDArray[np.int32]], placeholder: int, stops: list[int]
     ) -> None:

@@ -6,7 +6,7 @@ import msgspec
 
 
 class CompileQuota(NamedTuple):
-    """What one grammar may take to compile."""
+    """The most time and memory that one grammar may take to compile."""
 
     seconds: int = 30  # of CPU time
     memory_bytes: int = 2**31
@@ -16,7 +16,7 @@ class CompileQuota(NamedTuple):
 
 
 class CompileRequest(msgspec.Struct):
-    """A grammar to compile. It and its reply are MessagePack, each on a socket of their own."""
+    """A grammar to compile. It and its reply go as MessagePack, over a socket of their own."""
 
     source: str
     quota: CompileQuota

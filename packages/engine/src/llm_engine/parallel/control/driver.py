@@ -1,4 +1,4 @@
-"""Rank 0's side of the team: it lets the others in, and tells them what to do."""
+"""Rank 0's side of the control group: it lets the others in, and tells them what to do."""
 
 import itertools
 import socket
@@ -41,6 +41,8 @@ _GREETING_SECONDS = 10.0
 
 
 class DriverControl(ControlGroup):
+    """The control group on rank 0: admits the other ranks, broadcasts to them and calls them."""
+
     def __init__(self, launch_args: RankLaunchArgs, on_end: Callable[[str | None], object]) -> None:
         super().__init__(launch_args, on_end)
         self.others = range(1, self.parallel_config.size)
@@ -54,7 +56,7 @@ class DriverControl(ControlGroup):
 
     def join(self) -> None:
         node, master = self.launch_args.node, self.launch_args.node.master
-        with Address(node.leader_host, 0 if node.port_key else master.port).listen() as listener:
+        with Address(node.driver_host, 0 if node.port_key else master.port).listen() as listener:
             port = Address.of(listener).port
             if node.port_key:
                 TCPStore(*master).set(node.port_key, str(port))
@@ -77,7 +79,7 @@ class DriverControl(ControlGroup):
         return cast(list[ValueT], values)
 
     def broadcast(self, message: Message) -> None:
-        """From one thread at a time."""
+        """Send a message to all other ranks. One thread at a time may call it."""
         data, readers = encode(message), self._ring_readers
         where = self._ring.write(data, readers) if self._ring and readers else None
         note = data if where is None else encode(where)
@@ -100,8 +102,8 @@ class DriverControl(ControlGroup):
 
         return wait
 
-    def laggard(self) -> str | None:
-        """The first of the ranks that have come least far, unless all are alike."""
+    def slowest_rank(self) -> str | None:
+        """Name the first of the ranks that have come least far, unless all are alike."""
         every = {0: self.progress} | self._progress
         if len(set(every.values())) == 1:
             return None
@@ -136,13 +138,13 @@ class DriverControl(ControlGroup):
             return link.close()
         link.socket.settimeout(_GREETING_SECONDS)
         with suppress(Exception):  # anything may connect, and that must not end the worker
-            if link.prove_token(node.token, is_leader=True):
+            if link.prove_token(node.token, is_driver=True):
                 hello = MessageDecoder().decode(link.receive())
         if not isinstance(hello, RankHello):
             return link.close()
         link.socket.settimeout(None)
         with self._admitting:
-            if not (failure := self._objection(hello)):
+            if not (failure := self._refusal(hello)):
                 self._nodes[hello.rank], self._links[hello.rank] = hello.node, link
         if failure:
             link.send(encode(Shutdown(failure)))
@@ -151,7 +153,7 @@ class DriverControl(ControlGroup):
         self.notify()
         return self._listen(hello.rank, link)
 
-    def _objection(self, hello: RankHello) -> str | None:
+    def _refusal(self, hello: RankHello) -> str | None:
         name = f"Rank {hello.rank} (on node {hello.node})"
         if failure := disagreement(name, hello.terms, self.launch_args.terms):
             return failure
@@ -163,22 +165,21 @@ class DriverControl(ControlGroup):
         def have_joined() -> bool:
             return len(self._links) == len(self.others) or self.failure is not None
 
+        seconds = self.launch_args.node.join_timeout
         with self._changed:
-            is_whole = self._changed.wait_for(
-                have_joined, seconds := self.launch_args.node.join_timeout
-            )
+            is_whole = self._changed.wait_for(have_joined, seconds)
         if not is_whole:
             missing = ", ".join(str(rank) for rank in self.others if rank not in self._links)
             self.end(f"Rank {missing} did not join within {seconds:g} s. See --join-timeout.")
         self.check()
 
     def _welcome(self) -> None:
-        segment, place = SharedMemorySegment.create(RING_BYTES) or (None, None)
+        segment, handle = SharedMemorySegment.create(RING_BYTES) or (None, None)
         self._ring = ShmRingBuffer(segment) if segment else None
         nodes = [self._nodes[rank] for rank in range(self.parallel_config.size)]
-        self.welcome = RankWelcome(nodes, self.host, place)
+        self.welcome = RankWelcome(nodes, self.host, handle)
         self.broadcast(self.welcome)
         self._ring_readers = [rank for rank, reads in enumerate(self.exchange(False)) if reads]
         self.is_private = len(self._ring_readers) == len(self.others)
-        self.store, store_place = create_store(self.host, self.is_private)
-        self.exchange(store_place)
+        self.store, store_location = create_store(self.host, self.is_private)
+        self.exchange(store_location)

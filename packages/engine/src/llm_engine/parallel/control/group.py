@@ -42,7 +42,10 @@ class RankFailure(RuntimeError):
 
 
 class ControlGroup(ABC):
-    """Rank 0 has a link to each of the others. Any failure is final."""
+    """One rank's control connections, beside those that carry tensors.
+
+    Rank 0 has a link to each of the others. Any failure is final.
+    """
 
     welcome: RankWelcome
     store: Store
@@ -71,10 +74,10 @@ class ControlGroup(ABC):
 
     @abstractmethod
     def exchange(self, value: ValueT) -> list[ValueT]:
-        """Every rank's value, at start-up."""
+        """Give this rank's value and get every rank's, at start-up."""
 
     def agree(self, terms: dict[str, str]) -> None:
-        """Fail unless all ranks have the same."""
+        """Fail unless all ranks have the same `terms`."""
         first, *others = self.exchange(terms)
         for rank, other in enumerate(others, 1):
             if failure := disagreement(self.name(rank), other, first):
@@ -83,7 +86,7 @@ class ControlGroup(ABC):
 
     @contextmanager
     def starting(self) -> Iterator[None]:
-        """Whatever goes wrong within it ends all ranks, and becomes a `SetupError`."""
+        """Guard start-up: whatever goes wrong ends all ranks, and becomes a `SetupError`."""
         try:
             yield
         except SetupError as error:
@@ -112,7 +115,7 @@ class ControlGroup(ABC):
             raise RankFailure(self.failure)
 
     def wait_for(self, condition: Callable[[], object]) -> None:
-        """Whatever changes the condition calls `notify`."""
+        """Wait for the condition, or raise `RankFailure`. Whatever changes it calls `notify`."""
         with self._changed:
             self._changed.wait_for(lambda: condition() or self.failure is not None)
         self.check()
@@ -122,7 +125,7 @@ class ControlGroup(ABC):
             self._changed.notify_all()
 
     def unless_failed(self, work: Callable[[], T]) -> T:
-        """For work that waits for other ranks, and cannot be interrupted."""
+        """Run work that waits for other ranks and cannot be interrupted, until a rank fails."""
         outcome: Future[T] = Future()
 
         def run() -> None:
@@ -137,7 +140,7 @@ class ControlGroup(ABC):
         return outcome.result()
 
     def blame(self, error: BaseException) -> None:
-        """This rank has failed; but if its peer has gone, that one should be named."""
+        """End all ranks for this rank's error, unless a peer's end soon shows to be its cause."""
         if isinstance(error, RuntimeError) and self._ended.wait(_GRACE):
             return
         if self.failure is None:
@@ -146,7 +149,7 @@ class ControlGroup(ABC):
         self.end(f"{self.name(self.rank)} has failed: {cause}")
 
     def end(self, failure: str | None = None) -> None:
-        """End every rank. From any thread."""
+        """End every rank. Any thread may call it."""
         with self._ending:
             if self.failure is not None:
                 return
@@ -166,7 +169,7 @@ class ControlGroup(ABC):
 
     @abstractmethod
     def _take(self, rank: int, message: Message) -> None:
-        """On the thread of that rank's link."""
+        """Handle a message from `rank`, on the thread of its link."""
 
     def _start_others(self, launch_args: RankLaunchArgs) -> None:
         own = launch_args.node.ranks(self.parallel_config.size)
@@ -191,17 +194,18 @@ class ControlGroup(ABC):
             self.blame(error)
 
     def _watch(self) -> None:
-        """It counts its own ticks, and reads no clock: ranks that froze together are well."""
+        """Send heartbeats, and end all ranks if one is dead or silent.
+
+        It counts its own ticks, and reads no clock: ranks that froze together are well.
+        """
         timeout = self.launch_args.settings.rank_timeout
         while not self._ended.wait(_TICK):
             if found := self._processes.check(_TICK, timeout):
                 if found[0] in self._links:
                     time.sleep(_TICK)  # it may have said why
                 self.end(f"{self.name(found[0])} {found[1]}.")
-            beat, most = (
-                encode(RankHeartbeat(self.progress)),
-                timeout * (self.is_serving or _START_FACTOR),
-            )
+            beat = encode(RankHeartbeat(self.progress))
+            most = timeout * (self.is_serving or _START_FACTOR)
             is_watching = self.rank == 0 or self.launch_args.node.is_worker  # a program may pause
             for rank, link in list(self._links.items()):
                 link.offer(beat)
@@ -214,6 +218,7 @@ class ControlGroup(ABC):
 
 
 def disagreement(name: str, other: dict[str, str], first: dict[str, str]) -> str | None:
+    """The failure to report if a rank's terms differ from rank 0's, which are `first`."""
     for what, own in first.items():
         if other.get(what) != own:
             return (

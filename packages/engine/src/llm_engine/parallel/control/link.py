@@ -12,7 +12,7 @@ _LENGTH_BYTES, _PROOF_BYTES = 8, 32
 
 
 class RankLink:
-    """Whole messages over TCP. One thread receives, and any may send."""
+    """Carries whole messages over TCP. One thread receives, and any may send."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -20,20 +20,23 @@ class RankLink:
         self.silence = 0.0  # seconds, as its watcher counts them
         self._sending = threading.Lock()
 
-    def prove_token(self, token: str, is_leader: bool) -> bool:
-        """The follower goes first, so that a stranger gets nothing to guess the token from."""
+    def prove_token(self, token: str, is_driver: bool) -> bool:
+        """Prove the token to the peer, and return whether the peer has proved it too.
+
+        Rank 0 goes last, so that a stranger gets nothing to guess the token from.
+        """
         self.socket.sendall(own := secrets.token_bytes(trust.NONCE_BYTES))
         other = bytes(self._read(trust.NONCE_BYTES))
-        nonces = (own, other) if is_leader else (other, own)
-        if not is_leader:
-            self.socket.sendall(trust.prove(token, "follower", nonces))
-            return trust.is_proved(bytes(self._read(_PROOF_BYTES)), token, "leader", nonces)
-        is_proved = trust.is_proved(bytes(self._read(_PROOF_BYTES)), token, "follower", nonces)
-        self.socket.sendall(trust.prove(token, "leader", nonces) if is_proved else bytes(32))
+        nonces = (own, other) if is_driver else (other, own)
+        if not is_driver:
+            self.socket.sendall(trust.prove(token, "rank", nonces))
+            return trust.is_proved(bytes(self._read(_PROOF_BYTES)), token, "driver", nonces)
+        is_proved = trust.is_proved(bytes(self._read(_PROOF_BYTES)), token, "rank", nonces)
+        self.socket.sendall(trust.prove(token, "driver", nonces) if is_proved else bytes(32))
         return is_proved
 
     def send(self, data: bytes) -> None:
-        """A lost connection shows where it is read."""
+        """Send a message. A lost connection shows only in `receive`."""
         with self._sending, suppress(OSError):
             self.socket.sendall(_framed(data))
 
@@ -48,11 +51,11 @@ class RankLink:
         self._sending.release()
 
     def receive(self) -> bytearray:
-        """Raises `OSError` once the connection is lost."""
+        """Wait for the next message. Raises `OSError` once the connection is lost."""
         return self._read(int.from_bytes(self._read(_LENGTH_BYTES)))
 
     def close(self) -> None:
-        """That ends a `send` or a `receive` that is waiting, too."""
+        """Close the connection, and end any `send` or `receive` that is waiting."""
         with suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
         self.socket.close()

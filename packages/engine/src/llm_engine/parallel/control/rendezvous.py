@@ -15,11 +15,14 @@ from llm_proto.errors import SetupError
 from llm_proto.transport import peers
 from llm_proto.transport.addresses import Address
 
-_WAIT = timedelta(days=1)  # the team decides when a rank has failed
+_WAIT = timedelta(days=1)  # the control group decides when a rank has failed
 
 
 def create_store(host: str, is_private: bool) -> tuple[Store, str | int]:
-    """Also its path or port. A private one is for ranks that can open this process's files."""
+    """Create torch's store, and return it with its path or port.
+
+    A private one is for ranks that can open this process's files.
+    """
     if is_private:
         # It is never closed: the store writes to this path once more, whenever it is collected.
         path = f"/proc/{os.getpid()}/fd/{os.memfd_create('rendezvous')}"
@@ -29,17 +32,17 @@ def create_store(host: str, is_private: bool) -> tuple[Store, str | int]:
     return TCPStore(host, port, None, True, _WAIT, False, master_listen_fd=listener.detach()), port
 
 
-def open_store(host: str, place: str | int) -> Store:
-    if isinstance(place, int):
-        return TCPStore(host, place, timeout=_WAIT)
-    store = FileStore(place)
+def open_store(host: str, location: str | int) -> Store:
+    if isinstance(location, int):
+        return TCPStore(host, location, timeout=_WAIT)
+    store = FileStore(location)
     store.set_timeout(_WAIT)
     return store
 
 
 @contextmanager
 def refusing_other_users() -> Iterator[None]:
-    """Raises `SetupError` if another user has connected to a port that was opened within it."""
+    """Raise `SetupError` if another user has connected to a port that the block opened."""
     process = psutil.Process()
     before = {each.laddr for each in process.net_connections("tcp") if not each.raddr}
     yield

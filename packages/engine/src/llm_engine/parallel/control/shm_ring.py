@@ -11,7 +11,10 @@ RING_BYTES = _MARKS + 2**23
 
 
 class ShmRingBuffer:
-    """Readers hear of a message through their links, so that they sleep and need not poll."""
+    """A ring of messages in shared memory, with one writer and many readers.
+
+    Readers hear of a message through their links, so that they sleep and need not poll.
+    """
 
     def __init__(self, segment: SharedMemorySegment) -> None:
         self._segment = segment
@@ -20,7 +23,7 @@ class ShmRingBuffer:
         self._written = 0
 
     def write(self, data: bytes, readers: Collection[int]) -> ShmRingNotice | None:
-        """None if there is no room."""
+        """Write a message and return its place, or None if a slow reader leaves no room."""
         start, room = self._written, len(self._data)
         if start % room + len(data) > room:
             start += -start % room

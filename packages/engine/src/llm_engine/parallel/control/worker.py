@@ -1,4 +1,4 @@
-"""The other ranks' side of the team: they join rank 0, and listen to it."""
+"""The other ranks' side of the control group: they join rank 0, and listen to it."""
 
 import queue
 import socket
@@ -39,6 +39,8 @@ _ATTEMPT_SECONDS, _PAUSE_SECONDS = 10.0, 0.2
 
 
 class WorkerControl(ControlGroup):
+    """The control group on any other rank: sorts rank 0's messages into queues."""
+
     def __init__(self, launch_args: RankLaunchArgs, on_end: Callable[[str | None], object]) -> None:
         super().__init__(launch_args, on_end)
         # The steps in flight bound the first queue, and rank 0's calling threads the second.
@@ -96,20 +98,20 @@ class WorkerControl(ControlGroup):
                 raise ProtocolError(f"rank 0 has sent a {type(message).__name__}")
 
     def _connect(self, master: Address) -> RankLink:
-        """Rank 0 may start later, and its name may not be known until then."""
+        """Connect to rank 0, with retries: it may start later, and have no DNS name until then."""
         node = self.launch_args.node
         deadline = time.monotonic() + node.join_timeout
         if node.port_key:
             store = TCPStore(*master, timeout=timedelta(seconds=node.join_timeout))
             master = Address(master.host, int(store.get(node.port_key)))
         if node.is_on_loopback:
-            master = Address(node.leader_host, master.port)
+            master = Address(node.driver_host, master.port)
         while True:
             try:
                 link = RankLink(socket.create_connection(master, _ATTEMPT_SECONDS))
                 if node.own_user_only:
                     trust.check_server(*peers.ends_of(link.socket))
-                if not link.prove_token(node.token, is_leader=False):
+                if not link.prove_token(node.token, is_driver=False):
                     raise SetupError(
                         f"Rank 0 at {master} has another token. Give every node the same "
                         f"{trust.TOKEN_VARIABLE}."
