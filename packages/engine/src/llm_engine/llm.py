@@ -40,7 +40,6 @@ from llm_text import (
     TextModel,
     Tokenizer,
     Toolbox,
-    find_images,
 )
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -102,9 +101,8 @@ class LLM:
         lora_request: Loras = None,
     ) -> list[RequestOutput]:
         """Complete each prompt. Results are in the order of the prompts."""
-        return self._generate(
-            read_prompts(prompts), sampling_params, use_tqdm, priority, lora_request
-        )
+        inputs = read_prompts(prompts, self._text.media.processors)
+        return self._generate(inputs, sampling_params, use_tqdm, priority, lora_request)
 
     def chat(
         self,
@@ -132,7 +130,7 @@ class LLM:
             for conversation in many
         ]
         inputs = [
-            PromptInput(text, add_special_tokens=False, images=list(find_images(conversation)))
+            PromptInput(text, add_special_tokens=False, media=self._text.media.find(conversation))
             for text, conversation in zip(texts, many, strict=True)
         ]
         return self._generate(inputs, sampling_params, use_tqdm, None, lora_request)
@@ -165,7 +163,7 @@ class LLM:
             truncation_side=truncation_side,
         )
         check_fields(params)
-        inputs = read_prompts(prompts)
+        inputs = read_prompts(prompts, self._text.media.processors)
         loras = one_each("lora_request", lora_request, len(inputs))
         decoders = [
             self._thread.submit(self._lower_embedding, given, params, lora).result()
@@ -215,8 +213,8 @@ class LLM:
     ) -> list[ChoiceDecoder]:
         """Make a prompt's requests, on the engine's thread: the caller's may have an event loop."""
         longest = self._engine.limits.max_model_len
-        tokens, images = self._text.encode_with_images(
-            given.content, given.images, given.add_special_tokens, params, longest
+        tokens, media = self._text.encode_with_images(
+            given.content, given.media, given.add_special_tokens, params, longest
         )
         return self._text.lower(
             [tokens],
@@ -224,7 +222,7 @@ class LLM:
             priority=priority,
             cache_salt=given.cache_salt,
             adapter=None if lora is None else self._adapter(lora),
-            images=images,
+            images=media,
             max_model_len=longest,
         )
 
@@ -235,7 +233,7 @@ class LLM:
             [given.content],
             params,
             self._engine.limits.max_model_len,
-            sources=given.images,
+            sources=given.media,
             cache_salt=given.cache_salt,
             adapter=None if lora is None else self._adapter(lora),
         )

@@ -1,6 +1,6 @@
 """Reads the forms in which the offline API takes its prompts, and their options."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, TypeVar
@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from llm_proto.errors import InvalidRequest
-from llm_text import ImageSource
+from llm_text import MediaSource
 
 T = TypeVar("T")
 # Text, token ids, or a mapping with "prompt" or "prompt_token_ids", and perhaps "cache_salt" and
@@ -24,29 +24,31 @@ class PromptInput:
     content: Any  # text, or token ids
     cache_salt: str | None = None
     add_special_tokens: bool = True
-    images: Sequence[ImageSource] = ()
+    media: Sequence[MediaSource] = ()
 
 
-def read_prompts(prompts: Any) -> list[PromptInput]:
+def read_prompts(prompts: Any, modalities: Collection[str]) -> list[PromptInput]:
+    """Read one prompt or several, for a model that takes those modalities."""
     is_one = not isinstance(prompts, _MANY) or (len(prompts) and isinstance(prompts[0], Integral))
-    return [_read(prompt) for prompt in ([prompts] if is_one else prompts)]
+    return [_read(prompt, modalities) for prompt in ([prompts] if is_one else prompts)]
 
 
-def _read(prompt: Prompt) -> PromptInput:
+def _read(prompt: Prompt, modalities: Collection[str]) -> PromptInput:
     fields: Mapping[str, Any] = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
     media = fields.get("multi_modal_data") or {}
     if not isinstance(media, Mapping):
         raise InvalidRequest('prompt: multi_modal_data must be as in {"image": picture}.', "prompt")
     known = {"prompt", "prompt_token_ids", "cache_salt", "multi_modal_data"}
-    if unknown := (fields.keys() - known) or (media.keys() - {"image"}):
+    # A model that takes no images has its own refusal for them.
+    if unknown := (fields.keys() - known) or (media.keys() - {"image", *modalities}):
         raise InvalidRequest(f"prompt: {min(unknown)!r} is not supported.", "prompt")
-    given = media.get("image", [])
-    images = [
-        ImageSource(image, f"multi_modal_data[{i}]")
-        for i, image in enumerate(given if isinstance(given, list | tuple) else [given])
+    sources = [
+        MediaSource(item, f"multi_modal_data[{i}]", modality)
+        for modality, given in media.items()
+        for i, item in enumerate(given if isinstance(given, list | tuple) else [given])
     ]
     content = fields.get("prompt_token_ids", fields.get("prompt"))
-    return PromptInput(content, fields.get("cache_salt"), images=images)
+    return PromptInput(content, fields.get("cache_salt"), media=sources)
 
 
 def one_each(name: str, values: T | Sequence[T], count: int) -> Sequence[T]:
