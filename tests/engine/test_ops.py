@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+from collections.abc import Callable
+from dataclasses import dataclass
 from unittest import mock
 
 import pytest
@@ -20,12 +22,15 @@ from llm_engine.backends.ops.examples import SEQUENCES
 from llm_engine.backends.ops.registry import declared_ops, import_modules
 from llm_engine.backends.reference import ReferenceBackend
 from llm_engine.layers.attention import ContextParallelGroup
+from llm_engine.layers.mixer import Mixer
+from llm_engine.models.llama import Llama
 from llm_proto.errors import SetupError
 from llm_proto.settings import EngineSettings
 
 import_modules("llm_engine.backends.ops")
 OPS = [each for each in declared_ops() if each.reference.__module__.startswith("llm_engine.")]
 SLOTS = range(len(SEQUENCES))
+SMALL = {"kv_cache_memory_bytes": 2**20, "max_num_seqs": 2}
 GREEDY = SamplingParams(temperature=0, max_tokens=8)
 
 
@@ -134,9 +139,39 @@ def test_a_wrong_kernel_is_noticed(declare, put, factor, complaint):
         check(halved, *pair, put)
 
 
-def test_the_reference_never_stands_in_for_a_missing_kernel(declare):
+@dataclass(frozen=True)
+class Halved(Mixer):
+    """Attention, and then an op that the engine does not have."""
+
+    attention: Mixer
+    halve: Callable
+    caches = property(lambda self: self.attention.caches)
+    parameters = property(lambda self: self.attention.parameters)
+
+    def __call__(self, x, batch):
+        self.halve(out := self.attention(x, batch))
+        return out
+
+
+def test_a_layer_with_a_new_op_runs_only_once_it_has_a_kernel(declare, tiny, monkeypatch):
+    def logprobs(backend):
+        llm = LLM(tiny(), backend=backend, dtype="float32", **SMALL)
+        params = SamplingParams(temperature=0, max_tokens=4, logprobs=0)
+        (result,) = llm.generate([1, 2, 3], params, use_tqdm=False)
+        return result.outputs[0].cumulative_logprob
+
+    def mixer(model, block, index):
+        attention = model.attention(block / "self_attn", index)
+        return Halved(block.backend, index, attention, halved.bind(block.backend))
+
+    plain, halved = logprobs("cpu"), declare(halve)
+    monkeypatch.setattr(Llama, "mixer", mixer)
     with pytest.raises(SetupError, match=r"backend 'cpu \(\w+\)' lacks the op 'halve'"):
-        declare(halve).bind(make(CpuBackend))
+        logprobs("cpu")  # the reference never stands in
+    halved.register("cpu")(lambda backend, x: backend.scale(x, 0.5))
+    captured = logprobs("cpu")
+    assert captured == pytest.approx(logprobs("reference"), abs=1e-4)
+    assert captured != pytest.approx(plain, abs=1e-2)
 
 
 def test_nothing_is_replaced_by_accident(declare):
@@ -187,9 +222,7 @@ def start(tiny, monkeypatch):
         installed["own"].load.return_value = kind
         with monkeypatch.context() as patch:
             patch.setattr(registry, "entry_points", lambda group: installed)
-            return LLM(
-                tiny(), backend="own", kv_cache_memory_bytes=2**20, max_num_seqs=2, **settings
-            )
+            return LLM(tiny(), backend="own", **SMALL, **settings)
 
     return start
 
