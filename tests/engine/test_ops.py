@@ -15,7 +15,7 @@ from llm_engine.backends import registry
 from llm_engine.backends.contract import Backend
 from llm_engine.backends.cpu import CpuBackend
 from llm_engine.backends.drafting import DraftOps
-from llm_engine.backends.ops import Inputs, op
+from llm_engine.backends.ops import ExampleInputs, op
 from llm_engine.backends.ops import attention as attention_ops
 from llm_engine.backends.ops import rows as row_ops
 from llm_engine.backends.ops.examples import SEQUENCES
@@ -36,7 +36,7 @@ GREEDY = SamplingParams(temperature=0, max_tokens=8)
 
 def run(declared, example, backend, slots, put):
     """Returns the example's results, having seen it call the op."""
-    given = Inputs(backend, slots)
+    given = ExampleInputs(backend, slots)
     given.put = lambda tensor, dtype=None: put(backend, tensor, dtype)
     holder = backend if declared.owner == "backend" else backend.drafting
     with mock.patch.object(holder, declared.name, wraps=declared.bind(backend)) as kernel:

@@ -3,7 +3,7 @@
 Activations are [rows, features]. Ops run in order, but may return before they have run.
 """
 
-from llm_engine.backends.ops.examples import Inputs
+from llm_engine.backends.ops.examples import ExampleInputs
 from llm_engine.backends.ops.registry import Op, op
 
-__all__ = ["Inputs", "Op", "op"]
+__all__ = ["ExampleInputs", "Op", "op"]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache
-from llm_engine.backends.ops.examples import Inputs
+from llm_engine.backends.ops.examples import ExampleInputs
 from llm_engine.backends.ops.norm import norm
 from llm_engine.backends.ops.registry import op
 from llm_engine.backends.ops.step import entries_of
@@ -150,14 +150,14 @@ def _locate(cache: LayerCache, slots: Tensor | int, positions: Tensor) -> Tensor
 
 
 @angles.example
-def _(given: Inputs) -> list[Tensor]:
+def _(given: ExampleInputs) -> list[Tensor]:
     batch = given.batch()
     offsets = given.ints([0, token, 2 * token] for token in given.read(batch.token_ids).tolist())
     batch = replace(batch, shifts=given.ints([-4, 0, 3]), offsets=offsets)
     return [angles.bind(given.backend)(given.rotary(12), given.ints([0, 1, 2] * 4), batch)]
 
 
-def _stored(given: Inputs, shape: AttentionShape) -> tuple[Tensor, Batch, LayerCache]:
+def _stored(given: ExampleInputs, shape: AttentionShape) -> tuple[Tensor, Batch, LayerCache]:
     """Fills a cache, and returns the arguments with which the step attends over it."""
     cache, rotary, size = given.cache(shape), given.rotary(shape.head_size), shape.head_size
     query_norm, key_norm = (Norm(given.put(given.random(size)), None, 1e-6) for _ in "qk")
@@ -171,18 +171,18 @@ def _stored(given: Inputs, shape: AttentionShape) -> tuple[Tensor, Batch, LayerC
 
 @rotate_and_store.example  # queries and cache are in the backend's own form, which only this reads
 @attention.example
-def _(given: Inputs) -> list[Tensor]:
+def _(given: ExampleInputs) -> list[Tensor]:
     return [attention.bind(given.backend)(*_stored(given, AttentionShape(2, 1, 32, 0.1, 12)))]
 
 
 @partial_attention.example
-def _(given: Inputs) -> list[Tensor]:
+def _(given: ExampleInputs) -> list[Tensor]:
     shape = AttentionShape(2, 1, 32, 0.1, shards=2)
     return [*partial_attention.bind(given.backend)(*_stored(given, shape))]
 
 
 @reweigh.example
-def _(given: Inputs) -> list[Tensor]:
+def _(given: ExampleInputs) -> list[Tensor]:
     x, log_sums = given.per_token(2 * 16), given.per_token(3 * 2, torch.float32)
     reweigh.bind(given.backend)(x, log_sums, 1, 3)
     return [x]

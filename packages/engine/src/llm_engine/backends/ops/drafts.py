@@ -11,7 +11,7 @@ from torch import Tensor
 
 from llm_engine.backends.buffers import Batch, SlotState
 from llm_engine.backends.noise import exponential_noise
-from llm_engine.backends.ops.examples import VOCAB, Inputs
+from llm_engine.backends.ops.examples import VOCAB, ExampleInputs
 from llm_engine.backends.ops.registry import op
 from llm_engine.backends.ops.sampling import choices, draw, weights_of
 
@@ -130,21 +130,21 @@ def settle(
 
 
 @match.example
-def _(given: Inputs) -> list[Tensor]:
+def _(given: ExampleInputs) -> list[Tensor]:
     widths, state = given.ints([0, 1, 2, 3, 4, 5] for _ in given.slots), given.state()
     match.bind(given.backend)(given.ints(given.slots), widths, 1, 8, state)
     return given.of_slots(state.tokens, state.drafted, state.grades)
 
 
 @propose.example
-def _(given: Inputs) -> list[Tensor]:
+def _(given: ExampleInputs) -> list[Tensor]:
     chosen, batch = given.ints([11, -1, 13][slot] for slot in given.slots), given.batch()
     propose.bind(given.backend)(chosen, batch.slots, batch.ends, state := given.state())
     return given.of_slots(state.tokens, state.drafted)
 
 
 @append.example
-def _(given: Inputs) -> list[Tensor]:
+def _(given: ExampleInputs) -> list[Tensor]:
     batch, count = given.batch(has_room=True), len(given.slots)
     tokens = sum(each.new for each in given.sequences)
     append.bind(given.backend)(batch, tokens, count, given.state(has_drafts=True))
@@ -153,23 +153,23 @@ def _(given: Inputs) -> list[Tensor]:
 
 
 @successors.example
-def _(given: Inputs) -> list[Tensor]:
+def _(given: ExampleInputs) -> list[Tensor]:
     return [successors.bind(given.backend)(given.batch(), given.state())]
 
 
 @spread.example
-def _(given: Inputs) -> list[Tensor]:
+def _(given: ExampleInputs) -> list[Tensor]:
     return [spread.bind(given.backend)(given.per_sequence(21), given.ints([-1, 20, 0, 3] * 9))]
 
 
 @weigh.example
-def _(given: Inputs) -> list[Tensor]:
+def _(given: ExampleInputs) -> list[Tensor]:
     batch, logits = given.batch(), given.per_sequence(VOCAB)
     return [weigh.bind(given.backend)(logits, batch.slots, batch.ends, given.state())]
 
 
 @settle.example
-def _(given: Inputs) -> list[Tensor]:
+def _(given: ExampleInputs) -> list[Tensor]:
     p, q = (given.random(3, VOCAB).softmax(1) for _ in "pq")
     q[0], q[2, :4] = 1e-9, 1e9  # the first draft is sure to be accepted, and the last not to be
     chosen, state = given.ints([0] * len(given.slots)), given.state(has_drafts=True)

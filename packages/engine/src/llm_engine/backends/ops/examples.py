@@ -43,7 +43,7 @@ class Allocator(Protocol):
     def synchronize(self) -> None: ...
 
 
-class Inputs:
+class ExampleInputs:
     """Makes the inputs of a step that has some of `SEQUENCES`.
 
     Values are drawn for all sequences and then selected, so a sequence gets the same ones alone and

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from llm_engine.backends.ops.examples import Inputs
+from llm_engine.backends.ops.examples import ExampleInputs
 from llm_engine.backends.ops.linear import product
 from llm_engine.backends.ops.packed import weight_of
 from llm_engine.backends.ops.registry import op
@@ -49,7 +49,7 @@ def _best_first(values: Tensor) -> Tensor:
 
 
 @experts.example
-def _(given: Inputs) -> list[Tensor]:
+def _(given: ExampleInputs) -> list[Tensor]:
     up, down = given.matrix(4, 40, 33, activation=Activation.GATED_SILU), given.matrix(4, 33, 20)
     x, logits = given.per_token(33), given.per_token(4, torch.float32)
     return [experts.bind(given.backend)(x, logits, Routing(2), up, down)]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from llm_engine.backends.buffers import AttentionShape, Batch, Latent, LayerCache
 from llm_engine.backends.ops.attention import CONTEXT_PARALLELISM, partial_attention, rotate, store
-from llm_engine.backends.ops.examples import Inputs
+from llm_engine.backends.ops.examples import ExampleInputs
 from llm_engine.backends.ops.registry import op
 
 R = TypeVar("R")
@@ -38,7 +38,7 @@ def partial_latent_attention(
     return partial_attention.bind(backend)(joined(queries, cache.shape.heads), batch, cache)
 
 
-def _attend(given: Inputs, attend: Callable[..., R], shards: int) -> R:
+def _attend(given: ExampleInputs, attend: Callable[..., R], shards: int) -> R:
     """Fills a cache, and returns the result of the step."""
     cache = given.cache(AttentionShape(2, 1, 32 + 16, 0.15, latent=32, shards=shards))
     rotary = given.rotary(16)
@@ -49,10 +49,10 @@ def _attend(given: Inputs, attend: Callable[..., R], shards: int) -> R:
 
 
 @latent_attention.example
-def _(given: Inputs) -> list[Tensor]:
+def _(given: ExampleInputs) -> list[Tensor]:
     return [_attend(given, latent_attention.bind(given.backend), shards=1)]
 
 
 @partial_latent_attention.example
-def _(given: Inputs) -> list[Tensor]:
+def _(given: ExampleInputs) -> list[Tensor]:
     return [*_attend(given, partial_latent_attention.bind(given.backend), shards=2)]

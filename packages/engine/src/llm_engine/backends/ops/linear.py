@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from llm_engine.backends.buffers import Batch
-from llm_engine.backends.ops.examples import Inputs
+from llm_engine.backends.ops.examples import ExampleInputs
 from llm_engine.backends.ops.packed import weight_of
 from llm_engine.backends.ops.registry import op
 from llm_engine.backends.parameters import Activation, Adapters, Matrix
@@ -64,7 +64,7 @@ def _activate(y: Tensor, activation: Activation) -> Tensor:
 
 
 @linear.example
-def _(given: Inputs) -> list[Tensor]:
+def _(given: ExampleInputs) -> list[Tensor]:
     weight, bias = given.random(70, 77, scale=0.1), given.random(70)
     gated, stack = given.backend.pack(weight, bias, Activation.GATED_SILU), given.matrix(2, 24, 16)
     multiply = linear.bind(given.backend)
@@ -72,7 +72,7 @@ def _(given: Inputs) -> list[Tensor]:
 
 
 @adapted_linear.example
-def _(given: Inputs) -> list[Tensor]:
+def _(given: ExampleInputs) -> list[Tensor]:
     backend, sizes = given.backend, (32, 16)
     a, b = given.random(2, 2 * 16 * 48, scale=0.15), given.random(2, sum(sizes), 16, scale=0.25)
     adapters = Adapters(

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from llm_engine.backends.ops.examples import Inputs
+from llm_engine.backends.ops.examples import ExampleInputs
 from llm_engine.backends.ops.registry import op
 from llm_engine.backends.parameters import Norm
 
@@ -23,7 +23,7 @@ def norm(backend: object, residual: Tensor, update: Tensor | None, norm: Norm) -
 
 
 @norm.example
-def _(given: Inputs) -> list[Tensor]:
+def _(given: ExampleInputs) -> list[Tensor]:
     weight, bias = given.put(given.random(75)), given.put(given.random(75))
     residual, normalize = given.per_token(75, torch.float32), norm.bind(given.backend)
     rms = normalize(residual, given.per_token(75), Norm(weight, None, 1e-5))

@@ -22,14 +22,14 @@ from typing import (
 
 from torch import Tensor
 
-from llm_engine.backends.ops.examples import Inputs
+from llm_engine.backends.ops.examples import ExampleInputs
 from llm_proto.errors import SetupError
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 Kernel = Callable[Concatenate[Any, P], R]  # takes the backend, and then the op's arguments
-Example = Callable[[Inputs], Sequence[Tensor]]
+Example = Callable[[ExampleInputs], Sequence[Tensor]]
 # Whose method an op is: the backend's own, or that of its `drafting`.
 Owner = Literal["backend", "drafting"]
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from llm_engine.backends.ops.examples import Inputs
+from llm_engine.backends.ops.examples import ExampleInputs
 from llm_engine.backends.ops.packed import weight_of
 from llm_engine.backends.ops.registry import op
 from llm_engine.backends.parameters import Matrix
@@ -53,38 +53,38 @@ def scale(backend: object, x: Tensor, factor: float) -> None:
 
 
 @embed.example
-def _(given: Inputs) -> list[Tensor]:
+def _(given: ExampleInputs) -> list[Tensor]:
     table = replace(given.matrix(2, 21), first=2)  # it lacks the token 1
     return [embed.bind(given.backend)(given.batch().token_ids, table)]
 
 
 @gather.example
-def _(given: Inputs) -> list[Tensor]:
+def _(given: ExampleInputs) -> list[Tensor]:
     indices = given.ints([3, -1, 1][slot] for slot in given.slots)
     table = given.put(given.random(4, 21), given.backend.activation_dtype)
     return [gather.bind(given.backend)(table, indices)]
 
 
 @put.example
-def _(given: Inputs) -> list[Tensor]:
+def _(given: ExampleInputs) -> list[Tensor]:
     into, indices = given.put(given.random(3, 21)), [[0, -1, 2][slot] for slot in given.slots]
     put.bind(given.backend)(into, given.per_sequence(21), given.ints(indices))
     return given.of_slots(into)
 
 
 @join.example
-def _(given: Inputs) -> list[Tensor]:
+def _(given: ExampleInputs) -> list[Tensor]:
     parts, joined = [given.per_token(21), given.per_token(40)], join.bind(given.backend)
     return [joined(parts), joined(parts, is_residual=True)]
 
 
 @add.example
-def _(given: Inputs) -> list[Tensor]:
+def _(given: ExampleInputs) -> list[Tensor]:
     add.bind(given.backend)(residual := given.per_token(21, torch.float32), given.per_token(21))
     return [residual]
 
 
 @scale.example
-def _(given: Inputs) -> list[Tensor]:
+def _(given: ExampleInputs) -> list[Tensor]:
     scale.bind(given.backend)(x := given.per_token(21), 0.3)
     return [x]

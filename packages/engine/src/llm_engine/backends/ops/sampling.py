@@ -7,7 +7,7 @@ from torch import Tensor
 
 from llm_engine.backends.buffers import SlotState
 from llm_engine.backends.noise import exponential_noise
-from llm_engine.backends.ops.examples import VOCAB, Inputs
+from llm_engine.backends.ops.examples import VOCAB, ExampleInputs
 from llm_engine.backends.ops.registry import op
 
 
@@ -98,7 +98,7 @@ def _scores(logits: Tensor, state: SlotState, slot: int, position: int) -> Tenso
 
 
 @restrict.example
-def _(given: Inputs) -> list[Tensor]:
+def _(given: ExampleInputs) -> list[Tensor]:
     logits, rows = given.per_sequence(VOCAB), given.ints(range(len(given.slots)))
     allowed = given.ints([0x5A5A5A5A >> slot, -1, 1 << slot] for slot in given.slots)
     restrict.bind(given.backend)(logits, rows, allowed)
@@ -106,13 +106,13 @@ def _(given: Inputs) -> list[Tensor]:
 
 
 @sample.example
-def _(given: Inputs) -> list[Tensor]:
+def _(given: ExampleInputs) -> list[Tensor]:
     batch, logits = given.batch(), given.per_sequence(VOCAB)
     return [sample.bind(given.backend)(logits, batch.slots, batch.ends, given.state())]
 
 
 @logprobs.example
-def _(given: Inputs) -> list[Tensor]:
+def _(given: ExampleInputs) -> list[Tensor]:
     targets = given.ints([VOCAB - 1, -1, 7][slot] for slot in given.slots)
     untied = given.random(3, VOCAB).argsort()[given.slots] / 8  # the reference has no rule for ties
     logits = given.put(untied, given.backend.activation_dtype)

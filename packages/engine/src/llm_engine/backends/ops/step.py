@@ -7,7 +7,7 @@ from torch import Tensor
 
 from llm_engine.backends.buffers import Batch, SlotState
 from llm_engine.backends.ops.drafts import append
-from llm_engine.backends.ops.examples import Inputs
+from llm_engine.backends.ops.examples import ExampleInputs
 from llm_engine.backends.ops.registry import op
 
 
@@ -57,7 +57,7 @@ def entries_of(batch: Batch) -> Iterator[tuple[int, slice]]:
 
 
 @prepare.example
-def _(given: Inputs) -> list[Tensor]:
+def _(given: ExampleInputs) -> list[Tensor]:
     batch = given.batch()
     filled = [batch.token_ids, batch.positions, batch.token_slots]
     for tensor in (*filled, batch.last_rows):
@@ -67,7 +67,7 @@ def _(given: Inputs) -> list[Tensor]:
 
 
 @commit.example
-def _(given: Inputs) -> list[Tensor]:
+def _(given: ExampleInputs) -> list[Tensor]:
     batch, state, count = given.batch(has_room=True), given.state(has_drafts=True), len(given.slots)
     append.bind(given.backend)(batch, sum(each.new for each in given.sequences), count, state)
     runs = [
