@@ -14,7 +14,7 @@ TOKEN_VARIABLE = "THROUGHLINE_WORKER_TOKEN"
 STORE_TOKEN_VARIABLE = "THROUGHLINE_KVSTORE_TOKEN"  # if set, a worker uses it for its store
 NONCE_BYTES = 32
 
-Party = Literal["gateway", "worker", "client", "store", "driver", "rank", "leader", "follower"]
+Party = Literal["gateway", "worker", "client", "store", "driver", "rank"]
 
 
 class Untrusted(ConnectionError):
