@@ -2,6 +2,7 @@ import functools
 import json
 import shutil
 import signal
+import sys
 
 from tests import devices  # isort: skip
 
@@ -10,7 +11,7 @@ import pytest
 from llm_engine import LLM
 from llm_proto.hub.model_files import ModelFiles
 from llm_text import TextModel
-from tests import models, sanitized
+from tests import fork_server, models, sanitized
 from tests.families.checkpoints import SAVERS
 from tests.scripted import ScriptedWorker
 from tests.servers import Gateway, Worker
@@ -18,6 +19,8 @@ from tests.servers import Gateway, Worker
 collect_ignore = [] if devices.CUDA else ["cuda"]
 if devices.SANITIZED:
     sanitized.install()
+elif sys.platform == "linux" and not devices.ON_GPU:
+    fork_server.install()
 
 # A shell's background job ignores Ctrl-C, and so would the commands that tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -27,6 +27,7 @@ from llm_proto import wire
 from llm_proto.transport import channel
 from llm_proto.transport.addresses import Address
 from llm_proto.wire import messages
+from tests.fork_server import is_fork_server
 
 PATIENCE = 180  # seconds; it only keeps a failure from becoming a hang
 ADMIN, ADMIN_HEADERS = "--admin-key=root", {"authorization": "Bearer root"}
@@ -44,6 +45,15 @@ def is_gone(process):
     with suppress(psutil.NoSuchProcess):
         return process.status() == psutil.STATUS_ZOMBIE
     return True
+
+
+def children_of(process, recursive=False):
+    """The processes that the product has started from it."""
+    found = []
+    for child in process.children(recursive):
+        with suppress(psutil.NoSuchProcess):
+            found += [] if is_fork_server(child) else [child]
+    return found
 
 
 class Server:
@@ -104,9 +114,9 @@ class Worker(Server):
 
         async def watch():
             async with asyncio.timeout(PATIENCE), connect(self.address) as stream:
+                await stream.recv_message()  # the Welcome; only heartbeats follow
                 while True:
-                    beat = (await stream.recv_message()).heartbeat
-                    if beat is not None and condition(beat):
+                    if condition(beat := (await stream.recv_message()).heartbeat):
                         return beat
 
         return asyncio.run(watch())

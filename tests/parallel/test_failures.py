@@ -11,6 +11,7 @@ import pytest
 
 from llm_engine import SamplingParams
 from llm_engine.parallel.control.group import RankFailure
+from tests.fork_server import UNFORKED
 from tests.parallel.ranks import ranks_of, started
 from tests.servers import ADMIN, PATIENCE, Gateway, Worker, is_gone, wait_for
 from tests.system.fleet.streams import FAULTY, KINDS, PLUGIN, Streams
@@ -49,7 +50,7 @@ def test_the_gateway_hands_off_the_streams_of_a_rank_that_dies_or_stalls(tiny):
     ("number", "cause"), [(signal.SIGKILL, "was killed"), (signal.SIGSTOP, "has stalled")]
 )
 def test_a_rank_that_fails_at_start_up(tiny, number, cause):
-    with Worker(tiny(), "-pp=2", "--rank-timeout=1") as worker:
+    with Worker(tiny(), "-pp=2", "--rank-timeout=1", env=UNFORKED) as worker:
         ranks = wait_for(lambda: ranks_of(worker.process))
         ranks[1].send_signal(number)
         assert_ends(worker, ranks, f"engine-worker: Rank 1 {cause}")
@@ -57,7 +58,7 @@ def test_a_rank_that_fails_at_start_up(tiny, number, cause):
 
 def test_a_rank_says_why_it_cannot_start(edited):
     folder = edited(family="qwen2", num_hidden_layers=3, layer_types=None)
-    with Worker(folder, "-pp=2") as worker:
+    with Worker(folder, "-pp=2", env=UNFORKED) as worker:
         ranks = wait_for(lambda: ranks_of(worker.process))
         assert_ends(worker, ranks, "Rank 1: The checkpoint has no tensor 'model.layers.2.")
         assert "Traceback" not in worker.log

@@ -13,7 +13,7 @@ import trustme
 
 import llm_client
 from tests.models import SMOL
-from tests.servers import PATIENCE, Gateway, is_gone, wait_for
+from tests.servers import PATIENCE, Gateway, children_of, is_gone, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +95,7 @@ def test_a_browsers_preflight_needs_no_key(secured, origin, status):
 @pytest.mark.parametrize("ending", ["ctrl-c", "parent killed", "sibling killed"])
 def test_several_processes_share_the_port_and_end_together(tiny, ending):
     with Gateway(tiny(), "--api-server-count=3") as gateway:
-        children = gateway.ready().process.children()
+        children = children_of(gateway.ready().process)
         siblings = [child for child in children if "llm_gateway" in child.cmdline()]
         connections = [gateway.send("/health") for _ in range(40)]
         assert all(connection.getresponse().status == 200 for connection in connections)

@@ -10,6 +10,7 @@ import pytest
 import safetensors.torch
 
 from llm_proto.transport.addresses import Address
+from tests.fork_server import UNFORKED
 from tests.models import VOCAB
 from tests.scripted import ScriptedWorker
 from tests.servers import PATIENCE, Gateway, Worker, is_gone, wait_for
@@ -27,7 +28,7 @@ def start_stream(gateway):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_an_ended_gateway_leaves_no_process(tiny, number):
-    with Gateway(tiny(), SLOW, "--drain-timeout=0") as gateway:
+    with Gateway(tiny(), SLOW, "--drain-timeout=0", env=UNFORKED) as gateway:
         stream = start_stream(gateway.ready())
         (worker,) = gateway.process.children(recursive=True)
         assert any("libtorch" in mapped.path for mapped in worker.memory_maps())
@@ -48,7 +49,7 @@ def test_an_ended_gateway_leaves_no_process(tiny, number):
 
 
 def test_ctrl_c_while_the_model_loads(tiny):
-    with Gateway(tiny()) as gateway:
+    with Gateway(tiny(), env=UNFORKED) as gateway:
         (worker,) = wait_for(gateway.process.children)
         os.killpg(gateway.process.pid, signal.SIGINT)
         gateway.process.wait(PATIENCE)

@@ -7,7 +7,6 @@ import os
 import signal
 import time
 from contextlib import suppress
-from dataclasses import replace
 
 import psutil
 import pytest
@@ -15,7 +14,7 @@ import pytest
 import llm_client
 from tests.models import VOCAB
 from tests.scripted import ScriptedWorker
-from tests.servers import ADMIN, PATIENCE, Gateway, Worker, connect, wait_for
+from tests.servers import ADMIN, PATIENCE, Gateway, Worker, children_of, connect, wait_for
 from tests.system.fleet.proxy import Proxy
 from tests.system.fleet.streams import FAULTY, KINDS, LONG, PLUGIN, Streams, warm_up
 
@@ -55,7 +54,7 @@ def test_streams_survive_a_signal(replicas, undisturbed, number, cause):
     # A frozen one is killed in the end, and each is started again.
     wait_for(lambda: replicas.admin()[0]["pid"] != victim["pid"])
     # It starts its grammar compiler at once, so that the next handoff need not wait for that.
-    wait_for(psutil.Process(replicas.admin()[0]["pid"]).children)
+    wait_for(lambda: children_of(psutil.Process(replicas.admin()[0]["pid"])))
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])
@@ -160,7 +159,8 @@ def test_a_handoff_goes_where_the_stream_has_room_to_finish(tiny, lone_worker, u
             return (await stream.recv_message()).welcome
 
     small = ScriptedWorker(VOCAB)  # like the others in all but its room
-    small.welcome = replace(asyncio.run(welcome()), max_model_len=200, worker_id=b"small")
+    small.welcome = asyncio.run(welcome())
+    small.welcome.max_model_len, small.welcome.worker_id = 200, b"small"
     small.script = [-1]
     with (
         Worker(tiny(), FAULTY, env=PLUGIN) as first,

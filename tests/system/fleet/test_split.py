@@ -9,7 +9,7 @@ import pytest
 
 from tests.collector import Collector
 from tests.models import random_prompts
-from tests.servers import ADMIN, PATIENCE, Gateway, Store, Worker, is_gone, wait_for
+from tests.servers import ADMIN, PATIENCE, Gateway, Store, Worker, children_of, is_gone, wait_for
 from tests.system.fleet.streams import FAULTY, KINDS, PLUGIN, Streams
 
 SLOW = PLUGIN | {"TOKEN_SECONDS": "0.001"}  # so that loading beats computing, as for a real model
@@ -32,7 +32,7 @@ def cached(gateway, body):
 
 def store_of(gateway):
     def found():
-        children = [child for child in gateway.process.children() if not is_gone(child)]
+        children = [child for child in children_of(gateway.process) if not is_gone(child)]
         return [child for child in children if "llm_kvstore" in child.cmdline()]
 
     return wait_for(found)[0]
@@ -125,7 +125,7 @@ def test_a_prefix_outlasts_a_restart_of_everything_but_not_damage(tiny, single, 
             gateway.workers_when_idle(1)
             if expected:
                 wait_for(lambda: gateway.metrics()["throughline_kv_failures_total"])
-            children = gateway.process.children()
+            children = children_of(gateway.process)
             gateway.process.terminate()
             assert gateway.process.wait(PATIENCE) == 0
             assert all(map(is_gone, children))
