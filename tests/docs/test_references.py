@@ -34,7 +34,8 @@ def test_the_readme_links_to_every_page():
 
 @each_page
 def test_the_flags_that_a_page_names_exist(page):
-    tools = "".join(path.read_text() for path in (ROOT / "tools").iterdir() if path.is_file())
+    scripts = [*(ROOT / "tools").rglob("*.py"), ROOT / "tools/gpu-check"]
+    tools = "".join(path.read_text() for path in scripts)
     known = flags_of(*find_commands()) | set(re.findall(r'"(--[\w-]+)"', tools))
     known |= {"--compile-bytecode", "--find-links", "--upgrade"}  # the installers'
     if page is VLLM:

@@ -90,9 +90,9 @@ class Simulation:
             accepted = np.array(
                 [self._accept(*pair) for pair in zip(plan.slots, drafted, strict=True)]
             )
-            verdicts = AcceptanceCounts(drafted, accepted, np.zeros_like(drafted))
+            outcomes = AcceptanceCounts(drafted, accepted, np.zeros_like(drafted))
             result = ModelRunnerOutput(
-                np.zeros(len(plan) + accepted.sum(), np.int32), verdicts=verdicts
+                np.zeros(len(plan) + accepted.sum(), np.int32), acceptance=outcomes
             )
 
         def wait(end=self._free_at):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from llm_engine import LLM, SamplingParams, StructuredOutputsParams
-from llm_proto.adapters import AdapterFiles
+from llm_proto.hub.adapter_files import AdapterFiles
 from llm_proto.hashes import block_hashes, request_root
 from llm_proto.step import Finish
 from tests.effort import EFFORT
@@ -96,7 +96,7 @@ def rows_of(step, requests):
 def submit(engine, compiler, request):
     """As a worker does."""
     if request.adapter is not None:
-        request = dataclasses.replace(request, adapter=engine.adapters.load(request.adapter))
+        request = dataclasses.replace(request, adapter=engine.load_adapter(request.adapter))
     engine.check(request)
     compiled = request.grammar and compiler.compile(request.grammar).result()
     engine.add(request, compiled and compiler.matcher(compiled, request))
@@ -128,7 +128,7 @@ class Replica(Manual):
         self.scheduler, self.features = self.engine.scheduler, features
         # Policies and draft lengths go by the clock, and a seed should always take the same course.
         self.scheduler.meter.clock = itertools.count(0, tick).__next__
-        self.scheduler.share()  # as in a worker
+        self.scheduler.enable_fairness()  # as in a worker
 
     def with_stored_blocks(self, request):
         root = request_root(self.scheduler.fingerprint, request)
@@ -260,7 +260,8 @@ class Trial:
         if rng.random() < 0.002:
             replica.pool.forget()
         if rng.random() < (0.002 if replica.scheduler.waiting.chosen is None else 0):
-            replica.scheduler.isolate()
+            replica.scheduler.waiting.isolate()
+            replica.scheduler.preempt_all()
         elif rng.random() < 0.2:
             replica.scheduler.waiting.end_isolation()
         replica.assert_the_pool_adds_up()

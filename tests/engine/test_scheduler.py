@@ -82,7 +82,7 @@ class Device:
         self.named[plan.number] = set((places // BLOCK).ravel().tolist())
 
     def sample(self, plan, masks):
-        ids, verdicts = [], []
+        ids, outcomes = [], []
         for row, (slot, (drafted, grade)) in enumerate(zip(plan.slots, self.drafted, strict=True)):
             tokens, length, kept = self.tokens[slot], self.computed[slot], 0
             assert plan.samples[row] == (length == len(tokens) - drafted)
@@ -93,9 +93,9 @@ class Device:
             if plan.samples[row]:
                 tokens[length + kept :] = [max(last, 0)]
             self.computed[slot] += kept
-            verdicts.append((drafted, kept, grade))
+            outcomes.append((drafted, kept, grade))
         result = ModelRunnerOutput(
-            np.int32(ids), verdicts=plan.drafts and AcceptanceCounts(*np.int32(verdicts).T)
+            np.int32(ids), acceptance=plan.drafts and AcceptanceCounts(*np.int32(outcomes).T)
         )
         self.most_in_flight = max(self.most_in_flight, len(self.named))
         return lambda: (self.named.pop(plan.number), result)[1]
@@ -191,7 +191,7 @@ def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends(drafter, stag
             enable_prefix_caching=rng.random() < 0.8,
         )
         if seed % 2:
-            rig.scheduler.share()
+            rig.scheduler.enable_fairness()
         stems = [rng.choices(range(POISON), k=64) for _ in range(3)]
         while len(rig.requests) < 30:
             if rng.random() < 0.3:

@@ -18,7 +18,7 @@ from llm_engine import LLM, InvalidRequest, SamplingParams, StructuredOutputsPar
 from llm_proto.request import Request
 from llm_text import ReplyForm, Toolbox
 from llm_text.grammar import formats
-from llm_text.replies.tools import CALL_FORMATS
+from llm_text.tool_parsers.registry import load_tool_parser
 from tests.models import EOS
 
 
@@ -341,7 +341,7 @@ def test_text_cannot_pose_as_a_bare_call_of_a_strict_tool(llm):
     tools = Toolbox.parse(
         [{"function": {"name": "f", "strict": True, "parameters": record(a=INT)}}]
     )
-    grammar = ReplyForm("no", CALL_FORMATS["llama3_json"], tools).grammar(None)
+    grammar = ReplyForm("no", load_tool_parser("llama3_json"), tools).grammar(None)
     compiled = llm._compiler.compile(formats.source(grammar)).result()
     for text, allowed in (
         ('{"name": "f", "parameters": {"a": 1}}', True),

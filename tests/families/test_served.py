@@ -13,8 +13,8 @@ import pytest
 from llm_client import AsyncClient, Image
 from llm_engine import LLM, LoRARequest, SamplingParams
 from llm_proto.errors import InvalidRequest
-from llm_text.images import urls
-from llm_text.images.parts import Source
+from llm_text import ImageSource
+from llm_text.media import urls
 from tests.families.checkpoints import asking, data_url, file_of, picture, save_adapter
 from tests.servers import ADMIN, ADMIN_HEADERS, Gateway
 from tests.system.fleet.streams import FAULTY, LONG, PLUGIN, Streams
@@ -200,10 +200,10 @@ def test_only_allowed_hosts_are_asked(served, site):
 
 
 def test_a_fetch_is_bounded_in_time_and_size(site, monkeypatch):
-    source = Source(f"http://127.0.0.1:{site.server_port}/drip", "image")
+    source = ImageSource(f"http://127.0.0.1:{site.server_port}/drip", "image")
     with pytest.raises(InvalidRequest, match="not in --allowed-media-domains"):
         urls.UrlReader([]).read([source])
-    monkeypatch.setattr(urls, "MAX_IMAGE_BYTES", len(PNG) + 3)
+    monkeypatch.setattr("llm_text.media.source.MAX_FILE_BYTES", len(PNG) + 3)
     with pytest.raises(InvalidRequest, match="over the limit"):
         urls.UrlReader(["127.0.0.1"]).read([source])
     monkeypatch.undo()

@@ -46,7 +46,7 @@ def test_ranks_match_one_and_give_the_same_bits_under_any_load(tiny, family, lay
     limits = {"max_num_batched_tokens": 50, "num_gpu_blocks_override": blocks}
     with started(tiny(family), layout, speculative_config=NGRAM, **limits) as llm:
         scheduler = llm._engine.scheduler
-        assert len(ranks_of()) == llm._engine.executor.control.layout.size - 1 > 0
+        assert len(ranks_of()) == llm._engine.executor.control.parallel_config.size - 1 > 0
         assert_alike(run(llm, params=GREEDY), expected)
         assert_alike(run(llm, LOOP, LOOPING), looped)
         assert sum(scheduler.stats.accepted_tokens) > 0

@@ -73,9 +73,9 @@ def test_a_worker_checks_requests_for_itself(worker):
         async with connect(worker.address) as stream:
             submit = wire.encode_submit(requests)
             await stream.send_message(messages.GatewayMessage(submit=submit))
-            while (verdict := (await stream.recv_message()).verdict) is None:
+            while not (reply := await stream.recv_message()).HasField("verdict"):
                 pass
-        return verdict.rejection
+        return reply.verdict.rejection
 
     before = worker.stats_when_idle()
     assert asyncio.run(rejection(good, bad)).field == "prompt"

@@ -1,7 +1,6 @@
 """A process whose parent has died while starting it ends, and leaves no traceback in the log."""
 
 import os
-import pickle
 import socket
 import subprocess
 import sys
@@ -10,7 +9,7 @@ import pytest
 
 from tests.servers import PATIENCE
 
-CUT = pickle.dumps([b"token"] * 99)[:50]
+CUT = b'["dG9rZW4=", "dG9r'
 
 
 @pytest.mark.parametrize(

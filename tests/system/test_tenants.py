@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from llm_client import AsyncClient
-from llm_gateway.access import ApiKeys
 from llm_gateway.settings import GatewaySettings
+from llm_gateway.transport.access import ApiKeys
 from llm_proto.errors import SetupError
 from llm_proto.media import Media
 from llm_proto.request import Request

@@ -81,6 +81,6 @@ def test_a_long_time_with_no_match_does_not_rule_out_the_next_request():
     )
     for _ in range(200):
         acceptance.observe(np.array([0]), no_match)
-    assert acceptance.shares[1] < 0.001
+    assert acceptance.grade_frequencies[1] < 0.001
     acceptance.forget(0)
-    assert acceptance.shares[1] > 0.05
+    assert acceptance.grade_frequencies[1] > 0.05

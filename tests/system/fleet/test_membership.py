@@ -70,7 +70,7 @@ def test_a_gateway_needs_the_token(tiny, pair, flags, cause):
 def test_a_worker_takes_no_request_in_place_of_a_proof(pair):
     async def submit():
         async with connect(pair[0]) as stream:
-            assert (await stream.recv_message()).challenge is not None
+            assert (await stream.recv_message()).HasField("challenge")
             request = wire.encode_submit([Request(1, np.int32([5]), SamplingParams())])
             await stream.send_message(messages.GatewayMessage(submit=request))
             await stream.recv_message()
@@ -83,7 +83,7 @@ def test_a_worker_takes_no_request_in_place_of_a_proof(pair):
 
 def test_a_worker_needs_the_token_and_the_protocol(tiny):
     tokenless, newer, wrong = (ScriptedWorker(VOCAB) for _ in range(3))
-    wrong.welcome.proof = messages.Proof(digest=b"short")
+    wrong.welcome.proof.digest = b"short"
     newer.welcome.protocol_version = 99
     flags = ADMIN, "--worker", tokenless.address, newer.address, wrong.address
     with Gateway(tiny(), *flags, env=TOKEN) as gateway:

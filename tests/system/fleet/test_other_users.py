@@ -105,7 +105,7 @@ def test_the_ranks_of_one_machine_meet_at_no_port_and_check_who_has_connected(ti
     checked, check = [], rendezvous.refusing_other_users
     monkeypatch.setattr(partition, "refusing_other_users", lambda: checked.append(1) or check())
     with started(tiny(), "tp2") as llm:
-        assert isinstance(llm._engine.executor.team.store, FileStore)
+        assert isinstance(llm._engine.executor.control.store, FileStore)
     assert checked
 
 

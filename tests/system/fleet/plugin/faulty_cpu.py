@@ -26,7 +26,7 @@ _TOKEN_SECONDS = float(os.environ.get("TOKEN_SECONDS", 0))
 
 def _faulty_step(engine):
     table = engine.scheduler.table
-    for slot in engine.scheduler.residents.running.tolist():
+    for slot in engine.scheduler.running_queue.running.tolist():
         fault, _, file = (table.sequences[slot].request.cache_salt or "").partition(":")
         if table.length[slot] - table.prompt_length[slot] >= 8:
             if fault == "crash":
@@ -44,9 +44,9 @@ def _slow_forward(runner, plan):
     return _forward(runner, plan)
 
 
-def _faulty_yes(lane, deadline):
+def _faulty_yes(channel, deadline):
     """Kills a process in mid-transfer, if `FAULT_FILE` names it and this kind of thread."""
-    _expect_yes(lane, deadline)
+    _expect_yes(channel, deadline)
     with suppress(KeyError, FileNotFoundError):
         kind, pid = (path := Path(os.environ["FAULT_FILE"])).read_text().split()
         if threading.current_thread().name.startswith(kind):
