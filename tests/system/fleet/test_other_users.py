@@ -170,7 +170,7 @@ def test_memory_is_not_shared_with_another_users_socket():
             pass_fds=[squatter.fileno()],
             check=True,
         )
-        assert (user.put([1]), user.get([1]), user.lane.shares_memory) == (1, 1, False)
+        assert (user.put([1]), user.get([1]), user.channel.shares_memory) == (1, 1, False)
         with squatter.accept()[0] as connection:
             assert socket.recv_fds(connection, 1, 1)[:2] == (b"", [])
 
