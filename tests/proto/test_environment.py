@@ -6,7 +6,7 @@ from structlog.testing import capture_logs
 from llm_proto.cli.environment import VllmVariables
 from llm_proto.errors import SetupError
 from llm_proto.settings import EngineSettings, TelemetrySettings
-from tests.servers import Gateway
+from tests.servers import Gateway, children_of
 
 
 def warnings_of(variables):
@@ -36,7 +36,7 @@ def test_a_value_with_no_meaning_is_refused(monkeypatch):
 def test_a_gateway_passes_them_to_its_worker_and_warns_once(tiny):
     env = {"VLLM_BATCH_INVARIANT": "1", "VLLM_API_KEY": "k", "VLLM_PORT": "hush", "VLLM_X": ""}
     with Gateway(tiny(), env=env) as gateway:
-        (worker,) = gateway.ready().process.children()
+        (worker,) = children_of(gateway.ready().process)
         assert "--batch-invariant" in worker.cmdline()
         assert gateway.call("/v1/models")[0] == 401
         (warning,) = gateway.events("ignoring variables of vLLM")
