@@ -91,6 +91,7 @@ _TESTS = (
     _tests("other kernels", _KERNELS, "not test_linear and not test_attention"),
     _tests("quantized kernels", "quantization/test_kernels.py", "", Need.SAFE_PTXAS),
     _tests("expert, adapter and latent kernels", "families/test_kernels.py"),
+    _tests("every op against its reference", "engine/test_ops.py", "each_kernel"),
     _tests("the sampler", "engine/test_sampler.py"),
     _tests("speculation kernels", f"{_DRAFTS}/test_ops.py"),
     _tests("kernels of shards", "parallel/test_kernels.py"),
