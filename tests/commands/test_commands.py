@@ -29,6 +29,7 @@ from llm_proto.hub.adapter_files import AdapterFiles
 from llm_proto.request import Request
 from llm_proto.transport.codec import ProtocolError
 from tests.families.checkpoints import save_adapter
+from tests.fork_server import UNFORKED
 from tests.parallel.ranks import started
 from tests.servers import PATIENCE
 
@@ -41,6 +42,8 @@ def added(monkeypatch):
     """Adds the two files of `added/`, for this process and for its ranks."""
     monkeypatch.syspath_prepend(ADDED)
     monkeypatch.setenv("PYTHONPATH", str(ADDED), prepend=":")
+    for name, value in UNFORKED.items():  # only a fresh process runs `sitecustomize`
+        monkeypatch.setenv(name, value)
     monkeypatch.setattr(commands, "__path__", [*commands.__path__, str(ADDED / "handlers")])
     handlers.cache_clear()
     yield import_module("added_commands")
