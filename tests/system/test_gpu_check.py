@@ -236,10 +236,12 @@ class TestAWrongKernelIsNoticed:
         from gpu_check.engines import started
         from gpu_check.promise import compare_bits
 
+        error = 0  # a layer binds its ops when it is built, so the op is replaced before that
+        spoil("attention", lambda out: out.mul_(1 + error * (len(out) == 4)))
         with started(card, "llama-8b", 1, batch_invariant=True, enforce_eager=True) as engine:
             compare_bits(card, engine, is_promised=True)
             assert list(passed().values()) == [True]
-            spoil("attention", lambda out: out.mul_(1 + 2**-7 * (len(out) == 4)))
+            error = 2**-7
             compare_bits(card, engine, is_promised=True)
             assert list(passed().values()) == [False]
 
