@@ -1,5 +1,7 @@
 """Draft lengths, on a simulated device whose arithmetic is the limit from about 8 tokens a step."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -21,6 +23,11 @@ def simulate(streams, acceptance, longest=11, adaptive=True, pads=False, tokens=
     return device
 
 
+@functools.cache
+def seconds_at_fixed_lengths(streams, acceptance):
+    return [simulate(streams, acceptance, length, False).now for length in (0, 1, 3, 11)]
+
+
 def lengths(plans):
     return np.array([plan.drafts.most.mean() if plan.drafts else 0 for plan in plans])
 
@@ -29,10 +36,10 @@ def lengths(plans):
 @pytest.mark.parametrize("streams", [1, 4, 32])
 @pytest.mark.parametrize("acceptance", [0.0, 0.3, 0.7, 0.95])
 def test_it_is_never_slower_than_none_and_near_the_best_fixed_length(streams, acceptance, pads):
-    steered = simulate(streams, acceptance, pads=pads).now
-    none, *fixed = (simulate(streams, acceptance, n, False).now for n in (0, 1, 3, 11))
-    assert steered < none / 0.97
-    assert steered < min(fixed) / 0.85
+    adaptive = simulate(streams, acceptance, pads=pads).now
+    none, *fixed = seconds_at_fixed_lengths(streams, acceptance)
+    assert adaptive < none / 0.97
+    assert adaptive < min(fixed) / 0.85
 
 
 def test_there_are_no_drafts_while_the_batch_is_bound_by_arithmetic_and_some_after():
