@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from llm_engine import LLM, SamplingParams
-from llm_engine.bench import limits
+from llm_engine.bench import cli, limits
 from llm_engine.bench.limits import DeviceLimits
 from llm_engine.bench.steps import ridge, saturation
 from llm_engine.bench.workload import EngineWorkload
@@ -32,15 +32,26 @@ def config_only(tiny, tmp_path):
     ("command", "requests"),
     [("latency --batch-size=3 --num-iters=2 --num-iters-warmup=1", 6), ("throughput", 1000)],
 )
-def test_a_benchmark_needs_only_a_config(config_only, command, requests):
+def test_a_benchmark_needs_only_a_config(config_only, command, requests, monkeypatch, capsys):
+    """The limits are measured on small matrices here, and at their full size for the plot."""
+
+    def measure_briefly(backend, matrices):
+        monkeypatch.setattr(backend, "free_memory", lambda: 2**22)
+        return limits.measure_limits(backend, matrices)
+
+    monkeypatch.setattr("llm_engine.bench.workload.measure_limits", measure_briefly)
+    monkeypatch.setattr(limits, "_SECONDS", 0.05)
+    monkeypatch.setattr(cli, "configure_logs", lambda: None)
     path = config_only / "out.json"
     flags = "--load-format=dummy", "--input-len=5", "--output-len=4", "--output-json", path
-    done = bench(*command.split(), config_only, *flags)
+    words = "engine-bench", *command.split(), config_only, *flags
+    monkeypatch.setattr(sys, "argv", list(map(str, words)))
+    cli.main()
     results = json.loads(path.read_text())
     assert (results["num_requests"], results["total_num_tokens"]) == (requests, requests * 9)
     assert len(results.get("latencies", [])) == 2 * command.startswith("latency")
     assert results["limit_share"] >= max(results["bandwidth_share"], results["flops_share"]) * 0.999
-    assert f"{results['output_tokens_per_second']:,.1f}" in done.stdout
+    assert f"{results['output_tokens_per_second']:,.1f}" in capsys.readouterr().out
 
 
 def test_a_workload_that_would_be_cut_short_is_refused(config_only):

@@ -21,7 +21,9 @@ from llm_proto.adapters import Adapter
 from llm_proto.request import Limits, Request
 from llm_proto.settings import Capacity, EngineSettings
 from llm_proto.step import Finish
+from tests.effort import EFFORT
 
+SEEDS = 15 * EFFORT  # for each case
 BLOCK, VOCAB, POISON = 16, 50, 49
 WEIGHTS = np.random.default_rng(0).integers(2**48, size=160)  # of each position, in a digest
 
@@ -175,8 +177,8 @@ DRAFTERS = {
 @pytest.mark.parametrize("drafter", DRAFTERS)
 def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends(drafter, stages):
     seen = Counter()
-    for seed in range(60):
-        rng = random.Random(seed)
+    for seed in range(SEEDS):
+        rng = random.Random(f"{drafter} {stages} {seed}")
         groups = rng.choice([1, 1, 3])
         rig = Rig(
             blocks=rng.randint(5, 16) * groups + rng.randrange(groups),
@@ -225,8 +227,8 @@ def test_no_block_is_lost_or_shared_wrongly_and_every_request_ends(drafter, stag
             preempted=rig.scheduler.stats.preemptions, hit=sum(map(bool, rig.cached.values()))
         )
     kinds = ["aborted", "preempted", "hit", "filled", Finish.STOP, Finish.LENGTH, Finish.ERROR]
-    assert all(seen[kind] > 30 for kind in kinds), seen
-    assert (seen["accepted"] > 3000) == (drafter != "none")
+    assert all(seen[kind] > SEEDS / 2 for kind in kinds), seen
+    assert (seen["accepted"] > 50 * SEEDS) == (drafter != "none")
 
 
 def test_the_next_step_is_launched_before_the_last_is_collected():
