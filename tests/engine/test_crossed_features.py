@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from llm_engine import LLM, SamplingParams, StructuredOutputsParams
-from llm_proto.hub.adapter_files import AdapterFiles
 from llm_proto.hashes import block_hashes, request_root
+from llm_proto.hub.adapter_files import AdapterFiles
 from llm_proto.step import Finish
 from tests.effort import EFFORT
 from tests.engine.test_transfers import Manual
@@ -159,7 +159,7 @@ class Replica(Manual):
         assert (holders >= 0).all()
 
 
-class Trial:
+class Scenario:
     """Three replicas share a store. Requests come, move and leave at random."""
 
     def __init__(self, rng, folder, plain, drafters, adapters):
@@ -300,8 +300,8 @@ def test_any_mix_of_features_gives_the_bits_of_a_plain_run(
     # A seed's course depends on the machine's bits, so some machines need a few more.
     for seed in range(SEEDS + 20):
         rng = random.Random(f"{family} {seed}")
-        (trial := Trial(rng, folder, plain, [*drafters, "none"], adapters)).run()
-        seen.update(trial.check(seed))
+        (scenario := Scenario(rng, folder, plain, [*drafters, "none"], adapters)).run()
+        seen.update(scenario.check(seed))
         if seed + 1 >= SEEDS and seen >= WANTED:
             break
     assert WANTED - seen == set()
