@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from functools import partial
 
 from tests.cuda.interpreter import interpreter, wraps  # isort: skip
-import tests.cuda.recall  # noqa: F401  # isort: skip
+import tests.cuda.recall  # isort: skip
+import tests.cuda.shortcuts  # noqa: F401  # isort: skip
 
 import numpy as np
 import torch
