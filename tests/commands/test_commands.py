@@ -101,6 +101,14 @@ def test_a_wrong_field_is_damage_and_an_unknown_command_is_refused():
         encode_command(LoadLora("digest", "\udc80"))
 
 
+def test_a_command_may_derive_from_another():
+    class ResetHarder(ResetPrefixCache, frozen=True):
+        pass
+
+    assert decode_command(encode_command(ResetHarder("a"))) == ResetHarder("a")
+    assert decode_reply(ResetHarder(), encode_reply(PrefixCacheReset())) == PrefixCacheReset()
+
+
 def test_every_command_has_a_handler():
     declared = {kind for kind in Command.__subclasses__() if kind.__module__ == Command.__module__}
     assert {LoadLora, ResetPrefixCache} <= declared <= handlers().keys()
@@ -132,6 +140,14 @@ def test_a_refusal_is_the_futures_and_the_loop_goes_on(tiny, added):
         with pytest.raises(error, match=message):
             loop.execute(command).result(PATIENCE)
     assert loop.execute(ResetPrefixCache()).result(PATIENCE) == PrefixCacheReset()
+
+
+def test_a_crash_beside_the_steps_fails_the_engine(tiny, monkeypatch):
+    loop = Worker(tiny()).loop
+    monkeypatch.setattr(loop.engine.adapters, "read", lambda adapter: 1 / 0)
+    loop.execute(LoadLora("digest", "folder"))
+    with pytest.raises(ZeroDivisionError):
+        loop.run(lambda step: None, lambda changes: None)
 
 
 def test_streams_go_on_while_an_adapter_is_read(tiny, tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache
 from llm_engine.backends.parameters import Activation
 from llm_engine.backends.quantized import Coding, Quantized
 from llm_engine.backends.registry import create_backend
-from llm_engine.layers.encoder_batch import encoder_batch
+from llm_engine.layers.spans import spans
 from llm_proto.settings import EngineSettings
 from tests.cuda.test_families import GREEDY, assert_equal_to_the_reference
 from tests.devices import CUDA, ON_GPU
@@ -127,7 +127,7 @@ def test_every_byte_is_stored_read_and_moved_as_it_is_beside_a_16_bit_cache(back
     ours.read_blocks([cache.blocks], [0, 1, 2, 3], saved)
     ours.write_blocks([cache.blocks], [3, 2, 1, 0], saved)
     assert_gives(asked, batch, cache, values.flip(0))
-    encoder, fine = encoder_batch(ours, shape, [1] * 4), randn(ours, 4, 64)
+    encoder, fine = spans(ours, shape, [1] * 4), randn(ours, 4, 64)
     assert_gives(queries(fine, encoder, encoder.caches[0]), encoder, encoder.caches[0], fine)
 
 

@@ -8,7 +8,7 @@ import torch
 from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache
 from llm_engine.backends.contract import Latent
 from llm_engine.backends.parameters import Activation, Adapters, Routing
-from llm_engine.layers.encoder_batch import encoder_batch
+from llm_engine.layers.spans import spans
 from tests.engine.test_kernels import assert_near, fetch, ints, randn
 
 DTYPES = [torch.float32, torch.bfloat16]
@@ -108,7 +108,7 @@ def test_latent_attention(backends, put, dtype):
 def test_attention_both_ways(backends, put):
     ours, _ = backends()
     shape, lengths, qkv = AttentionShape(2, 2, 32, 0.2), [1, 150, 17], torch.randn(168, 6 * 32)
-    batch = encoder_batch(ours, shape, lengths)
+    batch = spans(ours, shape, lengths)
     queries = ours.rotate_and_store(put(ours, qkv), batch, batch.caches[0], None, None)
     (got,) = fetch(ours, ours.attention(queries, batch, batch.caches[0]))
     for own, rows in zip(got.split(lengths), qkv.split(lengths), strict=True):

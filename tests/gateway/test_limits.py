@@ -22,7 +22,7 @@ from llm_proto import InvalidRequest, SamplingParams
 from llm_proto.errors import Unavailable
 from llm_proto.hub.model_files import ModelFiles
 from llm_proto.media import MAX_MEDIA_TOKENS
-from llm_proto.settings import EngineSettings, ImageCount
+from llm_proto.settings import EngineSettings, MediaCounts
 from llm_proto.transport.channel import WORKER_MESSAGE_BYTES
 from llm_proto.validation.fields import parse_fields
 from llm_text import ImageSource, TextModel
@@ -143,7 +143,7 @@ COMPARED = {
         structured_output._TOKEN_SECONDS * 1000,
         structured_output._SPARE_SECONDS,
     ],
-    "Images": [ImageCount().image],
+    "Images": [MediaCounts().image],
     "An image's file": [MAX_FILE_BYTES],
     "Pixels of an image": [decoding.MAX_PIXELS],
     "Pixels of all images, once sized for the model": [layouts.MAX_SIZED_PIXELS],

@@ -6,12 +6,15 @@ import numpy as np
 
 from llm_engine.backends.buffers import AttentionShape
 from llm_engine.backends.parameters import Activation
+from llm_engine.layers.attention_cache import AttentionCache
 from llm_engine.layers.basic import parameters_of
-from llm_engine.layers.mixer import Mixer
+from llm_engine.layers.mixer import Cache, Mixer
 from llm_engine.layers.mlp import Mlp
 from llm_engine.models.llama import Llama, LlamaConfig
 from llm_engine.models.media_encoder import MediaEncoder
 from llm_engine.models.pooling import Pooling
+from llm_engine.scheduling.cache.group_managers import FullAttentionManager
+from llm_engine.scheduling.cache.specs import CacheSpec
 from llm_engine.tasks.base import TaskSpec
 from llm_engine.tasks.embed import PoolingOutput
 from llm_proto.errors import InvalidRequest
@@ -121,3 +124,49 @@ def create_spec(loader):
 class Classes(PoolingOutput):
     def project(self, hidden, batch):
         return (self.model.score(hidden),)
+
+
+@dataclass(frozen=True)
+class OwnSpec(CacheSpec):
+    """A spec of its own, whose sequences can resume only after an even number of blocks."""
+
+    token_bytes: int
+
+    def bytes_for(self, tokens):
+        return self.token_bytes * tokens
+
+    def block_bytes(self, block_size):
+        return self.token_bytes * block_size
+
+    def blocks_for(self, tokens, block_size):
+        return -(-tokens // block_size)
+
+    def manager(self, pool, group, block_size):
+        return EvenHits(pool, group, block_size)
+
+
+class EvenHits(FullAttentionManager):
+    def hit_lengths(self, hashes):
+        return np.arange(len(super().hit_lengths(hashes))) % 2 == 0
+
+
+@dataclass
+class OwnCache(Cache):
+    inner: AttentionCache
+
+    @property
+    def spec(self):
+        return OwnSpec(self.inner.spec.token_bytes)
+
+    def allocate(self, blocks, block_size):
+        return self.inner.allocate(blocks, block_size)
+
+    def view(self, blocks, block_table, block_size):
+        return self.inner.view(blocks, block_table, block_size)
+
+
+class Checkpointed(Llama):
+    @property
+    def caches(self):
+        first, *rest = super().caches
+        return [OwnCache(first), *rest]

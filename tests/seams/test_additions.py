@@ -12,8 +12,9 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from structlog.testing import capture_logs
 
-from llm_engine import LLM, InvalidRequest, SamplingParams
+from llm_engine import LLM, InvalidRequest, SamplingParams, SetupError
 from llm_engine.bench import cli, workload
 from llm_engine.bench.limits import DeviceLimits
 from llm_engine.bench.quality import WindowScorer
@@ -23,7 +24,6 @@ from llm_engine.layers.sharding import Shard
 from llm_engine.models.loading import ModelLoader
 from llm_engine.scheduling.output import NewRequestData, SchedulerOutput
 from llm_proto import wire
-from llm_proto.errors import SetupError
 from llm_proto.hub.model_files import ModelFiles
 from llm_proto.media import Media
 from llm_proto.request import Request
@@ -173,6 +173,23 @@ def test_the_benchmark_counts_what_their_steps_read(twins, bench):
     tokens = (step["bandwidth_ms"] * 1e6 - matrices) / (kept * 2 * 16 * 4)
     assert 32 < round(tokens) == pytest.approx(tokens)  # the prompt, and a few steps
     assert tokens < 40
+
+
+def test_a_new_spec_decides_its_hits_and_is_kept_from_a_store(edited, tiny):
+    llm, expected = LLM(edited(architectures=["Checkpointed"])), bits(run(LLM(tiny())))
+    assert bits(run(llm)) == expected
+    cached = run(llm)
+    assert (bits(cached), cached[0].num_cached_tokens) == (expected, 14 * 16)  # not 15
+    with pytest.raises(SetupError, match="only attention's KV"):
+        llm._engine.connect(None)
+
+
+@pytest.mark.parametrize(("kv_heads", "warns"), [([3, 3, 3, 3, 6, 6], False), ([2, 3], True)])
+def test_caches_that_fit_together_badly_are_warned_of(edited, kv_heads, warns):
+    keys = {"kv_heads": kv_heads, "windows": [None] * 6, "num_hidden_layers": len(kv_heads)}
+    with capture_logs() as logs:
+        LLM(edited(architectures=["UnevenKV"], **keys), load_format="dummy")
+    assert any("fit together badly" in line["event"] for line in logs) == warns
 
 
 def steps_of(engine, *requests):

@@ -14,6 +14,7 @@ from PIL import Image
 from llm_engine import LLM
 from llm_proto import InvalidRequest, SamplingParams, SetupError
 from llm_proto.hub.model_files import ModelFiles
+from llm_proto.media import Media
 from llm_proto.settings import MediaSettings
 from llm_text import TextModel, find_images
 from tests.models import save_tokenizer
@@ -126,6 +127,23 @@ def test_a_new_modality_gets_the_common_limits(plugin, folder, embeddings, own_p
     assert refused.value.code == "invalid_audio"
     with pytest.raises(InvalidRequest, match="it would cut an audio"):
         encode(model, asking(audio(embeddings[:3])), truncate_prompt_tokens=2)
+
+
+def test_its_limit_can_be_set_only_for_a_model_that_takes_it(plugin, folder, embeddings):
+    def limited(**counts):
+        return TextModel(ModelFiles(str(folder)), media=MediaSettings(limit_mm_per_prompt=counts))
+
+    frames = [audio(embeddings[:1])] * 10
+    assert len(encode(limited(audio=10, video=0), asking(*frames))[1]) == 10
+    with pytest.raises(InvalidRequest, match="allows 2"):
+        encode(limited(audio=2), asking(*frames))
+    with pytest.raises(SetupError, match="takes no video"):
+        limited(video=1)
+
+
+def test_data_that_no_worker_could_be_sent_is_refused_where_it_is_made(embeddings):
+    with pytest.raises(TypeError, match="float32, and not float64"):
+        Media.of("audio", embeddings.astype("float64"), 0, 1)
 
 
 def test_a_new_modality_reaches_its_encoder(plugin, folder, embeddings):

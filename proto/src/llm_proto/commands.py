@@ -4,6 +4,7 @@ To add one, declare its struct here and give it a handler in `llm_engine/command
 """
 
 import typing
+from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -51,7 +52,7 @@ class _Tagged(msgspec.Struct):
 
 
 def encode_command(command: Command[Any]) -> bytes:
-    """Raises `InvalidRequest` if it has text that is not Unicode, as a file's name may be."""
+    """Encode a command. Raises `InvalidRequest` if its text is not Unicode, as a path may be."""
     try:
         return msgspec.msgpack.encode(command)
     except UnicodeEncodeError as error:
@@ -60,9 +61,9 @@ def encode_command(command: Command[Any]) -> bytes:
 
 
 def decode_command(data: bytes) -> Command[Any]:
-    """Raises `ProtocolError` for damage, and `InvalidRequest` for a command that is not known."""
+    """Decode a command. Damage raises `ProtocolError`, and an unknown kind `InvalidRequest`."""
     name = _decode(data, _Tagged, "command").type
-    for kind in Command.__subclasses__():
+    for kind in _subclasses(Command):
         if kind.__name__ == name:
             return _decode(data, kind, name)
     raise unknown_command(name)
@@ -77,10 +78,16 @@ def encode_reply(reply: Reply) -> bytes:
 
 
 def decode_reply(command: Command[ReplyT], data: bytes) -> ReplyT:
-    """Raises `ProtocolError` unless `data` is a reply of the type that `command` declares."""
+    """Decode a reply of the type that `command` declares, or raise `ProtocolError`."""
     (kind,) = typing.get_args(command.__orig_bases__[0])  # type: ignore[attr-defined]
     reply: ReplyT = _decode(data, kind, kind.__name__)
     return reply
+
+
+def _subclasses(base: type[T]) -> Iterator[type[T]]:
+    for kind in base.__subclasses__():
+        yield kind
+        yield from _subclasses(kind)
 
 
 def _decode(data: bytes, kind: type[T], name: str) -> T:

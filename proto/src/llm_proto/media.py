@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 MAX_MEDIA_TOKENS = 4096  # of one item
+MEDIA_DTYPES = {"uint8": "u1", "int16": "<i2", "int32": "<i4", "float32": "<f4"}  # as they are sent
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +24,8 @@ class Media:
     @classmethod
     def of(cls, modality: str, data: NDArray[Any], position: int, tokens: int) -> Self:
         """Make an item with its digest. Hashing large data takes a while."""
+        if data.dtype.name not in MEDIA_DTYPES:
+            raise TypeError(f"Media must be of {', '.join(MEDIA_DTYPES)}, and not {data.dtype}.")
         digest = hashlib.sha256(f"{modality} {data.dtype.str} {data.shape} ".encode())
         digest.update(np.ascontiguousarray(data).data)
         return cls(modality, data, position, tokens, digest.digest())

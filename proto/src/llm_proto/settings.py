@@ -218,12 +218,15 @@ class EngineSettings(Settings):
         )
 
 
-class ImageCount(Struct, frozen=True, forbid_unknown_fields=True):
+_MediaCount = Annotated[int, Meta(ge=0, le=1024)]
+
+
+class MediaCounts(Struct, frozen=True, forbid_unknown_fields=True):
     """The value of `--limit-mm-per-prompt`."""
 
-    image: Annotated[int, Meta(ge=0, le=1024)] = 8
-    video: Literal[0] | None = None
-    audio: Literal[0] | None = None
+    image: _MediaCount = 8
+    video: _MediaCount | None = None  # as many as images by default, if the model takes them
+    audio: _MediaCount | None = None
 
 
 class Edge(Struct, frozen=True, forbid_unknown_fields=True):
@@ -251,7 +254,7 @@ class MediaSettings(Settings):
         "Default: none.",
     ] = ()
     limit_mm_per_prompt: Annotated[
-        ImageCount | None, 'The most images in a prompt. Default: {"image": 8}.'
+        MediaCounts | None, 'The most images in a prompt. Default: {"image": 8}.'
     ] = None
     mm_processor_kwargs: Annotated[
         ImageSizes | None, 'How images are sized, as in {"size": {"longest_edge": 1024}}.'

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 from llm_proto.adapters import Adapter
 from llm_proto.errors import InvalidRequest, Unavailable
 from llm_proto.generated import worker_pb2 as messages
-from llm_proto.media import Media
+from llm_proto.media import MEDIA_DTYPES, Media
 from llm_proto.request import LatencySLO, Request
 from llm_proto.sampling import SamplingParams
 from llm_proto.step import Logprobs, Step
@@ -42,7 +42,6 @@ __all__ = [
 PROTOCOL_VERSION = 4
 REQUEST_ID_BITS = 40
 
-_MEDIA_TYPES = {"uint8": "u1", "int16": "<i2", "int32": "<i4", "float32": "<f4"}
 # The fields that `Sampling` and `SamplingParams` share, by name.
 _SCALARS = [
     field.name for field in messages.Sampling.DESCRIPTOR.fields if field.type != field.TYPE_BYTES
@@ -227,7 +226,7 @@ def _decode_adapter(message: messages.Adapter) -> Adapter:
 def _encode_media(item: Media) -> messages.Media:
     return messages.Media(
         modality=item.modality,
-        data=_pack(item.data, _MEDIA_TYPES[item.data.dtype.name]),
+        data=_pack(item.data, MEDIA_DTYPES[item.data.dtype.name]),
         dtype=item.data.dtype.name,
         shape=list(item.data.shape),
         position=item.position,
@@ -237,7 +236,7 @@ def _encode_media(item: Media) -> messages.Media:
 
 
 def _decode_media(message: messages.Media) -> Media:
-    data = _unpack(message.data, _MEDIA_TYPES[message.dtype], *message.shape)
+    data = _unpack(message.data, MEDIA_DTYPES[message.dtype], *message.shape)
     return Media(message.modality, data, message.position, message.tokens, message.digest)
 
 

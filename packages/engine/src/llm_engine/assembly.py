@@ -62,7 +62,7 @@ def assemble(
         control, partition = parallel
         control.agree({"config.json": ModelIdentity.of(files).config_digest.hex()[:12]})
         control.agree({"the backend": backend.identity, "the batch limits": str(backend.capacity)})
-        if backend.device_memory:  # without that flag it makes a trial run, which needs them all
+        if backend.device_memory:  # without that flag it makes a profile run, which needs them all
             is_given = settings.kv_cache_memory_bytes is not None
             control.agree({"--kv-cache-memory-bytes": "a size" if is_given else "none"})
         shard, whole = partition.connect(control, backend), partition.whole

@@ -7,11 +7,13 @@ from llm_engine.commands.base import CommandContext, find_handler
 from llm_engine.decoding.structured_output import Matcher, StructuredOutputManager
 from llm_engine.execution.executor import Executor
 from llm_engine.models.lora import AdapterLibrary
+from llm_engine.scheduling.cache.specs import FullAttentionSpec
 from llm_engine.scheduling.output import ModelRunnerOutput, SchedulerOutput
 from llm_engine.scheduling.plugins.kv_transfer import KVConnector, KVTransferManager
 from llm_engine.scheduling.scheduler import Scheduler
 from llm_proto.adapters import Adapter
 from llm_proto.commands import Command, LoadLora, ReplyT, unknown_command
+from llm_proto.errors import SetupError
 from llm_proto.request import Request
 from llm_proto.step import Step
 
@@ -50,6 +52,8 @@ class Engine:
 
     def connect(self, connector: KVConnector) -> KVTransferManager:
         """Load and save KV blocks through `connector` from now on. That needs prefix caching."""
+        if not all(isinstance(spec, FullAttentionSpec) for spec in self.scheduler.kv_cache.specs):
+            raise SetupError("--kvstore holds only attention's KV, and this model keeps more.")
         transfers = KVTransferManager(self.scheduler.state, connector)
         self.scheduler.kv_cache.transfers = transfers
         self.scheduler.plugins.prepend(transfers)  # so that a load overlaps any other wait

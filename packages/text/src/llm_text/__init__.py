@@ -45,6 +45,10 @@ _MODULES = {
 }
 
 
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
 def __getattr__(name: str) -> Any:
     # On demand, so that the gateway can list the tool parsers before it spends time on imports.
     if name in _MODULES:

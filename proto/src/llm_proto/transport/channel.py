@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 
 from grpclib import GRPCError, Status
 from grpclib.const import Handler
-from grpclib.protocol import Connection
 
 from llm_proto.transport import peers, trust
 from llm_proto.transport.addresses import Address
 from llm_proto.transport.codec import ProtocolError
 from llm_proto.transport.grpclib_internals import (
     AnyMetadataServer,
+    GrpcConnection,
     SingleConnectionChannel,
     connection_of,
     ends_of,
@@ -52,7 +52,7 @@ class GuardedChannel(SingleConnectionChannel):
         super().__init__(address, tls, name, _check_server if checks_user else None)
 
 
-async def _check_server(connection: Connection) -> None:
+async def _check_server(connection: GrpcConnection) -> None:
     await asyncio.to_thread(trust.check_server, *ends_of(connection))
 
 
@@ -91,7 +91,7 @@ class GuardedServer(AnyMetadataServer):
     ) -> None:
         self._most_bytes = most_bytes
         self._own_user_only = own_user_only
-        self._users = weakref.WeakKeyDictionary[Connection, int | None]()
+        self._users = weakref.WeakKeyDictionary[GrpcConnection, int | None]()
         super().__init__([Intercepted(services, self._call)])
 
     async def _call(self, _: str, handler: Handler, stream: Any) -> None:
@@ -109,7 +109,7 @@ class GuardedServer(AnyMetadataServer):
         except ProtocolError as error:
             raise GRPCError(Status.INVALID_ARGUMENT, f"The message is damaged: {error}.") from None
 
-    async def _user_of(self, connection: Connection) -> int | None:
+    async def _user_of(self, connection: GrpcConnection) -> int | None:
         with suppress(ConnectionResetError):
             if connection not in self._users:
                 ends = ends_of(connection)

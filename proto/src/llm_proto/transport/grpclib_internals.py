@@ -38,6 +38,9 @@ def configuration(server_name: str | None = None) -> Configuration:
     )
 
 
+GrpcConnection = Connection  # for annotations elsewhere
+
+
 class SingleConnectionChannel(Channel):
     """A channel that connects only once, and awaits `check` before it sends any call."""
 

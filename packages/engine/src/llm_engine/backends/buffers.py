@@ -7,7 +7,7 @@ from torch import Tensor
 
 _BY_TOKEN = (
     *("token_ids", "positions", "token_slots", "features"),
-    *("media_states", "media_rows", "offsets", "angles"),
+    *("image_states", "image_rows", "offsets", "angles"),
 )
 
 
@@ -80,9 +80,10 @@ class Batch:
     singles: bool = False  # no entry ever has more than one token
     key_counts: Tensor | None = None  # [slots]: if given, every token sees so many keys
     adapters: Tensor | None = None  # [slots]: each one's LoRA adapter, or -1
-    # Where `media_rows` has a token's own number and not -1, its row here replaces its embedding.
-    media_states: Tensor | None = None  # [tokens, hidden size]
-    media_rows: Tensor | None = None  # [tokens]
+    # Where `image_rows` has a token's own number and not -1, its row here replaces its embedding.
+    # They carry media of every modality. Plugins read them under these names.
+    image_states: Tensor | None = None  # [tokens, hidden size]
+    image_rows: Tensor | None = None  # [tokens]
     # For `Backend.angles`: along each axis, a token is at its position plus both of these.
     shifts: Tensor | None = None  # [slots]
     offsets: Tensor | None = None  # [tokens, axes]

@@ -99,7 +99,7 @@ class Backend(OpSet, ABC):
         return max(sequences, min(sequences * (1 + MAX_DRAFT_TOKENS), tokens, 256))
 
     def check_ops(self) -> None:
-        """Raises `SetupError` unless it has the ops that the runtime calls. Layers check theirs."""
+        """Check that it has the ops that the runtime calls. Layers check theirs themselves."""
         needed = {*vars(Backend), *(vars(DraftOps) if self.speculates else ())}
         for op in declared_ops():
             if op.name in needed and op.feature is None:

@@ -1,7 +1,10 @@
 """The part of a backend that only speculation uses."""
 
 from llm_engine.backends.ops import drafts
+from llm_engine.backends.ops.drafts import BEST_MATCH, COIN_NOISE, RESIDUAL_NOISE
 from llm_engine.backends.ops.registry import OpSet
+
+__all__ = ["BEST_MATCH", "COIN_NOISE", "RESIDUAL_NOISE", "DraftOps"]  # what a backend needs
 
 
 class DraftOps(OpSet):

@@ -16,7 +16,7 @@ from llm_proto.commands import Command, Reply, ReplyT, unknown_command
 from llm_proto.errors import InvalidRequest, Unavailable
 
 CommandT = TypeVar("CommandT", bound=Command[Any])
-# between_steps: on the engine's thread, in order with requests. Steps may be in flight.
+# between_steps: on the engine's thread, before any later request. Steps may be in flight.
 # drained: the same, once every sequence is preempted and every step collected.
 # beside_steps: on another thread, one such command at a time, while the steps go on.
 When = Literal["between_steps", "drained", "beside_steps"]
@@ -73,7 +73,7 @@ def handles(
 
 
 def find_handler(command: Command[Any]) -> Handler:
-    """Raises `InvalidRequest` if the command has none."""
+    """The command's handler. Raises `InvalidRequest` if it has none."""
     if (handler := handlers().get(type(command))) is None:
         raise unknown_command(type(command).__name__)
     return handler

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Self
 
+import structlog
 import torch
 from torch import Tensor
 
@@ -14,6 +15,8 @@ from llm_engine.layers.mixer import Cache
 from llm_engine.models.base import Model
 from llm_engine.scheduling.cache.specs import CacheSpec
 from llm_proto.errors import SetupError
+
+log = structlog.get_logger()
 
 _MOST_PADDING = 1 / 8
 
@@ -55,13 +58,18 @@ class KVLayout:
         """Lay out a model's caches. A rank has some `layers` of the `whole`, but all its groups."""
         if not (caches := model.caches):
             raise no_cache()
-        if whole is None or layers is None:
-            return cls(caches, block_size, _group(caches, block_size))
-        groups = _group(whole.caches, block_size)
-        if len(caches) < len(whole.caches):
+        groups = _group((whole or model).caches, block_size)
+        if whole is not None and layers is not None and len(caches) < len(whole.caches):
             first = sum(len(b.attention.caches) for b in whole.decoder.blocks[: layers.start])
             groups = _deal(whole.caches[first : first + len(caches)], groups)
-        return cls(caches, block_size, groups)
+        layout = cls(caches, block_size, groups)
+        needed = sum(cache.spec.block_bytes(block_size) for cache in caches)
+        if layout.block_bytes * len(groups) > 2 * needed and max(layout.packing) > 1:
+            log.warning(
+                "the layers' caches have sizes that fit together badly, and waste most of the pool",
+                used=round(needed / (layout.block_bytes * len(groups)), 2),
+            )
+        return layout
 
     def add_drafter(self, caches: Sequence[Cache], is_stored: bool) -> None:
         """Deal a drafter's caches out among the groups, which makes each block larger."""
@@ -85,9 +93,10 @@ class KVLayout:
 
     def allocate(self, blocks: int) -> list[Tensor]:
         """Allocate the pool's tensors, each uint8 [blocks, page]."""
-        first, *others = dict.fromkeys(self._caches)
-        for cache in others:  # only so that the backend can refuse one
-            cache.allocate(1, self.block_size)
+        first, *others = self._caches
+        for before, cache in zip(self._caches, others, strict=False):
+            if cache != before:  # only so that the backend can refuse it
+                cache.allocate(1, self.block_size)
         rows = blocks * self._page // first.spec.block_bytes(self.block_size)
         tensors = (first.allocate(rows, self.block_size) for _ in range(self.depth))
         return [tensor.view(torch.uint8).view(blocks, self._page) for tensor in tensors]

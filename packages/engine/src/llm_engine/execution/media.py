@@ -31,7 +31,7 @@ class MediaInput(StepInput):
         self._is_blank = True
         self._states = backend.zeros(tokens, hidden_size, dtype=backend.activation_dtype)
         self._rows = backend.upload(np.full(tokens, -1, np.int32))
-        self.fields = {"media_states": self._states, "media_rows": self._rows}
+        self.fields = {"image_states": self._states, "image_rows": self._rows}
 
     def warm_up(self) -> None:
         states = self._states

@@ -14,8 +14,8 @@ from llm_engine.backends.buffers import AttentionShape
 from llm_engine.layers.attention import Attention
 from llm_engine.layers.basic import Linear
 from llm_engine.layers.decoder import Block, Decoder
-from llm_engine.layers.encoder_batch import encoder_batch
 from llm_engine.layers.mlp import Mlp
+from llm_engine.layers.spans import spans
 from llm_engine.models.activations import Gelu, gelu
 from llm_engine.models.base import ImageEncoder, Size
 from llm_engine.models.llama import Llama, LlamaConfig
@@ -89,7 +89,7 @@ class Siglip(ImageEncoder):
         pixels = pixels[: side * self.patch, : side * self.patch]  # the rest is in no patch
         patches = self._preprocessor.patches(pixels, self.patch).reshape(side * side, -1)
         update = self._patches(backend.join([backend.upload(patches)]))
-        batch = encoder_batch(backend, self._shape, [side * side])
+        batch = spans(backend, self._shape, [side * side])
         states = self._encoder(backend.join([self._places], is_residual=True), update, batch)
         return self._connector(side_by_side(backend, states, squares(side, side, self.merge)))
 

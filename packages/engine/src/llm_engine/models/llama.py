@@ -206,6 +206,6 @@ class Llama(LlamaLayers, Model):
     def embed(self, batch: Batch) -> Tensor:
         """The tokens' embeddings, with encoded media in place of theirs."""
         states = self.embedding.lookup(batch.token_ids)
-        if batch.media_states is not None:
-            self.embedding.backend.put(states, batch.media_states, batch.media_rows)
+        if batch.image_states is not None:
+            self.embedding.backend.put(states, batch.image_states, batch.image_rows)
         return states

@@ -14,9 +14,9 @@ from llm_engine.backends.parameters import Activation
 from llm_engine.layers.attention import Attention
 from llm_engine.layers.basic import Linear
 from llm_engine.layers.decoder import Block
-from llm_engine.layers.encoder_batch import encoder_batch
 from llm_engine.layers.mlp import Mlp
 from llm_engine.layers.rotary import Positive
+from llm_engine.layers.spans import spans
 from llm_engine.models.base import ImageEncoder, Size
 from llm_engine.models.qwen2 import Qwen2, Qwen2Config
 from llm_engine.models.vision import Colour, Preprocessor, side_by_side, squares
@@ -121,7 +121,7 @@ class Qwen2VlEncoder(ImageEncoder):
         patches = np.tile(patches, vision.temporal_patch_size).reshape(len(order), -1)
         residual = backend.join([self._patches(backend.join([backend.upload(patches)]))], True)
         batch = partial(
-            encoder_batch, backend, self._shape, angles=backend.upload(self._angles(places[order]))
+            spans, backend, self._shape, angles=backend.upload(self._angles(places[order]))
         )
         whole, windowed = batch([len(order)]), batch(np.unique(windows, return_counts=True)[1])
         update = None

@@ -47,7 +47,7 @@ def for_new_threads() -> Iterator[None]:
 def _on_gpu(settings: EngineSettings, index: int, count: int) -> EngineSettings:
     first, devices = int(settings.device.partition(":")[2] or 0), torch.cuda.device_count()
     if settings.distributed_backend == "gloo" and first < devices < first + count:
-        # None could tell from the free memory what its own trial run has taken.
+        # None could tell from the free memory what its profile run has taken.
         if settings.kv_cache_memory_bytes is None and not settings.num_gpu_blocks_override:
             raise SetupError("Ranks that share a GPU need --kv-cache-memory-bytes, for each.")
         index %= devices - first

@@ -108,7 +108,7 @@ class GatewaySession:
             decided(error)
 
     def execute(self, message: messages.Command, tasks: TaskGroup) -> None:
-        """Start a command now, in its place among the submissions, and reply from a task."""
+        """Start a command now, ahead of every later submission, and reply from a task."""
         try:
             if self.commands >= MAX_COMMANDS:
                 raise Unavailable(

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from typing import TypeVar
 
 from llm_engine.commands.base import find_handler
 from llm_engine.decoding.structured_output import Matcher
@@ -22,6 +23,7 @@ from llm_proto.step import Step
 _PROBE_SECONDS = 2.0
 _KEPT = 64  # one place in so many of the queue is kept for small calls
 
+T = TypeVar("T")
 Decided = Callable[[Unavailable | None], object]
 CacheChanged = Callable[[dict[BlockKey, bool]], object]
 
@@ -91,7 +93,7 @@ class EngineLoop:
         reply.set_running_or_notify_cancel()  # later requests count on it, even if nobody waits
         try:
             if find_handler(command).when == "beside_steps":
-                return self._side_thread.submit(self.engine.execute, command)
+                return self._beside_steps(partial(self.engine.execute, command))
             self._inbox.put(partial(self._execute, command, reply))
         except InvalidRequest as refusal:
             reply.set_exception(refusal)
@@ -99,7 +101,7 @@ class EngineLoop:
 
     def load_adapter(self, adapter: Adapter) -> Future[Adapter]:
         """Run `Engine.load_adapter` beside the steps."""
-        return self._side_thread.submit(self.engine.load_adapter, adapter)
+        return self._beside_steps(partial(self.engine.load_adapter, adapter))
 
     def watch_cache(self, tell: CacheChanged) -> None:
         """Give `tell` all that the prefix cache has. From then on, `run` reports its changes."""
@@ -130,6 +132,17 @@ class EngineLoop:
             else:
                 self._inbox.get()()
                 is_stuck = False
+
+    def _beside_steps(self, work: Callable[[], T]) -> Future[T]:
+        """Start `work` on the side thread. An error that is no refusal fails the engine's too."""
+
+        def pass_failure_on(done: Future[T]) -> None:
+            error = None if done.cancelled() else done.exception()
+            if error is not None and not isinstance(error, InvalidRequest | Unavailable):
+                self.post(done.result)
+
+        (running := self._side_thread.submit(work)).add_done_callback(pass_failure_on)
+        return running
 
     def _isolate(self, done: Callable[[], object]) -> None:
         self.engine.scheduler.waiting.isolate()

@@ -45,7 +45,7 @@ class FieldRules:
         self._nested = {key: FieldRules(inner) for key, inner in nested.items()}
 
     def check(self, body: Mapping[str, Any]) -> set[str]:
-        """Raises for the first field that is refused. Returns the paths of the hints it has."""
+        """Check a body, and raise for its first refused field. Returns the paths of its hints."""
         return set(self._hints(body, "", ""))
 
     def _hints(self, fields: Mapping[str, Any], path: str, place: str) -> Iterator[str]:

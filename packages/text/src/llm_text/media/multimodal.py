@@ -11,7 +11,7 @@ from llm_proto.errors import InvalidRequest, SetupError
 from llm_proto.hub.model_files import ModelFiles
 from llm_proto.media import Media
 from llm_proto.request import Tokens, prompt_too_long
-from llm_proto.settings import ImageCount, MediaSettings
+from llm_proto.settings import MediaCounts, MediaSettings
 from llm_text.media.processor import EncoderInput, ProcessedMedia
 from llm_text.media.registry import load_processors
 from llm_text.media.source import MediaSource, find_sources
@@ -40,6 +40,9 @@ class MultiModalProcessor:
 
             self._urls = UrlReader(settings.allowed_media_domains)
         self._limits = settings.limit_mm_per_prompt
+        for modality in ("video", "audio"):  # a text model may have the flag's default for images
+            if getattr(self._limits, modality, None) and modality not in self.processors:
+                raise SetupError(f"--limit-mm-per-prompt: {files.name!r} takes no {modality}.")
         self._process_file = lru_cache(_CACHED_FILES)(self._process)
         self._decoders = threading.Semaphore(_DECODERS)
 
@@ -100,7 +103,7 @@ class MultiModalProcessor:
                 f"prompt: with {modality}s it must be text, not token ids.", "prompt"
             )
         most = getattr(self._limits, modality, None)
-        most = ImageCount().image if most is None else most  # every modality has that default
+        most = MediaCounts().image if most is None else most  # every modality has that default
         if len(items) > most:
             raise items[most].refusal(
                 f"there are {len(items):,} {modality}s, and --limit-mm-per-prompt allows {most}"

@@ -14,7 +14,7 @@ from llm_text.media.source import MediaSource
 class EncoderInput(NamedTuple):
     """The data for one run of the model's encoder, and the placeholder tokens that it fills."""
 
-    data: NDArray[Any]
+    data: NDArray[Any]  # of one of `llm_proto.media.MEDIA_DTYPES`
     tokens: int
 
 

@@ -24,7 +24,7 @@ def encode(message: Message) -> bytes:
 
 
 def _encode_value(arrays: dict[int, int], value: object) -> object:
-    """`arrays` has the number of each array so far, by its id."""
+    """Encode a value that msgspec cannot. `arrays` numbers the arrays so far, by their ids."""
     if isinstance(value, np.ndarray):
         if (key := id(value)) in arrays:
             return arrays[key]
@@ -45,7 +45,7 @@ class MessageDecoder:
         self._decoder = msgspec.msgpack.Decoder(Message, dec_hook=self._decode_value)
 
     def decode(self, data: bytes | bytearray) -> Message:
-        """Raises `ProtocolError` unless every field has its declared type."""
+        """Decode a message. Raises `ProtocolError` unless every field has its declared type."""
         try:
             message: Message = self._decoder.decode(data)
         except (msgspec.DecodeError, UnicodeDecodeError, LookupError, RecursionError) as error:

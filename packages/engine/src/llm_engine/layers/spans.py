@@ -10,7 +10,7 @@ from llm_engine.backends.contract import Backend
 _BLOCK = 16
 
 
-def encoder_batch(
+def spans(
     backend: Backend, shape: AttentionShape, sizes: ArrayLike, angles: Tensor | None = None
 ) -> Batch:
     """Makes a batch whose sequences have these sizes, with one cache that layers use in turn."""
