@@ -1,6 +1,7 @@
 """What transformers makes of a model."""
 
 import functools
+from typing import NamedTuple
 
 import torch
 import transformers
@@ -20,47 +21,54 @@ TEXTS = [
 LEDGER = " ".join(f"On day {i} the baker sold {i * 37 % 101} loaves." for i in range(200))
 
 
+class Scores(NamedTuple):
+    """For each token of a text but the first: the likeliest in its place, and its own logprob."""
+
+    likeliest: list[int]
+    logprobs: torch.Tensor
+
+
+def prompts_for(name):
+    if name not in (SMOL, GPT2):
+        return random_prompts([1, 5, 16, 17, 40, 100, 255, 700])
+    encode = transformers.AutoTokenizer.from_pretrained(name).encode
+    # GPT-2 has 1,024 positions, so its long prompt is followed by fewer tokens.
+    return [*map(encode, TEXTS), encode(LEDGER)[: 1100 if name == SMOL else 1001]]
+
+
+def output_length(name, prompt):
+    positions = transformers.AutoConfig.from_pretrained(name).max_position_embeddings
+    return min(TOKENS, positions - len(prompt))
+
+
+@functools.cache
+def scores(name, texts):
+    """The `Scores` of each text, which is a tuple. They take one pass, in fp32."""
+    model = _load(name)
+    return [_score(model, text) for text in texts]
+
+
 @functools.cache
 def truth(name):
     """Prompts, and for each, transformers' greedy tokens and every token's logprob, in fp32."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model, prompts, outputs, logprobs = _load(name), prompts_for(name), [], []
     model.generation_config.eos_token_id = None
-    if name in (SMOL, GPT2):
-        encode = transformers.AutoTokenizer.from_pretrained(name).encode
-        # GPT-2 has 1,024 positions, so its long prompt is followed by fewer tokens.
-        batches = [[*map(encode, TEXTS)], [encode(LEDGER)[: 1100 if name == SMOL else 1001]]]
-    else:
-        # One at a time, since LongRoPE goes by the longest text of a batch.
-        batches = [[prompt] for prompt in random_prompts([1, 5, 16, 17, 40, 100, 255, 700])]
-    prompts = [prompt for batch in batches for prompt in batch]
-    outputs = [output for batch in batches for output in _greedy(model, batch)]
-    logprobs = []
-    for prompt, output in zip(prompts, outputs, strict=True):
-        ids = torch.tensor([prompt + output])
-        with torch.no_grad():
-            scores = model(ids).logits[0, :-1].log_softmax(-1)
-        logprobs.append(scores.gather(1, ids[0, 1:, None])[:, 0])
+    for prompt in prompts:  # one at a time, since LongRoPE goes by the longest text of a batch
+        ids, count = torch.tensor([prompt]), output_length(name, prompt)
+        mask = torch.ones_like(ids)
+        ids = model.generate(ids, attention_mask=mask, do_sample=False, max_new_tokens=count)
+        outputs.append(ids[0, len(prompt) :].tolist())
+        logprobs.append(_score(model, prompt + outputs[-1]).logprobs)
     return prompts, outputs, logprobs
 
 
-def _greedy(model, prompts):
-    width = max(map(len, prompts))
-    ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
-    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
-    count = min(TOKENS, model.config.max_position_embeddings - width)
-    ids = model.generate(ids, attention_mask=mask, do_sample=False, max_new_tokens=count)
-    return ids[:, width:].tolist()
-
-
-@torch.no_grad()
-def across_ties(name, runs=32):
-    """For each of `truth`'s texts, its logprobs in several runs: [runs, tokens].
+def across_ties(name, text, runs=32):
+    """A text's logprobs in several runs: [runs, tokens].
 
     Where two experts all but tie, rounding to 16 bits may choose either, and both are right. So
     routers choose under noise of that size. A row whose choice stays is not touched.
     """
-    prompts, outputs, logprobs = truth(name)
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = _load(name)
     routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]
     generator = torch.Generator().manual_seed(0)
 
@@ -72,11 +80,15 @@ def across_ties(name, runs=32):
 
     for router in routers:
         router.register_forward_hook(choose)
-    found = []
-    for prompt, output, exact in zip(prompts, outputs, logprobs, strict=True):
-        ids, rows = torch.tensor([prompt + output]), [exact]
-        for _ in range(runs if routers else 0):
-            scores = model(ids).logits[0, :-1].log_softmax(-1)
-            rows.append(scores.gather(1, ids[0, 1:, None])[:, 0])
-        found.append(torch.stack(rows))
-    return found
+    return torch.stack([_score(model, text).logprobs for _ in range(runs if routers else 1)])
+
+
+def _load(name):
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+
+@torch.no_grad()
+def _score(model, text):
+    ids = torch.tensor([text])
+    logprobs = model(ids).logits[0, :-1].log_softmax(-1)
+    return Scores(logprobs.argmax(-1).tolist(), logprobs.gather(1, ids[0, 1:, None])[:, 0])

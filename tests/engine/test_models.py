@@ -1,5 +1,6 @@
 """Whole models against transformers."""
 
+import functools
 import json
 
 import pytest
@@ -7,31 +8,49 @@ import torch
 
 from llm_engine import LLM, SamplingParams
 from tests.models import FAMILIES, GPT2, SMOL
-from tests.truth import TOKENS, across_ties, truth
+from tests.truth import TOKENS, across_ties, output_length, prompts_for, scores
 
 GREEDY = SamplingParams(temperature=0, max_tokens=TOKENS, ignore_eos=True, logprobs=0)
 
 
+def greedy(name, **settings):
+    return LLM(name, dtype="float32", **settings).generate(
+        prompts_for(name), GREEDY, use_tqdm=False
+    )
+
+
+shared_greedy = functools.cache(greedy)
+
+
+def texts_of(results):
+    return tuple((*r.prompt_token_ids, *r.outputs[0].token_ids) for r in results)
+
+
+def assert_greedy(name, results):
+    """Each token is the likeliest after those before it, so transformers would write the same."""
+    expected = scores(name, texts_of(results))
+    for result, prompt, theirs in zip(results, prompts_for(name), expected, strict=True):
+        output, start = result.outputs[0], len(prompt) - 1
+        assert result.prompt_token_ids == prompt
+        assert len(output.token_ids) == output_length(name, prompt)
+        assert output.token_ids == theirs.likeliest[start:]
+        got = [row[t].logprob for row, t in zip(output.logprobs, output.token_ids, strict=True)]
+        assert got == pytest.approx(theirs.logprobs[start:].tolist(), abs=1e-3)
+
+
 def assert_greedy_output_is_equal(name, **settings):
-    prompts, outputs, logprobs = truth(name)
-    results = LLM(name, dtype="float32", **settings).generate(prompts, GREEDY, use_tqdm=False)
-    assert [result.outputs[0].token_ids for result in results] == outputs
-    for result, output, expected in zip(results, outputs, logprobs, strict=True):
-        got = [
-            entry[t].logprob for entry, t in zip(result.outputs[0].logprobs, output, strict=True)
-        ]
-        assert got == pytest.approx(expected[-len(output) :].tolist(), abs=1e-3)
+    assert_greedy(name, greedy(name, **settings))
 
 
 @pytest.mark.parametrize("name", [SMOL, GPT2])
 def test_real_models_in_float32(name):
-    assert_greedy_output_is_equal(name)
+    assert_greedy(name, shared_greedy(name, backend="cpu"))
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_in_float32(tiny, family, backend):
-    assert_greedy_output_is_equal(tiny(family), backend=backend)
+    assert_greedy(tiny(family), shared_greedy(tiny(family), backend=backend))
 
 
 def test_each_instruction_set(tiny, isa):
@@ -41,15 +60,17 @@ def test_each_instruction_set(tiny, isa):
 @pytest.mark.parametrize("name", [SMOL, GPT2, *FAMILIES])
 def test_logprobs_in_the_default_dtype(tiny, name):
     name = tiny(name) if name in FAMILIES else name
-    prompts, outputs, _ = truth(name)
+    whole = texts_of(shared_greedy(name, backend="cpu"))
     llm = LLM(name)
     assert llm._engine.executor.backend.dtype.itemsize == 2
-    texts = [(prompt + output)[:-1] for prompt, output in zip(prompts, outputs, strict=True)]
+    texts = [list(text[:-1]) for text in whole]
     results = llm.generate(texts, SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
-    for result, text, runs in zip(results, texts, across_ties(name), strict=True):
-        got = [e[t].logprob for e, t in zip(result.prompt_logprobs[1:], text[1:], strict=True)]
-        nearest = (runs[:, :-1] - torch.tensor(got)).abs().argmin(0, keepdim=True)
-        assert got == pytest.approx(runs.gather(0, nearest)[0].tolist(), abs=0.05)
+    for result, text, exact in zip(results, whole, scores(name, whole), strict=True):
+        got = [e[t].logprob for e, t in zip(result.prompt_logprobs[1:], text[1:-1], strict=True)]
+        if got != pytest.approx(exact.logprobs[:-1].tolist(), abs=0.05):
+            runs = torch.cat([exact.logprobs[None], across_ties(name, text)])
+            nearest = (runs[:, :-1] - torch.tensor(got)).abs().argmin(0, keepdim=True)
+            assert got == pytest.approx(runs.gather(0, nearest)[0].tolist(), abs=0.05)
 
 
 def test_the_small_checkpoints_have_what_they_are_meant_to_test(tiny):
@@ -66,6 +87,4 @@ def test_configs_in_the_older_format_mean_the_same(tiny, edited, family):
     old = edited(
         family=family, rope_parameters=None, rope_scaling=rope, rope_theta=theta, layer_types=None
     )
-    prompts, outputs, _ = truth(tiny(family))
-    results = LLM(old, dtype="float32").generate(prompts, GREEDY, use_tqdm=False)
-    assert [result.outputs[0].token_ids for result in results] == outputs
+    assert_greedy(tiny(family), greedy(old))
