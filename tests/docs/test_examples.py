@@ -6,7 +6,9 @@ import re
 import shutil
 import socket
 import subprocess
+import sys
 import tomllib
+from importlib.metadata import entry_points
 
 import pytest
 
@@ -28,10 +30,12 @@ COMMANDS = [
     for words in commands.split(block.text)
 ]
 CURLS = [each for each in COMMANDS if each.values[1][0] == "curl"]
+OP_BLOCKS = [block for block in blocks_in("python") if "llm_engine.backends.ops" in block.text]
 
 
 def each_block(language):
-    return pytest.mark.parametrize("block", blocks_in(language), ids=lambda block: block.page)
+    blocks = [block for block in blocks_in(language) if block not in OP_BLOCKS]
+    return pytest.mark.parametrize("block", blocks, ids=lambda block: block.page)
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +69,7 @@ def local(request):
 
 def test_every_block_is_of_a_kind_that_is_checked():
     """`text` is for diagrams and for what a command prints."""
-    kinds = "python", "sh", "json", "yaml", "toml", "text"
+    kinds = "python", "cpp", "sh", "json", "yaml", "toml", "text"
     assert [block for block in BLOCKS if block.language not in kinds] == []
 
 
@@ -78,6 +82,25 @@ def test_python_runs(block, local, tiny, tmp_path, monkeypatch, capsys):
     exec(compile(local(block.text, block), block.page, "exec"), {"__name__": "__main__"})
     printed = capsys.readouterr().out
     assert "print(" not in block.text or (printed.strip() and "None" not in printed)
+
+
+def test_the_ops_are_declared_and_get_their_kernels(tmp_path):
+    """They run in a process of their own, since an op stays declared. One file stands for all."""
+    pytest.importorskip("triton")
+    lines = [
+        "import sys",
+        "sys.modules['llm_engine.backends.ops.sigmoid_gate'] = sys.modules[__name__]",
+        *(block.text for block in OP_BLOCKS),
+        "assert {*halve.kernels} == {*sigmoid_gate.kernels} == {'reference', 'cpu', 'cuda'}",
+    ]
+    (file := tmp_path / "ops.py").write_text("\n".join(lines))
+    subprocess.run([sys.executable, file], check=True, timeout=PATIENCE)
+
+
+@each_block("cpp")
+def test_cpp_compiles_among_the_kernels(block):
+    flags = "-std=c++17", "-fsyntax-only", f"-I{ROOT}/packages/engine/csrc", "-xc++", "-"
+    subprocess.run([program("c++"), *flags], input=block.text, text=True, check=True)
 
 
 @pytest.mark.parametrize(("block", "words"), CURLS)
@@ -138,9 +161,11 @@ def test_yaml_is_a_config_file(block, tmp_path):
 
 
 @each_block("toml")
-def test_toml_is_from_the_example_plugin(block):
+def test_toml_is_from_the_example_plugin_or_names_our_entry_points(block):
+    shown = tomllib.loads(block.text)["project"]["entry-points"]
     real = tomllib.loads((ROOT / "examples/plugin/pyproject.toml").read_text())
-    assert tomllib.loads(block.text)["project"]["entry-points"] == real["project"]["entry-points"]
+    assert shown == real["project"]["entry-points"] or "my_plugin" in block.text
+    assert shown.keys() <= entry_points().groups
 
 
 @each_block("json")
