@@ -4,10 +4,10 @@ JOBS ?= 2
 PYTHON ?= python3
 UV ?= $(shell command -v uv || echo .tools/bin/uv)
 RUN = $(UV) run --no-sync
-# A file's tests share fixtures, so each file stays in one process.
-PARALLEL = --numprocesses=$(JOBS) --dist=loadfile --no-loadscope-reorder
+# tests/conftest.py groups the tests that share fixtures, and each group stays in one process.
+PARALLEL = --numprocesses=$(JOBS) --dist=loadgroup --no-loadscope-reorder
 OLDEST = 'torch==2.11.*' 'triton==3.6.*' 'transformers==5.17.*'
-KERNEL_TESTS = tests/engine/test_kernels.py tests/engine/test_sampler.py \
+KERNEL_TESTS = $(patsubst %,tests/engine/test_%.py,kernels ops sampler torch_internals) \
   tests/engine/speculation/test_ops.py tests/families/test_kernels.py tests/parallel/test_kernels.py \
   tests/quantization/test_kernels.py
 SANITIZED_TESTS = $(KERNEL_TESTS) tests/engine/test_sanitizers.py tests/engine/test_capture.py \
@@ -24,9 +24,12 @@ ISAS ?= $(shell $(RUN) python -c 'from llm_engine.backends.cpu.native import *; 
 SANITIZERS = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
   ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1
 CXX_SOURCES = $(shell find packages/engine/csrc -name '*.cpp' -o -name '*.h')
+# Or each test process would compile the tests again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve setup wheels lint format proto
-.PHONY: test test-quick test-cuda test-large test-sanitized test-install test-oldest test-oldest-core
+.PHONY: test test-quick test-thorough
+.PHONY: test-cuda test-large test-sanitized test-install test-oldest test-oldest-core
 
 serve: | $(UV)
 	exec $(UV) run --no-dev gateway serve "$(MODEL)" $(ARGS)
@@ -39,8 +42,14 @@ setup: | $(UV)
 wheels: | $(UV)
 	$(UV) build --all-packages --out-dir dist
 
+# One process more than CI has cores, since one of them mostly waits.
+test: JOBS = 3
 test: setup
 	$(RUN) pytest $(PARALLEL) -m 'not large and not cuda' $(ARGS)
+
+# The same tests, with four times the generated cases, and with every process started afresh.
+test-thorough:
+	THROUGHLINE_EFFORT=4 THROUGHLINE_TEST_UNFORKED=1 $(MAKE) test JOBS=$(JOBS)
 
 test-quick: setup
 	THROUGHLINE_TEST_BACKEND=cpu $(RUN) pytest $(PARALLEL) $(QUICK_TESTS) $(ARGS)

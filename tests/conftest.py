@@ -2,7 +2,6 @@ import functools
 import json
 import shutil
 import signal
-import sys
 
 from tests import devices  # isort: skip
 
@@ -19,7 +18,7 @@ from tests.servers import Gateway, Worker
 collect_ignore = [] if devices.CUDA else ["cuda"]
 if devices.SANITIZED:
     sanitized.install()
-elif sys.platform == "linux" and not devices.ON_GPU:
+if devices.FORKS:
     fork_server.install()
 
 # A shell's background job ignores Ctrl-C, and so would the commands that tests send it to.
@@ -27,13 +26,30 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Marks the cuda backend's tests: those in its folder, and those that get it as a parameter."""
-    for item in items:
-        params = item.callspec.params.values() if hasattr(item, "callspec") else ()
-        names = {value for value in params if isinstance(value, str)}
-        if item.path.parent.name == "cuda" or names & {"cuda", "cuda-invariant", "emulated"}:
-            item.add_marker("cuda")
+def pytest_collection_modifyitems(config, items):
+    for item in filter(_is_for_cuda, items):
+        item.add_marker("cuda")
+    if config.getoption("loadgroup", False):
+        # The two long groups start first. The fleet's mostly waits, beside others that compute.
+        items.sort(key=lambda item: _group_of(item) not in ("fleet", "heads"))
+        for item in items:
+            item.add_marker(pytest.mark.xdist_group(_group_of(item)))
+
+
+def _is_for_cuda(item):
+    """Whether it is in the cuda backend's folder, or gets that backend as a parameter."""
+    params = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    names = {value for value in params if isinstance(value, str)}
+    return item.path.parent.name == "cuda" or names & {"cuda", "cuda-invariant", "emulated"}
+
+
+def _group_of(item):
+    """The tests of a group share costly fixtures, so they run in one process."""
+    if item.path.parent.name == "fleet":
+        return "fleet"
+    if {"trained", "config_of"} & {*item.fixturenames}:
+        return "heads"
+    return f"{item.path.parent.name}/{item.path.stem}"
 
 
 @pytest.fixture(scope="session")

@@ -19,6 +19,7 @@ CUDA = (
 ON_GPU = CUDA == "cuda"
 HOST = "cpu" if CPU else "reference"  # to compare the others with
 SANITIZED = hasattr(ctypes.CDLL(None), "__asan_init")
+FORKS = sys.platform == "linux" and not (ON_GPU or SANITIZED)  # see fork_server.py
 
 # As in a worker. Threads that spin make torch several times slower beside another test process.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

@@ -38,7 +38,7 @@ _PRELOADED = (
 # Python and those imports read such variables only once, so a fork could not have other values.
 _READ_ONCE = "CUDA_", "HF_", "LANG", "LC_", "LD_", "MKL_", "OMP_", "PYTHON"
 _TITLE = "fork-server".ljust(4096)  # a fork writes its command line over this argument
-_PR_SET_CHILD_SUBREAPER = 36
+_LIBC, _PR_SET_CHILD_SUBREAPER = ctypes.CDLL(None), 36
 
 
 class Launch(msgspec.Struct):
@@ -109,7 +109,7 @@ def _read_once(env):
 
 def _adopt_orphans(adopts):
     """A server leaves each fork an orphan, and Linux gives it to the nearest ancestor that asks."""
-    assert ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(adopts)) == 0
+    assert _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(adopts)) == 0
 
 
 def _start_server():
@@ -186,6 +186,8 @@ def main():
         importlib.import_module(name)
     gc.freeze()
     gc.enable()
+    # Python still shuts down in full. This skips only the slow C++ destructors of those imports.
+    _LIBC.on_exit(_LIBC._exit, None)
     while True:
         launch, fds = _serve(client)
         if launch.process_group is None:
