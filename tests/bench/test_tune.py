@@ -11,7 +11,7 @@ from llm_gateway.bench.outcome import Outcome
 from llm_gateway.bench.settings import GoalSettings, RequestSettings, TuneSettings, WorkloadSettings
 from llm_proto.errors import SetupError
 from llm_proto.settings import EngineSettings
-from tests.servers import Gateway, Server, is_gone, wait_for
+from tests.servers import Gateway, Server, children_of, is_gone, wait_for
 
 SMALL = "--random-input-len=8", "--random-output-len=4", "--max-num-batched-tokens=64"
 
@@ -82,7 +82,7 @@ def test_a_signal_leaves_no_process_behind(tiny, tmp_path, number):
         if number == signal.SIGTERM:
             command.logged("Bound ms")  # so that one signal comes in a trial, and one in a start
         wait_for(lambda: command.process.poll() or len(command.process.children(True)) >= 2)
-        children = command.process.children(recursive=True)
+        children = children_of(command.process, recursive=True)
         command.process.send_signal(number)
         assert command.process.wait() == 128 + number
         wait_for(lambda: all(map(is_gone, children)))

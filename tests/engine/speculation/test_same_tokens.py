@@ -223,8 +223,12 @@ def test_a_draft_with_the_targets_noise_is_accepted_at_any_temperature(target):
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("backend", ["reference", *filter(None, [devices.CUDA])])
-def test_on_the_other_backends(target, config_of, backend, method):
+def test_on_the_other_backends(target, config_of, tiny, nearly, backend, method):
     """A prompt's chunks share steps with drafts, and on a GPU all of it is in graphs."""
+    config = config_of(method)
+    if method in ("ngram", "draft_model"):  # only heads need the deep target
+        target = tiny()
+        config |= {"model": nearly(target)} if "model" in config else {}
     settings = {
         "backend": backend,
         "batch_invariant": True,
@@ -237,8 +241,8 @@ def test_on_the_other_backends(target, config_of, backend, method):
         SamplingParams(temperature=2, seed=1, max_tokens=10),  # where any drafter is often right
     ]
     prompts = [[64, 65, 65, 64, 64], PROMPTS[2][:9]]
-    llm = LLM(target, speculative_config=config_of(method), **settings)
-    ours = LLM(target, speculative_config=config_of(method), **settings | {"backend": devices.HOST})
+    llm = LLM(target, speculative_config=config, **settings)
+    ours = LLM(target, speculative_config=config, **settings | {"backend": devices.HOST})
     assert run(llm, prompts, params) == run(ours, prompts, params)
     assert stats(llm).accepted_tokens == stats(ours).accepted_tokens != [0] * 3
 
