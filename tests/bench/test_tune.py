@@ -81,7 +81,7 @@ def test_a_signal_leaves_no_process_behind(tiny, tmp_path, number):
     with tune(tiny(), "-o", tmp_path / "tuned.yaml") as command:
         if number == signal.SIGTERM:
             command.logged("Bound ms")  # so that one signal comes in a trial, and one in a start
-        wait_for(lambda: command.process.poll() or len(command.process.children(True)) >= 2)
+        wait_for(lambda: command.process.poll() or len(children_of(command.process, True)) >= 2)
         children = children_of(command.process, recursive=True)
         command.process.send_signal(number)
         assert command.process.wait() == 128 + number
