@@ -6,6 +6,7 @@ import signal
 from tests import devices  # isort: skip
 
 import pytest
+import torch
 
 from llm_engine import LLM
 from llm_proto.hub.model_files import ModelFiles
@@ -50,6 +51,12 @@ def _group_of(item):
     if {"trained", "config_of"} & {*item.fixturenames}:
         return "heads"
     return f"{item.path.parent.name}/{item.path.stem}"
+
+
+@pytest.fixture(autouse=True)
+def seeded_torch():
+    """A test's random tensors must not depend on which tests its process has run before."""
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")

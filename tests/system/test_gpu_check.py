@@ -254,7 +254,7 @@ class TestAWrongKernelIsNoticed:
         calls = iter(range(99))
 
         def change(out):
-            out[0, 0] += 8 * (next(calls) in spoilt)
+            out[0, 0] += (8 + out[0, 0].abs()) * (next(calls) in spoilt)  # too much to round away
             return out
 
         spoil("linear", change)
