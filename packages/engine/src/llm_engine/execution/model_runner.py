@@ -47,7 +47,7 @@ class ModelRunner:
         self._inputs = inputs()
         self.backend = backend
         self.model = model
-        self._pool = pool = KVPool(backend, layout, blocks, max_model_len)
+        self.kv_pool = pool = KVPool(backend, layout, blocks, max_model_len)
         self.block_bytes = pool.block_bytes
         (slots, tokens), head = backend.capacity, model.head
         self.state = allocate_state(backend, slots, max_model_len)
@@ -103,7 +103,7 @@ class ModelRunner:
         if plan.arrivals:
             load_arrivals(self.backend, self.state, plan.arrivals)
         if plan.new_blocks:
-            self._pool.map_blocks(np.array(plan.new_blocks, np.int64))
+            self.kv_pool.map_blocks(np.array(plan.new_blocks, np.int64))
         for each in self._inputs:
             each.fill(plan)
         room = int(plan.drafts.most.sum()) if plan.drafts else 0
@@ -118,10 +118,10 @@ class ModelRunner:
         return self._output.finish(self._last, plan, masks)
 
     def read_blocks(self, blocks: list[int], into: NDArray[np.uint8]) -> NDArray[np.bool_]:
-        return self._pool.read_blocks(blocks, into)
+        return self.kv_pool.read_blocks(blocks, into)
 
     def write_blocks(self, blocks: list[int], data: NDArray[np.uint8]) -> None:
-        self._pool.write_blocks(blocks, data)
+        self.kv_pool.write_blocks(blocks, data)
 
     def explain_stall(self) -> str:
         return ""
