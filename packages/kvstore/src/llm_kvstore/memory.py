@@ -59,12 +59,13 @@ class MemoryTier:
                 del self._blocks[victim.key]
                 self.used, self.evictions = self.used - _cost(len(victim.data)), self.evictions + 1
                 spare = victim.data if len(victim.data) == size else spare
-            try:
-                block = StoredBlock(key, spare or mmap.mmap(-1, size, _MAP))
-            except OSError:
-                return None
             self.used += _cost(size)
-            return block
+        try:  # outside the lock, since new pages take longer than the copy into them
+            return StoredBlock(key, spare or mmap.mmap(-1, size, _MAP))
+        except OSError:
+            with self._lock:
+                self.used -= _cost(size)
+            return None
 
     def commit(self, block: StoredBlock) -> None:
         with self._lock:

@@ -7,8 +7,9 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import structlog
@@ -16,6 +17,7 @@ import structlog
 from llm_engine.engine import Engine
 from llm_engine.scheduling.plugins.kv_transfer import BlockSpan
 from llm_kvstore.bulk_client import BulkChannel
+from llm_kvstore.bulk_reader import BulkReader
 from llm_kvstore.client import StoreClient, StoreError
 from llm_kvstore.protocol import Deadline
 from llm_proto.hashes import block_hashes, request_root
@@ -98,33 +100,29 @@ class StoreConnector:
     def load(
         self, span: BlockSpan, seconds: float, trace: str, done: Callable[[int], None]
     ) -> None:
-        work = partial(self._load, span, Deadline(max(seconds, self._timeout)), trace)
+        work = self._load(span, Deadline(max(seconds, self._timeout)), trace)
         self._loaders.submit(self._run, work, span, done)
 
     def save(self, span: BlockSpan, done: Callable[[int], None]) -> None:
         self._saves.add(deadline := Deadline(_SAVE_SECONDS))
-        work = partial(self._save, span, deadline)
-        self._savers.submit(self._run, work, span, done)
+        self._savers.submit(self._run, self._save(span, deadline), span, done)
 
     def hurry(self) -> None:
         for deadline in list(self._saves):
             deadline.at = min(deadline.at, time.monotonic() + self._timeout)
 
+    @cached_property
+    def _save_channel(self) -> BulkChannel:
+        return BulkChannel(self.client, self._size)
+
     def _for_batch(self, deadline: Deadline) -> Deadline:
         """Make one batch's deadline. Time lost in our own queue is not the store's fault."""
         return Deadline(max(deadline.left(), self._timeout))
 
-    def _run(
-        self,
-        work: Callable[[BulkChannel], Iterator[int]],
-        span: BlockSpan,
-        done: Callable[[int], None],
-    ) -> None:
+    def _run(self, work: Iterator[int], span: BlockSpan, done: Callable[[int], None]) -> None:
         moved = 0
         try:
-            if not hasattr(self._thread_local, "channel"):
-                self._thread_local.channel = BulkChannel(self.client, self._size)
-            for count in work(self._thread_local.channel):
+            for count in work:
                 moved += count
         except (StoreError, TimeoutError):
             pass  # the client logs why
@@ -133,22 +131,19 @@ class StoreConnector:
         self.failures += moved < len(span.hashes)
         self._call_on_engine_thread(partial(done, moved))
 
-    def _load(
-        self, span: BlockSpan, deadline: Deadline, trace: str, channel: BulkChannel
-    ) -> Iterator[int]:
+    def _load(self, span: BlockSpan, deadline: Deadline, trace: str) -> Iterator[int]:
+        if not hasattr(self._thread_local, "reader"):
+            self._thread_local.reader = BulkReader(self.client, self._size)
+        reader: BulkReader = self._thread_local.reader
         began, moved = time.monotonic(), 0
         traced = (self._tracer if trace else Tracer()).start("kv_load", TraceContext(trace), began)
+        next_deadline, parent = partial(self._for_batch, deadline), traced.context.traceparent
         try:
-            for keys, blocks in _batches(span, channel.capacity, deadline):
-                if count := channel.get(
-                    keys, self._for_batch(deadline), traced.context.traceparent
-                ):
-                    groups = self._kv_cache.groups
-                    self._executor.write_blocks(blocks[: count * groups], channel.blocks[:count])
-                moved += count
-                yield count
-                if count < len(keys):
-                    return
+            with closing(reader.read(span.hashes, next_deadline, parent)) as batches:
+                for data in batches:
+                    self._executor.write_blocks(_blocks(span, moved, len(data)), data)
+                    moved += len(data)
+                    yield len(data)
         finally:
             traced.end(
                 {"throughline.blocks.asked": len(span.hashes), "throughline.blocks.loaded": moved}
@@ -157,9 +152,13 @@ class StoreConnector:
                 weight = min(moved / 64, 0.5)  # a short load is mostly latency
                 self._block_seconds += weight * (seconds / moved - self._block_seconds)
 
-    def _save(self, span: BlockSpan, deadline: Deadline, channel: BulkChannel) -> Iterator[int]:
-        for keys, blocks in _batches(span, channel.capacity, deadline):
+    def _save(self, span: BlockSpan, deadline: Deadline) -> Iterator[int]:
+        channel = self._save_channel
+        for start in range(0, len(span.hashes), channel.capacity):
+            deadline.left()  # it raises once that has passed
             self.client.session()  # it raises if there is none
+            keys = span.hashes[start : start + channel.capacity]
+            blocks = _blocks(span, start, len(keys))
             finite = self._executor.read_blocks(blocks, data := channel.blocks[: len(keys)])
             if not (kept := finite.reshape(len(keys), -1).all(axis=1)).all():
                 keys = list(itertools.compress(keys, np.ravel(kept)))
@@ -167,10 +166,6 @@ class StoreConnector:
             yield channel.put(keys, Deadline(4 * self._timeout)) if keys else 0
 
 
-def _batches(
-    span: BlockSpan, most: int, deadline: Deadline
-) -> Iterator[tuple[list[bytes], list[int]]]:
-    for start in range(0, len(span.hashes), most):
-        deadline.left()  # it raises once that has passed
-        rows = span.blocks[start : start + most]
-        yield span.hashes[start : start + most], [block for row in rows for block in row]
+def _blocks(span: BlockSpan, start: int, count: int) -> list[int]:
+    """All groups' blocks for so many of the span's hashes."""
+    return [block for row in span.blocks[start : start + count] for block in row]
