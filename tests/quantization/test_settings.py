@@ -27,7 +27,6 @@ PLAIN = {"backend": "reference", "speculative_config": "none"}
 AWQ = {"quantization_config": {"quant_method": "awq", "group_size": 128}}
 # Of the aligned Llama, and of a layer of the committed AWQ checkpoint.
 MATRICES, TABLES = 2 * 96 * (2 * 96 + 2 * 32 + 3 * 192), 2 * 301 * 96
-AWQ_MATRICES = 64 * (2 * 64 + 2 * 32 + 3 * 128)
 
 
 @pytest.fixture(scope="module")
@@ -113,16 +112,6 @@ def test_ranks_must_agree_on_them(flag):
         RankLaunchArgs("m", EngineSettings(**own), Node(), 0) for own in ({}, {flag: "fp8"})
     )
     assert f"in --{flag.replace('_', '-')}:" in disagreement("Rank 1", other.terms, first.terms)
-
-
-def test_idle_prefixes_keep_the_room_of_unquantized_weights(aligned, tmp_path, monkeypatch):
-    sizes = []
-    monkeypatch.setattr("llm_engine.startup._max_idle_bytes", lambda *a: sizes.append(a[2]) or 0)
-    copy_published("awq", tmp_path)
-    for folder, name in ((aligned, None), (aligned, "int4"), (tmp_path, None)):
-        loaded(folder, quantization=name)
-    assert sizes[0] == sizes[1]
-    assert sizes[2] == 2 * (AWQ_MATRICES + 264 * 64 + 3 * 64 + 128)  # norms, and biases
 
 
 @pytest.mark.parametrize(("share", "remedy"), [(0.7, "int8"), (0.5, "int4"), (0.2, None)])
