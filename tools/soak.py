@@ -31,6 +31,7 @@ from harness.servers import Gateway, serving, wait_for
 _SLOTS = 256
 _QUEUE_SHARE = 1.3  # of --streams, since not all that wait are streams
 _WRITE_SECONDS = 5
+_PREFIX_CACHE_BYTES = 2**28  # by default it would grow all through the run, and look like a leak
 
 
 class Soak:
@@ -134,6 +135,7 @@ def main(args: Args) -> None:
         f"--max-num-seqs={min(_SLOTS, args.streams)}",
         f"--max-num-queued-reqs={round(_QUEUE_SHARE * args.streams)}",
         f"--client-write-timeout={_WRITE_SECONDS}",
+        f"--prefix-cache-memory-bytes={_PREFIX_CACHE_BYTES}",
     ]
     with serving(args.model, *limits, *args.flags, log=log) as gateway:
         allow_many_sockets()  # only now, so that the gateway has to see to its own

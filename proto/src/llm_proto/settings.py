@@ -178,7 +178,7 @@ class EngineSettings(Settings):
     prefix_cache_memory_bytes: Annotated[
         Bytes | None,
         "How much of the pool may keep prefixes that no request is using. "
-        "Default: on a CPU, as much as the weights take; otherwise all of it.",
+        "Default: on a CPU, as much as it leaves free on the host; otherwise all of it.",
     ] = None
 
     speculative_config: Annotated[

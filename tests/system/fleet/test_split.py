@@ -48,9 +48,8 @@ def collector():
 def shared_split(tiny, tmp_path_factory, collector):
     fault_file = tmp_path_factory.mktemp("faults") / "next"
     env = SLOW | {"FAULT_FILE": str(fault_file), "OTEL_BSP_SCHEDULE_DELAY": "50"}
-    roomy = f"--prefix-cache-memory-bytes={2**26}"  # this model's default holds only two prompts
     traced = f"--otlp-traces-endpoint={collector.grpc_url}"
-    with Gateway(tiny(), *SPLIT, roomy, traced, FAULTY, PATIENT, ADMIN, env=env) as gateway:
+    with Gateway(tiny(), *SPLIT, traced, FAULTY, PATIENT, ADMIN, env=env) as gateway:
         gateway.fault_file = fault_file
         yield gateway.ready()
 

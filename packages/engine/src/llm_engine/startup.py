@@ -16,6 +16,7 @@ from llm_engine.backends.registry import backend_name, create_backend
 from llm_engine.commands.base import CommandContext
 from llm_engine.engine import Engine
 from llm_engine.execution.executor import Executor
+from llm_engine.execution.host_block_pool import HostBlockPool
 from llm_engine.execution.media import check_media
 from llm_engine.exhaustion import out_of_memory_explained
 from llm_engine.models.dtypes import choose_dtype
@@ -121,10 +122,7 @@ def _engine(
 ) -> Engine:
     """Build the scheduler and the engine on rank 0. `digests` are of each rank's weights."""
     backend, encoders = assembly.runner.backend, assembly.runner.model.encoders
-    kv_layout = assembly.kv_layout
-    # As if unquantized: smaller weights are no reason to remember fewer prompts.
-    idle_bytes = _max_idle_bytes(settings, backend, assembly.parameters * backend.dtype.itemsize)
-    pool = BlockPool(assembly.blocks, idle_bytes // kv_layout.block_bytes)
+    kv_layout, pool = assembly.kv_layout, _block_pool(settings, assembly, ranks=len(digests))
     caching = settings.enable_prefix_caching
     kv_cache = KVCacheManager(pool, kv_layout.specs, kv_layout.block_size, caching)
     lengths = loader.max_model_len, kv_layout.tokens_in(assembly.blocks)
@@ -188,8 +186,10 @@ def _log_loaded(loader: ModelLoader, settings: EngineSettings, assembly: Assembl
         )
 
 
-def _max_idle_bytes(settings: EngineSettings, backend: Backend, weight_bytes: int) -> int:
-    if settings.prefix_cache_memory_bytes is not None:
-        return settings.prefix_cache_memory_bytes
-    # Host memory is shared with other programs, while a device's is ours whether used or not.
-    return 2**62 if backend.device_memory else weight_bytes
+def _block_pool(settings: EngineSettings, assembly: Assembly, ranks: int) -> BlockPool:
+    backend, limit = assembly.runner.backend, settings.prefix_cache_memory_bytes
+    if backend.device.type == "cpu" and not backend.device_memory:
+        return HostBlockPool(assembly.runner.kv_pool.tensors, ranks, limit)
+    # A device's memory is ours whether it is used or not.
+    max_idle = assembly.blocks if limit is None else limit // assembly.kv_layout.block_bytes
+    return BlockPool(assembly.blocks, max_idle)

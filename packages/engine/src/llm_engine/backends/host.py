@@ -1,10 +1,13 @@
 """The memory and cores that this process may use, under its own and its control groups' limits."""
 
+import ctypes
+import functools
 import math
 import mmap
 import os
 import resource
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,19 +18,27 @@ from torch import Tensor
 from llm_proto.errors import SetupError
 
 HUGE_PAGE = 2**21
+CAN_ADVISE = sys.platform == "linux"  # whether `prefault` and `discard` have any effect
+_MADV_POPULATE_WRITE = 23  # since Linux 5.14
 
 
 def free_host_memory(root: Path = Path("/")) -> int:
+    """The bytes that this process can still allocate and use."""
+    free, used = free_physical_memory(root), psutil.Process().memory_info()
+    for kind, size in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):  # ulimit
+        if (most := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            free = min(free, most - getattr(used, size, 0))
+    return max(free, 0)
+
+
+def free_physical_memory(root: Path = Path("/")) -> int:
+    """The bytes that can still become resident, of what this process has allocated."""
     free = psutil.virtual_memory().available
     for folder in _control_groups("memory", root):
         for limit, usage in (("max", "current"), ("limit_in_bytes", "usage_in_bytes")):  # v2, v1
             with suppress(OSError, ValueError):  # no such file, or a limit of "max"
                 room = _number(folder / f"memory.{limit}") - _number(folder / f"memory.{usage}")
                 free = min(free, room + _reclaimable(folder))
-    used = psutil.Process().memory_info()
-    for kind, size in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):  # ulimit
-        if (most := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            free = min(free, most - getattr(used, size, 0))
     return max(free, 0)
 
 
@@ -60,6 +71,28 @@ def lazy_zeros(*shape: int, dtype: torch.dtype, huge_pages: bool = False) -> Ten
     raw = torch.frombuffer(memory, dtype=torch.uint8)
     start = -raw.data_ptr() % HUGE_PAGE if huge_pages else 0
     return raw[start : start + size].view(dtype).view(shape)
+
+
+def prefault(address: int, size: int) -> None:
+    """Make these bytes resident as they are, in half the time of a fault for each page."""
+    start = address - address % mmap.PAGESIZE
+    _advise(start, address + size, _MADV_POPULATE_WRITE)
+
+
+def discard(address: int, size: int) -> None:
+    """Free the pages that lie wholly within these bytes. They then read as zeros."""
+    end = address + size
+    _advise(address + -address % mmap.PAGESIZE, end - end % mmap.PAGESIZE, mmap.MADV_DONTNEED)
+
+
+def _advise(start: int, end: int, advice: int) -> None:
+    if CAN_ADVISE and start < end:  # a refusal leaves the pages as they were
+        _madvise()(ctypes.c_void_p(start), ctypes.c_size_t(end - start), advice)
+
+
+@functools.cache
+def _madvise() -> Callable[..., int]:
+    return ctypes.CDLL(None).madvise
 
 
 def _control_groups(controller: str, root: Path) -> Iterator[Path]:

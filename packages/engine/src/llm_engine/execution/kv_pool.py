@@ -20,6 +20,7 @@ class KVPool:
         width = max(spec.blocks_for(max_model_len, layout.block_size) for spec in layout.specs)
         self._shape = len(layout.specs), backend.capacity.sequences, width
         self._tables: dict[tuple[int, ...], Tensor] = {}  # by their groups' packing
+        self.tensors: list[Tensor] = []  # each uint8 [blocks, page]
         self._stored: list[list[Tensor]] = []  # what a KV store gets
         self.caches = self._allocate(layout, blocks)
         self.draft_caches = self._allocate(layout.drafter, blocks) if layout.drafter else ()
@@ -49,6 +50,7 @@ class KVPool:
         if (packing := tuple(layout.packing)) not in self._tables:
             self._tables[packing] = self._backend.zeros(*self._shape, dtype=torch.int32)
         tensors = layout.allocate(blocks)
+        self.tensors += tensors
         self._stored += [tensors] if layout.is_stored else []
         return layout.views(tensors, self._tables[packing])
 

@@ -12,6 +12,7 @@ from typing import TypeVar
 from llm_engine.commands.base import find_handler
 from llm_engine.decoding.structured_output import Matcher
 from llm_engine.engine import Engine
+from llm_engine.execution.host_block_pool import HostBlockPool
 from llm_engine.scheduling.cache.block_pool import BlockKey
 from llm_engine.worker.calibration import CostCalibrator
 from llm_proto.adapters import Adapter
@@ -107,6 +108,11 @@ class EngineLoop:
         """Give `tell` all that the prefix cache has. From then on, `run` reports its changes."""
         self._inbox.put(lambda: tell(self.engine.scheduler.kv_cache.pool.watch()))
 
+    def tend_memory(self) -> None:
+        """Fit a pool in host memory to what is free. Call it often, even with nothing to do."""
+        if isinstance(pool := self.engine.scheduler.kv_cache.pool, HostBlockPool):
+            self._inbox.put(partial(self._tend_memory, pool))
+
     def isolate(self, done: Callable[[], object]) -> None:
         """Drain the engine, and call `done`. Until `end_isolation`, only what is `alone` runs."""
         self._inbox.put(partial(self._isolate, done))
@@ -143,6 +149,14 @@ class EngineLoop:
 
         (running := self._side_thread.submit(work)).add_done_callback(pass_failure_on)
         return running
+
+    def _tend_memory(self, pool: HostBlockPool) -> None:
+        pool.follow_free_memory()
+        scheduler = self.engine.scheduler
+        if scheduler.kv_cache.transfers is not None and not scheduler.sequences:
+            longest_load = scheduler.kv_cache.blocks_for(scheduler.limits.max_model_len)
+            while self._inbox.empty() and pool.prefault(longest_load):
+                pass
 
     def _isolate(self, done: Callable[[], object]) -> None:
         self.engine.scheduler.waiting.isolate()

@@ -105,6 +105,7 @@ class WorkerService:
                 )
             for session in self._sessions.values():
                 session.send(self._heartbeat())
+            loop.tend_memory()
 
     def _heartbeat(self) -> messages.WorkerMessage:
         scheduler = self._loop.engine.scheduler

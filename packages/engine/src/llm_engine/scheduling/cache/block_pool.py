@@ -31,17 +31,15 @@ class BlockPool:
     @property
     def free(self) -> int:
         """The number of blocks that `allocate` can still give, idle ones included."""
-        return self.size - len(self.holders) + len(self._empty) + len(self._idle)
+        return self._untouched + len(self._empty) + len(self._idle)
 
     def allocate(self) -> int:
         if self._empty:
             block = self._empty.pop()
-        elif len(self._idle) > self.max_idle or len(self.holders) == self.size:
-            block, _ = self._idle.popitem(last=False)
-            self.unpublish(block)
+        elif len(self._idle) > self.max_idle or not self._untouched:
+            block = self._evict()
         else:
-            block = len(self.holders)
-            self.holders.append(0)
+            block = self._touch()
         self.holders[block] = 1
         return block
 
@@ -99,3 +97,16 @@ class BlockPool:
             return {}
         changes, self._changes = self._changes, {}
         return changes
+
+    @property
+    def _untouched(self) -> int:
+        return self.size - len(self.holders)
+
+    def _touch(self) -> int:
+        self.holders.append(0)
+        return len(self.holders) - 1
+
+    def _evict(self) -> int:
+        block, _ = self._idle.popitem(last=False)
+        self.unpublish(block)
+        return block
