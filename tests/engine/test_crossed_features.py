@@ -1,6 +1,7 @@
 """Engines and requests drawn at random: whatever features meet, the bits are a plain run's."""
 
 import dataclasses
+import functools
 import itertools
 import random
 from collections import defaultdict
@@ -129,6 +130,16 @@ class Replica(Manual):
         # Policies and draft lengths go by the clock, and a seed should always take the same course.
         self.scheduler.meter.clock = itertools.count(0, tick).__next__
         self.scheduler.enable_fairness()  # as in a worker
+        self.drafter, self.fates = settings["speculative_config"], set()
+        self.scheduler.update = functools.partial(self.note_drafts, self.scheduler.update)
+
+    def note_drafts(self, update, plan, result):
+        """Those of the grade 0 come from a network, and the others from a lookup."""
+        for drafted, accepted, grade in zip(*result.acceptance or (), strict=True):
+            source = self.drafter["method"], "lookup" if grade else "network"
+            signs = {"accepted": accepted, "rejected": accepted < drafted}
+            self.fates |= {(*source, name) for name, sign in signs.items() if sign}
+        return update(plan, result)
 
     def with_stored_blocks(self, request):
         root = request_root(self.scheduler.fingerprint, request)
@@ -267,8 +278,9 @@ class Scenario:
         replica.assert_the_pool_adds_up()
 
     def check(self, seed):
-        """Yields each request's way of ending, its features, and the pairs of those."""
+        """Yields each request's way of ending, its features and their pairs, and drafts' fates."""
         for replica in self.replicas:
+            yield from replica.fates
             assert replica.pool.free == replica.pool.size, seed
             assert not replica.scheduler.sequences, seed
             assert not replica.engine.grammars, seed
@@ -282,8 +294,8 @@ class Scenario:
 @pytest.mark.parametrize(
     ("family", "methods"),
     [
-        ("deep", ["ngram", "draft_model", "eagle3", "medusa"]),
-        ("gemma3", ["ngram", "ngram", "draft_model"]),  # with sliding windows
+        ("deep", ["ngram", "self_draft", "draft_model", "eagle3", "medusa"]),
+        ("gemma3", ["ngram", "self_draft", "draft_model"]),  # with sliding windows
     ],
     ids=["heads", "windows"],
 )
@@ -292,9 +304,13 @@ def test_any_mix_of_features_gives_the_bits_of_a_plain_run(
 ):
     folder, seen = tiny(family), set()
     drafters = [
-        {"model": nearly(folder)} if method == "draft_model" else config_of(method)
+        {"method": method, "model": nearly(folder)}
+        if method == "draft_model"
+        else config_of(method)
         for method in methods
     ]
+    fates = ["self_draft"], ["lookup", "network"], ["accepted", "rejected"]
+    wanted = WANTED | set(itertools.product(*fates))
     folders = [save_adapter(folder, tmp_path / str(i), i, rank=2 + 7 * i) for i in range(3)]
     adapters, plain = [AdapterFiles(str(f)).adapter for f in folders], Plain(folder, compiler)
     # A seed's course depends on the machine's bits, so some machines need a few more.
@@ -302,6 +318,6 @@ def test_any_mix_of_features_gives_the_bits_of_a_plain_run(
         rng = random.Random(f"{family} {seed}")
         (scenario := Scenario(rng, folder, plain, [*drafters, "none"], adapters)).run()
         seen.update(scenario.check(seed))
-        if seed + 1 >= SEEDS and seen >= WANTED:
+        if seed + 1 >= SEEDS and seen >= wanted:
             break
-    assert WANTED - seen == set()
+    assert wanted - seen == set()

@@ -184,7 +184,7 @@ class EngineSettings(Settings):
     speculative_config: Annotated[
         SpeculativeConfig | None,
         'How to draft tokens, as in {"method": "eagle", "model": NAME}; or none. '
-        "Default: ngram on the cpu backend, and otherwise none.",
+        "Default: self_draft or ngram on the cpu backend, and otherwise none.",
     ] = None
 
     enable_lora: Annotated[bool, "Make room for LoRA adapters. --lora-modules turns it on."] = False

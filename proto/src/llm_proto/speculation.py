@@ -11,7 +11,7 @@ from llm_proto.errors import SetupError
 MAX_DRAFT_TOKENS = 32
 MAX_LOOKUP = 64
 
-Method = Literal["none", "ngram", "draft_model", "eagle", "eagle3", "medusa"]
+Method = Literal["none", "ngram", "self_draft", "draft_model", "eagle", "eagle3", "medusa"]
 Lookup = Annotated[int, Meta(ge=1, le=MAX_LOOKUP)]
 
 
@@ -36,9 +36,9 @@ class SpeculativeConfig(
             msgspec.structs.force_setattr(self, "model", None)
         if self.method is None and self.model is None:
             raise ValueError("Give a method, or a model")
-        if self.method == "ngram" and self.model is not None:
-            raise ValueError("The method ngram takes no model")
-        if self.method not in ("none", "ngram") and self.model is None:
+        if self.method in ("ngram", "self_draft") and self.model is not None:
+            raise ValueError(f"The method {self.method} takes no model")
+        if self.method not in ("none", "ngram", "self_draft") and self.model is None:
             raise ValueError(f"The method {self.method} needs a model")
         if (self.prompt_lookup_min or 1) > (self.prompt_lookup_max or MAX_LOOKUP):
             raise ValueError("The prompt_lookup_min is more than the prompt_lookup_max")

@@ -1,11 +1,12 @@
 """Draft lengths, on a simulated device whose arithmetic is the limit from about 8 tokens a step."""
 
 import functools
+import math
 
 import numpy as np
 import pytest
 
-from llm_engine.scheduling.output import AcceptanceCounts
+from llm_engine.scheduling.output import AcceptanceCounts, ModelRunnerOutput
 from llm_engine.scheduling.spec_decode.acceptance import AcceptanceEstimator
 from llm_engine.scheduling.spec_decode.draft_length import DrafterInfo
 from llm_proto.request import LatencySLO
@@ -79,6 +80,75 @@ def test_drafts_leave_a_stream_its_tpot_bound(streams):
         return [device.seconds[plan.number] for plan in device.plans[10:] if plan.drafts]
 
     assert max(steps(0.02)) <= 0.02 < max(steps(1))
+
+
+class SelfDrafting(Simulation):
+    """A large model. It finds a match with the chance `matches`, and its copy is often right."""
+
+    def __init__(self, matches, has_copy, pass_seconds=0.04, rate=0.85):
+        priors = (0.85 * has_copy, 0.9)
+        info = DrafterInfo(11, priors, has_copy, shares_kv=has_copy, entries=256, pads=False)
+        super().__init__("fcfs", drafter=info)
+        self.matches, self.pass_seconds, self.rates = matches, pass_seconds, (rate, 0.95)
+
+    def time_of(self, plan, ends):
+        widths = plan.drafts.widths if plan.drafts else np.zeros((len(plan), 2), int)
+        found = np.array([self.random.random() < self.matches for _ in widths])
+        self.grades = (found & ((widths[:, 1] > 0) | (widths[:, 0] == 0))).astype(int)
+        self.drafted = widths[np.arange(len(plan)), self.grades]
+        own = self.drafted[self.grades == 0]
+        rows = [np.count_nonzero(own > depth) for depth in range(own.max(initial=0))]
+        passes = sum(math.hypot(self.pass_seconds, 0.006 * count) for count in rows)
+        return passes + math.hypot(0.1, 0.012 * (plan.counts.sum() + self.drafted.sum()))
+
+    def sample(self, plan, masks):
+        accepted = np.array(
+            [
+                next((i for i in range(count) if self.random.random() >= self.rates[grade]), count)
+                for count, grade in zip(self.drafted, self.grades, strict=True)
+            ]
+        )
+        outcomes = AcceptanceCounts(self.drafted, accepted, self.grades) if plan.drafts else None
+        result = ModelRunnerOutput(
+            np.zeros(len(plan) + accepted.sum(), np.int32), acceptance=outcomes
+        )
+
+        def wait(end=self._free_at):
+            self.now = max(self.now, end)
+            return result
+
+        return wait
+
+    def seconds_for(self, streams, requests):
+        start = self.now
+        for _ in range(requests):
+            for _ in range(streams):
+                self.add(8, 96)
+            self.run()
+        return self.now - start
+
+
+def gain_of_the_copy(streams, matches, requests=8, **device):
+    without, with_copy = (
+        SelfDrafting(matches, has_copy, **device).seconds_for(streams, requests)
+        for has_copy in (False, True)
+    )
+    return without / with_copy
+
+
+def test_a_copy_gains_where_there_are_no_matches_and_loses_nothing_where_there_are():
+    assert gain_of_the_copy(1, matches=0) > 1.25
+    assert gain_of_the_copy(1, matches=0.9) > 0.97
+
+
+@pytest.mark.parametrize("streams", [2, 4, 8, 32])
+def test_a_copy_costs_a_batch_nothing(streams):
+    assert gain_of_the_copy(streams, matches=0.05, requests=3) > 0.97
+
+
+@pytest.mark.parametrize("device", [{"pass_seconds": 0.09}, {"rate": 0.3}], ids=str)
+def test_a_copy_that_is_slow_or_wrong_is_left_alone(device):
+    assert gain_of_the_copy(1, matches=0, **device) > 0.95
 
 
 def test_a_long_time_with_no_match_does_not_rule_out_the_next_request():

@@ -82,7 +82,7 @@ def expected(plain):
     return found
 
 
-@pytest.fixture(scope="module", params=METHODS)
+@pytest.fixture(scope="module", params=[*METHODS, "self_draft"])
 def load(request, target, plain, config_of):
     def loaded(**settings):
         llm = LLM(target, speculative_config=config_of(request.param), **settings)

@@ -8,6 +8,7 @@ import torch
 
 from llm_engine.backends.contract import Backend
 from llm_engine.decoding.drafters.base import DrafterFactory, TargetModel
+from llm_engine.decoding.drafters.default import load_default_drafter
 from llm_engine.decoding.drafters.registry import load_drafter
 from llm_engine.execution.inputs import LoRAInput, StepInput
 from llm_engine.execution.kv_layout import KVLayout
@@ -19,6 +20,7 @@ from llm_engine.execution.stage import PipelineStageOutput
 from llm_engine.layers.sharding import Shard
 from llm_engine.models.base import Model
 from llm_engine.models.footprint import WeightFootprint
+from llm_engine.models.int4_copy import Int4Copier
 from llm_engine.models.loading import ModelLoader
 from llm_engine.models.lora import AdapterLibrary
 from llm_engine.parallel.control.group import ControlGroup
@@ -40,7 +42,6 @@ class Assembly(NamedTuple):
     drafter: DrafterFactory | None
     kv_layout: KVLayout
     blocks: int
-    parameters: int
     weight_bytes: int
     task: TaskSpec
     digest: bytes  # of the weights that it has read
@@ -68,32 +69,17 @@ def assemble(
         shard, whole = partition.connect(control, backend), partition.whole
     memory = MemoryBudget(backend, settings)
     try:
-        model, parameters, size, digest, projections = loader.load(
-            backend, memory.check_weights, shard if control else None
-        )
+        loaded = loader.load(backend, memory.check_weights, shard if control else None)
+        model, _, size, digest, projections = loaded
         layers = range(len(whole.decoder.blocks) if whole else 0)
         elsewhere = set(layers).difference(shard.layers or ())
         adapters = AdapterLibrary(backend, projections, settings, elsewhere)
-        usual = backend.default_drafter if model.is_capturable else "none"
-        drafter = load_drafter(
-            TargetModel(
-                settings.speculative_config or SpeculativeConfig(usual),
-                backend,
-                model,
-                files,
-                longest,
-                settings.load_format == "dummy",
-                lambda more: memory.check_weights(
-                    WeightFootprint(
-                        size + more,
-                        parameters + more // backend.dtype.itemsize,
-                        loader.quantization.name,
-                    )
-                ),
-            )
-        )
         block_size = settings.block_size * shard.context.size
         kv_layout = KVLayout.of(model, block_size, whole, shard.layers)
+        copier = Int4Copier(
+            loader, loaded, shard, None if settings.load_format == "dummy" else files
+        )
+        drafter = _drafter(files, copier, settings, backend, memory, kv_layout)
         if drafter and drafter.caches:
             kv_layout.add_drafter(drafter.caches, is_stored=bool(drafter.digest))
         inputs = partial(_inputs, backend, model, adapters, settings, longest, shard.is_first)
@@ -110,7 +96,7 @@ def assemble(
             runner.capture()
     except torch.OutOfMemoryError as error:
         raise out_of_memory(error) from None
-    return Assembly(runner, adapters, drafter, kv_layout, blocks, parameters, size, task, digest)
+    return Assembly(runner, adapters, drafter, kv_layout, blocks, size, task, digest)
 
 
 def for_task(settings: EngineSettings, loader: ModelLoader) -> EngineSettings:
@@ -127,6 +113,38 @@ def for_task(settings: EngineSettings, loader: ModelLoader) -> EngineSettings:
             "--scheduling-policy slo cuts prompts up, and this model needs them whole."
         )
     return replace(settings, enable_prefix_caching=False, long_prefill_token_threshold=0)
+
+
+def _drafter(
+    files: ModelFiles,
+    copier: Int4Copier,
+    settings: EngineSettings,
+    backend: Backend,
+    memory: MemoryBudget,
+    kv_layout: KVLayout,
+) -> DrafterFactory | None:
+    loader, loaded = copier.loader, copier.original
+
+    def check_memory(more: int) -> None:
+        parameters = loaded.parameters + more // backend.dtype.itemsize
+        size = loaded.weight_bytes + more
+        memory.check_weights(WeightFootprint(size, parameters, loader.quantization.name))
+
+    usual = backend.default_drafter if loaded.model.is_capturable else "none"
+    target = TargetModel(
+        settings.speculative_config or SpeculativeConfig(usual),
+        backend,
+        loaded.model,
+        files,
+        loader.max_model_len,
+        settings.load_format == "dummy",
+        check_memory,
+        copier,
+    )
+    if settings.speculative_config is not None:
+        return load_drafter(target)
+    pool_bytes = (settings.num_gpu_blocks_override or 0) * kv_layout.block_bytes
+    return load_default_drafter(target, pool_bytes or settings.kv_cache_memory_bytes or 0)
 
 
 def _inputs(

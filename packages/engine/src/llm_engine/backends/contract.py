@@ -55,7 +55,9 @@ class Backend(OpSet, ABC):
     pads = True  # whether rows to spare take as long as the others
     has_fp8_kv = False  # whether its attention takes a cache of uint8: the bits of float8_e4m3fn
     has_kv_scales = False  # whether it applies `LayerCache.scales`
-    default_drafter: Method = "none"  # one that has been measured not to slow this backend down
+    # One that has been measured not to slow this backend down. For a model with which self_draft
+    # would not pay or fit, that stands for ngram.
+    default_drafter: Method = "none"
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         super().__init_subclass__(name)

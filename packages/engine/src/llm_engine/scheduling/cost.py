@@ -50,6 +50,9 @@ class StepWork(NamedTuple):
         )
 
 
+_PASSES = 1 + StepWork._fields.index("passes")  # among the features
+
+
 class StepCostModel:
     """Predicts a step's time from its `StepWork`, and learns from the steps that have run.
 
@@ -94,6 +97,8 @@ class StepCostModel:
         seconds, fitted = max(seconds, 1e-6), self._fitted(work)
         moments = self._moments[min(work.tokens.bit_length(), _SIZES - 1)]
         is_new = self._steps < _YOUNG or not (moments[-1, -1] and predicted and fitted)
+        # Until a drafter's first pass is fitted, passes seem to be free.
+        is_new = is_new or bool(work.passes and not moments[_PASSES, _PASSES])
         self._steps += 1
         if not is_new:
             self._ratios.append(seconds / predicted)

@@ -10,6 +10,7 @@ from llm_engine.backends.buffers import Batch, LayerCache, SlotState
 from llm_engine.backends.contract import Backend
 from llm_engine.layers.mixer import Cache
 from llm_engine.models.base import Model
+from llm_engine.models.int4_copy import Int4Copier
 from llm_engine.scheduling.output import ScheduledDrafts, SchedulerOutput
 from llm_engine.scheduling.spec_decode.draft_length import DrafterInfo
 from llm_proto.hub.model_files import ModelFiles
@@ -27,6 +28,7 @@ class TargetModel:
     max_model_len: int
     is_dummy: bool
     check_memory: Callable[[int], None]  # before so many more bytes of weights are loaded
+    copier: Int4Copier
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from llm_engine.decoding.drafters import draft_model, heads, ngram
+from llm_engine.decoding.drafters import draft_model, heads, ngram, self_draft
 from llm_engine.decoding.drafters.base import DrafterFactory, TargetModel
 from llm_proto.errors import SetupError
 from llm_proto.hub.model_files import ModelFiles
@@ -18,29 +18,37 @@ WITH_WEIGHTS: dict[str, Callable[[TargetModel, ModelFiles], DrafterFactory]] = {
 
 def load_drafter(target: TargetModel) -> DrafterFactory | None:
     """Load the drafter that the target's config names, if any."""
-    config, backend = target.config, target.backend
-    if config.method == "none":
+    if target.config.method == "none":
         return None
     if not target.model.is_capturable:
         raise SetupError("--speculative-config does not work with a model that transformers runs.")
-    if config.model is None:
-        found = ngram.load(target)
-    else:
-        try:
-            files = ModelFiles(config.model, config.revision)
-            method = config.method or _guess_method(files)
-            if method != "draft_model" and target.model.decoder.pipeline.size > 1:
-                raise SetupError(
-                    f"{method} does not work with --pipeline-parallel-size: the first stage needs "
-                    "the drafts, and only the last has the hidden states that they come from."
-                )
-            found = WITH_WEIGHTS[method](target, files)
-        except SetupError as error:
-            raise SetupError(f"--speculative-config: {error}") from None
+    try:
+        return configured(_load(target), target)
+    except SetupError as error:
+        raise SetupError(f"--speculative-config: {error}") from None
+
+
+def configured(found: DrafterFactory, target: TargetModel) -> DrafterFactory:
+    """The drafter, with what the scheduler must know of the config and the backend."""
+    config, backend = target.config, target.backend
     info = replace(
         found.info, adaptive=config.adaptive, entries=backend.most_entries, pads=backend.pads
     )
     return replace(found, info=info)
+
+
+def _load(target: TargetModel) -> DrafterFactory:
+    config = target.config
+    if config.model is None:
+        return self_draft.load(target) if config.method == "self_draft" else ngram.load(target)
+    files = ModelFiles(config.model, config.revision)
+    method = config.method or _guess_method(files)
+    if method != "draft_model" and target.model.decoder.pipeline.size > 1:
+        raise SetupError(
+            f"{method} does not work with --pipeline-parallel-size: the first stage needs "
+            "the drafts, and only the last has the hidden states that they come from."
+        )
+    return WITH_WEIGHTS[method](target, files)
 
 
 def _guess_method(files: ModelFiles) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,11 +28,15 @@ class DrafterInfo:
 
     A grade is a drafter's class of confidence in one draft, such as the length of an n-gram match.
     Only the device learns it, so the scheduler gives a length for every grade.
+
+    A network's drafts have the grade 0. If the drafter has other grades too, the network drafts for
+    the sequences that get no draft of those.
     """
 
     longest: int  # the most tokens in a draft
     priors: tuple[float, ...] = (0.6,)  # the acceptance to expect of each grade
-    has_passes: bool = False  # each token of a draft takes a pass through a network
+    has_passes: bool = False  # each token of a draft of grade 0 takes a pass through a network
+    shares_kv: bool = False  # each pass reads the target's KV
     lags: bool = False  # it has KV that is brought up to date only when it is to draft
     context: int = 2**62  # the longest sequence that it can draft for
     adaptive: bool = True
@@ -53,9 +58,10 @@ class DraftLengthPolicy:
         self._info = info
         self._cost = cost
         self._lengths = np.arange(info.longest + 1)
-        self._active = 1.0  # the share of streams that get a draft
+        self._active = self._active_passes = 1.0  # the share of streams that get a draft, or passes
         self._more_tokens = self._more_time = 0.0  # lately, over those of plain steps
         self._explorations = float(_EXPLORATIONS)
+        self._has_timed_passes = False
         self._steps = self._probed_at = 0
 
     def choose(self, streams: Indices, context: int, work: StepWork, seconds: float) -> Indices:
@@ -63,29 +69,33 @@ class DraftLengthPolicy:
         info, shape = self._info, (len(streams), len(self._info.priors))
         if not info.adaptive:
             return np.full(shape, info.longest)
-        rates = self.acceptance.rates(streams)
-        prices = self._prices(len(streams), context, work, seconds, rates.max())
-        gains = (rates[..., None] ** self._lengths[: len(prices)]).cumsum(axis=2)
-        if info.pads:
-            gains = np.broadcast_to(
-                (self.acceptance.grade_frequencies @ gains)[:, None], gains.shape
-            )
-            rates = (rates @ self.acceptance.grade_frequencies)[:, None]
-        risks = 1 + _RISK * (1 - 1 / len(streams)) * np.maximum(_SAFE_RATE - rates[..., None], 0)
-        widths: Indices = (gains - risks * prices).argmax(axis=2)
-        active = float(((widths > 0) @ self.acceptance.grade_frequencies).mean())
-        self._active += 0.25 * (active - self._active)
+        rates, frequencies = self.acceptance.rates(streams), self.acceptance.grade_frequencies
+        prices = partial(self._prices, len(streams), context, work, seconds)
+        widths, to_beat = np.zeros(shape, np.int64), np.zeros((len(streams), 1))
+        if first := int(info.has_passes):  # of the grades that take none
+            own = rates[:, :1]
+            widths[:, :1], to_beat = self._best(own, prices(own.max(), has_passes=True))
+        if has_lookups := first < len(info.priors):
+            own = rates[:, first:]
+            lengths, profits = self._best(own, prices(own.max(), has_passes=False))
+            widths[:, first:] = lengths * (profits >= to_beat)
+        shares = (widths > 0).mean(axis=0) * frequencies
+        self._active += 0.25 * (shares.sum() - self._active)
+        self._active_passes += 0.25 * (shares[0] - self._active_passes)
         is_due = len(streams) > _EXPLORE_STREAMS and self._steps >= self._probed_at + _PROBE_EVERY
         if is_due and not widths.any() and not info.lags and seconds == math.inf:
             self._probed_at = self._steps
             stream = self._steps // _PROBE_EVERY % len(streams)
-            widths[stream, np.argmax(info.priors)] = min(_PROBE, info.longest)
+            grade = first + np.argmax(info.priors[first:]) if has_lookups else 0
+            widths[stream, grade] = min(_PROBE, info.longest)
         return widths
 
-    def work(self, plain: StepWork, context: int, drafts: int, longest: int) -> StepWork:
-        """The `plain` step's work with so many draft tokens, in drafts of up to `longest`."""
-        passes, fed = (longest, drafts) if self._info.has_passes else (0, 0)
-        return plain.drafting(drafts, context, passes, fed)
+    def work(self, plain: StepWork, context: int, drafts: int, passes: int, fed: int) -> StepWork:
+        """The `plain` step's work with so many draft tokens, `fed` of them from `passes`."""
+        work = plain.drafting(drafts, context, passes, fed)
+        if self._info.shares_kv:
+            return work._replace(keys=work.keys + fed * context, pairs=work.pairs + fed * context)
+        return work
 
     def tick(self) -> None:
         """Age the recent statistics. Call it once for each step."""
@@ -97,6 +107,7 @@ class DraftLengthPolicy:
     def observe(self, plain: StepWork, work: StepWork, accepted: int) -> None:
         """Learn from a step that had drafts."""
         self._explorations = max(self._explorations - 1, 0)
+        self._has_timed_passes |= work.passes > 0
         # If nothing was wasted, the next probe need not wait.
         if accepted == work.rows - plain.rows:
             self._probed_at = self._steps - _PROBE_EVERY
@@ -104,24 +115,47 @@ class DraftLengthPolicy:
             self._more_tokens += _RATE * accepted / plain.rows
             self._more_time += _RATE * (self._cost.predict(work) / seconds - 1)
 
+    def _best(
+        self, rates: NDArray[np.float64], prices: NDArray[np.float64]
+    ) -> tuple[Indices, NDArray[np.float64]]:
+        """The best length for each stream and grade, and the tokens that it gains over no draft."""
+        gains = (rates[..., None] ** self._lengths[: len(prices)]).cumsum(axis=2)
+        if self._info.pads:
+            frequencies = self.acceptance.grade_frequencies
+            gains = np.broadcast_to((frequencies @ gains)[:, None], gains.shape)
+            rates = (rates @ frequencies)[:, None]
+        risks = 1 + _RISK * (1 - 1 / len(rates)) * np.maximum(_SAFE_RATE - rates[..., None], 0)
+        profits = gains - risks * prices - 1
+        return profits.argmax(axis=2), profits.max(axis=2)
+
     def _prices(
-        self, streams: int, context: int, work: StepWork, seconds: float, best: float
+        self,
+        streams: int,
+        context: int,
+        work: StepWork,
+        seconds: float,
+        best: float,
+        *,
+        has_passes: bool,
     ) -> NDArray[np.float64]:
         """The cost in tokens of one stream's draft of each length, as far as any could pay."""
         alone = self._cost.predict(StepWork(streams, streams, streams * context, streams * context))
         base = self._cost.predict(work)
         if not alone:
             return np.zeros(1)
-        together = streams if self._info.pads else 1 + (streams - 1) * self._active
+        active = self._active_passes if has_passes else self._active
+        together = streams if self._info.pads else 1 + (streams - 1) * active
         speed_up = max((1 + self._more_tokens) / (1 + self._more_time), 1)
         per_second = _MARGIN * speed_up * streams / alone / together
-        if self._explorations >= 1 and work.tokens <= _EXPLORE_STREAMS:
+        if is_exploring := self._explorations >= 1 and work.tokens <= _EXPLORE_STREAMS:
             per_second *= _DISCOUNT
-        prices = [0.0]
-        for length in range(1, self._info.longest + 1):
-            time = self._cost.predict(
-                self.work(work, context, math.ceil(length * together), length)
-            )
+        prices, longest = [0.0], self._info.longest
+        if has_passes and (is_exploring or not self._has_timed_passes):
+            longest = min(longest, _PROBE)  # a pass may take half as long as a step
+        for length in range(1, longest + 1):
+            drafts = math.ceil(length * together)
+            passes, fed = (length, drafts) if has_passes else (0, 0)
+            time = self._cost.predict(self.work(work, context, drafts, passes, fed))
             if time > seconds or (price := (time - base) * per_second) - prices[-1] >= best**length:
                 break
             prices.append(price)

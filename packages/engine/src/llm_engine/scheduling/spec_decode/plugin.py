@@ -4,6 +4,7 @@ import bisect
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
 from llm_engine.scheduling.budget import TokenBudget
 from llm_engine.scheduling.cost import StepWork
@@ -64,7 +65,7 @@ class SpecDecodePlugin(DraftPlugin):
             drafts.plain,
             drafts.context,
             int(drafts.most.sum()) if self._info.pads else drafted,
-            plan.work.passes,
+            *self._passes(drafts.widths[outcomes.grades == 0]),
         )
         plan.seconds = self._state.cost.predict(plan.work)
 
@@ -105,7 +106,7 @@ class SpecDecodePlugin(DraftPlugin):
         widths = np.zeros((len(plan), len(self._info.priors)), np.int32)
         widths[is_stream] = self._choice[1]
         if seconds < math.inf:
-            room = self._within(seconds, plan.work, context, room, int(widths.max()))
+            room = self._within(seconds, plan.work, context, room, widths)
         most = self._reserve(plan, widths.max(axis=1), room)
         drafts = ScheduledDrafts(
             widths,
@@ -126,16 +127,25 @@ class SpecDecodePlugin(DraftPlugin):
             )
             plan.drafts = drafts
             plan.work = self._draft_lengths.work(
-                drafts.plain, context, round(likely), int(most.max())
+                drafts.plain, context, round(likely), *self._passes(widths)
             )
 
+    def _passes(self, widths: NDArray[np.int32]) -> tuple[int, int]:
+        """The passes of a network that these rows' drafts of grade 0 take, and their tokens."""
+        if not self._info.has_passes:
+            return 0, 0
+        return int(widths[:, 0].max(initial=0)), int(widths[:, 0].sum())
+
     def _within(
-        self, seconds: float, plain: StepWork, context: int, room: int, longest: int
+        self, seconds: float, plain: StepWork, context: int, room: int, widths: NDArray[np.int32]
     ) -> int:
         """The most draft tokens that keep the step that short, even if all are used."""
+        passes, fed = self._passes(widths)
 
         def predicted(count: int) -> float:
-            work = self._draft_lengths.work(plain, context, count, min(count, longest))
+            work = self._draft_lengths.work(
+                plain, context, count, min(count, passes), min(count, fed)
+            )
             return self._state.cost.predict(work)
 
         return bisect.bisect_right(range(1, room + 1), seconds, key=predicted)
@@ -164,9 +174,8 @@ class SpecDecodePlugin(DraftPlugin):
     ) -> None:
         """Give the draft model what it has missed, and drop the drafts that it cannot yet make."""
         budget, least = self._state.budget, 2 * np.count_nonzero(drafts.most) + 8
-        work = self._draft_lengths.work(
-            plan.work, drafts.context, int(drafts.most.sum()), int(drafts.most.max())
-        )
+        tokens, passes = int(drafts.most.sum()), int(drafts.most.max())
+        work = self._draft_lengths.work(plan.work, drafts.context, tokens, passes, tokens)
         while (
             budget // 2 >= least and self._state.cost.predict(work._replace(fed=budget)) > seconds
         ):

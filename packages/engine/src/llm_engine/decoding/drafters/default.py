@@ -1,0 +1,63 @@
+"""Chooses the drafter when the settings name none."""
+
+from dataclasses import replace
+
+import structlog
+
+from llm_engine.decoding.drafters import self_draft
+from llm_engine.decoding.drafters.base import DrafterFactory, TargetModel
+from llm_engine.decoding.drafters.registry import configured, load_drafter
+from llm_engine.exhaustion import out_of_memory_explained
+from llm_engine.layers.mlp import Mixture
+from llm_proto.errors import SetupError
+from llm_proto.speculation import SpeculativeConfig
+
+log = structlog.get_logger()
+
+# A smaller model's step has too much beside reading weights, and 4 bits change more of its tokens.
+_LEAST_WEIGHTS = 10**9
+_SPARE_COPIES = 3  # the memory that must stay free, in sizes of the copy
+
+
+def load_default_drafter(target: TargetModel, pool_bytes: int) -> DrafterFactory | None:
+    """Load the backend's default drafter. Where self_draft would not pay or fit, that is ngram.
+
+    `pool_bytes` is the size of the KV pool, if the settings give one.
+    """
+    if target.config.method == "self_draft":
+        if _pays(target):
+            try:
+                return _load_in_spare_memory(target, pool_bytes)
+            except SetupError as error:
+                log.info("drafting with ngram in place of self_draft", cause=str(error))
+        target = replace(target, config=SpeculativeConfig("ngram"))
+    return load_drafter(target)
+
+
+def _pays(target: TargetModel) -> bool:
+    """Whether a step of one stream mostly reads weights, and reads no more to verify drafts.
+
+    Each draft token has experts of its own, ranks wait for each other in a copy's pass as in the
+    model's, and nothing is known of a plugin's model.
+    """
+    model = target.model
+    return (
+        type(model).__module__.startswith("llm_engine.")
+        and not target.is_dummy
+        and not self_draft.obstacle(target)
+        and target.copier.shard.tensor.size == 1
+        and not any(isinstance(block.mlp, Mixture) for block in model.decoder.blocks)
+        and model.parameters + model.head.matrix.parameters >= _LEAST_WEIGHTS
+    )
+
+
+def _load_in_spare_memory(target: TargetModel, pool_bytes: int) -> DrafterFactory:
+    size, free = target.copier.size, target.backend.free_memory()
+    keep_free = pool_bytes + _SPARE_COPIES * size
+    if free < keep_free + size:
+        raise SetupError(
+            f"As the default it needs {(keep_free + size) / 2**30:,.1f} GiB free, and "
+            f"{free / 2**30:,.1f} are."
+        )
+    with out_of_memory_explained():
+        return configured(self_draft.load(target, keep_free), target)
