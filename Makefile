@@ -19,17 +19,24 @@ OLDEST_CORE = not (test_dry_run and (89- or head_sizes or would_fit or 8_bit_cac
   (not test_engine.py or qwen3-True or in_chunks[7] or eager_steps[False]) and \
   (not test_parallel.py or dcp2) and (not test_quantized.py or every_byte) and \
   not test_any_chunking and (not test_attention[ or shape0 or shape4)
+EMULATED_TESTS = $(KERNEL_TESTS) tests/engine/test_models.py tests/emulation
+# The first set of each CPU has all the code that the others have, but for their integer products.
+EMULATED_CORE = (avx512_vnni or neon_bf16 or emulation or quantization and (linear or embed)) and \
+  not (neon and (test_any_chunking and None or test_draws_follow))
+CMAKE_FOR_arm = -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+  -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 # The instruction sets to sanitize. By default, the best that this CPU runs.
 ISAS ?= $(shell $(RUN) python -c 'from llm_engine.backends.cpu.native import *; print(instruction_sets()[0])')
 # Python has no sanitizer built in, so the runtime must load first. It leaks by design.
 SANITIZERS = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
   ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1
-CXX_SOURCES = $(shell find packages/engine/csrc -name '*.cpp' -o -name '*.h')
+CXX_SOURCES = $(shell find packages/engine/csrc tests/emulation -name '*.cpp' -o -name '*.h')
 # Or each test process would compile the tests again.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve setup wheels lint format proto
 .PHONY: test test-quick test-thorough
+.PHONY: test-emulated test-emulated-arm test-emulated-x86
 .PHONY: test-cuda test-large test-sanitized test-install test-oldest test-oldest-core
 
 serve: | $(UV)
@@ -71,6 +78,16 @@ test-sanitized: setup
 	$(MAKE) -s -j$(JOBS) -C build/sanitized portable $(ISAS)
 	$(SANITIZERS) THROUGHLINE_CPU_KERNELS=build/sanitized THROUGHLINE_TEST_BACKEND=cpu \
 	  .venv/bin/pytest $(PARALLEL) --capture=sys $(SANITIZED_TESTS) $(ARGS)
+
+# The C++ kernels for Arm under qemu-user, and those for AVX-512 and AMX on a scalar model.
+test-emulated:
+	$(MAKE) -j$(JOBS) --output-sync test-emulated-arm test-emulated-x86
+
+test-emulated-arm test-emulated-x86: test-emulated-%: setup
+	cmake -S tests/emulation -B build/emulated/$* --log-level=WARNING $(CMAKE_FOR_$*)
+	$(MAKE) -s -C build/emulated/$*
+	THROUGHLINE_TEST_BACKEND=cpu $(RUN) pytest -p tests.emulation.plugin --cpu=$* \
+	  $(EMULATED_TESTS) -k '$(EMULATED_CORE)' $(ARGS)
 
 # The cuda backend's tests, on the oldest versions that it supports.
 test-oldest: | $(UV)

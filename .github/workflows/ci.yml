@@ -32,7 +32,8 @@ jobs:
       - name: Install the programs that tests start
         run: |
           sudo apt-get update -qq
-          sudo apt-get install -qq --yes --no-install-recommends prometheus redis-server iproute2
+          sudo apt-get install -qq --yes --no-install-recommends prometheus redis-server iproute2 \
+            qemu-user g++-aarch64-linux-gnu
           command -v chromium || sudo ln -s "$(command -v google-chrome)" /usr/local/bin/chromium
 
       - name: Let tests make user namespaces

@@ -4,30 +4,51 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
+// The instruction sets beyond `portable` that this machine can run, each followed by a space.
+static std::string detect_instruction_sets() {
+  std::string found;
+#if defined(__x86_64__)
+  unsigned a, b, c, d;
+  const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+  const bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512vl");
+  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  const bool narrow_vnni = avx2 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & 1 << 4);
+  if (vnni) found += "avx512_vnni ";
+  if (avx512) found += "avx512 ";
+  if (narrow_vnni) found += "avx2_vnni ";
+  if (avx2) found += "avx2 ";
+#elif defined(__aarch64__) && defined(__APPLE__)
+  auto has = [](const char* feature) {
+    int value = 0;
+    size_t size = sizeof value;
+    return sysctlbyname(feature, &value, &size, nullptr, 0) == 0 && value;
+  };
+  // Apple's cores do fewer products with bfdot than with fp32 FMAs, so it comes second.
+  if (has("hw.optional.arm.FEAT_DotProd")) found += "neon_dotprod ";
+  if (has("hw.optional.arm.FEAT_BF16")) found += "neon_bf16 ";
+#elif defined(__aarch64__) && defined(__linux__)
+  // HWCAP_ASIMDDP and HWCAP2_BF16, which older headers lack.
+  const bool dotprod = getauxval(AT_HWCAP) & 1 << 20, bf16 = getauxval(AT_HWCAP2) & 1 << 14;
+  if (dotprod && bf16) found += "neon_bf16 ";
+  if (dotprod) found += "neon_dotprod ";
+#endif
+  return found;
+}
+
 // The instruction sets that this machine can run, best first. Ask the portable library.
 EXPORT const char* instruction_sets() {
-  static const std::string names = [] {
-    std::string found;
-#if defined(__x86_64__)
-    unsigned a, b, c, d;
-    const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-    const bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
-                        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&
-                        __builtin_cpu_supports("avx512vl");
-    const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
-    const bool narrow_vnni = avx2 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & 1 << 4);
-    if (vnni) found += "avx512_vnni ";
-    if (avx512) found += "avx512 ";
-    if (narrow_vnni) found += "avx2_vnni ";
-    if (avx2) found += "avx2 ";
-#endif
-    return found + "portable";
-  }();
+  static const std::string names = detect_instruction_sets() + "portable";
   return names.c_str();
 }
 

@@ -3,11 +3,27 @@
 
 #include "vec.h"
 
+// Whether one instruction does `dot`. x86's takes unsigned codes, and Arm's takes signed ones.
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
-constexpr bool kHasVnni = true;
+constexpr bool kHasVnni = true, kHasSdot = false;
+#elif defined(__ARM_FEATURE_DOTPROD)
+constexpr bool kHasVnni = false, kHasSdot = true;
 #else
-constexpr bool kHasVnni = false;
+constexpr bool kHasVnni = false, kHasSdot = false;
 #endif
+
+// Four bytes of inputs, for every lane of a dot product. Arm's instructions take them from lane 0,
+// which spares a broadcast.
+INLINE Ints load_inputs(const void* from) {
+#if defined(__ARM_FEATURE_DOTPROD)
+  using Four = int32_t __attribute__((may_alias));
+  Ints inputs;
+  asm("ldr %s0, %1" : "=w"(inputs) : "m"(*static_cast<const Four*>(from)));  // no intrinsic does
+  return inputs;
+#else
+  return Ints{} + read_as<int32_t>(from);
+#endif
+}
 
 // Signed ones, one for each lane.
 INLINE Ints load_bytes(const uint8_t* from) {
@@ -50,6 +66,8 @@ INLINE Ints dot(Ints sums, Bits codes, Ints inputs) {
   return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, (__m512i)inputs);
 #elif defined(__AVXVNNI__)
   return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)codes, (__m256i)inputs);
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return (Ints)vdotq_laneq_s32((int32x4_t)sums, (int8x16_t)codes, (int8x16_t)inputs, 0);
 #else
   return sums + add_pairs(pair_products(codes, inputs));
 #endif
@@ -76,6 +94,7 @@ struct Int8Codes {
 
   INLINE Ints add(Ints sums, Ints inputs) const {
     if constexpr (kHasVnni) return dot(sums, codes, inputs);
+    if constexpr (kHasSdot) return dot(sums, codes ^ 0x80808080, inputs);
     // The sum of a pair must fit 16 bits, so each sign moves from the code to its input.
     const Bytes own = (Bytes)(codes ^ 0x80808080), x = (Bytes)inputs;
 #if defined(__AVX2__) && !defined(__AVX512F__)
@@ -95,7 +114,7 @@ struct Int8Codes {
 // Stored plus 8, as [eight inputs][column][4], with the first four inputs in the low halves.
 struct Int4Codes {
   static constexpr int kBits = 4, kOffset = 8;
-  static constexpr bool kAddsPairs = !kHasVnni;  // a whole block's fit 16 bits
+  static constexpr bool kAddsPairs = !kHasVnni && !kHasSdot;  // a whole block's fit 16 bits
   Bits codes;
 
   INLINE Int4Codes(const uint8_t* block, int quad, int half)

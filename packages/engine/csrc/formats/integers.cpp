@@ -82,7 +82,7 @@ struct Integers : Tiled<Integers<Codes, kHeader>> {
     UNROLL for (int quad = 0; quad < kBlock / 4; ++quad) {
       const Codes lows(codes, quad, 0), highs(codes, quad, 1);
       UNROLL for (int r = 0; r < Height; ++r) {
-        const Ints inputs = Ints{} + read_as<int32_t>(rows.row<Block>(r)[block].codes + 4 * quad);
+        const Ints inputs = load_inputs(rows.row<Block>(r)[block].codes + 4 * quad);
         low[r] = settled(lows.add(low[r], inputs));
         high[r] = settled(highs.add(high[r], inputs));
       }

@@ -3,12 +3,14 @@
 import ctypes
 import functools
 import os
+import platform
 import threading
 import weakref
 from collections import deque
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_void_p
 from importlib.metadata import distribution
 from pathlib import Path
+from typing import Literal
 
 from torch import Tensor
 
@@ -47,6 +49,13 @@ class Kernels:
             )
         self.library = _load(self.isa)
         self.lanes: int = self.library.vector_lanes()
+
+    @property
+    def fastest_products(self) -> Literal["int16", "bf16", "fp32"]:
+        """For 16-bit weights. Arm multiplies no more int16s at once than floats."""
+        if platform.machine() not in ("aarch64", "arm64"):
+            return "int16"
+        return "bf16" if self.isa == "neon_bf16" else "fp32"
 
     def has_format(self, name: str) -> bool:
         return bool(self.library.has_format(name.encode()))
