@@ -5,6 +5,7 @@ Every reply must be the same on both.
 
 import itertools
 import secrets
+import time
 from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
@@ -64,11 +65,20 @@ class Workload(NamedTuple):
     tokens: int
     temperature: float = 0
 
+    def part(self, groups: int, number: int) -> "Workload":
+        """At most so many groups, for the round `number`. Each goes on where the last one ended."""
+        if (count := groups * self.clients) >= len(self.messages):
+            return self
+        endless, first = itertools.cycle(self.messages), count * number
+        return self._replace(messages=list(itertools.islice(endless, first, first + count)))
+
 
 WORKLOADS = {
     "edit": Workload(_EDITS, 1, 192),
     "chat": Workload(_QUESTIONS, 1, 96),
     "sampled": Workload(_QUESTIONS, 1, 96, 0.8),
+    "chat2": Workload(_QUESTIONS, 2, 96),
+    "chat4": Workload(_QUESTIONS, 4, 96),
     "chat8": Workload(_QUESTIONS, 8, 96),
     "chat32": Workload(_CHATS, 32, 64),
     "sampled32": Workload(_CHATS, 32, 64, 0.8),
@@ -100,19 +110,23 @@ def rates(urls: list[str], work: Workload, number: int) -> list[float]:
         if any(each != replies[0] for each in replies):
             raise SystemExit(f"The replies differ: {replies}")
         tokens += sum(r.output_tokens if work.tokens > 1 else r.prompt_tokens for r in replies[0])
-        seconds = [total + time for total, time in zip(seconds, times, strict=True)]
+        seconds = [total + more for total, more in zip(seconds, times, strict=True)]
     return [tokens / total for total in seconds]
 
 
 def main(args: Args) -> None:
     with ExitStack() as stack:
-        urls = [
-            stack.enter_context(serving(args.model, f"--speculative-config={config}")).url
-            for config in ["none", *args.speculative_config]
-        ]
+        urls = []
+        for config in ["none", *args.speculative_config]:
+            flags = [] if config == "default" else [f"--speculative-config={config}"]
+            began = time.monotonic()
+            urls.append(stack.enter_context(serving(args.model, *flags)).url)
+            print(f"start-up, {config}: {time.monotonic() - began:.1f} s")
         rates(urls, Workload(["Tell me about bees."], 1, 48), 0)  # warm-up
         for name in args.only:
-            rounds = [rates(urls, WORKLOADS[name], number) for number in range(args.rounds)]
+            rounds = [
+                rates(urls, WORKLOADS[name].part(args.groups, n), n) for n in range(args.rounds)
+            ]
             plain, *others = zip(*rounds, strict=True)
             for config, own in zip(args.speculative_config, others, strict=True):
                 print(f"{name}, {config}: {compare(own, plain, 'tokens/s')}")
@@ -121,7 +135,14 @@ def main(args: Args) -> None:
 if __name__ == "__main__":
     script = Script(__doc__)
     script.add_model()
-    script.add_argument("--speculative-config", nargs="+", default=["ngram"], metavar="JSON")
+    script.add_argument(
+        "--speculative-config",
+        nargs="+",
+        default=["default"],
+        metavar="JSON",
+        help="Each is a value of the server's flag, or default to leave that out.",
+    )
     script.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     script.add_count("--rounds", 5)
+    script.add_count("--groups", 8, "The most groups of requests in a round.")
     script.run(main)

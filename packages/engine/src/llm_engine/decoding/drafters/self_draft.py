@@ -22,7 +22,7 @@ from llm_engine.scheduling.spec_decode.draft_length import DrafterInfo
 from llm_proto.errors import SetupError
 from llm_proto.speculation import SpeculativeConfig
 
-_LONGEST, _PRIOR = 7, 0.85
+_LONGEST, _PRIOR, _STEADINESS = 7, 0.85, 4
 
 
 def obstacle(target: TargetModel) -> str | None:
@@ -45,7 +45,7 @@ def load(target: TargetModel, keep_free: int = 0) -> DrafterFactory:
     target.check_memory(target.copier.size)
     network = partial(CopyDrafter, target.copier.build(target.backend, keep_free), config)
     longest = config.num_speculative_tokens or _LONGEST
-    info = DrafterInfo(longest, (_PRIOR,), has_passes=True, shares_kv=True)
+    info = DrafterInfo(longest, (_PRIOR,), has_passes=True, shares_kv=True, steadiness=_STEADINESS)
     # The ratio rule needs a distribution for each draft, and a GPU must not wait for the host.
     if config.acceptance == "ratio" or target.backend.pads:
         return DrafterFactory("self_draft", info, network)

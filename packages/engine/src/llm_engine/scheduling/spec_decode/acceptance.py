@@ -20,11 +20,13 @@ class AcceptanceEstimator:
     A draft token counts as a Bernoulli trial if all before it in its draft were accepted.
     """
 
-    def __init__(self, slots: int, priors: tuple[float, ...]) -> None:
+    def __init__(self, slots: int, priors: tuple[float, ...], steadiness: float = 1) -> None:
+        """For the grade 0, the record of all requests counts `steadiness` times as much."""
         self.grade_frequencies = np.full(
             len(priors), 1 / len(priors)
         )  # how often each grade comes up
         self._priors = np.array(priors)
+        self._steadiness = np.array([steadiness, *[1] * len(priors[1:])])
         self._own = np.zeros((slots, len(priors), 2))  # successes and trials
         self._common = np.zeros((len(priors), 2))
 
@@ -32,7 +34,8 @@ class AcceptanceEstimator:
         """The chance that a draft token is accepted, [slots, grades]."""
         own, (successes, trials) = self._own[slots], self._common.T
         common = (successes + _PRIOR * self._priors) / (trials + _PRIOR)
-        return np.asarray((own[..., 0] + _COMMON * common) / (own[..., 1] + _COMMON))
+        weights = _COMMON * self._steadiness
+        return np.asarray((own[..., 0] + weights * common) / (own[..., 1] + weights))
 
     def observe(self, slots: Indices, outcomes: AcceptanceCounts) -> None:
         drafted, accepted, grades = outcomes
@@ -45,7 +48,8 @@ class AcceptanceEstimator:
             kept = np.where(drafted > 0, _MEMORY, 1)[:, None]
             self._own[slots, grades] = self._own[slots, grades] * kept + counts
             np.add.at(self._common, grades, counts)
-            self._common /= np.maximum(self._common[:, 1:] / _MOST_COMMON, 1)
+            most = _MOST_COMMON * self._steadiness[:, None]
+            self._common /= np.maximum(self._common[:, 1:] / most, 1)
 
     def forget(self, slot: int) -> None:
         """Drop what is known of a slot, which a new request takes."""

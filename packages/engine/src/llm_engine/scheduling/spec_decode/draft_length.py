@@ -37,6 +37,7 @@ class DrafterInfo:
     priors: tuple[float, ...] = (0.6,)  # the acceptance to expect of each grade
     has_passes: bool = False  # each token of a draft of grade 0 takes a pass through a network
     shares_kv: bool = False  # each pass reads the target's KV
+    steadiness: float = 1  # more, if the acceptance of grade 0 differs little between requests
     lags: bool = False  # it has KV that is brought up to date only when it is to draft
     context: int = 2**62  # the longest sequence that it can draft for
     adaptive: bool = True
@@ -54,7 +55,7 @@ class DraftLengthPolicy:
     """
 
     def __init__(self, info: DrafterInfo, cost: StepCostModel, slots: int) -> None:
-        self.acceptance = AcceptanceEstimator(slots, info.priors)
+        self.acceptance = AcceptanceEstimator(slots, info.priors, info.steadiness)
         self._info = info
         self._cost = cost
         self._lengths = np.arange(info.longest + 1)
