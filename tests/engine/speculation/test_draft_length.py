@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 
+from llm_engine.scheduling.cost import StepCostModel, StepWork
 from llm_engine.scheduling.output import AcceptanceCounts, ModelRunnerOutput
 from llm_engine.scheduling.spec_decode.acceptance import AcceptanceEstimator
 from llm_engine.scheduling.spec_decode.draft_length import DrafterInfo
@@ -149,6 +150,15 @@ def test_a_copy_costs_a_batch_nothing(streams):
 @pytest.mark.parametrize("device", [{"pass_seconds": 0.09}, {"rate": 0.3}], ids=str)
 def test_a_copy_that_is_slow_or_wrong_is_left_alone(device):
     assert gain_of_the_copy(1, matches=0, **device) > 0.95
+
+
+def test_the_first_passes_are_priced_at_once_however_old_the_cost_model_is():
+    cost, streams = StepCostModel(), StepWork(3, 3, 300, 300)
+    for _ in range(70):
+        cost.observe(streams, cost.predict(streams), 0.1)
+    drafting = StepWork(1, 1, 100, 100).drafting(2, 100, passes=2, fed=2)
+    cost.observe(drafting, cost.predict(drafting), 0.2)
+    assert [cost.predict(streams), cost.predict(drafting)] == pytest.approx([0.1, 0.2], rel=0.03)
 
 
 def test_a_long_time_with_no_match_does_not_rule_out_the_next_request():

@@ -1,5 +1,6 @@
 """A model that drafts for itself from a 4-bit copy, on its own KV; and when that is the default."""
 
+import dataclasses
 import shutil
 
 import numpy as np
@@ -76,6 +77,13 @@ def test_the_copy_has_the_scales_of_an_fp8_cache(tiny, unrounded, tmp_path):
     save_file(load_file(path) | {name: torch.tensor(0.03) for name in names}, path)
     llm = LLM(folder, kv_cache_dtype="fp8", speculative_config=COPY_ALONE)
     run(llm, PROMPTS[:2], SAMPLED)
+    assert_every_draft_was_kept(llm)
+
+
+def test_under_the_ratio_rule_it_looks_nothing_up(tiny, unrounded):
+    """A match has no distribution, and here the model would often reject it."""
+    llm = LLM(tiny(), speculative_config=BOTH | {"acceptance": "ratio"})
+    run(llm, [[64, 65] * 9], dataclasses.replace(SAMPLED, logit_bias={64: 9, 65: 9}))
     assert_every_draft_was_kept(llm)
 
 
