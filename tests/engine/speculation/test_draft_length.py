@@ -1,6 +1,7 @@
 """Draft lengths, on a simulated device whose arithmetic is the limit from about 8 tokens a step."""
 
 import functools
+import itertools
 import math
 
 import numpy as np
@@ -150,6 +151,19 @@ def test_a_copy_costs_a_batch_nothing(streams):
 @pytest.mark.parametrize("device", [{"pass_seconds": 0.09}, {"rate": 0.3}], ids=str)
 def test_a_copy_that_is_slow_or_wrong_is_left_alone(device):
     assert gain_of_the_copy(1, matches=0, **device) > 0.95
+
+
+def test_in_a_worker_a_newcomer_waits_for_only_one_step_with_passes():
+    device = SelfDrafting(matches=0, has_copy=True)
+    device.scheduler.enable_fairness()
+    device.seconds_for(1, 1)
+    waits = [
+        after.planned_at - plan.planned_at - device.seconds[plan.number]
+        for plan, after in itertools.pairwise(device.plans)
+        if plan.work.passes
+    ]
+    assert len(waits) > 10
+    assert min(waits) > -1e-9  # nothing is planned before such a step has ended
 
 
 def test_the_first_passes_are_priced_at_once_however_old_the_cost_model_is():

@@ -18,9 +18,9 @@ _LONG_STEP, _FOR_EACH = 0.025, 2e-4
 
 
 def is_long(plan: SchedulerOutput) -> bool:
-    """Whether a step has prompts, and takes too long for a newcomer to wait for a second one."""
+    """Whether a step has prompts or a drafter's passes, and a newcomer should not wait for two."""
     is_short = plan.is_typical and 0 < plan.seconds < _LONG_STEP + _FOR_EACH * len(plan)
-    return not is_short and bool(plan.counts.max() > 1)
+    return not is_short and bool(plan.counts.max() > 1 or plan.work.passes)
 
 
 class PacedBudget(TokenBudget):
