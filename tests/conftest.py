@@ -59,6 +59,14 @@ def seeded_torch():
     torch.manual_seed(0)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache_root(tmp_path_factory):
+    """Keeps calibrated weights out of the user's cache, in the processes that tests start too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("THROUGHLINE_CACHE_ROOT", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a family's small random checkpoint."""

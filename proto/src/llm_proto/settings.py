@@ -93,6 +93,11 @@ class EngineSettings(Settings):
         ("-q",),
         "int8, int4 or fp8: round the weights as they load. A quantized checkpoint needs no flag.",
     ] = None
+    calibration_tokens: Annotated[
+        Annotated[int, Meta(ge=0, le=2**20)] | None,
+        "The tokens that a model writes at its first start, to calibrate int4 on. 0 rounds to the "
+        "nearest. Default: up to 8,192, and 0 for over 2 billion weights.",
+    ] = None
     kv_cache_dtype: Annotated[
         Literal["auto", "fp8", "fp8_e4m3"],
         "auto is float16, or float32 with such weights. The others are one 8-bit format.",

@@ -11,10 +11,12 @@ from llm_engine.layers.attention_cache import attention_shapes
 from llm_engine.layers.sharding import Shard
 from llm_engine.models.architectures import is_redefined
 from llm_engine.models.base import Model, ModelConfig, find_model, installed_model
+from llm_engine.models.calibration.calibration import Calibration
 from llm_engine.models.checkpoint import Checkpoint
-from llm_engine.models.dummy import CountingCheckpoint, DummyCheckpoint, meta_backend
-from llm_engine.models.footprint import ParameterCounter, WeightFootprint, WeightWidths
+from llm_engine.models.dummy import DummyCheckpoint
+from llm_engine.models.footprint import WeightFootprint
 from llm_engine.models.leftovers import refuse_unread, with_stored_head
+from llm_engine.models.outline import ModelOutline
 from llm_engine.models.pooling import Pooling, saved_pooling
 from llm_engine.models.quantization.kv_scales import KVScales
 from llm_engine.models.quantization.published import QuantizedCheckpoint
@@ -38,20 +40,8 @@ class LoadedModel(NamedTuple):
     model: Model
     parameters: int
     weight_bytes: int
-    digest: bytes  # of its weights
+    digest: bytes  # of its weights as they were read; a rank's also covers their calibration
     projections: list[Projections]
-
-
-class ModelOutline(NamedTuple):
-    """A model whose weights have their shapes, and no memory."""
-
-    model: Model
-    parameters: int
-    matrices: int  # of those, the ones that quantization is for: in linear layers and experts,
-    tables: int  # and in the embedding and the output head
-
-    def weight_bytes(self, widths: WeightWidths) -> int:
-        return widths.of(self.parameters, self.matrices, self.tables)
 
 
 class ModelLoader:
@@ -62,6 +52,7 @@ class ModelLoader:
 
     def __init__(self, files: ModelFiles, settings: EngineSettings) -> None:
         self._files, self._is_dummy = files, settings.load_format == "dummy"
+        self._settings = settings
         raw = files.read_json("config.json")
         self.quantization = Quantization.of(raw, settings.quantization, self._is_dummy)
         if (files.folder / "adapter_config.json").is_file() and not settings.enable_lora:
@@ -109,12 +100,7 @@ class ModelLoader:
     def outline(self, shard: Shard | None = None) -> ModelOutline:
         """Build the model or one rank's part with no weights. It must be one of ours."""
         assert isinstance(self._code, type)
-        counter, quantizable = CountingCheckpoint(), ParameterCounter()
-        weights = Weights(counter, meta_backend(), shard=shard or Shard(), rounding=quantizable)
-        model = self._code(self.config, weights, 1)
-        return ModelOutline(
-            model, counter.elements, quantizable.elements, quantizable.for_tables.elements
-        )
+        return ModelOutline.of(self._code, self.config, shard or Shard())
 
     def load(
         self,
@@ -163,8 +149,15 @@ class ModelLoader:
             model = self._directed(Fallback(code, backend))
             parameters = parameters or model.parameters
             return LoadedModel(model, parameters, parameters * plain, code.digest(), [])
+        calibrated = None
+        if checkpoint is not None and self._can_calibrate:
+            whole = self.outline() if shard else outline()
+            calibration = Calibration(
+                self._files, self.config, whole, self._settings, backend.dtype
+            )
+            calibrated = calibration.applied_to(checkpoint)
         weights = Weights(
-            source,
+            calibrated or source,
             backend,
             shard=shard or Shard(),
             rounding=quantization.quantizer,
@@ -177,7 +170,19 @@ class ModelLoader:
             refuse_unread(checkpoint)
         saved = sum(matrix.parameters * plain - matrix.nbytes for matrix in weights.matrices)
         size = parameters * plain - saved
-        return LoadedModel(built, parameters, size, source.finish(), weights.projections)
+        digest = source.finish()
+        if calibrated:
+            # Its bits depend on the CPU. So it is part of the fingerprint, but not of the digest by
+            # which a gateway matches its single-rank workers.
+            built.variant += f" calibrated to {calibrated.digest.hex()}"
+            digest += calibrated.digest if shard else b""
+        return LoadedModel(built, parameters, size, digest, weights.projections)
+
+    @property
+    def _can_calibrate(self) -> bool:
+        """Whether it is int4, writes text, and is not a plugin's, whose layers may do anything."""
+        is_built_in = self.is_parallel and self._code.__module__.startswith("llm_engine.")
+        return self.quantization.name == "int4" and self.task == "generate" and is_built_in
 
     def _define(
         self, raw: dict[str, Any], settings: EngineSettings, is_ours: bool

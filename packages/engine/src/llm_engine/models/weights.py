@@ -57,6 +57,7 @@ class Weights(Tensors):
     rounding: Quantizer | None = None  # applied to the vocabulary, linear layers and experts
     matrices: list[Matrix] = field(default_factory=list)  # so far, under any prefix
     kv_scales: KVScales | None = None
+    make_linear: Callable[..., Linear] = Linear  # for `linear`
 
     def whole(self) -> "Weights":
         """The same tensors for a media encoder: undivided, unquantized, and with no adapters."""
@@ -122,7 +123,7 @@ class Weights(Tensors):
         if bias and group.rank == 0:
             offsets = join([self.read(f"{n}.bias", size, part=[part]) for n, size, part in parts])
         weight = self._quantized(self.fuse(weights, list(outputs)), self.rounding)
-        layer = self._recorded(Linear(self.backend, weight, offsets, activation, group))
+        layer = self._recorded(self.make_linear(self.backend, weight, offsets, activation, group))
         modules = {self.prefix + name: size for name, size in outputs.items()}
         kept = {self.prefix + name: part for name, part in kept.items()}
         self.projections.append(Projections(layer, modules, inputs, kept, own))

@@ -20,7 +20,10 @@ class OnlineQuantizer(ABC):
 
     @abstractmethod
     def round(self, rows: Tensor) -> tuple[Tensor, ...]:
-        """The codes, scales and any zeros of float32 rows that are whole blocks long."""
+        """The codes, scales and any zeros of float32 rows that are whole blocks long.
+
+        The rows are left as they are.
+        """
 
     @property
     def for_tables(self) -> "OnlineQuantizer":
@@ -30,7 +33,7 @@ class OnlineQuantizer(ABC):
     def __call__(self, weight: Tensor, device: torch.device) -> Quantized:
         inputs, most = weight.shape[-1], _SLICE_ELEMENTS.get(device.type, 2**24)
         parts = [
-            self.round(functional.pad(rows.to(device).float(), (0, -inputs % BLOCK)))
+            self.round(in_whole_blocks(rows.to(device).float()))
             for rows in weight.reshape(-1, inputs).split(max(1, most // inputs))
         ]
         codes, scales, *zeros = (
@@ -70,14 +73,23 @@ class Int4Quantizer(OnlineQuantizer):
 
     def round(self, rows: Tensor) -> tuple[Tensor, ...]:
         groups = rows.unflatten(1, (-1, BLOCK))
-        low, high = groups.aminmax(dim=2, keepdim=True)
-        low, high = low.clamp_(max=0), high.clamp_(min=0)
+        # Far faster than aminmax, as clamping to numbers is than clamping to tensors.
+        low = groups.amin(2, keepdim=True).clamp_(max=0)
+        high = groups.amax(2, keepdim=True).clamp_(min=0)
         steps = (high - low) / 15
         zeros = (-8 - _over(low, steps)).round_()
-        levels = _over(groups, steps).round_().clamp_(-8 - zeros, 7 - zeros)
+        levels = _over(groups, steps).round_().add_(zeros).clamp_(-8, 7)
+        codes = levels.to(torch.int8).flatten(1)
+        levels.sub_(zeros)
         # The scales that fit these levels best, in as many bits as every backend keeps exactly.
-        scales = _over((levels * groups).sum(2), levels.square().sum(2)).bfloat16().float()
-        return levels.add_(zeros).to(torch.int8).flatten(1), scales, zeros[..., 0].to(torch.int8)
+        scales = _over((levels * groups).sum(2), levels.square_().sum(2)).bfloat16().float()
+        return codes, scales, zeros[..., 0].to(torch.int8)
+
+
+def in_whole_blocks(x: Tensor) -> Tensor:
+    """`x` with zeros that fill up the last block of each row. It is copied only if it needs any."""
+    spare = -x.shape[-1] % BLOCK
+    return functional.pad(x, (0, spare)) if spare else x
 
 
 def _over(values: Tensor, scales: Tensor) -> Tensor:
