@@ -56,7 +56,8 @@ def put():
 
 def _backends(kind, monkeypatch, put):
     def make(dtype=torch.float32, **settings):
-        is_cuda = kind in CUDA_MODES
+        """A CPU's products are fp32 unless it is told otherwise, as in test_fixed_point.py."""
+        is_cuda, settings = kind in CUDA_MODES, {"fp32_products": True} | settings
         if not is_cuda:
             monkeypatch.setenv("THROUGHLINE_CPU_ISA", kind)
         name, invariant = devices.CUDA if is_cuda else "cpu", kind != "cuda"

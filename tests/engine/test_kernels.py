@@ -74,7 +74,8 @@ def test_a_router_rounds_neither_its_weight_nor_its_logits(backends_in_each_mode
 
 def test_compact_weights_lose_nothing(isa):
     """fp32 holds the same values plainly, and adds them up in the same order."""
-    ours, plain = (CpuBackend(EngineSettings(), t) for t in (torch.bfloat16, torch.float32))
+    settings = EngineSettings(fp32_products=True)
+    ours, plain = (CpuBackend(settings, t) for t in (torch.bfloat16, torch.float32))
     weight = torch.randn(2000, 600, generator=torch.Generator().manual_seed(0)).bfloat16()
     weight[3, :40], weight[1999, 597:], weight[0, 0] = 0, -1e30, 1e-39
     matrices = [backend.pack(weight, None, Activation.NONE) for backend in (ours, plain)]
@@ -138,7 +139,8 @@ def attend(backend, put, shape, block_size, qkv, steps, rotary=None, norms=None,
     slots, width = len(qkv), -(-qkv.shape[1] // block_size)
     order = torch.randperm(slots * width, generator=torch.Generator().manual_seed(1))
     blocks = backend.allocate_kv(shape, slots * width, block_size)
-    blocks = put(backend, blocks.fill_(torch.nan if blocks.is_floating_point() else 0x7F))
+    blocks.view(torch.uint8).fill_(255)
+    blocks = put(backend, blocks)
     table = put(backend, order.view(slots, width).int())
     cache = LayerCache(shape, block_size, blocks, table, put(backend, scales))
     extras = put(backend, rotary), norms and tuple(Norm(put(backend, w), None, 1e-6) for w in norms)

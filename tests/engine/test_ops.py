@@ -46,14 +46,14 @@ def run(declared, example, backend, slots, put):
     return results
 
 
-def check(declared, ours, reference, put):
+def check(declared, ours, reference, put, rounding=None):
     assert declared.examples, f"{declared.name} has no example"
     for example in declared.examples:
         together = run(declared, example, ours, SLOTS, put)
         expected = run(declared, example, reference, SLOTS, put)
         alone = zip(*(run(declared, example, ours, [slot], put) for slot in SLOTS), strict=True)
         # With 16-bit weights, keys are fp16 and may round either way; so may a GPU's activations.
-        rounding = 1e-5 if ours.dtype == torch.float32 else 1e-3
+        rounding = rounding or (1e-5 if ours.dtype == torch.float32 else 1e-3)
         tolerance = rounding + 4 * torch.finfo(ours.activation_dtype).eps
         for got, wanted, parts in zip(together, expected, alone, strict=True):
             near = tolerance if got.is_floating_point() else 0
@@ -166,7 +166,7 @@ def test_a_layer_with_a_new_op_runs_only_once_it_has_a_kernel(declare, tiny, mon
 
     plain, halved = logprobs("cpu"), declare(halve)
     monkeypatch.setattr(Llama, "mixer", mixer)
-    with pytest.raises(SetupError, match=r"backend 'cpu \(\w+\)' lacks the op 'halve'"):
+    with pytest.raises(SetupError, match=r"backend 'cpu \(.+\)' lacks the op 'halve'"):
         logprobs("cpu")  # the reference never stands in
     halved.register("cpu")(lambda backend, x: backend.scale(x, 0.5))
     captured = logprobs("cpu")

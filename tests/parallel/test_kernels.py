@@ -49,7 +49,8 @@ class Layer:
     def cache(self, backend, shape):
         """Scattered blocks, in a pool that starts as all NaN."""
         width = -(-self.length // (BLOCK * shape.shards))
-        blocks = backend.allocate_kv(shape, self.slots * width, BLOCK).fill_(torch.nan)
+        blocks = backend.allocate_kv(shape, self.slots * width, BLOCK)
+        blocks.view(torch.uint8).fill_(255)
         table = torch.randperm(self.slots * width).view(self.slots, width).int()
         return LayerCache(shape, BLOCK, self.put(backend, blocks), self.put(backend, table))
 

@@ -21,12 +21,21 @@ struct Matrix {
   T* operator[](int64_t row) const { return data + row * stride; }
 };
 
+// Bytes that are read row by row, in `count` planes at once. The matrix is the first plane. Memory
+// gives a core up to half as much again for a few long streams as for one.
+struct Planes : Matrix<const uint8_t> {
+  int count = 1;
+
+  int64_t gap() const { return rows * stride; }
+};
+
 template <class T>
 constexpr const char* kTypeName = std::is_same_v<T, float>     ? "float32"
                                   : std::is_same_v<T, Half>    ? "float16"
                                   : std::is_same_v<T, BFloat>  ? "bfloat16"
                                   : std::is_same_v<T, uint8_t> ? "uint8"
                                   : std::is_same_v<T, Fp8>     ? "uint8"
+                                  : std::is_same_v<T, int16_t> ? "int16"
                                   : std::is_same_v<T, int32_t> ? "int32"
                                                                : "int64";
 
@@ -105,7 +114,7 @@ struct Op {
   virtual size_t scratch_size() const { return 0; }
   // What its tasks read from memory in order, if that is much. A thread that waits fetches it
   // early.
-  virtual Matrix<const uint8_t> stream() const { return {}; }
+  virtual Planes stream() const { return {}; }
 
  protected:
   const Arguments& args;  // for the initializers of members

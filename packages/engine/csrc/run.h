@@ -46,7 +46,7 @@ struct alignas(kCacheLine) Stage {
   int rows;
   bool revocable;
   std::atomic<int> unfinished;
-  Matrix<const uint8_t> next_stream;  // of the next stage that has one
+  Planes next_stream;  // of the next stage that has one
 };
 
 // A late thread may still look at a run after it has ended. It then finds no task, and so never
@@ -71,7 +71,7 @@ struct Run {
       for (int t = 0; t < threads; ++t) shares[i * threads + t].assign(edge(t), edge(t + 1));
       scratch_size = std::max(scratch_size, op->scratch_size());
     }
-    Matrix<const uint8_t> stream{};
+    Planes stream{};
     for (size_t i = graph.size(); i-- > 0;) {
       stages[i].next_stream = stream;
       if (const auto own = stages[i].op->stream(); own.data) stream = own;
@@ -82,22 +82,26 @@ struct Run {
 // Keeps memory busy while a thread waits, with the start of its share of the next large read.
 class HeadStart {
  public:
-  void aim(Matrix<const uint8_t> stream, int thread, int threads) {
-    if (stream.data == std::exchange(stream_, stream.data)) return;
+  void aim(const Planes& stream, int thread, int threads) {
+    if (stream.data == std::exchange(stream_, stream).data) return;
     at_ = stream[ceil_div(stream.rows * thread, threads)];
-    end_ = at_ + std::min(stream.rows / threads * stream.stride, kMostBytes);
+    end_ = at_ + std::min(stream.rows / threads * stream.stride, kMostBytes / stream.count);
   }
 
   // Takes about as long as a pause.
   bool step() {
     if (at_ >= end_) return false;
-    for (int i = 0; i < 8; ++i, at_ += kCacheLine) __builtin_prefetch(at_, 0, 2);
+    for (int lines = 0; lines < 8; at_ += kCacheLine) {
+      for (int i = 0; i < stream_.count; ++i, ++lines)
+        __builtin_prefetch(at_ + i * stream_.gap(), 0, 2);
+    }
     return true;
   }
 
  private:
   static constexpr int64_t kMostBytes = 1 << 18;  // well within a second-level cache
-  const uint8_t *stream_ = nullptr, *at_ = nullptr, *end_ = nullptr;
+  Planes stream_{};
+  const uint8_t *at_ = nullptr, *end_ = nullptr;
 };
 
 // What one thread holds in the current stage: a task, and a count of those that it has done but not

@@ -33,6 +33,7 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));  // also the result of a comparison
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Words = int16_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
 using SignedShorts = int16_t __attribute__((vector_size(2 * kLanes)));
 using SignedBytes = int8_t __attribute__((vector_size(kLanes)));
@@ -56,6 +57,7 @@ INLINE Vec to_float(Ints x) { return __builtin_convertvector(x, Vec); }
 INLINE Vec select(Ints mask, Vec yes, Vec no) { return mask ? yes : no; }
 INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }  // b if either is NaN
 INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+INLINE Vec abs(Vec x) { return (Vec)((Bits)x & 0x7fffffff); }
 
 INLINE Ints lane_numbers() {
   static constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -182,6 +184,15 @@ INLINE void store(Fp8* to, Vec x) {
   code = x == x ? code : Bits{} + 0x7f;
   auto codes = __builtin_convertvector(code | ((Bits)x >> 24 & 0x80), SignedBytes);
   std::memcpy(to, &codes, sizeof codes);
+}
+
+// Makes the compiler hold a value in a register here. With only 16, it would otherwise regroup a
+// tile's additions and spill, or load the same operand for every row.
+INLINE Ints in_register(Ints x) {
+#if defined(__SSE2__) && !defined(__AVX512VNNI__) && !defined(__AVXVNNI__)
+  asm("" : "+v"(x));
+#endif
+  return x;
 }
 
 // Tells the core that this thread is only waiting.

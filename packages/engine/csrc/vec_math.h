@@ -24,6 +24,18 @@ INLINE Vec exp(Vec x) {
 
 INLINE float exp_one(float x) { return exp(splat(x))[0]; }
 
+// 2^x for x <= 0, within 4e-6 of its value. Exactly 1 at 0 and exactly 0 from -127 down; NaN stays
+// NaN.
+INLINE Vec rough_exp2(Vec x) {
+  constexpr float kRounder = 0x1.8p23f + 127;  // leaves a float's exponent in the low bits
+  const Vec bounded = max(splat(-127.f), x), shifted = bounded + kRounder;
+  const Vec r = bounded - (shifted - kRounder);
+  Vec series = splat(0.00958287326f);
+  for (float term : {0.0559064813f, 0.240240986f, 0.693124187f, 1.f})
+    series = fma(series, r, splat(term));
+  return series * (Vec)((Bits)shifted << 23);
+}
+
 // log((1 + s) / (1 - s)), for |s| < 0.18.
 INLINE Vec log_ratio(Vec s) {
   Vec square = s * s, series = splat(2.f / 9);

@@ -100,10 +100,13 @@ class EngineSettings(Settings):
     ] = None
     kv_cache_dtype: Annotated[
         Literal["auto", "fp8", "fp8_e4m3"],
-        "auto is float16, or float32 with such weights. The others are one 8-bit format.",
+        "auto has 16 bits, or 32 with float32 weights. The others are one 8-bit format.",
     ] = "auto"
+    fp32_products: Annotated[
+        bool, "On a CPU, keep 16-bit weights exact and multiply in float32, which is slower."
+    ] = False
     bf16_products: Annotated[
-        bool, "On a CPU with AVX-512 BF16, round activations to bfloat16 for faster products."
+        bool, "On a CPU with BF16, keep bfloat16 weights exact and round the activations to that."
     ] = False
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,

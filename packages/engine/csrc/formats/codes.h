@@ -36,8 +36,6 @@ INLINE Ints load_bytes(const uint8_t* from) {
 #endif
 }
 
-using Words = int16_t __attribute__((vector_size(sizeof(Ints))));
-
 // The products of unsigned codes and signed inputs, added in pairs. Those must fit 16 bits.
 INLINE Words pair_products(Bits codes, Ints inputs) {
 #if defined(__AVX512F__)
@@ -73,24 +71,31 @@ INLINE Ints dot(Ints sums, Bits codes, Ints inputs) {
 #endif
 }
 
-// Keeps the compiler from regrouping a block's additions, for which it has too few registers.
-INLINE Ints settled(Ints sums) {
-#if defined(__SSE2__)
-  if constexpr (!kHasVnni) asm("" : "+v"(sums));
-#endif
-  return sums;
-}
+// The codes of a panel for 32 inputs. Each plane has a quarter of their vectors.
+template <int kBits>
+struct CodeBlock {
+  static constexpr int kPlanes = 4, kVectors = 2 * kBits / kPlanes;  // in each
+  static constexpr int kBytes = kVectors * sizeof(Bits);
+
+  const uint8_t* first;
+  int64_t gap;
+
+  INLINE const uint8_t* vector(int number) const {
+    return first + number / kVectors * gap + number % kVectors * sizeof(Bits);
+  }
+};
 
 // The codes of a vector of columns for four inputs. `add` gives the sums for code + kOffset.
 // They are stored plus 128, as [four inputs][column][4].
 struct Int8Codes {
-  static constexpr int kBits = 8, kOffset = kHasVnni ? 128 : 0;
+  using Block = CodeBlock<8>;
+  static constexpr int kOffset = kHasVnni ? 128 : 0;
   static constexpr bool kAddsPairs = false;
   using Bytes = int8_t __attribute__((vector_size(sizeof(Ints))));
   Bits codes;
 
-  INLINE Int8Codes(const uint8_t* block, int quad, int half)
-      : codes(read_as<Bits>(block + (2 * quad + half) * sizeof(Bits))) {}
+  INLINE Int8Codes(Block block, int quad, int half)
+      : codes(read_as<Bits>(block.vector(2 * quad + half))) {}
 
   INLINE Ints add(Ints sums, Ints inputs) const {
     if constexpr (kHasVnni) return dot(sums, codes, inputs);
@@ -106,27 +111,30 @@ struct Int8Codes {
 #endif
   }
 
-  static int code(const uint8_t* block, int i, int column) {
-    return block[(i / 4 * 2 * kLanes + column) * 4 + i % 4] - 128;
+  static int code(Block block, int i, int column) {
+    return block.vector(i / 4 * 2 + column / kLanes)[column % kLanes * 4 + i % 4] - 128;
   }
 };
 
 // Stored plus 8, as [eight inputs][column][4], with the first four inputs in the low halves.
 struct Int4Codes {
-  static constexpr int kBits = 4, kOffset = 8;
+  using Block = CodeBlock<4>;
+  static constexpr int kOffset = 8;
   static constexpr bool kAddsPairs = !kHasVnni && !kHasSdot;  // a whole block's fit 16 bits
   Bits codes;
 
-  INLINE Int4Codes(const uint8_t* block, int quad, int half)
-      : codes(read_as<Bits>(block + (quad / 2 * 2 + half) * sizeof(Bits)) >> quad % 2 * 4 &
-              0x0f0f0f0f) {}
+  INLINE Int4Codes(Block block, int quad, int half)
+      : codes(read_as<Bits>(block.vector(quad / 2 * 2 + half)) >> quad % 2 * 4 & 0x0f0f0f0f) {}
 
   INLINE Ints add(Ints sums, Ints inputs) const {
     return kAddsPairs ? (Ints)((Words)sums + pair_products(codes, inputs))
                       : dot(sums, codes, inputs);
   }
 
-  static int code(const uint8_t* block, int i, int column) {
-    return (block[(i / 8 * 2 * kLanes + column) * 4 + i % 4] >> i % 8 / 4 * 4 & 15) - 8;
+  static int code(Block block, int i, int column) {
+    return (block.vector(i / 8 * 2 + column / kLanes)[column % kLanes * 4 + i % 4] >>
+                i % 8 / 4 * 4 &
+            15) -
+           8;
   }
 };

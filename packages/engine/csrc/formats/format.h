@@ -26,28 +26,38 @@ INLINE void add_row(PanelRow (&sums)[Height], Rows rows, int i, PanelRow weights
   }
 }
 
+constexpr int kStreamAhead = 4096;  // bytes in all planes, for a product bound by memory
+
 // Asks for weights before they are needed, at a steady rate.
 struct Prefetch {
   const uint8_t* at;
   int64_t pace;
 
-  template <int Bytes>
-  INLINE void step() {
-    UNROLL for (int line = 0; line < Bytes; line += kCacheLine) __builtin_prefetch(at + line);
+  // So many bytes of each plane.
+  template <int Bytes, int Count = 1>
+  INLINE void step(int64_t gap = 0) {
+    constexpr int kLines = Count * ceil_div(Bytes, kCacheLine);
+    UNROLL for (int i = 0; i < kLines; ++i) {
+      __builtin_prefetch(at + i % Count * gap + i / Count * kCacheLine);
+    }
     at += pace;
   }
 };
 
 struct Format {
   explicit Format(const Arguments& args)
-      : panels(args["weight"]),
+      : panels{args["weight"], args["planes"]},
+        headers(args["headers"]),
         inputs(args["inputs"]),
         depth(args["depth"]),
         group(args["group"]),
-        order(args["order"]) {}
+        order(args["order"]) {
+    panels.rows /= panels.count;
+  }
   virtual ~Format() = default;
 
-  Matrix<const uint8_t> panels;
+  Planes panels;
+  Matrix<const uint8_t> headers;  // by panel: its scales, if the format keeps them apart
   int inputs;
   int depth, group;      // a column's weights, padding included; and how many share a scale
   const int32_t* order;  // the input that each of those multiplies, or -1; null if in plain order
@@ -84,13 +94,12 @@ INLINE void for_tiles(int rows, Body body) {
 template <class Own>
 struct Tiled : Format {
   using Format::Format;
-  static constexpr int kStreamAhead = 4096;
 
   void multiply(PanelRow* sums, Rows rows, int panel) const override {
     // A lone tile is bound by memory, and prefetches just ahead of itself. Several share the
     // prefetching of the next panel, so that memory is busy during all of them.
     const int tiles = ceil_div(rows.count, Own::kTileRows), share = int(panels.stride) / tiles;
-    Prefetch ahead{panels[panel] + (tiles == 1 ? kStreamAhead : panels.stride),
+    Prefetch ahead{panels[panel] + (tiles == 1 ? kStreamAhead / panels.count : panels.stride),
                    share / (depth / Own::kTurn)};
     for_tiles<Own::kTileRows>(rows.count, [&](int first, auto height) {
       own().template tile<height()>(sums + first, rows.from(first), panel, ahead);

@@ -14,16 +14,16 @@ struct Block {
   int32_t start;  // minus the sum of the codes; without zeros, times the weights' offset
 };
 
-// What each group of a panel has before its codes: a row of fp16 scales, and one of int8 zeros.
+// What each group of a panel has in the header: a row of fp16 scales, and one of int8 zeros.
 enum Header { kNothing, kScales, kScalesAndZeros };
 
-// A panel is a row of fp32 scales, by which those of the groups are multiplied, and then the
-// groups.
+// A panel's header is a row of fp32 scales, by which those of the groups are multiplied, and then
+// the groups' parts.
 template <class Codes, Header kHeader>
 struct Integers : Tiled<Integers<Codes, kHeader>> {
   using Tiled<Integers>::Tiled;
   static constexpr int kTileRows = kRegisters == 32 ? 6 : 4, kTurn = kBlock;
-  static constexpr int kBlockBytes = kBlock * kPanel * Codes::kBits / 8;
+  using Weights = typename Codes::Block;
   static constexpr int kHeaderBytes = kHeader == kNothing ? 0 : (1 + kHeader) * kPanel;
 
   void encode(uint8_t* out, const float* x) const override {
@@ -52,17 +52,19 @@ struct Integers : Tiled<Integers<Codes, kHeader>> {
 
   template <int Height>
   NOINLINE void tile(PanelRow* out, Rows rows, int number, Prefetch ahead) const {
-    const uint8_t* panel = this->panels[number];
     PanelRow sums[Height] = {};
-    const uint8_t* at = panel + kPanel * sizeof(float);
-    for (int block = 0, blocks = this->depth / kBlock; block < blocks;) {
-      const uint8_t* header = std::exchange(at, at + kHeaderBytes);
-      for (int end = block + this->group / kBlock; block < end; ++block, at += kBlockBytes) {
-        ahead.step<kBlockBytes + kHeaderBytes>();
+    Weights at{this->panels[number], this->panels.gap()};
+    const uint8_t* header = this->headers[number] + sizeof(PanelRow);
+    for (int block = 0, blocks = this->depth / kBlock; block < blocks; header += kHeaderBytes) {
+      for (int i = 0; i < kHeaderBytes; i += kCacheLine)
+        __builtin_prefetch(header + i + kStreamAhead / 4);
+      for (int end = block + this->group / kBlock; block < end;
+           ++block, at.first += Weights::kBytes) {
+        ahead.step<Weights::kBytes, Weights::kPlanes>(at.gap);
         add_block(sums, rows, block, header, at);
       }
     }
-    const PanelRow scales = decode_at<float>(panel);
+    const PanelRow scales = decode_at<float>(this->headers[number]);
     UNROLL for (int r = 0; r < Height; ++r) {
       out[r] = {sums[r].low * scales.low, sums[r].high * scales.high};
     }
@@ -70,7 +72,7 @@ struct Integers : Tiled<Integers<Codes, kHeader>> {
 
   template <int Height>
   INLINE static void add_block(PanelRow (&sums)[Height], Rows rows, int block,
-                               const uint8_t* header, const uint8_t* codes) {
+                               const uint8_t* header, Weights codes) {
     auto start = [&](int r, int half) {
       const Ints own = Ints{} + rows.row<Block>(r)[block].start;
       return kHeader == kScalesAndZeros ? own * (zeros(header, half) + Codes::kOffset) : own;
@@ -83,8 +85,8 @@ struct Integers : Tiled<Integers<Codes, kHeader>> {
       const Codes lows(codes, quad, 0), highs(codes, quad, 1);
       UNROLL for (int r = 0; r < Height; ++r) {
         const Ints inputs = load_inputs(rows.row<Block>(r)[block].codes + 4 * quad);
-        low[r] = settled(lows.add(low[r], inputs));
-        high[r] = settled(highs.add(high[r], inputs));
+        low[r] = in_register(lows.add(low[r], inputs));
+        high[r] = in_register(highs.add(high[r], inputs));
       }
     }
     const PanelRow own = scales(header);
@@ -100,12 +102,12 @@ struct Integers : Tiled<Integers<Codes, kHeader>> {
   }
 
   float weight(int number, int i, int column) const {
-    const uint8_t* panel = this->panels[number];
-    const uint8_t* header = panel + kPanel * sizeof(float);
-    header += i / this->group * (kHeaderBytes + this->group / kBlock * kBlockBytes);
-    int code = Codes::code(header + kHeaderBytes, i % this->group, column);
+    const uint8_t* outer = this->headers[number];
+    const uint8_t* header = outer + sizeof(PanelRow) + i / this->group * kHeaderBytes;
+    const Weights block{this->panels[number] + i / kBlock * Weights::kBytes, this->panels.gap()};
+    int code = Codes::code(block, i % kBlock, column);
     if (kHeader == kScalesAndZeros) code -= zeros(header, column / kLanes)[column % kLanes];
-    return code * (scales(header)[column] * decode_at<float>(panel)[column]);
+    return code * (scales(header)[column] * decode_at<float>(outer)[column]);
   }
 
   INLINE static PanelRow scales(const uint8_t* header) {

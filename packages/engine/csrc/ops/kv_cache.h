@@ -3,6 +3,8 @@
 
 #include "op.h"
 
+constexpr int kChunk = 16;  // positions; a block is a whole number of these
+
 // The positions that a cache keeps: every `count`th, from `index` on. It numbers them from 0.
 struct Shard {
   int index, count;
@@ -39,9 +41,9 @@ struct KVCache {
     return blocks[tables[slot][position / block_size]] + 2 * head * head_size * block_size;
   }
 
-  // For fetching a page bit by bit: it is cut into a share for each of its positions.
-  Element* share(int slot, int head, int position) const {
-    return page(slot, head, position) + position % block_size * 2 * head_size;
+  // A page has a part for each chunk of positions. Of floats, it is only a share of the bytes.
+  Element* chunk(int slot, int head, int position) const {
+    return page(slot, head, position) + position % block_size / kChunk * 2 * kChunk * head_size;
   }
 
   // A key's elements are `block_size` apart.
@@ -51,5 +53,20 @@ struct KVCache {
 
   Element* value(int slot, int head, int position) const {
     return page(slot, head, position) + (block_size + position % block_size) * head_size;
+  }
+
+  void put(int slot, int head, int position, const float* own_key, const float* own_value) const {
+    Element *cached_key = key(slot, head, position), *cached_value = value(slot, head, position);
+    for (int i = 0; i < head_size; i += kLanes) {
+      Vec keys = load(own_key + i), values = load(own_value + i);
+      if (scales.data) {
+        keys /= key_scale(head);
+        values /= value_scale(head);
+      }
+      Element lanes[kLanes];
+      store(lanes, keys);
+      for (int lane = 0; lane < kLanes; ++lane) cached_key[(i + lane) * block_size] = lanes[lane];
+      store(cached_value + i, values);
+    }
   }
 };

@@ -10,7 +10,7 @@ struct Linear : Product {
   int tasks(int rows) const override { return ceil_div(rows, kBlockRows) * panels; }
   size_t scratch_size() const override { return kSums + few_rows * row_bytes / sizeof(float); }
 
-  Matrix<const uint8_t> stream() const override { return format->panels; }
+  Planes stream() const override { return format->panels; }
 
   void run(Task& task) const override {
     const int panel = task.index % panels, block = task.index / panels;

@@ -1,6 +1,6 @@
 // Per-head norms and the rotary embedding, fused with the write to the KV cache.
 #include "op.h"
-#include "ops/kv_cache.h"
+#include "ops/fixed_cache.h"
 #include "ops/norm.h"
 
 namespace {
@@ -15,7 +15,7 @@ struct RotateAndStore : RowOp {
   const float *query_norm = args["query_norm"], *key_norm = args["key_norm"];
   float eps = args["eps"];
   int heads = args["heads"];
-  KVCache<Element> cache{args};
+  std::conditional_t<std::is_same_v<Element, int16_t>, FixedCache, KVCache<Element>> cache{args};
   Shard shard{args};
 
   void run_row(int row) const override {
@@ -29,20 +29,7 @@ struct RotateAndStore : RowOp {
       float* key = qkv[row] + (heads + head) * size;
       const float* value = key + cache.kv_heads * size;
       rotate(key, key_norm, turn);
-      Element* cached_key = cache.key(slot, head, local);
-      Element* cached_value = cache.value(slot, head, local);
-      const int step = cache.block_size;
-      for (int i = 0; i < size; i += kLanes) {
-        Vec keys = load(key + i), values = load(value + i);
-        if (cache.scales.data) {
-          keys /= cache.key_scale(head);
-          values /= cache.value_scale(head);
-        }
-        Element lanes[kLanes];
-        store(lanes, keys);
-        for (int lane = 0; lane < kLanes; ++lane) cached_key[(i + lane) * step] = lanes[lane];
-        store(cached_value + i, values);
-      }
+      cache.put(slot, head, local, key, value);
     }
   }
 
@@ -78,7 +65,7 @@ struct Angles : RowOp {
 
 const Registration angles_op("angles", make_op<Angles>);
 const Registration rotate_and_store_op("rotate_and_store", [](const Arguments& args) {
-  return make_op_for<RotateAndStore, float, Half, Fp8>(args, "blocks");
+  return make_op_for<RotateAndStore, float, Half, Fp8, int16_t>(args, "blocks");
 });
 
 }  // namespace

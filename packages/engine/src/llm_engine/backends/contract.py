@@ -129,8 +129,15 @@ class Backend(OpSet, ABC):
         """Allocates a long-lived buffer. On the host, it takes memory only as it is written."""
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
+    def cache_dtype(self, shape: AttentionShape) -> torch.dtype:
+        """Returns the type of a layer's cache: `kv_dtype`, or int16 in place of 16-bit floats.
+
+        In a cache of int16, the least number stands for a key or a value that is not finite.
+        """
+        return self.kv_dtype
+
     def allocate_kv(self, shape: AttentionShape, blocks: int, block_size: int) -> Tensor:
-        return self.zeros(blocks, block_size * shape.width, dtype=self.kv_dtype)
+        return self.zeros(blocks, block_size * shape.width, dtype=self.cache_dtype(shape))
 
     def upload(self, values: NDArray[Any]) -> Tensor:
         """Returns a new tensor on the device, with the values as they are now."""

@@ -67,7 +67,7 @@ class WindowScorer:
 
 
 def measure_quality(model: str, settings: EngineSettings, bench: QualitySettings) -> dict[str, Any]:
-    """Compare a model's predictions with its unquantized baseline's.
+    """Compare a model's predictions with its unquantized baseline's, which has fp32 products.
 
     Only the second half of a window is scored, so that every token has some context.
     """
@@ -76,7 +76,9 @@ def measure_quality(model: str, settings: EngineSettings, bench: QualitySettings
     if is_quantized(plain.read_json("config.json")):
         raise SetupError(f"{plain.name} is quantized. Name its original with --baseline.")
     windows, half = _windows(files, bench), bench.window // 2
-    unquantized = replace(settings, quantization=None, kv_cache_dtype="auto", bf16_products=False)
+    unquantized = replace(
+        settings, quantization=None, kv_cache_dtype="auto", bf16_products=False, fp32_products=True
+    )
     scorers = (
         WindowScorer(files, settings, bench.window),
         WindowScorer(plain, unquantized, bench.window),

@@ -21,10 +21,10 @@ class KVPool:
         self._shape = len(layout.specs), backend.capacity.sequences, width
         self._tables: dict[tuple[int, ...], Tensor] = {}  # by their groups' packing
         self.tensors: list[Tensor] = []  # each uint8 [blocks, page]
-        self._stored: list[list[Tensor]] = []  # what a KV store gets
+        self._stored: list[tuple[list[Tensor], set[torch.dtype]]] = []  # what a KV store gets
         self.caches = self._allocate(layout, blocks)
         self.draft_caches = self._allocate(layout.drafter, blocks) if layout.drafter else ()
-        self.block_bytes = sum(tensor.shape[1] for part in self._stored for tensor in part)
+        self.block_bytes = sum(tensor.shape[1] for part, _ in self._stored for tensor in part)
 
     def map_blocks(self, changes: NDArray[np.int64]) -> None:
         """Write to the block tables. Each row is a group, a slot, an index and a block."""
@@ -36,14 +36,16 @@ class KVPool:
 
     def read_blocks(self, blocks: list[int], into: NDArray[np.uint8]) -> NDArray[np.bool_]:
         """Copy blocks of keys and values out. Returns which of them are finite."""
-        rows = into.reshape(-1, self.block_bytes)
-        for tensors, part in self._parts(rows):
+        finite = np.ones(len(blocks), np.bool_)
+        for tensors, dtypes, part in self._parts(into):
             self._backend.read_blocks(tensors, blocks, part)
-        return _are_finite(rows, self._backend.kv_dtype.itemsize)
+            for dtype in dtypes:
+                finite &= _are_finite(part.reshape(len(part), -1), dtype)
+        return finite
 
     def write_blocks(self, blocks: list[int], data: NDArray[np.uint8]) -> None:
         """Copy in blocks that `read_blocks` gave."""
-        for tensors, part in self._parts(data.reshape(-1, self.block_bytes)):
+        for tensors, _, part in self._parts(data):
             self._backend.write_blocks(tensors, blocks, part)
 
     def _allocate(self, layout: KVLayout, blocks: int) -> tuple[LayerCache, ...]:
@@ -51,19 +53,26 @@ class KVPool:
             self._tables[packing] = self._backend.zeros(*self._shape, dtype=torch.int32)
         tensors = layout.allocate(blocks)
         self.tensors += tensors
-        self._stored += [tensors] if layout.is_stored else []
-        return layout.views(tensors, self._tables[packing])
+        caches = layout.views(tensors, self._tables[packing])
+        if layout.is_stored:
+            self._stored.append((tensors, {cache.blocks.dtype for cache in caches}))
+        return caches
 
-    def _parts(self, rows: NDArray[np.uint8]) -> Iterator[tuple[list[Tensor], NDArray[np.uint8]]]:
-        """The target's and the drafter's tensors, with their bytes as [blocks, tensors, page]."""
-        for tensors in self._stored:
+    def _parts(
+        self, data: NDArray[np.uint8]
+    ) -> Iterator[tuple[list[Tensor], set[torch.dtype], NDArray[np.uint8]]]:
+        """The target's and the drafter's tensors, types, and bytes as [blocks, tensors, page]."""
+        rows = data.reshape(-1, self.block_bytes)
+        for tensors, dtypes in self._stored:
             part, rows = np.split(rows, [len(tensors) * tensors[0].shape[1]], axis=1)
-            yield tensors, part.reshape(len(part), len(tensors), -1)
+            yield tensors, dtypes, part.reshape(len(part), len(tensors), -1)
 
 
-def _are_finite(rows: NDArray[np.uint8], itemsize: int) -> NDArray[np.bool_]:
-    """Whether each row is finite, as floats of that size."""
-    if itemsize == 1:  # fp8 has no infinity, and one NaN of each sign
+def _are_finite(rows: NDArray[np.uint8], dtype: torch.dtype) -> NDArray[np.bool_]:
+    """Whether each row is finite, as a cache of that type."""
+    if dtype == torch.int16:
+        return np.asarray(rows.view(np.int16).min(axis=1) > -(2**15))
+    if (itemsize := dtype.itemsize) == 1:  # fp8 has no infinity, and one NaN of each sign
         return np.asarray((rows.view(np.int8).max(axis=1) < 127) & (rows.max(axis=1) < 255))
     # As integers, those that are not finite are the greatest of each sign. That is far faster.
     limits = np.array([np.inf, -np.inf], f"f{itemsize}")

@@ -18,7 +18,7 @@ from llm_engine.scheduling.cache.specs import (
 
 @dataclass(frozen=True)
 class AttentionCache(Cache):
-    """Paged keys and values, or latents, in the backend's `kv_dtype`."""
+    """Paged keys and values, or latents, in the backend's `cache_dtype`."""
 
     backend: Backend
     shape: AttentionShape
@@ -36,7 +36,8 @@ class AttentionCache(Cache):
 
     def view(self, blocks: Tensor, block_table: Tensor, block_size: int) -> LayerCache:
         own_size = block_size // self.shape.shards  # the positions of a block that this rank keeps
-        return LayerCache(self.shape, own_size, blocks.view(self.backend.kv_dtype), block_table)
+        typed = blocks.view(self.backend.cache_dtype(self.shape))
+        return LayerCache(self.shape, own_size, typed, block_table)
 
 
 def attention_shapes(caches: Iterable[Cache]) -> list[AttentionShape]:

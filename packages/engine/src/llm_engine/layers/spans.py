@@ -24,7 +24,8 @@ def spans(
     width = -(-lengths.max() // _BLOCK**2) * _BLOCK  # a multiple, so that kernels see one alignment
     table = np.minimum(firsts[:-1, None] + np.arange(width), firsts[-1] - 1)
     wider = backend.query_dtype.itemsize // backend.kv_dtype.itemsize  # 8 bits would save nothing
-    blocks = backend.allocate_kv(shape, int(firsts[-1]), wider * _BLOCK).view(backend.query_dtype)
+    blocks = backend.allocate_kv(shape, int(firsts[-1]), wider * _BLOCK)
+    blocks = blocks.view(backend.query_dtype) if wider > 1 else blocks
     cache = LayerCache(shape, _BLOCK, blocks, ints(table))
     positions = ints(np.arange(starts[-1]) - starts[:-1].repeat(lengths))
     return Batch(

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from llm_engine.backends.buffers import AttentionShape, Batch
 from llm_engine.backends.contract import Backend, Download, Graph
-from llm_engine.backends.cpu.formats import BFloatPairs
 from llm_engine.backends.cpu.group import CpuGroup
 from llm_engine.backends.cpu.launcher import Launcher
 from llm_engine.backends.cpu.native import Kernels
 from llm_engine.backends.cpu.packing import Packer
+from llm_engine.backends.cpu.products import Products, choose_products
 from llm_engine.backends.drafting import DraftOps
 from llm_engine.backends.groups import Group, Peers
 from llm_engine.backends.host import lazy_zeros, usable_cores
@@ -45,22 +45,24 @@ class CpuBackend(Backend, name="cpu"):
         if settings.device not in ("auto", "cpu"):
             raise SetupError(f"The cpu backend cannot run on the device {settings.device!r}.")
         kernels = Kernels()
-        if settings.bf16_products and not kernels.has_format(BFloatPairs.name):
-            raise SetupError(
-                f"--bf16-products needs AVX-512 BF16, and this CPU runs {kernels.isa}."
-            )
-        if settings.bf16_products and dtype != torch.bfloat16:
-            raise SetupError("--bf16-products needs bfloat16 weights. Add --dtype bfloat16.")
+        self.products = choose_products(settings, dtype, kernels)
+        self._has_fixed_attention = (
+            self.products is not Products.FP32 and kernels.fastest_products == "int16"
+        )
         self.launcher = Launcher(kernels, settings.threads or usable_cores())
-        self._packer = Packer(kernels, dtype, settings.bf16_products)
+        self._packer = Packer(kernels, dtype, self.products)
         self.drafting = CpuDraftOps(self.launcher)
-        self.identity = f"cpu ({kernels.isa}{', bf16 products' if settings.bf16_products else ''})"
+        self.identity = f"cpu ({kernels.isa}, {self.products.value} products)"
 
     def connect(self, peers: Peers) -> Group:
         return CpuGroup(self.launcher, peers, max(self.capacity.tokens, self.most_entries))
 
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
         return lazy_zeros(*shape, dtype=dtype)
+
+    def cache_dtype(self, shape: AttentionShape) -> torch.dtype:
+        is_fixed = self._has_fixed_attention and self.kv_dtype == torch.float16
+        return torch.int16 if is_fixed and not shape.latent else self.kv_dtype
 
     def allocate_kv(self, shape: AttentionShape, blocks: int, block_size: int) -> Tensor:
         if shape.head_size % 16:

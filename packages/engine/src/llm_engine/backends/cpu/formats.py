@@ -12,6 +12,7 @@ from torch.nn import functional
 from llm_engine.backends.quantized import BLOCK, Coding, Quantized
 
 _ENCODED_BLOCK_BYTES = BLOCK + 8
+_FIXED_GROUP = 256  # inputs
 _SAMPLED_WEIGHTS = 2**14
 _MOST_PATCHES = 0.004  # of the weights; each costs a mispredicted branch
 
@@ -24,10 +25,15 @@ class PanelFormat(ABC):
     group = 0
     row_bytes = 0  # of a row of activations, if the format encodes them
     order: Tensor | None = None
+    planes = 1  # that each panel is divided among; see csrc/op.h
+    headers: list[Tensor] | None = None  # of the panels so far, if their scales are kept apart
 
     @abstractmethod
     def panels(self, outputs: Tensor) -> Tensor:
-        """Returns [panels, bytes], given the row of the weight for each [panel, vector, lane]."""
+        """Returns [panels, bytes], given the row of the weight for each [panel, vector, lane].
+
+        A panel has its bytes of each plane in turn.
+        """
 
     def arguments(self) -> dict[str, Any]:
         """Returns what else its kernel takes, once all panels have been made, in order."""
@@ -89,7 +95,7 @@ class CompactPanels(FloatPanels):
 
 
 class BFloatPairs(PanelFormat):
-    """bfloat16 in pairs of inputs, for --bf16-products."""
+    """bfloat16 in pairs of inputs, which multiply activations that are rounded to bfloat16."""
 
     name = "bfloat16 pairs"
 
@@ -102,6 +108,64 @@ class BFloatPairs(PanelFormat):
         if rows.shape[-1] < self.depth:
             rows = functional.pad(rows, (0, 1))
         return _bytes(rows.contiguous().view(torch.int32).mT)
+
+
+class _FixedPoint(PanelFormat):
+    """Integer codes in turns of eight inputs, which multiply activations encoded as int16."""
+
+    headers: list[Tensor]
+
+    def __init__(self, inputs: int) -> None:
+        self.depth = -(-inputs // BLOCK) * BLOCK
+        self.row_bytes = 2 * self.depth + 4 * -(-inputs // _FIXED_GROUP)
+        self.headers = []
+
+
+class Int12Panels(_FixedPoint):
+    """Floats rounded to 12-bit integers, with a scale for each group of an output's inputs."""
+
+    name, planes = "int12", 3
+
+    def __init__(self, weight: Tensor, dtype: torch.dtype) -> None:
+        super().__init__(weight.shape[-1])
+        self._weight, self._dtype = weight.flatten(0, -2), dtype
+
+    def panels(self, outputs: Tensor) -> Tensor:
+        rows = self._weight.index_select(0, outputs.flatten()).to(self._dtype).float()
+        codes, peaks = torch.zeros(len(rows), self.depth, dtype=torch.int16), []
+        for first in range(0, rows.shape[1], _FIXED_GROUP):
+            group = rows[:, first : first + _FIXED_GROUP]
+            peaks.append(group.abs().amax(1, keepdim=True).clamp_(min=2.0**-100))
+            codes[:, first : first + group.shape[1]] = group.mul_(2047 / peaks[-1]).round_()
+        scales = (torch.cat(peaks, dim=1) / 2047).view(len(outputs), -1, len(peaks))
+        self.headers.append(_bytes(scales.mT))
+        # The fourth vector of four inputs goes into the lowest four bits of the others.
+        vectors = _by_vector(codes, outputs, 2)
+        (a, b, c), d = (words := vectors[:, :3] << 4).unbind(1), vectors[:, 3]
+        c |= d & 15
+        b |= (d ^ c) >> 4 & 15
+        a |= (d ^ c ^ b << 4) >> 8 & 15
+        return _bytes(words)
+
+
+class WideInt8Panels(_FixedPoint):
+    """int8 codes with a scale for each output, where products of bytes are no faster."""
+
+    name, planes = "int8 by int16", 4
+
+    def __init__(self, weight: Quantized) -> None:
+        super().__init__(weight.inputs)
+        self._codes, self._scales = weight.codes.flatten(0, -2), weight.scales.flatten()
+
+    @staticmethod
+    def suits(weight: Quantized) -> bool:
+        is_plain = weight.zeros is None and weight.order is None and weight.scales.shape[-1] == 1
+        return weight.coding is Coding.INT8 and is_plain
+
+    def panels(self, outputs: Tensor) -> Tensor:
+        self.headers.append(_bytes(self._scales[outputs]))
+        vectors = _by_vector(self._codes[outputs.flatten()].short(), outputs, 4)
+        return _bytes(vectors[:, ::2] & 255 | vectors[:, 1::2] << 8)
 
 
 class _Scaled(PanelFormat):
@@ -126,11 +190,14 @@ class Fp8Panels(_Scaled):
 
 
 class IntegerPanels(_Scaled):
-    """int8 or int4 codes, which multiply activations that are encoded as integers."""
+    """int8 or int4 codes, which multiply activations that are encoded as int8."""
+
+    planes = 4
+    headers: list[Tensor]
 
     def __init__(self, weight: Quantized) -> None:
         super().__init__(weight)
-        self._is_narrow = weight.coding is Coding.INT4
+        self._is_narrow, self.headers = weight.coding is Coding.INT4, []
         self._zeros = None if weight.zeros is None else weight.zeros.flatten(0, -2)
         self._has_scales = self._is_narrow or self._zeros is not None or self.group < self.depth
         header = " with scales" if self._zeros is None else " with zeros"
@@ -144,17 +211,26 @@ class IntegerPanels(_Scaled):
         if self._is_narrow:
             quads = quads[..., ::2] | quads[..., 1::2] << 4
         scales = self._scales[columns].mT
-        parts = [quads.mT.unflatten(1, (scales.shape[1], -1))]
-        if self._zeros is not None:
-            parts.insert(0, self._zeros[columns].mT)
+        header = [_bytes(scales)]
         if self._has_scales:
             # Over a power of two, a scale of 16 bits stays exact in an fp16.
             outer = torch.exp2(scales.abs().amax(1, keepdim=True).frexp().exponent - 15.0)
-            outer.clamp_(min=2.0**-126)
-            parts.insert(0, (scales / outer).half())
-            scales = outer
-        groups = torch.cat([_bytes(part, 2) for part in parts], dim=2)
-        return torch.cat([_bytes(scales), groups.flatten(1)], dim=1)
+            parts = [(scales / outer.clamp_(min=2.0**-126)).half()]
+            parts += [] if self._zeros is None else [self._zeros[columns].mT]
+            groups = torch.cat([_bytes(part, 2) for part in parts], dim=2)
+            header = [_bytes(outer), groups.flatten(1)]
+        self.headers.append(torch.cat(header, dim=1))
+        blocks = quads.mT.unflatten(1, (self.depth // BLOCK, self.planes, -1))
+        return _bytes(blocks.transpose(1, 2))
+
+
+def _by_vector(codes: Tensor, outputs: Tensor, pairs: int) -> Tensor:
+    """Turns the outputs' int16 codes into [panels, 2 * pairs, codes].
+
+    A pair of inputs is two vectors. Each row has the vectors at one place in the runs of `pairs`.
+    """
+    runs = codes.view(torch.int32).view(*outputs.shape, -1, pairs).permute(0, 4, 1, 3, 2)
+    return runs.contiguous().view(torch.int16).view(len(outputs), 2 * pairs, -1)
 
 
 def _bytes(tensor: Tensor, kept: int = 1) -> Tensor:

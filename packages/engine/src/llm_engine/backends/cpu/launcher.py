@@ -19,7 +19,7 @@ class Launcher:
     """Queues C++ kernels by name, or records them during a capture, and allocates their results."""
 
     def __init__(self, kernels: Kernels, threads: int) -> None:
-        self._kernels = kernels
+        self._kernels, self.threads = kernels, threads
         self._stream = Stream(kernels, threads)
         self._queued_bytes = 0
         self._records: dict[int, bytes] = {}

@@ -11,10 +11,13 @@ from llm_engine.backends.cpu.formats import (
     CompactPanels,
     FloatPanels,
     Fp8Panels,
+    Int12Panels,
     IntegerPanels,
     PanelFormat,
+    WideInt8Panels,
 )
 from llm_engine.backends.cpu.native import Kernels
+from llm_engine.backends.cpu.products import Products
 from llm_engine.backends.host import lazy_zeros
 from llm_engine.backends.parameters import Activation, Matrix
 from llm_engine.backends.quantized import Coding, Quantized
@@ -25,13 +28,15 @@ _SLICE_ELEMENTS = 2**20  # bounds the temporary copies
 
 @dataclass(frozen=True, kw_only=True)
 class Panels(Matrix):
-    """A packed matrix. `weight` is uint8 [panels, bytes], and the rest is its `PanelFormat`'s."""
+    """A packed matrix. `weight` is uint8 [planes * panels, bytes]; the rest is its format's."""
 
     format: str
     depth: int
     group: int
     row_bytes: int
     order: Tensor | None
+    planes: int
+    headers: Tensor | None
     least: int = 0
     patches: Tensor | None = None
     patch_starts: Tensor | None = None
@@ -40,8 +45,9 @@ class Panels(Matrix):
 class Packer:
     """Packs matrices one after another, so that a step reads memory from front to back."""
 
-    def __init__(self, kernels: Kernels, dtype: torch.dtype, bf16_products: bool) -> None:
-        self._lanes, self._dtype, self._bf16_products = kernels.lanes, dtype, bf16_products
+    def __init__(self, kernels: Kernels, dtype: torch.dtype, products: Products) -> None:
+        self._lanes, self._dtype, self._products = kernels.lanes, dtype, products
+        self._widens_int8 = products is Products.INT16 and kernels.has_format(WideInt8Panels.name)
         self._can_compact = dtype == torch.bfloat16 and kernels.has_format(CompactPanels.NAME)
         self._arena = torch.empty(0, dtype=torch.uint8)
 
@@ -63,10 +69,14 @@ class Packer:
         columns = torch.cat([own + i * rows for i in range(count)])
         step = max(1, _SLICE_ELEMENTS // (2 * self._lanes * inputs))
         for first in range(0, len(columns), step):
-            part = form.panels(columns[first : first + step])
+            part = form.panels(columns[first : first + step]).unflatten(1, (form.planes, -1))
             if not first:
-                panels = self.allocate(len(columns), part.shape[1])
-            panels[first : first + step] = part
+                panels = self.allocate(form.planes * len(columns), part.shape[2])
+            panels.unflatten(0, (form.planes, -1))[:, first : first + step] = part.transpose(0, 1)
+        headers = None
+        if form.headers:
+            headers = self.allocate(len(columns), form.headers[0].shape[1])
+            torch.cat(form.headers, out=headers)
         return Panels(
             panels,
             None if bias is None else bias[own.flatten()].float(),
@@ -79,6 +89,8 @@ class Packer:
             group=form.group,
             row_bytes=form.row_bytes,
             order=form.order,
+            planes=form.planes,
+            headers=headers,
             **form.arguments(),
         )
 
@@ -96,8 +108,12 @@ class Packer:
 
     def _format_of(self, weight: Tensor | Quantized) -> PanelFormat:
         if isinstance(weight, Quantized):
+            if self._widens_int8 and WideInt8Panels.suits(weight):
+                return WideInt8Panels(weight)
             return Fp8Panels(weight) if weight.coding is Coding.FP8 else IntegerPanels(weight)
-        if self._bf16_products:
+        if self._products is Products.INT16:
+            return Int12Panels(weight, self._dtype)
+        if self._products is Products.BF16:
             return BFloatPairs(weight)
         if self._can_compact and (compact := CompactPanels(weight)).suits:
             return compact

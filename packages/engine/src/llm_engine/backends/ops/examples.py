@@ -94,7 +94,8 @@ class ExampleInputs:
         """Returns scattered blocks that are all NaN, so that a stray read shows."""
         count = len(SEQUENCES) * POSITIONS // _BLOCK
         table = torch.randperm(count, generator=self._generator).view(len(SEQUENCES), -1).int()
-        blocks = self.backend.allocate_kv(shape, count, _BLOCK).fill_(torch.nan)
+        blocks = self.backend.allocate_kv(shape, count, _BLOCK)
+        blocks.view(torch.uint8).fill_(255)  # in every type of cache
         return LayerCache(shape, _BLOCK, self.put(blocks), self.put(table))
 
     def batch(self, past: bool = False, has_room: bool = False) -> Batch:

@@ -61,6 +61,7 @@ def _attention(
     backend: CpuBackend, queries: Tensor, batch: Batch, cache: LayerCache, log_sums: Tensor | None
 ) -> Tensor:
     out = backend.launcher.activations(queries, cache.shape.heads * cache.shape.head_size)
-    common = fields_of(batch, cache, cache.shape) | {"log_sums": log_sums}
+    common = fields_of(batch, cache, cache.shape)
+    common |= {"log_sums": log_sums, "threads": backend.launcher.threads}
     backend.launcher.launch("attention", batch.slots, out=out, qkv=queries, **common)
     return out
