@@ -175,11 +175,18 @@ struct Fixed : Format {
       turn += Source::kTurnBytes;
     }
     const PanelRow scales = decode_at<float>(own.scales);
-    const int16_t* own_scales = rows + depth + own.first / kFixedGroup * 2;
     UNROLL for (int r = 0; r < Height; ++r) {
-      const Vec scale = splat(read_as<float>(own_scales + r * stride));
-      out[r] = {fma(to_float(sums[r][0]), scale * scales.low, out[r].low),
-                fma(to_float(sums[r][1]), scale * scales.high, out[r].high)};
+      add_scaled(out[r], sums[r][0], sums[r][1], scales, scale_of(rows + r * stride, own));
     }
+  }
+
+  INLINE float scale_of(const int16_t* row, const Group& own) const {
+    return read_as<float>(row + depth + own.first / kFixedGroup * 2);
+  }
+
+  // The only step that rounds, which AMX shares.
+  INLINE static void add_scaled(PanelRow& out, Ints low, Ints high, PanelRow scales, float scale) {
+    out = {fma(to_float(low), scale * scales.low, out.low),
+           fma(to_float(high), scale * scales.high, out.high)};
   }
 };
