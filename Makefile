@@ -7,7 +7,8 @@ RUN = $(UV) run --no-sync
 # tests/conftest.py groups the tests that share fixtures, and each group stays in one process.
 PARALLEL = --numprocesses=$(JOBS) --dist=loadgroup --no-loadscope-reorder
 OLDEST = 'torch==2.11.*' 'triton==3.6.*' 'transformers==5.17.*'
-KERNEL_TESTS = $(patsubst %,tests/engine/test_%.py,kernels fixed_point ops sampler torch_internals) \
+KERNEL_TESTS = $(patsubst %,tests/engine/test_%.py,kernels fixed_point instruction_sets ops sampler) \
+  tests/engine/test_torch_internals.py \
   tests/engine/speculation/test_ops.py tests/families/test_kernels.py tests/parallel/test_kernels.py \
   tests/quantization/test_kernels.py
 SANITIZED_TESTS = $(KERNEL_TESTS) tests/engine/test_sanitizers.py tests/engine/test_capture.py \
@@ -21,8 +22,9 @@ OLDEST_CORE = not (test_dry_run and (89- or head_sizes or would_fit or 8_bit_cac
   not test_any_chunking and (not test_attention[ or shape0 or shape4)
 EMULATED_TESTS = $(KERNEL_TESTS) tests/engine/test_models.py tests/emulation
 # The first set of each CPU has all the code that the others have, but for their integer products.
-EMULATED_CORE = (avx512_vnni or neon_bf16 or emulation or quantization and (linear or embed)) and \
-  not (neon and (test_any_chunking and None or test_draws_follow))
+EMULATED_CORE = (avx512_vnni or neon_bf16 or test_arm or test_x86 or test_instruction_sets or \
+  test_fixed_point and not (attention or threads) or quantization and linear) and \
+  not (neon and (test_any_chunking or test_draws_follow or threads))
 CMAKE_FOR_arm = -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
   -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 # The instruction sets to sanitize. By default, the best that this CPU runs.

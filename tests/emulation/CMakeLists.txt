@@ -24,6 +24,7 @@ endfunction()
 use_model(avx2_vnni MODEL_AVXVNNI)
 use_model(avx512 MODEL_AVX512)
 use_model(avx512_vnni MODEL_AVX512 MODEL_AVX512VNNI)
+use_model(amx MODEL_AVX512 MODEL_AVX512VNNI)
 # Here it only says which sets the model has. `make test` covers it, and avx2.
 use_model(portable)
 set_property(TARGET portable PROPERTY SOURCES ${engine}/csrc/api.cpp ${engine}/csrc/pool.cpp)

@@ -20,7 +20,7 @@ from tests.emulation.arm import EVERY_FEATURE, ArmLibrary
 BUILDS = Path(os.environ.get("THROUGHLINE_TEST_BUILDS", "build/emulated")).absolute()
 SETS = {
     "arm": ["neon_bf16", "neon_dotprod", "portable"],
-    "x86": ["avx512_vnni", "avx512", "avx2_vnni"],
+    "x86": ["avx512_vnni", "amx", "avx512", "avx2_vnni"],
 }
 FREE_MEMORY = 2**24  # so that a KV pool is small enough to copy
 

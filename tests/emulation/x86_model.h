@@ -8,6 +8,7 @@
 #include <bits/stdc++.h>
 #include <cpuid.h>
 #include <immintrin.h>
+#include <unistd.h>
 
 #pragma GCC push_options
 #pragma GCC optimize("O3")
@@ -123,6 +124,8 @@ inline int cpuid(unsigned* a, unsigned* b, unsigned* c, unsigned* d) {
 }
 
 }  // namespace model
+
+#include "amx_model.h"
 
 #pragma GCC pop_options
 

@@ -80,7 +80,7 @@ def test_compact_weights_lose_nothing(isa):
     weight[3, :40], weight[1999, 597:], weight[0, 0] = 0, -1e30, 1e-39
     matrices = [backend.pack(weight, None, Activation.NONE) for backend in (ours, plain)]
     assert matrices[0].nbytes / weight.nbytes == pytest.approx(
-        1 if isa == "portable" else 0.76, 0.02
+        0.76 if isa.startswith(("avx", "amx")) else 1, 0.02
     )
     rows = ours.embed(torch.arange(2000).int(), matrices[0])
     assert torch.equal(fetch(ours, rows)[0], weight.float())

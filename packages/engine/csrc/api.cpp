@@ -4,10 +4,13 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
-#elif defined(__APPLE__)
+#endif
+#if defined(__APPLE__)
 #include <sys/sysctl.h>
 #elif defined(__linux__)
 #include <sys/auxv.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -25,6 +28,14 @@ static std::string detect_instruction_sets() {
   const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
   const bool narrow_vnni = avx2 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & 1 << 4);
   if (vnni) found += "avx512_vnni ";
+#if defined(__linux__)
+  // Second, and so used only on request, since it has never run on a real chip.
+  constexpr long kGetSupportedStates = 0x1021, kTileData = 1 << 18;
+  uint64_t states = 0;
+  const bool amx = vnni && __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & 1 << 25) &&
+                   !syscall(SYS_arch_prctl, kGetSupportedStates, &states) && (states & kTileData);
+  if (amx) found += "amx ";
+#endif
   if (avx512) found += "avx512 ";
   if (narrow_vnni) found += "avx2_vnni ";
   if (avx2) found += "avx2 ";

@@ -12,10 +12,13 @@ from importlib.metadata import distribution
 from pathlib import Path
 from typing import Literal
 
+import structlog
 from torch import Tensor
 
 from llm_engine.backends.cpu.arguments import ARGUMENT_BYTES
 from llm_proto.errors import SetupError
+
+log = structlog.get_logger()
 
 _SIGNATURES = {
     "instruction_sets": (c_char_p,),
@@ -47,6 +50,9 @@ class Kernels:
             raise SetupError(
                 f"THROUGHLINE_CPU_ISA is {self.isa!r}, but this CPU runs only {', '.join(usable)}."
             )
+        if self.isa == "amx" and (reason := _start_amx()):
+            log.warning("AMX is not used; avx512_vnni gives the same tokens", reason=reason)
+            self.isa = "avx512_vnni"
         self.library = _load(self.isa)
         self.lanes: int = self.library.vector_lanes()
 
@@ -103,6 +109,13 @@ class Stream:
         with self._releasing:
             while self._pending and self._pending[0][0] <= ticket:
                 self._pending.popleft()
+
+
+def _start_amx() -> str:
+    """Asks the system for the tiles, and tests them. Returns why they cannot be used, if so."""
+    start = _load("amx").start_amx
+    start.restype = c_char_p
+    return (start() or b"").decode()
 
 
 def _path(isa: str) -> Path:
