@@ -38,6 +38,28 @@ def test_memory_is_bounded_and_keeps_what_is_used():
         assert 0.9 < (user.store.process.memory_info().rss - before) / 2**26 < 1.1
 
 
+def test_memory_is_resident_before_blocks_need_it():
+    with using(Store("--memory=64MiB"), size=2**20) as user:
+        before = user.store.process.memory_info().rss
+        user.put([0])
+        wait_for(lambda: user.store.process.memory_info().rss - before > 60 * 2**20)
+        assert (user.put(range(1, 16)), user.get(range(16))) == (15, 16)
+        assert user.store.process.memory_info().rss - before < 70 * 2**20
+
+
+def test_memory_that_waits_for_blocks_gives_way_to_those_of_any_size():
+    memory = MemoryTier(10 * (SIZE + 512))
+
+    def add(number, size):
+        memory.commit(block := memory.allocate(*keys([number]), size))
+        memory.release([block])
+        memory.prefault()
+        return len(memory._ready), memory.evictions
+
+    assert [add(0, SIZE), add(1, SIZE), add(2, 3 * SIZE)] == [(9, 0), (8, 0), (5, 0)]
+    assert add(3, 6 * SIZE) == (0, 1)
+
+
 def test_a_lease_holds_its_blocks_until_it_expires_and_a_late_write_is_dropped():
     with using(Store(f"--memory={4 * SIZE + 4096}", "--lease-timeout=3")) as user:
         user.put([1, 2])

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from llm_kvstore import protocol
 from llm_kvstore.client import StoreClient, StoreError, StoreSession
+from llm_kvstore.memory import POPULATE
 from llm_kvstore.protocol import YES, Deadline, digest, messages, receive, send
 from llm_proto.transport import peers, trust
 from llm_proto.transport.codec import ProtocolError
@@ -83,7 +84,7 @@ class BulkChannel:
         if self._may_share:
             self._file = os.memfd_create("throughline-kv")
             os.ftruncate(self._file, size)
-        memory = mmap.mmap(self._file, size)
+        memory = mmap.mmap(self._file, size, mmap.MAP_SHARED | POPULATE)
         if self._may_share:
             weakref.finalize(memory, os.close, self._file)
         self.blocks: NDArray[np.uint8] = np.frombuffer(memory, np.uint8).reshape(-1, self._size)

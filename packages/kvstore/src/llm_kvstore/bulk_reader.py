@@ -1,6 +1,5 @@
 """Reads a long run of blocks from a store, in batches that overlap."""
 
-import threading
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -16,14 +15,14 @@ _CHANNELS = 2
 
 
 class BulkReader:
-    """Reads blocks of one size for one thread, over several channels.
+    """Reads blocks of one size for one thread at a time, over several channels.
 
     So the store finds and sends the next batch while the caller copies the last.
     """
 
     def __init__(self, client: StoreClient, size: int, share_memory: bool = True) -> None:
         self._channels = [BulkChannel(client, size, share_memory) for _ in range(_CHANNELS)]
-        self._threads = ThreadPoolExecutor(_CHANNELS, threading.current_thread().name)
+        self._threads = ThreadPoolExecutor(_CHANNELS, "kv-load")
 
     def read(
         self, keys: Sequence[bytes], next_deadline: Callable[[], Deadline], trace: str = ""

@@ -96,6 +96,7 @@ async def _serve(settings: StoreSettings, tracer: Tracer) -> None:
     await server.start(sock=listener)
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(_expire, store)
+        tasks.start_soon(_prefault, store.memory)
         with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
             if settings.supervised:
                 supervision.end_with_supervisor(lambda: os.kill(os.getpid(), signal.SIGTERM))
@@ -112,3 +113,9 @@ async def _expire(store: Store) -> None:
     while True:
         await anyio.sleep(1)
         store.expire()
+
+
+async def _prefault(memory: MemoryTier) -> None:
+    while True:
+        await anyio.sleep(0.5)
+        await anyio.to_thread.run_sync(memory.prefault, abandon_on_cancel=True)

@@ -4,10 +4,13 @@ import mmap
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 _BOOKKEEPING = 512  # bytes of Python objects for each block
-_MAP = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_POPULATE", 0)
+_READY_BYTES, _READY_BLOCKS = 2**27, 1024  # at most
+POPULATE: int = getattr(mmap, "MAP_POPULATE", 0)
+_MAP = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | POPULATE
 
 
 @dataclass(eq=False, slots=True)
@@ -28,6 +31,8 @@ class MemoryTier:
         self.capacity = capacity
         self.used = self.evictions = 0
         self._blocks: OrderedDict[bytes, StoredBlock] = OrderedDict()
+        self._ready: list[mmap.mmap] = []  # resident, for new blocks of `_ready_size`
+        self._ready_size = 0
         self._lock = threading.Lock()
 
     def __contains__(self, key: bytes) -> bool:
@@ -51,7 +56,11 @@ class MemoryTier:
     def allocate(self, key: bytes, size: int) -> StoredBlock | None:
         """Return a pinned block to fill, or None if there is no room beside the pinned ones."""
         with self._lock:
-            spare = None
+            if not self._ready:
+                self._ready_size = size
+            spare = self._ready.pop() if self._ready and size == self._ready_size else None
+            while self._ready and self._room() < _cost(size):
+                self._ready.pop()
             while self.used + _cost(size) > self.capacity:
                 victim = next((block for block in self._blocks.values() if not block.pins), None)
                 if victim is None or _cost(size) > self.capacity:
@@ -67,6 +76,15 @@ class MemoryTier:
                 self.used -= _cost(size)
             return None
 
+    def prefault(self) -> None:
+        """Map memory for the next blocks, in room that no block has. Call it now and then."""
+        with suppress(OSError):
+            while size := self._size_to_prefault():
+                data = mmap.mmap(-1, size, _MAP)
+                with self._lock:
+                    if size == self._size_to_prefault():  # blocks may have come meanwhile
+                        self._ready.append(data)
+
     def commit(self, block: StoredBlock) -> None:
         with self._lock:
             self._blocks.setdefault(block.key, block)
@@ -77,6 +95,15 @@ class MemoryTier:
                 block.pins -= 1
                 if not block.pins and self._blocks.get(block.key) is not block:
                     self.used -= _cost(len(block.data))
+
+    def _room(self) -> int:
+        return self.capacity - self.used - len(self._ready) * _cost(self._ready_size)
+
+    def _size_to_prefault(self) -> int:
+        """The size of one more mapping, or 0 if there are enough."""
+        size, count = self._ready_size, len(self._ready) + 1
+        fits = count <= _READY_BLOCKS and count * size <= _READY_BYTES
+        return size if fits and _cost(size) <= self._room() else 0
 
 
 def _cost(size: int) -> int:

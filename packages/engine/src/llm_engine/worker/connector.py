@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -58,7 +57,7 @@ class StoreConnector:
         self._loaders = ThreadPoolExecutor(2, "kv-load")
         self._savers = ThreadPoolExecutor(1, "kv-save")  # one, so that heads are stored first
         self._saves = weakref.WeakSet[Deadline]()  # of those that have not ended
-        self._thread_local = threading.local()
+        self._readers = [BulkReader(client, self._size)]  # those that no load is using
 
     async def find(self, requests: list[Request], trace: str, is_coming: bool) -> list[Request]:
         """Mark each request with the blocks that the store has of it.
@@ -132,9 +131,10 @@ class StoreConnector:
         self._call_on_engine_thread(partial(done, moved))
 
     def _load(self, span: BlockSpan, deadline: Deadline, trace: str) -> Iterator[int]:
-        if not hasattr(self._thread_local, "reader"):
-            self._thread_local.reader = BulkReader(self.client, self._size)
-        reader: BulkReader = self._thread_local.reader
+        try:
+            reader = self._readers.pop()
+        except IndexError:
+            reader = BulkReader(self.client, self._size)
         began, moved = time.monotonic(), 0
         traced = (self._tracer if trace else Tracer()).start("kv_load", TraceContext(trace), began)
         next_deadline, parent = partial(self._for_batch, deadline), traced.context.traceparent
@@ -145,6 +145,7 @@ class StoreConnector:
                     moved += len(data)
                     yield len(data)
         finally:
+            self._readers.append(reader)
             traced.end(
                 {"throughline.blocks.asked": len(span.hashes), "throughline.blocks.loaded": moved}
             )
