@@ -24,7 +24,7 @@ EMULATED_TESTS = $(KERNEL_TESTS) tests/engine/test_models.py tests/emulation
 # The first set of each CPU has all the code that the others have, but for their integer products.
 EMULATED_CORE = (avx512_vnni or neon_bf16 or test_arm or test_x86 or test_instruction_sets or \
   test_fixed_point and not (attention or threads) or quantization and linear) and \
-  not (neon and (test_any_chunking or test_draws_follow or threads))
+  not (neon and (test_any_chunking or test_draws_follow or threads or attention_is_near))
 CMAKE_FOR_arm = -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
   -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 # The instruction sets to sanitize. By default, the best that this CPU runs.

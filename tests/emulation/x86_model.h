@@ -163,3 +163,8 @@ inline int cpuid(unsigned* a, unsigned* b, unsigned* c, unsigned* d) {
 #if defined(MODEL_AVX512VNNI)
 #define __AVX512VNNI__ 1
 #endif
+
+// Unrolled tiles of vectors that the compiler has to cut up would take minutes to build.
+#include "vec.h"
+#undef UNROLL
+#define UNROLL
