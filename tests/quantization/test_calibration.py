@@ -3,24 +3,26 @@
 import shutil
 from contextlib import ExitStack, closing
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from structlog.testing import capture_logs
 
 from llm_engine import LLM
-from llm_engine.bench.quality import measure_quality
+from llm_engine.bench.quality import WindowScorer, measure_quality
 from llm_engine.bench.settings import QualitySettings
-from llm_engine.models.calibration import calibration
+from llm_engine.models.calibration import calibration, feedback
 from llm_engine.models.calibration.cache import LayerFiles
 from llm_engine.models.calibration.feedback import round_with_feedback
 from llm_engine.models.calibration.source import CalibratedCheckpoint, stored_form
 from llm_engine.models.calibration.threads import invariant_pool
 from llm_engine.models.checkpoint import Checkpoint
+from llm_engine.models.llama import Llama
 from llm_engine.models.quantization.rounding import Int4Quantizer
 from llm_proto.hub.model_files import ModelFiles
 from llm_proto.settings import EngineSettings
-from tests.models import SMOL
+from tests.models import SMOL, random_prompts
 from tests.quantization.test_engine import distance, scores
 from tests.servers import Worker
 
@@ -77,6 +79,14 @@ def test_a_layer_makes_up_for_the_error_in_its_inputs(shape):
     assert (seen @ rounded(weight, exact, seen).widened().T - truth).norm() < 0.1 * truth.norm()
 
 
+def test_few_tokens_do_not_make_it_fit_their_noise(monkeypatch):
+    weight, (exact, noise) = torch.randn(64, 256), torch.randn(2, 256, 256)
+    ours = rounded(weight, exact, exact + 0.1 * noise)
+    monkeypatch.setattr(feedback, "_DAMPING", 0)
+    usual = rounded(weight, exact, exact + 0.1 * noise)
+    assert (ours.widened() - weight).norm() < 0.8 * (usual.widened() - weight).norm()
+
+
 def test_inputs_that_are_always_zero_do_no_worse_than_the_nearest():
     weight, x = torch.randn(8, 64), torch.zeros(16, 64)
     ours, nearest = rounded(weight, x, x), Int4Quantizer()(weight, CPU)
@@ -107,11 +117,21 @@ def test_a_rank_reads_its_part_of_what_was_stored(tiny, columns):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3", "granite", "deepseek3", "qwen2-vl"])
-def test_a_calibrated_model_is_nearer_the_original_in_as_many_bytes(tiny, family):
-    ours, nearest = Start(tiny(family)), Start(tiny(family), calibration_tokens=0)
-    truth = scores(LLM(tiny(family)))
-    errors = [(scores(each.llm) - truth).abs().mean() for each in (ours, nearest)]
-    assert errors[0] < errors[1]
+def test_a_calibrated_model_is_nearer_the_original(tiny, family):
+    def logprobs(**settings):
+        scorer = WindowScorer(ModelFiles(str(tiny(family))), EngineSettings(**settings), 256)
+        return torch.cat([scorer.logprobs(np.int32(ids), 0) for ids in random_prompts([255] * 4)])
+
+    truth = logprobs()
+    ours, nearest = (
+        (truth.exp() * (truth - logprobs(quantization="int4", calibration_tokens=tokens))).sum()
+        for tokens in (4096, 0)
+    )
+    assert ours < 0.9 * nearest
+
+
+def test_it_changes_the_fingerprint_but_not_the_size_or_the_workers_identity(tiny):
+    ours, nearest = Start(tiny()), Start(tiny(), calibration_tokens=0)
     sizes = {each.said("model loaded")[0]["weight_bytes"] for each in (ours, nearest)}
     assert len(sizes) == 1
     assert ours.fingerprint != nearest.fingerprint
@@ -199,8 +219,20 @@ def test_a_large_model_is_calibrated_only_on_request(tiny, monkeypatch):
 
 @pytest.mark.parametrize("settings", [{"runner": "pooling"}, {"load_format": "dummy"}])
 def test_a_model_that_writes_no_text_is_rounded_to_the_nearest(tiny, root, settings):
-    assert Start(tiny(), **settings).digest is None
+    start = Start(tiny(), calibration_tokens=64, **settings)
+    assert (start.digest, len(start.said("--calibration-tokens is only for"))) == (None, 1)
     assert not root.exists()
+
+
+def test_a_plugins_model_is_rounded_to_the_nearest(tiny, monkeypatch):
+    monkeypatch.setattr(Llama, "__module__", "a_plugin")
+    assert Start(tiny()).digest is None
+
+
+def test_another_backend_gets_the_same_weights_and_starts_without_the_cpus(tiny, monkeypatch):
+    assert Start(tiny(), backend="reference").digest == Start(tiny()).digest is not None
+    monkeypatch.setenv("THROUGHLINE_CPU_ISA", "none such")
+    assert Start(tiny(), backend="reference").said("cannot calibrate")
 
 
 def test_too_little_memory_to_calibrate_does_not_fail_the_start(tiny, monkeypatch):

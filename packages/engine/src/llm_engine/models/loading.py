@@ -156,6 +156,8 @@ class ModelLoader:
                 self._files, self.config, whole, self._settings, backend.dtype
             )
             calibrated = calibration.applied_to(checkpoint)
+        elif quantization.name == "int4" and self._settings.calibration_tokens:
+            log.warning("--calibration-tokens is only for real weights of a built-in text model")
         weights = Weights(
             calibrated or source,
             backend,

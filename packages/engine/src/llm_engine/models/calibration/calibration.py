@@ -31,11 +31,12 @@ from llm_proto.settings import EngineSettings
 
 log = structlog.get_logger()
 
-_METHOD = 1  # raise it with any change to the result, so that no older one is taken from a cache
+_METHOD = 2  # raise it with any change to the result, so that no older one is taken from a cache
 _MOST_PARAMETERS = 2 * 10**9  # by default; they take about half an hour of one core
 _USUAL_TOKENS = 8192
-_TOKENS_PER_INPUT = 8  # of the widest layer: enough for a small model
+_TOKENS_PER_INPUT = 16  # of the widest layer: enough for a small model
 _LONGEST = 256
+_SLACK = 3 * 2**27  # bytes that have been freed, and that the allocator keeps
 _NEAREST = Quantization.online("int4")
 
 
@@ -99,7 +100,7 @@ class Calibration:
         try:
             layers = self._cached(TextSize.of(self._tokens, self._config.usual_length))
         except Exception as error:
-            expected = SetupError, FloatingPointError, torch.linalg.LinAlgError
+            expected = SetupError, FloatingPointError, torch.linalg.LinAlgError  # type: ignore[attr-defined]
             if not isinstance(error, expected) and not is_out_of_memory(error):
                 raise
             log.warning("cannot calibrate, so int4 rounds to the nearest", cause=str(error))
@@ -169,9 +170,9 @@ class Calibration:
         kv = SEQUENCES_AT_ONCE * kv * self._dtype.itemsize // 4
         writing = outline.weight_bytes(_NEAREST.widths(self._dtype.itemsize)) + kv + text
         layer = 8 * outline.matrices // len(self._layers)
-        return max(writing, layer + 8 * text + 4 * widest * (3 * size.tokens + 2 * widest))
+        return _SLACK + max(writing, layer + 8 * text + 4 * widest * (3 * size.tokens + 2 * widest))
 
 
 def _cpu_name() -> object:
     """The CPU's maker and model, where this version of torch tells them."""
-    return getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name")
+    return hasattr(torch.cpu, "get_capabilities") and torch.cpu.get_capabilities().get("cpu_name")

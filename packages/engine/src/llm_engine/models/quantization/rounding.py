@@ -1,4 +1,4 @@
-"""Quantizes weights as they are loaded, with no calibration data."""
+"""Quantizes weights as they are loaded, each to its nearest code."""
 
 from abc import ABC, abstractmethod
 from typing import ClassVar
