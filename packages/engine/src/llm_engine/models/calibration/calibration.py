@@ -31,7 +31,7 @@ from llm_proto.settings import EngineSettings
 
 log = structlog.get_logger()
 
-_METHOD = 2  # raise it with any change to the result, so that no older one is taken from a cache
+_METHOD = 3  # raise it with any change to the result, so that no older one is taken from a cache
 _MOST_PARAMETERS = 2 * 10**9  # by default; they take about half an hour of one core
 _USUAL_TOKENS = 8192
 _TOKENS_PER_INPUT = 16  # of the widest layer: enough for a small model

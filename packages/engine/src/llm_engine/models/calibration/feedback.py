@@ -18,7 +18,8 @@ from llm_engine.models.quantization.rounding import in_whole_blocks
 
 # Damping, as a share of the inputs' mean power, keeps weights from fitting the text's accidents.
 _LEAST_DAMPING = 0.02
-_DAMPING = 0.1  # times the inputs over the tokens
+_DAMPING = 0.4  # more, times the inputs for each token beyond `_FEW_INPUTS`
+_FEW_INPUTS = 0.2
 _WIDTHS = 1.05, 1.02, 0.99, 0.96, 0.93, 0.9, 0.87, 0.84  # tried for a group's grid, over its range
 _MOST_ROWS = 1024  # of a task
 
@@ -69,7 +70,7 @@ def _pull(pool: Executor, weight: Tensor, exact: Tensor, seen: Tensor) -> Tensor
 def _factor(pool: Executor, x: Tensor) -> Tensor:
     """The lower Cholesky factor of the inputs' damped second moments."""
     moments = product(pool, x.T, x, is_symmetric=True)
-    damping = max(_LEAST_DAMPING, _DAMPING * x.shape[1] / len(x))
+    damping = _LEAST_DAMPING + _DAMPING * max(x.shape[1] / len(x) - _FEW_INPUTS, 0)
     del x
     moments.diagonal().add_(damping * float(moments.diagonal().mean()) or 1)
     factor: Tensor = torch.linalg.cholesky(moments)
