@@ -1,8 +1,9 @@
-"""Measures what adapters cost, or what a second question on a picture saves, through a gateway."""
+"""Measures what adapters cost, a picture's first token, or embeddings, through a gateway."""
 
 import base64
 import io
 import random
+import statistics
 import tempfile
 from functools import partial
 
@@ -13,6 +14,8 @@ from harness.servers import serving
 from PIL import Image
 
 _STREAMS, _RANK, _PROMPT, _OUTPUT = 8, 16, 32, 96
+_EMBEDDER, _TEXTS = "sentence-transformers/all-MiniLM-L6-v2", 256
+_WORDS = "the of and a to in river market engine garden winter letter music doctor window".split()
 
 
 def lora(args: Args) -> None:
@@ -69,9 +72,24 @@ def _ttft(url: str, png: bytes, question: str) -> float:
     return seconds_for(f"{url}/v1/chat/completions", body)
 
 
+def embeddings(args: Args) -> None:
+    """Measures the texts a second of one request with many, of 20 to 110 words each."""
+
+    def rate(url: str) -> float:
+        texts = [" ".join(random.choices(_WORDS, k=random.randint(20, 110))) for _ in range(_TEXTS)]
+        body = {"input": texts, "encoding_format": "base64"}
+        return _TEXTS / seconds_for(f"{url}/v1/embeddings", body)
+
+    with serving(args.model or _EMBEDDER) as gateway:
+        _, *rates = (rate(gateway.url) for _ in range(1 + args.rounds))  # the first is a warm-up
+    print(f"Texts a second: {statistics.median(rates):.0f} ({min(rates):.0f}-{max(rates):.0f})")
+
+
 if __name__ == "__main__":
     script = Script(__doc__)
-    chosen = script.add_measures(lora, picture)
-    script.add_argument("--model", help=f"Default: {MODEL} for lora, {VISION_MODEL} for picture.")
+    chosen = script.add_measures(lora, picture, embeddings)
+    script.add_argument(
+        "--model", help=f"Default, by measure: {MODEL}, {VISION_MODEL}, {_EMBEDDER}."
+    )
     script.add_count("--rounds", 5)
     script.run(chosen)

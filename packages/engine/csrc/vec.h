@@ -88,22 +88,20 @@ INLINE bool any(Ints mask) {
 }
 
 // Folds the lanes as a tree, in one fixed order.
-template <class Combine>
+template <int Half = kLanes / 2, class Combine>
 INLINE float fold_lanes(Vec x, Combine combine) {
-  float lanes[kLanes];
-  std::memcpy(lanes, &x, sizeof x);
-  UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
-    UNROLL for (int i = 0; i < half; ++i) lanes[i] = combine(lanes[i], lanes[i + half]);
-  }
-  return lanes[0];
+  Vec swapped;
+  UNROLL for (int i = 0; i < kLanes; ++i) swapped[i] = x[i ^ Half];
+  if constexpr (Half > 1) return fold_lanes<Half / 2>(combine(x, swapped), combine);
+  return combine(x, swapped)[0];
 }
 
 INLINE float sum_lanes(Vec x) {
-  return fold_lanes(x, [](float a, float b) { return a + b; });
+  return fold_lanes(x, [](Vec a, Vec b) { return a + b; });
 }
 
 INLINE float max_lanes(Vec x) {
-  return fold_lanes(x, [](float a, float b) { return a > b ? a : b; });
+  return fold_lanes(x, [](Vec a, Vec b) { return max(a, b); });
 }
 
 INLINE Vec load(const float* from) { return read_as<Vec>(from); }
@@ -120,6 +118,14 @@ INLINE Vec load_some(const float* from, int count, float fill = 0) {
 INLINE void store_some(float* to, int count, Vec x) {
   if (count >= kLanes) return store(to, x);
   if (count > 0) std::memcpy(to, &x, count * sizeof(float));
+}
+
+// Calls `body` with the start and the length of each vector of a row. Only the last may be short.
+template <class Body>
+INLINE void for_vectors(int size, Body body) {
+  int i = 0;
+  for (; i + kLanes <= size; i += kLanes) body(i, kLanes);
+  if (i < size) body(i, size - i);
 }
 
 INLINE Vec load(const BFloat* from) {

@@ -57,13 +57,14 @@ INLINE Vec times_sigmoid(Vec x, Vec gate) { return x / (1.f + exp(-gate)); }
 INLINE Vec silu(Vec x) { return times_sigmoid(x, x); }
 INLINE Vec gelu_tanh(Vec x) { return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x)); }
 
-// x times the normal distribution's integral, by formula 7.1.26 of Abramowitz and Stegun.
+// x times the normal distribution's integral, within 1e-6. The series is a minimax fit to the
+// binary logarithm of its tail, up to 6.
 INLINE Vec gelu(Vec x) {
-  Vec z = max(x, -x) * 0.70710678f, t = 1.f / fma(z, splat(0.3275911f), splat(1.f));
-  Vec series = splat(1.061405429f);
-  for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) {
-    series = fma(series, t, splat(term));
+  const Vec size = min(abs(x), splat(6.f));
+  Vec series = splat(2.79811347e-05f);
+  for (float term :
+       {-0.000722886878f, 0.00792235883f, -0.0531561368f, -0.458971019f, -1.1511338f, -1.f}) {
+    series = fma(series, size, splat(term));
   }
-  Vec tail = 0.5f * series * t * exp(-z * z);
-  return x * select(x < 0.f, tail, 1.f - tail);
+  return fma(-size, rough_exp2(series), max(Vec{}, x));
 }

@@ -150,7 +150,7 @@ struct Fixed : Format {
                         const uint8_t* turns) const {
     const int tiles = ceil_div(rows.count, MostRows);
     Prefetch ahead{own.turns + kStreamAhead / Codes::kPlanes + (tiles > 1 ? kGroupBytes : 0),
-                   ceil_div(Codes::kTurnBytes, tiles)};
+                   tiles > 1 ? ceil_div(Codes::kTurnBytes, tiles) : Codes::kTurnBytes};
     __builtin_prefetch(own.scales + 4 * sizeof(PanelRow));
     __builtin_prefetch(own.scales + 4 * sizeof(PanelRow) + sizeof(Vec));
     for_tiles<MostRows>(rows.count, [&](int first, auto height) {

@@ -83,6 +83,7 @@ struct Format {
 // Cuts the rows into tiles of even heights, and calls `body` with each one's first row and height.
 template <int MostRows, class Body>
 INLINE void for_tiles(int rows, Body body) {
+  if (rows <= MostRows) return with_constant<MostRows>(rows, [&](auto n) { body(0, n); });
   const int tiles = ceil_div(rows, MostRows), height = rows / tiles, taller = rows % tiles;
   for (int i = 0, first = 0; i < tiles; first += height + (i++ < taller)) {
     with_constant<MostRows>(height + (i < taller), [&](auto n) { body(first, n); });

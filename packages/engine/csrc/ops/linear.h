@@ -14,14 +14,17 @@ struct Linear : Product {
 
   void run(Task& task) const override {
     const int panel = task.index % panels, block = task.index / panels;
-    const int blocks = ceil_div(task.rows, kBlockRows), matrix = panel / width;
-    const int begin = task.rows * block / blocks, rows = task.rows * (block + 1) / blocks - begin;
+    const int blocks = ceil_div(task.rows, kBlockRows), matrix = count > 1 ? panel / width : 0;
+    auto edge = [&](int number) {
+      return blocks > 1 ? task.rows * number / blocks : task.rows * number;
+    };
+    const int begin = edge(block), rows = edge(block + 1) - begin, own = panel - matrix * width;
     float* first = out[begin] + matrix * outputs;
-    claim(first, rows, panel % width);
+    claim(first, rows, own);
     PanelRow* sums = reinterpret_cast<PanelRow*>(task.scratch);
     add_up(sums, task.rows > few_rows ? rows_of(begin, rows, matrix) : own_rows(task), begin,
            panel);
-    if (task.commit()) finish(sums, first, rows, panel % width);
+    if (task.commit()) finish(sums, first, rows, own);
   }
 
   virtual void add_up(PanelRow* sums, Rows rows, int, int panel) const {

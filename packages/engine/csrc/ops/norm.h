@@ -11,17 +11,17 @@ inline void normalize(float* out, const float* x, int size, const float* weight,
   float mean = 0;
   if (bias) {
     Vec sum{};
-    for (int i = 0; i < size; i += kLanes) sum += load_some(x + i, size - i);
+    for_vectors(size, [&](int i, int count) INLINED { sum += load_some(x + i, count); });
     mean = sum_lanes(sum) / size;
   }
   Vec squares{};
-  for (int i = 0; i < size; i += kLanes) {
-    Vec centred = load_some(x + i, size - i, mean) - mean;
+  for_vectors(size, [&](int i, int count) INLINED {
+    Vec centred = load_some(x + i, count, mean) - mean;
     squares = fma(centred, centred, squares);
-  }
+  });
   float scale = 1 / std::sqrt(sum_lanes(squares) / size + eps);
-  for (int i = 0; i < size; i += kLanes) {
-    Vec value = (load_some(x + i, size - i) - mean) * scale * load_some(weight + i, size - i);
-    store_some(out + i, size - i, bias ? value + load_some(bias + i, size - i) : value);
-  }
+  for_vectors(size, [&](int i, int count) INLINED {
+    Vec value = (load_some(x + i, count) - mean) * scale * load_some(weight + i, count);
+    store_some(out + i, count, bias ? value + load_some(bias + i, count) : value);
+  });
 }

@@ -45,25 +45,37 @@ struct Product : Op {
 
   // `row` is the first's outputs of this matrix, and `panel` is counted within the matrix.
   void finish(const PanelRow* sums, float* row, int rows, int panel) const {
-    auto put = [&](int column, Vec value) { store_some(row + column, outputs - column, value); };
-    for (int r = 0; r < rows; ++r, row += out.stride) {
-      auto [low, high] = sums[r];
-      if (bias) {
-        low += load(bias + panel * kPanel);
-        high += load(bias + panel * kPanel + kLanes);
-      }
-      if (is_gated) {
-        put(panel * kLanes, activate(low) * high);
-      } else {
-        put(panel * kPanel, activate(low));
-        put(panel * kPanel + kLanes, activate(high));
-      }
-    }
+    auto with = [&](auto activate) { finish_with(activate, sums, row, rows, panel); };
+    if (activation == kNone) return with([](Vec sum) { return sum; });
+    if (activation == kGelu) return with([](Vec sum) { return gelu(sum); });
+    if (activation == kSilu || activation == kGatedSilu)
+      return with([](Vec sum) { return silu(sum); });
+    with([](Vec sum) { return gelu_tanh(sum); });
   }
 
-  INLINE Vec activate(Vec sum) const {
-    if (activation == kNone) return sum;
-    if (activation == kGelu) return gelu(sum);
-    return activation == kSilu || activation == kGatedSilu ? silu(sum) : gelu_tanh(sum);
+ private:
+  template <class Activate>
+  NOINLINE void finish_with(Activate activate, const PanelRow* sums, float* row, int rows,
+                            int panel) const {
+    const PanelRow offsets = bias ? decode(bias + panel * kPanel) : PanelRow{};
+    const int first = panel * (is_gated ? kLanes : kPanel), left = outputs - first;
+    const int64_t stride = out.stride;
+    auto each_row = [&](auto put) INLINED {
+      for (int r = 0; r < rows; ++r) {
+        put(row + r * stride + first, sums[r].low + offsets.low, sums[r].high + offsets.high);
+      }
+    };
+    auto each_kind = [&](int columns) INLINED {
+      if (is_gated) {
+        each_row([&](float* to, Vec low, Vec high)
+                     INLINED { store_some(to, columns, activate(low) * high); });
+      } else {
+        each_row([&](float* to, Vec low, Vec high) INLINED {
+          store_some(to, columns, activate(low));
+          store_some(to + kLanes, columns - kLanes, activate(high));
+        });
+      }
+    };
+    left >= kPanel ? each_kind(kPanel) : each_kind(left);
   }
 };

@@ -37,14 +37,13 @@ struct RotateAndStore : RowOp {
     if (norm) normalize(head, head, cache.head_size, norm, nullptr, eps);
     if (!turn) return;
     const int half = (angles.data ? angles : rotary).columns / 2;
-    for (int i = 0; i < half; i += kLanes) {
-      int count = half - i;
+    for_vectors(half, [&](int i, int count) INLINED {
       Vec cos = load_some(turn + i, count);
       Vec sin = load_some(turn + half + i, count);
       Vec a = load_some(head + i, count), b = load_some(head + half + i, count);
       store_some(head + i, count, a * cos - b * sin);
       store_some(head + half + i, count, b * cos + a * sin);
-    }
+    });
   }
 };
 
