@@ -15,7 +15,7 @@ from PIL import Image
 
 _STREAMS, _RANK, _PROMPT, _OUTPUT = 8, 16, 32, 96
 _EMBEDDER, _TEXTS = "sentence-transformers/all-MiniLM-L6-v2", 256
-_WORDS = "the of and a to in river market engine garden winter letter music doctor window".split()
+_WORDS = ["the", "of", "and", "to", "river", "market", "engine", "garden", "winter", "letter"]
 
 
 def lora(args: Args) -> None:

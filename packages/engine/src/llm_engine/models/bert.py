@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from llm_engine.backends.buffers import AttentionShape, Batch
@@ -75,14 +76,17 @@ class Bert(Model):
         return super().caches[:1]
 
     def forward(self, batch: Batch) -> Tensor:
-        residual = partial(self.head.backend.join, is_residual=True)
         tokens = self.embedding.lookup(batch.token_ids)
         positions = self.positions.lookup(batch.positions)
         x = self.decoder.final_norm(tokens, positions)  # here it comes first
         for block in self.decoder.blocks:
-            x = block.attention_norm(residual([x]), block.attention(x, batch))
-            x = block.mlp_norm(residual([x]), block.mlp(x, batch))
+            x = block.attention_norm(self._residual(x), block.attention(x, batch))
+            x = block.mlp_norm(self._residual(x), block.mlp(x, batch))
         return x
+
+    def _residual(self, x: Tensor) -> Tensor:
+        """Returns `x` in float32. The norm adds to it only once the sublayer has read it."""
+        return x if x.dtype == torch.float32 else self.head.backend.join([x], is_residual=True)
 
     def block(self, weights: Weights) -> Block:
         config = self.config
