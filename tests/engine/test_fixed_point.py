@@ -85,6 +85,15 @@ def test_int8_weights_take_int16_activations_where_bytes_are_no_faster(
         assert torch.equal(fetch(ours, ours.linear(put(ours, x[-rows:]), matrix))[0], whole[-rows:])
 
 
+def test_a_matrix_with_outliers_is_kept_exact(fixed, put):
+    ours, weight, x = fixed(), torch.randn(100, 512).bfloat16(), torch.randn(3, 512)
+    assert ours.pack_exact(weight, None, Activation.NONE).format.endswith("bfloat16")
+    weight[:, 7] *= 200
+    x[:, 7] = 0
+    (got,) = fetch(ours, ours.linear(put(ours, x), ours.pack(weight, None, Activation.NONE)))
+    assert error(got, x @ weight.float().T) < 1e-5
+
+
 def test_weights_are_rounded_to_the_nearest_of_twelve_bits(fixed, put):
     ours, weight = fixed(), (torch.rand(64, 1024) * 2 - 1).bfloat16()
     weight[:, ::256] = 1
@@ -164,7 +173,13 @@ def test_each_key_and_value_has_its_own_scale_and_no_score_overflows(fixed, exac
     qkv[0, :, 2] *= 10 ** torch.linspace(-3, 4, 300)[:, None]
     qkv[1, :, 0] *= 1e-4
     qkv[1, :, 1] *= 1e4
-    qkv[2], qkv[3, :, :2] = 1, 0  # all codes at their limits, and an even weight for every key
+    # Keys along the query or against it give the extreme scores, at sizes across a scale's step.
+    qkv[2, :, 0], qkv[2, :, 1] = (
+        1,
+        (torch.linspace(0.5, 0.6, 300) * qkv[2, :, 1, 0].sign())[:, None],
+    )
+    # Even weights on values whose codes are all but the greatest give the extreme sums.
+    qkv[3, :, :2], qkv[3, :, 2] = 0, 8190 / 8192
     steps = [dict.fromkeys(range(4), 300)]
     got, expected = (attend(b, put, shape, 16, qkv.flatten(2), steps) for b in (fixed(), exact))
     assert error(got, expected) < ERROR

@@ -4,9 +4,11 @@ import random
 
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import load_file, save_file
 
 from llm_engine import LLM, SamplingParams
+from llm_engine.backends.buffers import Batch
 from llm_proto.hashes import block_hashes, root_hash
 from llm_proto.request import Request
 from tests import devices
@@ -153,12 +155,27 @@ def test_another_dtype_finds_nothing(tiny):
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 def test_blocks_that_are_not_finite_are_never_saved(tiny, value):
-    executor = LLM(tiny())._engine.executor
+    executor = LLM(tiny(), fp32_products=True)._engine.executor
     data = np.full(executor.block_bytes // 2, -65504, np.float16)
     for last, is_finite in ((65504, True), (value, False)):
         data[-1] = last
         executor.write_blocks([3], data.view(np.uint8))
         assert executor.read_blocks([3], np.empty(data.nbytes, np.uint8)) == is_finite
+
+
+@pytest.mark.parametrize("column", [0, -1], ids=["key", "value"])
+@pytest.mark.parametrize("value", [np.nan, np.inf, -1e6])
+def test_nor_is_a_block_of_the_default_cache_with_such_an_entry(tiny, value, column):
+    executor = LLM(tiny())._engine.executor
+    backend, cache = executor.backend, executor.batch.caches[-1]
+    cache.block_table[0, 0], zero = 3, torch.zeros(1, dtype=torch.int32)
+    batch = Batch(None, None, None, None, None, zero + 5, zero, None)
+    qkv = torch.ones(1, cache.shape.heads * cache.shape.head_size + cache.shape.width)
+    for entry, is_finite in ((-65504, True), (value, False)):
+        qkv[0, -cache.shape.width :][column] = entry
+        backend.rotate_and_store(qkv, batch, cache, None, None)
+        backend.synchronize()
+        assert executor.read_blocks([3], np.empty(executor.block_bytes, np.uint8)) == is_finite
 
 
 @pytest.mark.parametrize("seed", range(6))

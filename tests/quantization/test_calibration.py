@@ -1,5 +1,6 @@
 """int4 weights that are calibrated on the model's own text, and their cache."""
 
+import os
 import shutil
 from contextlib import ExitStack, closing
 
@@ -169,6 +170,20 @@ def test_a_damaged_file_is_computed_again(tiny, root):
         path.write_bytes(damaged)
         again = Start(tiny(), calibration_tokens=64)
         assert (again.has_computed, again.digest, path.read_bytes()) == (True, first.digest, whole)
+
+
+def test_the_cache_is_private_and_another_users_files_are_not_taken(tiny, root, monkeypatch):
+    Start(tiny(), calibration_tokens=64)
+    (folder,) = root.glob("int4/*")
+    paths = list(folder.glob("*.safetensors"))
+    assert {path.stat().st_mode & 0o077 for path in (folder, *paths)} == {0}
+    (folder / "killed.partial").touch()
+    if os.getuid() == 0:
+        os.chown(paths[0], 4242, -1)
+    else:
+        monkeypatch.setattr(os, "getuid", lambda: 4242)
+    assert Start(tiny(), calibration_tokens=64).has_computed
+    assert not list(folder.glob("*.partial"))
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(tiny, root):

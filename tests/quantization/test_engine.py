@@ -109,7 +109,7 @@ def test_an_adapter_changes_a_quantized_model_as_it_does_the_original(tiny, tmp_
 
 def test_two_ranks_round_their_own_parts_and_keep_the_promise(tiny):
     with closing(LLM(tiny(), tensor_parallel_size=2, quantization="int8")) as llm:
-        assert llm._engine.executor.runner.model.head.matrix.format == "int8"
+        assert llm._engine.executor.runner.model.head.matrix.format.startswith("int8")
         assert 0 < distance(scores(llm), scores(LLM(tiny()))) < 0.05
         alone = bits(run(llm, prompt, p)[0] for prompt, p in zip(PROMPTS, PARAMS, strict=True))
         assert bits(run(llm)) == alone
@@ -210,8 +210,15 @@ def test_a_fleet_can_tell_rounded_weights_apart(tiny):
 
 def test_a_model_does_not_diverge_from_itself(tiny, prose):
     bench = QualitySettings(text=str(prose[0]), window=32, num_windows=2)
-    found = measure_quality(str(tiny()), EngineSettings(), bench)
+    found = measure_quality(str(tiny()), EngineSettings(fp32_products=True), bench)
     assert (found["kl_divergence"], found["perplexity_ratio"], found["same_top_token"]) == (0, 1, 1)
+
+
+def test_the_default_arithmetic_diverges_little_from_fp32_products(pytestconfig):
+    bench = QualitySettings(text=str(pytestconfig.rootpath / "LICENSE"), window=256, num_windows=2)
+    divergence = measure_quality(SMOL, EngineSettings(), bench)["kl_divergence"]
+    assert divergence < 0.0003
+    assert (divergence > 0) == (Kernels().fastest_products != "fp32")
 
 
 @pytest.mark.parametrize(

@@ -66,5 +66,5 @@ INLINE Vec gelu(Vec x) {
        {-0.000722886878f, 0.00792235883f, -0.0531561368f, -0.458971019f, -1.1511338f, -1.f}) {
     series = fma(series, size, splat(term));
   }
-  return fma(-size, rough_exp2(series), max(Vec{}, x));
+  return fma(-size, rough_exp2(series), 0.5f * (x + abs(x)));
 }

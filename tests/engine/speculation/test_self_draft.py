@@ -217,3 +217,17 @@ def test_short_of_memory_the_default_is_ngram(tiny, large, monkeypatch, trouble)
         monkeypatch.setattr(int4_copy.Int4Copier, "build", disturbed)
     llm = LLM(tiny(), kv_cache_memory_bytes=2**24 if trouble == "a large pool" else 2**23)
     assert type(llm._engine.executor._verifier.drafter).__name__ == "NgramDrafter"
+
+
+def test_the_default_copy_does_not_shrink_the_pool(tiny, large, monkeypatch):
+    free, build = [2**24], int4_copy.Int4Copier.build
+    monkeypatch.setattr(Backend, "free_memory", lambda self: free[0])
+
+    def counted(copier, *args):
+        free[0] -= copier.size
+        return build(copier, *args)
+
+    monkeypatch.setattr(int4_copy.Int4Copier, "build", counted)
+    plain, llm = LLM(tiny(), speculative_config="ngram"), LLM(tiny())
+    assert has_copy(llm)
+    assert llm._engine.limits.pool_tokens == plain._engine.limits.pool_tokens

@@ -33,7 +33,9 @@ struct HeadSize {
 // kept in the lowest bits of the key's first 16 codes: its own in the even ones, and its value's in
 // the odd ones.
 struct FixedCache : KVCache<int16_t> {
-  using KVCache::KVCache;
+  explicit FixedCache(const Arguments& args) : KVCache(args) {
+    if (scales.data) throw std::invalid_argument("a cache of int16 has scales of its own");
+  }
 
   int half = kChunk * head_size;  // the codes of a chunk's keys, or of its values
 

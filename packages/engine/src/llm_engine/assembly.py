@@ -88,7 +88,8 @@ def assemble(
         build = partial(ModelRunner, backend, model, drafter, kv_layout, length, inputs, output)
         if control is not None and settings.load_format != "dummy":
             control.agree({"the weights": ModelIdentity.of(files).weights_sample.hex()[:12]})
-        blocks = memory.count_blocks(kv_layout, longest, build)
+        has_copy = not settings.speculative_config and drafter and drafter.name == "self_draft"
+        blocks = memory.count_blocks(kv_layout, longest, build, copier.size if has_copy else 0)
         runner = build(blocks := min(control.exchange(blocks)) if control else blocks)
         if backend.device_memory:
             runner.warm_up()

@@ -163,13 +163,14 @@ def _fingerprint(
 
 def _log_loaded(loader: ModelLoader, settings: EngineSettings, assembly: Assembly) -> None:
     backend, is_fp8_kv = assembly.runner.backend, settings.kv_cache_dtype != "auto"
+    kv_dtype = assembly.runner.batch.caches[0].blocks.dtype
     log.info(
         "model loaded",
         backend=backend.identity,
         dtype=str(backend.dtype).removeprefix("torch."),
         quantization=loader.quantization.name or "none",
         weight_bytes=assembly.weight_bytes,
-        kv_cache_dtype="fp8" if is_fp8_kv else str(backend.kv_dtype).removeprefix("torch."),
+        kv_cache_dtype="fp8" if is_fp8_kv else str(kv_dtype).removeprefix("torch."),
         max_model_len=loader.max_model_len,
         kv_pool_tokens=assembly.kv_layout.tokens_in(assembly.blocks),
         drafter=assembly.drafter.name if assembly.drafter else "none",

@@ -185,6 +185,13 @@ class Backend(OpSet, ABC):
         """
         raise SetupError(f"The backend {self.identity!r} cannot run quantized weights.")
 
+    def pack_exact(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Matrix:
+        """Store a weight as `pack` would, but never in fewer bits than `dtype` has.
+
+        It is for a layer whose inputs may be so large that they would magnify that rounding.
+        """
+        return self.pack(weight, bias, activation)
+
     def pack_router(self, weight: Tensor) -> Matrix:
         """Store the weight whose logits choose experts, where rounding would choose others.
 

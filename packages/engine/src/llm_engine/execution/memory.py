@@ -60,9 +60,12 @@ class MemoryBudget:
         )
 
     def count_blocks(
-        self, layout: KVLayout, longest: int, build: Callable[[int], ModelRunner]
+        self, layout: KVLayout, longest: int, build: Callable[[int], ModelRunner], unasked: int = 0
     ) -> int:
-        """The pool's size, once the model is loaded. `build` makes a runner with so many blocks."""
+        """The pool's size, once the model is loaded. `build` makes a runner with so many blocks.
+
+        `unasked` bytes have gone to a default drafter, which must not shorten the longest request.
+        """
         self._backend.trim()
         settings, free = self._settings, self._backend.free_memory()
         least = 1 if settings.num_gpu_blocks_override else min(longest, _MIN_POOL_TOKENS)
@@ -77,7 +80,7 @@ class MemoryBudget:
             remedies = self._more_memory(self._allowed - size + needed)
             advice = f"{_SMALLER_STEPS} Or use {', or '.join(remedies)}."
         else:
-            size = free // 2
+            size = min((free + unasked) // 2, free)
         if size > free:
             raise SetupError(
                 f"There is too little memory: the KV pool would take {_size(size)}, and "

@@ -26,8 +26,10 @@ class Linear:
         activation: Activation = Activation.NONE,
         group: Group = ALONE,
         first: int = 0,
+        is_exact: bool = False,
     ) -> None:
-        self.backend, self.group = backend, group
+        """`is_exact` asks for `Backend.pack_exact`."""
+        self.backend, self.group, self._is_exact = backend, group, is_exact
         self._linear, self._adapted_linear = linear.bind(backend), adapted_linear.bind(backend)
         self.matrix = replace(self._pack(weight, bias, activation), first=first)
         self.inputs, self.outputs = self.matrix.inputs, self.matrix.outputs
@@ -48,7 +50,8 @@ class Linear:
     ) -> Matrix:
         if isinstance(weight, Quantized):
             return self.backend.pack_quantized(weight, bias, activation)
-        return self.backend.pack(weight, bias, activation)
+        pack = self.backend.pack_exact if self._is_exact else self.backend.pack
+        return pack(weight, bias, activation)
 
 
 class Embedding(Linear):
@@ -62,9 +65,16 @@ class SplitEmbedding(Embedding):
     """An embedding whose rows are divided among ranks. As a head, it gives each all the logits."""
 
     def __init__(
-        self, backend: Backend, weight: Tensor | Quantized, group: Group, parts: Sequence[range]
+        self,
+        backend: Backend,
+        weight: Tensor | Quantized,
+        group: Group,
+        parts: Sequence[range],
+        is_exact: bool = False,
     ) -> None:
-        super().__init__(backend, weight, group=group, first=parts[group.rank].start)
+        super().__init__(
+            backend, weight, group=group, first=parts[group.rank].start, is_exact=is_exact
+        )
         self.outputs, self._widths = parts[-1].stop, [len(part) for part in parts]
 
     def __call__(self, x: Tensor, batch: Batch | None = None) -> Tensor:

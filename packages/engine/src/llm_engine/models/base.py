@@ -157,6 +157,11 @@ def find_model(config: dict[str, Any]) -> tuple[type[Model], ModelConfig]:
     return model, parsed
 
 
+def is_built_in(model: type[Model]) -> bool:
+    """Whether a model's class is the engine's own, and not a plugin's."""
+    return model.__module__.startswith("llm_engine.")
+
+
 def installed_model(config: dict[str, Any]) -> type[Model] | None:
     """The class that an entry point gives for a config.json, if any does."""
     installed = entry_points(group=_GROUP)

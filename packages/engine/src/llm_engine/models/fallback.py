@@ -177,7 +177,7 @@ class Fallback(Model):
         self._shapes: list[AttentionShape] = []
         self._factor = self._probe(definition)
         output = self._module.get_output_embeddings()
-        self.head = Linear(backend, output.weight, output.bias)
+        self.head = Linear(backend, output.weight, output.bias, is_exact=True)
         log.warning("using transformers' code, which is the slower path", model=definition.name)
 
     @property

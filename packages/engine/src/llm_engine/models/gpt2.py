@@ -49,8 +49,9 @@ class Gpt2(Model):
         hidden = config.n_embd
         body = weights.find("wpe.weight", "transformer", "")
         table, head = body.tables(body / "wte", weights / "lm_head", config.tie_word_embeddings)
+        # A few of its final hidden states are in the hundreds.
         self.embedding, self.head = body.vocabulary(
-            table, None if config.embeds else head, config.vocab_size, hidden
+            table, None if config.embeds else head, config.vocab_size, hidden, is_exact=True
         )
         self.positions = body.embedding("wpe", config.n_positions, hidden)
         self.decoder = body.decoder(

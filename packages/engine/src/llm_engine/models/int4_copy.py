@@ -68,7 +68,7 @@ class _CopyWeights(Weights):
         return Weights(CountingCheckpoint(), meta_backend(), prefix=self.prefix)
 
     def vocabulary(
-        self, table: Weights, head: Weights | None, rows: int, size: int
+        self, table: Weights, head: Weights | None, rows: int, size: int, is_exact: bool = False
     ) -> tuple[Embedding, Embedding]:
         return self.table, super().vocabulary(head or table, None, rows, size)[0]
 

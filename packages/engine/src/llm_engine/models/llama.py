@@ -14,7 +14,7 @@ from llm_engine.layers.decoder import Block
 from llm_engine.layers.mixer import Mixer
 from llm_engine.layers.mlp import Mixture, Mlp
 from llm_engine.layers.rotary import LONG_ROPE, Rope, rotary_table
-from llm_engine.models.base import Model, ModelConfig, Size
+from llm_engine.models.base import Model, ModelConfig, Size, is_built_in
 from llm_engine.models.weights import Weights
 from llm_proto.errors import SetupError
 
@@ -178,7 +178,7 @@ class Llama(LlamaLayers, Model):
 
     def __init__(self, config: LlamaConfig, weights: Weights, max_model_len: int) -> None:
         super().__init__(config, weights, max_model_len)
-        is_plugin = not type(self).__module__.startswith("llm_engine.")
+        is_plugin = not is_built_in(type(self))
         if config.rope.partial_rotary_factor not in (None, 1) and not (
             self.has_partial_rotary or is_plugin
         ):

@@ -10,7 +10,7 @@ from llm_engine.backends.contract import Backend
 from llm_engine.layers.attention_cache import attention_shapes
 from llm_engine.layers.sharding import Shard
 from llm_engine.models.architectures import is_redefined
-from llm_engine.models.base import Model, ModelConfig, find_model, installed_model
+from llm_engine.models.base import Model, ModelConfig, find_model, installed_model, is_built_in
 from llm_engine.models.calibration.calibration import Calibration
 from llm_engine.models.checkpoint import Checkpoint
 from llm_engine.models.dummy import DummyCheckpoint
@@ -183,8 +183,8 @@ class ModelLoader:
     @property
     def _can_calibrate(self) -> bool:
         """Whether it is int4, writes text, and is not a plugin's, whose layers may do anything."""
-        is_built_in = self.is_parallel and self._code.__module__.startswith("llm_engine.")
-        return self.quantization.name == "int4" and self.task == "generate" and is_built_in
+        is_own = isinstance(self._code, type) and self.is_parallel and is_built_in(self._code)
+        return self.quantization.name == "int4" and self.task == "generate" and is_own
 
     def _define(
         self, raw: dict[str, Any], settings: EngineSettings, is_ours: bool
@@ -230,7 +230,7 @@ def _ours(config: dict[str, Any], settings: EngineSettings) -> type[Model] | Non
     As in transformers, trusted code that comes with a checkpoint wins over its family's.
     """
     model = installed_model(config) if settings.model_impl == "auto" else None
-    if model is None or not model.__module__.startswith("llm_engine.") or not is_redefined(config):
+    if model is None or not is_built_in(model) or not is_redefined(config):
         return model
     if settings.trust_remote_code:
         return None

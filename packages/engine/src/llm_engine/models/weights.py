@@ -70,15 +70,18 @@ class Weights(Tensors):
         return Embedding(self.backend, self.read(f"{name}.weight", rows, size))
 
     def vocabulary(
-        self, table: "Weights", head: "Weights | None", rows: int, size: int
+        self, table: "Weights", head: "Weights | None", rows: int, size: int, is_exact: bool = False
     ) -> tuple[Embedding, Embedding]:
-        """The embedding and the output head, from their modules. Tied ones are the same module."""
+        """The embedding and the output head, from their modules. Tied ones are the same module.
+
+        `is_exact` is for a family whose final hidden states are large; see `Backend.pack_exact`.
+        """
 
         def load(module: Weights) -> Embedding:
             parts, group = self.shard.parts(rows, "tokens"), self.shard.tensor
             weight = module.read_matrix("", (rows, size), parts[group.rank], range(size))
             table = self._quantized(weight, self.rounding and self.rounding.for_tables)
-            return self._recorded(SplitEmbedding(self.backend, table, group, parts))
+            return self._recorded(SplitEmbedding(self.backend, table, group, parts, is_exact))
 
         absent = partial(AbsentEmbedding, self.backend, rows, size)
         first = load(table) if self.shard.is_first else absent()

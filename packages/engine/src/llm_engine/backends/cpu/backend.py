@@ -115,6 +115,9 @@ class CpuBackend(Backend, name="cpu"):
     ) -> Matrix:
         return self._packer.pack(weight, bias, activation)
 
+    def pack_exact(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Matrix:
+        return self._packer.pack(weight, bias, activation, is_exact=True)
+
     def pack_router(self, weight: Tensor) -> Matrix:
         return self._packer.pack_floats(weight, self.router_dtype(weight))
 

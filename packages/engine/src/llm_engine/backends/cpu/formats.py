@@ -13,6 +13,8 @@ from llm_engine.backends.quantized import BLOCK, Coding, Quantized
 
 _ENCODED_BLOCK_BYTES = BLOCK + 8
 _FIXED_GROUP = 256  # inputs
+_MOST_CREST = 16  # a group's greatest size over its mean size, which is usually about 4
+_SAMPLED_ROWS = 64
 _SAMPLED_WEIGHTS = 2**14
 _MOST_PATCHES = 0.004  # of the weights; each costs a mispredicted branch
 
@@ -129,6 +131,14 @@ class Int12Panels(_FixedPoint):
     def __init__(self, weight: Tensor, dtype: torch.dtype) -> None:
         super().__init__(weight.shape[-1])
         self._weight, self._dtype = weight.flatten(0, -2), dtype
+
+    @staticmethod
+    def suits(weight: Tensor) -> bool:
+        """Whether outliers are rare. One leaves the rest of its group with few of the 12 bits."""
+        rows = weight.flatten(0, -2)
+        groups = rows[:: -(-len(rows) // _SAMPLED_ROWS)].float().abs().split(_FIXED_GROUP, dim=1)
+        crests = torch.cat([group.amax(1) / group.mean(1) for group in groups]).nan_to_num()
+        return bool(crests.square().mean() <= _MOST_CREST**2)
 
     def panels(self, outputs: Tensor) -> Tensor:
         rows = self._weight.index_select(0, outputs.flatten()).to(self._dtype).float()

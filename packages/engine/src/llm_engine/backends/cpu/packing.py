@@ -52,9 +52,13 @@ class Packer:
         self._arena = torch.empty(0, dtype=torch.uint8)
 
     def pack(
-        self, weight: Tensor | Quantized, bias: Tensor | None, activation: Activation
+        self,
+        weight: Tensor | Quantized,
+        bias: Tensor | None,
+        activation: Activation,
+        is_exact: bool = False,
     ) -> Panels:
-        return self._panels(self._format_of(weight), weight.shape, bias, activation)
+        return self._panels(self._format_of(weight, is_exact), weight.shape, bias, activation)
 
     def pack_floats(self, weight: Tensor, dtype: torch.dtype) -> Panels:
         """Packs a weight in a format that never rounds the activations."""
@@ -106,14 +110,14 @@ class Packer:
         taken, self._arena = self._arena[:size], self._arena[-(-size // 64) * 64 :]
         return taken.view(rows, row_bytes)
 
-    def _format_of(self, weight: Tensor | Quantized) -> PanelFormat:
+    def _format_of(self, weight: Tensor | Quantized, is_exact: bool) -> PanelFormat:
         if isinstance(weight, Quantized):
             if self._widens_int8 and WideInt8Panels.suits(weight):
                 return WideInt8Panels(weight)
             return Fp8Panels(weight) if weight.coding is Coding.FP8 else IntegerPanels(weight)
-        if self._products is Products.INT16:
+        if self._products is Products.INT16 and not is_exact and Int12Panels.suits(weight):
             return Int12Panels(weight, self._dtype)
-        if self._products is Products.BF16:
+        if self._products is Products.BF16 and not is_exact:
             return BFloatPairs(weight)
         if self._can_compact and (compact := CompactPanels(weight)).suits:
             return compact

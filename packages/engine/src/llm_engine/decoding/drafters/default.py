@@ -9,6 +9,7 @@ from llm_engine.decoding.drafters.base import DrafterFactory, TargetModel
 from llm_engine.decoding.drafters.registry import configured, load_drafter
 from llm_engine.exhaustion import out_of_memory_explained
 from llm_engine.layers.mlp import Mixture
+from llm_engine.models.base import is_built_in
 from llm_proto.errors import SetupError
 from llm_proto.speculation import SpeculativeConfig
 
@@ -42,7 +43,7 @@ def _pays(target: TargetModel) -> bool:
     """
     model = target.model
     return (
-        type(model).__module__.startswith("llm_engine.")
+        is_built_in(type(model))
         and not target.is_dummy
         and not self_draft.obstacle(target)
         and target.copier.shard.tensor.size == 1

@@ -44,6 +44,8 @@ class LayerFiles:
         """Map a layer into memory, if its file is whole."""
         path = self._path(number)
         try:
+            if path.stat().st_uid not in (os.getuid(), 0):  # another user could plant weights
+                return None
             tensors = load_file(path)
         except (OSError, SafetensorError):
             return None
@@ -58,7 +60,8 @@ class LayerFiles:
         seal = torch.tensor(self._seal(number, layer), dtype=torch.uint8)
         temporary = self.folder / f"{uuid.uuid4().hex}.partial"
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            temporary.touch(0o600)
             temporary.write_bytes(save(layer.tensors | {"seal": seal}))
             temporary.replace(self._path(number))
         except OSError as error:
@@ -78,13 +81,15 @@ class LayerFiles:
         """Wait for any other process that fills this folder. That only saves doing it twice."""
         with ExitStack() as stack:
             with suppress(OSError):
-                self.folder.mkdir(parents=True, exist_ok=True)
+                self.folder.mkdir(0o700, parents=True, exist_ok=True)
                 lock = stack.enter_context((self.folder / "lock").open("a"))
                 try:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
                     log.info("waiting for another process to calibrate", folder=str(self.folder))
                     fcntl.flock(lock, fcntl.LOCK_EX)
+                for path in self.folder.glob("*.partial"):  # of a start that was killed
+                    path.unlink()
             yield
 
     def _path(self, number: int) -> Path:

@@ -1,6 +1,7 @@
 """Decides how a model is calibrated, and takes the result from the cache or computes it."""
 
 import hashlib
+import os
 from dataclasses import replace
 from importlib.metadata import version
 from typing import NamedTuple
@@ -35,6 +36,7 @@ _METHOD = 3  # raise it with any change to the result, so that no older one is t
 _MOST_PARAMETERS = 2 * 10**9  # by default; they take about half an hour of one core
 _USUAL_TOKENS = 8192
 _TOKENS_PER_INPUT = 16  # of the widest layer: enough for a small model
+_BLAS_CHOICES = "MKL_CBWR", "MKL_ENABLE_INSTRUCTIONS", "OPENBLAS_CORETYPE"
 _LONGEST = 256
 _SLACK = 3 * 2**27  # bytes that have been freed, and that the allocator keeps
 _NEAREST = Quantization.online("int4")
@@ -155,6 +157,7 @@ class Calibration:
         """A digest of all that decides the result. torch's BLAS chooses its code by the CPU."""
         key = [_METHOD, version("llm-engine"), self._backend().identity, str(self._dtype)]
         key += [str(torch.__version__), torch.backends.cpu.get_cpu_capability(), _cpu_name()]
+        key += [os.environ.get(name) for name in _BLAS_CHOICES]
         key += [type(self._outline.model).__name__, self._config, self._first_token, size]
         for path in self._files.fetch(self._files.weight_files()):
             with path.open("rb") as file:
