@@ -95,6 +95,11 @@ class Simulation:
                 np.zeros(len(plan) + accepted.sum(), np.int32), acceptance=outcomes
             )
 
+        return self.once_free(result)
+
+    def once_free(self, result):
+        """A function that waits for the steps so far, and gives the result."""
+
         def wait(end=self._free_at):
             self.now = max(self.now, end)
             return result

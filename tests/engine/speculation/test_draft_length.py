@@ -114,12 +114,7 @@ class SelfDrafting(Simulation):
         result = ModelRunnerOutput(
             np.zeros(len(plan) + accepted.sum(), np.int32), acceptance=outcomes
         )
-
-        def wait(end=self._free_at):
-            self.now = max(self.now, end)
-            return result
-
-        return wait
+        return self.once_free(result)
 
     def seconds_for(self, streams, requests):
         start = self.now
