@@ -11,6 +11,9 @@ its own, since Triton either interprets or compiles.
     --last-rank    be the last rank of the layout in the settings, with no others
     --old-ptxas    choose kernels as for a ptxas that can miscompile wgmma
 
+    --cases        start no engine: MODEL is a JSON file that lists calls of `launches`, each with
+                   its settings, and the report has the launches of each
+
 With no arguments it does a run for each line of its input, and so imports torch only once.
 """
 
@@ -19,15 +22,14 @@ import gc
 import hashlib
 import json
 import os
-import re
 import signal
-import subprocess
 import sys
-import tempfile
 import traceback
 import weakref
 from collections import Counter
 from contextlib import contextmanager, nullcontext
+from functools import cache, partial
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -42,14 +44,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from llm_engine import SamplingParams, startup
-from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache
-from llm_engine.backends.contract import Latent
 from llm_engine.backends.cuda import CudaBackend
 from llm_engine.backends.cuda.driver import DeviceProperties
-from llm_engine.backends.cuda.kernels.lookup import sum_parts
 from llm_engine.backends.cuda.ptxas import Ptxas
-from llm_engine.backends.parameters import Activation, Routing
-from llm_engine.backends.quantized import Coding, Quantized
 from llm_engine.decoding.drafters import heads
 from llm_engine.models.head_checkpoint import HeadCheckpoint
 from llm_engine.parallel.config import ParallelConfig
@@ -59,6 +56,8 @@ from llm_proto.media import Media
 from llm_proto.observability.logs import configure_logs
 from llm_proto.request import Request
 from llm_proto.settings import EngineSettings
+from tests.cuda import launches
+from tests.cuda.machine_code import describe, resources, serializes_wgmma
 
 # Kernels are chosen as for this one, whichever assembles them. None of them runs.
 PTXAS = Ptxas("ptxas", (13, 4), "TRITON_PTXAS_PATH")
@@ -81,6 +80,8 @@ class FakeDriver(TorchDispatchMode):
         self.chip, self.total = chip, total
         self.counts = Counter()
         self.kernels = {}
+        self.launched = []  # each kernel, with its grid and its arguments by name
+        self.graphs = []  # the names of the kernels in each
         self.live = self.reserved = 0
         self._storages = weakref.WeakSet()
 
@@ -91,6 +92,8 @@ class FakeDriver(TorchDispatchMode):
                 view = op(*args, **options or {})
             return FakeTensor(base.fake_mode, view, base.device)
         result = op(*args, **options or {})
+        if op in (aten.mm.default, aten.addmm.default):
+            self.launched.append((SimpleNamespace(name="cuBLAS"), (), {}))
         tensors = [t for t in tree_leaves((args, result)) if isinstance(t, torch.Tensor)]
         if len({t.device.type for t in tensors}) > 1:
             self.counts["blocking copies"] += 1
@@ -136,7 +139,11 @@ class FakeDriver(TorchDispatchMode):
 
     @contextmanager
     def capturing(self):
-        yield lambda: mock.Mock(end=lambda: self._counter("replays"))
+        yield lambda: SimpleNamespace(end=partial(self._end_graph, len(self.launched)))
+
+    def _end_graph(self, start):
+        self.graphs.append([kernel.name for kernel, _, _ in self.launched[start:]])
+        return self._counter("replays")
 
     def nccl(self, peers):
         def queue(*args):
@@ -144,7 +151,9 @@ class FakeDriver(TorchDispatchMode):
             assert all(t.device == self.device and t.is_contiguous() for t in tensors)
             self.counts["collectives"] += 1
 
-        return SimpleNamespace(all_reduce=queue, all_gather=queue, send=queue, receive=queue)
+        return SimpleNamespace(
+            **dict.fromkeys(["all_reduce", "all_gather", "all_to_all", "send", "receive"], queue)
+        )
 
     def launch(self, run, function, *args, grid, warmup, **options):
         assert all(t.device == self.device for t in args if isinstance(t, torch.Tensor))
@@ -153,6 +162,8 @@ class FakeDriver(TorchDispatchMode):
         self.counts["launches"] += 1
         self.counts["compiles"] += kernel.hash not in self.kernels
         self.kernels[kernel.hash] = kernel
+        named = zip(function.arg_names, args, strict=False)
+        self.launched.append((kernel, grid, {k: v for k, v in named if k in {"F", "S", "T"}}))
 
 
 class FakeHead(HeadCheckpoint):
@@ -243,92 +254,29 @@ def serve(engine, driver):
     return steps
 
 
-def attend_in_shards(backend):
-    """One of three shards, at the 8B shape with a window, and then at DeepSeek's."""
+def run_cases(driver, path):
+    """Returns each case's launches that multiply tiles, with their constants and machine code."""
+    reports = []
 
-    def ints(*shape):
-        return backend.zeros(*shape, dtype=torch.int32)
+    @cache
+    def inspect(key):
+        found = describe(kernel := driver.kernels[key])
+        return found | {"serialized": found["wgmma"] and serializes_wgmma(kernel)}
 
-    def rows(width):
-        return backend.zeros(8, width, dtype=backend.dtype)
-
-    def cache(shape):
-        shape = dataclasses.replace(shape, shards=3, shard=1)
-        return LayerCache(shape, 16, backend.allocate_kv(shape, 4, 16), ints(2, 64))
-
-    batch = Batch(ints(2), ints(2), ints(3), ints(2), ints(8), ints(8), ints(8), ints(2))
-    paged = cache(AttentionShape(32, 8, 128, 0.1, window=4096))
-    if backend.kv_dtype == torch.uint8:
-        paged = dataclasses.replace(paged, scales=backend.zeros(2, 8, dtype=torch.float32))
-    rotary = backend.zeros(8, 128, dtype=torch.float32)
-    queries = backend.rotate_and_store(rows(48 * 128), batch, paged, rotary, None)
-    out, _ = backend.partial_attention(queries, batch, paged)
-    backend.reweigh(out, backend.zeros(8, 3 * 32, dtype=torch.float32), 1, 3)
-    sum_parts(out, torch.cat([out] * 3), 3)
-    backend.partial_latent_attention(
-        Latent(rows(128 * 512), rows(128 * 192)),
-        Latent(rows(512), rows(64)),
-        batch,
-        cache(AttentionShape(128, 1, 576, 0.1, latent=512)),
-        backend.zeros(8, 64, dtype=torch.float32),
-    )
-
-
-def multiply_in_each_form(backend):
-    """At the 8B shapes and Mixtral's. Between them they take each tile, whole and in segments."""
-
-    def rows(count, width):
-        return backend.zeros(count, width, dtype=backend.dtype)
-
-    def matrix(coding, group, *shape, has_zeros=False, is_ordered=False):
-        *outer, inputs = shape
-        codes, zeros = (
-            backend.zeros(*outer, n, dtype=torch.int8) for n in (inputs, inputs // group)
+    for settings, name, *arguments in json.loads(Path(path).read_text()):
+        driver.launched.clear()
+        backend = CudaBackend(EngineSettings(**settings), torch.bfloat16, driver)
+        getattr(launches, name)(backend, *arguments)
+        reports.append(
+            [
+                inspect(kernel.hash)
+                | {"grid": grid, "stages": kernel.metadata.num_stages}
+                | {name: dataclasses.asdict(value) for name, value in constants.items()}
+                for kernel, grid, constants in driver.launched
+                if kernel.name in {"_matmul", "_grouped", "attend"}
+            ]
         )
-        order = backend.zeros(inputs, dtype=torch.int32) if is_ordered else None
-        weight = Quantized(
-            coding, codes, zeros.float(), zeros if has_zeros else None, inputs, order
-        )
-        activation = Activation.GATED_SILU if outer[-1] == 28672 else Activation.NONE
-        return backend.pack_quantized(weight, None, activation)
-
-    gptq = matrix(Coding.INT4, 128, 4096, 14336, has_zeros=True, is_ordered=True)
-    for count in (1, 64, 4096):
-        backend.linear(rows(count, 14336), gptq)
-    backend.linear(rows(1, 4096), matrix(Coding.FP8, 128, 6144, 4096))
-    backend.linear(rows(4096, 4096), matrix(Coding.INT8, 4096, 28672, 4096))
-    up, down = matrix(Coding.INT4, 32, 8, 28672, 4096), matrix(Coding.FP8, 14336, 8, 4096, 14336)
-    for count in (1, 4096):
-        backend.experts(rows(count, 4096), rows(count, 8), Routing(2), up, down)
-
-
-def _inspect(kernel, tool, *options):
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(kernel.asm["cubin"])
-        file.flush()
-        return subprocess.check_output([tool.path, *options, file.name], text=True)
-
-
-def resources(kernel):
-    usage = _inspect(kernel, triton.knobs.nvidia.cuobjdump, "-res-usage")
-    return {
-        "name": kernel.name,
-        "warps": kernel.metadata.num_warps,
-        "shared": kernel.metadata.shared,
-        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
-        "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
-    }
-
-
-def describe(kernel):
-    code = _inspect(kernel, triton.knobs.nvidia.nvdisasm, "-c", "--no-dataflow")
-    return resources(kernel) | {
-        "wide_loads": len(re.findall(r"\bLDG\S*\.128", code)),
-        "async_loads": len(re.findall(r"\bLDGSTS\S*\.128", code)),
-        "wgmma": "HGMMA" in code,
-        "wgmma_of_registers": bool(re.search(r"HGMMA\S* R\d+, R\d+,", code)),
-        "mma": "HMMA" in code,
-    }
+    return reports
 
 
 def main(capability, model, settings="{}", *flags):
@@ -336,10 +284,13 @@ def main(capability, model, settings="{}", *flags):
     with fake_gpu(int(capability)) as driver:
         if "--old-ptxas" in flags:
             driver.chip = dataclasses.replace(driver.chip, ptxas=PTXAS._replace(version=(12, 8)))
+        if "--cases" in flags:
+            print(json.dumps(run_cases(driver, model)), flush=True)
+            return
         chosen = EngineSettings(load_format="dummy", **json.loads(settings))
         if "--formats" in flags:
             backend, steps = CudaBackend(chosen, torch.bfloat16, driver), []
-            multiply_in_each_form(backend)
+            launches.multiply_in_each_form(backend)
         else:
             with (
                 as_last_rank(ParallelConfig.of(chosen)) if "--last-rank" in flags else nullcontext()
@@ -350,11 +301,12 @@ def main(capability, model, settings="{}", *flags):
             backend, steps = engine.executor.backend, serve(engine, driver)
         kernels, reserved, driver.kernels = driver.kernels, driver.reserved, {}
         if "--shards" in flags:
-            attend_in_shards(backend)
+            launches.attend_in_shards(backend)
     report = {
         "chip": dataclasses.asdict(driver.chip),
         "memory_share": reserved / driver.total,
         "steps": steps,
+        "graphs": driver.graphs,
         "kernels": list(map(describe if "--disassemble" in flags else resources, kernels.values())),
         "shard_kernels": [resources(kernel) for kernel in driver.kernels.values()],
     }

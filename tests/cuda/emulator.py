@@ -9,7 +9,7 @@ from collections import deque
 from contextlib import contextmanager
 from functools import partial
 
-from tests.cuda.interpreter import interpreter, wraps  # isort: skip
+from tests.cuda.interpreter import interpreter, tensor_of, wraps  # isort: skip
 import tests.cuda.recall  # isort: skip
 import tests.cuda.shortcuts  # noqa: F401  # isort: skip
 
@@ -66,7 +66,8 @@ def _launch(original, kernel, *args, **options):
         recorder.launches.append(partial(original, kernel, *args, **options))
         return
     # The pool lends the same memory to later ops, and only a graph knows when it is whose.
-    assert not any(t.untyped_storage() in _pool for t in args if isinstance(t, torch.Tensor))
+    tensors = [t for t in map(tensor_of, args) if isinstance(t, torch.Tensor)]
+    assert not any(tensor.untyped_storage() in _pool for tensor in tensors)
     original(kernel, *args, **options)
 
 
@@ -82,6 +83,10 @@ class EmulatedNccl:
     def all_gather(self, parts, own):
         assert (parts.numel(), parts.dtype) == (self._gloo.size * own.numel(), own.dtype)
         self._queue(self._all_gather, parts, own)
+
+    def all_to_all(self, into, x):
+        assert (into.shape, into.dtype, len(x) % self._gloo.size) == (x.shape, x.dtype, 0)
+        self._queue(self._all_to_all, into, x)
 
     def send(self, x, rank):
         assert rank == self._gloo.rank + 1
@@ -105,6 +110,11 @@ class EmulatedNccl:
 
     def _all_gather(self, parts, own):
         self._gloo.exchange(own, list(parts.chunk(self._gloo.size)))
+
+    def _all_to_all(self, into, x):
+        size = self._gloo.size
+        self._all_gather(every := x.new_empty(size, x.numel()), x.view(1, -1))
+        into.view(size, -1).copy_(every.view(size, size, -1)[:, self._gloo.rank])
 
     def _all_reduce(self, x):
         """As in a ring: in the tensor's own type, and each chunk beginning at another rank."""

@@ -16,6 +16,7 @@ import torch  # noqa: E402
 import triton.language as tl  # noqa: E402
 from triton.runtime import interpreter  # noqa: E402
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle  # noqa: E402
+from triton.tools.tensor_descriptor import TensorDescriptor  # noqa: E402
 
 _tensors = []  # the arguments of the kernel that is running
 _patched = set()  # the modules whose helpers it has called
@@ -31,6 +32,11 @@ def wraps(owner, name):
     return replace
 
 
+def tensor_of(argument):
+    """A kernel's argument, or the tensor of a descriptor."""
+    return argument.base if isinstance(argument, TensorDescriptor) else argument
+
+
 def _widen(handle):
     if handle.dtype.scalar == tl.float8e4nv:
         return torch.from_numpy(handle.data.copy()).view(torch.float8_e4m3fn).float().numpy()
@@ -40,6 +46,9 @@ def _widen(handle):
 
 
 def _narrow(values, dtype):
+    if dtype == tl.float8e4nv:  # which saturates
+        rounded = torch.from_numpy(values.astype(np.float32)).clamp(-448, 448)
+        return TensorHandle(rounded.to(torch.float8_e4m3fn).view(torch.uint8).numpy(), dtype)
     if dtype != tl.bfloat16:
         return TensorHandle(values.astype(interpreter._get_np_dtype(dtype)), dtype)
     rounded = torch.from_numpy(values.astype(np.float32)).bfloat16()
@@ -101,7 +110,7 @@ def _note_tensors(original, executor, *args, **options):
     _patched.clear()
     _tensors[:] = [
         (t.data_ptr(), t.stride(0) * t.itemsize, t[0].nbytes, len(t))
-        for t in (*args, *options.values())
+        for t in map(tensor_of, (*args, *options.values()))
         if isinstance(t, torch.Tensor) and t.numel()
     ]
     with np.errstate(all="ignore"):  # a GPU does not warn of what it computes in masked lanes

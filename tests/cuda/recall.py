@@ -7,7 +7,7 @@ import hashlib
 
 import torch
 
-from tests.cuda.interpreter import interpreter, wraps
+from tests.cuda.interpreter import interpreter, tensor_of, wraps
 
 MOST_BYTES = 2**28
 _written = {}  # for each launch, oldest first: the tensors that it changed, by their places
@@ -20,6 +20,8 @@ def _bytes(tensor):
 
 def _describe(value, storages):
     """With a tensor's place in its storage, since two arguments may overlap."""
+    if (tensor := tensor_of(value)) is not value:
+        return _describe(tensor, storages), tuple(value.block_shape)
     if not isinstance(value, torch.Tensor):
         return repr(value)
     storage = storages.setdefault(value.untyped_storage().data_ptr(), len(storages))
@@ -30,7 +32,7 @@ def _describe(value, storages):
 def _recall(original, executor, *args, **options):
     global _size
     values, storages, digest = (*args, *options.values()), {}, hashlib.sha1()
-    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    tensors = [value for value in map(tensor_of, values) if isinstance(value, torch.Tensor)]
     for data in (before := list(map(_bytes, tensors))):
         digest.update(data.numpy())
     described = tuple(_describe(value, storages) for value in values)

@@ -9,8 +9,9 @@ import sys
 import pytest
 
 ROW_KERNELS = {"_gather", "_add_norm", "_rotate_and_store", "_restrict", "_adjust", "_choose"}
-ROW_KERNELS |= {"_logprobs", "_merge"}
-ATTENTION = {"_attend_single", "_attend_spans"}
+ROW_KERNELS |= {"_logprobs", "merge"}
+ATTENTION = {"attend"}
+SCALAR_KERNELS = {"_prepare", "_commit", "_find_spans", "_list_work"}
 SIZE, INNER, COMMON = 4096, 14336, 32000
 HEADS = {
     "medusa": {f"{head}.0.linear.weight": (SIZE, SIZE) for head in range(2)},
@@ -78,11 +79,11 @@ def test_every_kernel_compiles_within_shared_memory_and_with_wide_loads(
     report, capability, invariant
 ):
     found = report(capability, invariant)
-    own = {"_matmul" if invariant else "_activate", "_prepare", "_commit"}
+    own = {"_matmul" if invariant else "_activate", *SCALAR_KERNELS}
     assert {kernel["name"] for kernel in found["kernels"]} == ROW_KERNELS | ATTENTION | own
     for kernel in found["kernels"]:
         assert kernel["shared"] <= found["chip"]["shared_memory"], kernel
-        assert kernel["wide_loads"] or kernel["name"] in {"_prepare", "_commit"}, kernel
+        assert kernel["wide_loads"] or kernel["name"] in SCALAR_KERNELS, kernel
         if kernel["name"] in {*ATTENTION, "_matmul"}:
             assert kernel["async_loads"], kernel
             assert kernel["wgmma"] or kernel["mma"], kernel
@@ -90,9 +91,10 @@ def test_every_kernel_compiles_within_shared_memory_and_with_wide_loads(
 
 @pytest.mark.parametrize("invariant", [False, True])
 def test_on_hopper_nothing_spills_and_prefill_uses_wgmma(report, invariant):
-    for kernel in report(90, invariant)["kernels"]:
-        assert kernel["stack"] == 0, kernel
-        assert kernel["wgmma"] or kernel["name"] not in {"_attend_spans", "_matmul"}, kernel
+    kernels = report(90, invariant)["kernels"]
+    assert not any(kernel["stack"] for kernel in kernels), kernels
+    without = [k["name"] for k in kernels if k["name"] in {"attend", "_matmul"} and not k["wgmma"]]
+    assert without == ["attend"] * (not invariant)  # that of decode
 
 
 @pytest.mark.parametrize("invariant", [False, True])
@@ -109,8 +111,8 @@ def test_an_old_ptxas_gets_no_wgmma_from_registers(start, report, invariant):
 
 def test_the_kernels_of_context_parallelism_compile_and_do_not_spill(report):
     found = report(90, False)
-    others = {"_rotate_and_store", "_merge", "_reweigh", "_store_latent", "_attend_latent"}
-    others |= {"_sum_parts"}
+    others = {"_rotate_and_store", "merge", "_reweigh", "_store_latent"}
+    others |= {"_sum_parts", "_find_spans", "_list_work"}
     assert {kernel["name"] for kernel in found["shard_kernels"]} == ATTENTION | others
     for kernel in found["shard_kernels"]:
         assert kernel["shared"] <= found["chip"]["shared_memory"], kernel
@@ -121,7 +123,7 @@ def test_the_kernels_of_context_parallelism_compile_and_do_not_spill(report):
 def test_other_head_sizes_with_windows_and_head_norms(report, capability, head_size):
     changes = {"architectures": ("Qwen3ForCausalLM",), "head_dim": head_size}
     found = report(capability, False, use_sliding_window=True, max_window_layers=1, **changes)
-    assert sum(kernel["name"] == "_attend_spans" for kernel in found["kernels"]) == 2
+    assert sum(kernel["name"] == "attend" for kernel in found["kernels"]) in (2, 4)
     assert max(kernel["shared"] for kernel in found["kernels"]) <= found["chip"]["shared_memory"]
 
 
@@ -157,8 +159,8 @@ def test_nor_does_serving_with_drafts(start, pytestconfig, tmp_path, method, acc
     assert found["memory_share"] <= 0.92
     # One stream with its drafts: the target's step is one graph, and the host does not wait.
     steady = found["steps"][3]
-    # A draft model first catches up, in two pieces around its attention; EAGLE follows the step.
-    passes = {"ngram": 0, "medusa": 2, "draft_model": 3, "eagle3": 3}[method]
+    # A draft model first catches up; EAGLE follows the step.
+    passes = {"ngram": 0, "medusa": 2, "draft_model": 2, "eagle3": 3}[method]
     assert (steady["replays"], steady["results"], steady.get("waits")) == (1 + passes, 1, None)
 
 
@@ -193,8 +195,8 @@ EXPERTS = {"_route", "_list_pairs", "_grouped", "_combine"}
 @pytest.mark.parametrize(
     ("capability", "changes", "settings", "kernels"),
     [
-        (90, DEEPSEEK, {}, EXPERTS | {"_store_latent", "_attend_latent"}),
-        (89, DEEPSEEK, {}, EXPERTS | {"_store_latent", "_attend_latent"}),
+        (90, DEEPSEEK, {}, EXPERTS | {"_store_latent", "attend"}),
+        (89, DEEPSEEK, {}, EXPERTS | {"_store_latent", "attend"}),
         (80, MIXTRAL, {}, EXPERTS),
         (90, QWEN_VL, {"enable_lora": True}, {"_shrink", "_expand", "_put"}),
     ],
@@ -219,7 +221,7 @@ def test_nor_do_quantized_weights_with_an_8_bit_cache(start):
     done = start(90, {"num_hidden_layers": 1}, max_num_batched_tokens=512, **settings)
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
-    assert {"_embed", "_packed_matmul", "_add_segments"} <= {k["name"] for k in found["kernels"]}
+    assert {"_embed", "_matmul", "_add_segments"} <= {k["name"] for k in found["kernels"]}
     for kernel in found["kernels"]:
         assert kernel["shared"] <= found["chip"]["shared_memory"], kernel
         assert kernel["stack"] == 0, kernel
@@ -233,13 +235,14 @@ def test_each_quantized_form_is_decoded_in_registers_for_tensor_cores(start, cap
     done = start(capability, {}, "--formats", "--disassemble", "--shards", kv_cache_dtype="fp8")
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
-    products = [k for k in found["kernels"] if k["name"] in {"_packed_matmul", "_grouped"}]
+    products = [k for k in found["kernels"] if k["name"] in {"_matmul", "_grouped"}]
     assert len(products) == 9
     for kernel in products:
         assert kernel["async_loads"], kernel
-        assert kernel["wgmma_of_registers" if capability == 90 else "mma"], kernel
+        is_fp8 = kernel["matrix_instructions"] == ["QGMMA 32"]
+        assert is_fp8 or kernel["wgmma_of_registers" if capability == 90 else "mma"], kernel
         assert kernel["stack"] == 0, kernel
-    assert ATTENTION | {"_attend_latent"} <= {kernel["name"] for kernel in found["shard_kernels"]}
+    assert ATTENTION | {"_store_latent"} <= {kernel["name"] for kernel in found["shard_kernels"]}
     for kernel in found["kernels"] + found["shard_kernels"]:
         assert kernel["shared"] <= found["chip"]["shared_memory"], kernel
         assert not (kernel["stack"] and capability == 90), kernel
@@ -247,9 +250,19 @@ def test_each_quantized_form_is_decoded_in_registers_for_tensor_cores(start, cap
 
 def test_a_steady_step_is_one_graph_and_the_sampler_with_no_upload_or_wait(report):
     prefill, _, *steady = report(90, False)["steps"][:8]
-    assert prefill["replays"] == 3  # around the attention of two layers
+    assert prefill["replays"] == 1
     expected = {"tokens": 1, "sequences": 1, "replays": 1, "launches": 3, "results": 1}
     assert steady == [expected | {"compiles": 0}] * 6
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+def test_a_step_is_one_graph_with_few_kernels_and_sizing_the_pool_captures_two(report, invariant):
+    graphs = report(90, invariant)["graphs"]
+    assert len(graphs) == 2 + 54
+    decode = graphs[-1]
+    first, second = (i for i, name in enumerate(decode) if name == "attend")
+    assert second - first == (9 if invariant else 10)
+    assert decode.count("_list_work") == 1
 
 
 @pytest.mark.parametrize(("capability", "invariant"), RUNS)

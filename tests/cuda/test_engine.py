@@ -99,6 +99,19 @@ def test_invariant_in_graphs_among_others_and_from_the_cache(load_dummy, alone):
     assert (bits(results), results[0].num_cached_tokens > 0) == (alone, True)
 
 
+def test_invariant_on_fp8_tensor_cores_with_an_8_bit_cache(load_dummy, alone):
+    settings = {"quantization": "fp8", "kv_cache_dtype": "fp8", "batch_invariant": True}
+    llm = load_dummy(enforce_eager=not ON_GPU, enable_prefix_caching=False, **settings)
+    if llm._engine.executor.backend.chip.capability < (8, 9):
+        pytest.skip("this GPU has no FP8 tensor cores")
+    assert llm._engine.executor.model.decoder.blocks[0].mlp.up.matrix.form.family == "fp8"
+    together = bits(run(llm, PROMPTS, PARAMS))
+    assert together[1:] == bits(run(llm, PROMPTS[i], PARAMS[i])[0] for i in (1, 2))
+    (_, got), (_, exact) = together[0], alone[0]
+    best = [max(entry.logprob for entry in logprobs[0].values()) for logprobs in (got, exact)]
+    assert 0 < abs(best[0] - best[1]) < 0.5
+
+
 @pytest.mark.parametrize("chunk", [1, 7])
 def test_invariant_in_chunks(load_dummy, alone, chunk):
     llm = load_dummy(batch_invariant=True, long_prefill_token_threshold=chunk)
@@ -120,8 +133,8 @@ def test_graphs_replayed_on_new_inputs_equal_eager_steps(tiny, invariant):
     captured, eager = (load(tiny("qwen3"), enforce_eager=e, **settings) for e in (False, True))
     graphs, used = captured._engine.executor._captured.graph, set()
     for bucket, launches in graphs._launches.items():
-        assert len(launches) == (5 if bucket.mixed else 1)  # two layers' attention, and the rest
-        launches.append(lambda *_, bucket=bucket: used.add(bucket))
+        assert len(launches) == 1
+        launches.append(lambda bucket=bucket: used.add(bucket))
     for lengths in ([9, 20, 2], [5]):
         prompts = random_prompts(lengths, seed=len(lengths))
         got, expected = (
@@ -131,8 +144,8 @@ def test_graphs_replayed_on_new_inputs_equal_eager_steps(tiny, invariant):
             assert ours.token_ids == theirs.token_ids
             difference = abs(ours.cumulative_logprob - theirs.cumulative_logprob)
             assert difference <= (0 if invariant else 1e-3)
-    assert used == {(True, 32, min(32, LIMITS["max_num_seqs"])), (False, 4, 4), (False, 1, 1)} | {
-        (True, 16, min(16, LIMITS["max_num_seqs"]))
+    assert used == {(True, 32, min(31, LIMITS["max_num_seqs"])), (False, 4, 4), (False, 1, 1)} | {
+        (True, 16, min(15, LIMITS["max_num_seqs"]))
     }
 
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from triton.runtime.interpreter import InterpretedFunction
 
 from llm_engine.backends.cuda.driver import Nccl, nccl_interface
+from llm_engine.backends.cuda.group import NcclGroup
 from llm_engine.backends.groups import Peers, TorchGroup
 from llm_engine.backends.registry import create_backend
 from llm_proto.settings import EngineSettings
@@ -60,10 +61,16 @@ def assert_equal(got, expected):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_an_invariant_sum_is_in_float32_and_in_rank_order(on_ranks, dtype):
+@pytest.mark.parametrize("is_large", [False, True])
+def test_an_invariant_sum_is_in_float32_and_in_rank_order(on_ranks, monkeypatch, dtype, is_large):
+    sliced, in_slices = [], NcclGroup._sum_in_slices
+    monkeypatch.setattr(NcclGroup, "_sum_in_slices", lambda *a: sliced.append(in_slices(*a)))
+    monkeypatch.setattr("llm_engine.backends.cuda.group.SLICED_BYTES", 1 if is_large else 2**20)
     a, b, c = parts = random([37] * SIZE, dtype)
     for got in on_ranks(lambda group, columns: group.sum(columns(parts[group.rank]))):
         assert_equal(got, (a.float() + b.float() + c.float()).to(dtype))
+    is_nccl = on_ranks(lambda group, _: isinstance(group, NcclGroup))
+    assert len(sliced) == is_large * sum(is_nccl)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -98,6 +105,8 @@ def test_the_calls_for_nccl_suit_torchs_process_groups():
         nccl, own, parts = Nccl(gloo, print), torch.tensor([rank + 1.0]), torch.zeros(2)
         nccl.all_gather(parts, own)
         nccl.all_reduce(total := own.clone())
+        nccl.all_to_all(swapped := torch.zeros(2), parts + 10 * rank)
+        assert swapped.tolist() == [rank + 1, rank + 11]
         (nccl.receive if rank else nccl.send)(own, 1 - rank)
         return parts.tolist(), total.item(), own.item()
 

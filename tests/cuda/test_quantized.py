@@ -16,6 +16,7 @@ from tests.devices import CUDA, ON_GPU
 from tests.engine.conftest import put
 from tests.engine.test_kernels import DTYPES, fetch, ints, randn
 from tests.models import random_prompts
+from tests.quantization.test_kernels import as_multiplied
 
 __all__ = ["put"]
 
@@ -25,7 +26,7 @@ E4M3 = BYTES.view(torch.float8_e4m3fn).float()
 
 @pytest.fixture(params=[None] if ON_GPU else [(9, 0), (8, 0)], ids=str)
 def backend(request, put):
-    """On a small chip, where small shapes take every tile. Its buffers start as poison."""
+    """On a small chip, where small shapes have segments. Its buffers start as poison."""
 
     def make(dtype, **settings):
         made = create_backend(EngineSettings(backend=CUDA, **settings), dtype)
@@ -104,6 +105,22 @@ def test_a_weight_that_is_nan_shows_unless_it_has_no_input(backend, put):
             ours, put, torch.ones(1, 31), ours.pack_quantized(weight, None, Activation.NONE)
         )
         assert got.isnan().tolist() == [[False, True, False]]
+
+
+@pytest.mark.parametrize("group", [256, 128], ids=["a scale for each row", "for each block"])
+def test_fp8_activations_have_a_scale_for_each_row(backend, put, group):
+    ours = backend(torch.bfloat16)
+    codes = torch.randn(40, 256).to(torch.float8_e4m3fn).view(torch.int8)
+    weight = Quantized(Coding.FP8, codes, torch.rand(40, 256 // group), None, 256)
+    x = randn(ours, 6, 256) * 2.0 ** torch.tensor([[-60], [0], [60], [0], [0], [0]])
+    x[3], x[4, 7], x[5, 9] = 0, torch.inf, torch.nan
+    matrix = ours.pack_quantized(weight, None, Activation.NONE)
+    assert (matrix.weight.dtype == torch.float8_e4m3fn) == (ours.chip.capability >= (8, 9))
+    got, expected = product(ours, put, x, matrix).double(), as_multiplied(matrix, x[:3]).double()
+    expected = expected @ weight.widened().double().T
+    assert ((got[:3] - expected).norm(dim=1) < 2**-7 * expected.norm(dim=1)).all()
+    assert not got[3].any()
+    assert not got[4:].isfinite().any()
 
 
 def test_every_byte_is_stored_read_and_moved_as_it_is_beside_a_16_bit_cache(backend, put):

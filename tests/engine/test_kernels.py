@@ -1,6 +1,5 @@
 """Each kernel against the reference backend."""
 
-import dataclasses
 import itertools
 
 import numpy as np
@@ -42,8 +41,6 @@ def assert_near(got, expected, tolerance):
 @pytest.mark.parametrize(("inputs", "outputs", "biased"), [(128, 256, False), (77, 70, True)])
 def test_linear(backends_in_each_mode, put, dtype, activation, inputs, outputs, biased):
     ours, reference = backends_in_each_mode(dtype)
-    if ours.device_memory:  # on a small chip, these small shapes take every tile
-        ours._driver.chip = dataclasses.replace(ours._driver.chip, multiprocessors=4)
     weight = torch.randn(outputs, inputs) / inputs**0.5
     x, bias = randn(ours, 600, inputs), randn(ours, outputs) if biased else None
     matrix = ours.pack(weight, bias, activation)

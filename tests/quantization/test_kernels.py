@@ -5,6 +5,7 @@ import torch
 
 from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache
 from llm_engine.backends.contract import Latent
+from llm_engine.backends.ops import experts as experts_ops
 from llm_engine.backends.parameters import Activation, Adapters, Routing
 from llm_engine.backends.quantized import Coding, Quantized
 from tests.engine.test_kernels import assert_near, attend, fetch, ints, randn
@@ -45,6 +46,14 @@ def signs(rows):
     return torch.randint(-1, 2, (rows, INPUTS)) * 2.0 ** torch.randint(-2, 1, (rows, 1))
 
 
+def as_multiplied(matrix, x):
+    """`x` as a product takes it: FP8 tensor cores get e4m3, with a scale for each row."""
+    if matrix.weight.dtype != torch.float8_e4m3fn:
+        return x
+    peaks = x.abs().amax(1, keepdim=True).clamp(min=1e-30)
+    return (x * (torch.tensor(448.0) / peaks)).to(torch.float8_e4m3fn).float() * (peaks / 448)
+
+
 def error(got, expected):
     return float((got.float() - expected).norm() / expected.norm())
 
@@ -69,7 +78,7 @@ def test_linear(backends, put, form, activation):
     )
     x = randn(ours, 200, INPUTS)
     whole = product(x)
-    assert error(whole, exact.linear(x, truth)) < 0.01
+    assert error(whole, exact.linear(as_multiplied(matrix, x), truth)) < 0.01
     for rows in [1, 97] if ours.interpreted else [*range(1, 14), 97]:
         assert torch.equal(product(x[-rows:]), whole[-rows:])
 
@@ -103,7 +112,7 @@ def test_embed(backends, put, form):
 
 
 @pytest.mark.parametrize("form", ["int8", "int4 with zeros", "fp8 in blocks"])
-def test_experts(backends, put, form):
+def test_experts(backends, put, monkeypatch, form):
     ours, reference = backends(torch.float16)
     up, down = weight_in(form, 5 * 2 * 40)[0].stacked(5), weight_in(form, 5 * 33, 40)[0].stacked(5)
     x, logits = randn(ours, 110, INPUTS), randn(ours, 110, 5)
@@ -116,7 +125,11 @@ def test_experts(backends, put, form):
         )
         return fetch(backend, backend.experts(*given, Routing(3), *matrices))[0]
 
-    whole = mixed(ours, 110)
+    whole, own = mixed(ours, 110), ours.pack_quantized(up, None, Activation.GATED_SILU)
+    exact = experts_ops.product
+    monkeypatch.setattr(
+        experts_ops, "product", lambda x, *rest: exact(as_multiplied(own, x), *rest)
+    )
     assert error(whole, mixed(reference, 110)) < 0.015
     for rows in (1, 7):
         assert torch.equal(mixed(ours, rows), whole[-rows:])

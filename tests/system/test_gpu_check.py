@@ -167,13 +167,18 @@ def test_torchs_private_fp8_product_takes_the_arguments_that_it_is_given():
     assert {"mat2", "scale_a", "scale_b", "out_dtype"} <= names
 
 
+def test_tuning_runs_only_when_it_is_named():
+    assert "tiles" not in {stage.name for stage in plan.select([])}
+    assert [stage.name for stage in plan.select(["tune"])] == ["candidates", "tiles"]
+
+
 def gpu_check(*arguments):
     command = [sys.executable, TOOLS / "gpu-check", *arguments]
     return subprocess.run(command, capture_output=True, text=True)
 
 
 def test_a_mistaken_name_is_told_the_right_ones():
-    assert "there are: basics, parts, extras, smoke" in gpu_check("smok").stderr
+    assert "there are: basics, parts, extras, families, tune, smoke" in gpu_check("smok").stderr
     assert "there are: two layers" in gpu_check("smoke", "--only=three").stderr
 
 
@@ -244,6 +249,29 @@ class TestAWrongKernelIsNoticed:
             error = 2**-7
             compare_bits(card, engine, is_promised=True)
             assert list(passed().values()) == [False]
+
+    def test_by_tuning_which_keeps_the_fastest_of_the_others(
+        self, card, spoil, passed, monkeypatch, tmp_path
+    ):
+        from gpu_check import tune
+
+        from llm_engine.backends.cuda import tiles
+
+        def tile_of(backend):
+            return backend.tiles.choose("dense", 1, 1)
+
+        shape = tune.shapes_of_8b(card)["down"]
+        spoil("linear", lambda out: out + (tile_of(trial.backend) == wrong))
+        (trial,) = tune._products(card, "dense", None, shape, is_timed=True)
+        slow, fast, wrong = (tiles.Tile(16, 64, stages=stages) for stages in (3, 4, 5))
+        monkeypatch.setattr(tune, "time_launches", lambda *_: 1 / tile_of(trial.backend).stages)
+        assert tune.fastest(card, replace(trial, tiles=[slow, fast])) == fast
+        assert list(passed().values()) == [True]
+        assert tune.fastest(card, replace(trial, tiles=[slow, fast, wrong])) == fast
+        assert list(passed().values()) == [False]
+
+        tune.write_table(path := tmp_path / "tiles.json", tiles.read_table())
+        assert path.read_text() == tiles.TILES_PATH.read_text()
 
     @pytest.mark.parametrize("spoilt", [(), (2,), range(99)], ids=["never", "once", "always"])
     def test_by_the_race_stage(self, card, spoil, passed, spoilt):

@@ -8,22 +8,31 @@ from gpu_check.card import Card
 from gpu_check.figures import attempt
 from gpu_check.products import pack
 from gpu_check.timing import copies, measure
-from llm_engine.backends.parameters import Activation, Routing
+from llm_engine.backends.contract import Backend
+from llm_engine.backends.parameters import Activation, Matrix, Routing
 
 
 def run(card: Card) -> None:
-    for kind in ("bf16", "fp8"):
+    for kind in ("bf16", "fp8 in blocks"):
         with attempt(kind):
             _time(card, kind)
 
 
-def _time(card: Card, kind: str) -> None:
-    config, backend = card.config("qwen3-30b-a3b"), card.backend(trusts_ptxas=True)
-    count, chosen = config["num_experts"], config["num_experts_per_tok"]
-    hidden, inner = config["hidden_size"], config["moe_intermediate_size"]
+def experts_of_qwen(card: Card, backend: Backend, kind: str) -> tuple[Routing, Matrix, Matrix]:
+    config = card.config("qwen3-30b-a3b")
+    count, hidden, inner = (
+        config[k] for k in ("num_experts", "hidden_size", "moe_intermediate_size")
+    )
     gated = card.random(count, 2 * inner, hidden) * hidden**-0.5
     up = pack(backend, kind, gated, Activation.GATED_SILU)
     down = pack(backend, kind, card.random(count, hidden, inner) * inner**-0.5, Activation.NONE)
+    return Routing(config["num_experts_per_tok"]), up, down
+
+
+def _time(card: Card, kind: str) -> None:
+    backend = card.backend(trusts_ptxas=True)
+    routing, up, down = experts_of_qwen(card, backend, kind)
+    count, chosen, hidden, inner = up.count, routing.chosen, up.inputs, down.inputs
     each, random = (up.nbytes + down.nbytes) / count, np.random.default_rng(0)
     for rows in card.size((1, 32, 256, 4096), (3,)):
         x, flops = card.random(rows, hidden), 2 * rows * chosen * 3 * hidden * inner
@@ -34,6 +43,6 @@ def _time(card: Card, kind: str) -> None:
             if router == "skewed":
                 logits[:, :, 0] += 10  # every row then has this expert
             used = np.mean([len(np.unique(own.argsort()[:, -chosen:])) for own in logits])
-            mix = partial(backend.experts, x, routing=Routing(chosen), up=up, down=down)
+            mix = partial(backend.experts, x, routing=routing, up=up, down=down)
             mixes = [partial(mix, backend.upload(own)) for own in logits]
             measure(card, f"{kind}, {router}, {rows:,} rows", mixes, float(used) * each, flops)

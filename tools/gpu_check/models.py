@@ -40,6 +40,8 @@ def _headline(on: Workloads, is_promised: bool = False) -> None:
 def _long_requests(on: Workloads) -> None:
     _speeds(on)
     on.batch(400, 1000, 1000)
+    for count in (1, 256):
+        on.profile(count)
 
 
 def _experts(on: Workloads) -> None:
@@ -58,6 +60,7 @@ MODEL_CASES = {
     "8B, fp8 with fp8 KV": ModelCase(
         "llama-8b", _long_requests, {"quantization": "fp8", "kv_cache_dtype": "fp8"}
     ),
+    "8B, long contexts": ModelCase("llama-8b", Workloads.long_context),
     "8B, int4": ModelCase("llama-8b", Workloads.stream, {"quantization": "int4"}),
     "Qwen3-30B-A3B": ModelCase("qwen3-30b-a3b", _experts),
     "DeepSeek-V2-Lite": ModelCase("deepseek-v2-lite", _experts),

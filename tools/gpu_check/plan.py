@@ -82,6 +82,9 @@ _TESTS = (
     _tests("drafters", _DRAFTS, "(other_backends or each_backend) and not reference"),
     _tests("KV loads and saves", "engine/test_transfers.py", "same_tokens and not cpu"),
     _tests("quantized tiles and models", "cuda/test_quantized.py", "", Need.SAFE_PTXAS),
+    _tests("real shapes", "cuda/test_real_shapes.py", "", Need.SAFE_PTXAS),
+    _tests("every tile", "cuda/test_tiles.py", "", Need.SAFE_PTXAS),
+    _tests("split contexts", "cuda/test_work_list.py", "no_bit"),
     _tests("tp2 over gloo", _RANKS, "gloo and tp2"),
     _tests("pp2 and dcp2 over gloo", _RANKS, "gloo and not tp2"),
     _tests("ranks over NCCL", _RANKS, "nccl", Need.TWO_GPUS),
@@ -103,22 +106,28 @@ _RACE = (
     replace(_job("race with the machine's ptxas", 55, "race"), keeps_own_ptxas=True),
 )
 _KERNEL_TIMES = (
-    _job("16-bit products", 40, "products", "cuBLAS", "invariant", "torch fp8"),
+    _job("16-bit products", 40, "products", "cuBLAS", "invariant"),
     _job("attention", 40, "attention"),
-    _job("fp8 products", 25, "products", "fp8"),
     _job("int4 products", 25, "products", "int4"),
-    _job("experts", 30, "experts"),
-    _job("latent attention", 20, "attention", "latent"),
     _job("sampler", 20, "sampler"),
 )
-_MODELS = (
+_FP8 = (
+    replace(_job("two layers in fp8", 50, "smoke", "fp8"), needs=(Need.SAFE_PTXAS,)),
+    _job("fp8 products", 40, "products", "fp8", "fp8 in blocks", "torch fp8"),
     _model("8B, fp8 with fp8 KV", 130, 16, Need.SAFE_PTXAS),
-    _model("8B, int4", 50, 12, Need.SAFE_PTXAS),
+)
+_EXPERTS = (
+    _job("two layers of experts", 60, "smoke", "experts"),
+    _job("experts", 30, "experts"),
     _model("Qwen3-30B-A3B", 90, 75),
+)
+_LATENT = (
+    _job("two layers of latent attention", 60, "smoke", "latent"),
+    _job("latent attention", 20, "attention", "latent"),
     _model("DeepSeek-V2-Lite", 80, 42),
 )
 _MEMCHECK = replace(
-    _job("memcheck", 120, "smoke", "unchecked"),
+    _job("memcheck", 120, "smoke", "8B", "unchecked"),
     needs=(Need.SANITIZER,),
     variables={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
 )
@@ -130,24 +139,38 @@ _VARIANTS = (
     replace(_model("8B, pp2 over NCCL", 110, 14, Need.TWO_GPUS), compiles_ahead=False),
 )
 
+_SHARES = 12
+_CANDIDATES = tuple(
+    replace(_job(f"candidates {i + 1}", 200, "tune", f"{i}/{_SHARES}"), compiles_ahead=False)
+    for i in range(_SHARES)
+)
+
 # Every run begins with this. The second is for a machine whose own ptxas is not safe.
 PROBE = replace(_job("the machine's ptxas", 70, "probe"), compiles_ahead=False)
 SECOND_PROBE = replace(PROBE, name="the carried ptxas", seconds=30)
 STAGES = (
     Stage("smoke", (_job("two layers", 100, "smoke"),), is_vital=True),
+    Stage("candidates", _CANDIDATES, side_by_side=True),
+    Stage("tiles", (replace(_job("tiles", 240, "tune"), compiles_ahead=False),)),
     Stage("headline", (_model("8B", 120, 22),)),
     Stage("promise", (_model("8B, invariant", 140, 22),)),
     Stage("race", _RACE),
     Stage("kernels", _KERNEL_TIMES),
     Stage("tests", _TESTS, side_by_side=True),
-    Stage("models", _MODELS),
+    Stage("fp8", _FP8),
+    Stage("long", (_model("8B, long contexts", 70, 28),)),
+    Stage("int4", (_model("8B, int4", 50, 12, Need.SAFE_PTXAS),)),
     Stage("memory", (_MEMCHECK,)),
+    Stage("experts", _EXPERTS),
+    Stage("latent", _LATENT),
     Stage("variants", _VARIANTS),
 )
 GROUPS = {
     "basics": ("smoke", "headline", "promise", "race"),
     "parts": ("kernels", "tests"),
-    "extras": ("models", "memory"),
+    "extras": ("fp8", "long", "int4", "memory"),
+    "families": ("experts", "latent"),
+    "tune": ("candidates", "tiles"),  # it rewrites a file, and so runs only when it is named
 }
 
 
@@ -157,7 +180,8 @@ def select(names: Sequence[str], only: str = "") -> list[Stage]:
     if unknown := wanted - {stage.name for stage in STAGES}:
         known = ", ".join([*GROUPS, *(stage.name for stage in STAGES)])
         raise ValueError(f"there is no group or stage {min(unknown)!r}; there are: {known}")
-    named = [stage for stage in STAGES if stage.name in wanted or not wanted]
+    wanted = wanted or {stage.name for stage in STAGES} - {*GROUPS["tune"]}
+    named = [stage for stage in STAGES if stage.name in wanted]
     chosen = [replace(s, jobs=tuple(job for job in s.jobs if only in job.name)) for s in named]
     if not any(stage.jobs for stage in chosen):
         known = "; ".join(job.name for stage in named for job in stage.jobs)

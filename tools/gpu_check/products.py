@@ -1,6 +1,7 @@
 """Times the products of a layer of the 8B model, in each format and at each batch size."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from llm_engine.backends.contract import Backend
 from llm_engine.backends.parameters import Activation, Matrix
 from llm_engine.models.quantization.rounding import ONLINE_QUANTIZERS
 
-_FP8, _TORCH_FP8 = torch.float8_e4m3fn, "torch fp8"
+_FP8, _TORCH_FP8, _FP8_BLOCKS = torch.float8_e4m3fn, "torch fp8", "fp8 in blocks"
 
 
 class MatrixShape(NamedTuple):
@@ -39,6 +40,10 @@ def shapes_of_8b(card: Card) -> dict[str, MatrixShape]:
 
 def pack(backend: Backend, kind: str, weight: Tensor, activation: Activation) -> Matrix:
     """Packs the weight, quantized as by --quantization if `kind` is one of its values."""
+    if kind == _FP8_BLOCKS:
+        by_row = ONLINE_QUANTIZERS["fp8"](weight, backend.device)
+        scales = by_row.scales.repeat_interleave(max(weight.shape[-1] // 128, 1), -1)
+        return backend.pack_quantized(replace(by_row, scales=scales), None, activation)
     if quantizer := ONLINE_QUANTIZERS.get(kind):
         return backend.pack_quantized(quantizer(weight, backend.device), None, activation)
     return backend.pack(weight, None, activation)

@@ -41,7 +41,8 @@ def check_products(card: Card, name: str, coding: Coding, shape: MatrixShape) ->
     matrix = backend.pack_quantized(weight, None, shape.activation)
     wrong, unsteady = {}, {}
     for rows in card.size((1, 64, 4096), (1, 17)):
-        x = _integers(card, 1, rows, shape.inputs).to(DTYPE)
+        # With a peak of 448, rounding a row to e4m3 changes nothing.
+        x = _integers(card, 1, rows, shape.inputs).to(DTYPE) * (448 if coding is Coding.FP8 else 1)
         first = (launch := partial(backend.linear, x, matrix))()
         if card.only_compiles:
             continue

@@ -1,6 +1,7 @@
-"""Compares the logprobs of two layers of the 8B model with those of the reference backend."""
+"""Compares the logprobs of two layers of a model with those of the reference backend."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,26 +12,46 @@ from llm_engine.engine import Engine
 from llm_proto.request import Tokens
 from llm_proto.sampling import SamplingParams
 
-# Errors, as shares of the spread of the logprobs themselves. A wrong result has about 1.
-_MOST_TYPICAL_ERROR, _MOST_ERROR = 0.05, 0.25
+
+class SmokeCase(NamedTuple):
+    """A model, its settings, and the errors that it may have.
+
+    Those are shares of the spread of the logprobs themselves. A wrong result has about 1.
+    """
+
+    model: str
+    settings: Mapping[str, Any] = {}
+    most_typical_error: float = 0.05
+    most_error: float = 0.25
 
 
-def run(card: Card, mode: str = "compared") -> None:
+# The reference does not round activations to e4m3, and a near tie may choose another expert.
+CASES = {
+    "8B": SmokeCase("llama-8b"),
+    "fp8": SmokeCase("llama-8b", {"quantization": "fp8", "kv_cache_dtype": "fp8"}, 0.2, 1),
+    "experts": SmokeCase("qwen3-30b-a3b", {}, 0.1, 1),
+    "latent": SmokeCase("deepseek-v2-lite", {}, 0.1, 1),
+}
+
+
+def run(card: Card, name: str = "8B", mode: str = "compared") -> None:
     """Compares with the reference. Any other mode only runs eager steps, for a memory checker."""
+    case = CASES[name]
     pool: dict[str, Any] = {"layers": 2, "num_gpu_blocks_override": card.size(1024, 8)}
+    pool |= case.settings
     if mode != "compared" or card.only_compiles:
         for name, is_invariant in {"cuBLAS": False, "invariant": True}.items():
             settings = pool | {"enforce_eager": True, "batch_invariant": is_invariant}
-            with started(card, "llama-8b", **settings) as engine:
+            with started(card, case.model, **settings) as engine:
                 if not card.only_compiles:
                     report(name, tokens=sum(len(r.logprobs) for r in _answer(card, engine)[1]))
         return
     # On the same device, since random weights differ between devices.
     oracle: dict[str, Any] = {"backend": "reference", "device": str(card.driver.device)}
-    with started(card, "llama-8b", **pool, **oracle, enable_prefix_caching=False) as reference:
+    with started(card, case.model, **pool, **oracle, enable_prefix_caching=False) as reference:
         for name, is_eager in {"eager": True, "in graphs": False}.items():
-            with started(card, "llama-8b", **pool, enforce_eager=is_eager) as engine:
-                _compare(name, reference, *_answer(card, engine))
+            with started(card, case.model, **pool, enforce_eager=is_eager) as engine:
+                _compare(name, case, reference, *_answer(card, engine))
 
 
 def _answer(card: Card, engine: Engine) -> tuple[list[Tokens], list[Reply]]:
@@ -44,7 +65,9 @@ def _answer(card: Card, engine: Engine) -> tuple[list[Tokens], list[Reply]]:
     return short + long, replies
 
 
-def _compare(name: str, reference: Engine, prompts: list[Tokens], replies: list[Reply]) -> None:
+def _compare(
+    name: str, case: SmokeCase, reference: Engine, prompts: list[Tokens], replies: list[Reply]
+) -> None:
     """Has the reference score the very tokens that were chosen, so that ties do no harm."""
     whole = [np.append(p, r.tokens).astype(np.int32) for p, r in zip(prompts, replies, strict=True)]
     params = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0)
@@ -61,7 +84,7 @@ def _compare(name: str, reference: Engine, prompts: list[Tokens], replies: list[
         typical, largest = float(np.sqrt(np.mean(shares**2))), float(shares.max())
         report(
             f"{name}, {phase}",
-            ok=typical <= _MOST_TYPICAL_ERROR and largest <= _MOST_ERROR,
+            ok=typical <= case.most_typical_error and largest <= case.most_error,
             logprobs=len(shares),
             spread=float(spread),
             typical_error=typical,

@@ -34,6 +34,15 @@ def measure(
     launches[0]()  # which compiles it
     if card.only_compiles:
         return
+    seconds = time_launches(card, launches, _ROUND_SECONDS, in_graph)
+    rates = {"gigabytes_per_second": size / seconds / 1e9, "teraflops": flops / seconds / 1e12}
+    report(figure, microseconds=1e6 * seconds, **{name: r for name, r in rates.items() if r})
+
+
+def time_launches(
+    card: Card, launches: Sequence[Launch], round_seconds: float, in_graph: bool = True
+) -> float:
+    """Returns the median seconds of a launch."""
     turns = card.size(math.ceil(_FEWEST_LAUNCHES / len(launches)), 1)
 
     def launch_all() -> None:
@@ -41,11 +50,10 @@ def measure(
             launch()
 
     replay = _captured(card, launch_all) if in_graph else launch_all
-    repeats = math.ceil(_ROUND_SECONDS / _seconds(card, replay, 1))
-    rounds = [_seconds(card, replay, repeats) for _ in range(card.size(5, 1))]
-    seconds = statistics.median(rounds) / (turns * len(launches))
-    rates = {"gigabytes_per_second": size / seconds / 1e9, "teraflops": flops / seconds / 1e12}
-    report(figure, microseconds=1e6 * seconds, **{name: r for name, r in rates.items() if r})
+    repeats = math.ceil(round_seconds / (once := _seconds(card, replay, 1)))
+    count = card.size(5 if once < round_seconds else 1, 1)
+    rounds = [_seconds(card, replay, repeats) for _ in range(count)]
+    return statistics.median(rounds) / (turns * len(launches))
 
 
 def _captured(card: Card, work: Callable[[], None]) -> Callable[[], None]:

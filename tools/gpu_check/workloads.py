@@ -1,13 +1,14 @@
 """What is measured on an engine that has started: speeds, step times and a profile of kernels."""
 
 import statistics
+import time
 from collections import Counter
 from functools import cached_property
 
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from gpu_check.card import Card
-from gpu_check.engines import ENDLESS, decoding
+from gpu_check.engines import ENDLESS, decoding, generate, random_prompts
 from gpu_check.figures import attempt, report
 from llm_engine.bench.limits import DeviceLimits
 from llm_engine.bench.workload import EngineWorkload, WorkloadRun
@@ -53,6 +54,28 @@ class Workloads:
             seconds, size, flops = map(statistics.median, zip(*steps, strict=True))
             least = max(size / self._limits.bytes_per_second, flops / self._limits.flops_per_second)
             report(name, milliseconds=1000 * seconds, limit_share=least / seconds)
+
+    def long_context(self) -> None:
+        """Times a long prompt, a short turn after it, and its decode among short requests."""
+        long, short, turn, others, steps = self.card.size(
+            (32768, 256, 32, 31, 20), (32, 2, 3, 2, 1)
+        )
+        (prompt,) = random_prompts(self.engine, [long + turn], seed=0)
+        for name, tokens in {"32k tokens": prompt[:long], "32 more after those": prompt}.items():
+            with attempt(name := f"the first token of {name}"):
+                start = time.perf_counter()
+                (reply,) = generate(self.engine, [tokens], [SamplingParams(max_tokens=1)])
+                seconds = time.perf_counter() - start
+                report(name, milliseconds=1000 * seconds, cached_tokens=reply.cached_tokens)
+        for name, lengths in {
+            "alone": [long],
+            "among 31 of 256": [short] * others + [long],
+        }.items():
+            with attempt(name := f"a decode step of 32k, {name}"), decoding(self.engine, lengths):
+                start = time.perf_counter()
+                for _ in range(steps):
+                    self.engine.step()
+                report(name, milliseconds=1000 * (time.perf_counter() - start) / steps)
 
     def profile(self, count: int) -> None:
         """Profiles a decode step. Do it last: the profiler stays on, and slows later launches."""

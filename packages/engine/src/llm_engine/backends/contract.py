@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -219,6 +220,10 @@ class Backend(OpSet, ABC):
         It may run the step, so the batch must have no tokens.
         """
         return eager(step, batch)
+
+    def trial(self) -> AbstractContextManager[None]:
+        """Within this, a capture only shows how much memory graphs take, and may make fewer."""
+        return nullcontext()
 
     # Ops. Their contracts are in `ops`, and a subclass may define any of them as a method. A new
     # op needs no line here: its layer binds it.

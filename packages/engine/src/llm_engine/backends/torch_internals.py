@@ -25,6 +25,7 @@ class Collectives(NamedTuple):
 
     all_reduce: Callable[[Tensor], Any]
     all_gather: Callable[[Tensor, Tensor], Any]  # into one tensor
+    all_to_all: Callable[[Tensor, Tensor], Any]  # in equal parts
 
 
 def gloo_group(store: dist.Store, rank: int, size: int, **address: str) -> Any:
@@ -54,10 +55,13 @@ def collectives(group: Any) -> Collectives:
     with _checked():
         c10d = importlib.import_module("torch._C._distributed_c10d")
         reduce_options, gather_options = c10d.AllreduceOptions(), c10d.AllgatherOptions()
-        reduce_options.asyncOp = gather_options.asyncOp = False
-        reduce, gather = group.allreduce, group._allgather_base
+        swap_options = c10d.AllToAllOptions()
+        reduce_options.asyncOp = gather_options.asyncOp = swap_options.asyncOp = False
+        reduce, gather, swap = group.allreduce, group._allgather_base, group.alltoall_base
     return Collectives(
-        lambda x: reduce([x], reduce_options), lambda parts, own: gather(parts, own, gather_options)
+        lambda x: reduce([x], reduce_options),
+        lambda parts, own: gather(parts, own, gather_options),
+        lambda into, x: swap(into, x, [], [], swap_options),
     )
 
 

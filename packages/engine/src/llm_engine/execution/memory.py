@@ -101,12 +101,13 @@ class MemoryBudget:
         Graphs name the pool's addresses, so this run's are thrown away with its one block.
         """
         backend, runner = self._backend, build(1)
-        runner.warm_up()
-        after_steps = backend.free_memory()
-        if not self._settings.enforce_eager:
-            runner.capture()
-        runner.warm_up()  # again, now beside all that the first steps and the graphs have kept
-        after_graphs = backend.free_memory()
+        with backend.trial():
+            runner.warm_up()
+            after_steps = backend.free_memory()
+            if not self._settings.enforce_eager:
+                runner.capture()
+            runner.warm_up()  # again, now beside all that the first steps and the graphs have kept
+            after_graphs = backend.free_memory()
         del runner
         backend.trim()  # now, since a graph that is freed later may take cuBLAS's workspace along
         pool = self._allowed - (self._free - after_graphs)

@@ -1,8 +1,7 @@
 """The memory, packing and capture of the cuda backend."""
 
-import math
-from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,10 +14,18 @@ from torch import Tensor
 from llm_engine.backends.buffers import AttentionShape, Batch
 from llm_engine.backends.contract import Backend, Download, Graph
 from llm_engine.backends.cuda.driver import DeviceProperties, Driver
-from llm_engine.backends.cuda.graphs import CudaGraphRunner, Launch, PiecewiseGraph
+from llm_engine.backends.cuda.graphs import CudaGraphRunner, PiecewiseGraph
 from llm_engine.backends.cuda.group import HostGroup, NcclGroup
 from llm_engine.backends.cuda.kernels import aligned
-from llm_engine.backends.cuda.packed import RouterMatrix, pack_quantized
+from llm_engine.backends.cuda.packed import (
+    Packed,
+    RouterMatrix,
+    pack_codes,
+    pack_dense,
+    pack_fp8,
+    takes_fp8_cores,
+)
+from llm_engine.backends.cuda.tiles import Tiles
 from llm_engine.backends.cuda.transfers import HostDeviceCopier
 from llm_engine.backends.drafting import DraftOps
 from llm_engine.backends.groups import Group, Peers
@@ -73,12 +80,18 @@ class CudaBackend(Backend, name="cuda"):
             )
         self._copier = HostDeviceCopier(driver)
         self._cached: dict[Hashable, Any] = {}
+        self._step: tuple[Batch | None, dict[Hashable, Any]] = None, {}
+        self._is_trial = False
         self._capturing: PiecewiseGraph | None = None
         self.drafting = CudaDraftOps(self)
 
     @property
     def chip(self) -> DeviceProperties:
         return self._driver.chip
+
+    @property
+    def tiles(self) -> Tiles:
+        return self.cached(self.chip, lambda: Tiles(self.chip))
 
     def activate(self) -> None:
         self._driver.activate()
@@ -127,47 +140,54 @@ class CudaBackend(Backend, name="cuda"):
             super().write_blocks(pools, blocks, data)
 
     def pack(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Matrix:
-        padded = partial(self._padded, dtype=self.dtype)
-        outputs, inputs = weight.shape[-2] // (2 if activation.is_gated else 1), weight.shape[-1]
-        packed_bias = None if bias is None else padded(bias)
-        rows, count = padded(weight.reshape(-1, inputs)), math.prod(weight.shape[:-2])
-        return Matrix(rows, packed_bias, activation, inputs, outputs, count)
+        if self.is_invariant or weight.dim() > 2:
+            return pack_dense(Packed, weight, bias, activation, self.device, self.dtype)
+        outputs, inputs = len(weight) // (2 if activation.is_gated else 1), weight.shape[1]
+        packed_bias = None if bias is None else self._padded(bias)
+        return Matrix(self._padded(weight), packed_bias, activation, inputs, outputs)
 
     def pack_quantized(
         self, weight: Quantized, bias: Tensor | None, activation: Activation
     ) -> Matrix:
+        if takes_fp8_cores(weight, self.dtype, self.chip):
+            return pack_fp8(weight, bias, activation, self.device, self.dtype)
         if (chip := self.chip).miscompiles_wgmma:
             raise SetupError(
                 f"Quantized weights could give wrong results on the {chip.name} with {chip.ptxas} "
                 f"({chip.ptxas.path}), which can miscompile wgmma. {chip.ptxas.remedy}"
             )
-        return pack_quantized(weight, bias, activation, self.dtype, self._driver)
+        return pack_codes(weight, bias, activation, self.dtype, self._driver)
 
     def pack_router(self, weight: Tensor) -> Matrix:
-        (outputs, inputs), dtype = weight.shape, self.router_dtype(weight)
-        return RouterMatrix(self._padded(weight, dtype), None, Activation.NONE, inputs, outputs)
+        dtype = self.router_dtype(weight)
+        return pack_dense(RouterMatrix, weight, None, Activation.NONE, self.device, dtype)
 
     def capture(self, step: Callable[[Batch], tuple[Tensor, ...]], batch: Batch) -> Graph:
-        graphs = CudaGraphRunner(step, batch)
-        graphs.capture(self._driver, partial(setattr, self, "_capturing"))
+        graphs = CudaGraphRunner(step, batch, self._is_trial)
+        graphs.capture(self._driver, self._announce)
         return graphs
 
-    def launch_at_true_size(self, launch: Launch, tokens: int, sequences: int) -> None:
-        """Launches work that must not be padded. In a mixed step, that breaks the graph."""
-        if self._capturing is not None and self._capturing.bucket.mixed:
-            self._capturing.interrupt(launch)
-        else:
-            launch(tokens, sequences)
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        self._is_trial = True
+        try:
+            yield
+        finally:
+            self._is_trial = False
+            self.forget_step()
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
         """Allocates an op's result or scratch space. In a capture, it is from the graphs' pool."""
         return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def token_rows(self, name: str, rows: int, width: int, dtype: torch.dtype) -> Tensor:
-        """Returns rows of a `workspace` that has one for each token of the largest step."""
-        if rows > self.capacity.tokens:  # an image's patches, which are in no graph
-            return self.empty(rows, width, dtype=dtype)
-        return self.workspace(name, self.capacity.tokens, width, dtype)[:rows]
+    def of_step(self, batch: Batch, key: Hashable, make: Callable[[], T]) -> T:
+        """Returns what the layers of one step share. The first that asks for it makes it."""
+        if batch is not self._step[0]:
+            self._step = batch, {}
+        return _kept(self._step[1], key, make)
+
+    def forget_step(self) -> None:
+        self._step = None, {}
 
     def workspace(self, name: str, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         """Returns a buffer that outlives every graph, and that each layer uses in turn."""
@@ -175,18 +195,26 @@ class CudaBackend(Backend, name="cuda"):
 
     def cached(self, key: Hashable, make: Callable[[], T]) -> T:
         """Returns what an op keeps from call to call. It is made on the first."""
-        if key not in self._cached:
-            self._cached[key] = make()
-        kept: T = self._cached[key]
-        return kept
+        return _kept(self._cached, key, make)
 
-    def _padded(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        copy = self.zeros(aligned(len(tensor)), *tensor.shape[1:], dtype=dtype)
+    def _padded(self, tensor: Tensor) -> Tensor:
+        copy = self.zeros(aligned(len(tensor)), *tensor.shape[1:], dtype=self.dtype)
         copy[: len(tensor)].copy_(tensor)
         return copy
+
+    def _announce(self, graph: PiecewiseGraph | None) -> None:
+        self._capturing = graph
+        self.forget_step()  # a graph must make for itself what its layers share
 
     def _outside_graphs(self, work: Callable[[], None]) -> None:
         if self._capturing is None:
             work()
         else:
-            self._capturing.interrupt(lambda tokens, sequences: work())
+            self._capturing.interrupt(work)
+
+
+def _kept(values: dict[Hashable, Any], key: Hashable, make: Callable[[], T]) -> T:
+    if key not in values:
+        values[key] = make()
+    kept: T = values[key]
+    return kept

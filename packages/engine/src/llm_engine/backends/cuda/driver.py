@@ -197,6 +197,9 @@ class Nccl:
     def all_gather(self, parts: Tensor, own: Tensor) -> None:
         self._queue(self._collectives.all_gather, parts, own)
 
+    def all_to_all(self, into: Tensor, x: Tensor) -> None:
+        self._queue(self._collectives.all_to_all, into, x)
+
     def send(self, x: Tensor, rank: int) -> None:
         self._queue(self._group.send, [x], rank, 0)
 

@@ -9,12 +9,11 @@ from tqdm import tqdm
 from llm_engine.backends.buffers import Batch
 from llm_engine.backends.cuda.driver import Driver, GraphCapture
 
-# Launches work for a step of so many tokens and sequences.
-Launch = Callable[[int, int], None]
+Launch = Callable[[], None]
 
 # Beyond these, a step outlasts the launching of its ops one by one.
-_DECODE_SIZES = (1, 2, 4, *range(8, 128, 8), *range(128, 256, 16), *range(256, 1025, 32))
-_MIXED_SIZES = (16, *range(32, 256, 32), *range(256, 1025, 64))
+_DECODE_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 128, 16), *range(128, 1025, 64))
+_MIXED_SIZES = (16, 32, 64, 96, *range(128, 512, 64), *range(512, 1025, 128))
 _FEW_SEQUENCES = 128  # the output head takes about as long for this many rows as for one
 
 
@@ -32,15 +31,15 @@ def buckets(tokens: int, sequences: int) -> list[Bucket]:
         Bucket(False, size, size) for size in (min(n, tokens, sequences) for n in _DECODE_SIZES)
     }
     for size in (min(n, tokens) for n in _MIXED_SIZES):
-        found |= {Bucket(True, size, min(size, sequences, most)) for most in (_FEW_SEQUENCES, size)}
+        entries = {min(size - 1, sequences, most) for most in (_FEW_SEQUENCES, size)}
+        found |= {Bucket(True, size, count) for count in entries if count}
     return sorted(found)
 
 
 class PiecewiseGraph:
     """A step as it is captured: graphs, and between them what is launched anew each time."""
 
-    def __init__(self, start_graph: Callable[[], GraphCapture], bucket: Bucket) -> None:
-        self.bucket = bucket
+    def __init__(self, start_graph: Callable[[], GraphCapture]) -> None:
         self.launches: list[Launch] = []
         self._start_graph = start_graph
         self._capture = start_graph()
@@ -52,8 +51,7 @@ class PiecewiseGraph:
         self._capture = self._start_graph()
 
     def end(self) -> None:
-        replay = self._capture.end()
-        self.launches.append(lambda tokens, sequences: replay())
+        self.launches.append(self._capture.end())
 
 
 class CudaGraphRunner:
@@ -63,12 +61,17 @@ class CudaGraphRunner:
     by copying its results out.
     """
 
-    def __init__(self, step: Callable[[Batch], tuple[Tensor, ...]], batch: Batch) -> None:
+    def __init__(
+        self, step: Callable[[Batch], tuple[Tensor, ...]], batch: Batch, is_trial: bool
+    ) -> None:
+        """A trial has only the largest bucket of each kind, which decide the pool's size."""
         self._step = step
         self._batch = batch
         self._launches: dict[Bucket, list[Launch]] = {}
         every = buckets(len(batch.token_ids), len(batch.slots))
         self._buckets = [bucket for bucket in every if not (bucket.mixed and batch.singles)]
+        if is_trial:
+            self._buckets = list({bucket.mixed: bucket for bucket in self._buckets}.values())
         _, tokens, sequences = map(max, zip(*self._buckets, strict=True))
         self._results = step(batch.first(tokens, sequences))
 
@@ -80,7 +83,7 @@ class CudaGraphRunner:
             for bucket in tqdm(order, "Capturing graphs", leave=False, disable=None):
                 batch = self._batch.first(bucket.tokens, bucket.sequences)
                 self._step(batch)  # cuBLAS may not set itself up within a capture
-                announce(graph := PiecewiseGraph(start_graph, bucket))
+                announce(graph := PiecewiseGraph(start_graph))
                 try:
                     self._keep(self._step(batch))
                 finally:
@@ -93,7 +96,7 @@ class CudaGraphRunner:
         for bucket in self._buckets:
             if bucket.mixed == mixed and bucket.tokens >= tokens and bucket.sequences >= sequences:
                 for launch in self._launches[bucket]:
-                    launch(tokens, sequences)
+                    launch()
                 return self._results
         return self._step(self._batch.first(tokens, sequences))
 

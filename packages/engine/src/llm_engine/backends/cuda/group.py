@@ -5,12 +5,16 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
+import triton
 from torch import Tensor
 
 from llm_engine.backends.cuda.driver import Driver
 from llm_engine.backends.cuda.kernels import aligned
 from llm_engine.backends.cuda.kernels.lookup import put, sum_parts
 from llm_engine.backends.groups import Group, Peers, TorchGroup
+
+# From here on, an ordered sum saves more by sending less than its second collective costs.
+SLICED_BYTES = 2**20
 
 
 class CudaGroup(Group, ABC):
@@ -55,9 +59,12 @@ class NcclGroup(CudaGroup):
         self._nccl.abort()
 
     def sum(self, x: Tensor) -> Tensor:
-        if self._sums_in_order:
-            return super().sum(x)
-        self._in_place(self._nccl.all_reduce, x)
+        if not self._sums_in_order:
+            self._in_place(self._nccl.all_reduce, x)
+        elif triton.next_power_of_2(len(x)) * x.shape[1] * x.element_size() < SLICED_BYTES:
+            super().sum(x)
+        else:
+            self._sum_in_slices(x)
         return x
 
     def send(self, x: Tensor) -> None:
@@ -70,6 +77,19 @@ class NcclGroup(CudaGroup):
         parts = self._empty(self.size * len(x), width, x.dtype)
         self._nccl.all_gather(parts, self._dense(x, width))
         return parts
+
+    def _sum_in_slices(self, x: Tensor) -> None:
+        """Each rank adds up some rows in rank order, and gathers the others' sums.
+
+        That gives the bits of gathering every term, and moves as few bytes as a ring.
+        """
+        rows, width = triton.cdiv(len(x), self.size), aligned(x.shape[1])
+        own, terms = (self._empty(self.size * rows, width, x.dtype) for _ in range(2))
+        put(own[: len(x), : x.shape[1]], x)
+        self._nccl.all_to_all(terms, own)
+        sum_parts((total := self._empty(rows, width, x.dtype))[:, : x.shape[1]], terms, self.size)
+        self._nccl.all_gather(own, total)
+        put(x, own[: len(x), : x.shape[1]])
 
     def _in_place(self, op: Callable[[Tensor], None], x: Tensor) -> None:
         op(dense := self._dense(x, x.shape[1]))

@@ -206,11 +206,13 @@ class DeploymentEstimator:
         return seconds + self._sum(parallel.context, heads * value)
 
     def _sum(self, ranks: int, elements: float) -> float:
-        """The seconds of an all-reduce: round a ring, or in a fixed order with all sent to all."""
+        """The seconds of an all-reduce: round a ring, all sent to all, or else in slices."""
         settings = self._settings
         is_ordered = settings.batch_invariant or settings.distributed_backend == "gloo"
         copies = ranks if is_ordered or not self._machine.is_gpu else 2
-        return self._gather(ranks, copies * elements)
+        whole = self._gather(ranks, copies * elements)
+        has_slices = self._machine.is_gpu and settings.distributed_backend != "gloo"
+        return min(whole, 2 * self._gather(ranks, elements)) if has_slices else whole
 
     def _gather(self, ranks: int, elements: float) -> float:
         """The seconds of an all-gather. `elements` are those of all ranks together."""

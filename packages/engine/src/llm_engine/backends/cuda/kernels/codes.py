@@ -1,4 +1,4 @@
-"""Decodes the words of a `Packed` to weights, in registers, and multiplies by them.
+"""Decodes the words of a `Packed` to weights, in registers.
 
 A decoder takes words with a code at the bottom of each half, and gives both codes exactly, as
 16-bit floats. It uses bit operations on the whole word, since converting integers is slow.
@@ -98,58 +98,3 @@ def weights(
 @triton.jit
 def _of_groups(at: tl.tensor, has_row: tl.tensor, like: tl.tensor) -> tl.tensor:
     return tl.load(at, has_row, 0.0).to(like.dtype)[:, :, None].broadcast_to(like.shape)
-
-
-@triton.jit
-def multiply_packed(
-    x: tl.tensor,
-    starts: tl.tensor,  # [tokens, 1]: where each token's row begins in `x`
-    has_token: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
-    zeros: tl.tensor,
-    matrix: tl.tensor,
-    first_row: tl.tensor,
-    begin: tl.tensor,
-    end: tl.tensor,
-    F: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> tl.tensor:
-    """[tokens, rows]: the sums over the turns from `begin` to `end`, without the factors.
-
-    The weights are the left operand. Only that one can stay in registers on Hopper, and only the
-    right one can be as narrow as a small batch.
-    """
-    codes += matrix.to(tl.int64) * (F.turns * F.rows * _WORDS)
-    if scales is not None:
-        scales += matrix.to(tl.int64) * (F.groups * F.rows)
-    if zeros is not None:
-        zeros += matrix.to(tl.int64) * (F.groups * F.rows)
-    row, column = first_row + tl.arange(0, ROWS)[:, None], tl.arange(0, F.depth)[None, :]
-    sums = tl.zeros((ROWS, starts.shape[0]), tl.float32)
-    for turn in range(begin, end):
-        mask = has_token
-        if F.inputs < F.turns * F.depth:
-            mask &= column < F.inputs - turn * F.depth
-        inputs = tl.load(x + turn * F.depth + (starts + column), mask, 0.0)
-        tile = weights(codes, scales, zeros, row, row < F.rows, turn, F, inputs.dtype)
-        sums = tl.dot(tile, tl.trans(inputs), sums, "ieee")
-    return tl.trans(sums)
-
-
-@triton.jit
-def outputs(
-    sums: tl.tensor,  # [tokens, rows]
-    factors: tl.tensor,
-    matrix: tl.tensor,
-    first_row: tl.tensor,
-    F: tl.constexpr,
-    GATED: tl.constexpr,
-) -> "tuple[tl.tensor, tl.tensor]":
-    """Applies the factors. Returns the products, or for a gated matrix the gates and values."""
-    row = first_row + tl.arange(0, sums.shape[1])[None, :]
-    sums *= tl.load(factors + matrix * F.rows + row, row < F.rows, 0.0)
-    values = sums
-    if GATED:
-        sums, values = tl.split(sums.reshape(sums.shape[0], sums.shape[1] // 2, 2))
-    return sums, values

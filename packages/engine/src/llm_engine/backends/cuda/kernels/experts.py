@@ -1,6 +1,6 @@
 """A mixture of experts. No launch depends on the routing, so a graph can hold them all.
 
-A pair is a row and one of its experts. Each expert's programs go through its own pairs. A pair
+A pair is a row and one of its experts. A program takes a tile of one expert's pairs. A pair
 whose expert is not among the matrices is in no list, and is left out of the sum.
 """
 
@@ -11,13 +11,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llm_engine.backends.cuda.driver import DeviceProperties
 from llm_engine.backends.cuda.kernels import EXACT, aligned
-from llm_engine.backends.cuda.kernels.codes import multiply_packed, outputs
-from llm_engine.backends.cuda.kernels.linear import DEPTH_BYTES, multiply, nonlinearity
-from llm_engine.backends.cuda.kernels.packed_linear import MEDIUM, SMALL
+from llm_engine.backends.cuda.kernels.activation import nonlinearity
+from llm_engine.backends.cuda.kernels.products import (
+    choose_tile,
+    launch_options,
+    multiply,
+    outputs,
+    place,
+)
+from llm_engine.backends.cuda.kernels.rounding import round_rows
 from llm_engine.backends.cuda.packed import Packed
-from llm_engine.backends.parameters import Matrix, Routing
+from llm_engine.backends.cuda.tiles import Tiles
+from llm_engine.backends.parameters import Routing
 
 _TILE = 1024
 _CLOSED = tl.constexpr(float("-inf"))
@@ -28,9 +34,9 @@ def experts(
     x: Tensor,
     logits: Tensor,
     routing: Routing,
-    up: Matrix,
-    down: Matrix,
-    chip: DeviceProperties,
+    up: Packed,
+    down: Packed,
+    tiles: Tiles,
 ) -> Tensor:
     rows, chosen, count = len(x), routing.chosen, up.count
     ids = allocate(rows * chosen, dtype=torch.int32)
@@ -45,23 +51,20 @@ def experts(
     )
     members, counts = allocate(count * rows, dtype=torch.int32), allocate(count, dtype=torch.int32)
     _list_pairs[(count,)](members, counts, ids, up.first, rows, chosen, _TILE, **EXACT)
+    # The load of an expert under even routing. Like every choice, it changes at powers of two.
+    load = triton.cdiv(triton.next_power_of_2(rows) * chosen, logits.shape[1])
     for matrix, sharing in ((up, chosen), (down, 1)):
+        form, scales = matrix.form, None
         out = allocate(rows * chosen, aligned(matrix.outputs), dtype=x.dtype)[:, : matrix.outputs]
-        # One tile for any batch, so that a row's bits never depend on the others.
-        height, columns = (64, 64) if x.element_size() == 2 else (16, 32)
-        operands: tuple[object, ...] = matrix.weight, None, None, None, None
-        options = {"num_stages": 4}
-        if isinstance(matrix, Packed):  # its tiles all give the same bits
-            is_few = triton.next_power_of_2(rows) * chosen <= SMALL.tokens * logits.shape[1]
-            tile = SMALL if is_few or x.element_size() == 4 else MEDIUM
-            height, columns = tile.tokens, tile.rows // (2 if matrix.activation.is_gated else 1)
-            operands, options = matrix.operands, tile.options(matrix.form, x.element_size(), chip)
-        _grouped[(triton.cdiv(matrix.outputs, columns), count)](
-            *(out, x, *operands, members, counts, rows, sharing, matrix.inputs, matrix.outputs),
-            *(out.stride(0), x.stride(0), matrix.activation.value, matrix.activation.is_gated),
-            *(height, columns, DEPTH_BYTES // x.element_size()),
-            **options,
-            **EXACT,
+        if form.family == "fp8":
+            x, scales = round_rows(allocate, x)
+        tile = choose_tile(tiles, "experts", load, matrix, x.element_size())
+        most_tiles = (rows * chosen + min(rows * chosen, count) * (tile.tokens - 1)) // tile.tokens
+        _grouped[(most_tiles * triton.cdiv(form.rows, tile.rows),)](
+            *(out, x, scales, *matrix.operands, members, counts, rows, count, sharing),
+            *(matrix.outputs, out.stride(0), x.stride(0), matrix.activation.value),
+            *(matrix.activation.is_gated, triton.next_power_of_2(count), tile),
+            **launch_options(tile),
         )
         x = out
     out = allocate(rows, aligned(down.outputs), dtype=x.dtype)[:, : down.outputs]
@@ -114,9 +117,9 @@ def _route(
         scores /= tl.sum(tl.where(is_chosen, scores, 0.0)) + 1e-20
     # Flat, since Triton 3.6 cannot compile a scan down a single column.
     ones = tl.reshape(is_chosen.to(tl.int32), (ROWS * COLUMNS,))
-    place = token * CHOSEN + tl.reshape(tl.cumsum(ones), (ROWS, COLUMNS)) - 1
-    tl.store(ids + place, expert, is_chosen)
-    tl.store(weights + place, scores * factor, is_chosen)
+    pair = token * CHOSEN + tl.reshape(tl.cumsum(ones), (ROWS, COLUMNS)) - 1
+    tl.store(ids + pair, expert, is_chosen)
+    tl.store(weights + pair, scores * factor, is_chosen)
 
 
 @triton.jit
@@ -150,64 +153,50 @@ def _list_pairs(
     tl.store(counts + expert, total)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "experts"])
 def _grouped(
     out: tl.tensor,
     x: tl.tensor,
+    token_scales: tl.tensor,
     weight: tl.tensor,
     factors: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
-    F: tl.constexpr,  # None unless the weights are quantized
+    F: tl.constexpr,
     members: tl.tensor,
     counts: tl.tensor,
     rows: tl.tensor,
+    experts: tl.tensor,
     SHARING: tl.constexpr,  # pairs for each row of `x`
-    INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     OUT_STRIDE: tl.constexpr,
     X_STRIDE: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    T: tl.constexpr,
 ) -> None:
-    first_column, expert = tl.program_id(0) * COLUMNS, tl.program_id(1)
-    count, column = tl.load(counts + expert), first_column + tl.arange(0, COLUMNS)[None, :]
-    HALVES: tl.constexpr = 2 if GATED else 1
-    if F is None:
-        weight += (expert.to(tl.int64) * (HALVES * OUTPUTS) + first_column) * INPUTS
-    for base in range(0, count, ROWS):
-        row = base + tl.arange(0, ROWS)[:, None]
-        has_row, has_column = row < count, column < OUTPUTS
-        pair = tl.load(members + expert * rows + row, has_row, 0).to(tl.int64)
-        starts = pair // SHARING * X_STRIDE
-        if F is None:
-            sums, values = multiply(
-                x, starts, has_row, weight, has_column, INPUTS, OUTPUTS, GATED, ROWS, COLUMNS, DEPTH
-            )
-        else:
-            first = HALVES * first_column
-            both = multiply_packed(
-                x,
-                starts,
-                has_row,
-                weight,
-                scales,
-                zeros,
-                expert,
-                first,
-                0,
-                F.turns,
-                F,
-                HALVES * COLUMNS,
-            )
-            sums, values = outputs(both, factors, expert, first, F, GATED)
-        y = nonlinearity(sums, ACTIVATION)
-        if GATED:
-            y *= values
-        tl.store(out + pair * OUT_STRIDE + column, y, has_row & has_column)
+    """The experts' tiles of pairs form one list, in which a program finds its own."""
+    every = tl.arange(0, EXPERTS)
+    tiles = tl.cdiv(tl.load(counts + every, every < experts, 0), T.tokens)
+    if tl.program_id(0) >= tl.sum(tiles) * tl.cdiv(F.rows, T.rows):
+        return
+    number, first_row = place(tl.program_id(0), tl.sum(tiles), F, T)
+    is_before = tl.cumsum(tiles) <= number
+    expert = tl.sum(is_before.to(tl.int32))
+    member = (number - tl.sum(tl.where(is_before, tiles, 0))) * T.tokens + tl.arange(0, T.tokens)
+    has_pair = (member < tl.load(counts + expert))[:, None]
+    pair = tl.load(members + expert * rows + member[:, None], has_pair, 0).to(tl.int64)
+
+    inputs = (x, pair // SHARING * X_STRIDE, has_pair)
+    sums = multiply(inputs, (weight, factors, scales, zeros), expert, first_row, 0, F.turns, F, T)
+    own = None if token_scales is None else tl.load(token_scales + pair // SHARING)
+    sums, values = outputs(sums, factors, own, expert, first_row, F, GATED)
+    y = nonlinearity(sums, ACTIVATION)
+    if GATED:
+        y *= values
+    column = first_row // (2 if GATED else 1) + tl.arange(0, y.shape[1])[None, :]
+    tl.store(out + pair * OUT_STRIDE + column, y, has_pair & (column < OUTPUTS))
 
 
 @triton.jit(do_not_specialize=["first", "count"])

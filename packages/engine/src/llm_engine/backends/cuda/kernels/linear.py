@@ -1,235 +1,212 @@
-"""The activations that follow cuBLAS, and a product whose bits do not depend on the batch."""
+"""Products whose bits do not depend on the batch.
 
-from dataclasses import dataclass
+A matrix with too few rows to fill the device is cut into segments of inputs, by its shape alone.
+In a small batch each segment has its own programs, and a second kernel adds up their sums. In a
+large one a program takes them in turn, and adds them in the same order.
+"""
 
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from llm_engine.backends.cuda.driver import DeviceProperties
 from llm_engine.backends.cuda.kernels import EXACT
-from llm_engine.backends.parameters import Activation, Matrix
+from llm_engine.backends.cuda.kernels.activation import finish
+from llm_engine.backends.cuda.kernels.products import (
+    choose_tile,
+    launch_options,
+    multiply,
+    outputs,
+    place,
+)
+from llm_engine.backends.cuda.kernels.rounding import round_rows
+from llm_engine.backends.cuda.packed import Packed
+from llm_engine.backends.cuda.tiles import Tiles
 
-_GELU_TANH = tl.constexpr(Activation.GELU_TANH.value)
-_GELU = tl.constexpr(Activation.GELU.value)
-_SILU = tl.constexpr(Activation.SILU.value)
-_GATED_SILU = tl.constexpr(Activation.GATED_SILU.value)
-_GATED_GELU = tl.constexpr(Activation.GATED_GELU.value)
+MOST_UNROLL = 4  # a segment is a multiple of so many turns
+_UNIT = tl.constexpr(MOST_UNROLL)
+_FEWEST_TURNS = 8  # in a segment; fewer would not fill the pipeline of loads
+_MOST_SEGMENTS = 8
+_MERGED_TOKENS, _MERGED_ROWS = 4, 256
 
-
-def activate(out: Tensor, x: Tensor, activation: Activation, addend: Tensor | None) -> None:
-    """Applies the activation to `x` plus `addend`, which is laid out like `x`."""
-    rows, width = out.shape
-    columns = min(triton.next_power_of_2(width), 1024)
-    height = 1024 // columns
-    grid = triton.cdiv(rows, height), triton.cdiv(width, columns)
-    _activate[grid](
-        *(out, x, addend, rows, width, out.stride(0), x.stride(0)),
-        *(activation.value, activation.is_gated, height, columns),
-        **EXACT,
-    )
-
-
-@triton.jit(do_not_specialize=["rows"])
-def _activate(
-    out: tl.tensor,
-    x: tl.tensor,
-    addend: tl.tensor,
-    rows: tl.tensor,
-    WIDTH: tl.constexpr,
-    OUT_STRIDE: tl.constexpr,
-    X_STRIDE: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    GATED: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside = (row < rows) & (column < WIDTH)
-    at = row * X_STRIDE + column
-    y = nonlinearity(
-        _plus(tl.load(x + at, inside, 0.0).to(tl.float32), addend, at, inside), ACTIVATION
-    )
-    if GATED:
-        y *= _plus(tl.load(x + at + WIDTH, inside, 0.0).to(tl.float32), addend, at + WIDTH, inside)
-    tl.store(out + row * OUT_STRIDE + column, y, inside)
-
-
-@triton.jit
-def _plus(x: tl.tensor, more: tl.tensor, at: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    if more is not None:
-        x += tl.load(more + at, mask, 0.0).to(tl.float32)
-    return x
-
-
-@triton.jit
-def nonlinearity(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if (ACTIVATION == _GATED_SILU) | (ACTIVATION == _SILU):
-        x *= tl.sigmoid(x)
-    if (ACTIVATION == _GATED_GELU) | (ACTIVATION == _GELU_TANH):  # (1 + tanh(z)) / 2 is sigmoid(2z)
-        x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
-    if ACTIVATION == _GELU:
-        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-    return x
+# `out`, the bias, the addend, the matrix's factors and the tokens' scales.
+Ending = tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]
 
 
 @dataclass(frozen=True)
-class _Tile:
-    rows: int
-    columns: int  # of the weight; a gated tile has half as many outputs
-    warps: int
-    stages: int
+class _Shape:
+    """The constants of a product that are not its matrix's or its tile's."""
 
-
-# Largest first. Each has the 64 rows that wgmma needs, so that all use the same instruction.
-_TILES = (_Tile(128, 256, 8, 4), _Tile(128, 128, 8, 4), _Tile(64, 128, 4, 4), _Tile(64, 32, 4, 8))
-DEPTH_BYTES = 128  # of each row, in one turn of the loop; the same in every tile
-_BAND = tl.constexpr(8)  # rows of tiles that run together, and so share weights in the L2 cache
+    segments: int
+    outputs: int
+    out_stride: int
+    addend_stride: int
+    x_stride: int
+    x_part: int  # the columns of `x` for each matrix of a stack
+    activation: int
+    is_gated: bool
 
 
 def matmul(
-    out: Tensor, x: Tensor, matrix: Matrix, chip: DeviceProperties, addend: Tensor | None
+    allocate: Callable[..., Tensor],
+    out: Tensor,
+    x: Tensor,
+    matrix: Packed,
+    tiles: Tiles,
+    addend: Tensor | None,
 ) -> None:
-    """Multiplies. An output is one running sum over the inputs, in order, whatever its tile."""
-    rows, gated = len(x), matrix.activation.is_gated
-    tile = _choose_tile(rows, len(matrix.weight), x.element_size(), chip)
-    columns = tile.columns // 2 if gated else tile.columns
-    stage_bytes = (tile.rows + tile.columns) * DEPTH_BYTES
-    _matmul[(triton.cdiv(rows, tile.rows) * triton.cdiv(matrix.outputs, columns), matrix.count)](
-        out,
-        x,
-        matrix.weight,
-        matrix.bias,
-        addend,
-        rows,
-        matrix.inputs,
-        matrix.outputs,
-        out.stride(0),
-        x.stride(0),
-        x.shape[1] // matrix.count,
-        0 if addend is None else addend.stride(0),
-        matrix.activation.value,
-        gated,
-        tile.rows,
-        columns,
-        DEPTH_BYTES // x.element_size(),
-        num_warps=tile.warps,
-        num_stages=min(tile.stages, chip.shared_memory // stage_bytes),
-        **EXACT,
+    tokens, form, scales = len(x), matrix.form, None
+    if form.family == "fp8":
+        x, scales = round_rows(allocate, x)
+    segments = count_segments(matrix, tiles.chip)
+    tile = choose_tile(tiles, "in segments" * (segments > 1), tokens, matrix, x.element_size())
+    tile = replace(tile, tma=tile.tma and matrix.count == 1 and _is_aligned(x))
+    shape = _Shape(
+        *(segments, matrix.outputs, out.stride(0), 0 if addend is None else addend.stride(0)),
+        *(x.stride(0), x.shape[1] // matrix.count),
+        *(matrix.activation.value, matrix.activation.is_gated),
     )
+    is_split = tile.split and segments > 1
+    parts = allocate(segments * tokens, form.rows, dtype=torch.float32) if is_split else None
+    inputs: object = x
+    weight: object = matrix.weight
+    if tile.tma:
+        inputs = TensorDescriptor.from_tensor(x, [tile.tokens, form.depth])
+        weight = TensorDescriptor.from_tensor(matrix.weight, [tile.rows, form.depth])
+    programs = triton.cdiv(tokens, tile.tokens) * triton.cdiv(form.rows, tile.rows)
+    if tile.persistent:
+        programs = min(programs, tiles.chip.multiprocessors)
+    ending = out, matrix.bias, addend, matrix.factors, scales, parts, tokens, form, shape
+    _matmul[(programs, segments if is_split else 1, matrix.count)](
+        inputs, weight, matrix.scales, matrix.zeros, *ending, tile, **launch_options(tile)
+    )
+    if is_split:
+        grid = triton.cdiv(tokens, _MERGED_TOKENS), triton.cdiv(form.rows, _MERGED_ROWS)
+        _add_segments[grid](*ending, _MERGED_TOKENS, _MERGED_ROWS, **EXACT)
 
 
-def _choose_tile(rows: int, columns: int, item_size: int, chip: DeviceProperties) -> _Tile:
-    """Returns the largest that keeps most multiprocessors busy. It changes at powers of two."""
-    rows = max(triton.next_power_of_2(rows), 64)
-    for tile in _TILES if item_size == 2 else ():  # fp32 has no tensor cores to feed
-        programs = rows // tile.rows * triton.cdiv(columns, tile.columns)
-        if programs >= 0.7 * chip.multiprocessors:
-            return tile
-    return _TILES[-1]
+def count_segments(matrix: Packed, chip: DeviceProperties) -> int:
+    """Returns enough to fill the device in a small batch.
+
+    Decoding takes two programs on each multiprocessor. Other weights need none if the narrowest
+    tile fills most of it, and segments would cost them the largest tile.
+    """
+    form, multiprocessors = matrix.form, chip.multiprocessors
+    if matrix.count > 1:
+        return 1
+    if form.is_decoded:
+        wanted = round(2 * multiprocessors / triton.cdiv(form.rows, 64))
+    elif triton.cdiv(form.rows, 32) < 0.7 * multiprocessors:
+        wanted = triton.cdiv(multiprocessors, triton.cdiv(form.rows, 64))
+    else:
+        wanted = 1
+    return max(1, min(wanted, form.turns // _FEWEST_TURNS, _MOST_SEGMENTS))
 
 
-@triton.jit(do_not_specialize=["rows"])
+def _is_aligned(x: Tensor) -> bool:
+    """Whether its rows begin where a tensor descriptor needs them to."""
+    return not any(int(n) * x.element_size() % 16 for n in (x.storage_offset(), x.stride(0)))
+
+
+@triton.jit(do_not_specialize=["tokens"])
 def _matmul(
-    out: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
-    bias: tl.tensor,
-    addend: tl.tensor,
-    rows: tl.tensor,
-    INPUTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    OUT_STRIDE: tl.constexpr,
-    X_STRIDE: tl.constexpr,
-    X_PART: tl.constexpr,
-    ADDEND_STRIDE: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    GATED: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> None:
-    first_row, first_column = place(rows, OUTPUTS, ROWS, COLUMNS)
-    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
-    has_row, has_column = row < rows - first_row, column < OUTPUTS - first_column
-    matrix = tl.program_id(1).to(tl.int64)
-    x += first_row.to(tl.int64) * X_STRIDE + matrix * X_PART
-    weight += (matrix * (2 * OUTPUTS if GATED else OUTPUTS) + first_column) * INPUTS
-    sums, values = multiply(
-        x, row * X_STRIDE, has_row, weight, has_column, INPUTS, OUTPUTS, GATED, ROWS, COLUMNS, DEPTH
-    )
-    finish(
-        *(out + matrix * OUTPUTS, sums, values, bias, addend, first_row, first_column),
-        *(rows, OUTPUTS, OUT_STRIDE, ADDEND_STRIDE, ACTIVATION, GATED),
-    )
-
-
-@triton.jit
-def place(
-    rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-) -> "tuple[tl.tensor, tl.tensor]":
-    """The first row and column of this program's tile."""
-    band_tiles = _BAND * tl.cdiv(WIDTH, COLUMNS)
-    top, within = tl.program_id(0) // band_tiles * _BAND, tl.program_id(0) % band_tiles
-    height = tl.minimum(tl.cdiv(rows, ROWS) - top, _BAND)
-    return (top + within % height) * ROWS, within // height * COLUMNS
-
-
-@triton.jit
-def finish(
+    scales: tl.tensor,
+    zeros: tl.tensor,
     out: tl.tensor,
-    sums: tl.tensor,
-    values: tl.tensor,
     bias: tl.tensor,
     addend: tl.tensor,
-    first_row: tl.tensor,
-    first_column: tl.tensor,
-    rows: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    OUT_STRIDE: tl.constexpr,
-    ADDEND_STRIDE: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    GATED: tl.constexpr,
+    factors: tl.tensor,
+    token_scales: tl.tensor,
+    parts: tl.tensor,  # [segments, tokens, rows], or None if a program takes all the segments
+    tokens: tl.tensor,
+    F: tl.constexpr,
+    S: tl.constexpr,
+    T: tl.constexpr,
 ) -> None:
-    """Stores a tile of sums, after the bias, the addend and the activation."""
-    row = tl.arange(0, sums.shape[0])[:, None]
-    column = first_column + tl.arange(0, sums.shape[1])[None, :]
-    has_column = column < OUTPUTS
-    at = (first_row.to(tl.int64) + row) * ADDEND_STRIDE + column
-    inside = (row < rows - first_row) & has_column
-    y = nonlinearity(_plus(_plus(sums, bias, column, has_column), addend, at, inside), ACTIVATION)
-    if GATED:
-        y *= _plus(_plus(values, bias, OUTPUTS + column, has_column), addend, at + OUTPUTS, inside)
-    tl.store(out + first_row.to(tl.int64) * OUT_STRIDE + row * OUT_STRIDE + column, y, inside)
+    token_tiles, matrix = tl.cdiv(tokens, T.tokens), tl.program_id(2)
+    count = token_tiles * tl.cdiv(F.rows, T.rows)
+    first, step = tl.program_id(0), tl.num_programs(0)
+    # Unless it is persistent, a program has one tile, and hoisting would only take registers.
+    for number in tl.range(first, count, step, flatten=T.persistent, disable_licm=not T.persistent):
+        token_tile, first_row = place(number, token_tiles, F, T)
+        first_token, token = token_tile * T.tokens, tl.arange(0, T.tokens)[:, None]
+        has_token = token < tokens - first_token
+        if T.tma:
+            inputs = (x, first_token, has_token)
+        else:
+            own = x + first_token.to(tl.int64) * S.x_stride + matrix * S.x_part
+            inputs = (own, token * S.x_stride, has_token)
+        operands = (weight, factors, scales, zeros)
+        if S.segments == 1:
+            sums = multiply(inputs, operands, matrix, first_row, 0, F.turns, F, T)
+        else:
+            sums = tl.full((T.tokens, T.rows), 0, tl.float32)
+            for i in tl.range(S.segments if parts is None else 1, disable_licm=True):
+                segment = tl.program_id(1) + i
+                begin, end = _first_turn(segment, F, S), _first_turn(segment + 1, F, S)
+                sums += multiply(inputs, operands, matrix, first_row, begin, end, F, T)
+        if parts is None:
+            ending = (out + matrix * S.outputs, bias, addend, factors, token_scales)
+            _end(ending, sums, matrix, first_token, first_row, tokens, F, S)
+        else:
+            row = first_row + tl.arange(0, T.rows)[None, :]
+            at = (tl.program_id(1) * tokens + first_token + token) * F.rows + row
+            tl.store(parts + at, sums, has_token & (row < F.rows))
 
 
 @triton.jit
-def multiply(
-    x: tl.tensor,
-    starts: tl.tensor,  # [rows, 1]: where each row begins in `x`
-    has_row: tl.tensor,
-    weight: tl.tensor,  # the tile's first row
-    has_column: tl.tensor,
-    INPUTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    GATED: tl.constexpr,
+def _first_turn(segment: tl.tensor, F: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    return tl.minimum(segment * tl.cdiv(F.turns, _UNIT) // S.segments * _UNIT, F.turns)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _add_segments(
+    out: tl.tensor,
+    bias: tl.tensor,
+    addend: tl.tensor,
+    factors: tl.tensor,
+    token_scales: tl.tensor,
+    parts: tl.tensor,
+    tokens: tl.tensor,
+    F: tl.constexpr,
+    S: tl.constexpr,
+    TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> "tuple[tl.tensor, tl.tensor]":
-    """Returns a tile of sums; and if it is gated, the tile of values that goes with it."""
-    depth, column = tl.arange(0, DEPTH), tl.arange(0, COLUMNS)[None, :]
-    x_at, weight_at = starts + depth[None, :], column * INPUTS + depth[:, None]
-    sums, values = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
-    for base in range(0, INPUTS, DEPTH):
-        x_mask, weight_mask = has_row, has_column
-        if INPUTS % DEPTH:
-            x_mask &= depth[None, :] < INPUTS - base
-            weight_mask &= depth[:, None] < INPUTS - base
-        inputs = tl.load(x + base + x_at, x_mask, 0.0)
-        sums = tl.dot(inputs, tl.load(weight + base + weight_at, weight_mask, 0.0), sums, "ieee")
-        if GATED:
-            second = tl.load(weight + OUTPUTS * INPUTS + base + weight_at, weight_mask, 0.0)
-            values = tl.dot(inputs, second, values, "ieee")
-    return sums, values
+) -> None:
+    first_token, first_row = tl.program_id(0) * TOKENS, tl.program_id(1) * ROWS
+    token = first_token + tl.arange(0, TOKENS)[:, None]
+    row = first_row + tl.arange(0, ROWS)[None, :]
+    sums = tl.zeros((TOKENS, ROWS), tl.float32)
+    SEGMENTS: tl.constexpr = S.segments
+    for segment in tl.static_range(SEGMENTS):
+        at = (segment * tokens + token) * F.rows + row
+        sums += tl.load(parts + at, (token < tokens) & (row < F.rows), 0.0)
+    _end((out, bias, addend, factors, token_scales), sums, 0, first_token, first_row, tokens, F, S)
+
+
+@triton.jit
+def _end(
+    ending: "Ending",
+    sums: tl.tensor,
+    matrix: tl.tensor,
+    first_token: tl.tensor,
+    first_row: tl.tensor,
+    tokens: tl.tensor,
+    F: tl.constexpr,
+    S: tl.constexpr,
+) -> None:
+    token = first_token + tl.arange(0, sums.shape[0])[:, None]
+    scales = None if ending[4] is None else tl.load(ending[4] + token, token < tokens, 0.0)
+    sums, values = outputs(sums, ending[3], scales, matrix, first_row, F, S.is_gated)
+    finish(
+        *(ending[0], sums, values, ending[1], ending[2]),
+        *(first_token, first_row // (2 if S.is_gated else 1), tokens),
+        *(S.outputs, S.out_stride, S.addend_stride, S.activation, S.is_gated),
+    )

@@ -36,9 +36,16 @@ def _embed(
     token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     row, turn = tl.load(ids + token, token < tokens, -1) - first, tl.program_id(1)
     is_held = (row >= 0) & (row < F.rows)
-    values = weights(codes, scales, zeros, row, is_held, turn, F, tl.float32)
-    values *= tl.load(factors + row, is_held, 0.0)
     column = turn * F.depth + tl.arange(0, F.depth)[None, :]
+    if F.is_decoded:
+        values = weights(codes, scales, zeros, row, is_held, turn, F, tl.float32)
+    else:
+        at = codes + row.to(tl.int64) * F.stride + column
+        values = tl.load(at, is_held & (column < F.inputs), 0.0).to(tl.float32)
+        if scales is not None:
+            values *= tl.load(scales + turn * F.depth // F.group * F.rows + row, is_held, 0.0)
+    if factors is not None:
+        values *= tl.load(factors + row, is_held, 0.0)
     if order is not None:
         column = tl.load(order + column, column < F.inputs, -1)
     tl.store(

@@ -3,41 +3,22 @@
 A result so far is (peak, total, out): the highest score, the sum of the weights relative to it,
 and the weighted sum of the values. A key that a query does not see changes none of their bits.
 
-Keys are numbered as their shard of the cache keeps them, and queries by their true positions.
+A block of the cache is [key or value, kv_heads, block_size, head_size], or in latent attention
+[block_size, latent and then rotary key].
 """
 
 import math
-from dataclasses import dataclass
 
 import triton
 import triton.language as tl
 
 from llm_engine.backends.cuda.kernels.entries import load_entries
+from llm_engine.backends.cuda.kernels.segments import boundary_from
 
 Partial = tuple[tl.tensor, tl.tensor, tl.tensor]
 LOWEST = tl.constexpr(-1e30)  # the peak of no keys; finite, so that differences are never NaN
+_RUN = tl.constexpr(16)  # keys that are always in one block
 _LN_2 = tl.constexpr(math.log(2))
-
-
-@dataclass(frozen=True)
-class Tiling:
-    """The constants of an attention kernel."""
-
-    kv_heads: int
-    group: int  # query heads that share a KV head; they are rows of one tile
-    size: int
-    columns: int  # `size`, up to a power of two
-    block: int
-    shard: int
-    shards: int
-    window: int  # 0 is none
-    scale: float  # to scores in base 2
-    rows: int  # queries in a tile
-    keys: int  # keys in a turn of the loop
-    segment: int  # keys in a segment, if that is fixed; else 0
-    converts_fp8: bool
-    warps: int
-    stages: int
 
 
 @triton.jit
@@ -47,60 +28,105 @@ def nothing(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> "Partial":
 
 
 @triton.jit
-def kept_before(position: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    """How many of the earlier positions the shard keeps."""
-    return (position + (T.shards - 1 - T.shard)) // T.shards
-
-
-@triton.jit
-def first_key(position: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    return kept_before(tl.maximum(position - T.window + 1, 0), T) if T.window else position * 0
-
-
-@triton.jit
 def scan(
     queries: tl.tensor,  # [rows, columns]
-    positions: tl.tensor,  # [rows]; -1 sees nothing
+    rests: tl.tensor,  # [rows, rest columns], in latent attention
+    positions: tl.tensor,  # [rows]: the last that each sees
     cache: tl.tensor,  # this head's keys in block 0
-    scales: tl.tensor,  # this head's in `LayerCache.scales`, or None
+    scale: tl.tensor,
     table: tl.tensor,  # this sequence's blocks
     begin: tl.tensor,
     end: tl.tensor,
     T: tl.constexpr,
 ) -> "Partial":
-    """The result for the keys from `begin` to `end`, taken in turns at absolute positions."""
-    result = nothing(T.rows, T.columns)
-    column = tl.arange(0, T.columns)[None, :]
-    scale = tl.full((), T.scale, tl.float32)
-    if scales is not None:
-        scale *= tl.load(scales)
-    for base in range(begin // T.keys * T.keys, end, T.keys):
+    """The result for the keys from `begin` to `end`, taken in turns at absolute positions.
+
+    It folds their segments within its one loop, so that the loads never pause. If it
+    `folds_in_memory`, they must all be in one segment.
+    """
+    result, folded = nothing(T.rows, T.columns), nothing(T.rows, T.columns)
+    first, boundary = begin // T.keys * T.keys, boundary_from(begin + 1, T)
+    lowest = tl.min(positions)
+    upcoming = _runs(table, first, begin, end, T)
+    # With at least one turn, no copy of the sums joins the way out, where a wgmma is in flight.
+    # And what the compiler would hoist out of a wide head's loop does not fit in registers.
+    stop = tl.maximum(end, first + 1)
+    tl.assume(stop > first)
+    for base in tl.range(first, stop, T.keys, disable_licm=T.columns > 128):
         key = base + tl.arange(0, T.keys)
         held = (key >= begin) & (key < end)  # the rest of a block may hold anything
-        block = tl.load(table + key // T.block, held, 0).to(tl.int64)
-        entry = (block * (2 * T.kv_heads * T.block) + key % T.block) * T.size
-        at, mask = cache + entry[:, None] + column, held[:, None] & (column < T.size)
-        keys = load_entries(at, mask, queries.dtype, T.converts_fp8)
+        entry = _entries(cache, upcoming, base, T)
+        upcoming = _runs(table, base + T.keys, begin, end, T)  # early, so that no load waits for it
+        keys = _load(entry, held, queries, T.size, T)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
-        key_positions = (key * T.shards + T.shard)[None, :]
-        seen = key_positions <= positions[:, None]
-        if T.window:
-            seen &= key_positions > positions[:, None] - T.window
-        values = load_entries(at + T.kv_heads * T.block * T.size, mask, keys.dtype, T.converts_fp8)
-        result = weigh(result, scores, seen, values, scale)
-    if scales is not None:
-        peak, total, out = result
-        result = peak, total, out * tl.load(scales + T.kv_heads)
-    return result  # type: ignore[no-any-return]  # Triton cannot compile an annotation
+        if T.rest:
+            ends = _load(entry + T.size, held, rests, T.rest, T)
+            values, scores = keys, tl.fma(tl.dot(rests, tl.trans(ends), None, "ieee"), 1.0, scores)
+        else:
+            values = _load(entry + T.kv_heads * T.block * T.size, held, queries, T.size, T)
+        # Where one product feeds another with no branch or fma between, Triton gives each warp
+        # whole rows of it. Warps that share rows would then all compute the same scores.
+        if T.shares_rows:
+            if ((base + T.keys) * T.shards > lowest) | (T.window > 0):
+                scores = _hide(scores, key, positions, T)
+        else:
+            scores = _hide(scores, key, positions, T)
+        # Here no wgmma is in flight. After the next one, ptxas would make them all wait.
+        if not T.folds_in_memory:  # noqa: SIM102  # Triton decides this one as it compiles
+            if base == boundary:
+                folded, result = fold(folded, result), nothing(T.rows, T.columns)
+                boundary = boundary_from(boundary + 1, T)
+        result = _weigh(result, scores, values, scale)
+    return result if T.folds_in_memory else fold(folded, result)  # type: ignore[no-any-return]
 
 
 @triton.jit
-def weigh(
-    so_far: "Partial", scores: tl.tensor, seen: tl.tensor, values: tl.tensor, scale: tl.tensor
-) -> "Partial":
+def _runs(
+    table: tl.tensor, base: tl.tensor, begin: tl.tensor, end: tl.tensor, T: tl.constexpr
+) -> "tuple[tl.tensor, ...]":
+    """The block of each run of a turn's keys."""
+    blocks = ()
+    for i in tl.static_range(T.keys // _RUN):
+        key = base + i * _RUN
+        blocks += (tl.load(table + key // T.block, (key + _RUN > begin) & (key < end), 0),)
+    return blocks
+
+
+@triton.jit
+def _entries(
+    cache: tl.tensor, blocks: "tuple[tl.tensor, ...]", base: tl.tensor, T: tl.constexpr
+) -> tl.tensor:
+    """[keys]: pointers to a turn's keys. A thread's choice among the runs compiles away."""
+    key, offsets = tl.arange(0, T.keys), tl.full((T.keys,), 0, tl.int64)
+    for i in tl.static_range(T.keys // _RUN):
+        first = blocks[i].to(tl.int64) * (T.block * (1 if T.rest else 2 * T.kv_heads))
+        first += (base // _RUN + i) % (T.block // _RUN) * _RUN
+        offsets = tl.where(key // _RUN == i, first, offsets)
+    return cache + offsets * (T.size + T.rest) + key % _RUN * (T.size + T.rest)
+
+
+@triton.jit
+def _hide(scores: tl.tensor, key: tl.tensor, positions: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    key_positions = (key * T.shards + T.shard)[None, :]
+    seen = key_positions <= positions[:, None]
+    if T.window:
+        seen &= key_positions > positions[:, None] - T.window
+    return tl.where(seen, scores, float("-inf"))
+
+
+@triton.jit
+def _load(
+    entries: tl.tensor, held: tl.tensor, like: tl.tensor, SIZE: tl.constexpr, T: tl.constexpr
+) -> tl.tensor:
+    column = tl.arange(0, like.shape[1])[None, :]
+    at, mask = entries[:, None] + column, held[:, None] & (column < SIZE)
+    return load_entries(at, mask, like.dtype, T.converts_fp8)
+
+
+@triton.jit
+def _weigh(so_far: "Partial", scores: tl.tensor, values: tl.tensor, scale: tl.tensor) -> "Partial":
     """Returns the result so far, with one more turn of keys."""
     peak, total, out = so_far
-    scores = tl.where(seen, scores, float("-inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
     weights = tl.exp2(tl.fma(scores, scale, -new_peak[:, None]))
     kept = tl.exp2(peak - new_peak)
@@ -114,13 +140,14 @@ def fold(so_far: "Partial", part: "Partial") -> "Partial":
     part_peak, part_total, part_out = part
     new_peak = tl.maximum(peak, part_peak)
     old, new = tl.exp2(peak - new_peak), tl.exp2(part_peak - new_peak)
-    return new_peak, total * old + part_total * new, out * old[:, None] + part_out * new[:, None]
+    out = tl.fma(out, old[:, None], part_out * new[:, None])
+    return new_peak, total * old + part_total * new, out
 
 
 @triton.jit
-def finish(result: "Partial") -> tl.tensor:
+def finish(result: "Partial", scale: tl.tensor) -> tl.tensor:
     _, total, out = result
-    return out * (1 / tl.where(total == 0, 1.0, total))[:, None]
+    return out * (scale / tl.where(total == 0, 1.0, total))[:, None]
 
 
 @triton.jit
@@ -128,25 +155,3 @@ def log_sum(result: "Partial") -> tl.tensor:
     """Returns log sum exp(score), in base e. With no keys it is near `LOWEST`."""
     peak, total, _ = result
     return (peak + tl.log2(tl.where(total == 0, 1.0, total))) * _LN_2
-
-
-@triton.jit
-def attend(
-    queries: tl.tensor,
-    positions: tl.tensor,
-    cache: tl.tensor,
-    scales: tl.tensor,
-    table: tl.tensor,
-    begin: tl.tensor,
-    end: tl.tensor,
-    T: tl.constexpr,
-) -> "Partial":
-    """Attends over a context. With fixed segments, the bits are those of a split one, merged."""
-    if T.segment:
-        result = nothing(T.rows, T.columns)
-        for base in range(begin // T.segment * T.segment, end, T.segment):
-            low, high = tl.maximum(begin, base), tl.minimum(end, base + T.segment)
-            result = fold(result, scan(queries, positions, cache, scales, table, low, high, T))
-    else:
-        result = scan(queries, positions, cache, scales, table, begin, end, T)
-    return result  # type: ignore[no-any-return]

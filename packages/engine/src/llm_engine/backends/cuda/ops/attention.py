@@ -1,15 +1,13 @@
 """Launches the Triton kernels of paged attention."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
 from llm_engine.backends.buffers import Batch, LayerCache
+from llm_engine.backends.cuda.attention import PagedAttention
 from llm_engine.backends.cuda.backend import CudaBackend
 from llm_engine.backends.cuda.kernels import reweigh as reweigh_kernel
 from llm_engine.backends.cuda.kernels import rotary as rotary_kernel
-from llm_engine.backends.cuda.kernels.attention import PagedAttention
 from llm_engine.backends.ops import attention as ops
 from llm_engine.backends.parameters import Norm
 
@@ -24,22 +22,22 @@ def rotate_and_store(
     norms: tuple[Norm, Norm] | None,
 ) -> Tensor:
     width = cache.shape.heads * cache.shape.head_size
-    queries = backend.token_rows("queries", len(qkv), width, backend.query_dtype)
+    queries = backend.empty(len(qkv), width, dtype=backend.query_dtype)
     rotary_kernel.rotate_and_store(queries, qkv, batch, cache, rotary, norms)
     return queries
 
 
 @ops.attention.register("cuda")
 def attention(backend: CudaBackend, queries: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-    return _attention(backend, queries, batch, cache, None)
+    return attend(backend, queries, batch, cache, None)
 
 
 @ops.partial_attention.register("cuda")
 def partial_attention(
     backend: CudaBackend, queries: Tensor, batch: Batch, cache: LayerCache
 ) -> tuple[Tensor, Tensor]:
-    log_sums = backend.token_rows("log sums", len(queries), cache.shape.heads, torch.float32)
-    return _attention(backend, queries, batch, cache, log_sums), log_sums
+    log_sums = backend.empty(len(queries), cache.shape.heads, dtype=torch.float32)
+    return attend(backend, queries, batch, cache, log_sums), log_sums
 
 
 @ops.reweigh.register("cuda")
@@ -50,17 +48,14 @@ def reweigh(backend: CudaBackend, x: Tensor, log_sums: Tensor, shard: int, shard
 ops.angles.register("cuda")(ops.angles.reference)  # a CUDA graph can hold these few torch ops
 
 
-def _attention(
+def attend(
     backend: CudaBackend, queries: Tensor, batch: Batch, cache: LayerCache, log_sums: Tensor | None
 ) -> Tensor:
-    paged = backend.cached(
-        (PagedAttention, cache.shape, batch.key_counts is None),
-        lambda: PagedAttention(
-            cache, backend.query_dtype, backend.chip, backend.is_invariant, backend.empty
-        ),
+    shape = cache.shape
+    key = PagedAttention, shape, cache.block_size
+    width = shape.heads * (shape.latent or shape.head_size)
+    out = backend.empty(len(queries), width, dtype=backend.dtype)
+    backend.cached(key, lambda: PagedAttention(backend, cache))(
+        out, log_sums, queries, batch, cache
     )
-    tokens, width = queries.shape
-    out = backend.token_rows("attention", tokens, width, backend.dtype)
-    launch = partial(paged, out, log_sums, queries, batch, cache)
-    backend.launch_at_true_size(launch, tokens, len(batch.slots))  # for its grids and splits
     return out

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from llm_engine.backends.cuda.backend import CudaBackend
 from llm_engine.backends.cuda.kernels import experts as kernels
+from llm_engine.backends.cuda.packed import Packed
 from llm_engine.backends.ops import experts as ops
 from llm_engine.backends.parameters import Matrix, Routing
 
@@ -12,4 +13,6 @@ from llm_engine.backends.parameters import Matrix, Routing
 def experts(
     backend: CudaBackend, x: Tensor, logits: Tensor, routing: Routing, up: Matrix, down: Matrix
 ) -> Tensor:
-    return kernels.experts(backend.empty, x, logits, routing, up, down, backend.chip)
+    assert isinstance(up, Packed)
+    assert isinstance(down, Packed)
+    return kernels.experts(backend.empty, x, logits, routing, up, down, backend.tiles)

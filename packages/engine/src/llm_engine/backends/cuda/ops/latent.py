@@ -5,7 +5,8 @@ from torch import Tensor
 
 from llm_engine.backends.buffers import Batch, Latent, LayerCache
 from llm_engine.backends.cuda.backend import CudaBackend
-from llm_engine.backends.cuda.kernels import latent
+from llm_engine.backends.cuda.kernels.latent import store_latent
+from llm_engine.backends.cuda.ops.attention import attend
 from llm_engine.backends.ops import latent as ops
 
 
@@ -18,11 +19,9 @@ def latent_attention(
     cache: LayerCache,
     rotary: Tensor,
 ) -> Tensor:
-    out = backend.empty(*queries.latents.shape, dtype=backend.dtype)
-    latent.latent_attention(
-        out, None, queries, keys, batch, cache, rotary, backend.query_dtype, backend.chip
+    return attend(
+        backend, _stored(backend, queries, keys, batch, cache, rotary), batch, cache, None
     )
-    return out
 
 
 @ops.partial_latent_attention.register("cuda")
@@ -34,9 +33,21 @@ def partial_latent_attention(
     cache: LayerCache,
     rotary: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    out = backend.empty(*queries.latents.shape, dtype=backend.dtype)
-    log_sums = backend.empty(len(out), cache.shape.heads, dtype=torch.float32)
-    latent.latent_attention(
-        out, log_sums, queries, keys, batch, cache, rotary, backend.query_dtype, backend.chip
-    )
-    return out, log_sums
+    joined = _stored(backend, queries, keys, batch, cache, rotary)
+    log_sums = backend.empty(len(joined), cache.shape.heads, dtype=torch.float32)
+    return attend(backend, joined, batch, cache, log_sums), log_sums
+
+
+def _stored(
+    backend: CudaBackend,
+    queries: Latent,
+    keys: Latent,
+    batch: Batch,
+    cache: LayerCache,
+    rotary: Tensor,
+) -> Tensor:
+    """Stores the keys, and returns the queries as attention takes them."""
+    width = cache.shape.heads * cache.shape.head_size
+    joined = backend.empty(len(queries.latents), width, dtype=backend.query_dtype)
+    store_latent(joined, queries, keys, batch, cache, rotary)
+    return joined

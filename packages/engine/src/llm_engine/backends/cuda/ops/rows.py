@@ -15,7 +15,7 @@ from llm_engine.backends.parameters import Matrix
 @ops.embed.register("cuda")
 def embed(backend: CudaBackend, ids: Tensor, table: Matrix) -> Tensor:
     out = backend.empty(len(ids), table.inputs, dtype=torch.float32)
-    if isinstance(table, Packed):
+    if isinstance(table, Packed) and table.form.family != "dense":
         packed_lookup.embed(out, ids, table)
     else:
         lookup.gather(out, table.weight, ids, range(table.first, table.first + table.outputs))

@@ -12,6 +12,7 @@ from llm_engine.backends.ops import step as ops
 
 @ops.prepare.register("cuda")
 def prepare(backend: CudaBackend, batch: Batch, state: SlotState) -> None:
+    backend.forget_step()
     lookup.prepare(batch, state)
 
 

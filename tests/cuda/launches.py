@@ -1,0 +1,121 @@
+"""Single ops at real models' shapes, for a dry run. Their tensors are fake, so only shapes count."""
+
+import dataclasses
+
+import torch
+
+from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache
+from llm_engine.backends.contract import Latent
+from llm_engine.backends.cuda.kernels.lookup import sum_parts
+from llm_engine.backends.parameters import Activation, Routing
+from llm_engine.backends.quantized import Coding, Quantized
+
+# A coding, the inputs in a group if it is not the whole row, and whether it has zeros.
+FORMS = {
+    "fp8": (Coding.FP8, None, False),
+    "fp8 in blocks": (Coding.FP8, 128, False),
+    "int8": (Coding.INT8, None, False),
+    "int4": (Coding.INT4, 128, False),
+    "int4 with zeros": (Coding.INT4, 32, True),
+}
+
+
+def _matrix(backend, form, *shape, is_gated=False):
+    activation = Activation.GATED_SILU if is_gated else Activation.NONE
+    if form == "bf16":
+        return backend.pack(backend.zeros(*shape, dtype=backend.dtype), None, activation)
+    (coding, group, has_zeros), (*outer, inputs) = FORMS[form], shape
+    codes = backend.zeros(*shape, dtype=torch.int8)
+    zeros = backend.zeros(*outer, inputs // (group or inputs), dtype=torch.int8)
+    weight = Quantized(coding, codes, zeros.float(), zeros if has_zeros else None, inputs)
+    return backend.pack_quantized(weight, None, activation)
+
+
+def product(backend, form, rows, inputs, is_gated, tokens):
+    matrix = _matrix(backend, form, rows, inputs, is_gated=is_gated)
+    backend.linear(backend.zeros(tokens, inputs, dtype=backend.dtype), matrix)
+
+
+def experts(backend, form, count, chosen, hidden, inner, tokens):
+    up = _matrix(backend, form, count, 2 * inner, hidden, is_gated=True)
+    x = backend.zeros(tokens, hidden, dtype=backend.dtype)
+    logits = backend.zeros(tokens, count, dtype=torch.float32)
+    backend.experts(x, logits, Routing(chosen), up, _matrix(backend, form, count, hidden, inner))
+
+
+def attention(backend, heads, kv_heads, size, latent):
+    """A mixed step, which takes the tile of decode and then that of prefill."""
+
+    def ints(*shape):
+        return backend.zeros(*shape, dtype=torch.int32)
+
+    def rows(width, dtype=backend.dtype):
+        return backend.zeros(4096, width, dtype=dtype)
+
+    shape = AttentionShape(heads, kv_heads, size, 0.1, latent=latent)
+    cache = LayerCache(shape, 16, backend.allocate_kv(shape, 4, 16), ints(256, 2048))
+    batch = Batch(ints(2), ints(256), ints(257), ints(256), *map(ints, [4096] * 3), ints(256))
+    if latent:
+        parts = (Latent(rows(n * latent), rows(n * (size - latent))) for n in (heads, 1))
+        backend.latent_attention(*parts, batch, cache, rows(size - latent, torch.float32))
+    else:
+        backend.attention(rows(heads * size, backend.query_dtype), batch, cache)
+
+
+def attend_in_shards(backend):
+    """One of three shards, at the 8B shape with a window, and then at DeepSeek's."""
+
+    def ints(*shape):
+        return backend.zeros(*shape, dtype=torch.int32)
+
+    def rows(width):
+        return backend.zeros(8, width, dtype=backend.dtype)
+
+    def cache(shape):
+        shape = dataclasses.replace(shape, shards=3, shard=1)
+        return LayerCache(shape, 16, backend.allocate_kv(shape, 4, 16), ints(2, 64))
+
+    batch = Batch(ints(2), ints(2), ints(3), ints(2), ints(8), ints(8), ints(8), ints(2))
+    paged = cache(AttentionShape(32, 8, 128, 0.1, window=4096))
+    if backend.kv_dtype == torch.uint8:
+        paged = dataclasses.replace(paged, scales=backend.zeros(2, 8, dtype=torch.float32))
+    rotary = backend.zeros(8, 128, dtype=torch.float32)
+    queries = backend.rotate_and_store(rows(48 * 128), batch, paged, rotary, None)
+    out, _ = backend.partial_attention(queries, batch, paged)
+    backend.reweigh(out, backend.zeros(8, 3 * 32, dtype=torch.float32), 1, 3)
+    sum_parts(out, torch.cat([out] * 3), 3)
+    backend.partial_latent_attention(
+        Latent(rows(128 * 512), rows(128 * 192)),
+        Latent(rows(512), rows(64)),
+        batch,
+        cache(AttentionShape(128, 1, 576, 0.1, latent=512)),
+        backend.zeros(8, 64, dtype=torch.float32),
+    )
+
+
+def multiply_in_each_form(backend):
+    """At the 8B shapes and Mixtral's. Between them they take each tile, whole and in segments."""
+
+    def rows(count, width):
+        return backend.zeros(count, width, dtype=backend.dtype)
+
+    def matrix(coding, group, *shape, has_zeros=False, is_ordered=False):
+        *outer, inputs = shape
+        codes, zeros = (
+            backend.zeros(*outer, n, dtype=torch.int8) for n in (inputs, inputs // group)
+        )
+        order = backend.zeros(inputs, dtype=torch.int32) if is_ordered else None
+        weight = Quantized(
+            coding, codes, zeros.float(), zeros if has_zeros else None, inputs, order
+        )
+        activation = Activation.GATED_SILU if outer[-1] == 28672 else Activation.NONE
+        return backend.pack_quantized(weight, None, activation)
+
+    gptq = matrix(Coding.INT4, 128, 4096, 14336, has_zeros=True, is_ordered=True)
+    for count in (1, 64, 4096):
+        backend.linear(rows(count, 14336), gptq)
+    backend.linear(rows(1, 4096), matrix(Coding.FP8, 128, 6144, 4096))
+    backend.linear(rows(4096, 4096), matrix(Coding.INT8, 4096, 28672, 4096))
+    up, down = matrix(Coding.INT4, 32, 8, 28672, 4096), matrix(Coding.FP8, 14336, 8, 4096, 14336)
+    for count in (1, 4096):
+        backend.experts(rows(count, 4096), rows(count, 8), Routing(2), up, down)
