@@ -17,6 +17,7 @@ QUICK_TESTS = $(patsubst %,tests/engine/test_%.py,same_tokens kernels llm) \
   $(patsubst %,tests/gateway/test_%.py,openai dialects bad_input limits fleet) \
   tests/client tests/text tests/proto tests/docs/test_references.py tests/docs/test_flags_page.py
 OLDEST_CORE = not (test_dry_run and (89- or head_sizes or would_fit or 8_bit_cache)) and \
+  (not test_real_shapes or down or shape2) and \
   (not test_engine.py or qwen3-True or in_chunks[7] or eager_steps[False]) and \
   (not test_parallel.py or dcp2) and (not test_quantized.py or every_byte) and \
   not test_any_chunking and (not test_attention[ or shape0 or shape4)

@@ -1,4 +1,4 @@
-"""Single ops at real models' shapes, for a dry run. Their tensors are fake, so only shapes count."""
+"""Single ops at real models' shapes, for a dry run. The tensors have no values."""
 
 import dataclasses
 

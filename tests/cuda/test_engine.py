@@ -105,6 +105,7 @@ def test_invariant_on_fp8_tensor_cores_with_an_8_bit_cache(load_dummy, alone):
     if llm._engine.executor.backend.chip.capability < (8, 9):
         pytest.skip("this GPU has no FP8 tensor cores")
     assert llm._engine.executor.model.decoder.blocks[0].mlp.up.matrix.form.family == "fp8"
+    assert llm._engine.executor.model.head.matrix.form.is_decoded  # its inputs keep 16 bits
     together = bits(run(llm, PROMPTS, PARAMS))
     assert together[1:] == bits(run(llm, PROMPTS[i], PARAMS[i])[0] for i in (1, 2))
     (_, got), (_, exact) = together[0], alone[0]

@@ -162,6 +162,16 @@ def test_fp8_with_a_weight_scale(tiny, tmp_path, scheme):
     assert_gives(tmp_path, logprobs_of(truth))
 
 
+@pytest.mark.parametrize(
+    ("scheme", "rounds"), [(FP8_DYNAMIC, True), ({"weights": FLOATS | CHANNELS}, False)]
+)
+def test_fp8_that_is_made_for_16_bit_activations_keeps_them(aligned, tmp_path, scheme, rounds):
+    writers.save_compressed(aligned("llama"), tmp_path, scheme)
+    module = "model.layers.0.mlp.down_proj"
+    weight = source_of(tmp_path).read_quantized(module, (96, 192), range(96), range(192))
+    assert weight.rounds_to_fp8 == rounds
+
+
 def test_a_quantized_head_and_image_encoder(tiny, tmp_path):
     truth = writers.save_compressed(tiny("idefics3"), tmp_path, W8A8, ignore=())
     assert any(

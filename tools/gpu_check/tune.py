@@ -126,7 +126,7 @@ def _trials(card: Card, is_timed: bool) -> Iterator[Trial]:
     families = ["dense"] + ["fp8"] * (chip.capability >= (8, 9))
     narrow = MatrixShape(*card.size((2048, 8192), (32, 2048)))
     for family in families + ["packed"] * (not chip.miscompiles_wgmma):
-        cases = {(family, None): shapes["gate and up"]}
+        cases: dict[tuple[str, int | None], MatrixShape] = {(family, None): shapes["gate and up"]}
         if family == "packed":
             cases["packed in segments", None] = shapes["down"]
         else:

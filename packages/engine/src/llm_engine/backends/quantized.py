@@ -36,6 +36,7 @@ class Quantized:
     zeros: Tensor | None  # int8, like `scales`; never for FP8
     inputs: int
     order: Tensor | None = None  # int32 [columns], with -1 for no input; never for a stack
+    rounds_to_fp8: bool = True  # whether FP8 tensor cores may round its inputs to e4m3
 
     @classmethod
     def of(
@@ -112,4 +113,5 @@ def concatenate(parts: Sequence[Quantized]) -> Quantized | None:
             [z if p.zeros is None else p.zeros for p, z in zip(parts, none, strict=True)]
         )
     codes, scales = torch.cat([p.codes for p in parts]), torch.cat([p.scales for p in parts])
-    return replace(parts[0], codes=codes, scales=scales, zeros=zeros)
+    rounds = all(part.rounds_to_fp8 for part in parts)
+    return replace(parts[0], codes=codes, scales=scales, zeros=zeros, rounds_to_fp8=rounds)

@@ -81,6 +81,8 @@ class Weights(Tensors):
             parts, group = self.shard.parts(rows, "tokens"), self.shard.tensor
             weight = module.read_matrix("", (rows, size), parts[group.rank], range(size))
             table = self._quantized(weight, self.rounding and self.rounding.for_tables)
+            if isinstance(table, Quantized):  # nothing would average that error out of the logits
+                table = replace(table, rounds_to_fp8=False)
             return self._recorded(SplitEmbedding(self.backend, table, group, parts, is_exact))
 
         absent = partial(AbsentEmbedding, self.backend, rows, size)

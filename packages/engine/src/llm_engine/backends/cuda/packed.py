@@ -92,7 +92,9 @@ def takes_fp8_cores(weight: Quantized, dtype: torch.dtype, chip: DevicePropertie
     """Whether the card can multiply by it in e4m3: a turn must have one scale for each row."""
     has_whole_turns = weight.scales.shape[-1] == 1 or weight.group % TURN_BYTES == 0
     is_plain = weight.coding is Coding.FP8 and weight.order is None and has_whole_turns
-    return is_plain and dtype != torch.float32 and chip.capability >= (8, 9)
+    return (
+        is_plain and weight.rounds_to_fp8 and dtype != torch.float32 and chip.capability >= (8, 9)
+    )
 
 
 def pack_fp8(

@@ -1,5 +1,6 @@
 """compressed-tensors, which llm-compressor writes: [outputs, inputs], in bytes or in words."""
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 import msgspec
@@ -48,6 +49,7 @@ class _Scheme(msgspec.Struct):
 
 class _Group(msgspec.Struct):
     weights: _Scheme | None = None
+    input_activations: Any = None
     format: str | None = None
 
 
@@ -79,6 +81,9 @@ class CompressedTensors(QuantizationConfig):
         self._schemes = [
             self._checked(g.weights, g.format or own.format) for g in groups if g.weights
         ]
+        # FP8 that was made for 16-bit activations keeps them, in all modules.
+        floats = [g for g in groups if g.weights and g.weights.type == "float"]
+        self._rounds_to_fp8 = all(group.input_activations for group in floats)
         if not self._schemes:
             if not own.kv_cache_scheme:
                 raise self.refusal("no quantized weights", _INSTEAD)
@@ -99,7 +104,8 @@ class CompressedTensors(QuantizationConfig):
         scales = module.scales("weight_scale", module.grid("weight_scale", block))
         zeros = None if scheme.symmetric else _zeros(scheme, module)
         groups = module.groups(block[1], "weight_g_idx" if scheme.is_reordered else None)
-        return Quantized.of(coding, codes, module.by_row(scales, block), zeros, groups)
+        weight = Quantized.of(coding, codes, module.by_row(scales, block), zeros, groups)
+        return replace(weight, rounds_to_fp8=self._rounds_to_fp8)
 
     def _checked(self, scheme: _Scheme, layout: str) -> _Scheme:
         if layout in ("dense", "fakequant"):

@@ -57,11 +57,6 @@ class Fp8Quantizer(OnlineQuantizer):
 
     coding, bits = Coding.FP8, 8
 
-    @property
-    def for_tables(self) -> OnlineQuantizer:
-        """int8 has four more bits where they count, and a GPU does not round its inputs."""
-        return Int8Quantizer()
-
     def round(self, rows: Tensor) -> tuple[Tensor, ...]:
         scales = rows.abs().amax(1, keepdim=True) / 448
         return _over(rows, scales).to(torch.float8_e4m3fn).view(torch.int8), scales

@@ -85,7 +85,7 @@ def _runs(
     table: tl.tensor, base: tl.tensor, begin: tl.tensor, end: tl.tensor, T: tl.constexpr
 ) -> "tuple[tl.tensor, ...]":
     """The block of each run of a turn's keys."""
-    blocks = ()
+    blocks = ()  # type: tuple[tl.tensor, ...]  # Triton cannot compile an annotation
     for i in tl.static_range(T.keys // _RUN):
         key = base + i * _RUN
         blocks += (tl.load(table + key // T.block, (key + _RUN > begin) & (key < end), 0),)

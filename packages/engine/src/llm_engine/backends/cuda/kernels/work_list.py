@@ -110,7 +110,8 @@ def keys_of_tile(
     span: "Span", first_row: tl.tensor, T: tl.constexpr
 ) -> "tuple[tl.tensor, tl.tensor]":
     last = tl.minimum((first_row + T.rows - 1) // T.group, span.tokens - 1)
-    return _keys(span, first_row // T.group, last, T)
+    begin, end = _keys(span, first_row // T.group, last, T)
+    return begin, end
 
 
 @triton.jit
