@@ -35,6 +35,7 @@ PRODUCTS = {
     **{("bf16", *shape): (1,) for shape in OTHER_MATRICES},
     **{(form, *shape): (1, 4096) for form in ("bf16", "fp8") for shape in LLAMA_8B},
     **{(form, *DOWN): (1, 64, 128, 256, 512, 4096) for form in ("bf16", "fp8")},
+    ("int4 with zeros", *LLAMA_8B[0]): (4096,),
     **{(form, 2048, 8192, False): (1, 128, 4096) for form in ("bf16", "fp8")},
     **{
         (form, *shape): (1, 4096)

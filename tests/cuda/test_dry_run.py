@@ -287,7 +287,7 @@ def test_the_largest_steps_just_fit_in_the_memory_budget(report, capability, inv
             "or --dtype bfloat16, or more GPUs (see `engine-bench plan`), or a model of up to 4.94 "
             "billion",
         ),
-        ({"num_hidden_layers": 2}, {"gpu_memory_utilization": 0.14}, "utilization 0.16."),
+        ({"num_hidden_layers": 2}, {"gpu_memory_utilization": 0.14}, "utilization 0.17."),
     ],
 )
 def test_what_would_fit(start, changes, settings, message):

@@ -121,6 +121,8 @@ def test_fp8_activations_have_a_scale_for_each_row(backend, put, group):
     assert ((got[:3] - expected).norm(dim=1) < 2**-7 * expected.norm(dim=1)).all()
     assert not got[3].any()
     assert not got[4:].isfinite().any()
+    (rows,) = fetch(ours, ours.embed(put(ours, ints([39, 2])), matrix))
+    torch.testing.assert_close(rows, weight.widened()[[39, 2]], rtol=2**-8, atol=0)
 
 
 def test_every_byte_is_stored_read_and_moved_as_it_is_beside_a_16_bit_cache(backend, put):

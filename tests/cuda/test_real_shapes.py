@@ -88,4 +88,6 @@ def test_attention(shape, settings):
     scale = 16 if ON_GPU else 1
     sequences = [Sequence(1, 4700 * scale), Sequence(1, 255, drafts=2), Sequence(20, 1100 * scale)]
     step = Step(h100(**settings), shape, sequences)
+    if not ON_GPU:  # the interpreter goes through all the room for parts in each launch
+        step.backend.device_memory = 2**33
     assert step.error(step.run()) < 2**-8

@@ -45,7 +45,9 @@ def packed(backend, family, rows, inputs, activation, count=1):
         return backend.pack(stack, None, activation), plain
     weight, plain = weight_in(FORM_OF[family], count * rows, inputs)
     stack = weight.stacked(count) if count > 1 else weight
-    return backend.pack_quantized(stack, None, activation), plain
+    matrix = backend.pack_quantized(stack, None, activation)
+    assert matrix.form.family == family
+    return matrix, plain
 
 
 def with_each_tile(backend, table, kernel, run):
@@ -63,7 +65,7 @@ def with_each_tile(backend, table, kernel, run):
 
 
 @pytest.mark.parametrize("family", ["dense", "fp8", "packed"])
-@pytest.mark.parametrize(("kind", "rows", "inputs"), [("", 270, 408), (" in segments", 70, 2200)])
+@pytest.mark.parametrize(("kind", "rows", "inputs"), [("", 270, 376), (" in segments", 70, 2168)])
 def test_every_tile_of_a_product_gives_the_same_bits(table, family, kind, rows, inputs):
     from llm_engine.backends.cuda.kernels.linear import count_segments
 
@@ -83,10 +85,16 @@ def test_every_tile_of_a_product_gives_the_same_bits(table, family, kind, rows, 
 @pytest.mark.parametrize("family", ["dense", "fp8", "packed"])
 def test_every_tile_of_experts_gives_the_same_bits_however_uneven_their_loads(table, family):
     backend = h100(torch.float16)
-    up, _ = packed(backend, family, 2 * 40, 200, Activation.GATED_SILU, count=5)
-    down, _ = packed(backend, family, 70, 40, Activation.NONE, count=5)
-    x, logits = torch.randn(140, 200).half(), torch.randn(140, 5) + torch.tensor([0, 9, -9, 0, -2])
+    up, ups = packed(backend, family, 2 * 40, 248, Activation.GATED_SILU, count=5)
+    down, downs = packed(backend, family, 70, 40, Activation.NONE, count=5)
+    x, logits = torch.randn(140, 248).half(), torch.randn(140, 5) + torch.tensor([0, 9, -9, 0, -2])
     given = x.to(backend.device), logits.to(backend.device), Routing(2), up, down
     got = with_each_tile(backend, table, f"{family} experts", lambda: backend.experts(*given))
-    assert got.isfinite().all()
-    assert got.any(1).all()
+    weights, chosen = logits.softmax(1).topk(2)
+    expected = torch.zeros_like(got)
+    for expert, (first, second) in enumerate(zip(ups.chunk(5), downs.chunk(5), strict=True)):
+        gates, values = (as_multiplied(up, x.float()) @ first.T).chunk(2, dim=1)
+        inner = (torch.nn.functional.silu(gates) * values).half().float()
+        share = (weights * (chosen == expert)).sum(1, keepdim=True) / weights.sum(1, keepdim=True)
+        expected += share * (as_multiplied(down, inner) @ second.T)
+    assert (got - expected).norm() < 2e-3 * expected.norm()

@@ -2,6 +2,7 @@
 
 import dataclasses
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -29,7 +30,9 @@ def work_of(backend, shape, sequences):
     from llm_engine.backends.cuda.attention import PagedAttention
 
     batch, found = batch_of(backend, sequences), []
-    paged = PagedAttention(backend, LayerCache(shape, 16, backend.allocate_kv(shape, 1, 16), None))
+    cache = LayerCache(shape, 16, backend.allocate_kv(shape, 1, 16), None)
+    with mock.patch.object(backend, "workspace"):  # listing does not touch the parts
+        paged = PagedAttention(backend, cache)
     tokens = len(batch.positions)
     is_mixed = tokens > len(batch.slots)
     for own in (paged._narrow, paged._wide)[: 1 + is_mixed]:
@@ -62,6 +65,20 @@ def test_one_long_context_has_many_programs(invariant, shape, sequence, programs
     assert len(work) * shape.kv_heads >= programs
 
 
+@pytest.mark.parametrize(
+    ("shape", "sequences"),
+    [
+        (LLAMA_8B, [Sequence(128, 2**17)]),
+        (AttentionShape(8, 1, 128, 0.09), [Sequence(256, 2**17)]),
+        (AttentionShape(8, 1, 128, 0.09), [Sequence(512, 2**15)]),
+        (AttentionShape(128, 1, 576, 0.07, latent=512), [Sequence(1, 2**16)] * 8),
+        (AttentionShape(128, 1, 576, 0.07, latent=512), [Sequence(1, 2**17, drafts=3)] * 2),
+    ],
+)
+def test_the_room_for_parts_holds_the_turns_of_long_conversations(shape, sequences):
+    assert all(each.pieces > 1 for each in work_of(h100(), shape, sequences))
+
+
 def test_a_step_that_fills_the_device_is_not_split():
     sequences = [Sequence(1, 1000)] * 200 + [Sequence(2048, 2048)]
     assert {each.pieces for each in work_of(h100(), LLAMA_8B, sequences)} == {1}
@@ -76,9 +93,7 @@ def test_drafts_read_their_context_once_with_their_sequence():
 
 def test_splits_stop_where_the_room_for_their_parts_does():
     backend = h100()
-    backend.device_memory = (
-        2**29
-    )  # 64 parts: the first context has more segments, and the others 24
+    backend.device_memory = 2**27  # 64 parts; the first context needs more, and the others 24
     work = work_of(backend, LLAMA_8B, [Sequence(1, 2**17 + 1)] + [Sequence(1, 8192)] * 3)
     assert {each.slot for each in work if each.pieces > 1} == {1, 2}
 
@@ -101,7 +116,7 @@ def test_splitting_changes_no_bit(shape, monkeypatch):
     backend = h100(torch.float16, batch_invariant=True)
     if not ON_GPU:
         backend._driver.chip = dataclasses.replace(backend.chip, multiprocessors=12)
-        backend.device_memory = 2**32
+        backend.device_memory = 2**30
     assert {each.slot for each in work_of(backend, shape, sequences) if each.pieces > 1} == {0, 1}
     split = (step := Step(backend, shape, sequences)).run()
     assert step.error(split) < 1e-3

@@ -125,11 +125,13 @@ def test_experts(backends, put, monkeypatch, form):
         )
         return fetch(backend, backend.experts(*given, Routing(3), *matrices))[0]
 
-    whole, own = mixed(ours, 110), ours.pack_quantized(up, None, Activation.GATED_SILU)
-    exact = experts_ops.product
-    monkeypatch.setattr(
-        experts_ops, "product", lambda x, *rest: exact(as_multiplied(own, x), *rest)
-    )
+    whole, exact = mixed(ours, 110), experts_ops.product
+    by_inputs = {w.inputs: ours.pack_quantized(w, None, Activation.NONE) for w in (up, down)}
+
+    def as_ours(x, *rest):
+        return exact(as_multiplied(by_inputs[x.shape[1]], x), *rest)
+
+    monkeypatch.setattr(experts_ops, "product", as_ours)
     assert error(whole, mixed(reference, 110)) < 0.015
     for rows in (1, 7):
         assert torch.equal(mixed(ours, rows), whole[-rows:])

@@ -19,6 +19,8 @@ from gpu_check.paged import PagedStep, SequenceSpan, attention_of_8b
 from gpu_check.products import MatrixShape, pack, shapes_of_8b
 from gpu_check.timing import copies, time_launches
 from llm_engine.backends.cuda import CudaBackend
+from llm_engine.backends.cuda.kernels.linear import count_segments
+from llm_engine.backends.cuda.packed import Packed
 from llm_engine.backends.cuda.tiles import TILES_PATH, Cell, Table, Tile, card_name, read_table
 
 _KINDS = {"dense": "bf16", "fp8": "fp8", "packed": "int4"}
@@ -58,6 +60,7 @@ def run(card: Card, share: str = "") -> None:
         else:
             cell = Cell(trial.tokens, trial.width, fastest(card, trial))
             chosen.setdefault(trial.kernel, []).append(cell)
+            card.driver.trim()  # each timing has left a pool of graph memory
     if not share and not card.is_emulated:
         name, table = card_name(card.driver.chip), read_table()
         if "attention" in chosen:  # wider heads keep theirs
@@ -124,7 +127,7 @@ def _results(trial: Trial, tile: Tile) -> list[Tensor]:
 def _trials(card: Card, is_timed: bool) -> Iterator[Trial]:
     chip, shapes = card.driver.chip, shapes_of_8b(card)
     families = ["dense"] + ["fp8"] * (chip.capability >= (8, 9))
-    narrow = MatrixShape(*card.size((2048, 8192), (32, 2048)))
+    narrow = MatrixShape(*card.size((1024, 8192), (32, 2048)))
     for family in families + ["packed"] * (not chip.miscompiles_wgmma):
         cases: dict[tuple[str, int | None], MatrixShape] = {(family, None): shapes["gate and up"]}
         if family == "packed":
@@ -145,7 +148,10 @@ def _products(
     backend = card.backend(batch_invariant=True)
     weight = card.random(shape.rows, shape.inputs) * shape.inputs**-0.5
     make = partial(pack, backend, _KINDS[kernel.split()[0]], weight, shape.activation)
-    matrices = [make()]
+    matrices = [first := make()]
+    assert isinstance(first, Packed)
+    if (count_segments(first, backend.chip) > 1) != kernel.endswith("in segments"):
+        return  # on this card, that shape takes another kernel's tiles
     matrices += [make() for _ in copies(card, matrices[0].nbytes)[1:] if is_timed]
     for tokens in card.size(_TOKENS, (None,)):
         rows = card.size(tokens or _MOST_TOKENS, 3)

@@ -22,7 +22,7 @@ _SEGMENT = 256
 _SEGMENTS_OF_ALL_HEADS = 128  # before they double; so many programs can share a long context
 _LATENT_DOUBLING = 32  # sooner, since folding costs it more
 _NEVER = 2**14  # segments
-_PARTS_SHARE, _FEWEST_PARTS = 2**-9, 16  # of the device's memory
+_PARTS_SHARE, _FEWEST_PARTS = 2**-7, 16  # of the device's memory
 _WGMMA_ROWS, _MANY_ROWS = 64, 2**20
 _MERGED_ELEMENTS = 512
 
@@ -96,10 +96,11 @@ class PagedAttention:
     def _list_work(self, batch: Batch, tokens: int, own: _Pass, is_mixed: bool) -> Tensor:
         backend, tiling, entries = self._backend, own.tiling, len(batch.slots)
         is_narrow = own is self._narrow
-        tiles = (tokens * tiling.group + entries * (tiling.rows - 1)) // tiling.rows
+        narrow_rows = self._narrow.tiling.rows if is_mixed else _MANY_ROWS
+        most_spans = entries if is_narrow else min(entries, tokens * tiling.group // narrow_rows)
+        tiles = (tokens * tiling.group + most_spans * (tiling.rows - 1)) // tiling.rows
         if is_narrow and is_mixed:
             tiles = entries * triton.cdiv(tiling.group, tiling.rows)
-        narrow_rows = self._narrow.tiling.rows if is_mixed else _MANY_ROWS
         share = Share(int(is_narrow), narrow_rows, own.lanes, own.fewest_keys, self._room)
         spans = backend.of_step(batch, find_spans, partial(find_spans, backend.empty, batch))
         return list_work(backend.empty, spans, tiles + own.lanes, share, tiling)

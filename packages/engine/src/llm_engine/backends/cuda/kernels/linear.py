@@ -18,6 +18,7 @@ from llm_engine.backends.cuda.driver import DeviceProperties
 from llm_engine.backends.cuda.kernels import EXACT
 from llm_engine.backends.cuda.kernels.activation import finish
 from llm_engine.backends.cuda.kernels.products import (
+    Operands,
     choose_tile,
     launch_options,
     multiply,
@@ -130,35 +131,51 @@ def _matmul(
     S: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
-    token_tiles, matrix = tl.cdiv(tokens, T.tokens), tl.program_id(2)
-    count = token_tiles * tl.cdiv(F.rows, T.rows)
-    first, step = tl.program_id(0), tl.num_programs(0)
-    # Unless it is persistent, a program has one tile, and hoisting would only take registers.
-    for number in tl.range(first, count, step, flatten=T.persistent, disable_licm=not T.persistent):
-        token_tile, first_row = place(number, token_tiles, F, T)
-        first_token, token = token_tile * T.tokens, tl.arange(0, T.tokens)[:, None]
-        has_token = token < tokens - first_token
-        if T.tma:
-            inputs = (x, first_token, has_token)
-        else:
-            own = x + first_token.to(tl.int64) * S.x_stride + matrix * S.x_part
-            inputs = (own, token * S.x_stride, has_token)
-        operands = (weight, factors, scales, zeros)
-        if S.segments == 1:
-            sums = multiply(inputs, operands, matrix, first_row, 0, F.turns, F, T)
-        else:
-            sums = tl.full((T.tokens, T.rows), 0, tl.float32)
-            for i in tl.range(S.segments if parts is None else 1, disable_licm=True):
-                segment = tl.program_id(1) + i
-                begin, end = _first_turn(segment, F, S), _first_turn(segment + 1, F, S)
-                sums += multiply(inputs, operands, matrix, first_row, begin, end, F, T)
-        if parts is None:
-            ending = (out + matrix * S.outputs, bias, addend, factors, token_scales)
-            _end(ending, sums, matrix, first_token, first_row, tokens, F, S)
-        else:
-            row = first_row + tl.arange(0, T.rows)[None, :]
-            at = (tl.program_id(1) * tokens + first_token + token) * F.rows + row
-            tl.store(parts + at, sums, has_token & (row < F.rows))
+    operands = (weight, factors, scales, zeros)
+    ending = (out + tl.program_id(2) * S.outputs, bias, addend, factors, token_scales)
+    if T.persistent:
+        count = tl.cdiv(tokens, T.tokens) * tl.cdiv(F.rows, T.rows)
+        for number in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=True):
+            _tile(number, x, operands, ending, parts, tokens, F, S, T)
+    else:
+        _tile(tl.program_id(0), x, operands, ending, parts, tokens, F, S, T)
+
+
+@triton.jit
+def _tile(
+    number: tl.tensor,
+    x: tl.tensor,
+    operands: "Operands",
+    ending: "Ending",
+    parts: tl.tensor,
+    tokens: tl.tensor,
+    F: tl.constexpr,
+    S: tl.constexpr,
+    T: tl.constexpr,
+) -> None:
+    matrix = tl.program_id(2)
+    token_tile, first_row = place(number, tl.cdiv(tokens, T.tokens), F, T)
+    first_token, token = token_tile * T.tokens, tl.arange(0, T.tokens)[:, None]
+    has_token = token < tokens - first_token
+    if T.tma:
+        inputs = (x, first_token, has_token)
+    else:
+        own = x + first_token.to(tl.int64) * S.x_stride + matrix * S.x_part
+        inputs = (own, token * S.x_stride, has_token)
+    if S.segments == 1:
+        sums = multiply(inputs, operands, matrix, first_row, 0, F.turns, F, T)
+    else:
+        sums = tl.full((T.tokens, T.rows), 0, tl.float32)
+        for i in tl.range(S.segments if parts is None else 1, disable_licm=True):
+            segment = tl.program_id(1) + i
+            begin, end = _first_turn(segment, F, S), _first_turn(segment + 1, F, S)
+            sums += multiply(inputs, operands, matrix, first_row, begin, end, F, T)
+    if parts is None:
+        _end(ending, sums, matrix, first_token, first_row, tokens, F, S)
+    else:
+        row = first_row + tl.arange(0, T.rows)[None, :]
+        at = (tl.program_id(1) * tokens + first_token + token) * F.rows + row
+        tl.store(parts + at, sums, has_token & (row < F.rows))
 
 
 @triton.jit
