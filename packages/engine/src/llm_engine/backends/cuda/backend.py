@@ -13,10 +13,10 @@ from torch import Tensor
 
 from llm_engine.backends.buffers import AttentionShape, Batch
 from llm_engine.backends.contract import Backend, Download, Graph
+from llm_engine.backends.cuda.alignment import aligned
 from llm_engine.backends.cuda.driver import DeviceProperties, Driver
 from llm_engine.backends.cuda.graphs import CudaGraphRunner, PiecewiseGraph
 from llm_engine.backends.cuda.group import HostGroup, NcclGroup
-from llm_engine.backends.cuda.kernels import aligned
 from llm_engine.backends.cuda.packed import (
     Packed,
     RouterMatrix,

@@ -8,8 +8,8 @@ import torch
 import triton
 from torch import Tensor
 
+from llm_engine.backends.cuda.alignment import aligned
 from llm_engine.backends.cuda.driver import Driver
-from llm_engine.backends.cuda.kernels import aligned
 from llm_engine.backends.cuda.kernels.lookup import put, sum_parts
 from llm_engine.backends.groups import Group, Peers, TorchGroup
 

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from llm_engine.backends.cuda.alignment import aligned
 from llm_engine.backends.cuda.driver import DeviceProperties, Driver
-from llm_engine.backends.cuda.kernels import aligned
 from llm_engine.backends.parameters import Activation, Matrix
 from llm_engine.backends.quantized import Coding, Quantized
 

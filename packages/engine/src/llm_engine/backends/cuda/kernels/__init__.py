@@ -8,9 +8,3 @@ Annotations that are not Triton's own are quoted, because it refuses other globa
 # For every launch. The compiler must not fuse on its own: two copies of one formula, in two tiles
 # or two passes, could then round differently.
 EXACT = {"enable_fp_fusion": False}
-
-_ALIGNMENT = 16  # elements between rows, for wide loads and cuBLAS's fast kernels
-
-
-def aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT

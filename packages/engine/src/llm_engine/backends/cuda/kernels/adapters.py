@@ -7,7 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from llm_engine.backends.buffers import Batch
-from llm_engine.backends.cuda.kernels import EXACT, aligned
+from llm_engine.backends.cuda.alignment import aligned
+from llm_engine.backends.cuda.kernels import EXACT
 from llm_engine.backends.parameters import Adapters
 
 _ROWS, _COLUMNS, _RANKS, _DEPTH_BYTES = 32, 128, 16, 256

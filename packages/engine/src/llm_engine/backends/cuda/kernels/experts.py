@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llm_engine.backends.cuda.kernels import EXACT, aligned
+from llm_engine.backends.cuda.alignment import aligned
+from llm_engine.backends.cuda.kernels import EXACT
 from llm_engine.backends.cuda.kernels.activation import nonlinearity
 from llm_engine.backends.cuda.kernels.products import (
     choose_tile,

@@ -106,6 +106,7 @@ def count_segments(matrix: Packed, chip: DeviceProperties) -> int:
         wanted = triton.cdiv(multiprocessors, triton.cdiv(form.rows, 64))
     else:
         wanted = 1
+    wanted = triton.next_power_of_2(max(wanted, 1))  # so that segments tend to be equal
     return max(1, min(wanted, form.turns // _FEWEST_TURNS, _MOST_SEGMENTS))
 
 

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llm_engine.backends.cuda.kernels import EXACT, aligned
+from llm_engine.backends.cuda.alignment import aligned
+from llm_engine.backends.cuda.kernels import EXACT
 
 _LARGEST = tl.constexpr(448.0)
 _LEAST_PEAK = tl.constexpr(2.0**-100)  # so that a row of zeros has a scale

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from llm_engine.backends.buffers import Batch, SlotState
+from llm_engine.backends.cuda.alignment import aligned
 from llm_engine.backends.cuda.backend import CudaBackend, CudaDraftOps
-from llm_engine.backends.cuda.kernels import aligned, drafts, ratio
+from llm_engine.backends.cuda.kernels import drafts, ratio
 from llm_engine.backends.cuda.ops.sampling import choose
 from llm_engine.backends.ops import drafts as ops
 

@@ -5,8 +5,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from llm_engine.backends.buffers import Batch
+from llm_engine.backends.cuda.alignment import aligned
 from llm_engine.backends.cuda.backend import CudaBackend
-from llm_engine.backends.cuda.kernels import aligned, packed_lookup
+from llm_engine.backends.cuda.kernels import packed_lookup
 from llm_engine.backends.cuda.kernels.activation import activate
 from llm_engine.backends.cuda.kernels.adapters import addend
 from llm_engine.backends.cuda.kernels.linear import matmul

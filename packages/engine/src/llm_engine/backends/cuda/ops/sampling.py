@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from llm_engine.backends.buffers import SlotState
+from llm_engine.backends.cuda.alignment import aligned
 from llm_engine.backends.cuda.backend import CudaBackend
-from llm_engine.backends.cuda.kernels import adjust, aligned
+from llm_engine.backends.cuda.kernels import adjust
 from llm_engine.backends.cuda.kernels import logprobs as logprobs_kernel
 from llm_engine.backends.cuda.kernels import sample as sample_kernel
 from llm_engine.backends.ops import sampling as ops
