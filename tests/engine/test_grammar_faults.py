@@ -9,12 +9,14 @@ import psutil
 import pytest
 
 from llm_engine import LLM, InvalidRequest, SamplingParams, StructuredOutputsParams
-from llm_engine.decoding.grammar.protocol import CompileQuota
+from llm_engine.decoding.grammar.with_xgrammar.protocol import CompileQuota
+from llm_proto import grammar as wire
 from llm_proto.step import Finish
 from llm_text.grammar import formats
+from llm_text.grammar.lowering import lower
 
 REPLY = 'abababab</think>{"a": 1, "b": 2}'
-FORCED = formats.source(formats.text(REPLY))
+FORCED = lower(formats.text(REPLY)).source
 
 
 class Watched:
@@ -52,7 +54,7 @@ class Rig:
         prompt = np.int32(self.encode(f"{REPLY} {REPLY} "))
         (decoder,) = self.llm._text.lower([prompt], SamplingParams(max_tokens=60))
         request = dataclasses.replace(decoder.request, grammar=FORCED)
-        real = self.compiler.matcher(self.compiler.compile(FORCED).result(), request)
+        real = self.compiler.compile(FORCED).result().matcher(request.stop_token_ids)
         self.engine.add(request, matcher := Watched(real, before))
         return matcher
 
@@ -129,11 +131,12 @@ def test_a_grammar_with_no_way_on_fails_alone_and_leaves_the_cache(tiny, compile
 
 
 def compiled(compiler, format):
-    return compiler.compile(formats.source(format)).result()
+    """By xgrammar."""
+    return compiler.compile(wire.encode(wire.StructuralTag(format))).result()
 
 
 def test_a_compile_that_takes_too_long_is_killed(compiler, monkeypatch):
-    monkeypatch.setattr(compiler, "quota", CompileQuota(seconds=1))
+    monkeypatch.setattr(compiler.xgrammar, "quota", CompileQuota(seconds=1))
     optional = {f"p{i}": {"type": "integer"} for i in range(400)}
     schema = {"type": "object", "properties": optional, "maxProperties": 200}
     with pytest.raises(InvalidRequest, match="needs over 1 s or 2 GiB"):
@@ -144,7 +147,7 @@ def test_a_compile_that_takes_too_long_is_killed(compiler, monkeypatch):
 def test_a_compile_that_takes_too_much_memory_is_refused(compiler, monkeypatch):
     words = formats.either(*(formats.text(f"{i} words") for i in range(3000)))
     with monkeypatch.context() as patch:
-        patch.setattr(compiler, "quota", CompileQuota(memory_bytes=0))
+        patch.setattr(compiler.xgrammar, "quota", CompileQuota(memory_bytes=0))
         with pytest.raises(InvalidRequest, match="needs over 30 s or 0 GiB"):
             compiled(compiler, words)
     assert compiled(compiler, words)
@@ -156,9 +159,26 @@ def test_a_crash_of_the_compiler_is_a_refusal_and_a_dead_one_is_replaced(compile
         compiled(compiler, {"type": "json_schema", "json_schema": schema})
     with pytest.raises(InvalidRequest, match='Rule "x" is not defined'):
         compiled(compiler, formats.constraint(StructuredOutputsParams(grammar="root ::= x")))
-    psutil.Process(compiler._helper._process.pid).kill()
-    compiler._helper._process.wait()
+    psutil.Process(compiler.xgrammar._helper._process.pid).kill()
+    compiler.xgrammar._helper._process.wait()
     assert compiled(compiler, formats.text("after a dead one"))
+
+
+def test_a_lark_grammar_that_crashes_its_compiler_is_refused(compiler):
+    def chain(length):
+        rules = "".join(f'A{i}: "x" A{i + 1} | "y"\n' for i in range(length))
+        given = StructuredOutputsParams(grammar=f'start: A0\n{rules}A{length}: "z"')
+        return compiler.compile(lower(formats.constraint(given)).source).result()
+
+    with pytest.raises(InvalidRequest, match="crashed the compiler"):
+        chain(30_000)
+    assert chain(30)
+
+
+def test_a_schema_whose_rules_nest_thousands_deep_does_not_overflow_the_stack(compiler):
+    levels = {f"{i}": {"items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(3000)}
+    schema = {"$defs": levels | {"3000": {}}, "$ref": "#/$defs/0"}
+    assert compiler.compile(lower(formats.json_value(schema, "schema")).source).result()
 
 
 def test_the_cache_is_bounded(compiler, monkeypatch):

@@ -8,7 +8,9 @@ import anyio
 import pytest
 
 from llm_engine.decoding import structured_output
-from llm_engine.decoding.grammar import compiler, protocol
+from llm_engine.decoding.grammar import compiler
+from llm_engine.decoding.grammar.with_llguidance import trial
+from llm_engine.decoding.grammar.with_xgrammar import protocol
 from llm_gateway.dialects import tokens
 from llm_gateway.dialects.registry import DIALECTS
 from llm_gateway.fleet import worker_pool as pool
@@ -26,7 +28,8 @@ from llm_proto.settings import EngineSettings, MediaCounts
 from llm_proto.transport.channel import WORKER_MESSAGE_BYTES
 from llm_proto.validation.fields import parse_fields
 from llm_text import ImageSource, TextModel
-from llm_text.grammar import budget
+from llm_text.grammar import budget, lowering
+from llm_text.grammar.schema import rules
 from llm_text.images import decoding, layouts
 from llm_text.media import urls
 from llm_text.media.source import MAX_FILE_BYTES
@@ -69,9 +72,6 @@ def tools(*names):
     return chat(tools=[{"function": {"name": name}} for name in names])
 
 
-_EMPTY_CHOICE = {"type": "or", "elements": [{"type": "const_string", "value": ""}]}
-_AROUND = len(json.dumps({"type": "structural_tag", "format": _EMPTY_CHOICE}))
-
 # For each row, the requests that have exactly `n` of what it counts.
 TRIED = {
     "Levels of nesting in JSON": [
@@ -108,16 +108,16 @@ TRIED = {
     "Characters of a value that a chat template writes as indented JSON": [
         lambda n: chat(chat_template_kwargs={"extra": "a" * (n - 2)})
     ],
-    "A grammar, with all its schemas": [lambda n: completion(guided_choice=["a" * (n - _AROUND)])],
+    "An EBNF or Lark grammar": [lambda n: completion(guided_grammar="a" * n)],
     "Levels of a schema": [lambda n: schema(**nested(n, "items"))],
-    "Subschemas in a schema": [lambda n: schema(properties=named(n - 1, {}))],
     "Values in an `enum`": [lambda n: schema(enum=list(range(n)))],
-    "Branches of a `oneOf`": [lambda n: schema(oneOf=[{"const": i} for i in range(n)])],
-    "Properties beside `minProperties` or `maxProperties`": [
-        lambda n: schema(properties=named(n, {}), minProperties=1)
+    "Digits of a whole number in a schema": [lambda n: schema(maximum=10 ** (n - 1))],
+    "Different ranges with a `multipleOf` other than 1, 0.1, 0.01 and so on": [
+        lambda n: schema(prefixItems=[{"multipleOf": i + 2} for i in range(n)])
     ],
-    "Multiples of a `multipleOf` within its bounds": [
-        lambda n: schema(multipleOf=2, minimum=1, maximum=2 * n)
+    "Levels of groups in a `pattern` or a `regex`": [
+        lambda n: schema(pattern="(" * n + ")" * n),
+        lambda n: completion(guided_regex="(" * n + ")" * n),
     ],
     "Characters of a `pattern`": [lambda n: schema(pattern="a" * n)],
     "Characters of a `regex`": [lambda n: completion(guided_regex="a" * n)],
@@ -135,9 +135,12 @@ COMPARED = {
     "A request as a worker gets it, with all its tokens and pixels": [WORKER_MESSAGE_BYTES],
     "Time for a body to arrive": [bodies.BODY_SECONDS],
     "Tokens of a prompt and its output": [],
-    "CPU time to check a constraint's schemas, or the tools'": [budget.SECONDS],
-    "CPU time to compile a grammar": [protocol.CompileQuota().seconds],
-    "Memory to compile a grammar": [protocol.CompileQuota().memory_bytes],
+    "Steps to turn a request's schemas into a grammar": [budget.MAX_STEPS],
+    "Symbols of that grammar": [rules.MAX_SYMBOLS],
+    "Its text": [lowering.MAX_GRAMMAR_BYTES],
+    "CPU time to compile EBNF or a structural tag": [protocol.CompileQuota().seconds],
+    "CPU time to compile Lark": [trial.SECONDS],
+    "Memory to compile either": [*{protocol.CompileQuota().memory_bytes, trial.MEMORY_BYTES}],
     "CPU time for a request's masks": [
         structured_output._FIRST_SECONDS * 1000,
         structured_output._TOKEN_SECONDS * 1000,
@@ -178,8 +181,7 @@ def test_the_page_has_the_values_of_the_code():
 
 
 @pytest.mark.parametrize("row", TRIED)
-def test_a_request_at_a_limit_is_taken_and_one_over_it_is_told_the_limit(lower, row, monkeypatch):
-    monkeypatch.setattr(budget, "SECONDS", 1000)
+def test_a_request_at_a_limit_is_taken_and_one_over_it_is_told_the_limit(lower, row):
     (most,) = stated(row)
     for request in TRIED[row]:
         lower(*request(most))
@@ -187,15 +189,17 @@ def test_a_request_at_a_limit_is_taken_and_one_over_it_is_told_the_limit(lower, 
             lower(*request(most + 1))
 
 
-def test_checking_schemas_has_one_deadline_for_all_tools(lower, monkeypatch):
-    ticks = iter(range(1000))
-    monkeypatch.setattr(
-        budget, "time", type("Clock", (), {"thread_time": lambda: next(ticks) / 99})
-    )
-    route, body = tools("a")
-    lower(route, body | {"tool_choice": "required"})
-    with pytest.raises(InvalidRequest, match=r"tools: .* takes over 0\.8 s"):
-        lower(route, tools(*named(100, None))[1] | {"tool_choice": "required"})
+def test_strict_tools_share_one_budget_and_others_are_never_refused(lower):
+    def request(count, strict):
+        parameters = {"properties": {f"p{i}": {"maxLength": i} for i in range(300)}}
+        function = {"parameters": parameters, "strict": strict}
+        listed = [{"function": function | {"name": f"f{i}"}} for i in range(count)]
+        return chat(tools=listed, tool_choice="required")
+
+    assert not lower(*request(1, True)).unenforced
+    with pytest.raises(InvalidRequest, match=r"tools: in the tool 'f\d+', .*size: .* over \d"):
+        lower(*request(200, True))
+    assert re.fullmatch(r"(f\d+#, ){100,}and \d+ more", lower(*request(200, False)).unenforced)
 
 
 def test_a_prompt_that_is_too_long_is_refused_before_the_next_is_read(lower):

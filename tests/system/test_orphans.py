@@ -14,7 +14,7 @@ CUT = b'["dG9rZW4=", "dG9r'
 
 @pytest.mark.parametrize(
     ("module", "given"),
-    [("decoding.grammar.helper", CUT), ("worker.rank", b""), ("worker.rank", CUT)],
+    [("decoding.grammar.with_xgrammar.helper", CUT), ("worker.rank", b""), ("worker.rank", CUT)],
     ids=["grammar", "rank", "rank-cut"],
 )
 def test_a_helper_whose_input_is_cut_short(module, given):

@@ -37,12 +37,12 @@ class XmlToolParser(InlineToolParser):
 
     def calls_grammar(self, tools):
         calls = []
-        for name, schema in tools.schemas():
+        for function, schema in tools.schemas():
             parameters = [
                 tag(f"<parameter={key}>", self._value_grammar(kind), "</parameter>")
                 for key, kind in schema["properties"].items()
             ]
-            begin = f"<tool_call><function={name}>"
+            begin = f"<tool_call><function={function.name}>"
             calls.append(tag(begin, formats.sequence(*parameters), "</function>"))
         return {"type": "plus", "content": formats.either(*calls)}
 

@@ -8,13 +8,13 @@ from typing import get_args
 
 import numpy as np
 import pytest
-import xgrammar
 
 from llm_proto import SamplingParams, StructuredOutputsParams
 from llm_proto.hub.model_files import ModelFiles
 from llm_proto.step import Finish, Step
 from llm_text import Delta, TextModel, Toolbox
 from llm_text.tool_parsers.registry import TOOL_PARSERS, ToolParserChoice
+from tests.engine.grammars import Grammar
 from tests.models import save_tokenizer
 from tests.text.added_formats import CHANNELS, XML
 from tests.text.test_replies import parse
@@ -64,10 +64,7 @@ def merged(deltas):
 
 
 def allows(choice, text):
-    compiler = xgrammar.GrammarCompiler(xgrammar.TokenizerInfo(["a"]), max_threads=1)
-    compiled = compiler.compile_structural_tag(choice.request.grammar)
-    matcher = xgrammar.GrammarMatcher(compiled, terminate_without_stop_token=True)
-    return matcher.accept_string(text) and matcher.is_terminated()
+    return Grammar(choice.request.grammar).accepts(text)
 
 
 def test_it_is_detected_although_it_shares_a_marker_with_hermes(files):

@@ -43,7 +43,7 @@ class Request:
     eos_token_ids: tuple[int, ...] = ()
     priority: int = 0
     cache_salt: str | None = None
-    grammar: str | None = None  # one of xgrammar's structural tags, as JSON
+    grammar: str | None = None  # as `llm_proto.grammar` encodes it
     bad_words: tuple[tuple[int, ...], ...] = ()
     bounds: LatencySLO = UNBOUNDED  # like `priority`, it decides only when the tokens come
     output: Tokens | None = None  # so far, if it was accepted by another worker

@@ -35,6 +35,9 @@ class StructuredOutputsParams:
     grammar: str | None = None  # EBNF, or Lark
     structural_tag: str | dict[str, Any] | None = None
     disable_any_whitespace: bool = False
+    # False lets an object that names properties have others, unless its schema forbids them.
+    disable_additional_properties: bool | None = None
+    strict: bool = True  # False enforces what it can of a schema, and refuses none
     whitespace_pattern: None = None  # not supported
 
     def __post_init__(self) -> None:

@@ -39,7 +39,7 @@ __all__ = [
     "valid_text",
 ]
 
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 REQUEST_ID_BITS = 40
 
 # The fields that `Sampling` and `SamplingParams` share, by name.

@@ -268,7 +268,7 @@ class LLM:
     def _matcher(self, request: Request) -> Matcher | None:
         if request.grammar is None:
             return None
-        return self._compiler.matcher(self._compiler.compile(request.grammar).result(), request)
+        return self._compiler.compile(request.grammar).result().matcher(request.stop_token_ids)
 
     def _decode(
         self,

@@ -138,6 +138,7 @@ class ChoiceDecoder:
         self.reasoning_tokens = 0
         self.cached_tokens = 0
         self.finished = False
+        self.unenforced: tuple[str, ...] = ()  # the keywords that its grammar leaves out
         self._tokenizer = tokenizer
         self._hidden_ids = hidden_ids
         self._parser = parser

@@ -21,6 +21,7 @@ from llm_text.conversation import ChatRenderer
 from llm_text.embeddings import EmbeddingParams, EmbeddingProcessor
 from llm_text.generation_config import DefaultsSource, GenerationConfig
 from llm_text.grammar import formats
+from llm_text.grammar.lowering import GrammarCache
 from llm_text.media.multimodal import MultiModalProcessor
 from llm_text.media.source import MediaSource
 from llm_text.reply_parser import END_THINK, THINK, ReplyForm, ReplyParser
@@ -81,6 +82,7 @@ class TextModel:
         self.defaults = self._generation.defaults
         ids = *self._generation.eos_token_ids, self.tokenizer.token_id(named.get("eos_token", ""))
         self.eos_token_ids = tuple(dict.fromkeys(i for i in ids if i is not None))
+        self._grammars = GrammarCache()
         self._request_ids = itertools.count(1)
 
     def render_chat(
@@ -164,12 +166,13 @@ class TextModel:
         given = params.structured_outputs
         grammar = None if given is None else formats.constraint(given)
         grammar = form.grammar(grammar) if form else grammar
+        lowered = self._grammars.lower(grammar) if grammar else None
         form = None if form is None or form.is_plain else form
         shared = (
             self.eos_token_ids,
             checked("priority", priority, Priority),
             checked("cache_salt", cache_salt, CacheSalt | None),
-            formats.source(grammar) if grammar else None,
+            lowered and lowered.source,
             self._bad_words(params.bad_words or ()) + self._generation.bad_words,
         )
         hidden = self._hidden_ids if form or grammar else self.tokenizer.special_ids
@@ -183,9 +186,9 @@ class TextModel:
                     next(self._request_ids), prompt, own, *shared, adapter=adapter, media=images
                 )
                 parser = None if form is None else ReplyParser(form)
-                decoders.append(
-                    ChoiceDecoder(self.tokenizer, request, len(decoders), hidden, parser)
-                )
+                decoder = ChoiceDecoder(self.tokenizer, request, len(decoders), hidden, parser)
+                decoder.unenforced = lowered.unenforced if lowered else ()
+                decoders.append(decoder)
         return decoders
 
     def lower_embeddings(

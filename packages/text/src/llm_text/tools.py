@@ -8,8 +8,11 @@ from msgspec import Meta
 
 from llm_proto.errors import InvalidRequest
 from llm_proto.validation.fields import checked
+from llm_text.grammar import formats
 
 MAX_TOOLS = 512
+_NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+_SAYS_NO_MORE = {"$schema", "description", "properties", "required", "title", "type"}
 
 
 @dataclass(kw_only=True)
@@ -74,13 +77,21 @@ class Toolbox:
             for function in self.functions
         ]
 
-    def schemas(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        """The functions that a grammar allows, by name, with the schemas of their arguments.
+    def schemas(self) -> Iterator[tuple[Function, dict[str, Any]]]:
+        """The functions that a grammar allows, with the schemas of their arguments.
 
         Where calling is the model's choice, only those of strict functions are enforced.
         """
         for function in self.functions:
             if self.only in (None, function.name):
                 is_free = self.choice == "auto" and not function.strict
-                own = {} if is_free else function.parameters or {"properties": {}}
-                yield function.name, {"type": "object"} | own
+                own = {} if is_free else function.parameters or _NO_PARAMETERS
+                if own.get("properties") == {} and own.keys() <= _SAYS_NO_MORE:
+                    own = own | _NO_PARAMETERS
+                yield function, {"type": "object"} | own
+
+    def arguments(self) -> Iterator[tuple[str, formats.Format]]:
+        """The same by name, as the formats of their JSON."""
+        for function, schema in self.schemas():
+            name, strict = function.name, bool(function.strict)
+            yield name, formats.json_value(schema, "tools", strict=strict, name=name)

@@ -190,4 +190,4 @@ class GatewaySession:
         # If the gateway leaves meanwhile, asyncio would log a refusal, which quotes the grammar.
         compiling.add_done_callback(asyncio.Future.exception)
         compiled = await asyncio.shield(compiling)  # other requests may wait for the same grammar
-        return [compiler.matcher(compiled, request) for request in requests]
+        return [compiled.matcher(request.stop_token_ids) for request in requests]

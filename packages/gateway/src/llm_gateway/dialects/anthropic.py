@@ -142,7 +142,10 @@ class MessagesRequest(ContentBlockRequest):
             "continue_final_message": bool(messages) and messages[-1]["role"] == "assistant",
         }
         if format := format or options.output_format:
-            chat["response_format"] = {"type": "json_schema", "json_schema": format}
+            strict = (
+                format | {"strict": True} if isinstance(format, dict) else format
+            )  # it always is
+            chat["response_format"] = {"type": "json_schema", "json_schema": strict}
         if effort:
             chat["reasoning_effort"] = effort
         return body | chat

@@ -1,5 +1,6 @@
 """The interface between a dialect and the transports."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,9 @@ from llm_proto.tasks import Task
 from llm_text import ChoiceDecoder, Delta
 
 Json = dict[str, Any]
+
+UNENFORCED_HEADER = "x-unenforced-keywords"
+_HEADER_CHARS = 1024  # proxies refuse a reply whose headers pass 4 KiB
 
 _TOKEN_ID = {"type": "integer", "minimum": 0}
 _ITEM = {"anyOf": [_TOKEN_ID, {"type": "string"}, {"type": "array", "items": _TOKEN_ID}]}
@@ -39,6 +43,15 @@ class ApiRequest(ABC):
 
     @abstractmethod
     def __init__(self, body: Json, model: ServedModel) -> None: ...
+
+    @property
+    def unenforced(self) -> str:
+        """The keywords that its grammar leaves out, as a header's value of bounded length."""
+        places = self.choices[0].unenforced
+        lengths = itertools.accumulate(len(place) + 2 for place in places)
+        shown = list(places[: max(sum(n <= _HEADER_CHARS for n in lengths), 1)])
+        hidden = len(places) - len(shown)
+        return ", ".join([*shown, f"and {hidden} more"] if hidden else shown)[: 2 * _HEADER_CHARS]
 
     def events(self, deltas: list[Delta], generation: Generation) -> list[Json]:
         """The stream's events for these deltas, in a dialect that can stream."""

@@ -6,9 +6,14 @@ from llm_gateway.dialects.base import Json
 from llm_proto.errors import InvalidRequest
 
 _GUIDED = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")}
-_GUIDED |= {"structural_tag": "structural_tag"}
-_WITH_SCHEMAS = ["guided_json", "structural_tag", "structured_outputs", "response_format", "tools"]
+_GUIDED |= {
+    "structural_tag": "structural_tag",
+    "regex": "regex",
+    "ebnf": "grammar",
+}  # two of SGLang's
+_WITH_SCHEMAS = [*_GUIDED, "structured_outputs", "response_format", "tools", "grammar"]
 _WITH_SCHEMAS += ["text", "output_config", "output_format", "json_schema"]
+_WRAPPER = {"name", "description", "strict"}  # what OpenAI's json_schema has beside the schema
 
 
 def find_constraint(body: Json) -> tuple[str, Any]:
@@ -18,7 +23,9 @@ def find_constraint(body: Json) -> tuple[str, Any]:
     }
     if body.get("structured_outputs") not in (None, {}):
         found["structured_outputs"] = body["structured_outputs"]
-    if format := _response_format(body.get("response_format")):
+    format = _response_format(body.get("response_format"))
+    has_schema = any(isinstance(given, dict) and "json" in given for given in found.values())
+    if format and not (has_schema and format == {"json_object": True}):  # which a schema narrows
         found["response_format"] = format
     if len(found) > 1:
         first, second, *_ = found
@@ -35,14 +42,22 @@ def _response_format(format: Any) -> Json | None:
     match format:
         case None | {"type": "text"}:
             return None
-        case {"type": "json_object" | "json_schema", "schema": dict(schema)}:  # llama.cpp's
-            return {"json": schema}
-        case {"type": "json_object"}:
-            return {"json_object": True}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return {"json": schema}
         case {"type": "structural_tag"}:
             return {"structural_tag": format}
+        case {"type": "json_object" | "json_schema" | "json"}:
+            # OpenAI's spelling, llama.cpp's and Cohere's, and TGI's.
+            inner = format.get("json_schema")
+            given = inner if isinstance(inner, dict) and "schema" in inner else format
+            schemas = (given.get(key) for key in ("schema", "json_schema", "value"))
+            schema = next((schema for schema in schemas if schema is not None), None)
+            is_wrapper = schema is inner and isinstance(inner, dict) and inner.keys() <= _WRAPPER
+            if isinstance(schema, dict | str) and not is_wrapper:
+                return {
+                    "json": schema,
+                    "strict": given.get("strict") or format.get("strict") or False,
+                }
+            if schema is None and format["type"] == "json_object":
+                return {"json_object": True}
     raise InvalidRequest(
         "response_format: expected the type text, json_object, structural_tag, or json_schema "
         "with a schema.",

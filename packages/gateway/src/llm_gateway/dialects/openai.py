@@ -54,9 +54,6 @@ _RULES = FieldRules(
         "prompt_embeds": refused(),
         "repetition_detection": refused(),
         "response_format.json_schema.description": hint(""),
-        "structured_outputs.disable_additional_properties": refused(
-            False, remedy="Set additionalProperties in the schema."
-        ),
         "structured_outputs.whitespace_pattern": refused(),
         "suffix": refused(""),
         "thinking.budget_tokens": hint(),

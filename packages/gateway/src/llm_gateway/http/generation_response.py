@@ -7,7 +7,7 @@ import anyio.lowlevel
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from llm_gateway.dialects.base import ApiRequest, Json
+from llm_gateway.dialects.base import UNENFORCED_HEADER, ApiRequest, Json
 from llm_gateway.dialects.json_text import encode_json, gathered, json_pieces
 from llm_gateway.generation.generation import Generation
 from llm_gateway.http.bodies import decode_json, json_response
@@ -18,17 +18,17 @@ from llm_gateway.service.stalls import ClientStalled
 from llm_gateway.transport.errors import failure, retry_after
 
 _SSE_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
-_FINGERPRINT = b"x-system-fingerprint"
+Headers = list[tuple[bytes, bytes]]
 
 
 class PiecewiseJsonResponse(Response):
     """A JSON reply that is written piece by piece, and is never in memory as one string."""
 
-    def __init__(self, reply: Json, generation: Generation) -> None:
+    def __init__(self, reply: Json, headers: Headers) -> None:
         self._pieces = json_pieces(reply)
         length = {"content-length": str(sum(map(len, self._pieces)))}
         super().__init__(headers=length, media_type="application/json")
-        self.raw_headers.append((_FINGERPRINT, generation.system_fingerprint.encode()))
+        self.raw_headers += headers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
@@ -79,7 +79,8 @@ class GenerationResponse(Response):
             async with generating as (api_request, generation):
                 if not api_request.stream:
                     return PiecewiseJsonResponse(
-                        await self._service.whole(api_request, generation), generation
+                        await self._service.whole(api_request, generation),
+                        _headers(api_request, generation),
                     )
                 await self._stream(api_request, generation, client, send)
                 return None
@@ -103,7 +104,7 @@ class GenerationResponse(Response):
             if client.has_stalled:
                 raise ClientStalled
 
-        headers = [*_SSE_HEADERS, self._id, (_FINGERPRINT, generation.system_fingerprint.encode())]
+        headers = [*_SSE_HEADERS, self._id, *_headers(api_request, generation)]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
             async for deltas in generation:
@@ -140,6 +141,13 @@ class GenerationResponse(Response):
             name = b"event: %s\n" % event["type"].encode() if self._dialect.named_events else b""
             pieces += name, b"data: ", *json_pieces(event), b"\n\n"
         return pieces
+
+
+def _headers(api_request: ApiRequest, generation: Generation) -> Headers:
+    headers = [(b"x-system-fingerprint", generation.system_fingerprint.encode())]
+    if unenforced := api_request.unenforced:
+        headers.append((UNENFORCED_HEADER.encode(), unenforced.encode()))
+    return headers
 
 
 async def _send_pieces(pieces: Iterable[bytes], send: Send) -> None:

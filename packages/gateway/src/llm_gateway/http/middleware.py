@@ -9,6 +9,7 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from llm_gateway.dialects.base import UNENFORCED_HEADER
 from llm_gateway.http.bodies import error_response
 from llm_gateway.settings import GatewaySettings
 from llm_gateway.transport.access import AdminKey, ApiKeys
@@ -59,7 +60,12 @@ class OriginMiddleware:
             allow_methods=settings.allowed_methods,
             allow_headers=settings.allowed_headers,
             allow_credentials=settings.allow_credentials,
-            expose_headers=["retry-after", "x-request-id", "x-system-fingerprint"],
+            expose_headers=[
+                "retry-after",
+                "x-request-id",
+                "x-system-fingerprint",
+                UNENFORCED_HEADER,
+            ],
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -190,6 +190,8 @@ class InferenceService:
                 f"model: {model.names[0]!r} {TASKS[task].does}. {remedy}.", "model"
             )
         record.api_request = api_request = await self._process(size, dialect, body, model)
+        if unenforced := api_request.unenforced:
+            log.warning("a schema that is not strict is enforced in part", unenforced=unenforced)
         if self.settings.enable_log_requests:
             prompt = api_request.choices[0].request.prompt[:_LOGGED_TOKENS].tolist()
             log.info("prompt", text=model.text.tokenizer.decode(prompt))

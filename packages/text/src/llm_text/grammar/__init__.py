@@ -1,1 +1,1 @@
-"""Lowers each kind of constraint to one form, xgrammar's structural tags, which workers compile."""
+"""Lowers each kind of constraint to a grammar that workers compile."""

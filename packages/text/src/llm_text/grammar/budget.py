@@ -1,27 +1,27 @@
-"""What the schemas of one grammar may cost together."""
+"""The refusal of a constraint, and the limit on the work of turning one into a grammar."""
 
-import time
-
-from llm_text.grammar.combine import Unenforceable
-
-MAX_GRAMMAR_BYTES = 2**20
-SECONDS = 0.8
+MAX_STEPS = 130_000  # a step takes some microseconds
 
 
-class SchemaBudget:
-    """Limits the CPU time and output size of rewriting schemas. Use it on one thread.
+class Unenforceable(Exception):
+    """A part of a constraint that no grammar can enforce, with the cause."""
 
-    Through references, a small schema can stand for a huge one.
+    def __init__(self, keyword: str, cause: str) -> None:
+        super().__init__(f"{keyword}: {cause}")
+        self.keyword = keyword
+
+
+class Budget:
+    """Counts steps of work, since a small schema can stand for a huge grammar.
+
+    It does not count time: a request must get the same grammar on every machine.
     """
 
-    def __init__(self) -> None:
-        self._deadline = time.thread_time() + SECONDS
-        self._written = 0
+    def __init__(self, steps: int = MAX_STEPS) -> None:
+        self._steps = steps
+        self.spent = 0
 
-    def spend(self, written: int = 0) -> None:
-        """Check both limits, before each piece of work. `written` is what the grammar grows by."""
-        self._written += written
-        if self._written > MAX_GRAMMAR_BYTES:
-            raise Unenforceable("size", f"the grammar is over {MAX_GRAMMAR_BYTES:,} bytes")
-        if time.thread_time() > self._deadline:
-            raise Unenforceable("size", f"checking it takes over {SECONDS} s; simplify it")
+    def spend(self, steps: int = 1) -> None:
+        self.spent += steps
+        if self.spent > self._steps:
+            raise Unenforceable("size", f"its grammar takes over {self._steps:,} steps to build")

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from llm_text.grammar import formats
-from llm_text.grammar.budget import SchemaBudget
 from llm_text.grammar.formats import Format
 from llm_text.tool_parsers.base import InlineToolParser
 from llm_text.tool_parsers.reply import ReplyBuilder
@@ -64,12 +63,13 @@ class JsonToolParser(InlineToolParser):
         return given
 
     def calls_grammar(self, tools: Toolbox) -> Format:
-        tags, budget = [], SchemaBudget()
-        for name, schema in tools.schemas():
+        tags = []
+        for name, content in tools.arguments():
             quoted = json.dumps(name, ensure_ascii=False)
             begin = f'{self.before}{{"name": {quoted}, "{self.arguments_key}": '
-            content = formats.json_value(schema, "tools", budget=budget)
-            tags.append({"begin": begin, "content": content, "end": "}" + self.after})
+            tags.append(
+                {"type": "tag", "begin": begin, "content": content, "end": "}" + self.after}
+            )
         calls = {"type": "tags_with_separator", "tags": tags, "separator": self.separator}
         counts = {"at_least_one": True, "stop_after_first": not tools.parallel}
         return formats.sequence(

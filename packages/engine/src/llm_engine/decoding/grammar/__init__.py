@@ -1,1 +1,1 @@
-"""Compiles grammars with xgrammar, in processes that may crash or be killed."""
+"""Compiles the grammars of requests, and follows outputs through them."""

@@ -1,56 +1,41 @@
-"""The engine's side of compiling: the helper process, and a cache of its results."""
+"""Compiles grammars on threads, with the library that each is for, and caches them."""
 
-import socket
-import subprocess
-import sys
 import threading
-import weakref
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
-from llm_engine.decoding.grammar.matcher import StrictMatcher, masks_after_lead_bytes
-from llm_engine.decoding.grammar.protocol import (
-    Compiled,
-    CompileQuota,
-    CompileReply,
-    CompileRequest,
-    Refused,
-)
-from llm_engine.decoding.structured_output import Matcher
-from llm_proto.cli import supervision
-from llm_proto.errors import InvalidRequest, Unavailable
-from llm_proto.request import Request
+from llm_engine.decoding.grammar.compiled import CompiledGrammar, refusal
+from llm_engine.decoding.grammar.with_llguidance.backend import GuidanceBackend
+from llm_engine.decoding.grammar.with_xgrammar.backend import XgrammarBackend
+from llm_proto import grammar as wire
+from llm_proto.errors import Unavailable
 
 _MOST_PENDING = 256
-_FIELD = "structured_outputs"
-_TRIVIAL = '{"type": "structural_tag", "format": {"type": "const_string", "value": "a"}}'
+# llguidance recurses once for each rule of a chain, with some KiB. Only what it touches is memory.
+_STACK_BYTES = 2**29
+_STACK_LOCK = threading.Lock()
+T = TypeVar("T")
 
 
 class GrammarCompiler:
-    """Compiles and caches grammars for one vocabulary.
-
-    It starts and imports nothing until the first grammar.
-    """
+    """Compiles and caches grammars for one vocabulary. It starts nothing until the first."""
 
     def __init__(self, tokens: Sequence[bytes]) -> None:
         self.tokens = list(tokens)  # those that no grammar may choose are empty
-        self.quota = CompileQuota()
+        self.llguidance, self.xgrammar = GuidanceBackend(self.tokens), XgrammarBackend(self.tokens)
         self.cache_bytes, self._cached_bytes = 2**28, 0
-        self._cache: OrderedDict[str, tuple[Future[Any], int]] = OrderedDict()
-        self._pending: dict[str, Future[Any]] = {}
+        self._cache: OrderedDict[str, tuple[Future[CompiledGrammar], int]] = OrderedDict()
+        self._pending: dict[str, Future[CompiledGrammar]] = {}
         self._lock = threading.Lock()
-        self._threads = ThreadPoolExecutor(4, thread_name_prefix="grammar")
-        self._helper: _HelperProcess | None = None
+        # Those that may take seconds have threads of their own.
+        self._quick, self._slow = (ThreadPoolExecutor(4, f"grammar-{n}") for n in ("quick", "slow"))
 
-    def compile(self, source: str) -> Future[Any]:
+    def compile(self, source: str) -> Future[CompiledGrammar]:
         """Start to compile. The future raises `InvalidRequest` for a bad or too costly grammar."""
         with self._lock:
             if source in self._cache:
@@ -61,45 +46,28 @@ class GrammarCompiler:
                     raise Unavailable(
                         "Too many grammars wait to be compiled. Try again later.", "queue_full"
                     )
-                if self._helper is None or not self._helper.is_alive:
-                    try:
-                        self._helper = _HelperProcess()
-                    except OSError as error:
-                        raise Unavailable(f"The grammar compiler cannot start: {error}.") from None
-                self._pending[source] = self._threads.submit(self._run, source, self._helper)
+                try:
+                    grammar = wire.decode(source)
+                except msgspec.DecodeError as error:
+                    raise refusal(str(error)) from None
+                is_ours = isinstance(grammar, wire.LarkGrammar) and not grammar.parts
+                threads = self._quick if is_ours else self._slow
+                self._pending[source] = _submit(threads, self._run, source, grammar)
             return self._pending[source]
 
     def warm_up(self) -> None:
-        """Start the helper now: a stream that is handed over should not wait for its imports."""
+        """Index the vocabulary now: a stream that is handed over should not wait for that."""
         with suppress(Unavailable):
-            self.compile(_TRIVIAL)
+            _submit(self._quick, self.llguidance.vocabulary)
 
-    def matcher(self, compiled: Any, request: Request) -> Matcher:
-        import xgrammar
-
-        stops = request.stop_token_ids
-        inner = xgrammar.GrammarMatcher(compiled, override_stop_tokens=stops)
-        return StrictMatcher(inner, self._utf8, self._info.stop_token_ids[0], stops)
-
-    @cached_property
-    def _utf8(self) -> dict[int, NDArray[np.int32]]:
-        return masks_after_lead_bytes(self.tokens)
-
-    @cached_property
-    def _info(self) -> Any:
-        from llm_engine.decoding.grammar.helper import tokenizer_info
-
-        return tokenizer_info(self.tokens)
-
-    def _run(self, source: str, helper: "_HelperProcess") -> Any:
+    def _run(self, source: str, grammar: wire.Grammar) -> CompiledGrammar:
         try:
-            info, reply = (
-                self._info,
-                helper.compile(CompileRequest(source, self.quota), self.tokens),
-            )
-            compiled = _load(reply, info, helper, self.quota)
+            if isinstance(grammar, wire.LarkGrammar):
+                compiled = self.llguidance.compile(grammar)
+            else:
+                compiled = self.xgrammar.compile(source)
             with self._lock:
-                size = len(source) + compiled.memory_size_bytes
+                size = len(source) + compiled.size_bytes
                 self._cache[source] = self._pending[source], size
                 self._cached_bytes += size
                 while self._cached_bytes > self.cache_bytes:
@@ -110,55 +78,13 @@ class GrammarCompiler:
                 del self._pending[source]
 
 
-def _load(
-    reply: CompileReply | None, info: Any, helper: "_HelperProcess", quota: CompileQuota
-) -> Any:
-    import xgrammar
-
-    if isinstance(reply, Compiled):
-        with suppress(RuntimeError):  # xgrammar cannot read back what it wrote
-            return xgrammar.CompiledGrammar.deserialize_json(reply.grammar, info)
-    if not helper.is_alive:
-        raise Unavailable("The grammar compiler has ended. Try again.")
-    cause = f"it crashed the compiler, or needs over {quota}; simplify it"
-    if isinstance(reply, Refused):
-        cause = reply.cause.rstrip(".")
-    raise InvalidRequest(f"{_FIELD}: the grammar cannot be compiled: {cause}.", _FIELD)
-
-
-class _HelperProcess:
-    def __init__(self) -> None:
-        self._control, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.helper", str(theirs.fileno())],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-        self._lock = threading.Lock()
-        weakref.finalize(self, self._control.close)
-
-    @property
-    def is_alive(self) -> bool:
-        return self._process.poll() is None
-
-    def compile(self, request: CompileRequest, tokens: list[bytes]) -> CompileReply | None:
-        """Wait for the reply. None if the child ended before it had written all of one."""
+def _submit(threads: ThreadPoolExecutor, work: Callable[..., T], *args: Any) -> Future[T]:
+    """Any thread that this starts gets a deep stack. The size is a setting of the process."""
+    with _STACK_LOCK:
+        usual = threading.stack_size(_STACK_BYTES)
         try:
-            ours, theirs = socket.socketpair()
-        except OSError as error:
-            raise Unavailable(f"The grammar compiler cannot be reached: {error}.") from None
-        with suppress(OSError, msgspec.DecodeError), ours:
-            with self._lock, theirs:
-                if (pipe := self._process.stdin) and not pipe.closed:
-                    with pipe:
-                        supervision.write_to_child(pipe, tokens)
-                socket.send_fds(self._control, [b"."], [theirs.fileno()])
-            ours.sendall(msgspec.msgpack.encode(request))
-            ours.shutdown(socket.SHUT_WR)
-            with ours.makefile("rb") as stream:
-                reply: CompileReply = msgspec.msgpack.decode(stream.read(), type=CompileReply)
-            return reply
-        return None
+            return threads.submit(work, *args)
+        except RuntimeError as error:
+            raise Unavailable(f"The grammar compiler cannot start: {error}.") from None
+        finally:
+            threading.stack_size(usual)

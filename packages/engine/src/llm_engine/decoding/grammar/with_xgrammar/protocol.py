@@ -1,6 +1,6 @@
 """What passes between the engine and the process that compiles its grammars."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -35,3 +35,12 @@ class Refused(msgspec.Struct, tag=True):
 
 
 CompileReply = Compiled | Refused
+
+
+def tokenizer_info(tokens: list[bytes]) -> Any:
+    """The vocabulary, as both ends must describe it to xgrammar."""
+    import xgrammar
+
+    # It insists on a stop token. Each request brings its own.
+    blank = [i for i, token in enumerate(tokens) if not token] or [len(tokens) - 1]
+    return xgrammar.TokenizerInfo(tokens, vocab_size=len(tokens), stop_token_ids=blank[:1])

@@ -1,4 +1,4 @@
-"""The process that compiles grammars: `python -m llm_engine.decoding.grammar.helper SOCKET`.
+"""The process that compiles grammars. Its argument is SOCKET, a file descriptor.
 
 It reads the vocabulary from standard input. For each socket that is passed to it, it forks a child,
 which reads a grammar's source and quota there and writes back the result. So only the first
@@ -6,6 +6,7 @@ grammar waits for the imports. It exits when the engine's end of SOCKET closes.
 """
 
 import os
+import re
 import resource
 import signal
 import socket
@@ -17,21 +18,17 @@ import msgspec
 import psutil
 import xgrammar
 
-from llm_engine.decoding.grammar.patches import needs_patching, patched_rules, without_log_prefix
-from llm_engine.decoding.grammar.protocol import (
+from llm_engine.decoding.grammar.with_xgrammar.protocol import (
     Compiled,
     CompileQuota,
     CompileReply,
     CompileRequest,
     Refused,
+    tokenizer_info,
 )
 from llm_proto.cli import supervision
 
-
-def tokenizer_info(tokens: list[bytes]) -> xgrammar.TokenizerInfo:
-    # It insists on a stop token. Each request brings its own.
-    blank = [i for i, token in enumerate(tokens) if not token] or [len(tokens) - 1]
-    return xgrammar.TokenizerInfo(tokens, vocab_size=len(tokens), stop_token_ids=blank[:1])
+_LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+: ")  # a time, and a place in xgrammar's source
 
 
 def main() -> None:
@@ -69,10 +66,7 @@ def _compile(source: str, info: xgrammar.TokenizerInfo) -> CompileReply | None:
     with tempfile.TemporaryFile() as warnings:
         os.dup2(warnings.fileno(), 2)  # where xgrammar says that it has dropped a constraint
         try:
-            if needs_patching(source):
-                compiled = compiler.compile_grammar(patched_rules(source))
-            else:
-                compiled = compiler.compile_structural_tag(source)
+            compiled = compiler.compile_structural_tag(source)
             warnings.seek(0)
             if not (problem := warnings.read().decode(errors="replace")):
                 return Compiled(compiled.serialize_json())
@@ -80,7 +74,7 @@ def _compile(source: str, info: xgrammar.TokenizerInfo) -> CompileReply | None:
             problem = str(error) or repr(error)
     if "bad_alloc" in problem or "MemoryError" in problem:
         return None  # as if it had been killed for passing its quota
-    return Refused(without_log_prefix(problem)[:300].encode(errors="replace").decode())
+    return Refused(_LOG_PREFIX.sub("", problem).strip()[:300].encode(errors="replace").decode())
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""Schemas, tools, regular expressions and Lark, which llguidance compiles."""

@@ -1,0 +1,1 @@
+"""Regular expressions with intersection and complement, over Unicode characters."""

@@ -1,0 +1,1 @@
+"""JSON Schema as a grammar: `reader`, then `solver`, then `layouts`, then `rules`."""
