@@ -2,6 +2,8 @@
 
 import dataclasses
 import itertools
+import subprocess
+import sys
 from collections import defaultdict
 
 import numpy as np
@@ -164,11 +166,11 @@ def test_a_crash_of_the_compiler_is_a_refusal_and_a_dead_one_is_replaced(compile
     assert compiled(compiler, formats.text("after a dead one"))
 
 
-def test_a_lark_grammar_that_crashes_its_compiler_is_refused(compiler):
+def test_a_lark_grammar_that_crashes_llguidance_is_refused(compiler):
     def chain(length):
         rules = "".join(f'A{i}: "x" A{i + 1} | "y"\n' for i in range(length))
-        given = StructuredOutputsParams(grammar=f'start: A0\n{rules}A{length}: "z"')
-        return compiler.compile(lower(formats.constraint(given)).source).result()
+        lark = {"type": "grammar", "syntax": "lark", "grammar": f'start: A0\n{rules}A{length}: "z"'}
+        return compiler.compile(lower(lark).source).result()
 
     with pytest.raises(InvalidRequest, match="crashed the compiler"):
         chain(30_000)
@@ -179,6 +181,17 @@ def test_a_schema_whose_rules_nest_thousands_deep_does_not_overflow_the_stack(co
     levels = {f"{i}": {"items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(3000)}
     schema = {"$defs": levels | {"3000": {}}, "$ref": "#/$defs/0"}
     assert compiler.compile(lower(formats.json_value(schema, "schema")).source).result()
+
+
+def test_xgrammars_helper_compiles_without_torch():
+    code = """
+from llm_engine.decoding.grammar.with_xgrammar.light_import import import_xgrammar, sys
+import_xgrammar()
+import xgrammar
+grammar = xgrammar.GrammarCompiler(xgrammar.TokenizerInfo(["a"])).compile_grammar('root ::= "a"')
+print(bool(grammar.serialize_json()), "torch._C" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "True False\n"
 
 
 def test_the_cache_is_bounded(compiler, monkeypatch):

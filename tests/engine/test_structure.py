@@ -72,6 +72,7 @@ def test_the_guard_watches_json_within_text_and_not_the_text():
         assert not grammar.accepts('" <f>[1,2]</f> <f>[1,1]</f>', whole_pieces)
 
 
+LARK = {"type": "grammar", "syntax": "lark", "grammar": 'start: A "ab"\nA: /a+/'}
 EBNF = {"type": "grammar", "grammar": 'root ::= "(" root ")" | "x"'}
 
 
@@ -79,6 +80,8 @@ EBNF = {"type": "grammar", "grammar": 'root ::= "(" root ")" | "x"'}
     ("format", "expected", "valid", "invalid"),
     [
         (tag("<", TEXT, ">"), "xgrammar", "<a>", "<a"),
+        (LARK, "xgrammar", "aab", "ab"),
+        (formats.either(LARK | {"grammar": 'start: "a"+'}, UNIQUE), "llguidance", "aa", "[1,1]"),
         (formats.either(EBNF, VALUE), "xgrammar", "((x))", "(x"),
         (formats.either(EBNF, UNIQUE), "llguidance", "((x))", "[1,1]"),
         (formats.sequence(TEXT | {"excludes": ["["]}, VALUE), "xgrammar", "a[1]", "a"),

@@ -138,8 +138,8 @@ COMPARED = {
     "Steps to turn a request's schemas into a grammar": [budget.MAX_STEPS],
     "Symbols of that grammar": [rules.MAX_SYMBOLS],
     "Its text": [lowering.MAX_GRAMMAR_BYTES],
-    "CPU time to compile EBNF or a structural tag": [protocol.CompileQuota().seconds],
-    "CPU time to compile Lark": [trial.SECONDS],
+    "CPU time to compile with xgrammar": [protocol.CompileQuota().seconds],
+    "CPU time to compile a user's grammar with llguidance": [trial.SECONDS],
     "Memory to compile either": [*{protocol.CompileQuota().memory_bytes, trial.MEMORY_BYTES}],
     "CPU time for a request's masks": [
         structured_output._FIRST_SECONDS * 1000,

@@ -56,6 +56,13 @@ def text_cases() -> Iterator[Case]:
     yield _completion("subschemas", guided_json={"properties": {i: {} for i in range(130_000)}})
     yield _completion("enum", guided_json={"enum": list(range(900_000))})
     yield _completion("size of a schema", guided_json={"const": words})
+    choices = [{"anyOf": [{"required": [f"a{i}"]}, {"required": [f"b{i}"]}]} for i in range(30)]
+    yield _completion("choices of a schema", guided_json={"allOf": choices})
+    yield _completion("required names", guided_json={"required": list(map(str, range(700_000)))})
+    yield _completion("names of properties", guided_json={"properties": {words: {}}})
+    yield _completion("boolean subschemas", guided_json={"anyOf": _filled(True)})
+    patterns = {i: {"pattern": f"^(?=.*{i})[a-z0-9]{{3,{i + 5}}}$"} for i in range(60_000)}
+    yield _completion("patterns", guided_json={"properties": patterns})
     yield _completion("regex", guided_regex=words)
     yield _completion("choice", guided_choice=_filled("a"))
     yield "/tokenize", "/tokenize", {"prompt": words}

@@ -48,7 +48,7 @@ class Tool:
 
 
 class StructuredOutputs(TypedDict, total=False):
-    """A constraint on the output. Give exactly one key."""
+    """A constraint on the output. Give exactly one of the first six keys."""
 
     json: Mapping[str, Any]  # a JSON schema
     json_object: bool
@@ -56,6 +56,7 @@ class StructuredOutputs(TypedDict, total=False):
     choice: Sequence[str]
     grammar: str
     structural_tag: Mapping[str, Any]
+    disable_additional_properties: bool  # False allows properties that a schema does not name
 
 
 class Options(TypedDict, total=False):

@@ -78,7 +78,7 @@ def constraint(given: StructuredOutputsParams) -> Format:
         return either(*map(text, given.choice))
     if given.grammar is not None:
         syntax = "ebnf" if "::=" in given.grammar else "lark"
-        return {"type": "grammar", "grammar": given.grammar, "syntax": syntax}
+        return {"type": "grammar", "grammar": given.grammar, "syntax": syntax, "is_users": True}
     return sequence(with_values(_tag_format(_decoded(given.structural_tag)))) | {"is_users": True}
 
 

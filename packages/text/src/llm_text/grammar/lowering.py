@@ -17,6 +17,7 @@ from llm_text.grammar.structure import NeedsXgrammar, Structure
 
 MAX_GRAMMAR_BYTES = 8 * 2**20
 MAX_USER_GRAMMAR_BYTES = 2**20
+_MOST_SCHEMAS_FOR_XGRAMMAR = 32
 _OUR_KEYS = {"field", "strict", "name", "allows_extra_keys", "is_users"}
 
 
@@ -63,11 +64,13 @@ def lower(format: Format) -> Lowered:
     grammars = [part for part in parts if part.get("type") == "grammar"]
     if sum(len(str(part.get("grammar"))) for part in grammars) > MAX_USER_GRAMMAR_BYTES:
         raise InvalidRequest(f"{FIELD}: it is over {MAX_USER_GRAMMAR_BYTES:,} bytes.", FIELD)
-    # xgrammar defines what EBNF and structural tags mean, but gets most of JSON Schema wrong.
-    has_ebnf = any(part.get("syntax", "ebnf") == "ebnf" for part in grammars)
-    is_users_tag = any(part.get("is_users") for part in parts)
+    # xgrammar says what a user's grammar or tag means: llguidance's lexer never goes back, and so
+    # takes less. But xgrammar gets most of JSON Schema wrong, and is slow with many schemas.
+    is_simple = bool(grammars) and len(schemas) <= _MOST_SCHEMAS_FOR_XGRAMMAR
     try:
-        if (has_ebnf and not any(map(beyond_xgrammar, schemas))) or (is_users_tag and not schemas):
+        if any(part.get("is_users") for part in parts) and (
+            not schemas or (is_simple and not any(map(beyond_xgrammar, schemas)))
+        ):
             return _sized(wire.StructuralTag(_without_our_keys(format)))
         writer = LarkWriter()
         start = Structure(writer, compiler := SchemaCompiler(writer)).write(format)

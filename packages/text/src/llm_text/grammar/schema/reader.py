@@ -103,10 +103,10 @@ class Reader:
         return node
 
     def _node(self, schema: Any, place: str, base: str, depth: int) -> Node:
-        if isinstance(schema, bool):
-            return TRUE if schema else FALSE
         self._place = place
         self._budget.spend()
+        if isinstance(schema, bool):
+            return TRUE if schema else FALSE
         if not isinstance(schema, dict):
             raise Unenforceable("type", f"a schema must be an object, and not {_shown(schema)}")
         if depth > MAX_DEPTH:
@@ -180,11 +180,14 @@ class Reader:
                 return {keyword: frozenset(names)}
             case "properties" | "patternProperties":
                 named = _expect(keyword, value, dict)
+                self._budget.spend(sum(map(len, named)) // 16)
                 keys = map(self._pattern, named) if keyword == "patternProperties" else named
                 parts = (child(part, f"{keyword}/{name}") for name, part in named.items())
                 return {keyword: tuple(zip(keys, parts, strict=True))}
             case "required":
-                return {keyword: _names(keyword, value)}
+                names = _names(keyword, value)
+                self._budget.spend(sum(len(name) + 4 for name in names) // 8)
+                return {keyword: names}
             case "enum" | "const":
                 values = [value] if keyword == "const" else _expect(keyword, value, list)
                 return {keyword: self._constants(values, 0)}

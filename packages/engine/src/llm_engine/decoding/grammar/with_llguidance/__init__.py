@@ -1,1 +1,1 @@
-"""Schemas, tools, regular expressions and Lark, which llguidance compiles."""
+"""Schemas, tools and regular expressions, which llguidance compiles."""

@@ -1,1 +1,1 @@
-"""EBNF and structural tags, which xgrammar compiles in processes that may crash or be killed."""
+"""Users' grammars and structural tags, which xgrammar compiles in processes that may crash."""

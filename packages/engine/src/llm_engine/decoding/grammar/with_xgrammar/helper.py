@@ -13,11 +13,12 @@ import socket
 import sys
 import tempfile
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 import psutil
-import xgrammar
 
+from llm_engine.decoding.grammar.with_xgrammar.light_import import import_xgrammar
 from llm_engine.decoding.grammar.with_xgrammar.protocol import (
     Compiled,
     CompileQuota,
@@ -33,6 +34,8 @@ _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+: ")  # a time, and a place in xgrammar
 
 def main() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
+    if "torch" not in sys.modules:
+        import_xgrammar()
     info = tokenizer_info(supervision.read_from_parent(list[bytes]))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while sockets := socket.recv_fds(control, 1, 1)[1]:
@@ -45,7 +48,7 @@ def main() -> None:
     os.killpg(0, signal.SIGKILL)  # its children too
 
 
-def _answer(connection: socket.socket, info: xgrammar.TokenizerInfo) -> None:
+def _answer(connection: socket.socket, info: Any) -> None:
     request = msgspec.msgpack.decode(connection.makefile("rb").read(), type=CompileRequest)
     _limit_this_process(request.quota)
     if (reply := _compile(request.source, info)) is not None:
@@ -61,7 +64,9 @@ def _limit_this_process(quota: CompileQuota) -> None:
             resource.setrlimit(getattr(resource, f"RLIMIT_{kind}"), (limit, limit))
 
 
-def _compile(source: str, info: xgrammar.TokenizerInfo) -> CompileReply | None:
+def _compile(source: str, info: Any) -> CompileReply | None:
+    import xgrammar
+
     compiler = xgrammar.GrammarCompiler(info, max_threads=1, cache_enabled=False)
     with tempfile.TemporaryFile() as warnings:
         os.dup2(warnings.fileno(), 2)  # where xgrammar says that it has dropped a constraint

@@ -429,7 +429,7 @@ default_message_pool.register_message("llm.gateway.v1", "Reply", Reply)
 @dataclass(eq=False, repr=False)
 class StructuredOutputs(betterproto2.Message):
     """
-    Exactly one of these.
+    Exactly one of the first six.
     """
 
     json: "str | None" = betterproto2.field(1, betterproto2.TYPE_STRING, optional=True)
@@ -452,6 +452,13 @@ class StructuredOutputs(betterproto2.Message):
     structural_tag: "str | None" = betterproto2.field(
         6, betterproto2.TYPE_STRING, optional=True
     )
+
+    disable_additional_properties: "bool | None" = betterproto2.field(
+        7, betterproto2.TYPE_BOOL, optional=True
+    )
+    """
+    False lets an object that names properties have others, unless its schema forbids them.
+    """
 
 
 default_message_pool.register_message(
