@@ -52,7 +52,21 @@ class StructuralTag(msgspec.Struct, tag="structural_tag"):
     format: dict[str, Any]
 
 
-Grammar = LarkGrammar | StructuralTag
+class ThinkingBudget(msgspec.Struct, tag="thinking_budget"):
+    """Closes reasoning after so many tokens, within a grammar if there is one."""
+
+    tokens: int
+    starts: list[str]  # of reasoning, at the start of the output. An empty one says it has begun.
+    end: str
+    grammar: str | None = None  # as `encode` wrote it
+
+
+Grammar = LarkGrammar | StructuralTag | ThinkingBudget
+
+
+def has_end(source: str | None) -> bool:
+    """Whether an encoded grammar can be complete, so that only a stop token may follow."""
+    return source is not None and not source.endswith('"grammar":null}')
 
 
 def encode(grammar: Grammar) -> str:

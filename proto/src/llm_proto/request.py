@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from llm_proto.adapters import Adapter
 from llm_proto.errors import InvalidRequest
+from llm_proto.grammar import has_end
 from llm_proto.media import Media
 from llm_proto.sampling import INT32_MAX, MAX_STOP_TOKEN_IDS, SamplingParams
 from llm_proto.tasks import TASKS, Task, longest_sequence
@@ -75,7 +76,7 @@ class Request:
     @property
     def stop_token_ids(self) -> list[int]:
         # Nothing can follow the end of a grammar.
-        eos = () if self.params.ignore_eos and not self.grammar else self.eos_token_ids
+        eos = () if self.params.ignore_eos and not has_end(self.grammar) else self.eos_token_ids
         return [*eos, *(self.params.stop_token_ids or ())]
 
 
@@ -139,7 +140,7 @@ class Limits:
         self._check_ids("stop_token_ids", request.stop_token_ids)
         self._check_ids("allowed_token_ids", params.allowed_token_ids or ())
         self._check_ids("bad_words", [token for word in request.bad_words for token in word])
-        if request.grammar and not request.stop_token_ids:
+        if has_end(request.grammar) and not request.stop_token_ids:
             raise InvalidRequest(
                 "stop_token_ids: the model has no EOS token, so a grammar needs one to end with.",
                 "stop_token_ids",

@@ -77,6 +77,7 @@ class SamplingParams:
     allowed_token_ids: Annotated[list[TokenId], Meta(min_length=1, max_length=1024)] | None = None
     bad_words: Annotated[list[Word], Meta(max_length=128)] | None = None
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1, le=INT32_MAX)] | None = None
+    thinking_token_budget: Annotated[int, Meta(ge=-1, le=INT32_MAX)] | None = None  # -1 is none
     truncation_side: Literal["left", "right"] = "left"
 
     def __post_init__(self) -> None:

@@ -16,7 +16,7 @@ from llm_proto.validation.nesting import check_nesting
 from llm_text.chat import ChatTemplate
 from llm_text.media.processor import MediaProcessor
 from llm_text.tool_parsers.base import ToolParser
-from llm_text.tools import Toolbox
+from llm_text.tools import CUSTOM_INPUT, Toolbox
 from llm_text.turns import Message, SystemSupport, alternating, leading_system, place_system
 
 MAX_MESSAGES = 2**14
@@ -256,4 +256,6 @@ def _read_call(call: Any, place: str) -> tuple[str, Any]:
                     check_nesting(arguments)
                     arguments = json.loads(arguments)
             return name, arguments
+        case {"custom": {"name": str(name), "input": str(text)}}:
+            return name, {CUSTOM_INPUT: text}
     raise InvalidRequest(f"{place}: expected a function with a name and arguments.", "messages")

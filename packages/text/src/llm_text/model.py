@@ -106,7 +106,7 @@ class TextModel:
             messages, tools, options or {}, add_generation_prompt, continue_final_message
         )
 
-    def reply_form(self, prompt: str, tools: Toolbox) -> ReplyForm:
+    def reply_form(self, prompt: str, tools: Toolbox, prefill: str = "") -> ReplyForm:
         """The form of the reply that may follow a rendered conversation."""
         ending = prompt.rstrip()
         if not self._thinks or ending.endswith(END_THINK):

@@ -90,7 +90,7 @@ class InlineToolParser(ToolParser):
             return self.calls_grammar(tools)
         if tools.choice == "auto" and answer is not None:
             return formats.either(self.calls_grammar(tools), answer)
-        if tools.choice == "auto" and any(function.strict for function in tools.functions):
+        if tools.choice == "auto" and tools.limits_calls:
             return self.auto_grammar(self.calls_grammar(tools))
         return answer
 

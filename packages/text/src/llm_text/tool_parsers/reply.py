@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from llm_text.tools import Toolbox
+from llm_text.tool_parsers.custom_input import CustomInput
+from llm_text.tools import CustomFunction, Toolbox
 
 
 @dataclass(slots=True)
@@ -14,6 +15,7 @@ class CallDelta:
     arguments: str = ""  # a piece of their JSON, however the model wrote them
     id: str | None = None
     name: str | None = None
+    is_custom: bool = False  # then `arguments` is a piece of the tool's free text
 
 
 @dataclass(slots=True)
@@ -45,12 +47,13 @@ class ReplyBuilder:
         if index and not self.tools.parallel:
             return lambda _: None
         self.call_count, self.is_in_call = index + 1, True
-        self.delta.calls.append(CallDelta(index, "", self._new_id(name, index), name))
+        is_custom = isinstance(self.functions.get(name), CustomFunction)
+        self.delta.calls.append(CallDelta(index, "", self._new_id(name, index), name, is_custom))
 
         def emit(text: str) -> None:
             calls = self.delta.calls
             if not calls or calls[-1].index != index:
-                calls.append(CallDelta(index))
+                calls.append(CallDelta(index, is_custom=is_custom))
             calls[-1].arguments += text
 
-        return emit
+        return CustomInput(emit).feed if is_custom else emit
