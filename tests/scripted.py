@@ -18,18 +18,19 @@ from llm_proto.wire import messages
 class ScriptedWorker:
     """Set `script` to token ids; -1 is a failure. The first `refusals` submissions get a 503.
 
-    While `garble` is set, it gives the bytes to send in place of each step.
+    While `garble` is set, it gives the bytes to send in place of each step. While `script_for` is
+    set, it gives the script for each request.
     """
 
-    def __init__(self, vocab_size):
-        self.script, self.refusals, self.requests = [], 0, []
+    def __init__(self, vocab_size, context=8192):
+        self.script, self.script_for, self.refusals, self.requests = [], None, 0, []
         self.refusal, self.garble = Unavailable("It is full."), None
         self.welcome = messages.Welcome(
             task="generate",
             protocol_version=wire.PROTOCOL_VERSION,
             vocab_size=vocab_size,
-            max_model_len=8192,
-            pool_tokens=8192,
+            max_model_len=context,
+            pool_tokens=context,
             block_size=16,
             worker_id=secrets.token_bytes(16),
         )
@@ -72,8 +73,9 @@ class ScriptedWorker:
             verdict.rejection.CopyFrom(wire.encode_rejection(self.refusal))
         await send(verdict=verdict)
         ids = np.uint64([request.id for request in requests])
-        for i, token in enumerate([] if verdict.HasField("rejection") else self.script, 1):
-            ends = [Finish.STOP] * (i == len(self.script)) + [Finish.NONE]
+        script = self.script_for(requests[0]) if self.script_for else self.script
+        for i, token in enumerate([] if verdict.HasField("rejection") else script, 1):
+            ends = [Finish.STOP] * (i == len(script)) + [Finish.NONE]
             if i == requests[0].params.max_tokens:
                 ends.insert(-1, Finish.LENGTH)
             row = (
