@@ -19,7 +19,7 @@ from llm_gateway.fleet.link import WorkerLink
 from llm_gateway.fleet.request_group import RequestGroup
 from llm_gateway.fleet.router import cached_tokens
 from llm_gateway.rpc import translate
-from llm_gateway.telemetry.metrics import MetricsCollector, ModelMetrics
+from llm_gateway.telemetry.metrics import KeyMetrics, MetricsCollector, ModelMetrics
 from llm_gateway.telemetry.timing import ChoiceTiming
 from llm_gateway.transport.errors import retry_after
 from llm_proto import InvalidRequest, SamplingParams, wire
@@ -143,7 +143,9 @@ def test_all_that_a_link_lets_through_can_be_decoded_counted_and_sent(tiny):
         load_estimator.update(1, [link.heartbeat] if link.heartbeat else [])
         assert all(map(math.isfinite, load_estimator.wanted.values()))
         if random.random() < 0.1:
-            MetricsCollector([(metrics, [link.report])], [load_estimator.wanted]).text()
+            MetricsCollector(
+                [(metrics, [link.report])], [load_estimator.wanted], KeyMetrics()
+            ).text()
 
     check()
     assert outcomes >= {(2, False), (1, True), (0, True)}

@@ -51,7 +51,7 @@ def test_a_key_hits_only_its_own_prefixes_over_http_and_grpc(keyed, gateway, pro
     assert [asyncio.run(over_grpc(key)) for key in "ab"] == [32, 0]
     assert cached(keyed, "b", prompt) == 32
     # Nor can a caller with no key, on the same worker, name a key's cache as its salt.
-    salt = ApiKeys(GatewaySettings(api_key=("a",))).tenant([("x-api-key", "a")])
+    salt = ApiKeys(GatewaySettings(api_key=("a",))).caller([("x-api-key", "a")]).tenant
     assert cached(gateway, "", prompt, cache_salt=salt) == cached(gateway, "", prompt) == 0
 
 

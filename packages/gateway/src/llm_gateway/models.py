@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import structlog
@@ -15,6 +16,8 @@ from llm_proto.hub.model_files import ModelFiles
 from llm_text import TextModel
 
 log = structlog.get_logger()
+
+MAX_MATCHED_NAME = 256  # characters; every event of a stream repeats the name
 
 
 class UnknownModel(Exception):
@@ -33,6 +36,8 @@ class ServedModel:
     max_model_len: int = 0  # known once a worker is connected
     adapter: Adapter | None = None  # the one that a request names
     max_length: int = 0  # of a sequence: the context, or the KV pool if that is less
+    patterns: Sequence[str] = ()  # for further names, which are not listed
+    tenant: str = ""  # of the request's key, for whatever is cached
     unused_hints: set[str] = field(default_factory=set)  # those that have been logged
 
     def note_unused(self, hints: Iterable[str]) -> None:
@@ -42,12 +47,25 @@ class ServedModel:
             log.info("a hint has no effect on this model", field=name, model=self.names[0])
 
 
+def match_pattern(models: Sequence[ServedModel], name: str) -> int | None:
+    """The index of the model that has the longest pattern to match a name; the first, in a tie."""
+    if name.isspace() or len(name) > MAX_MATCHED_NAME:
+        return None
+    matches = [
+        (-len(pattern.replace("*", "")), index)
+        for index, model in enumerate(models)
+        for pattern in model.patterns
+        if fnmatchcase(name, pattern.replace("[", "[[]").replace("?", "[?]"))  # only * is special
+    ]
+    return min(matches)[1] if matches else None
+
+
 def load_models(
     roots: Sequence[str], revision: str | None, settings: ModelSettings
 ) -> list[ServedModel]:
     template, models = _read_template(settings.chat_template), []
     reasoning = {"auto": "auto", "none": "none"}.get(settings.reasoning_parser, "think")
-    for root, names in zip(roots, settings.names(roots), strict=True):
+    for root, (names, patterns) in zip(roots, settings.names(roots), strict=True):
         files = ModelFiles(root, revision)
         text = TextModel(
             files,
@@ -58,7 +76,8 @@ def load_models(
             generation_config=settings.generation_config,
         )
         digest = text_digest(files, template, settings)
-        models.append(ServedModel(names, root, text, ModelIdentity.of(files), text_digest=digest))
+        identity = ModelIdentity.of(files)
+        models.append(ServedModel(names, root, text, identity, digest, patterns=patterns))
     return models
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta
 
@@ -12,8 +12,16 @@ from llm_proto.request import LatencySLO
 from llm_proto.settings import MediaSettings, Port, Positive, Seconds, Settings
 from llm_text.tool_parsers.registry import ToolParserChoice
 
+MAX_KEY_NAME = 64  # characters
 Workers = Annotated[int, Meta(ge=0, le=256)]
 Milliseconds = Annotated[float, Meta(gt=0)]
+
+
+class ModelNames(NamedTuple):
+    """What requests may call one model."""
+
+    exact: Sequence[str]  # these are listed; the first is in the log and the metrics
+    patterns: Sequence[str]  # * stands for any text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +72,7 @@ class ModelSettings(MediaSettings):
     )
     served_model_name: Annotated[
         tuple[str, ...],
-        "The names that requests may give as their model. Default: MODEL. "
+        "The names that requests may give as their model; * is a wildcard. Default: MODEL. "
         "With several models, one for each.",
     ] = ()
     lora_modules: Annotated[
@@ -94,17 +102,23 @@ class ModelSettings(MediaSettings):
     def bounds(self) -> LatencySLO:
         return LatencySLO()
 
-    def names(self, models: Sequence[str]) -> list[Sequence[str]]:
-        """The names that each model is served under."""
-        names = self.served_model_name or models
-        if len(models) == 1:
-            return [names]
-        if not len(set(names)) == len(names) == len(models):
+    def names(self, models: Sequence[str]) -> list[ModelNames]:
+        """The names that each model is served under. One that has only patterns keeps its own."""
+        given = self.served_model_name
+        each = [[name] for name in given] if given and len(models) > 1 else [[*given]] * len(models)
+        found = [
+            ModelNames(
+                [n for n in names if "*" not in n] or [model], [n for n in names if "*" in n]
+            )
+            for model, names in zip(models, each, strict=False)
+        ]
+        every = [name for names in found for name in {*names.exact, *names.patterns}]
+        if len(each) != len(models) or len(set(every)) != len(every):
             raise SetupError(
                 f"Each of the {len(models)} models needs a name of its own. Give "
                 "--served-model-name one for each, in their order."
             )
-        return [[name] for name in names]
+        return found
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,6 +138,10 @@ class GatewaySettings(ModelSettings):
         tuple[Annotated[str, Meta(min_length=1, pattern=r"\S")], ...],
         "Callers must give one of these. Default: THROUGHLINE_API_KEY or VLLM_API_KEY, if set.",
     ] = ()
+    api_key_file: Annotated[
+        str | None,
+        "A YAML or JSON file of more keys, with names and limits. Changes apply while it runs.",
+    ] = None
     share_prefix_cache: Annotated[
         bool, "Give all API keys one prefix cache. Each can then tell what the others have sent."
     ] = False

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ import yaml
 from llm_proto.errors import SetupError
 
 _NULL = "tag:yaml.org,2002:null"
+_QUOTED_NAME = re.compile(r"(?<=alias) .*|(?<=tag) .*")
 
 
 def read_config(path: Path, types: Mapping[str, type | None]) -> dict[str, Any]:
@@ -22,29 +24,48 @@ def read_config(path: Path, types: Mapping[str, type | None]) -> dict[str, Any]:
             data = yaml.safe_dump(json.loads(data)).encode()
         loader = yaml.SafeLoader(data)
         return _values(loader, loader.get_single_node(), types)
-    except (OSError, ValueError, yaml.YAMLError) as error:
+    except (yaml.YAMLError, RecursionError) as error:
+        raise SetupError(f"Cannot read the config file {path}: {yaml_problem(error)}") from None
+    except (OSError, ValueError) as error:
         raise SetupError(f"Cannot read the config file {path}: {error}") from None
     except SetupError as error:
         raise SetupError(f"The config file {path} {error}") from None
 
 
+def yaml_problem(error: yaml.YAMLError | RecursionError) -> str:
+    """Say what is wrong and where. PyYAML's own message quotes the line, which may have a key."""
+    match error:
+        case yaml.MarkedYAMLError(problem=str(problem), problem_mark=yaml.Mark() as mark):
+            problem = _QUOTED_NAME.sub("", problem)
+            if error.context and (start := error.context_mark) and start.line != mark.line:
+                problem = f"{error.context} from line {start.line + 1}, {problem}"
+            return f"{problem}, at line {mark.line + 1}, column {mark.column + 1}."
+        case yaml.reader.ReaderError():
+            return f"it is not text in UTF-8, or in UTF-16 with a BOM, at offset {error.position}."
+    return "it is nested too deeply."
+
+
+def is_null(node: yaml.Node) -> bool:
+    return node.tag == _NULL
+
+
 def _values(
     loader: yaml.SafeLoader, root: yaml.Node | None, types: Mapping[str, type | None]
 ) -> dict[str, Any]:
-    if root is None or root.tag == _NULL:
+    if root is None or is_null(root):
         return {}
     if not isinstance(root, yaml.MappingNode):
         raise SetupError("must map the names of flags to their values, as in port: 8000.")
-    own = [_name(key) for key, _ in root.value]
+    own = [field_name(key) for key, _ in root.value]
     if twice := [name for name in own if own.count(name) > 1 or f"no_{name}" in own]:
         raise SetupError(f"sets {twice[0].replace('_', '-')} twice.")
     loader.flatten_mapping(root)
     values, unknown = {}, []
     for key, node in root.value:
-        if (name := _name(key)) in types:
-            values[name] = _value(loader, node, types[name])
+        if (name := field_name(key)) in types:
+            values[name] = typed_value(loader, node, types[name])
         elif name.startswith("no_") and name[3:] in types:
-            negated = _value(loader, node, bool)
+            negated = typed_value(loader, node, bool)
             values[name[3:]] = not negated if isinstance(negated, bool) else negated
         else:
             close = difflib.get_close_matches(name, types, 1, 0.8)
@@ -55,15 +76,15 @@ def _values(
     return values
 
 
-def _name(key: yaml.Node) -> str:
+def field_name(key: yaml.Node) -> str:
     return str(key.value).strip().removeprefix("--").replace("-", "_")
 
 
-def _value(loader: yaml.SafeLoader, node: yaml.Node, kind: type | None) -> Any:
+def typed_value(loader: yaml.SafeLoader, node: yaml.Node, kind: type | None) -> Any:
     """Read a node as its field's type. YAML would make 0123 the number 83, and 1e9 a string."""
     if isinstance(node, yaml.SequenceNode):
-        return [_value(loader, item, kind) for item in node.value]
-    if isinstance(node, yaml.ScalarNode) and node.tag != _NULL:
+        return [typed_value(loader, item, kind) for item in node.value]
+    if isinstance(node, yaml.ScalarNode) and not is_null(node):
         if kind is str:
             return node.value
         if kind is bool:

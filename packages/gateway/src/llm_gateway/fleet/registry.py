@@ -1,6 +1,5 @@
 """The list of workers and adapters, which all of a gateway's processes may read and change."""
 
-import fcntl
 import itertools
 import os
 import tempfile
@@ -10,6 +9,7 @@ from contextlib import contextmanager
 import msgspec
 
 from llm_gateway.telemetry.metrics import MAX_WORKERS
+from llm_gateway.telemetry.process_lock import ProcessLock
 from llm_proto.adapters import Adapter
 
 
@@ -78,26 +78,19 @@ class WorkerRegistry:
 
     def __init__(self, state: RegistryState) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._lock = ProcessLock()
         self._write(state)
 
     def read(self) -> RegistryState:
-        with self._locked():
+        with self._lock:
             return self._read()
 
     @contextmanager
     def edit(self) -> Iterator[RegistryState]:
         """Lock the state for changes. Do not await inside: the whole process holds the lock."""
-        with self._locked():
+        with self._lock:
             yield (state := self._read())
             self._write(state)
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        fcntl.lockf(self._file, fcntl.LOCK_EX)  # the kernel frees it if its holder dies
-        try:
-            yield
-        finally:
-            fcntl.lockf(self._file, fcntl.LOCK_UN)
 
     def _read(self) -> RegistryState:
         size = int.from_bytes(os.pread(self._file.fileno(), 4, 0))

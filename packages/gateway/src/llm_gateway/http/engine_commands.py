@@ -35,6 +35,6 @@ class EngineCommandRoutes:
         if not self._admin_key.admit(headers):
             if self._keys.share_a_cache:
                 raise HTTPException(403, _SHARED_CACHE)
-            tenant = self._keys.tenant(headers)
+            tenant = self._keys.caller(headers).cache_tenant
         await self._service.execute(ResetPrefixCache(tenant))
         return json_response({"success": True})

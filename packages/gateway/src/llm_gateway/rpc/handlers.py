@@ -30,7 +30,13 @@ from llm_text import Delta
 AnyStream = Stream[Any, Any]
 Method = Callable[[Any, AnyStream], Awaitable[None]]
 
-_STATUSES = {400: Status.INVALID_ARGUMENT, 404: Status.NOT_FOUND, 503: Status.UNAVAILABLE}
+_STATUSES = {
+    400: Status.INVALID_ARGUMENT,
+    401: Status.UNAUTHENTICATED,
+    404: Status.NOT_FOUND,
+    429: Status.RESOURCE_EXHAUSTED,
+    503: Status.UNAVAILABLE,
+}
 # Clients drop trailers of over 8 KiB, and each byte of the message may take three.
 _MESSAGE_BYTES, _DETAIL = 2048, re.compile(r"[ -~]{1,256}")
 
@@ -74,7 +80,7 @@ class GatewayHandlers:
         stream: AnyStream,
     ) -> AbstractAsyncContextManager[tuple[ApiRequest, Generation]]:
         metadata: Mapping[str, str | bytes] = stream.metadata or {}
-        context = RequestContext(route_of(stream), metadata, self._keys.tenant(metadata.items()))
+        context = RequestContext(route_of(stream), metadata, self._keys.caller(metadata.items()))
         return self._service.generate(context, request.ByteSize(), partial(body, request), dialect)
 
     async def _whole(

@@ -1,4 +1,4 @@
-"""The facts that come from a request's headers: its id, tenant, trace and latency bounds."""
+"""The facts that come from a request's headers: its id, caller, trace and latency bounds."""
 
 import math
 import re
@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import Mapping
 
+from llm_gateway.service.callers import Caller
 from llm_proto.errors import InvalidRequest
 from llm_proto.observability.traces import TraceContext
 from llm_proto.request import LatencySLO
@@ -20,9 +21,11 @@ class RequestContext:
     Make it when the request arrives. The headers' names are in lower case.
     """
 
-    def __init__(self, route: str, headers: Mapping[str, str | bytes], tenant: str = "") -> None:
+    def __init__(
+        self, route: str, headers: Mapping[str, str | bytes], caller: Caller | str = ""
+    ) -> None:
         self.arrived = time.monotonic()
-        self.tenant = tenant
+        self.caller = Caller("", caller, caller) if isinstance(caller, str) else caller
         self.route = route
         self._headers = headers
         given = str(headers.get("x-request-id", ""))

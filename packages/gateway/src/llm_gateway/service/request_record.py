@@ -1,6 +1,7 @@
 """Reports each request when it ends: as a log line, a span and the counts of outcomes."""
 
 import time
+from dataclasses import replace
 from types import TracebackType
 from typing import Any, Self
 
@@ -8,19 +9,19 @@ import structlog
 from grpclib.exceptions import StreamTerminatedError
 
 from llm_gateway.dialects.base import ApiRequest
-from llm_gateway.generation.generation import Generation
+from llm_gateway.fleet.request_group import RequestGroup
+from llm_gateway.generation.generation import Generation, Usage
 from llm_gateway.models import UnknownModel
+from llm_gateway.service.rate_limits import RateLimited
 from llm_gateway.service.request_context import RequestContext
 from llm_gateway.service.stalls import ClientStalled
 from llm_gateway.telemetry import series
-from llm_gateway.telemetry.metrics import ModelMetrics
+from llm_gateway.telemetry.metrics import KeyMetrics, ModelMetrics
 from llm_proto.errors import InvalidRequest, Unavailable
 from llm_proto.observability.traces import Tracer
 from llm_proto.request import UNBOUNDED
 
 log = structlog.get_logger()
-
-_USAGE = ("prompt_tokens", "cached_tokens", "output_tokens")
 
 
 class RequestRecord:
@@ -29,11 +30,15 @@ class RequestRecord:
     It holds no text of the user's. Errors' messages may quote some, so it has only their codes.
     """
 
-    def __init__(self, context: RequestContext, tracer: Tracer, metrics: ModelMetrics) -> None:
+    def __init__(
+        self, context: RequestContext, tracer: Tracer, metrics: ModelMetrics, keys: KeyMetrics
+    ) -> None:
         self.metrics = metrics
         self.bounds = UNBOUNDED
         self.api_request: ApiRequest | None = None
-        self.generation: Generation | None = None
+        self.generation: Generation | None = None  # once a worker has accepted it
+        self.group: RequestGroup | None = None
+        self._key_row = keys.key(context.caller.name) if context.caller.name else None
         self.span = tracer.start("llm_request", context.trace, context.arrived, is_server=True)
         self._context = context
 
@@ -41,6 +46,7 @@ class RequestRecord:
         # They stay bound for the rest of the task, which may yet log the error.
         structlog.contextvars.clear_contextvars()
         ids = {"request_id": self._context.request_id, "trace_id": self.span.context.trace_id}
+        ids["key_name"] = self._context.caller.name
         structlog.contextvars.bind_contextvars(**{k: v for k, v in ids.items() if v})
         return self
 
@@ -52,11 +58,15 @@ class RequestRecord:
             row.add(series.REFUSALS, value=cause)
         line: dict[str, Any] = {"route": self._context.route, "outcome": outcome, "cause": cause}
         if self.generation is not None:
-            usage = self.generation.usage(
-                self.api_request.choices_per_prompt if self.api_request else 1
-            )
-            line |= {name: getattr(usage, name) for name in _USAGE}
+            usage = self._usage(self.generation)
+            line |= {name: getattr(usage, name) for name in series.KEY_TOKENS}
             line["handoffs"] = self.generation.handoffs or ""
+        if self._key_row is not None:
+            self._key_row.add(series.KEY_REQUESTS, value=outcome)
+            if outcome == "limited":
+                self._key_row.add(series.KEY_REFUSALS, value=cause)
+            for name, counter in series.KEY_TOKENS.items():
+                self._key_row.add(counter, line.get(name, 0))
         if timings := [t for t in self.generation.timings if t.first] if self.generation else []:
             ttft, tpot = max(t.ttft for t in timings), max(t.tpot for t in timings)
             line |= {"ttft_ms": round(ttft * 1e3, 1), "tpot_ms": round(tpot * 1e3, 2)}
@@ -68,6 +78,24 @@ class RequestRecord:
             is_error = outcome not in ("served", "abandoned")
             self.span.end(self._attributes(line, seconds), cause or outcome if is_error else None)
 
+    def used_tokens(self) -> int:
+        """The tokens of its prompts and of its output so far, once a worker has accepted it."""
+        if self.generation is None:
+            return 0
+        usage = self._usage(self.generation)
+        return usage.prompt_tokens + usage.output_tokens
+
+    def _usage(self, generation: Generation) -> Usage:
+        assert self.api_request is not None
+        assert self.group is not None
+        usage = generation.usage(self.api_request.choices_per_prompt)
+        if self.api_request.task != "generate":  # its one token only carries the result
+            return replace(usage, output_tokens=0)
+        if generation.is_complete:
+            return usage
+        # Tokens that a slow client has not read were generated all the same.
+        return replace(usage, output_tokens=sum(map(len, self.group.outputs)))
+
     def _outcome(self, error: BaseException | None) -> tuple[str, str]:
         generation = self.generation
         match (generation and generation.failure) or error:
@@ -77,6 +105,8 @@ class RequestRecord:
                 return "invalid", invalid.code or ""
             case UnknownModel():
                 return "invalid", "model_not_found"
+            case RateLimited() as limited:
+                return "limited", limited.reason
             case Unavailable() as unavailable:
                 return "failed" if generation else "refused", unavailable.reason
             case Exception() as other if not isinstance(other, StreamTerminatedError):

@@ -1,7 +1,7 @@
 """The inference service, which HTTP, gRPC and `gateway batch` all call."""
 
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, closing, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -18,14 +18,15 @@ from llm_gateway.fleet.fleet import Fleet
 from llm_gateway.fleet.request_group import RequestGroup
 from llm_gateway.fleet.worker_pool import NO_WORKER
 from llm_gateway.generation.generation import Generation
-from llm_gateway.models import ServedModel, UnknownModel
+from llm_gateway.models import ServedModel, UnknownModel, match_pattern
 from llm_gateway.service.adapters import LoRARegistry
 from llm_gateway.service.engine_commands import broadcast
 from llm_gateway.service.media_limiter import MediaLimiter
+from llm_gateway.service.rate_limits import RateLimiter
 from llm_gateway.service.request_context import RequestContext
 from llm_gateway.service.request_record import RequestRecord
 from llm_gateway.settings import ModelSettings
-from llm_gateway.telemetry.metrics import MetricsCollector, ModelMetrics
+from llm_gateway.telemetry.metrics import KeyMetrics, MetricsCollector, ModelMetrics
 from llm_proto.adapters import Adapter
 from llm_proto.commands import Command, ReplyT
 from llm_proto.errors import InvalidRequest, Unavailable
@@ -59,6 +60,7 @@ class InferenceService:
         fleet: Fleet,
         metrics: Sequence[ModelMetrics],
         tracer: Tracer,
+        rate_limiter: RateLimiter | None = None,
     ) -> None:
         self.models = models
         self.fleet = fleet
@@ -69,6 +71,7 @@ class InferenceService:
         self.settings = settings
         self._metrics = metrics
         self._tracer = tracer
+        self._rate_limiter = rate_limiter or RateLimiter(KeyMetrics())
         self._indices = {name: i for i, model in enumerate(models) for name in model.names}
         self._created = int(time.time())
         # Large requests have threads of their own, so that a few cannot hold up all the others.
@@ -90,10 +93,15 @@ class InferenceService:
             return 0, None
         if name in self._indices:
             return self._indices[name], None
-        if (registered := self.adapters.by_name.get(name)) is None:
-            known = " or ".join(repr(model.names[0]) for model in self.models)
-            raise UnknownModel(f"model: {name[:200]!r} is not served here. Use {known}.")
-        return registered.model, registered.adapter
+        if (registered := self.adapters.by_name.get(name)) is not None:
+            return registered.model, registered.adapter
+        if (index := match_pattern(self.models, name)) is not None:
+            return index, None
+        known = " or ".join(repr(model.names[0]) for model in self.models)
+        raise UnknownModel(
+            f"model: {name[:200]!r} is not served here. Use {known}. To serve other names, give "
+            "them to --served-model-name, where * is a wildcard."
+        )
 
     async def compute(self, size: int, read: ReadBody, work: Callable[[Json, ServedModel], T]) -> T:
         """Reads a request of `size` bytes, and does the work on it."""
@@ -106,21 +114,25 @@ class InferenceService:
         self, context: RequestContext, size: int, read: ReadBody, dialect: type[ApiRequest]
     ) -> AsyncIterator[tuple[ApiRequest, Generation]]:
         """Start a request, and enter once a worker has accepted it. Leaving aborts the rest."""
-        with self._counted(), RequestRecord(context, self._tracer, self._metrics[0]) as record:
+        record = RequestRecord(context, self._tracer, self._metrics[0], self._rate_limiter.metrics)
+        with self._counted(), record:
             if self.fleet.is_closing:
                 raise Unavailable(SHUTTING_DOWN)
             record.bounds = context.bounds(self.settings.bounds)
-            index, api_request = await self._parse(size, read, dialect, record)
+            tenant = context.caller.cache_tenant
+            index, api_request = await self._parse(size, read, dialect, record, tenant)
             requests = [choice.request for choice in api_request.choices]
-            if context.tenant:
-                requests = [request.for_tenant(context.tenant) for request in requests]
+            if tenant:
+                requests = [request.for_tenant(tenant) for request in requests]
             digest = self.models[index].text_digest
-            group = RequestGroup(
+            record.group = group = RequestGroup(
                 requests, context.arrived, record.bounds, record.span.context, digest
             )
             pool = self.fleet.pools[index]
             generation = Generation(api_request.choices, group, pool, record.metrics, self._tracer)
+            prompt_tokens = generation.usage(api_request.choices_per_prompt).prompt_tokens
             with (
+                self._rate_limiter.holding(context.caller, prompt_tokens, record.used_tokens),
                 naming(api_request.names),
                 closing(generation),
                 self._media_limiter.holding(requests[0].media),
@@ -145,10 +157,11 @@ class InferenceService:
         self.check_ready()
         return await broadcast(self.fleet, command, model)
 
-    async def metrics_text(self) -> bytes:
+    async def metrics_text(self, key_names: Iterable[str] = ()) -> bytes:
+        (keys := self._rate_limiter.metrics).announce(key_names)
         models = [(metrics, self.fleet.reports(i)) for i, metrics in enumerate(self._metrics)]
         collector = MetricsCollector(
-            models, [pool.load_estimator.wanted for pool in self.fleet.pools]
+            models, [pool.load_estimator.wanted for pool in self.fleet.pools], keys
         )
         return await anyio.to_thread.run_sync(collector.text, limiter=self._scraper)
 
@@ -178,11 +191,16 @@ class InferenceService:
         }
 
     async def _parse(
-        self, size: int, read: ReadBody, dialect: type[ApiRequest], record: RequestRecord
+        self,
+        size: int,
+        read: ReadBody,
+        dialect: type[ApiRequest],
+        record: RequestRecord,
+        tenant: str,
     ) -> tuple[int, ApiRequest]:
         body = await self._run(size, read)
         index, adapter = self.find(body.get("model"))
-        record.metrics, model = self._metrics[index], self._model(index, adapter)
+        record.metrics, model = self._metrics[index], self._model(index, adapter, tenant)
         if (task := self.fleet.pools[index].task) != dialect.task:
             routes = " or ".join(path for path, other in DIALECTS.items() if other.task == task)
             remedy = TASKS[dialect.task].remedy or f"Use {routes}"
@@ -197,7 +215,7 @@ class InferenceService:
             log.info("prompt", text=model.text.tokenizer.decode(prompt))
         return index, api_request
 
-    def _model(self, index: int, adapter: Adapter | None) -> ServedModel:
+    def _model(self, index: int, adapter: Adapter | None, tenant: str = "") -> ServedModel:
         if not (pool := self.fleet.pools[index]).max_model_len:
             raise Unavailable(NO_WORKER)
         return replace(
@@ -205,6 +223,7 @@ class InferenceService:
             max_model_len=pool.max_model_len,
             max_length=pool.max_length,
             adapter=adapter,
+            tenant=tenant,
         )
 
     async def _process(

@@ -1,6 +1,7 @@
 """`/metrics`: what the gateway has counted, and what the workers' heartbeats say."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from prometheus_client import generate_latest
@@ -11,11 +12,15 @@ from prometheus_client.core import (
     Metric,
 )
 
+from llm_gateway.settings import MAX_KEY_NAME
 from llm_gateway.telemetry import series
 from llm_gateway.telemetry.shared_counters import CounterRow, SharedCounters, cumulative, families
+from llm_gateway.telemetry.shared_names import SharedNames
+from llm_proto.errors import Unavailable
 from llm_proto.wire import messages
 
 MAX_WORKERS = 1024  # of one model
+MAX_KEY_NAMES = 16384  # in a gateway's life
 CONTENT_TYPE = "text/plain; version=0.0.4"
 _STEP_SIZES = [2**power for power in range(15)]
 _STORE_COUNTERS = {  # by a heartbeat's field
@@ -52,6 +57,36 @@ class ModelMetrics:
         return self.by_model.row(0, self.process)
 
 
+class KeyMetrics:
+    """The API keys' counts, by name. Make it before the processes fork, and set `process` in each.
+
+    The names are the operator's, never a caller's. They may be added while the gateway runs.
+    """
+
+    def __init__(self, processes: int = 1) -> None:
+        self.process = 0
+        self._names = SharedNames(MAX_KEY_NAMES, MAX_KEY_NAME)
+        self._counters = SharedCounters(series.BY_KEY, MAX_KEY_NAMES, processes)
+
+    def number(self, name: str) -> int:
+        if (number := self._names.number(name)) is None:
+            raise Unavailable(f"The gateway has had {MAX_KEY_NAMES:,} names of keys. Restart it.")
+        return number
+
+    def key(self, name: str) -> CounterRow:
+        return self._counters.row(self.number(name), self.process)
+
+    def announce(self, names: Iterable[str]) -> None:
+        """Have these keys' series start at 0, and not at a first count."""
+        with suppress(Unavailable):
+            for name in names:
+                self.key(name)
+
+    def collect(self) -> Iterator[Metric]:
+        rows = [({"key_name": self._names[i]}, row) for i, row in self._counters.totals()]
+        return families(series.BY_KEY, rows) if rows else iter(())
+
+
 class MetricsCollector:
     """A Prometheus collector for one scrape, over all the models and their workers."""
 
@@ -59,9 +94,11 @@ class MetricsCollector:
         self,
         models: Sequence[tuple[ModelMetrics, Sequence[WorkerReport]]],
         wanted: Sequence[dict[str, float]],
+        keys: KeyMetrics,
     ) -> None:
         self._models = models
         self._wanted = wanted  # workers, by model and role
+        self._keys = keys
 
     def text(self) -> bytes:
         return generate_latest(self)
@@ -79,6 +116,7 @@ class MetricsCollector:
         yield from self._speculation()
         yield from families(series.BY_ENGINE, engines)
         yield from families(series.BY_MODEL, models)
+        yield from self._keys.collect()
 
     def _splitting(self) -> Iterator[Metric]:
         text, names = "The workers that the load calls for.", ["model_name", "engine"]

@@ -7,6 +7,7 @@ _NEXT = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 
 _WHOLE = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)  # fmt: skip  # noqa: E501
 _TOKENS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
 _FEW = (1, 2, 5, 10, 20)
+_OUTCOMES = ("served", "refused", "limited", "failed", "abandoned", "invalid")
 
 # For each model and worker. As in vLLM, each of a request's choices counts as one.
 BY_ENGINE = CounterLayout()
@@ -43,7 +44,7 @@ REQUESTS = BY_MODEL.counter(
     "throughline_requests",
     "Requests for a generation, by how they ended.",
     "outcome",
-    *("served", "refused", "failed", "abandoned", "invalid"),
+    *_OUTCOMES,
 )
 GOODPUT = BY_MODEL.counter("throughline_goodput_requests", "Those served within their bounds.")
 REFUSALS = BY_MODEL.counter(
@@ -51,3 +52,24 @@ REFUSALS = BY_MODEL.counter(
 )
 HANDOFFS = BY_MODEL.counter("throughline_handoffs", "Times that a request went on elsewhere.")
 SPLITS = BY_MODEL.counter("throughline_split_requests", "Those passed on by a prefill worker.")
+
+# For each API key, over all models. Tokens count when their request ends, as in its `usage`.
+BY_KEY = CounterLayout()
+
+KEY_REQUESTS = BY_KEY.counter(
+    "throughline_key_requests", "A key's requests, by how they ended.", "outcome", *_OUTCOMES
+)
+KEY_REFUSALS = BY_KEY.counter(
+    "throughline_key_refusals",
+    "Those that got a 429, by the limit that they met.",
+    "limit",
+    *("requests", "tokens", "concurrency"),
+)
+KEY_TOKENS = {  # by a field of `Usage`
+    name: BY_KEY.counter(f"throughline_key_{name}", text)
+    for name, text in (
+        ("prompt_tokens", "A key's prompt tokens, cached ones included."),
+        ("cached_tokens", "Those that were not computed."),
+        ("output_tokens", "The tokens generated for it."),
+    )
+}

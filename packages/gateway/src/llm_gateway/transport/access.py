@@ -1,43 +1,113 @@
 """Authentication: API keys, the admin key and TLS certificates."""
 
 import hashlib
-import hmac
 import os
 import ssl
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable
+from pathlib import Path
 
+import anyio
+import structlog
+
+from llm_gateway.service.callers import Caller, KeyLimits
 from llm_gateway.settings import GatewaySettings
+from llm_gateway.transport.key_file import parse_keys
 from llm_proto.errors import SetupError
+
+log = structlog.get_logger()
 
 KEY_VARIABLES = ("THROUGHLINE_API_KEY", "VLLM_API_KEY")
 WRONG_KEY = "The API key is missing or wrong."
+_WATCH_SECONDS = 0.25
 
 Headers = Iterable[tuple[str, str | bytes]]
 
 
+class WrongKey(Exception):
+    """Raised when a caller has no valid key, as when it was revoked while the body arrived."""
+
+
 class ApiKeys:
-    """The API keys, each a tenant with a prefix cache of its own. With none, everyone is let in."""
+    """The API keys of the flag and the file, each a tenant. With neither, everyone is let in."""
 
     refusal = WRONG_KEY
 
     def __init__(self, settings: GatewaySettings) -> None:
-        self._digests = [*{_digest(key) for key in settings.api_key or _keys_in_environment()}]
         self._are_joined = settings.share_prefix_cache
+        digests = dict.fromkeys(map(_digest, settings.api_key or _keys_in_environment()))
+        self._callers = self._unnamed = {
+            digest: self._new_caller(f"#{number}", digest, KeyLimits())
+            for number, digest in enumerate(digests, 1)
+        }
+        self._file = settings.api_key_file
+        if self._file is not None:
+            self._content = _read(self._file)
+            self._load(self._content)
+        # A pipe can be read only once.
+        self._watched = self._file if self._file and _path(self._file).is_file() else None
 
-    def __len__(self) -> int:
-        return len(self._digests)
+    def __bool__(self) -> bool:
+        """Whether a caller needs a key. One does even when the file has none left."""
+        return bool(self._unnamed or self._file)
 
-    def admit(self, headers: Headers) -> bool:
-        return not self._digests or _find(self._digests, headers) is not None
-
-    def tenant(self, headers: Headers) -> str:
-        """The tenant of an admitted caller. Every gateway that has the key gives the same name."""
-        digest = None if self._are_joined else _find(self._digests, headers)
-        return hashlib.sha256(b"tenant" + digest).hexdigest()[:32] if digest else ""
+    @property
+    def names(self) -> list[str]:
+        return [caller.name for caller in self._callers.values()]
 
     @property
     def share_a_cache(self) -> bool:
-        return self._are_joined and len(self) > 1
+        return self._are_joined and len(self._callers) > 1
+
+    def admit(self, headers: Headers) -> bool:
+        return not self or _find(self._callers, headers) is not None
+
+    def caller(self, headers: Headers) -> Caller:
+        if not self:
+            return Caller()
+        callers = self._callers
+        if (digest := _find(callers, headers)) is None:
+            raise WrongKey(WRONG_KEY)
+        return callers[digest]
+
+    def tenant(self, headers: Headers) -> str:
+        return self.caller(headers).cache_tenant
+
+    async def watch(self) -> None:
+        """Follow the file's changes for ever. A bad file is logged, and changes nothing."""
+        previous = None
+        while self._watched is not None:
+            await anyio.sleep(_WATCH_SECONDS)
+            content = await anyio.to_thread.run_sync(_read, self._watched, abandon_on_cancel=True)
+            if content == previous != self._content:  # else it may be half written
+                self._content = content
+                try:
+                    await anyio.to_thread.run_sync(self._load, content)
+                    log.info("keys reloaded", keys=len(self._callers))
+                except SetupError as error:
+                    log.error("keys not reloaded", cause=str(error))
+            previous = content
+        await anyio.sleep_forever()
+
+    def _load(self, content: bytes | str) -> None:
+        try:
+            if isinstance(content, str):
+                raise SetupError(content)
+            callers = dict(self._unnamed)
+            for key in parse_keys(content):
+                if (digest := _digest(key.secret)) in callers:  # it could not be revoked here
+                    raise SetupError(
+                        f"line {key.line}: --api-key, {' or '.join(KEY_VARIABLES)} has this key "
+                        "too. Give it in one place."
+                    )
+                callers[digest] = self._new_caller(key.name, digest, key.limits)
+        except SetupError as error:
+            raise SetupError(f"Cannot use the key file {self._file!r}: {error}") from None
+        self._callers = callers
+
+    def _new_caller(self, name: str, digest: bytes, limits: KeyLimits) -> Caller:
+        """The tenant comes from the secret, so a name's next holder inherits nothing."""
+        tenant = hashlib.sha256(b"tenant" + digest).hexdigest()[:32]
+        return Caller(name, tenant, "" if self._are_joined else tenant, limits)
 
 
 class AdminKey:
@@ -87,8 +157,22 @@ def _keys_in_environment() -> list[str]:
     return keys
 
 
-def _find(digests: Sequence[bytes], headers: Headers) -> bytes | None:
-    """The first offered key that is ours. All are compared, so that the time tells nothing."""
+def _path(file: str) -> Path:
+    return Path(os.path.expanduser(file))  # noqa: PTH111 (Path's raises for an unknown user)
+
+
+def _read(file: str) -> bytes | str:
+    """A key file's bytes, or why it has none."""
+    try:
+        content = _path(file).read_bytes()
+    except OSError as error:
+        return f"{error.strerror}."
+    # It is empty while a program rewrites it, or when a secret has failed to load.
+    return content if content.strip() else "it is empty. For no keys at all, write {} in it."
+
+
+def _find(digests: Container[bytes], headers: Headers) -> bytes | None:
+    """The digest of the first offered key that is ours. The time tells nothing of the keys."""
     offered = []
     for name, value in headers:
         scheme, _, credentials = str(value).partition(" ")
@@ -96,8 +180,7 @@ def _find(digests: Sequence[bytes], headers: Headers) -> bytes | None:
             offered.append(_digest(credentials))
         elif name == "x-api-key":
             offered.append(_digest(str(value)))
-    found = [ours for theirs in offered for ours in digests if hmac.compare_digest(ours, theirs)]
-    return found[0] if found else None
+    return next((digest for digest in offered if digest in digests), None)
 
 
 def _digest(key: str) -> bytes:

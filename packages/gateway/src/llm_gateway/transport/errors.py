@@ -7,6 +7,8 @@ import structlog
 from llm_gateway.dialects.base import Json
 from llm_gateway.generation.generation import GenerationFailed
 from llm_gateway.models import UnknownModel
+from llm_gateway.service.rate_limits import RateLimited
+from llm_gateway.transport.access import WrongKey
 from llm_proto.errors import InvalidRequest, Unavailable
 
 log = structlog.get_logger()
@@ -17,6 +19,7 @@ def error_json(
 ) -> Json:
     message = message.encode(errors="backslashreplace").decode()  # it may quote a lone surrogate
     kind = "invalid_request_error" if status < 500 else "server_error"
+    kind = "rate_limit_error" if status == 429 else kind
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
@@ -24,7 +27,9 @@ def retry_after(error: Exception) -> dict[str, str]:
     """The Retry-After header, if the error is a refusal."""
     if not isinstance(error, Unavailable):
         return {}
-    return {"retry-after": str(max(math.ceil(min(error.retry_after, 60)), 1))}
+    # A worker's wait is a forecast, but a key's is known.
+    seconds = error.retry_after if isinstance(error, RateLimited) else min(error.retry_after, 60)
+    return {"retry-after": str(max(math.ceil(seconds), 1))}
 
 
 def failure(error: Exception) -> tuple[int, Json]:
@@ -32,11 +37,15 @@ def failure(error: Exception) -> tuple[int, Json]:
     match error:
         case InvalidRequest():
             return 400, error_json(str(error), 400, error.field, error.code)
+        case WrongKey():
+            return 401, error_json(str(error), 401, code="invalid_api_key")
         case UnknownModel():
             return 404, error_json(str(error), 404, "model", "model_not_found")
         case Unavailable():
             # Frames that hold it would be a cycle, which keeps the whole request under overload.
             error.__traceback__ = None
+            if isinstance(error, RateLimited):
+                return 429, error_json(str(error), 429, code="rate_limit_exceeded")
             return 503, error_json(str(error), 503, code="unavailable")
         case GenerationFailed():
             return 500, error_json(str(error), 500, code="generation_failed")
