@@ -117,12 +117,6 @@ class Limits:
                 "prompt",
                 "context_length_exceeded",
             )
-        if (params.max_tokens or 0) > self.max_model_len:
-            raise InvalidRequest(
-                f"max_tokens: {params.max_tokens:,} is more than this model's maximum context "
-                f"length of {self.max_model_len:,}.",
-                "max_tokens",
-            )
         if params.min_tokens > (room := self.max_length(request) - length):
             raise InvalidRequest(
                 f"min_tokens: {params.min_tokens:,} is more than the {room:,} tokens that fit "

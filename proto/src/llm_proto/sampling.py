@@ -17,6 +17,7 @@ MAX_STOP_TOKEN_IDS = 128
 Count = Annotated[int, Meta(ge=0, le=INT32_MAX)]
 TokenId = Count
 MaxTokens = Annotated[int, Meta(ge=1, le=INT32_MAX)]
+ThinkingBudget = Annotated[int, Meta(ge=-1, le=INT32_MAX)]  # -1 is no bound
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 LogprobCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
@@ -56,7 +57,7 @@ class SamplingParams:
 
     n: Annotated[int, Meta(ge=1, le=128)] = 1
     temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
-    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
     top_k: Annotated[int, Meta(ge=-1, le=INT32_MAX)] = 0
     min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
     repetition_penalty: Annotated[float, Meta(ge=1e-6, le=1e6)] = 1.0
@@ -77,7 +78,7 @@ class SamplingParams:
     allowed_token_ids: Annotated[list[TokenId], Meta(min_length=1, max_length=1024)] | None = None
     bad_words: Annotated[list[Word], Meta(max_length=128)] | None = None
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1, le=INT32_MAX)] | None = None
-    thinking_token_budget: Annotated[int, Meta(ge=-1, le=INT32_MAX)] | None = None  # -1 is none
+    thinking_token_budget: ThinkingBudget | None = None
     truncation_side: Literal["left", "right"] = "left"
 
     def __post_init__(self) -> None:
@@ -87,6 +88,8 @@ class SamplingParams:
                 f"min_tokens: {self.min_tokens} is more than max_tokens, {self.max_tokens}.",
                 "min_tokens",
             )
+        if self.top_p == 0:  # only the likeliest token is left
+            self.temperature, self.top_p = 0.0, 1.0
         if 0 < self.temperature < 0.01:
             self.temperature = 0.01
         if self.seed == -1:

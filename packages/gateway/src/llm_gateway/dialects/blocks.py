@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from llm_gateway.dialects.base import ApiRequest, Json, naming
+from llm_gateway.dialects.chat_messages import add_reasoning as add_reasoning
 from llm_gateway.dialects.json_text import JsonArray
 from llm_gateway.dialects.openai_chat import ChatCompletionRequest
+from llm_gateway.dialects.places import relocating
 from llm_gateway.dialects.rules import FieldRule, FieldRules, refused
 from llm_gateway.generation.generation import Generation
 from llm_gateway.models import ServedModel
@@ -41,6 +43,7 @@ class ContentBlock:
     name: str | None = None
     text: str = ""  # of a call, its arguments
     logprobs: JsonArray = field(default_factory=JsonArray)
+    is_custom: bool = False  # a call whose `text` is free, and no JSON
 
 
 class ContentBlockRequest(ApiRequest):
@@ -53,9 +56,14 @@ class ContentBlockRequest(ApiRequest):
     def __init__(self, body: Json, model: ServedModel, drops_turns: bool = False) -> None:
         model.note_unused(self.rules.check(body))
         with naming(self.renamed):
-            chat = ChatCompletionRequest(
-                self.translate(body) | {"stream_options": None}, model, drops_turns
-            )
+            translated = self.translate(body) | {"stream_options": None}
+            # To cache a prompt and no more, ask the engine for one token, and leave it out.
+            self._only_warms = translated.get("max_tokens") == 0
+            if self._only_warms:
+                translated["max_tokens"] = 1
+            with relocating(translated):
+                chat = ChatCompletionRequest(translated, model, drops_turns)
+        self._keeps_reasoning = chat.shows_reasoning
         self._chat = chat
         self.choices, self.stream = chat.choices, chat.stream
         self.names = self.renamed | {k: self.renamed.get(v, v) for k, v in chat.names.items()}
@@ -69,8 +77,11 @@ class ContentBlockRequest(ApiRequest):
         events = [] if self._has_started else list(self._start(generation))
         self._has_started = True
         for delta in deltas:
+            if self._only_warms:
+                self._last = Delta(delta.index, finish_reason="length")
+                continue
             self._last = delta
-            if delta.reasoning and self._body.get("include_reasoning") is not False:
+            if delta.reasoning and self._keeps_reasoning:
                 events += self._add("reasoning", delta.reasoning)
             if delta.text_logprobs:
                 scores = self._chat.logprobs_json(delta.text_logprobs)
@@ -79,22 +90,25 @@ class ContentBlockRequest(ApiRequest):
                 events += self._add("text", delta.text)
             for call in delta.calls:
                 if call.name is not None:
-                    events += self._next(
-                        ContentBlock("call", len(self._blocks), call.id, call.name)
-                    )
+                    block = ContentBlock("call", len(self._blocks), call.id, call.name)
+                    block.is_custom = call.is_custom
+                    events += self._next(block)
                 if call.arguments:
                     events += self._add("call", call.arguments)
         return events
 
     def last_events(self, generation: Generation) -> list[Json]:
         assert self._last is not None
+        if self._only_warms:
+            return list(self._end(self._last, generation))
         events = [] if self._blocks else list(self._next(ContentBlock("text", 0)))
         return [*events, *self._close(self._blocks[-1]), *self._end(self._last, generation)]
 
     def whole(self, replies: list[Delta], generation: Generation) -> Json:
         self.events(replies, generation)
         self.last_events(generation)
-        return self._reply(replies[0], generation)
+        assert self._last is not None
+        return self._reply(self._last, generation)
 
     def _add(self, kind: BlockKind, text: str, logprobs: JsonArray | None = None) -> Iterator[Json]:
         if not self._blocks or self._blocks[-1].kind != kind:
@@ -134,12 +148,11 @@ class ContentBlockRequest(ApiRequest):
     def _reply(self, last: Delta, generation: Generation) -> Json: ...
 
 
-def add_reasoning(message: Json, thought: object) -> None:
-    """Append to a chat message's reasoning, which is one text however many blocks it came in."""
-    if isinstance(thought, str):
-        message["reasoning"] = "\n\n".join(filter(None, [message.get("reasoning"), thought]))
-
-
 def tool_call(call_id: object, name: object, arguments: object) -> Json:
     """A tool call, as it stands in a chat request's history."""
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def custom_call(call_id: object, name: object, text: object) -> Json:
+    """The same for a custom tool."""
+    return {"id": call_id, "type": "custom", "custom": {"name": name, "input": text}}

@@ -1,9 +1,12 @@
-"""Reads the hints on thinking and verbosity, as each client spells them. No value is refused."""
+"""Reads what a request says on thinking and verbosity, as each client spells it."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from llm_gateway.dialects.base import Json
+from llm_proto.errors import InvalidRequest
+from llm_proto.sampling import ThinkingBudget
+from llm_proto.validation.fields import checked
 
 # Each hint, with the variables that carry it to a chat template.
 _CARRIERS = {
@@ -14,10 +17,10 @@ _CARRIERS = {
 
 @dataclass(kw_only=True)
 class TemplateHints:
-    """The request fields that only advise the chat template."""
+    """The fields on thinking and verbosity. Only a budget can be refused; the rest is advice."""
 
     reasoning_effort: Any = None
-    reasoning: Any = None  # as Responses has it
+    reasoning: Any = None  # as Responses and OpenRouter have it
     thinking: Any = None  # as Messages has it
     verbosity: Any = None
 
@@ -37,6 +40,24 @@ class TemplateHints:
         effort = self.words.get("reasoning_effort")
         return {"enable_thinking": effort != "none"} if effort else {}
 
+    @property
+    def budget(self) -> int | None:
+        """The most tokens of reasoning, if these fields set a bound."""
+        if self._effort == "none":
+            return 0
+        for field, key in ("thinking", "budget_tokens"), ("reasoning", "max_tokens"):
+            if (tokens := _field(getattr(self, field), key)) is not None:
+                try:
+                    return int(checked(f"{field}.{key}", tokens, ThinkingBudget))
+                except InvalidRequest as error:
+                    raise InvalidRequest(str(error), field) from None
+        return None
+
+    @property
+    def hides_reasoning(self) -> bool:
+        is_omitted = _field(self.thinking, "display") == "omitted"
+        return is_omitted or _field(self.reasoning, "exclude") is True
+
     def unused_by(self, template: str) -> list[str]:
         words = self.words
         return [
@@ -47,11 +68,16 @@ class TemplateHints:
 
     @property
     def _effort(self) -> Any:
-        thinking = _inner(self.thinking, "type")
-        if thinking in ("disabled", False):
+        is_enabled = _field(self.reasoning, "enabled")
+        if _inner(self.thinking, "type") in ("disabled", False) or is_enabled is False:
             return "none"
         effort = self.reasoning_effort or _inner(self.reasoning, "effort")
-        return effort or ("high" if self.thinking else None)
+        thinks = self.thinking or is_enabled or _field(self.reasoning, "max_tokens")
+        return effort or ("high" if thinks else None)
+
+
+def _field(value: Any, key: str) -> Any:
+    return value.get(key) if isinstance(value, dict) else None
 
 
 def _inner(value: Any, key: str) -> Any:

@@ -14,6 +14,8 @@ ALIASES: Aliases = {
     "repeat_penalty": ("repetition_penalty", ()),
     "json_schema": ("guided_json", ()),
     "grammar": ("guided_grammar", ("",)),
+    "reasoning_budget_tokens": ("thinking_token_budget", (-1,)),
+    "thinking_budget_tokens": ("thinking_token_budget", (-1,)),
 }
 _OUR_ORDER = ["penalties", "temperature", "min_p", "top_k", "top_p"]
 _PENALTIES = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
@@ -52,13 +54,12 @@ RULES = {
     "n_indent": refused(0),
     "parse_tool_calls": refused(True, remedy='Set tool_choice to "none".'),
     "post_sampling_probs": refused(False),
-    "reasoning_budget_tokens": refused(-1, remedy="Use reasoning_effort."),
+    "reasoning_budget_message": refused(""),
     "reasoning_format": refused("auto", "deepseek", remedy="Use --reasoning-parser."),
     "response_fields": refused([]),
     "samplers": FieldRule(_is_our_order, f"The order is always {', '.join(_OUR_ORDER)}."),
     "t_max_predict_ms": FieldRule(_is_not_positive, "Use max_tokens."),
     "tfs_z": refused(1, remedy=_NO_SAMPLER),
-    "thinking_budget_tokens": refused(-1, remedy="Use reasoning_effort."),
     "top_n_sigma": FieldRule(_is_not_positive, _NO_SAMPLER),
     "typical_p": refused(1, remedy=_NO_SAMPLER),
     "xtc_probability": refused(0, remedy=_NO_SAMPLER),

@@ -5,8 +5,7 @@ The other dialects' parts are translated into chat's, which the modality's proce
 
 from typing import Any
 
-from llm_gateway.dialects.base import Json
-from llm_text import ImageSource
+from llm_gateway.dialects.places import Placed
 
 CHAT_MEDIA = ("image_url", "image", "image_pil")
 RESPONSES_MEDIA = ("input_image", "image_url")
@@ -14,10 +13,10 @@ MESSAGES_MEDIA = ("image",)
 OTHER_PARTS_REFUSED = "This server takes only text parts and images."
 
 _ALL_MEDIA = (*CHAT_MEDIA, *RESPONSES_MEDIA, *MESSAGES_MEDIA)
-_NESTS = ("messages", "input", "content", "output", "system")
+_NESTS = ("messages", "input", "content", "output", "system", "source")
 
 
-def has_media(value: object, depth: int = 7) -> bool:
+def has_media(value: object, depth: int = 13) -> bool:
     """Whether a request's body, in any dialect, or a piece of one has a media part."""
     if isinstance(value, dict):
         if value.get("type") in _ALL_MEDIA:
@@ -32,7 +31,7 @@ def from_responses_part(part: Any, place: str) -> Any:
         case {"type": "input_image", "image_url": {"url": str(url)} | str(url)}:
             return _image_part(url, place)
         case {"type": "input_image"}:
-            return part | {"type": "image_url"}
+            return Placed(part | {"type": "image_url"}, place)
     return part
 
 
@@ -46,6 +45,5 @@ def from_messages_block(block: Any, place: str) -> Any:
     return block
 
 
-def _image_part(url: str, place: str) -> Json:
-    """A chat message's part, whose errors name its place in the request as it was sent."""
-    return {"type": "image", "image": ImageSource(url, place)}
+def _image_part(url: str, place: str) -> Placed:
+    return Placed({"type": "image_url", "image_url": url}, place)

@@ -12,7 +12,6 @@ from llm_gateway.dialects import llama_cpp
 from llm_gateway.dialects.base import ApiRequest, Json, naming
 from llm_gateway.dialects.constraints import find_constraint
 from llm_gateway.dialects.json_text import JsonArray
-from llm_gateway.dialects.media_parts import CHAT_MEDIA, OTHER_PARTS_REFUSED
 from llm_gateway.dialects.rules import FieldRule, FieldRules, hint, refused
 from llm_gateway.generation.generation import Generation
 from llm_gateway.models import ServedModel
@@ -25,7 +24,6 @@ from llm_text import Candidate, Delta, ReplyForm, TokenLogprob
 
 MAX_CHOICES = 1024
 MAX_PROMPT_LOGPROBS = 2**22
-_ONLY_FUNCTIONS = refused("function", remedy="Only functions can be called.")
 
 # They hold in every dialect, since the others pass their fields on to chat.
 _RULES = FieldRules(
@@ -41,14 +39,8 @@ _RULES = FieldRules(
         "logprob_token_ids": refused([]),
         "messages.audio": refused(),
         "messages.content.image_url.detail": hint("auto"),
-        "messages.content.type": refused(
-            "text", "refusal", *CHAT_MEDIA, remedy=OTHER_PARTS_REFUSED
-        ),
         "messages.function_call": refused({}, remedy="Use tool_calls."),
         "messages.role": FieldRule(lambda role: role != "function", "Use the role tool."),
-        "messages.tool_calls.type": FieldRule(
-            lambda kind: kind != "custom", _ONLY_FUNCTIONS.remedy
-        ),
         "modalities": refused(["text"]),
         "moderation": refused(remedy="This server moderates nothing."),
         "prompt_embeds": refused(),
@@ -56,12 +48,7 @@ _RULES = FieldRules(
         "response_format.json_schema.description": hint(""),
         "structured_outputs.whitespace_pattern": refused(),
         "suffix": refused(""),
-        "thinking.budget_tokens": hint(),
-        "thinking.display": hint("summarized"),
-        "thinking_token_budget": refused(-1, remedy="Use reasoning_effort."),
-        "tool_choice.type": _ONLY_FUNCTIONS,
-        "tools.defer_loading": hint(False),
-        "tools.type": _ONLY_FUNCTIONS,
+        "thinking.display": hint("summarized", "omitted"),
         "use_beam_search": refused(False),
         "vllm_xargs": refused({}),
         "watermarking": refused(False),

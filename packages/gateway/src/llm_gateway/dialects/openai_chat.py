@@ -3,16 +3,19 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 from msgspec import Meta
 
 from llm_gateway.dialects import llama_cpp
 from llm_gateway.dialects.base import Json
+from llm_gateway.dialects.chat_messages import plain_messages, text_of
 from llm_gateway.dialects.hints import TemplateHints
+from llm_gateway.dialects.hosted_tools import without_hosted
 from llm_gateway.dialects.json_text import JsonArray
 from llm_gateway.dialects.media_parts import has_media
 from llm_gateway.dialects.openai import CommonOptions, OpenAIRequest, prompt_logprobs_json
+from llm_gateway.dialects.places import relocating
 from llm_gateway.dialects.rules import unsupported
 from llm_gateway.dialects.truncation import room_for_reply, shortened
 from llm_gateway.generation.generation import Generation
@@ -41,7 +44,15 @@ _FUNCTION = {
     "properties": {"name": {"type": "string"}, "parameters": {"type": "object"}},
     "required": ["name"],
 }
-_TOOL = {"type": "object", "properties": {"function": _FUNCTION}, "required": ["function"]}
+_TOOL = {"type": "object", "properties": {"function": _FUNCTION, "custom": {"type": "object"}}}
+
+
+class Rendered(NamedTuple):
+    """A conversation as the model gets it."""
+
+    prompt: str
+    tools: Toolbox
+    begun: str = ""  # the text of a final message of the assistant
 
 
 @dataclass(kw_only=True)
@@ -58,10 +69,8 @@ class Conversation(TemplateHints):
     chat_template_kwargs: dict[str, Any] | None = None
     documents: list[dict[str, str]] | None = None
 
-    def render(
-        self, text: TextModel, note_unused: Callable[[list[str]], object] = len
-    ) -> tuple[str, Toolbox]:
-        """Render the prompt. `note_unused` gets the hints that the template lacks or refuses."""
+    def render(self, text: TextModel, note_unused: Callable[[list[str]], object] = len) -> Rendered:
+        """Render the prompt. `note_unused` gets the hints and tools that have no effect on it."""
         if self.continue_final_message and self.add_generation_prompt:
             raise InvalidRequest(
                 "continue_final_message: it needs add_generation_prompt to be false.",
@@ -69,8 +78,24 @@ class Conversation(TemplateHints):
             )
         if self.documents and "documents" not in (text.template or ""):
             raise InvalidRequest("documents: the chat template has no place for them.", "documents")
-        tools = Toolbox.parse(self.tools, self.tool_choice, self.parallel_tool_calls)
-        messages = list(map(_with_refusal, self.messages))
+        offer = without_hosted(self.tools or [], self.tool_choice)
+        messages = list(plain_messages(self.messages, text))
+        with relocating({"messages": messages, "tools": offer.tools}):
+            tools = Toolbox.parse(offer.tools, offer.choice, self.parallel_tool_calls)
+            prompt, unused = self._prompt(text, messages, tools)
+        if self.continue_final_message and messages[-1].get("tool_calls"):
+            raise InvalidRequest(
+                "continue_final_message: that message has tool calls, which end it.",
+                "continue_final_message",
+            )
+        note_unused([*offer.left_out, *unused])
+        is_begun = messages[-1]["role"] == "assistant"
+        return Rendered(prompt, tools, text_of(messages[-1]) if is_begun else "")
+
+    def _prompt(
+        self, text: TextModel, messages: list[Any], tools: Toolbox
+    ) -> tuple[str, list[str]]:
+        """The prompt, and the hints that the template lacks or refuses."""
 
         def rendered(hints: Json) -> str:
             return text.render_chat(
@@ -83,12 +108,8 @@ class Conversation(TemplateHints):
 
         if words := self.words:
             with suppress(InvalidRequest):  # some templates raise on a level that they lack
-                prompt = rendered(words | self.switch)
-                note_unused(self.unused_by(text.template or ""))
-                return prompt, tools
-        prompt = rendered(self.switch)
-        note_unused(list(self.given))
-        return prompt, tools
+                return rendered(words | self.switch), self.unused_by(text.template or "")
+        return rendered(self.switch), list(self.given)
 
 
 @dataclass(kw_only=True)
@@ -116,7 +137,7 @@ class ChatCompletionRequest(OpenAIRequest):
     def __init__(self, body: Json, model: ServedModel, drops_turns: bool = False) -> None:
         """Parse a body. With `drops_turns`, the oldest turns make room for the reply."""
         self._drops_turns = drops_turns
-        self._prompt, self._tools = "", Toolbox()  # as last rendered
+        self._rendered = Rendered("", Toolbox())  # the last that was tried
         super().__init__(body, model)
 
     def _prepare(self, body: Json, model: ServedModel) -> None:
@@ -130,6 +151,9 @@ class ChatCompletionRequest(OpenAIRequest):
         if options.max_completion_tokens:
             own["max_tokens"] = options.max_completion_tokens
             self.names["max_tokens"] = "max_completion_tokens"
+        if body.get("thinking_token_budget") in (None, -1) and options.budget is not None:
+            own["thinking_token_budget"] = options.budget
+        self.shows_reasoning = options.include_reasoning and not options.hides_reasoning
         params = self._sampling_params(body, None, own)
         if params.structured_outputs is None:
             self.names["structured_outputs"] = "tools"
@@ -141,18 +165,20 @@ class ChatCompletionRequest(OpenAIRequest):
             tokens, media = self._encode_newest(params, asked)
         else:
             tokens, media = self._encode(options.messages, params)
-        self._lower([tokens], params, model.text.reply_form(self._prompt, self._tools), media)
-        if not options.return_prompt_text:
-            self._prompt = ""  # a stream should not hold on to it
+        prompt, tools, begun = self._rendered
+        prefill = begun if options.continue_final_message else ""
+        self._lower([tokens], params, model.text.reply_form(prompt, tools, prefill), media)
+        if not options.return_prompt_text:  # a stream should not hold on to it
+            self._rendered = self._rendered._replace(prompt="")
 
     def _encode(
         self, messages: list[Any], params: SamplingParams
     ) -> tuple[Tokens, tuple[Media, ...]]:
         model, chat = self._model, replace(self._chat, messages=messages)
-        self._prompt, self._tools = chat.render(model.text, model.note_unused)
+        self._rendered = chat.render(model.text, model.note_unused)
         sources = model.text.media.find(messages)
         return model.text.encode_with_images(
-            self._prompt, sources, chat.add_special_tokens, params, model.max_model_len
+            self._rendered.prompt, sources, chat.add_special_tokens, params, model.max_model_len
         )
 
     def _encode_newest(
@@ -190,7 +216,9 @@ class ChatCompletionRequest(OpenAIRequest):
         return reply
 
     def _about_prompt(self) -> Json:
-        fields: Json = {"prompt_text": self._prompt} if self._chat.return_prompt_text else {}
+        fields: Json = (
+            {"prompt_text": self._rendered.prompt} if self._chat.return_prompt_text else {}
+        )
         if self._chat.return_token_ids:
             fields["prompt_token_ids"] = self.choices[0].request.prompt.tolist()
         return fields
@@ -207,39 +235,24 @@ class ChatCompletionRequest(OpenAIRequest):
     def _content(self, delta: Delta, first: bool) -> Json:
         message: Json = {"content": delta.text}
         if first:
-            message = {"role": "assistant", "content": self._echoed() + delta.text}
-        if delta.reasoning and self._chat.include_reasoning:
+            echoed = self._rendered.begun if self._chat.echo else ""
+            message = {"role": "assistant", "content": echoed + delta.text}
+        if delta.reasoning and self.shows_reasoning:
             message["reasoning"] = delta.reasoning
         if delta.calls:
             message["tool_calls"] = [_call(call, self.stream) for call in delta.calls]
             message["content"] = message["content"] or None
         logprobs = {"content": self.logprobs_json(delta.logprobs)} if self._chat.logprobs else None
         content: Json = {"delta" if self.stream else "message": message, "logprobs": logprobs}
-        if self._tools.only and delta.finish_reason == "tool_calls":
+        if self._rendered.tools.only and delta.finish_reason == "tool_calls":
             content["finish_reason"] = "stop"  # as OpenAI has it, for a call that was named
         return content
-
-    def _echoed(self) -> str:
-        match self._chat.messages[-1]:
-            case {"role": "assistant", "content": str(text)} if self._chat.echo:
-                return text
-        return ""
 
 
 def _call(call: CallDelta, streamed: bool) -> Json:
     """A call's delta as JSON. Clients join all the strings of one index, ids and names too."""
     index = {"index": call.index} if streamed else {}
+    kind, key = ("custom", "input") if call.is_custom else ("function", "arguments")
     if call.name is None:
-        return {**index, "function": {"arguments": call.arguments}}
-    function = {"name": call.name, "arguments": call.arguments}
-    return {**index, "id": call.id, "type": "function", "function": function}
-
-
-def _with_refusal(message: Any) -> Any:
-    """The message with an assistant's refusal added to its content, as what it said."""
-    match message:
-        case {"refusal": str(refusal)} if refusal:
-            said = message.get("content") or []
-            parts = said if isinstance(said, list) else [{"type": "text", "text": said}]
-            return {**message, "content": [*parts, {"type": "text", "text": refusal}]}
-    return message
+        return {**index, kind: {key: call.arguments}}
+    return {**index, "id": call.id, "type": kind, kind: {"name": call.name, key: call.arguments}}

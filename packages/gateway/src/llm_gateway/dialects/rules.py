@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from llm_gateway.dialects.places import field_of
 from llm_proto.errors import InvalidRequest
 
 
@@ -28,8 +29,8 @@ def hint(*neutral: object) -> FieldRule:
 
 def unsupported(place: str, remedy: str = FieldRule.remedy) -> InvalidRequest:
     """The error for a refused field. `place` may be a part of one, as in messages[1].audio."""
-    field = place.partition("[")[0].partition(".")[0]
-    return InvalidRequest(f"{place}: not supported. {remedy}", field, "unsupported_parameter")
+    message = f"{place}: not supported. {remedy}"
+    return InvalidRequest(message, field_of(place), "unsupported_parameter")
 
 
 class FieldRules:

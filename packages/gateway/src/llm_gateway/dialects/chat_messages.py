@@ -1,0 +1,100 @@
+"""Brings the messages of a chat request, as clients write them, to the parts that a model takes."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from llm_gateway.dialects.base import Json
+from llm_gateway.dialects.media_parts import CHAT_MEDIA, OTHER_PARTS_REFUSED
+from llm_gateway.dialects.places import Placed
+from llm_gateway.dialects.rules import unsupported
+from llm_text import TextModel
+
+_TEXTS = ("text", "input_text", "output_text")
+_THOUGHTS = ("thinking", "reasoning", "redacted_thinking")
+# Claude Code's system text begins so. It differs in each conversation, and would spoil the cache.
+_BILLING = re.compile(r"x-anthropic-billing-header:(?:[ \t]*[\w.-]+=[^;\s]*;?)*\s*")
+
+
+def text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def add_reasoning(message: Json, thought: object) -> None:
+    """Append to a chat message's reasoning, which is one text however many blocks it came in."""
+    if isinstance(thought, str):
+        message["reasoning"] = "\n\n".join(filter(None, [message.get("reasoning"), thought]))
+
+
+def plain_messages(messages: Sequence[Any], model: TextModel) -> Iterator[Any]:
+    """The messages with only text and media as parts. What is malformed stays, to be refused."""
+    for i, given in enumerate(messages):
+        if not isinstance(given, dict):
+            yield given
+            continue
+        message = Placed(given, f"messages[{i}]")
+        if isinstance(message.get("content"), list):
+            message["content"] = list(_parts(message, model))
+        if isinstance(refusal := message.get("refusal"), str) and refusal:  # it is what was said
+            said = message.get("content") or []
+            parts = said if isinstance(said, list) else [{"type": "text", "text": said}]
+            message["content"] = [*parts, text_part(refusal)]
+        if message.get("role") in ("system", "developer") and (content := message.get("content")):
+            message["content"] = _without_billing(content)
+            if not message["content"]:
+                continue
+        yield message
+
+
+def text_of(message: Json) -> str:
+    """The text of one of `plain_messages`, joined as it is in the prompt."""
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        return content
+    return "\n".join(part["text"] for part in content if part["type"] == "text")
+
+
+def _parts(message: Placed, model: TextModel) -> Iterator[Any]:
+    """A message's parts. Its thoughts move to its `reasoning`."""
+    role = message.get("role")
+    has_reasoning = message.get("reasoning") or message.get("reasoning_content")
+    for i, part in enumerate(message["content"]):
+        place = f"{message.place}.content[{i}]"
+        match part:
+            case {"type": kind} if kind in (*_TEXTS, "refusal"):
+                key = "refusal" if kind == "refusal" else "text"
+                yield Placed({"type": "text", "text": part.get(key)}, place)
+            case {"type": kind} if kind in _THOUGHTS and role == "assistant":
+                if not has_reasoning:
+                    add_reasoning(message, _thought(part))
+            case {"type": str(kind)} if role == "tool" and not model.media.find([_with(part)]):
+                yield text_part(f"[{_named(kind)} is left out here: this model cannot read it.]")
+            case {"type": kind} if kind not in CHAT_MEDIA:
+                raise unsupported(f"{place}.type", OTHER_PARTS_REFUSED)
+            case _:
+                yield Placed(part, place) if isinstance(part, dict) else part
+
+
+def _with(part: Json) -> Json:
+    return {"content": [part]}
+
+
+def _named(kind: str) -> str:
+    media = (word for word in ("image", "audio", "video") if word in kind)
+    return f"The tool's {next(media, 'file')}"
+
+
+def _thought(part: Json) -> object:
+    thought = part.get(part["type"]) or part.get("text")
+    if isinstance(thought, list):  # Mistral's has parts of its own
+        return "".join(str(one.get("text") or "") for one in thought if isinstance(one, dict))
+    return thought
+
+
+def _without_billing(content: Any) -> Any:
+    match content:
+        case str() if header := _BILLING.match(content):
+            return content[header.end() :]
+        case [{"type": "text", "text": str(text)}, *others] if _BILLING.match(text):
+            return [text_part(rest), *others] if (rest := _without_billing(text)) else others
+    return content
