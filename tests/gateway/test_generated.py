@@ -61,7 +61,7 @@ def pinned(tiny, tmp_path):
 
 def test_the_document_has_every_route(small, monkeypatch):
     monkeypatch.setattr(app, "Starlette", starlette := Mock())
-    app.HttpApi(Mock(), GatewaySettings()).app(on_loopback=True)
+    app.HttpApi(Mock(), GatewaySettings(), Mock()).app(on_loopback=True)
     routes = starlette.call_args.kwargs["routes"]
     assert {(r.path_format, method.lower()) for r in routes for method in r.methods - {"HEAD"}} == {
         (path, method)

@@ -65,7 +65,8 @@ def _serve(values: dict[str, Any]) -> None:
     """Serve models over OpenAI's and Anthropic's APIs, and over gRPC."""
     settings = flags.build(GatewaySettings, values)
     find_collector(collector := values.get("otlp_traces_endpoint"))  # so that a mistake shows now
-    is_guarded = bool(ApiKeys(settings)) or settings.ssl_cert_reqs == ssl.CERT_REQUIRED
+    keys = ApiKeys(settings)
+    is_guarded = bool(keys) or settings.ssl_cert_reqs == ssl.CERT_REQUIRED
     listeners = listen(settings)
     if not is_guarded and not is_on_loopback(listeners[0].http):
         log.warning("there is no API key, so anyone who reaches the port can use it")
@@ -75,9 +76,8 @@ def _serve(values: dict[str, Any]) -> None:
         from llm_gateway.models import load_models
 
         models = load_models(values["models"], values.get("revision"), settings)
-        serve(
-            SharedState(models, settings, workers, len(listeners)), settings, listeners, collector
-        )
+        shared = SharedState(models, settings, workers, len(listeners))
+        serve(shared, settings, keys, listeners, collector)
 
 
 def _batch(values: dict[str, Any]) -> None:

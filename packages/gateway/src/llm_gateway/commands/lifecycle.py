@@ -17,9 +17,10 @@ from llm_gateway.fleet.registry import RegisteredWorker, RegistryState, WorkerRe
 from llm_gateway.fleet.supervisor import keep_running, supervise
 from llm_gateway.models import ServedModel
 from llm_gateway.service.adapters import read_modules
+from llm_gateway.service.rate_limits import RateLimiter
 from llm_gateway.service.service import SHUTTING_DOWN, InferenceService
 from llm_gateway.settings import ModelSettings
-from llm_gateway.telemetry.metrics import MAX_WORKERS, ModelMetrics
+from llm_gateway.telemetry.metrics import MAX_WORKERS, KeyMetrics, ModelMetrics
 from llm_proto.errors import SetupError
 from llm_proto.observability.traces import Tracer
 
@@ -55,6 +56,7 @@ class SharedState:
         self.local = local
         self._settings = settings
         self._metrics = [ModelMetrics(model.names[0], processes) for model in models]
+        self._rate_limiter = RateLimiter(KeyMetrics(processes))
         scaling = settings.scaling_window, settings.prefill_threshold, processes
         self._load_estimators = [LoadEstimator(*scaling) for _ in models]
         members = [
@@ -70,11 +72,14 @@ class SharedState:
         """Make one process's service. Call it in that process's event loop."""
         for metrics, load_estimator in zip(self._metrics, self._load_estimators, strict=True):
             metrics.process = load_estimator.process = process
+        self._rate_limiter.metrics.process = process
         token = self.local.token
         fleet = Fleet(
             self.models, self._settings, self._registry, token, self._load_estimators, process
         )
-        return InferenceService(self.models, self._settings, fleet, self._metrics, tracer)
+        return InferenceService(
+            self.models, self._settings, fleet, self._metrics, tracer, self._rate_limiter
+        )
 
 
 async def run_with_fleet(

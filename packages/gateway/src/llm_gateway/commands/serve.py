@@ -14,7 +14,7 @@ from llm_gateway.http.app import HttpApi
 from llm_gateway.http.server import HttpServer
 from llm_gateway.rpc.server import serve_rpc
 from llm_gateway.settings import GatewaySettings
-from llm_gateway.transport.access import tls_context
+from llm_gateway.transport.access import ApiKeys, tls_context
 from llm_gateway.transport.ports import Listeners, is_on_loopback
 from llm_proto.errors import SetupError
 from llm_proto.observability.traces import Tracer
@@ -28,6 +28,7 @@ _CLOSING_SECONDS = 2.0  # for the streams' last events to be written
 def serve(
     shared: SharedState,
     settings: GatewaySettings,
+    keys: ApiKeys,
     listeners: list[Listeners],
     collector: str | None,
 ) -> None:
@@ -36,7 +37,7 @@ def serve(
     def run(process: int, other_servers: OtherApiServers) -> None:
         with closing(Tracer("gateway", collector)) as tracer:
             main = partial(
-                _run, shared, settings, listeners[process], tracer, process, other_servers
+                _run, shared, settings, keys, listeners[process], tracer, process, other_servers
             )
             if error := anyio.run(main, backend_options={"use_uvloop": True}):
                 raise error
@@ -51,6 +52,7 @@ def serve(
 async def _run(
     shared: SharedState,
     settings: GatewaySettings,
+    keys: ApiKeys,
     listeners: Listeners,
     tracer: Tracer,
     process: int,
@@ -60,18 +62,20 @@ async def _run(
     url = f"{'https' if settings.ssl_certfile else 'http'}://{Address.of(listeners.http)}"
     grpc = str(Address.of(listeners.grpc))
     tls = tls_context(settings, ["http/1.1"])
-    app = HttpApi(service, settings).app(is_on_loopback(listeners.http))
+    app = HttpApi(service, settings, keys).app(is_on_loopback(listeners.http))
     http = HttpServer(app, tls, settings.client_write_timeout)
 
     async def announce() -> None:
         if is_first:
             names = ", ".join(model.names[0] for model in service.models)
             log.info("ready", url=f"{url}/v1", grpc=grpc, model=names)
-        await anyio.sleep_forever()
+        await keys.watch()
 
     async with anyio.create_task_group() as servers:
         servers.start_soon(http.serve, listeners.http, stopping, _CLOSING_SECONDS)
-        servers.start_soon(serve_rpc, service, settings, listeners.grpc, stopping, _CLOSING_SECONDS)
+        servers.start_soon(
+            serve_rpc, service, settings, listeners.grpc, stopping, _CLOSING_SECONDS, keys
+        )
         if is_first:
             log.info("listening", url=url, grpc=grpc)
         local = shared.local if is_first else None

@@ -34,11 +34,19 @@ from llm_gateway.service.request_context import RequestContext
 from llm_gateway.service.service import InferenceService
 from llm_gateway.settings import GatewaySettings
 from llm_gateway.telemetry.metrics import CONTENT_TYPE
-from llm_gateway.transport.access import AdminKey, ApiKeys
+from llm_gateway.transport.access import AdminKey, ApiKeys, WrongKey
 from llm_gateway.transport.errors import error_json, failure, retry_after
 from llm_proto.errors import InvalidRequest, Unavailable
 
-_EXPECTED = (HTTPException, ClientDisconnect, InvalidRequest, UnknownModel, Unavailable, Exception)
+_EXPECTED = (
+    HTTPException,
+    ClientDisconnect,
+    InvalidRequest,
+    UnknownModel,
+    Unavailable,
+    WrongKey,
+    Exception,
+)
 _TOKENIZING: dict[str, tuple[Callable[[Json, ServedModel], Json], tuple[type, ...]]] = {
     "/tokenize": (tokens.tokenize, (Conversation, tokens.TokenizeOptions)),
     "/detokenize": (tokens.detokenize, (tokens.DetokenizeOptions,)),
@@ -49,9 +57,9 @@ _TOKENIZING: dict[str, tuple[Callable[[Json, ServedModel], Json], tuple[type, ..
 class HttpApi:
     """Gathers all the routes, and builds the ASGI app that serves them behind their keys."""
 
-    def __init__(self, service: InferenceService, settings: GatewaySettings) -> None:
+    def __init__(self, service: InferenceService, settings: GatewaySettings, keys: ApiKeys) -> None:
         self._service, self._settings = service, settings
-        self._keys, self._admin_key = ApiKeys(settings), AdminKey(settings)
+        self._keys, self._admin_key = keys, AdminKey(settings)
         self._playground = PlaygroundRoutes()
         self._endpoints = [
             *self._playground.endpoints,
@@ -111,7 +119,7 @@ class HttpApi:
         return Response()
 
     async def _metrics(self, request: Request) -> Response:
-        return Response(await self._service.metrics_text(), media_type=CONTENT_TYPE)
+        return Response(await self._service.metrics_text(self._keys.names), media_type=CONTENT_TYPE)
 
     async def _version(self, request: Request) -> Response:
         return json_response({"version": version("llm-gateway")})
@@ -133,8 +141,8 @@ class HttpApi:
     async def _generate(self, dialect: type[ApiRequest], request: Request) -> Response:
         body = await read_body(request, self._service.max_request_bytes)
         # Only now, since a slow upload is not the server's latency.
-        tenant = self._keys.tenant(request.headers.items())
-        context = RequestContext(request.scope["path"], request.headers, tenant)
+        caller = self._keys.caller(request.headers.items())
+        context = RequestContext(request.scope["path"], request.headers, caller)
         return GenerationResponse(dialect, body, context, self._service)
 
     async def _compute(

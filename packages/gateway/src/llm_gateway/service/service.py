@@ -26,7 +26,7 @@ from llm_gateway.service.rate_limits import RateLimiter
 from llm_gateway.service.request_context import RequestContext
 from llm_gateway.service.request_record import RequestRecord
 from llm_gateway.settings import ModelSettings
-from llm_gateway.telemetry.metrics import KeyMetrics, MetricsCollector, ModelMetrics
+from llm_gateway.telemetry.metrics import MetricsCollector, ModelMetrics
 from llm_proto.adapters import Adapter
 from llm_proto.commands import Command, ReplyT
 from llm_proto.errors import InvalidRequest, Unavailable
@@ -60,7 +60,7 @@ class InferenceService:
         fleet: Fleet,
         metrics: Sequence[ModelMetrics],
         tracer: Tracer,
-        rate_limiter: RateLimiter | None = None,
+        rate_limiter: RateLimiter,
     ) -> None:
         self.models = models
         self.fleet = fleet
@@ -71,7 +71,7 @@ class InferenceService:
         self.settings = settings
         self._metrics = metrics
         self._tracer = tracer
-        self._rate_limiter = rate_limiter or RateLimiter(KeyMetrics())
+        self._rate_limiter = rate_limiter
         self._indices = {name: i for i, model in enumerate(models) for name in model.names}
         self._created = int(time.time())
         # Large requests have threads of their own, so that a few cannot hold up all the others.
@@ -157,7 +157,7 @@ class InferenceService:
         self.check_ready()
         return await broadcast(self.fleet, command, model)
 
-    async def metrics_text(self, key_names: Iterable[str] = ()) -> bytes:
+    async def metrics_text(self, key_names: Iterable[str]) -> bytes:
         (keys := self._rate_limiter.metrics).announce(key_names)
         models = [(metrics, self.fleet.reports(i)) for i, metrics in enumerate(self._metrics)]
         collector = MetricsCollector(
