@@ -64,17 +64,23 @@ def load_models(
     roots: Sequence[str], revision: str | None, settings: ModelSettings
 ) -> list[ServedModel]:
     template, models = _read_template(settings.chat_template), []
-    reasoning = {"auto": "auto", "none": "none"}.get(settings.reasoning_parser, "think")
     for root, (names, patterns) in zip(roots, settings.names(roots), strict=True):
         files = ModelFiles(root, revision)
         text = TextModel(
             files,
             template,
             call_format=settings.tool_call_parser,
-            reasoning=reasoning,
+            reasoning=settings.reasoning_parser,
             media=settings,
             generation_config=settings.generation_config,
         )
+        if cause := text.tool_format.warning:
+            log.warning(
+                "the format of tool calls is not certain",
+                model=names[0],
+                format=text.tool_format.name,
+                cause=cause,
+            )
         digest = text_digest(files, template, settings)
         identity = ModelIdentity.of(files)
         models.append(ServedModel(names, root, text, identity, digest, patterns=patterns))
