@@ -13,6 +13,7 @@ from importlib.metadata import entry_points
 import pytest
 
 from llm_engine.bench import cli as engine_bench
+from llm_gateway.transport.key_file import parse_keys
 from llm_proto.errors import SetupError
 from tests import models
 from tests.docs import commands
@@ -155,7 +156,10 @@ def test_the_planner_prints_what_its_page_shows(monkeypatch, capsys):
 
 
 @each_block("yaml")
-def test_yaml_is_a_config_file(block, tmp_path):
+def test_yaml_is_a_config_file_or_a_key_file(block, tmp_path):
+    if block.text.startswith("# keys.yaml"):
+        assert parse_keys(block.text.encode())
+        return
     (file := tmp_path / "config.yaml").write_text(block.text)
     commands.settings_of(["gateway", "serve", "MODEL", "--config", str(file)])
 

@@ -16,10 +16,12 @@ from llm_gateway.dialects.registry import DIALECTS
 from llm_gateway.fleet import worker_pool as pool
 from llm_gateway.http import bodies
 from llm_gateway.http.admin import WorkerAddress
-from llm_gateway.models import ServedModel
+from llm_gateway.models import MAX_MATCHED_NAME, ServedModel
 from llm_gateway.service import adapters, service
 from llm_gateway.service.media_limiter import MediaLimiter
-from llm_gateway.settings import ModelSettings
+from llm_gateway.settings import MAX_KEY_NAME, ModelSettings
+from llm_gateway.telemetry.metrics import MAX_KEY_NAMES
+from llm_gateway.transport.key_file import MAX_KEYS
 from llm_proto import InvalidRequest, SamplingParams
 from llm_proto.errors import Unavailable
 from llm_proto.hub.model_files import ModelFiles
@@ -157,6 +159,12 @@ COMPARED = {
     "Requests that wait in a gateway process while a worker restarts": [pool._MOST_PARKED],
     "Grammars that wait to be compiled in a worker": [compiler._MOST_PENDING],
     "Sized images under way in a gateway process": [ModelSettings().max_image_memory_bytes],
+    "Characters of a model's name that [a wildcard](serving.md#model-names) matches": [
+        MAX_MATCHED_NAME
+    ],
+    "Keys in `--api-key-file`": [MAX_KEYS],
+    "Characters of a key's name": [MAX_KEY_NAME],
+    "Different names of keys, from a gateway's start to its end": [MAX_KEY_NAMES],
     "Adapters that are loaded": [adapters.MAX_ADAPTERS],
 }
 

@@ -63,6 +63,7 @@ def test_flags_win_over_the_config_file(tmp_path, encoding):
         ("dtype: int3", "--dtype: .*int3"),
         ("- a", "must map"),
         ("a: [", "Cannot read"),
+        ("api-key: [secret\nport: 1", r"yaml: (?![^$]*secret).*at line 2"),
     ],
 )
 def test_a_bad_config_file_is_explained(tmp_path, content, message):

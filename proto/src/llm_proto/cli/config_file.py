@@ -39,7 +39,11 @@ def yaml_problem(error: yaml.YAMLError | RecursionError) -> str:
             problem = _QUOTED_NAME.sub("", problem)
             if error.context and (start := error.context_mark) and start.line != mark.line:
                 problem = f"{error.context} from line {start.line + 1}, {problem}"
-            return f"{problem}, at line {mark.line + 1}, column {mark.column + 1}."
+            problem += f", at line {mark.line + 1}, column {mark.column + 1}."
+            lines = enumerate((mark.buffer or "").splitlines(), 1)
+            if pasted := [number for number, line in lines if "\xa0" in line]:  # it cannot be seen
+                problem += f" Line {pasted[0]} has a non-breaking space."
+            return problem
         case yaml.reader.ReaderError():
             return f"it is not text in UTF-8, or in UTF-16 with a BOM, at offset {error.position}."
     return "it is nested too deeply."

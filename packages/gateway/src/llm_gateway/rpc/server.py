@@ -41,12 +41,12 @@ async def serve_rpc(
     listener: socket.socket,
     stopping: anyio.Event,
     closing_seconds: float,
-    keys: ApiKeys | None = None,
+    keys: ApiKeys,
 ) -> None:
     async def is_ready() -> bool:
         return service.is_ready
 
-    handlers = GatewayHandlers(service, keys := ApiKeys(settings) if keys is None else keys)
+    handlers = GatewayHandlers(service, keys)
     health = Health({handlers: [ServiceCheck(is_ready, check_ttl=0.2)]})
     services = ServerReflection.extend([handlers, health])
     key_check = _KeyCheck(keys)

@@ -14,9 +14,12 @@ class KeyLimits:
 
 
 class Caller(NamedTuple):
-    """The holder of an API key, without the secret. Where there are no keys, all is empty."""
+    """The holder of an API key, without the secret."""
 
     name: str = ""  # in the log and the metrics
     tenant: str = ""  # owns what is stored for it; the same on every gateway that has the key
     cache_tenant: str = ""  # the same, or empty if the keys share one prefix cache
     limits: KeyLimits = KeyLimits()
+
+
+NO_KEY = Caller()  # every caller of a gateway that has no keys

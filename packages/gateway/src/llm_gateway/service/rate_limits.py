@@ -101,7 +101,7 @@ class RateLimiter:
         `used` gives its tokens so far, with the prompt's, or 0 until a worker has accepted it.
         Output is charged as it comes, since `max_tokens` says little of how much there will be.
         """
-        if caller.limits == KeyLimits():
+        if not caller.name:
             yield
             return
         self._admit(caller, prompt_tokens)

@@ -6,7 +6,7 @@ import time
 import uuid
 from collections.abc import Mapping
 
-from llm_gateway.service.callers import Caller
+from llm_gateway.service.callers import NO_KEY, Caller
 from llm_proto.errors import InvalidRequest
 from llm_proto.observability.traces import TraceContext
 from llm_proto.request import LatencySLO
@@ -22,10 +22,10 @@ class RequestContext:
     """
 
     def __init__(
-        self, route: str, headers: Mapping[str, str | bytes], caller: Caller | str = ""
+        self, route: str, headers: Mapping[str, str | bytes], caller: Caller = NO_KEY
     ) -> None:
         self.arrived = time.monotonic()
-        self.caller = Caller("", caller, caller) if isinstance(caller, str) else caller
+        self.caller = caller
         self.route = route
         self._headers = headers
         given = str(headers.get("x-request-id", ""))

@@ -9,7 +9,7 @@ from pathlib import Path
 import anyio
 import structlog
 
-from llm_gateway.service.callers import Caller, KeyLimits
+from llm_gateway.service.callers import NO_KEY, Caller, KeyLimits
 from llm_gateway.settings import GatewaySettings
 from llm_gateway.transport.key_file import parse_keys
 from llm_proto.errors import SetupError
@@ -63,14 +63,11 @@ class ApiKeys:
 
     def caller(self, headers: Headers) -> Caller:
         if not self:
-            return Caller()
+            return NO_KEY
         callers = self._callers
         if (digest := _find(callers, headers)) is None:
             raise WrongKey(WRONG_KEY)
         return callers[digest]
-
-    def tenant(self, headers: Headers) -> str:
-        return self.caller(headers).cache_tenant
 
     async def watch(self) -> None:
         """Follow the file's changes for ever. A bad file is logged, and changes nothing."""

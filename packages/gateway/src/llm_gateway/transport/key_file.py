@@ -89,7 +89,7 @@ def _secret(node: yaml.Node) -> str:
 
 
 def _limit(loader: yaml.SafeLoader, name: str, node: yaml.Node) -> int:
-    with suppress(ValueError):
+    with suppress(ValueError, KeyError):  # PyYAML's, for a bad date or a value that belies its tag
         if type(limit := typed_value(loader, node, int)) is int and 1 <= limit <= _MAX_LIMIT:
             return limit
     raise _fault(node, f"{name} is a whole number from 1, such as 1000. Leave it out for no limit.")
