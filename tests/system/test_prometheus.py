@@ -31,12 +31,12 @@ def promtool(*args, text=None):
 
 def use(gateway):
     body = {"prompt": "word " * 20, "max_tokens": 99, "ignore_eos": True}
-    assert gateway.call("/v1/completions", body)[0] == 200
+    assert gateway.call("/v1/completions", body, {"x-api-key": "a"})[0] == 200
 
 
 @pytest.fixture(scope="module")
 def served(tiny):
-    with Gateway(tiny(), "--served-model-name=small") as gateway:
+    with Gateway(tiny(), "--served-model-name=small", "--api-key=a") as gateway:
         use(gateway.ready())
         yield gateway
 
