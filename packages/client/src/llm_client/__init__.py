@@ -9,6 +9,7 @@ from llm_client._errors import (
     IncompleteOutput,
     InvalidRequest,
     ModelNotFound,
+    RateLimited,
     ServerError,
     Unavailable,
 )
@@ -44,6 +45,7 @@ __all__ = [
     "Model",
     "ModelNotFound",
     "Options",
+    "RateLimited",
     "Reply",
     "ServerError",
     "Stream",

@@ -34,6 +34,14 @@ class Unavailable(ClientError):
     """The gateway cannot be reached or has no room, even after the retries."""
 
 
+class RateLimited(Unavailable):
+    """The API key is over one of its limits. `retry_after` is the seconds to wait."""
+
+    def __init__(self, message: str, retry_after: float = 1.0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
 class DeadlineExceeded(ClientError):
     """The call's timeout has passed."""
 
@@ -68,6 +76,9 @@ def translate(error: Exception, trailers: Mapping[str, Any] | None, address: str
             f"The connection to {address} failed: {str(error) or type(error).__name__}"
         )
     message, trailers = error.message or error.status.name, trailers or {}
+    if trailers.get("error-code") == "rate_limit_exceeded":
+        seconds = str(trailers.get("retry-after"))
+        return RateLimited(message, float(seconds) if seconds.isdecimal() else 1.0)
     if error.status not in (Status.INVALID_ARGUMENT, Status.RESOURCE_EXHAUSTED):
         return _BY_STATUS.get(error.status, ServerError)(message)
     too_long = trailers.get("error-code") == "context_length_exceeded"

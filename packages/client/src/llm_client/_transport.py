@@ -14,11 +14,12 @@ from grpclib.const import Cardinality
 from grpclib.encoding.base import CodecBase
 from grpclib.exceptions import StreamTerminatedError
 
-from llm_client._errors import DeadlineExceeded, Unavailable, translate
+from llm_client._errors import DeadlineExceeded, RateLimited, Unavailable, translate
 from llm_client._grpclib_internals import CONFIGURATION
 
 _CALLS_PER_CONNECTION = 90  # HTTP/2 servers take 100, and more would wait or fail
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 8.0
+_LONGEST_WAIT = 60.0  # for a key's limit; a longer one is the caller's to decide
 
 
 class _Raw(CodecBase):
@@ -72,9 +73,13 @@ class Transport:
                         started = True
                         yield reply
                 return
-            except Unavailable:
+            except Unavailable as error:
+                wait = error.retry_after if isinstance(error, RateLimited) else 0.0
                 pause = min(_FIRST_PAUSE * 2**attempt, _LONGEST_PAUSE) * random.uniform(0.5, 1)
-                too_late = deadline is not None and now() + pause > deadline
+                pause += wait
+                too_late = wait > _LONGEST_WAIT or (
+                    deadline is not None and now() + pause > deadline
+                )
                 if started or too_late or self._closed or attempt == self._max_retries:
                     raise
             await asyncio.sleep(pause)

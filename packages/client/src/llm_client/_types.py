@@ -68,6 +68,7 @@ class Options(TypedDict, total=False):
     slo_tpot_ms: float  # and on each later one, on average
     max_tokens: int
     min_tokens: int
+    thinking_token_budget: int  # the reasoning is closed after so many tokens
     n: int
     seed: int
     temperature: float

@@ -375,6 +375,13 @@ class Options(betterproto2.Message):
         23, betterproto2.TYPE_MESSAGE, optional=True
     )
 
+    thinking_token_budget: "int | None" = betterproto2.field(
+        24, betterproto2.TYPE_SINT64, optional=True
+    )
+    """
+    The reasoning is closed after so many tokens.
+    """
+
 
 default_message_pool.register_message("llm.gateway.v1", "Options", Options)
 
