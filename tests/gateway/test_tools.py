@@ -9,7 +9,7 @@ import openai
 import pydantic
 import pytest
 
-from llm_text.tool_parsers.registry import TOOL_PARSERS, load_tool_parser
+from llm_text.tool_parsers.registry import load_tool_parser
 from tests.models import EOS, SMOL, TEMPLATE, save_tokenizer
 from tests.servers import Gateway, Worker
 
@@ -63,7 +63,8 @@ def test_a_named_tool_is_called_on_a_model_that_knows_no_tools(gateway):
     assert (choice.finish_reason, choice.message.content or None) == ("stop", None)
 
 
-MARKS = ["</think>", *(load_tool_parser(name).start_markers[0] for name in TOOL_PARSERS)]
+NAMES = ["hermes", "llama3_json", "mistral", "granite", "gemma4"]
+MARKS = ["</think>", *(load_tool_parser(name).start_markers[0] for name in NAMES)]
 IDS = {mark: EOS + 1 + i for i, mark in enumerate(MARKS)}
 
 
@@ -76,7 +77,7 @@ def marked(tiny, tmp_path_factory):
         yield lambda *flags: Gateway(folder, "--worker", worker.address, *flags)
 
 
-@pytest.mark.parametrize("name", TOOL_PARSERS)
+@pytest.mark.parametrize("name", NAMES)
 def test_required_calls_in_each_format_after_reasoning(marked, name):
     """The bias makes the model choose the marker's own token."""
     marker, end = IDS[load_tool_parser(name).start_markers[0]], IDS["</think>"]

@@ -20,11 +20,13 @@ SYNTAX = [
     *(marker for name in TOOL_PARSERS for marker in load_tool_parser(name).start_markers),
     *("</tool_call>", "<think>", "</think>", "[ARGS]", "<tool_", "</th", "add", "now"),
     *('{"name": "add"', '{"name": ', ', "arguments": ', '"parameters":', '"now"', '"\\ud800"'),
+    *("<function=add>", "<parameter=a>", "</parameter>", "<arg_key>", "call:add{", "add(a=", "'"),
     *'{}[]",:;\\ \n',
 ]
 replies = st.lists(st.sampled_from(SYNTAX) | st.text(max_size=3), max_size=16).map("".join)
 cuts = st.lists(st.integers(0, 120), max_size=12)
-formats = st.sampled_from(list(TOOL_PARSERS))
+formats = st.sampled_from([name for name in TOOL_PARSERS if name != "openai"])
+json_formats = st.sampled_from(["hermes", "llama3_json", "mistral", "granite", "kimi_k2"])
 values = st.recursive(
     st.none() | st.integers() | replies,
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(replies, inner, max_size=2),
@@ -57,7 +59,7 @@ def test_a_reply_is_the_same_in_pieces_and_loses_nothing(format, marked, text, c
 
 @seeded(50)
 @given(
-    formats,
+    json_formats,
     prose,
     prose,
     st.lists(
@@ -68,7 +70,7 @@ def test_a_reply_is_the_same_in_pieces_and_loses_nothing(format, marked, text, c
     cuts,
 )
 def test_calls_are_read_as_they_were_written(format, thought, text, calls, cuts):
-    text = "" if load_tool_parser(format).bare else text
+    text = "" if format == "llama3_json" else text
     reply = f"<think>{thought}</think>{text}{load_tool_parser(format).write(calls)}"
     reasoning, shown, found = parse(pieces_of(reply, cuts), format)
     assert (reasoning, shown) == (thought, text)

@@ -8,7 +8,7 @@ import pytest
 from llm_proto.hub.model_files import ModelFiles
 from llm_text import Delta, ReplyForm, TextModel, Toolbox
 from llm_text.reply_parser import ReplyParser
-from llm_text.tool_parsers.registry import TOOL_PARSERS, detect_tool_parser, load_tool_parser
+from llm_text.tool_parsers.registry import TOOL_PARSERS, load_tool_parser
 
 TOOLS = [{"function": {"name": name, "description": f"About {name}"}} for name in ("add", "now")]
 ARGS = r'{"a": [1, {"b": "}\"</tool_call>\\"}], "é": null}'
@@ -16,11 +16,11 @@ ADD, NOW = f'{{"name": "add", "arguments": {ARGS}}}', '{"name": "now", "argument
 BOTH = [("add", ARGS), ("now", "{}")]
 
 
-def parse(pieces, format="hermes", thinking="maybe", tools=TOOLS, **options):
+def parse(pieces, format="hermes", thinking="maybe", tools=TOOLS, is_cut=False, **options):
     form = ReplyForm(thinking, load_tool_parser(format), Toolbox.parse(tools, **options))
     parser, whole = ReplyParser(form), Delta(0)
     for i, piece in enumerate(pieces, 1):
-        new = parser.feed(piece, i == len(pieces))
+        new = parser.feed(piece, i == len(pieces), is_cut and i == len(pieces))
         whole.merge(Delta(0, new.text, reasoning=new.reasoning, calls=new.calls))
     return whole.reasoning, whole.text, [(call.name, call.arguments) for call in whole.calls]
 
@@ -61,6 +61,39 @@ CASES = [
     ("mistral", f"[TOOL_CALLS] [{ADD}, {NOW}]", ("", "", BOTH)),
     ("mistral", f"On it.[TOOL_CALLS]add[ARGS]{ARGS}[TOOL_CALLS]now{{}}", ("", "On it.", BOTH)),
     ("granite", f"<|tool_call|>[{ADD},\n{NOW}]", ("", "", BOTH)),
+    ("qwen3_coder", "Use <tool_call> tags.", ("", "Use <tool_call> tags.", [])),
+    (
+        "qwen3_coder",
+        "<tool_call><function=add><parameter=a>x</parameter> y</parameter></function></tool_call>Hi",
+        ("", "Hi", [("add", '{"a": "x</parameter> y"}')]),
+    ),
+    (
+        "qwen3_coder",
+        "<tool_call>\n<function=add>\n<parameter=a>\n\n x\n\n</function>\n</tool_call>",
+        ("", "", [("add", '{"a": "\\n x\\n"}')]),
+    ),
+    (
+        "glm47",
+        "<tool_call>add\n<arg_key>a</arg_key>\n<arg_value>{'b': None}</arg_value>\n</tool_call>",
+        ("", "", [("add", '{"a": {"b": null}}')]),
+    ),
+    (
+        "lfm2",
+        r"""<|tool_call_start|>[add(a='it's \d\u00e9', b=(1,),),now()]<|tool_call_end|> So.""",
+        ("", "So.", [("add", r"""{"a": "it's \\dé", "b": [1]}"""), ("now", "{}")]),
+    ),
+    (
+        "openai",
+        "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes",
+        ("Hm.", "Yes", []),
+    ),
+    (
+        "openai",
+        "<|channel|>commentary<|message|>On it.<|end|><|start|>assistant"
+        "<|channel|>commentary to=functions.now <|constrain|>json<|message|>{}",
+        ("", "On it.", BOTH[1:]),
+    ),
+    ("openai", "No header", ("", "No header", [])),
 ]
 
 
@@ -99,15 +132,19 @@ def test_what_the_request_and_the_prompt_change():
 
 
 @pytest.mark.parametrize("name", TOOL_PARSERS)
-def test_each_format_reads_what_it_writes_and_is_found_in_a_template(name):
-    format = load_tool_parser(name)
-    assert (
-        parse([written := format.write([("add", json.loads(ARGS)), ("now", {})])], name)[2] == BOTH
-    )
-    assert (
-        detect_tool_parser(f"{{{{ x }}}} {'ipython' if name == 'llama3_json' else written}")
-        is format
-    )
+def test_each_format_reads_what_it_writes(name):
+    written = load_tool_parser(name).write([("add", json.loads(ARGS)), ("now", {})])
+    assert parse([written], name)[2] == parse([*written, ""], name)[2] == BOTH
+
+
+@pytest.mark.parametrize("name", TOOL_PARSERS)
+def test_a_call_that_is_cut_short_leaks_no_markup_and_is_not_taken_for_whole(name):
+    arguments = {"a": "text", "b": 12}
+    written = load_tool_parser(name).write([("add", arguments)] * 2)
+    for cut in range(1, len(written)):
+        _, text, calls = parse([written[:cut]], name, is_cut=True, choice="required")
+        assert text == "", written[:cut]
+        assert all(json.dumps(arguments).startswith(given) for _, given in calls)
 
 
 TURNS = "{% for m in messages %}<{{ m.role }}>{{ m.content }}CALLS{% endfor %}"
@@ -131,7 +168,7 @@ HISTORY = [
     ("template", "expected", "absent"),
     [
         (TURNS.replace("CALLS", ""), "<user><tool_response>\n42!", "<tool>"),
-        (NO_SYSTEM + TURNS.replace("CALLS", ""), "<user>Be brief.", "<system>"),
+        (NO_SYSTEM + TURNS.replace("CALLS", ""), "<user>You can call", "<system>"),
         (LISTS + "Use <tool_call>" + TURNS.replace("CALLS", WRITES), "[call_1 {", "To call a"),
         (LISTS + "[TOOL_CALLS]" + TURNS.replace("CALLS", WRITES), "<tool>42!", "call_1"),
         (

@@ -56,7 +56,7 @@ class ThinkingBudget(msgspec.Struct, tag="thinking_budget"):
     """Closes reasoning after so many tokens, within a grammar if there is one."""
 
     tokens: int
-    starts: list[str]  # of reasoning, at the start of the output. An empty one says it has begun.
+    start: str  # of reasoning, at the start of the output. It is empty if that has begun.
     end: str
     grammar: str | None = None  # as `encode` wrote it
 

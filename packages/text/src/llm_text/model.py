@@ -4,10 +4,11 @@ import itertools
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from llm_proto.adapters import Adapter
 from llm_proto.errors import InvalidRequest
+from llm_proto.grammar import encode as encode_grammar
 from llm_proto.hub.model_files import ModelFiles
 from llm_proto.hub.sentence_config import SentenceConfig
 from llm_proto.media import Media
@@ -24,13 +25,16 @@ from llm_text.grammar import formats
 from llm_text.grammar.lowering import GrammarCache
 from llm_text.media.multimodal import MultiModalProcessor
 from llm_text.media.source import MediaSource
-from llm_text.reply_parser import END_THINK, THINK, ReplyForm, ReplyParser
+from llm_text.reasoning import REASONING_PARSERS, THINK_TAGS, detect_reasoning
+from llm_text.reply_parser import ReplyForm, ReplyParser
+from llm_text.template_probe import TemplateProbe
 from llm_text.tokenizer import Tokenizer, TooLong
-from llm_text.tool_parsers.registry import TOOL_PARSERS, detect_tool_parser, load_tool_parser
+from llm_text.tool_format import choose_tool_format
 from llm_text.tools import Toolbox
 
 _NEVER_IN_UTF8 = frozenset([0xC0, 0xC1, *range(0xF5, 0x100)])
 _NO_TOOLS = Toolbox()
+_ENDING_TOKENS = 32  # of a prompt, enough to hold a marker
 
 
 class TextModel:
@@ -48,8 +52,7 @@ class TextModel:
     ) -> None:
         """Read the model's tokenizer, templates and settings.
 
-        `call_format` is a key of `TOOL_PARSERS`, and `reasoning` is "think" or "none". With "auto",
-        the chat template decides.
+        `call_format` and `reasoning` are names of parsers. With "auto", the chat template decides.
         """
         sentence = SentenceConfig.of(files)
         self.tokenizer = Tokenizer(files, bool(sentence.transformer.get("do_lower_case")))
@@ -62,25 +65,22 @@ class TextModel:
         )
         templates = {name: ChatTemplate(source, named) for name, source in sources.items()}
         self.template = sources.get("default")
-        self._tool_parser = (
-            load_tool_parser(call_format)
-            if call_format in TOOL_PARSERS
-            else detect_tool_parser(sources.get("tool_use") or self.template or "")
-        )
-        thinks = any(END_THINK in source for source in sources.values())
-        self._thinks = thinks if reasoning == "auto" else reasoning == "think"
         self.media = MultiModalProcessor(files, self.tokenizer, media or MediaSettings())
-        self._renderers = {
-            name: ChatRenderer(template, self._tool_parser, self.media.processors)
-            for name, template in templates.items()
-        }
+        probes = {name: TemplateProbe(t, self.media.processors) for name, t in templates.items()}
+        self.tool_format = choose_tool_format(
+            probes.get("tool_use", probes.get("default")), call_format
+        )
+        self._renderers = {name: ChatRenderer(p, self.tool_format) for name, p in probes.items()}
+        parser, found = self.tool_format.parser, detect_reasoning("".join(sources.values()))
+        self._reasoning = found if reasoning == "auto" else REASONING_PARSERS[reasoning]
         self.embeddings = EmbeddingProcessor(sentence, self.tokenizer, templates.get("default"))
         # A parser must see the markers, even where they are special tokens.
-        markers = (*self._tool_parser.markers, THINK, END_THINK)
+        markers = (*parser.markers, *(self._reasoning or THINK_TAGS).markers)
         self._hidden_ids = self.tokenizer.special_ids - set(map(self.tokenizer.token_id, markers))
         self._generation = GenerationConfig(files, generation_config, bool(sentence.modules))
         self.defaults = self._generation.defaults
-        ids = *self._generation.eos_token_ids, self.tokenizer.token_id(named.get("eos_token", ""))
+        stops = named.get("eos_token", ""), *parser.stop_markers
+        ids = *self._generation.eos_token_ids, *map(self.tokenizer.token_id, stops)
         self.eos_token_ids = tuple(dict.fromkeys(i for i in ids if i is not None))
         self._grammars = GrammarCache()
         self._request_ids = itertools.count(1)
@@ -107,12 +107,19 @@ class TextModel:
         )
 
     def reply_form(self, prompt: str, tools: Toolbox, prefill: str = "") -> ReplyForm:
-        """The form of the reply that may follow a rendered conversation."""
+        """The form of the reply to a rendered conversation, which ends in `prefill`."""
+        parser, markers = self.tool_format.parser, self._reasoning or THINK_TAGS
+        thinking: Literal["no", "maybe", "begun"] = "no"
         ending = prompt.rstrip()
-        if not self._thinks or ending.endswith(END_THINK):
-            return ReplyForm("no", self._tool_parser, tools)
-        has_begun = ending.endswith(THINK)
-        return ReplyForm("begun" if has_begun else "maybe", self._tool_parser, tools)
+        if self._reasoning is not None and not ending.endswith(markers.end):
+            said = prefill.lstrip()
+            if ending.endswith(markers.start) or (
+                said.startswith(markers.start) and markers.end not in said
+            ):
+                thinking = "begun"
+            elif not said:
+                thinking = "maybe"
+        return ReplyForm(thinking, parser, tools, markers, continues=bool(prefill))
 
     def encode(self, prompt: str | Sequence[int], add_special_tokens: bool = True) -> Tokens:
         """Tokenize a text. Token ids are taken as they are, with nothing added."""
@@ -126,12 +133,13 @@ class TextModel:
         params: SamplingParams,
         max_model_len: int,
         too_long: TooLong = prompt_too_long,
+        cache_scope: str | None = None,
     ) -> tuple[Tokens, tuple[Media, ...]]:
         """Encode and truncate a prompt, with its images or media of any other modality.
 
         With any `sources` it is slow, and may wait for the network: keep it off an event loop.
         """
-        how = add_special_tokens, params, max_model_len, too_long
+        how = add_special_tokens, params, max_model_len, too_long, cache_scope
         if not sources:
             return self.encode_within(prompt, *how), ()
         prompt, inputs = self.media.expand(prompt, sources, max_model_len)
@@ -167,23 +175,32 @@ class TextModel:
         grammar = None if given is None else formats.constraint(given)
         grammar = form.grammar(grammar) if form else grammar
         lowered = self._grammars.lower(grammar) if grammar else None
+        source = None if lowered is None else lowered.source
+        sources = [self._with_budget(source, params, form, prompt) for prompt in prompts]
+
         form = None if form is None or form.is_plain else form
         shared = (
             self.eos_token_ids,
             checked("priority", priority, Priority),
             checked("cache_salt", cache_salt, CacheSalt | None),
-            lowered and lowered.source,
-            self._bad_words(params.bad_words or ()) + self._generation.bad_words,
         )
+        bad_words = self._bad_words(params.bad_words or ()) + self._generation.bad_words
         hidden = self._hidden_ids if form or grammar else self.tokenizer.special_ids
         hidden = hidden if params.skip_special_tokens else frozenset()
         decoders: list[ChoiceDecoder] = []
-        for prompt in prompts:
+        for prompt, guide in zip(prompts, sources, strict=True):
             seed = secrets.randbits(62) if params.seed is None else params.seed
             for i in range(params.n):
                 own = params.for_choice(_choice_seed(seed, i), scores_prompt=i == 0)
                 request = Request(
-                    next(self._request_ids), prompt, own, *shared, adapter=adapter, media=images
+                    next(self._request_ids),
+                    prompt,
+                    own,
+                    *shared,
+                    guide,
+                    bad_words,
+                    adapter=adapter,
+                    media=images,
                 )
                 parser = None if form is None else ReplyParser(form)
                 decoder = ChoiceDecoder(self.tokenizer, request, len(decoders), hidden, parser)
@@ -235,6 +252,18 @@ class TextModel:
                 decoder.request, bad_words=(), pooling_start=start, normalize=params.normalize
             )
         return decoders
+
+    def _with_budget(
+        self, grammar: str | None, params: SamplingParams, form: ReplyForm | None, prompt: Tokens
+    ) -> str | None:
+        """A request's encoded grammar, within its thinking budget if it has one."""
+        if (tokens := params.thinking_token_budget) is None:
+            return grammar
+        if form is None:
+            ending = b"".join(map(self.tokenizer.token_bytes, prompt[-_ENDING_TOKENS:].tolist()))
+            form = self.reply_form(ending.decode(errors="replace"), _NO_TOOLS)
+        budget = form.thinking_budget(tokens, grammar)
+        return grammar if budget is None else encode_grammar(budget)
 
     def _bad_words(self, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
         """Tokenize each word as it is at the start of a text, and after a space."""

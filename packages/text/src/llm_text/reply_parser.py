@@ -4,13 +4,13 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+from llm_proto.grammar import ThinkingBudget
 from llm_text.grammar import formats
+from llm_text.reasoning import THINK_TAGS, Reasoning
 from llm_text.tool_parsers.base import ToolParser
 from llm_text.tool_parsers.reply import ReplyBuilder, ReplyDelta
 from llm_text.tool_parsers.scanner import Scan, Scanner
 from llm_text.tools import Toolbox
-
-THINK, END_THINK = "<think>", "</think>"
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class ReplyForm:
     thinking: Literal["no", "maybe", "begun"]
     calls: ToolParser
     tools: Toolbox
+    reasoning: Reasoning = THINK_TAGS
+    continues: bool = False  # the prompt ends with a part of the reply
 
     @property
     def is_plain(self) -> bool:
@@ -31,21 +33,34 @@ class ReplyForm:
         answer = self.calls.grammar(self.tools, answer)
         if answer is None or self.thinking == "no":
             return answer
-        begin = "" if self.thinking == "begun" else THINK
+        begin = "" if self.thinking == "begun" else self.reasoning.start
         thought = formats.sequence(
-            {"type": "tag", "begin": begin, "content": {"type": "any_text"}, "end": END_THINK},
+            {
+                "type": "tag",
+                "begin": begin,
+                "content": {"type": "any_text"},
+                "end": self.reasoning.end,
+            },
             {"type": "regex", "pattern": r"\n{0,2}"},
         )
         return formats.sequence(formats.optional(thought) if begin else thought, answer)
 
+    def thinking_budget(self, tokens: int | None, grammar: str | None) -> ThinkingBudget | None:
+        """What closes the reply's reasoning after so many tokens, if it can have any."""
+        own = None if self.continues else self.calls.reasoning
+        if tokens is None or tokens < 0 or (self.thinking == "no" and own is None):
+            return None
+        start, end = own or self.reasoning
+        return ThinkingBudget(tokens, "" if self.thinking == "begun" else start, end, grammar)
+
 
 class ReplyParser:
-    """Parses one reply: a `<think>` block at its start, and the rest with the `ToolParser`."""
+    """Parses one reply: reasoning at its start, and the rest with the `ToolParser`."""
 
     def __init__(self, form: ReplyForm) -> None:
         self._form = form
         self._scanner = Scanner()
-        self._reply = ReplyBuilder(form.tools, form.calls.new_call_id)
+        self._reply = ReplyBuilder(form.tools, form.calls.new_call_id, form.continues)
         self._steps = self._parse()
 
     @property
@@ -58,15 +73,18 @@ class ReplyParser:
         lacks_call = self._form.tools.choice == "required" and not self.has_calls
         return self._reply.is_in_call or lacks_call
 
-    def feed(self, text: str, ended: bool) -> ReplyDelta:
-        self._scanner.add(text, ended)
+    def feed(self, text: str, ended: bool, is_cut: bool = False) -> ReplyDelta:
+        """`is_cut` says that a limit or a stop string has ended the reply, and not the model."""
+        self._scanner.add(text, ended, is_cut)
         next(self._steps, None)
         delta, self._reply.delta = self._reply.delta, ReplyDelta()
         return delta
 
     def text_start(self, output: bytes) -> int:
         """Where text resumes in some output, after the marker that ends reasoning or a call."""
-        markers = "|".join(map(re.escape, (END_THINK, *self._form.calls.end_markers)))
+        markers = "|".join(
+            map(re.escape, (self._form.reasoning.end, *self._form.calls.end_markers))
+        )
         found = re.search(rf"({markers})\s*".encode(), output)
         return found.end() if found else 0
 
@@ -74,8 +92,9 @@ class ReplyParser:
         scanner, form = self._scanner, self._form
         if form.thinking != "no":
             scanner.mark()
-            yield from scanner.spaces()
-            if (yield from scanner.take(THINK)) or form.thinking == "begun":
+            if not form.continues:
+                yield from scanner.spaces()
+            if (yield from scanner.take(form.reasoning.start)) or form.thinking == "begun":
                 scanner.commit()
                 yield from self._reasoning()
             else:
@@ -83,11 +102,12 @@ class ReplyParser:
         yield from form.calls.parse(scanner, self._reply)
 
     def _reasoning(self) -> Scan[None]:
-        scanner = self._scanner
-        yield from scanner.spaces()
+        scanner, end = self._scanner, self._form.reasoning.end
+        if not self._form.continues:
+            yield from scanner.spaces()
         while True:
             space = yield from scanner.spaces()
-            if (yield from scanner.take(END_THINK)) or not (char := (yield from scanner.next())):
+            if (yield from scanner.take(end)) or not (char := (yield from scanner.next())):
                 break
             self._reply.delta.reasoning += space + char
         yield from scanner.spaces()

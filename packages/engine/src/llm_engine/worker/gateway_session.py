@@ -22,6 +22,7 @@ from llm_proto import wire
 from llm_proto.adapters import Adapter
 from llm_proto.commands import Reply, decode_command, encode_reply
 from llm_proto.errors import InvalidRequest, Unavailable
+from llm_proto.grammar import has_end
 from llm_proto.observability.traces import TraceContext
 from llm_proto.request import Request
 from llm_proto.step import Step
@@ -182,7 +183,9 @@ class GatewaySession:
     async def _matchers(self, requests: list[Request]) -> list[Matcher | None]:
         if (source := requests[0].grammar) is None:
             return [None] * len(requests)
-        if (compiler := self.compiler) is None or not requests[0].stop_token_ids:
+        if (compiler := self.compiler) is None or (
+            has_end(source) and not requests[0].stop_token_ids
+        ):
             raise InvalidRequest("A grammar needs a vocabulary and a stop token.")
         for request in requests:  # the matcher takes its stop tokens on trust
             self.loop.engine.check(request)

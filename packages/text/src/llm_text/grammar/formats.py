@@ -12,6 +12,7 @@ Format = dict[str, Any]
 MAX_WHITESPACE = 12  # in a row, or a small model may write nothing else
 MAX_TAG_DEPTH = 64
 FIELD = "structured_outputs"
+_SCHEMA_FORMAT_KEYS = {"style", "any_order", "excludes"}  # that a user's tag keeps as they are
 
 
 def text(value: str) -> Format:
@@ -65,7 +66,12 @@ def constraint(given: StructuredOutputsParams) -> Format:
             return part
         if "json_schema" in part or part.get("type") == "json_schema":
             kind = {"type": part.get("type", "json_schema")}
-            return part | value(part.get("json_schema"), part.get("max_whitespace_cnt")) | kind
+            given_keys = {key: part[key] for key in part.keys() & _SCHEMA_FORMAT_KEYS}
+            return (
+                dict(sorted(given_keys.items()))
+                | value(part.get("json_schema"), part.get("max_whitespace_cnt"))
+                | kind
+            )
         return {key: with_values(item, depth + 1) for key, item in part.items()}
 
     if given.json is not None:

@@ -109,6 +109,10 @@ class LarkWriter:
         """A terminal for texts as they are."""
         return self.lexeme(self._symbol(texts, False))
 
+    def within_string(self, texts: Regex) -> str:
+        """A terminal for texts as a part of a JSON string."""
+        return self.lexeme(self._symbol(texts, True))
+
     def string(self, texts: Regex) -> str:
         """A terminal for texts as JSON strings, with their quotes."""
         if (body := self._strings.get(texts)) is None:

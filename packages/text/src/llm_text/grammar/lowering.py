@@ -66,7 +66,8 @@ def lower(format: Format) -> Lowered:
         raise InvalidRequest(f"{FIELD}: it is over {MAX_USER_GRAMMAR_BYTES:,} bytes.", FIELD)
     # xgrammar says what a user's grammar or tag means: llguidance's lexer never goes back, and so
     # takes less. But xgrammar gets most of JSON Schema wrong, and is slow with many schemas.
-    is_simple = bool(grammars) and len(schemas) <= _MOST_SCHEMAS_FOR_XGRAMMAR
+    has_notation = any("notation" in part or "input_grammar" in part for part in parts)
+    is_simple = bool(grammars) and len(schemas) <= _MOST_SCHEMAS_FOR_XGRAMMAR and not has_notation
     try:
         if any(part.get("is_users") for part in parts) and (
             not schemas or (is_simple and not any(map(beyond_xgrammar, schemas)))

@@ -8,6 +8,7 @@ from typing import Any
 
 from llm_text.grammar import formats
 from llm_text.grammar.formats import Format
+from llm_text.reasoning import Reasoning
 from llm_text.tool_parsers.reply import ReplyBuilder
 from llm_text.tool_parsers.scanner import Scan, Scanner
 from llm_text.tools import Toolbox
@@ -21,11 +22,14 @@ class ToolParser(ABC):
     So a format may also wrap text and reasoning in markup, as one with channels does.
     """
 
-    signs: tuple[str, ...]  # a chat template for this format has all of these in its source
+    # A chat template for this format that does not write calls has all of these in its source.
+    signs: tuple[str, ...] = ()
     # Markup that may be special tokens. These reach the parser and the grammar all the same.
     start_markers: tuple[str, ...]  # before calls
     inner_markers: tuple[str, ...] = ()
     end_markers: tuple[str, ...] = ()  # text may follow these
+    stop_markers: tuple[str, ...] = ()  # tokens that end a reply, beside the model's EOS
+    reasoning: Reasoning | None = None  # if its own markup has that
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -61,7 +65,7 @@ class ToolParser(ABC):
     def new_call_id(self, name: str, index: int) -> str:
         return f"call_{secrets.token_hex(12)}"
 
-    def template_call_id(self, given: str) -> str:
+    def template_call_id(self, given: str, name: str, index: int) -> str:
         """The id under which the chat template gets an earlier call and its result."""
         return given
 
@@ -101,6 +105,9 @@ class InlineToolParser(ToolParser):
             if may_call and (yield from self.parse_calls(scanner, reply, at_start)):
                 yield from scanner.spaces()
                 continue
+            is_due = reply.is_in_call or reply.call_count or reply.tools.choice == "required"
+            if may_call and is_due and scanner.drop_if_cut():
+                return  # what is left is the start of a call, and no text
             char, at_start = (yield from scanner.next()), False
             reply.delta.text += space + char
             if not char:

@@ -57,7 +57,7 @@ class JsonToolParser(InlineToolParser):
         alphabet = string.ascii_letters + string.digits
         return "".join(secrets.choice(alphabet) for _ in range(_SHORT_ID))
 
-    def template_call_id(self, given: str) -> str:
+    def template_call_id(self, given: str, name: str, index: int) -> str:
         if self.short_ids and not (len(given) == _SHORT_ID and given.isalnum()):
             return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:_SHORT_ID]
         return given
@@ -90,7 +90,7 @@ class JsonToolParser(InlineToolParser):
         listed = marked and (yield from scanner.take("["))
         may_follow = marked or (at_start and self.bare)
         if not (may_follow and (yield from _call(scanner, reply, known_only=not marked))):
-            reply.is_in_call |= marked and not (yield from scanner.peek())
+            reply.is_in_call |= marked and scanner.met_end
             scanner.rewind()
             return False
         while True:
@@ -98,11 +98,12 @@ class JsonToolParser(InlineToolParser):
             scanner.mark()
             has_more = yield from scanner.take(",", ";")
             if not (has_more and (yield from _call(scanner, reply, known_only=not marked))):
-                scanner.rewind()
+                if not scanner.drop_if_cut():
+                    scanner.rewind()
                 break
         if listed and (yield from scanner.take("]")):
             yield from scanner.spaces()
-        yield from scanner.take(*self.end_markers)
+        yield from scanner.take_or_drop(*self.end_markers)
         return True
 
 

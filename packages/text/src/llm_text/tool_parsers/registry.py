@@ -7,29 +7,42 @@ is asked for.
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Literal
 
-# By vLLM's names.
+_JSON, _TAGGED = "llm_text.tool_parsers.json_calls", "llm_text.tool_parsers.declarations"
+# By vLLM's names. What follows a colon tells apart the formats that have one name there.
 TOOL_PARSERS = {
-    "hermes": "llm_text.tool_parsers.json_calls:HERMES",
-    "llama3_json": "llm_text.tool_parsers.json_calls:LLAMA3_JSON",
-    "mistral": "llm_text.tool_parsers.json_calls:MISTRAL",
-    "granite": "llm_text.tool_parsers.json_calls:GRANITE",
+    "hermes": f"{_JSON}:HERMES",
+    "llama3_json": f"{_JSON}:LLAMA3_JSON",
+    "mistral": f"{_JSON}:MISTRAL",
+    "mistral:args": f"{_TAGGED}:MISTRAL_ARGS",
+    "granite": f"{_JSON}:GRANITE",
+    "qwen3_coder": f"{_TAGGED}:QWEN_XML",
+    "glm47": f"{_TAGGED}:GLM47",
+    "glm45": f"{_TAGGED}:GLM45",
+    "deepseek_v3": f"{_TAGGED}:DEEPSEEK_V3",
+    "deepseek_v31": f"{_TAGGED}:DEEPSEEK_V31",
+    "deepseek_v32": f"{_TAGGED}:DEEPSEEK_V32",
+    "deepseek_v4": f"{_TAGGED}:DEEPSEEK_V4",
+    "deepseek_v4:1": f"{_TAGGED}:DEEPSEEK_V41",
+    "gemma4": f"{_TAGGED}:GEMMA4",
+    "lfm2": f"{_TAGGED}:LFM2",
+    "olmo3": f"{_TAGGED}:OLMO3",
+    "kimi_k2": f"{_TAGGED}:KIMI_K2",
+    "minimax_m2": f"{_TAGGED}:MINIMAX_M2",
+    "openai": "llm_text.tool_parsers.harmony:HARMONY",
 }
-_FALLBACK = "hermes"  # the easiest to explain to a model that knows none
+ALIASES = dict.fromkeys(["qwen3_xml", "mimo", "step3p5"], "qwen3_coder")
+ALIASES |= {"llama4_json": "llama3_json", "granite4": "hermes", "poolside_v1": "glm47"}
+ALIASES |= {"deepseek_v41": "deepseek_v4:1"}
 
 if TYPE_CHECKING:
     from llm_text.tool_parsers.base import ToolParser
 
     ToolParserChoice = str
 else:
-    ToolParserChoice = Literal["auto", *TOOL_PARSERS]  # of --tool-call-parser
+    # Of --tool-call-parser.
+    ToolParserChoice = Literal["auto", *(n for n in TOOL_PARSERS if ":" not in n), *ALIASES]
 
 
 def load_tool_parser(name: str) -> "ToolParser":
-    parser: ToolParser = resolve_name(TOOL_PARSERS[name])
+    parser: ToolParser = resolve_name(TOOL_PARSERS[ALIASES.get(name, name)])
     return parser
-
-
-def detect_tool_parser(template: str) -> "ToolParser":
-    """The parser that a chat template's source matches best."""
-    best = max(map(load_tool_parser, TOOL_PARSERS), key=lambda parser: parser.detect(template))
-    return best if best.detect(template) else load_tool_parser(_FALLBACK)

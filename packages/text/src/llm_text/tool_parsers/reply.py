@@ -30,15 +30,18 @@ class ReplyDelta:
 class ReplyBuilder:
     """Collects what a parser finds, and numbers the calls."""
 
-    def __init__(self, tools: Toolbox, new_id: Callable[[str, int], str]) -> None:
+    def __init__(
+        self, tools: Toolbox, new_id: Callable[[str, int], str], continues: bool = False
+    ) -> None:
         self.tools = tools
         self.functions = {function.name: function for function in tools.functions}
         self.delta = ReplyDelta()  # replaced after each piece, so do not keep it
+        self.continues = continues  # the prompt ends within the reply's text
         self.call_count = 0
         self.is_in_call = False  # a parser clears it once the call's arguments are whole
         self._new_id = new_id
 
-    def begin_call(self, name: str) -> Callable[[str], None]:
+    def begin_call(self, name: str, call_id: str | None = None) -> Callable[[str], None]:
         """Announce a call, and return the function that adds to its arguments.
 
         Calls after the first are dropped, unless the request allows parallel ones.
@@ -48,7 +51,8 @@ class ReplyBuilder:
             return lambda _: None
         self.call_count, self.is_in_call = index + 1, True
         is_custom = isinstance(self.functions.get(name), CustomFunction)
-        self.delta.calls.append(CallDelta(index, "", self._new_id(name, index), name, is_custom))
+        call_id = call_id or self._new_id(name, index)
+        self.delta.calls.append(CallDelta(index, "", call_id, name, is_custom))
 
         def emit(text: str) -> None:
             calls = self.delta.calls

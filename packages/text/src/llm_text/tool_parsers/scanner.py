@@ -15,13 +15,16 @@ class Scanner:
     """A position in a growing text, which can go back to one mark."""
 
     def __init__(self) -> None:
+        self.is_cut = False  # the text has ended, and not by the model's choice
+        self.met_end = False  # something was looked for beyond the end, since it was cleared
         self._ended = False
         self._text = ""
         self._at = 0
         self._mark: int | None = None
 
-    def add(self, text: str, ended: bool) -> None:
+    def add(self, text: str, ended: bool, is_cut: bool = False) -> None:
         """Append a piece, and drop what can no longer be read."""
+        self.is_cut = is_cut
         done = self._at if self._mark is None else self._mark
         self._text, self._ended = self._text[done:] + text, ended
         self._at -= done
@@ -29,7 +32,7 @@ class Scanner:
 
     def mark(self) -> None:
         """Remember this place, until `rewind` or `commit`."""
-        self._mark = self._at
+        self._mark, self.met_end = self._at, False
 
     def commit(self) -> None:
         self._mark = None
@@ -42,6 +45,7 @@ class Scanner:
         """Look at a character. There is none at the end of the text."""
         while self._at + ahead >= len(self._text) and not self._ended:
             yield
+        self.met_end |= self._at + ahead >= len(self._text)
         return self._text[self._at + ahead : self._at + ahead + 1]
 
     def next(self) -> Scan[str]:
@@ -59,6 +63,37 @@ class Scanner:
                 self._at += len(option)
                 return option
         return ""
+
+    def sees(self, markup: str, start: int = 0) -> Scan[int | None]:
+        """Where some markup ends, if it comes next. Space may differ where it has a line break."""
+        end = start
+        for line in filter(None, markup.split("\n")):
+            while (yield from self.peek(end)).isspace() and not line[0].isspace():
+                end += 1
+            for char in line:
+                if (yield from self.peek(end)) != char:
+                    return None
+                end += 1
+        return end
+
+    def take_markup(self, markup: str) -> Scan[bool]:
+        """Read some markup if it comes next, without the line break at its end."""
+        if (end := (yield from self.sees(markup))) is not None:
+            self._at += end
+        return end is not None
+
+    def take_or_drop(self, *options: str) -> Scan[str]:
+        """Like `take`, but it drops the start of an option within which the text was cut."""
+        self.met_end = False
+        if not (taken := (yield from self.take(*options))):
+            self.drop_if_cut()
+        return taken
+
+    def drop_if_cut(self) -> bool:
+        """Drop the rest, if the text was cut within what was last looked for."""
+        if is_dropped := self.is_cut and self.met_end:
+            self._at, self._mark = len(self._text), None
+        return is_dropped
 
     def take_while(self, wanted: Callable[[str], bool]) -> Scan[str]:
         chars = []

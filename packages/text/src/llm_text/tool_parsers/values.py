@@ -1,12 +1,9 @@
-"""Reads values as models write them, and passes them on as JSON."""
+"""Reads values as models write them in place of JSON, and passes them on as JSON."""
 
-import ast
 import json
-import math
 import re
-import warnings
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
 from llm_text.tool_parsers.scanner import Scan, Scanner
 
@@ -17,6 +14,119 @@ _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f", "\n": ""}
 _ESCAPES |= {char: char for char in "\"'\\/"}
 _CODE_DIGITS = {"x": 2, "u": 4, "U": 8}
+_HEX = tuple("0123456789abcdefABCDEF")
+_CLOSERS = {"[": "]", "(": ")", "{": "}"}
+
+
+@dataclass(frozen=True)
+class LiteralReader:
+    """Reads Python's literals, JSON, and the like with bare keys and other quotes.
+
+    Each method returns whether what it read was whole. If not, what it has passed on is no JSON.
+    """
+
+    raw_quote: str = ""  # a string between two of these has no escapes
+
+    def members(self, scanner: Scanner, emit: Emit, closer: str, depth: int = 0) -> Scan[bool]:
+        """Read the pairs of an object, or keyword arguments, whose bracket has been read."""
+        emit("{")
+        comma = ""
+        while not (yield from _take_closer(scanner, closer)):
+            key: list[str] = []
+            if not (yield from self._string(scanner, key.append)):
+                key = [escaped((yield from scanner.take_while(_is_in_key)).strip())]
+            yield from scanner.spaces()
+            if not (yield from scanner.take(":", "=")):
+                return False
+            emit(f'{comma}"{"".join(key)}": ')
+            if not (yield from self.value(scanner, emit, depth + 1)):
+                return False
+            comma = ", "
+        emit("}")
+        return True
+
+    def value(self, scanner: Scanner, emit: Emit, depth: int = 0) -> Scan[bool]:
+        yield from scanner.spaces()
+        if depth < _MAX_DEPTH and (bracket := (yield from scanner.take(*_CLOSERS))):
+            read = self.members if bracket == "{" else self._items
+            return (yield from read(scanner, emit, _CLOSERS[bracket], depth))
+        if (yield from scanner.peek()) in ("'", '"') or (yield from self._sees_raw_quote(scanner)):
+            emit('"')
+            if is_whole := (yield from self._string(scanner, emit)):
+                emit('"')
+            return is_whole
+        word = (yield from scanner.take_while(lambda char: char not in ",)]}")).strip()
+        if is_whole := bool(word) and not (scanner.is_cut and not (yield from scanner.peek())):
+            emit(bare_value(word) or f'"{escaped(word)}"')
+        return is_whole
+
+    def _items(self, scanner: Scanner, emit: Emit, closer: str, depth: int) -> Scan[bool]:
+        emit("[")
+        comma = ""
+        while not (yield from _take_closer(scanner, closer)):
+            emit(comma)
+            if not (yield from self.value(scanner, emit, depth + 1)):
+                return False
+            comma = ", "
+        emit("]")
+        return True
+
+    def _sees_raw_quote(self, scanner: Scanner) -> Scan[bool]:
+        return bool(self.raw_quote) and (yield from scanner.sees(self.raw_quote)) is not None
+
+    def _string(self, scanner: Scanner, emit: Emit) -> Scan[bool]:
+        quotes = filter(None, (self.raw_quote, '"""', "'''", '"', "'"))
+        if not (quote := (yield from scanner.take(*quotes))):
+            return False
+        while True:
+            if (yield from scanner.take_or_drop(quote)):
+                # Some models do not escape a quote, and then no sign follows it.
+                if len(quote) > 1 or (yield from _is_before_a_sign(scanner)):
+                    return True
+                emit(escaped(quote))
+            elif not (char := (yield from scanner.next())):
+                return False
+            else:
+                is_escape = char == "\\" and quote != self.raw_quote
+                emit(escaped((yield from _escape(scanner)) if is_escape else char))
+
+
+def bare_value(word: str) -> str | None:
+    """A number or a literal as JSON, if the word is one."""
+    return word if _NUMBER.fullmatch(word) else _LITERALS.get(word.lower())
+
+
+def as_json(text: str) -> str | None:
+    """A whole text as JSON, if it is one value of JSON or Python, other than a bare word."""
+    if text[:1] not in (*_CLOSERS, '"', "'"):
+        return bare_value(text)
+    scanner, pieces = Scanner(), list[str]()
+    scanner.add(text, True)
+
+    def read() -> Scan[None]:
+        if not (yield from LiteralReader().value(scanner, pieces.append)) or (
+            yield from scanner.peek()
+        ):
+            pieces.clear()
+
+    next(read(), None)
+    return "".join(pieces) or None
+
+
+def _is_in_key(char: str) -> bool:
+    return char not in ":=,)}"
+
+
+def _take_closer(scanner: Scanner, closer: str) -> Scan[bool]:
+    yield from scanner.take_while(lambda char: char.isspace() or char == ",")
+    return bool((yield from scanner.take(closer)))
+
+
+def _is_before_a_sign(scanner: Scanner) -> Scan[bool]:
+    ahead = 0
+    while (char := (yield from scanner.peek(ahead))).isspace():
+        ahead += 1
+    return char in ",:)]}"
 
 
 def escaped(text: str) -> str:
@@ -47,6 +157,3 @@ def _escape(scanner: Scanner) -> Scan[str]:
         if 0xDC00 <= int(low or "0", 16) < 0xE000:
             return chr(0x10000 + ((point - 0xD800) << 10) + int(low, 16) - 0xDC00)
     return "\ufffd" if 0xD800 <= point < 0xE000 else chr(point)
-
-
-_HEX = tuple("0123456789abcdefABCDEF")

@@ -5,13 +5,16 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, TypeVar
 
 import msgspec
 
 from llm_engine.decoding.grammar.compiled import CompiledGrammar, refusal
+from llm_engine.decoding.grammar.thinking import ThinkingMatcher
 from llm_engine.decoding.grammar.with_llguidance.backend import GuidanceBackend
 from llm_engine.decoding.grammar.with_xgrammar.backend import XgrammarBackend
+from llm_engine.decoding.structured_output import Matcher
 from llm_proto import grammar as wire
 from llm_proto.errors import Unavailable
 
@@ -31,7 +34,7 @@ class GrammarCompiler:
         self.cache_bytes, self._cached_bytes = 2**28, 0
         self._cache: OrderedDict[str, tuple[Future[CompiledGrammar], int]] = OrderedDict()
         self._pending: dict[str, Future[CompiledGrammar]] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         # Those that may take seconds have threads of their own.
         self._quick, self._slow = (ThreadPoolExecutor(4, f"grammar-{n}") for n in ("quick", "slow"))
 
@@ -50,6 +53,8 @@ class GrammarCompiler:
                     grammar = wire.decode(source)
                 except msgspec.DecodeError as error:
                     raise refusal(str(error)) from None
+                if isinstance(grammar, wire.ThinkingBudget):
+                    return self._with_budget(grammar)
                 is_ours = isinstance(grammar, wire.LarkGrammar) and not grammar.parts
                 threads = self._quick if is_ours else self._slow
                 self._pending[source] = _submit(threads, self._run, source, grammar)
@@ -60,7 +65,32 @@ class GrammarCompiler:
         with suppress(Unavailable):
             _submit(self._quick, self.llguidance.vocabulary)
 
-    def _run(self, source: str, grammar: wire.Grammar) -> CompiledGrammar:
+    def _with_budget(self, budget: wire.ThinkingBudget) -> Future[CompiledGrammar]:
+        """Only the grammar within is cached, since requests differ in their budgets."""
+        result: Future[CompiledGrammar] = Future()
+
+        def finish(inner: Future[CompiledGrammar] | None) -> None:
+            def matcher(stops: list[int]) -> Matcher:
+                within = None if inner is None else inner.result().matcher(stops)
+                return ThinkingMatcher(budget, self.tokens, self._ids, within)
+
+            if error := inner and inner.exception():
+                result.set_exception(error)
+            else:
+                result.set_result(CompiledGrammar(matcher, 0))
+
+        result.set_running_or_notify_cancel()
+        if budget.grammar is None:
+            finish(None)
+        else:
+            self.compile(budget.grammar).add_done_callback(finish)
+        return result
+
+    @cached_property
+    def _ids(self) -> dict[bytes, int]:
+        return {token: i for i, token in enumerate(self.tokens)}
+
+    def _run(self, source: str, grammar: wire.LarkGrammar | wire.StructuralTag) -> CompiledGrammar:
         try:
             if isinstance(grammar, wire.LarkGrammar):
                 compiled = self.llguidance.compile(grammar)

@@ -7,8 +7,10 @@ from urllib.parse import quote
 from llm_proto.errors import InvalidRequest
 from llm_text.grammar.budget import Budget, Unenforceable
 from llm_text.grammar.lark import LarkWriter
+from llm_text.grammar.schema.language import JsonLanguage
+from llm_text.grammar.schema.notations import NOTATIONS
 from llm_text.grammar.schema.reader import Reader, Refusal, Skipped
-from llm_text.grammar.schema.rules import JsonLanguage, JsonRules
+from llm_text.grammar.schema.rules import JsonRules
 from llm_text.grammar.schema.solver import Solver
 
 _ANY_OBJECT = {"type": "object"}
@@ -25,7 +27,7 @@ class SchemaCompiler:
     def __init__(self, writer: LarkWriter) -> None:
         self._writer = writer
         self._budgets = defaultdict[int | None, Budget](Budget)  # by concession; None is strict
-        self._free: dict[tuple[bool, int], str] = {}
+        self._free: dict[tuple[bool, int, str], str] = {}
         self.unenforced: list[str] = []
 
     def symbol(self, format: dict[str, Any]) -> str:
@@ -58,7 +60,11 @@ class SchemaCompiler:
     def _any(self, format: dict[str, Any]) -> str:
         """Any JSON, or any object if the schema is one's. It is written once, and always fits."""
         schema, whitespace = format["json_schema"], format["max_whitespace_cnt"]
-        key = isinstance(schema, dict) and schema.get("type") == "object", whitespace
+        key = (
+            isinstance(schema, dict) and schema.get("type") == "object",
+            whitespace,
+            str(format.get("notation")),
+        )
         if key not in self._free:
             counted, self._writer.symbols = self._writer.symbols, 0
             self._free[key] = self._written(
@@ -80,7 +86,9 @@ class SchemaCompiler:
             root = Reader(schema, budget, skipped, ignored).read()
             language = JsonLanguage(root, solver, format["allows_extra_keys"])
             with self._writer.all_or_nothing():
-                return JsonRules(language, self._writer, format["max_whitespace_cnt"]).write()
+                kind = NOTATIONS[format.get("notation", {}).get("kind", "json")]
+                notation = kind(self._writer, solver.derivatives, format)
+                return JsonRules(language, self._writer, notation).write()
         except Unenforceable as error:
             raise Refusal(solver.place, error) from None
         except RecursionError:
