@@ -74,9 +74,11 @@ def _serve(values: dict[str, Any]) -> None:
         from llm_gateway.commands.lifecycle import SharedState
         from llm_gateway.commands.serve import serve
         from llm_gateway.models import load_models
+        from llm_gateway.service.storage.location import find_backend
 
+        open_store = find_backend(settings, len(listeners))
         models = load_models(values["models"], values.get("revision"), settings)
-        shared = SharedState(models, settings, workers, len(listeners))
+        shared = SharedState(models, settings, workers, len(listeners), open_store)
         serve(shared, settings, keys, listeners, collector)
 
 

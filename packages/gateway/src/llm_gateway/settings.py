@@ -10,6 +10,7 @@ from msgspec import Meta
 from llm_proto.errors import SetupError
 from llm_proto.request import LatencySLO
 from llm_proto.settings import MediaSettings, Port, Positive, Seconds, Settings
+from llm_text.reasoning import ReasoningParserChoice
 from llm_text.tool_parsers.registry import ToolParserChoice
 
 MAX_KEY_NAME = 64  # characters
@@ -92,8 +93,7 @@ class ModelSettings(MediaSettings):
         ToolParserChoice, "How the model writes tool calls. auto goes by its chat template."
     ] = "auto"
     reasoning_parser: Annotated[
-        Literal["auto", "deepseek_r1", "qwen3", "none"],
-        "Both names mean reasoning in <think> tags. auto goes by the chat template.",
+        ReasoningParserChoice, "How the model marks its reasoning. auto goes by its chat template."
     ] = "auto"
     enable_auto_tool_choice: Annotated[bool, "Accepted, as in vLLM; it is always on."] = True
     enable_log_requests: Annotated[bool, "Put each request's prompt into the log."] = False
@@ -149,6 +149,13 @@ class GatewaySettings(ModelSettings):
         str | None,
         "It turns on the routes for workers and adapters. Default: THROUGHLINE_ADMIN_KEY, if set.",
     ] = None
+    response_store: Annotated[
+        str | None,
+        "Where responses and conversations are kept: memory, none, sqlite:PATH, or the URL of a "
+        "Valkey or Redis. Default: THROUGHLINE_RESPONSE_STORE, or memory.",
+    ] = None
+    response_store_size: Annotated[str, "The most that memory or SQLite holds."] = "256MiB"
+    response_store_ttl: Annotated[Seconds, "Seconds that an unused one stays there."] = 86400.0
     drain_timeout: Annotated[
         Annotated[float, Meta(ge=0, le=1e7)], "Seconds that streams get to finish after SIGTERM."
     ] = 25.0

@@ -19,6 +19,7 @@ from llm_gateway.models import ServedModel
 from llm_gateway.service.adapters import read_modules
 from llm_gateway.service.rate_limits import RateLimiter
 from llm_gateway.service.service import SHUTTING_DOWN, InferenceService
+from llm_gateway.service.storage.location import OpenBackend
 from llm_gateway.settings import ModelSettings
 from llm_gateway.telemetry.metrics import MAX_WORKERS, KeyMetrics, ModelMetrics
 from llm_proto.errors import SetupError
@@ -49,12 +50,14 @@ class SharedState:
         settings: ModelSettings,
         local: LocalWorkers,
         processes: int = 1,
+        open_store: OpenBackend | None = None,
     ) -> None:
         if len(local.workers) > MAX_WORKERS:
             raise SetupError(f"A gateway has at most {MAX_WORKERS:,} workers.")
         self.models = models
         self.local = local
         self._settings = settings
+        self._open_store = open_store
         self._metrics = [ModelMetrics(model.names[0], processes) for model in models]
         self._rate_limiter = RateLimiter(KeyMetrics(processes))
         scaling = settings.scaling_window, settings.prefill_threshold, processes
@@ -77,8 +80,9 @@ class SharedState:
         fleet = Fleet(
             self.models, self._settings, self._registry, token, self._load_estimators, process
         )
+        backend = self._open_store(process) if self._open_store else None
         return InferenceService(
-            self.models, self._settings, fleet, self._metrics, tracer, self._rate_limiter
+            self.models, self._settings, fleet, self._metrics, tracer, self._rate_limiter, backend
         )
 
 

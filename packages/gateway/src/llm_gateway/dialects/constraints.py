@@ -35,7 +35,10 @@ def find_constraint(body: Json) -> tuple[str, Any]:
 
 def may_have_schemas(body: Json) -> bool:
     """Whether a body of any dialect may have a schema. Even a short one can be slow to check."""
-    return any(map(body.get, _WITH_SCHEMAS))
+    items = body["input"] if isinstance(body.get("input"), list) else []  # as in Responses
+    return any(map(body.get, _WITH_SCHEMAS)) or any(
+        "tools" in item or "text" in item for item in items if isinstance(item, dict)
+    )
 
 
 def _response_format(format: Any) -> Json | None:

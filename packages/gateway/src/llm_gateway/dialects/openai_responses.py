@@ -1,57 +1,32 @@
-"""OpenAI's POST /v1/responses. Nothing is stored, so a request must carry its whole history."""
+"""OpenAI's POST /v1/responses. The service finds its stored history, and stores its reply."""
 
-import itertools
 import time
 import uuid
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from collections.abc import Iterable, Iterator
+from typing import ClassVar
 
 from llm_gateway.dialects.base import Json
-from llm_gateway.dialects.blocks import (
-    CHAT_ONLY,
-    DIRECT_CALLS,
-    ContentBlock,
-    ContentBlockRequest,
-    add_reasoning,
-    tool_call,
-)
+from llm_gateway.dialects.blocks import CHAT_ONLY, ContentBlock, ContentBlockRequest
 from llm_gateway.dialects.json_text import JsonArray
-from llm_gateway.dialects.media_parts import (
-    OTHER_PARTS_REFUSED,
-    RESPONSES_MEDIA,
-    from_responses_part,
-)
-from llm_gateway.dialects.rules import FieldRule, FieldRules, hint, refused, unsupported
-from llm_gateway.generation.generation import Generation
+from llm_gateway.dialects.responses.history import Exchange, History
+from llm_gateway.dialects.responses.output_items import OutputItems, event
+from llm_gateway.dialects.responses.translation import ResponsesOptions, Translation
+from llm_gateway.dialects.rules import FieldRules, hint, refused
+from llm_gateway.dialects.truncation import room_for_reply
+from llm_gateway.generation.generation import Generation, GenerationFailed
 from llm_gateway.models import ServedModel
-from llm_proto.sampling import MaxTokens, SamplingParams
-from llm_proto.validation.fields import parse_fields
+from llm_proto.errors import InvalidRequest
+from llm_proto.sampling import SamplingParams
 from llm_text import Delta
 
-_STATEFUL = FieldRule(
-    lambda value: not value, "This server stores nothing. Send the whole conversation as input."
-)
-_PARTS = refused(
-    *("input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal"),
-    *RESPONSES_MEDIA,
-    remedy=OTHER_PARTS_REFUSED,
-)
 _RULES = {
-    "background": _STATEFUL,
-    "conversation": _STATEFUL,
+    "background": refused(False, remedy="Wait for the reply, or stream it."),
     "enable_response_messages": refused(False),
     "image.context_compression": hint("auto", "disabled"),
     "input.content.detail": hint("auto"),
-    "input.content.file_id": refused("", remedy="Send the image as image_url."),
-    "input.content.type": _PARTS,
-    "input.namespace": refused(""),
     "input.output.detail": hint("auto"),
-    "input.output.file_id": refused("", remedy="Send the image as image_url."),
-    "input.output.type": _PARTS,
     "previous_input_messages": refused([], remedy="Send them as input."),
-    "previous_response_id": _STATEFUL,
-    "prompt": _STATEFUL,
+    "prompt": refused({}, "", remedy="This server has no prompt templates. Send instructions."),
     "prompt_cache_options.prewarm": refused(False, remedy="Set max_output_tokens to 1."),
     "reasoning.context": hint("auto"),
     "reasoning.experimental": refused({}),
@@ -59,42 +34,19 @@ _RULES = {
     "reasoning.mode": hint("standard"),
     "reasoning.summary": hint(),
     "text.format.description": hint(""),
-    "tools.allowed_callers": DIRECT_CALLS,
-    "tools.async": refused(False),
-    "tools.defer_loading": hint(False),
-    "tools.output_schema": hint(),
 }
-_ECHOED = ("instructions", "max_output_tokens", "metadata", "temperature", "text", "top_p", "user")
-# For each kind of block: the start of its id, and the name of its deltas.
-_BLOCKS = {
-    "reasoning": ("rs", "reasoning_text"),
-    "text": ("msg", "output_text"),
-    "call": ("fc", "function_call_arguments"),
-}
-
-
-@dataclass(kw_only=True)
-class ResponsesOptions:
-    """The fields of a Responses request that are not sampling parameters."""
-
-    model: str = ""
-    input: str | list[dict[str, Any]]
-    instructions: str | None = None
-    max_output_tokens: MaxTokens | None = None
-    stream: bool = False
-    tools: list[dict[str, Any]] = field(default_factory=list)
-    tool_choice: str | dict[str, Any] = "auto"
-    parallel_tool_calls: bool = True
-    text: dict[str, Any] = field(default_factory=dict)
-    reasoning: Any = None
-    include: list[str] = field(default_factory=list)
-    truncation: Literal["auto", "disabled"] = "disabled"
+_ECHOED = (
+    *("instructions", "max_output_tokens", "metadata", "previous_response_id", "temperature"),
+    *("text", "top_p", "user"),
+)
+_SECRETS = ("authorization", "headers")  # of an mcp tool; a reply may be stored
+_LEAST_SUMMARY_TOKENS = 256  # or an eighth of a small context
 
 
 class ResponsesRequest(ContentBlockRequest):
     """A Responses request, run as the chat completion that means the same."""
 
-    fields = (SamplingParams, ResponsesOptions)
+    fields: ClassVar[tuple[type, ...]] = (SamplingParams, ResponsesOptions)
     renamed: ClassVar = {
         "messages": "input",
         "max_tokens": "max_output_tokens",
@@ -102,97 +54,96 @@ class ResponsesRequest(ContentBlockRequest):
     }
     rules = FieldRules(CHAT_ONLY | _RULES)
 
-    def __init__(self, body: Json, model: ServedModel) -> None:
-        super().__init__(body, model, drops_turns=body.get("truncation") == "auto")
-        self._id, self._created = uuid.uuid4().hex, int(time.time())
-        self._numbers = itertools.count()
-
-    @classmethod
-    def translate(cls, body: Json) -> Json:
-        options = parse_fields(ResponsesOptions, body)
-        for i, tool in enumerate(options.tools):
-            if tool.get("type") != "function":
-                raise unsupported(f"tools[{i}].type", "Only function tools are.")
-        system = (
-            [{"role": "system", "content": options.instructions}] if options.instructions else []
+    def __init__(self, body: Json, model: ServedModel, history: History | None = None) -> None:
+        """`history` is None where there is no store."""
+        self._translation = translation = Translation(body, history)
+        self._context = model.max_length or model.max_model_len
+        # A summary of a conversation that was cut would lose the rest in silence.
+        drops_turns = translation.options.truncation == "auto" and not translation.compacts
+        super().__init__(body, model, drops_turns)
+        model.note_unused(translation.hints)
+        if translation.compacts:
+            _check_room_for_summary(len(self.choices[0].request.prompt), self._context)
+        self.exchange: Exchange | None = None  # once it has ended, if any of it is to be stored
+        self._history = history
+        self._key, self._created = uuid.uuid4().hex, int(time.time())
+        seals_reasoning = "reasoning.encrypted_content" in translation.options.include
+        self._items = OutputItems(
+            self._key, translation.tools, translation.compacts, seals_reasoning
         )
-        items = options.input
-        format, choice = options.text.get("format"), options.tool_choice
-        if isinstance(choice, dict) and choice.get("type", "function") != "function":
-            raise unsupported("tool_choice.type", "Give auto, none, required or a function.")
-        chat = {
-            "messages": system
-            + _messages([{"role": "user", "content": items}] if isinstance(items, str) else items),
-            "max_tokens": options.max_output_tokens,
-            "tools": [{"function": tool} for tool in options.tools],
-            "tool_choice": choice if isinstance(choice, str) else {"function": choice},
-            "response_format": format,
-            "verbosity": options.text.get("verbosity"),
-            "logprobs": "message.output_text.logprobs" in options.include
-            or bool(body.get("top_logprobs") or body.get("logprobs")),
-        }
-        return body | {name: value for name, value in chat.items() if value is not None}
+        self._sent = 0  # events
+
+    def translate(self, body: Json) -> Json:
+        if self._translation.compacts:
+            return {"max_tokens": room_for_reply(None, self._context)} | self._translation.chat
+        return self._translation.chat
 
     @classmethod
     def error(cls, status: int, body: Json) -> Json:
         """An error with its fields both at the top and nested, since clients read either."""
         return {**body["error"], **body, "type": "error"}
 
+    def events(self, deltas: list[Delta], generation: Generation) -> list[Json]:
+        events = self._numbered(super().events(deltas, generation))
+        self._sent += len(events)
+        return events
+
+    def last_events(self, generation: Generation) -> list[Json]:
+        """The closing events. If the store then fails, `failure_events` take their numbers."""
+        return self._numbered(super().last_events(generation))
+
     def failure_events(self, status: int, body: Json, generation: Generation) -> list[Json]:
         opening = self.events([], generation)
-        event = self.error(status, body) | {"sequence_number": next(self._numbers)}
         code = "server_error" if status >= 500 else "invalid_prompt"
-        items = [self._item(block) for block in self._blocks]
         response = self._response("failed", generation) | {
             "error": {"code": code, "message": body["error"]["message"]},
-            "output": items[:-1] + [item | {"status": "incomplete"} for item in items[-1:]],
+            "output": [] if self._translation.compacts else self._output("incomplete"),
+            "store": False,
         }
-        return [*opening, event, self._event("failed", response=response)]
+        closing = [self.error(status, body), event("failed", response=response)]
+        return opening + self._numbered(closing)
 
-    def _event(self, kind: str, **fields: Any) -> Json:
-        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
-
-    def _place(self, block: ContentBlock) -> Json:
-        place = {"item_id": self._item_id(block), "output_index": block.index}
-        return place if block.kind == "call" else place | {"content_index": 0}
-
-    def _item_id(self, block: ContentBlock) -> str:
-        return f"{_BLOCKS[block.kind][0]}_{self._id}{block.index}"
+    def _numbered(self, events: Iterable[Json]) -> list[Json]:
+        real = enumerate(filter(None, events), self._sent)
+        return [one | {"sequence_number": number} for number, one in real]
 
     def _start(self, generation: Generation) -> Iterator[Json]:
         for kind in ("created", "in_progress"):
-            yield self._event(kind, response=self._response("in_progress", generation))
+            yield event(kind, response=self._response("in_progress", generation))
 
     def _open(self, block: ContentBlock) -> Iterator[Json]:
-        item = self._item(block, "in_progress")
-        yield self._event("output_item.added", output_index=block.index, item=item)
-        if block.kind != "call":
-            empty = _part(ContentBlock(block.kind, block.index))
-            yield self._event("content_part.added", **self._place(block), part=empty)
+        return self._items.opened(block)
 
     def _grow(self, block: ContentBlock, text: str, logprobs: JsonArray | None) -> Json:
-        scores: Json = {"logprobs": logprobs or []} if block.kind == "text" else {}
-        name = f"{_BLOCKS[block.kind][1]}.delta"
-        return self._event(name, **self._place(block), delta=text, **scores)
+        return self._items.grown(block, text, logprobs)
 
     def _close(self, block: ContentBlock) -> Iterator[Json]:
-        name, place = f"{_BLOCKS[block.kind][1]}.done", self._place(block)
-        if block.kind == "call":
-            yield self._event(name, **place, name=block.name, arguments=block.text)
-        else:
-            yield self._event(name, **place, text=block.text, logprobs=block.logprobs)
-            yield self._event("content_part.done", **place, part=_part(block))
-        yield self._event("output_item.done", output_index=block.index, item=self._item(block))
+        return self._items.closed(block, self._status if block is self._blocks[-1] else "completed")
 
     def _end(self, last: Delta, generation: Generation) -> Iterator[Json]:
-        response = self._reply(last, generation)
-        yield self._event(response["status"], response=response)
+        yield event(self._status, response=self._reply(last, generation))
+
+    @property
+    def _status(self) -> str:
+        """That of the response and its last item. A summary that was cut short still serves."""
+        is_cut = self._last is not None and self._last.finish_reason == "length"
+        return "incomplete" if is_cut and not self._translation.compacts else "completed"
+
+    def _output(self, last_status: str) -> list[Json]:
+        return [
+            self._items.item(block, last_status if block is self._blocks[-1] else "completed")
+            for block in self._blocks
+        ]
 
     def _reply(self, last: Delta, generation: Generation) -> Json:
-        usage, cut = generation.usage(1), last.finish_reason == "length"
-        return self._response("incomplete" if cut else "completed", generation) | {
-            "output": list(map(self._item, self._blocks)),
-            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+        if self._translation.compacts and not any(block.text.strip() for block in self._blocks):
+            raise GenerationFailed("The model wrote no summary, so nothing was compacted.")
+        usage, status = generation.usage(1), self._status
+        reply = self._response(status, generation) | {
+            "output": self._output(status),
+            "incomplete_details": {"reason": "max_output_tokens"}
+            if status != "completed"
+            else None,
             "usage": {
                 "input_tokens": usage.prompt_tokens,
                 "input_tokens_details": {
@@ -204,85 +155,37 @@ class ResponsesRequest(ContentBlockRequest):
                 "total_tokens": usage.prompt_tokens + usage.output_tokens,
             },
         }
+        if (history := self._history) and (reply["store"] or history.conversation):
+            self.exchange = Exchange(history, self._translation.options.items, reply)
+        return reply
 
     def _response(self, status: str, generation: Generation) -> Json:
-        body = self._body
+        options, history = self._translation.options, self._history
+        conversation = history and history.conversation
         return {
-            **{name: body.get(name) for name in _ECHOED},
-            "id": f"resp_{self._id}",
+            **{name: self._body.get(name) for name in _ECHOED},
+            "id": f"resp_{self._key}",
             "object": "response",
             "created_at": self._created,
             "model": self._model_name,
             "status": status,
             "error": None,
             "output": [],
-            "store": False,
+            "store": options.store and history is not None,
+            "conversation": {"id": conversation} if conversation else None,
             "system_fingerprint": generation.system_fingerprint,
-            "truncation": body.get("truncation") or "disabled",
-            "tools": body.get("tools") or [],
-            "tool_choice": body.get("tool_choice") or "auto",
-            "parallel_tool_calls": body.get("parallel_tool_calls") is not False,
+            "truncation": options.truncation,
+            "tools": [{k: v for k, v in t.items() if k not in _SECRETS} for t in options.tools],
+            "tool_choice": options.tool_choice,
+            "parallel_tool_calls": options.parallel_tool_calls,
         }
 
-    def _item(self, block: ContentBlock, status: str = "completed") -> Json:
-        cut = self._last and self._last.finish_reason == "length" and block is self._blocks[-1]
-        content = [_part(block)] if status == "completed" else []
-        item = {"id": self._item_id(block), "status": "incomplete" if cut and content else status}
-        if block.kind == "call":
-            call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
-            return {**item, "type": "function_call", **call}
-        if block.kind == "reasoning":
-            return {**item, "type": "reasoning", "summary": [], "content": content}
-        return {**item, "type": "message", "role": "assistant", "content": content}
 
-
-def _part(block: ContentBlock) -> Json:
-    part = {"type": _BLOCKS[block.kind][1], "text": block.text}
-    if block.kind == "text":
-        return {**part, "annotations": [], "logprobs": block.logprobs}
-    return part
-
-
-def _messages(items: list[Json]) -> list[Json]:
-    """The chat messages of the input. Adjacent reasoning, text and calls make one message."""
-    messages: list[Json] = []
-
-    def assistant() -> Json:
-        if not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant"})
-        return messages[-1]
-
-    for i, item in enumerate(items):
-        match item:
-            case {"type": "function_call", "call_id": call_id, "name": name}:
-                call = tool_call(call_id, name, item.get("arguments"))
-                assistant().setdefault("tool_calls", []).append(call)
-            case {"type": "function_call_output", "call_id": call_id, "output": output}:
-                parts = _parts(output, f"input[{i}].output")
-                messages.append({"role": "tool", "tool_call_id": call_id, "content": parts})
-            case {"type": "reasoning", "content": [{"text": str()}, *_] as parts}:
-                for part in parts:
-                    add_reasoning(assistant(), part.get("text") if isinstance(part, dict) else None)
-            case {"type": "reasoning"}:
-                pass
-            case {"role": "assistant", "content": content} if "content" not in assistant():
-                assistant()["content"] = _parts(content, f"input[{i}].content")
-            case {"role": role, "content": content}:
-                messages.append({"role": role, "content": _parts(content, f"input[{i}].content")})
-            case _:
-                raise unsupported(
-                    f"input[{i}]", "Send a message, reasoning, a function call or its output."
-                )
-    return messages
-
-
-def _parts(content: Any, place: str) -> Any:
-    def plain(i: int, part: Any) -> Any:
-        match part:
-            case {"type": "input_text" | "output_text"}:
-                return part | {"type": "text"}
-        return from_responses_part(part, f"{place}[{i}]")
-
-    return (
-        list(itertools.starmap(plain, enumerate(content))) if isinstance(content, list) else content
-    )
+def _check_room_for_summary(prompt_tokens: int, context: int) -> None:
+    if context - prompt_tokens < (needed := min(_LEAST_SUMMARY_TOKENS, context // 8)):
+        raise InvalidRequest(
+            f"input: the prompt has {prompt_tokens:,} tokens, and a summary needs {needed:,} more, "
+            f"but this model's maximum context length is {context:,}. Leave out the oldest items.",
+            "input",
+            "context_length_exceeded",
+        )

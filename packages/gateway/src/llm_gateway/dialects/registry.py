@@ -3,6 +3,7 @@
 from llm_gateway.dialects.anthropic import MessagesRequest
 from llm_gateway.dialects.base import ApiRequest
 from llm_gateway.dialects.openai_chat import ChatCompletionRequest
+from llm_gateway.dialects.openai_compact import CompactRequest
 from llm_gateway.dialects.openai_completions import CompletionRequest
 from llm_gateway.dialects.openai_embeddings import EmbeddingRequest
 from llm_gateway.dialects.openai_responses import ResponsesRequest
@@ -11,6 +12,7 @@ DIALECTS: dict[str, type[ApiRequest]] = {
     "/v1/chat/completions": ChatCompletionRequest,
     "/v1/completions": CompletionRequest,
     "/v1/responses": ResponsesRequest,
+    "/v1/responses/compact": CompactRequest,
     "/v1/messages": MessagesRequest,
     "/v1/embeddings": EmbeddingRequest,
 }

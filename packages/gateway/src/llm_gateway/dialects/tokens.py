@@ -4,8 +4,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from llm_gateway.dialects.anthropic import MessagesRequest
-from llm_gateway.dialects.base import Json
+from llm_gateway.dialects.base import Json, naming
 from llm_gateway.dialects.openai_chat import Conversation
+from llm_gateway.dialects.openai_responses import ResponsesRequest
+from llm_gateway.dialects.places import relocating
+from llm_gateway.dialects.responses.history import History
+from llm_gateway.dialects.responses.translation import Translation
 from llm_gateway.dialects.rules import FieldRules, refused
 from llm_gateway.models import ServedModel
 from llm_proto.errors import InvalidRequest
@@ -52,8 +56,8 @@ def tokenize(body: Json, model: ServedModel) -> Json:
     prompt, special, sources = options.prompt, options.add_special_tokens is not False, []
     if prompt is None:
         conversation = parse_fields(Conversation, body)
-        prompt, special = conversation.render(model.text)[0], conversation.add_special_tokens
-        sources = model.text.media.find(conversation.messages)
+        rendered, special = conversation.render(model.text), conversation.add_special_tokens
+        prompt, sources = rendered.prompt, list(rendered.sources)
     too_long = partial(_too_long, "messages" if options.prompt is None else "prompt")
     tokens, _ = model.text.encode_with_images(
         prompt, sources, special, SamplingParams(), _longest(model), too_long
@@ -77,15 +81,29 @@ def detokenize(body: Json, model: ServedModel) -> Json:
 def count_tokens(body: Json, model: ServedModel) -> Json:
     """The length of the prompt that a request to /v1/messages would have."""
     MessagesRequest.rules.check(body)
-    return {
-        "input_tokens": tokenize(MessagesRequest.translate(body) | {"prompt": None}, model)["count"]
-    }
+    return {"input_tokens": _count(MessagesRequest.translate(body), model)}
+
+
+def input_tokens(body: Json, model: ServedModel, history: History | None = None) -> Json:
+    """The length of the prompt that a request to /v1/responses would have."""
+    if body.get("truncation") == "auto" or body.get("truncate_prompt_tokens") is not None:
+        count = len(ResponsesRequest(body, model, history).choices[0].request.prompt)
+    else:  # so that one over the context is counted too
+        ResponsesRequest.rules.check(body)
+        with naming(ResponsesRequest.renamed):
+            count = _count(Translation(body, history).chat, model)
+    return {"object": "response.input_tokens", "input_tokens": count}
 
 
 def tokenizer_info(model: ServedModel) -> Json:
     tokenizer = model.text.tokenizer
     config = {k: v for k, v in tokenizer.config.items() if not k.endswith(("_file", "_path"))}
     return config | tokenizer.named_tokens | {"chat_template": model.text.template}
+
+
+def _count(chat: Json, model: ServedModel) -> int:
+    with relocating(chat):
+        return int(tokenize(chat | {"prompt": None}, model)["count"])
 
 
 def _longest(model: ServedModel) -> int:

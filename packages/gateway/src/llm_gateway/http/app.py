@@ -16,6 +16,7 @@ from llm_gateway.dialects.anthropic import MessagesOptions
 from llm_gateway.dialects.base import ApiRequest, Json
 from llm_gateway.dialects.openai_chat import Conversation
 from llm_gateway.dialects.registry import DIALECTS
+from llm_gateway.dialects.responses.translation import PromptOptions
 from llm_gateway.http.adapters import AdapterRoutes
 from llm_gateway.http.admin import AdminRoutes
 from llm_gateway.http.bodies import (
@@ -29,6 +30,7 @@ from llm_gateway.http.generation_response import GenerationResponse
 from llm_gateway.http.middleware import AuthenticationMiddleware, OriginMiddleware
 from llm_gateway.http.openapi import Access, Endpoint, document
 from llm_gateway.http.playground import PlaygroundRoutes
+from llm_gateway.http.stored import StoredRoutes
 from llm_gateway.models import ServedModel, UnknownModel
 from llm_gateway.service.request_context import RequestContext
 from llm_gateway.service.service import InferenceService
@@ -95,6 +97,14 @@ class HttpApi:
                 Endpoint("POST", path, work.__doc__ or "", partial(self._compute, work), fields)
                 for path, (work, fields) in _TOKENIZING.items()
             ),
+            Endpoint(
+                "POST",
+                "/v1/responses/input_tokens",
+                tokens.input_tokens.__doc__ or "",
+                self._input_tokens,
+                (PromptOptions,),
+            ),
+            *StoredRoutes(service, keys).endpoints,
         ]
 
     def app(self, on_loopback: bool) -> ASGIApp:
@@ -151,6 +161,15 @@ class HttpApi:
         body = await read_body(request, self._service.max_request_bytes)
         return await self._service.compute(
             len(body), partial(decode_json, body), lambda *given: json_response(work(*given))
+        )
+
+    async def _input_tokens(self, request: Request) -> Response:
+        body = await read_body(request, self._service.max_request_bytes)
+        tenant = self._keys.caller(request.headers.items()).tenant
+        return json_response(
+            await self._service.compute_with_history(
+                tenant, len(body), partial(decode_json, body), tokens.input_tokens
+            )
         )
 
 

@@ -117,6 +117,7 @@ class GenerationResponse(Response):
                 if events and not client.write(events):
                     await write(events)
             ending = self._frame_in_pieces(api_request.last_events(generation))
+            await self._service.keep(api_request)
             ending += [] if api_request.named_events else [b"data: [DONE]\n\n"]
         except ClientStalled:
             raise

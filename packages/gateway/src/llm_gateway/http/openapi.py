@@ -1,5 +1,6 @@
 """The OpenAPI document, made from the routes and the dataclasses that check their bodies."""
 
+import re
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Any, Literal, NamedTuple
@@ -47,7 +48,7 @@ def _operation(endpoint: Endpoint, schemas: Json) -> Json:
         "security": [] if endpoint.access == "open" else [{"key": []}],
         "responses": {"200": {"description": "Success."}, "4XX": error, "5XX": error},
     }
-    places = [("name", "path")] * ("{name}" in endpoint.path)
+    places = [(name, "path") for name in re.findall(r"{(\w+)}", endpoint.path)]
     if places := places + [(name, "query") for name in endpoint.query]:
         operation["parameters"] = [
             {"name": name, "in": place, "required": place == "path", "schema": {"type": "string"}}

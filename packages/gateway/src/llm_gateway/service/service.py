@@ -13,18 +13,23 @@ import structlog
 from llm_gateway.dialects.base import ApiRequest, Json, naming
 from llm_gateway.dialects.constraints import may_have_schemas
 from llm_gateway.dialects.media_parts import has_media
+from llm_gateway.dialects.openai_responses import ResponsesRequest
 from llm_gateway.dialects.registry import DIALECTS
+from llm_gateway.dialects.responses.history import History
 from llm_gateway.fleet.fleet import Fleet
 from llm_gateway.fleet.request_group import RequestGroup
 from llm_gateway.fleet.worker_pool import NO_WORKER
 from llm_gateway.generation.generation import Generation
 from llm_gateway.models import ServedModel, UnknownModel, match_pattern
 from llm_gateway.service.adapters import LoRARegistry
+from llm_gateway.service.callers import Caller
 from llm_gateway.service.engine_commands import broadcast
 from llm_gateway.service.media_limiter import MediaLimiter
 from llm_gateway.service.rate_limits import RateLimiter
 from llm_gateway.service.request_context import RequestContext
 from llm_gateway.service.request_record import RequestRecord
+from llm_gateway.service.storage.backend import Backend
+from llm_gateway.service.storage.store import ResponseStore
 from llm_gateway.settings import ModelSettings
 from llm_gateway.telemetry.metrics import MetricsCollector, ModelMetrics
 from llm_proto.adapters import Adapter
@@ -37,6 +42,7 @@ from llm_text import Delta
 log = structlog.get_logger()
 T = TypeVar("T")
 ReadBody = Callable[[], Json]  # gives a request's body
+WorkWithHistory = Callable[[Json, ServedModel, History | None], T]
 
 MAX_REQUEST_BYTES = 8 * 2**20
 _MAX_BYTES_WITH_MEDIA = 64 * 2**20
@@ -61,12 +67,14 @@ class InferenceService:
         metrics: Sequence[ModelMetrics],
         tracer: Tracer,
         rate_limiter: RateLimiter,
+        stored_in: Backend | None,
     ) -> None:
         self.models = models
         self.fleet = fleet
         self.adapters = LoRARegistry(models, fleet)
         takes_media = any(model.text.media.processors for model in models)
         self.max_request_bytes = _MAX_BYTES_WITH_MEDIA if takes_media else MAX_REQUEST_BYTES
+        self.store = ResponseStore(stored_in, self.max_request_bytes) if stored_in else None
         self.active = 0  # generations under way
         self.settings = settings
         self._metrics = metrics
@@ -109,6 +117,14 @@ class InferenceService:
         model = self._model(*self.find(body.get("model")))
         return await self._process(size, work, body, model)
 
+    async def compute_with_history(
+        self, tenant: str, size: int, read: ReadBody, work: WorkWithHistory[T]
+    ) -> T:
+        """The same for a request of Responses, which may name stored items."""
+        body = await self._run(size, read)
+        model = self._model(*self.find(body.get("model")))
+        return await self._process_with_history(tenant, size, work, body, model)
+
     @asynccontextmanager
     async def generate(
         self, context: RequestContext, size: int, read: ReadBody, dialect: type[ApiRequest]
@@ -119,10 +135,9 @@ class InferenceService:
             if self.fleet.is_closing:
                 raise Unavailable(SHUTTING_DOWN)
             record.bounds = context.bounds(self.settings.bounds)
-            tenant = context.caller.cache_tenant
-            index, api_request = await self._parse(size, read, dialect, record, tenant)
+            index, api_request = await self._parse(size, read, dialect, record, context.caller)
             requests = [choice.request for choice in api_request.choices]
-            if tenant:
+            if tenant := context.caller.cache_tenant:
                 requests = [request.for_tenant(tenant) for request in requests]
             digest = self.models[index].text_digest
             record.group = group = RequestGroup(
@@ -143,9 +158,16 @@ class InferenceService:
 
     async def whole(self, api_request: ApiRequest, generation: Generation) -> Json:
         """The reply to a request that is not streamed."""
-        return await self.written(
+        reply = await self.written(
             generation, lambda replies: api_request.whole(replies, generation)
         )
+        await self.keep(api_request)
+        return reply
+
+    async def keep(self, api_request: ApiRequest) -> None:
+        """Store what an ended request asks for. Call it before its client can see the end."""
+        if self.store and isinstance(api_request, ResponsesRequest) and api_request.exchange:
+            await self.store.keep(api_request.exchange)
 
     async def written(self, generation: Generation, write: Callable[[list[Delta]], T]) -> T:
         """Waits for every choice, and writes them, off the event loop if they are large."""
@@ -196,18 +218,28 @@ class InferenceService:
         read: ReadBody,
         dialect: type[ApiRequest],
         record: RequestRecord,
-        tenant: str,
+        caller: Caller,
     ) -> tuple[int, ApiRequest]:
         body = await self._run(size, read)
         index, adapter = self.find(body.get("model"))
-        record.metrics, model = self._metrics[index], self._model(index, adapter, tenant)
+        record.metrics, model = (
+            self._metrics[index],
+            self._model(index, adapter, caller.cache_tenant),
+        )
         if (task := self.fleet.pools[index].task) != dialect.task:
             routes = " or ".join(path for path, other in DIALECTS.items() if other.task == task)
             remedy = TASKS[dialect.task].remedy or f"Use {routes}"
             raise InvalidRequest(
                 f"model: {model.names[0]!r} {TASKS[task].does}. {remedy}.", "model"
             )
-        record.api_request = api_request = await self._process(size, dialect, body, model)
+        api_request: ApiRequest
+        if issubclass(dialect, ResponsesRequest):
+            api_request = await self._process_with_history(
+                caller.tenant, size, dialect, body, model
+            )
+        else:
+            api_request = await self._process(size, dialect, body, model)
+        record.api_request = api_request
         if unenforced := api_request.unenforced:
             log.warning("a schema that is not strict is enforced in part", unenforced=unenforced)
         if self.settings.enable_log_requests:
@@ -226,14 +258,30 @@ class InferenceService:
             tenant=tenant,
         )
 
+    async def _process_with_history(
+        self, tenant: str, size: int, work: WorkWithHistory[T], body: Json, model: ServedModel
+    ) -> T:
+        history = None
+        if self.store is not None:
+            body, history, size = await self.store.recall(tenant, body, size)
+        earlier = list(history.items) if history else []
+        size += _INLINE_BYTES * bool(earlier)  # they may declare tools
+        return await self._process(size, lambda b, m: work(b, m, history), body, model, earlier)
+
     async def _process(
-        self, size: int, work: Callable[[Json, ServedModel], T], body: Json, model: ServedModel
+        self,
+        size: int,
+        work: Callable[[Json, ServedModel], T],
+        body: Json,
+        model: ServedModel,
+        earlier: Sequence[Json] = (),
     ) -> T:
         """Do the work on a body: inline if it is sure to be quick, and otherwise on a thread."""
         takes_media = bool(model.text.media.processors)
-        if takes_media and await self._run(size, partial(has_media, body)):
+        if takes_media and await self._run(size, partial(has_media, [body, *earlier])):
             return await self._media_limiter.run(partial(work, body, model))
-        size += _INLINE_BYTES * may_have_schemas(body)
+        if size <= _INLINE_BYTES and may_have_schemas(body):
+            size += _INLINE_BYTES
         return await self._run(size, partial(work, body, model))
 
     async def _run(self, size: int, work: Callable[[], T]) -> T:

@@ -8,6 +8,7 @@ from llm_gateway.dialects.base import Json
 from llm_gateway.generation.generation import GenerationFailed
 from llm_gateway.models import UnknownModel
 from llm_gateway.service.rate_limits import RateLimited
+from llm_gateway.service.storage.ids import NotStored
 from llm_gateway.transport.access import WrongKey
 from llm_proto.errors import InvalidRequest, Unavailable
 
@@ -35,6 +36,8 @@ def retry_after(error: Exception) -> dict[str, str]:
 def failure(error: Exception) -> tuple[int, Json]:
     """The status and body for an error. One that is not meant for users is logged and hidden."""
     match error:
+        case NotStored():
+            return 404, error_json(str(error), 404, error.field, error.code)
         case InvalidRequest():
             return 400, error_json(str(error), 400, error.field, error.code)
         case WrongKey():

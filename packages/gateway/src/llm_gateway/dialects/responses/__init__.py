@@ -1,0 +1,1 @@
+"""The parts of OpenAI's Responses dialect: its tools, input items, output items and compaction."""

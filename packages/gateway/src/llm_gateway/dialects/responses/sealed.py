@@ -1,0 +1,21 @@
+"""The `encrypted_content` of items, which clients hand back as it is.
+
+It is encoded and not encrypted, so that any gateway can read it with no store and no shared key.
+"""
+
+import base64
+from contextlib import suppress
+
+_PREFIX = "throughline.1."  # with the version of the encoding
+
+
+def seal(text: str) -> str:
+    return _PREFIX + base64.b64encode(text.encode()).decode()
+
+
+def unseal(content: object) -> str | None:
+    """The text, or None if it is another server's, or damaged."""
+    if isinstance(content, str) and content.startswith(_PREFIX):
+        with suppress(ValueError):
+            return base64.b64decode(content.removeprefix(_PREFIX), validate=True).decode()
+    return None

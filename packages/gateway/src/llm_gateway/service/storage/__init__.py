@@ -1,0 +1,1 @@
+"""Stored responses and conversations, and the places where they are kept."""
