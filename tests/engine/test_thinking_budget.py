@@ -1,4 +1,4 @@
-"""A thinking budget closes reasoning, by the output so far. The model is random, and never would."""
+"""A thinking budget closes reasoning, which this random model never would by itself."""
 
 import dataclasses
 import json

@@ -63,7 +63,7 @@ def test_a_named_tool_is_called_on_a_model_that_knows_no_tools(gateway):
     assert (choice.finish_reason, choice.message.content or None) == ("stop", None)
 
 
-NAMES = ["hermes", "llama3_json", "mistral", "granite", "gemma4"]
+NAMES = ["hermes", "llama3_json", "mistral", "granite", "lfm2"]
 MARKS = ["</think>", *(load_tool_parser(name).start_markers[0] for name in NAMES)]
 IDS = {mark: EOS + 1 + i for i, mark in enumerate(MARKS)}
 

@@ -64,7 +64,8 @@ CASES = [
     ("qwen3_coder", "Use <tool_call> tags.", ("", "Use <tool_call> tags.", [])),
     (
         "qwen3_coder",
-        "<tool_call><function=add><parameter=a>x</parameter> y</parameter></function></tool_call>Hi",
+        "<tool_call><function=add><parameter=a>x</parameter> y"
+        "</parameter></function></tool_call>Hi",
         ("", "Hi", [("add", '{"a": "x</parameter> y"}')]),
     ),
     (

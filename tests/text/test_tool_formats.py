@@ -33,8 +33,12 @@ FORMATS = {
     "deepseekv3": "deepseek_v3",
     **dict.fromkeys(["gemma4", "gemma4_v10"], "gemma4"),
     **dict.fromkeys(["lfm2_2_5", "lfm2_2_5_v3"], "lfm2"),
-    "deepseekv3_v5": "deepseek_v31", "deepseekv4_1_flash": "deepseek_v4:1", "gptoss": "openai",
-    "llama3_1": "llama3_json", "mistral_large_4": "mistral:args", "olmo3_instruct": "olmo3",
+    "deepseekv3_v5": "deepseek_v31",
+    "deepseekv4_1_flash": "deepseek_v4:1",
+    "gptoss": "openai",
+    "llama3_1": "llama3_json",
+    "mistral_large_4": "mistral:args",
+    "olmo3_instruct": "olmo3",
 }
 # A grammar has only double quotes.
 UNLIKE_THE_GRAMMAR = {"lfm2_2_5", "lfm2_2_5_v3"}
@@ -201,6 +205,15 @@ def test_unique_items_hold_within_other_notations(name):
         assert grammar.accepts(parser.write([("f", {"note": "[1,1]", "ids": ids})])) == is_allowed
 
 
+@pytest.mark.parametrize("name", ["qwen3_coder", "glm47", "gemma4", "deepseek_v32"])
+def test_a_strict_tool_does_not_bend_the_strings_of_one_that_is_not(name):
+    tools = [TOOLS[0], {"function": {"name": "now", "strict": True}}]
+    parser, arguments = load_tool_parser(name), {"a_code": "[ -f x ] && {", "b_digits": "007"}
+    written = parser.write([("run", arguments)])
+    assert Grammar.of_format(parser.grammar(Toolbox.parse(tools), None)).accepts(written)
+    assert parse([written], name, tools=tools)[2] == [("run", json.dumps(arguments))]
+
+
 def test_a_notation_that_the_guard_cannot_follow_names_what_it_leaves_out():
     schema = {"properties": {"ids": {"type": "array", "uniqueItems": True}}}
     tools = Toolbox.parse([{"function": {"name": "f", "parameters": schema}}], "required")
@@ -283,7 +296,8 @@ def test_allowed_tools_stay_in_the_prompt_and_deferred_ones_can_be_called(model_
         ("glm4_7", "Hm.</think>Yes"),
         (
             "gptoss",
-            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes",
+            "<|channel|>analysis<|message|>Hm.<|end|>"
+            "<|start|>assistant<|channel|>final<|message|>Yes",
         ),
     ],
 )
@@ -295,7 +309,7 @@ def test_reasoning_is_told_from_the_answer_and_stays_free_under_a_constraint(
     assert (whole.reasoning, whole.text) == ("Hm.", "Yes")
     answer = formats.constraint(StructuredOutputsParams(choice=["Yes"]))
     grammar = Grammar.of_format(model.reply_form(prompt, Toolbox()).grammar(answer))
-    assert (grammar.accepts(output.lstrip()), grammar.accepts(output.replace("Yes", "No"))) == (
+    assert (grammar.accepts(output), grammar.accepts(output.replace("Yes", "No"))) == (
         True,
         False,
     )

@@ -33,17 +33,15 @@ class ReplyForm:
         answer = self.calls.grammar(self.tools, answer)
         if answer is None or self.thinking == "no":
             return answer
-        begin = "" if self.thinking == "begun" else self.reasoning.start
+        start, end = self.reasoning
         thought = formats.sequence(
-            {
-                "type": "tag",
-                "begin": begin,
-                "content": {"type": "any_text"},
-                "end": self.reasoning.end,
-            },
+            {"type": "tag", "begin": "", "content": {"type": "any_text"}, "end": end},
             {"type": "regex", "pattern": r"\n{0,2}"},
         )
-        return formats.sequence(formats.optional(thought) if begin else thought, answer)
+        if self.thinking == "maybe":
+            opening = formats.either(formats.text(start), formats.text(f"\n{start}"))
+            thought = formats.optional(formats.sequence(opening, thought))
+        return formats.sequence(thought, answer)
 
     def thinking_budget(self, tokens: int | None, grammar: str | None) -> ThinkingBudget | None:
         """What closes the reply's reasoning after so many tokens, if it can have any."""

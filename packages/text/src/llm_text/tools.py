@@ -130,8 +130,10 @@ class Toolbox:
                 return cls(functions, "required", None, parallel)
             case {"allowed_tools": {"tools": list(some)} as given}:
                 mode, allowed = given.get("mode") or "auto", frozenset(map(_name_in, some))
-                if allowed <= names and (mode == "auto" or (mode == "required" and allowed)):
-                    return cls(functions, mode if allowed else "none", None, parallel, allowed)
+                if allowed <= names and mode == "auto":
+                    return cls(functions, "auto" if allowed else "none", None, parallel, allowed)
+                if allowed and allowed <= names and mode == "required":
+                    return cls(functions, "required", None, parallel, allowed)
             case _ if (name := _name_in(choice)) in names:
                 return cls(functions, "required", name, False, frozenset([name]))
         raise InvalidRequest(

@@ -9,10 +9,10 @@ from llm_text.grammar.lark import LarkWriter
 from llm_text.grammar.regex import tree
 from llm_text.grammar.regex.derivatives import Derivatives
 from llm_text.grammar.regex.parser import parse
-from llm_text.grammar.regex.tree import ANYTHING, NOTHING, Regex, Words
+from llm_text.grammar.regex.tree import ANYTHING, NOTHING, Both, Regex, Repeat, Words
 from llm_text.grammar.schema.members import Punctuation
 from llm_text.grammar.schema.numbers import needs_guard, number_terminal
-from llm_text.grammar.schema.values import Values
+from llm_text.grammar.schema.values import ANY_VALUE, Values
 from llm_text.grammar.user_lark import UserLark
 
 Kind = Literal["null", "boolean", "number", "string", "array", "object"]
@@ -48,8 +48,9 @@ class JsonNotation:
         self._writer, self._derivatives = writer, derivatives
         self._space = rf"[ \n\t]{{0,{format['max_whitespace_cnt']}}}"
         self._marks: dict[str, str] = format.get("notation", {})
+        self._harmless: set[Regex] = set()
         given = format.get("input_grammar")  # of a custom tool, for its one string
-        self._input = given and UserLark(given["syntax"], given["definition"], derivatives.budget)
+        self._input = UserLark(**given, budget=derivatives.budget) if given else None
 
     def punctuation(self, brackets: str, is_root: bool) -> Punctuation:
         space, lexeme = self._space, self._writer.lexeme
@@ -83,12 +84,21 @@ class JsonNotation:
 
     def _bare_text(self, before: str, texts: Regex, after: str) -> str:
         """Text with no escapes, which therefore cannot hold the marker that ends it."""
-        if self._input is not None and self._input.texts is None:
-            inner = self._input.symbol(self._writer, is_json=False)
-            return f"{self._fixed(before)} {inner} {self._fixed(after)}"
-        texts = texts if self._input is None else self._input.texts
+        if self._input is not None:
+            if self._input.texts is None:
+                inner = self._input.symbol(self._writer, is_json=False)
+                return f"{self._fixed(before)} {inner} {self._fixed(after)}"
+            texts = self._input.texts
         ended = tree.sequence(ANYTHING, tree.words([after.strip()]), ANYTHING)
-        return self._between(before, self._derivatives.meet(texts, tree.complement(ended)), after)
+        return self._between(before, self._without(texts, ended), after)
+
+    def _without(self, texts: Regex, markup: Regex) -> Regex:
+        """Texts that are only limited in length always leave some, and need no search."""
+        parts = texts.parts if isinstance(texts, Both) else (texts,)
+        if all(part in self._harmless or _is_length(part) for part in parts):
+            self._harmless.add(rest := tree.complement(markup))
+            return tree.both(texts, rest)
+        return self._derivatives.meet(texts, tree.complement(markup))
 
     def _between(self, before: str, texts: Regex, after: str) -> str:
         if texts is NOTHING:
@@ -138,9 +148,11 @@ class TagNotation(JsonNotation):
         if not is_root:
             return super().property(keys, values, symbols, is_root)
         marks, texts, options = self._marks, values.strings, []
+        if values == ANY_VALUE and not marks["before_json"]:  # any text is some value
+            values = Values(strings=ANYTHING)
         if not marks["before_json"]:  # then only its spelling tells a string from another value
             others = (_BARE_VALUES[kind] for kind in kinds_of(values) - {"string"})
-            texts = self._derivatives.meet(texts, tree.complement(tree.either(*others)))
+            texts = self._without(texts, tree.either(*others))
         if texts is not NOTHING:
             key = self._bare_key(marks["before_key"], keys, marks["before_value"])
             options.append(f"{key} {self._bare_text('', texts, marks['after_value'])}")
@@ -174,6 +186,10 @@ NOTATIONS = {
     "quote_token": QuoteTokenNotation,
     "tags": TagNotation,
 }
+
+
+def _is_length(texts: Regex) -> bool:
+    return isinstance(texts, Repeat) and texts.body == tree.ANY_CHAR
 
 
 def kinds_of(values: Values) -> set[Kind]:
