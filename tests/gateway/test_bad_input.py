@@ -14,7 +14,7 @@ BOTH = [
     ("temperature", -0.1, ">= 0"),
     ("temperature", 2.1, "<= 2"),
     ("temperature", "hot", "got str"),
-    ("top_p", 0, "> 0"),
+    ("top_p", -0.1, ">= 0"),
     ("top_p", 1.5, "<= 1"),
     ("top_k", -2, ">= -1"),
     ("top_k", 2**31, "<= 2147483647"),
@@ -27,7 +27,7 @@ BOTH = [
     ("seed", 2**63, "9223372036854775807"),
     ("max_tokens", 0, ">= 1"),
     ("max_tokens", 1.5, "got float"),
-    ("max_tokens", 8193, "8,192"),
+    ("thinking_token_budget", -2, ">= -1"),
     ("min_tokens", -1, ">= 0"),
     ("min_tokens", 9000, "9.?000 is more"),
     ("logit_bias", {"49152": 1}, "outside the vocabulary"),
@@ -85,7 +85,9 @@ OWN = [
     (CHAT, "documents", [{"text": "a"}], "no place"),
     (CHAT, "top_logprobs", 21, "<= 20"),
     (CHAT, "top_logprobs", 2, "needs logprobs"),
-    (CHAT, "max_completion_tokens", 8193, "8,192"),
+    (CHAT, "max_completion_tokens", 0, ">= 1"),
+    (CHAT, "thinking", {"type": "enabled", "budget_tokens": "few"}, "budget_tokens.*got str"),
+    (CHAT, "reasoning", {"max_tokens": -2}, "max_tokens.*>= -1"),
 ]
 
 

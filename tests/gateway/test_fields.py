@@ -49,6 +49,7 @@ SAMPLES = {  # by name, where any value of the type will not do
     "data": [url.partition(",")[2] for url in URLS],
     "arguments": ['{"a": 1}', '{"a": 2}'],
     "logit_bias": [{"1": 1}],
+    "definition": ['start: "a"', 'start: "b"'],
     **dict.fromkeys(["schema", "parameters", "input_schema"], SCHEMAS),
 }
 
@@ -56,6 +57,7 @@ SAMPLES = {  # by name, where any value of the type will not do
 SHAPE_THE_REPLY = {
     *("model", "stream", "echo", "include_reasoning", "return_token_ids", "return_prompt_text"),
     *("return_tokens_as_token_ids", "stream_options.include_usage"),
+    "tools.max_characters",  # of a result, which the client makes
 }
 NEED_OTHER_INPUT = {
     "truncation",  # a long conversation
@@ -81,7 +83,8 @@ ABOUT_AN_EARLIER_REPLY = {
     *("input.id", "input.status", "input.phase", "input.async", "input.summary", "caller"),
     *("input.encrypted_content", "content.annotations", "content.logprobs", "citations"),
     *("content.signature", "content.toolset_name", "input[function_call_output].name"),
-    "content[redacted_thinking].data",
+    *("content[redacted_thinking].data", "content.encrypted_content", "content.encrypted_stdout"),
+    *("content.server_name", "content.mcp_server_name", "content.tools", "content.trigger"),
 }
 ALWAYS_SO = {"json_schema.strict", "format.strict", "spaces_between_special_tokens"}
 ALWAYS_SO |= {"tool_choice[tool].disable_parallel_tool_use"}
@@ -90,8 +93,14 @@ FOR_WHAT_IS_REFUSED = {  # or for a route that is not served
     *("return_token_offsets", "return_mm_kwargs", "return_tokens", "n_keep", "n_discard"),
     *("xtc_threshold", "dynatemp_exponent", "dry_base", "dry_allowed_length", "mirostat_tau"),
     *("dry_penalty_last_n", "dry_sequence_breakers", "mirostat_eta", "adaptive_decay"),
-    *("grammar_triggers", "preserved_tokens", "reasoning_control", "reasoning_budget_message"),
+    *("grammar_triggers", "preserved_tokens", "reasoning_control"),
     *("reasoning_budget_start_tag", "reasoning_budget_end_tags"),
+}
+# What these do depends on the rest of the conversation. test_message_kinds.py has them.
+TESTED_BY_KIND = {
+    *("content.tool", "content.tool_changes", "content.content.source", "content.content.content"),
+    *("content[document].title", "content[document].context", "tools.defer_loading"),
+    "thinking.display",
 }
 LEAVE_THE_REQUEST = set().union(
     *(SHAPE_THE_REPLY, NEED_OTHER_INPUT, LABELS, ABOUT_THE_SERVICE, ABOUT_AN_EARLIER_REPLY),
@@ -101,7 +110,7 @@ LEAVE_THE_REQUEST = set().union(
 
 @pytest.fixture(scope="module")
 def seeing(tiny):
-    return TextModel(ModelFiles(str(tiny("idefics3"))), SHOWS_ALL)
+    return TextModel(ModelFiles(str(tiny("idefics3"))), SHOWS_ALL, call_format="hermes")
 
 
 @pytest.fixture(scope="module")
@@ -166,6 +175,8 @@ def values(name, kind):
     for option, in_list in options(kind):
         if typing_extensions.is_typeddict(option) and name != "input_schema":
             own = [least(option)]
+        elif name == "tools" and typing.get_origin(option) is dict:  # those that are allowed
+            own = [{"type": "function", "name": n, "function": {"name": n}} for n in "ab"]
         elif typing.get_origin(option) is typing.Literal:
             own = typing.get_args(option)
         else:
@@ -187,9 +198,10 @@ def unanswered(send, owner, base, path, seen):
         plain_path = f"{path}.{name}"
         typed_path = f"{path}[{base.get('type') or base.get('role')}].{name}"
         seen.add(plain_path)
-        if any(
-            p.endswith(f".{end}") for p in (plain_path, typed_path) for end in LEAVE_THE_REQUEST
-        ):
+        ends = {p[i + 1 :] for p in (plain_path, typed_path) for i, c in enumerate(p) if c == "."}
+        if ends & TESTED_BY_KIND:
+            continue
+        if ends & LEAVE_THE_REQUEST:
             results = [send(base | {name: value}) for value in values(name, kind)]
             assert name == "stream" or all(r == before for r in results), (plain_path, results)
             continue
@@ -202,7 +214,7 @@ def unanswered(send, owner, base, path, seen):
 
             yield from unanswered(send_inner, inner, least(inner), plain_path, seen)
         tried = values(name, kind)
-        is_settled = objects or (name in ("type", "role", "mode") and len(tried) == 1)
+        is_settled = objects or (name in ("type", "role", "mode", "name") and len(tried) == 1)
         is_settled = is_settled or plain_path[1:] in hints
         if not is_settled and all(send(base | {name: value}) == before for value in tried):
             yield typed_path
@@ -223,7 +235,7 @@ def test_every_field_of_the_sdks(seeing, route, sdk, deep):
     (owner,) = (kind for name, kind in vars(sdk).items() if name.endswith("ParamsStreaming"))
     body, seen = BODIES[route] | {"stream": True}, set()
     left = list(unanswered(lambda body: outcome(seeing, route, body), owner, body, "", seen))
-    assert not left, left
+    assert not left, "\n".join(dict.fromkeys(left))
     assert f".{deep}" in seen
 
 
@@ -247,6 +259,7 @@ HONOURED = {
     "documents": [{"text": "a"}],
     "chat_template_kwargs": {"extra": 1},
     "cache_salt": "a",
+    "thinking_token_budget": 100,
     "structured_outputs": {"regex": "a"},
 }
 # Each with a value that asks for something, and one that does not.
@@ -270,14 +283,12 @@ REFUSED = {
     "parse_tool_calls": (False, True),
     "post_sampling_probs": (True, False),
     "prompt_embeds": ("a", None),
-    "reasoning_budget_tokens": (0, -1),
+    "reasoning_budget_message": ("a", ""),
     "reasoning_format": ("none", "auto"),
     "repetition_detection": ({"min_count": 2}, None),
     "response_fields": (["content"], []),
     "samplers": (["top_k"], ["penalties", "dry", "temperature", "min_p", "top_k", "top_p"]),
     "t_max_predict_ms": (100, -1),
-    "thinking_budget_tokens": (100, -1),
-    "thinking_token_budget": (100, -1),
     "top_n_sigma": (1, -1),
     "typical_p": (0.9, 1.0),
     "use_beam_search": (True, False),
@@ -312,7 +323,7 @@ def test_what_is_not_built_is_refused_by_name_unless_it_asks_for_nothing(plain, 
         (CHAT, {"messages": [*ASK, ASK[0] | {"audio": {"id": "a"}}]}, "messages[1].audio"),
         (RESPONSES, {"n": 2}, "n"),
         (RESPONSES, {"prompt_logprobs": 0}, "prompt_logprobs"),
-        (RESPONSES, {"tool_choice": {"type": "mcp", "name": "a"}}, "tool_choice.type"),
+        (RESPONSES, {"tool_choice": {"type": "mcp", "name": "a"}}, "tool_choice"),
         (MESSAGES, {"return_token_ids": True}, "return_token_ids"),
         (MESSAGES, {"logprobs": True}, "logprobs"),
     ],
@@ -348,6 +359,8 @@ def test_options_for_images_are_refused_only_with_an_image(seeing, name):
         (COMPLETIONS, {"n_predict": -1}, {"max_tokens": 8192}),
         (COMPLETIONS, {"max_completion_tokens": 5}, {"max_tokens": 5}),
         (RESPONSES, {"n_predict": 5}, {"max_output_tokens": 5}),
+        (COMPLETIONS, {"reasoning_budget_tokens": 5}, {"thinking_token_budget": 5}),
+        (CHAT, {"thinking_budget_tokens": 0}, {"thinking_token_budget": 0}),
     ],
 )
 def test_llama_cpps_names_mean_what_ours_do(plain, route, theirs, ours):
@@ -362,7 +375,7 @@ def test_an_error_in_a_twin_has_the_name_that_was_sent(plain):
 
 
 HINTS = {
-    "thinking": {"type": "enabled", "budget_tokens": 1024, "display": "omitted"},
+    "thinking": {"type": "enabled", "budget_tokens": 1024, "display": "titles"},
     "output_config": {"effort": "max"},
     "context_management": {"edits": [{"type": "clear_thinking_20251015"}]},
 }
@@ -373,9 +386,9 @@ HINTS = {
 def test_no_value_of_a_hint_is_refused(plain, route, value):
     names = "reasoning_effort", "reasoning", "thinking", "verbosity", "context_management"
     nested = [{"output_config": {"effort": value}}, {"text": {"verbosity": value}}]
-    prompt = outcome(plain, route, BODIES[route])[0]
+    prompt = outcome(plain, route, BODIES[route])[0][0]
     for extra in [*({name: value} for name in names), *nested]:
-        assert outcome(plain, route, BODIES[route] | extra)[0] == prompt, extra
+        assert outcome(plain, route, BODIES[route] | extra)[0][0] == prompt, extra
 
 
 def test_a_call_that_a_client_has_put_together_needs_no_type(plain):
@@ -385,7 +398,6 @@ def test_a_call_that_a_client_has_put_together_needs_no_type(plain):
         return outcome(plain, CHAT, {"messages": messages})
 
     assert said(type="") == said(type="function") == said()
-    assert is_unsupported(said(type="custom"))
 
 
 def test_hints_that_a_model_cannot_follow_are_logged_once(plain):
@@ -396,7 +408,6 @@ def test_hints_that_a_model_cannot_follow_are_logged_once(plain):
     assert sorted(line["field"] for line in lines) == [
         "context_management",
         "reasoning_effort",
-        "thinking.budget_tokens",
         "thinking.display",
     ]
 

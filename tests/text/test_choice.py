@@ -62,3 +62,19 @@ def test_stops_are_shown_on_request(decode):
 def test_special_tokens_are_shown_on_request(decode):
     assert merged(decode("a<eos>b"))[0] == "ab"
     assert merged(decode("a<eos>b", skip_special_tokens=False))[0] == "a<eos>b"
+
+
+@pytest.mark.parametrize(
+    ("stop", "params", "expected"),
+    [
+        ("<eos>", {}, ("a", "stop", "<eos>", 2)),
+        ("a<eos>b", {}, ("", "stop", "a<eos>b", 3)),
+        ("<eos>", {"include_stop_str_in_output": True}, ("a<eos>", "stop", "<eos>", 2)),
+        ("<eos>c", {}, ("ab", "stop", "<eos>c", 5)),
+        ("<eos>", {"min_tokens": 2}, ("ab", "stop", "<eos>", 4)),
+        ("<eos>cd", {}, ("abc", "length", None, 5)),
+        ("eos", {}, ("abc", "length", None, 5)),
+    ],
+)
+def test_a_stop_string_may_have_a_special_token_that_is_not_shown(decode, stop, params, expected):
+    assert merged(decode("a<eos>b<eos>c", stop=stop, **params)) == expected

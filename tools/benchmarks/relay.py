@@ -6,76 +6,19 @@ before the next. So no two tokens of a stream ever share a write.
 
 import asyncio
 import json
-from contextlib import ExitStack, closing
 
 import numpy as np
 import psutil
-from grpclib.const import Cardinality, Handler
-from grpclib.server import Server, Stream
 from harness.cli import Args, Script
-from harness.servers import SECRET, serving
+from harness.worker import scripted
 
-from llm_proto import wire
-from llm_proto.hub.model_files import ModelFiles
-from llm_proto.step import Step
-from llm_proto.transport import channel, trust
 from llm_proto.transport.addresses import Address
-from llm_proto.wire import messages
 
 _EVENT = b"data: {"
 
 
-class ScriptedWorker:
-    """A worker with no model, which accepts every request and steps when it is told to."""
-
-    def __init__(self, vocab_size: int) -> None:
-        self.vocab_size = vocab_size
-        self.ids: list[int] = []
-        self.stream: Stream[messages.GatewayMessage, messages.WorkerMessage]
-
-    def __mapping__(self) -> dict[str, Handler]:
-        types = messages.GatewayMessage, messages.WorkerMessage
-        return {channel.CONNECT_ROUTE: Handler(self._connect, Cardinality.STREAM_STREAM, *types)}
-
-    async def _connect(
-        self, stream: Stream[messages.GatewayMessage, messages.WorkerMessage]
-    ) -> None:
-        self.stream = stream
-        first = await stream.recv_message()
-        assert first is not None
-        welcome = messages.Welcome(
-            proof=messages.Proof(digest=trust.prove(SECRET, "worker", (first.hello.nonce, b""))),
-            worker_id=b"relay",
-            block_size=16,
-            task="generate",
-            protocol_version=wire.PROTOCOL_VERSION,
-            vocab_size=self.vocab_size,
-            max_model_len=2**20,
-            pool_tokens=2**20,
-        )
-        await stream.send_message(messages.WorkerMessage(welcome=welcome))
-        await stream.send_message(messages.WorkerMessage(heartbeat=messages.Heartbeat(steps=1)))
-        async for message in stream:
-            if message.HasField("submit"):
-                verdict = messages.Verdict(request_id=wire.decode_submit(message.submit)[0].id)
-                await stream.send_message(messages.WorkerMessage(verdict=verdict))
-                self.ids.append(verdict.request_id)
-
-    async def step(self, random: np.random.Generator) -> None:
-        ids = np.array(self.ids, np.uint64)
-        tokens = random.integers(self.vocab_size // 8, size=len(ids), dtype=np.int32)
-        step = Step(ids, tokens, np.zeros(len(ids), np.uint8), np.zeros_like(tokens))
-        await self.stream.send_message(messages.WorkerMessage(step=wire.encode_step(step)))
-
-
 async def measure(args: Args) -> None:
-    worker = ScriptedWorker(ModelFiles(args.model).read_json("config.json")["vocab_size"])
-    listener, server = Address("127.0.0.1", 0).listen(), Server([worker])
-    await server.start(sock=listener)
-    with closing(server), ExitStack() as stack:
-        # In a thread, since the gateway waits for the worker, which runs on this loop.
-        starting = serving(args.model, f"--worker={Address.of(listener)}")
-        gateway = await asyncio.to_thread(stack.enter_context, starting)
+    async with scripted(args.model) as (gateway, worker):
         process = psutil.Process(gateway.process.pid)
         address = Address.parse(gateway.url.removeprefix("http://"))
         body = json.dumps({"messages": [{"role": "user", "content": "Hi"}], "stream": True})
@@ -98,7 +41,6 @@ async def measure(args: Args) -> None:
                 print("The round took less than a tick of the CPU's clock. Raise --steps.")
         for _, writer in connections:
             writer.transport.abort()  # or the gateway would wait for their ends
-        await asyncio.to_thread(stack.close)
 
 
 if __name__ == "__main__":

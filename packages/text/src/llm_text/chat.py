@@ -10,12 +10,16 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from llm_proto.errors import InvalidRequest, SetupError
 from llm_proto.hub.model_files import ModelFiles
 
 _MOST_INDENTED = 2**23  # characters; indenting can make a value a thousand times as long
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_PLAIN = (bool, int, str, list, dict, type(None))
 
 
 class _GenerationTag(Extension):
@@ -28,11 +32,32 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox, with short cuts for what templates do most. It allows just the same.
+
+    Its general checks take most of the time of a long conversation.
+    """
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict:
+            if attribute in ("get", "items"):
+                return getattr(obj, attribute)
+            if attribute not in _DICT_ATTRIBUTES:
+                return (
+                    obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+                )
+        if type(obj) in (Namespace, LoopContext) and not attribute.startswith("_"):
+            value = getattr(obj, attribute, ...)
+            if type(value) in _PLAIN:
+                return value
+        return super().getattr(obj, attribute)
+
+
 class ChatTemplate:
     """A compiled chat template, with the functions and variables that transformers gives it."""
 
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
-        environment = ImmutableSandboxedEnvironment(
+        environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json

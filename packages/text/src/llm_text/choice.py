@@ -38,7 +38,14 @@ class Candidate(NamedTuple):
 
     @property
     def text(self) -> str:
-        return self.data.decode(errors="replace")
+        """Its text; or if it has part of a character, its bytes with escapes, as in `\\xe4`."""
+        if self.is_whole:
+            return self.data.decode()
+        return self.data.decode("latin-1").encode("unicode_escape").decode()
+
+    @property
+    def is_whole(self) -> bool:
+        return self.data.isascii() or self.data.decode(errors="ignore").encode() == self.data
 
 
 class TokenLogprob(NamedTuple):
@@ -148,6 +155,14 @@ class ChoiceDecoder:
         self._pending: list[TokenLogprob] = []  # of the tokens since the last that gave anything
         self._last_part: Literal["text", "other"] | None = None
 
+    def resume_character(self, begun: bytes) -> None:
+        """Take the first bytes of a character that the prompt ends within."""
+        self._utf8.decode(begun)
+
+    def hides(self, token_id: int) -> bool:
+        """Whether a token is left out of the text."""
+        return token_id in self._hidden_ids
+
     def feed(self, token: Token) -> Delta:
         """Decode the next token.
 
@@ -166,7 +181,8 @@ class ChoiceDecoder:
         if self.output_tokens == 1:  # later ones may come from another worker
             self.cached_tokens = token.cached_tokens
         piece = self._utf8.decode(self._shown_bytes(token), final=bool(token.finish))
-        text, stop = self._stops.feed(piece, may_stop=self.output_tokens > params.min_tokens)
+        may_stop = self.output_tokens > params.min_tokens
+        text, stop = self._stops.feed(piece, may_stop, self._hidden_stop(token))
         delta = Delta(self.index, text, [token.id])
         if params.prompt_logprobs is not None and self.output_tokens == 1:
             scores = token.step.prompt_logprobs[token.request_id]
@@ -174,9 +190,10 @@ class ChoiceDecoder:
             delta.prompt_logprobs = ScoredTokens(self._tokenizer, ids, scores, width)
         if stop is not None or token.finish:
             self.finished = True
-            delta.text += self._stops.held
+            delta.text += self._stops.release()
         if self._parser is not None:
-            parsed = self._parser.feed(delta.text, self.finished)
+            is_cut = token.finish == Finish.LENGTH or stop is not None
+            parsed = self._parser.feed(delta.text, self.finished, is_cut)
             delta.reasoning, delta.text, delta.calls = parsed.reasoning, parsed.text, parsed.calls
             if parsed.reasoning:
                 self.reasoning_tokens = self.output_tokens
@@ -193,9 +210,17 @@ class ChoiceDecoder:
         hidden = is_stop or token.id in self._hidden_ids
         return b"" if hidden else self._tokenizer.token_bytes(token.id)
 
+    def _hidden_stop(self, token: Token) -> str:
+        """The text of a special token that is not shown, if a stop string has it."""
+        if token.id not in self._hidden_ids or token.finish == Finish.STOP:
+            return ""
+        text = self._tokenizer.token_bytes(token.id).decode()
+        return text if self._stops.needs(text) else ""
+
     def _finish(self, delta: Delta, token: Token, stop: str | None) -> None:
         delta.finish_reason, delta.stop_reason = "stop", stop
-        if token.finish == Finish.LENGTH if stop is None else self._is_unfinished():
+        is_cut = stop is not None and token.finish != Finish.STOP
+        if self._is_unfinished() if is_cut else token.finish == Finish.LENGTH:
             delta.finish_reason = "length"
             return
         if stop is None and token.id in (self.request.params.stop_token_ids or ()):

@@ -1,5 +1,6 @@
 """Finds stop strings in text that arrives in pieces."""
 
+import itertools
 from collections.abc import Sequence
 
 
@@ -12,21 +13,36 @@ class StopMatcher:
         self._first_chars = {stop[0] for stop in stops}
         self._longest = max(map(len, stops), default=0)
         self.held = ""
+        self._shown = b""  # for each character that is held, whether it may be shown
 
-    def feed(self, piece: str, may_stop: bool = True) -> tuple[str, str | None]:
-        """Return the text that is now safe to show, and any stop string that ends in `piece`."""
+    def needs(self, special_token: str) -> bool:
+        """Whether a token that is left out of the text is part of a stop string."""
+        return any(special_token in stop for stop in self._stops)
+
+    def feed(self, piece: str, may_stop: bool = True, hidden: str = "") -> tuple[str, str | None]:
+        """Return the text that is now safe to show, and any stop string that ends in the new text.
+
+        `hidden` follows `piece`. It can match, but is shown only within a stop that is included.
+        """
         if not self._stops:
             return piece, None
-        text, old = self.held + piece, len(self.held)
+        text, old = self.held + piece + hidden, len(self.held)
+        self.held, self._shown = text, self._shown + b"\1" * len(piece) + bytes(len(hidden))
         starts = {stop: text.find(stop, max(0, old - len(stop) + 1)) for stop in self._stops}
         ends = {stop: start + len(stop) for stop, start in starts.items() if start >= 0}
         if ends and may_stop:
             stop = min(ends, key=ends.__getitem__)  # the first to end; then the first in the list
-            self.held = ""
-            return text[: ends[stop] if self._include_stop else starts[stop]], stop
-        safe = self._safe_length(text)
-        self.held = text[safe:]
-        return text[:safe], None
+            before = self.release(starts[stop])
+            self.held, self._shown = "", b""
+            return before + stop * self._include_stop, stop
+        return self.release(self._safe_length(text)), None
+
+    def release(self, length: int | None = None) -> str:
+        """Give up so many of the characters that are held; by default, all."""
+        text = "".join(itertools.compress(self.held[:length], self._shown))
+        length = len(self.held) if length is None else length
+        self.held, self._shown = self.held[length:], self._shown[length:]
+        return text
 
     def _safe_length(self, text: str) -> int:
         for start in range(max(0, len(text) - self._longest + 1), len(text)):

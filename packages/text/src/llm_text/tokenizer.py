@@ -14,6 +14,7 @@ from llm_proto.request import Tokens, prompt_too_long
 from llm_proto.sampling import SamplingParams, TokenId
 from llm_proto.validation.fields import checked
 from llm_text import tokenizer_config
+from llm_text.token_cache import TokenCache
 
 TooLong = Callable[[str, int], InvalidRequest]  # given a prompt's length in words, and the limit
 
@@ -71,6 +72,7 @@ class Tokenizer:
         self._bytes: dict[int, bytes] = {i: token.content.encode() for i, token in added.items()}
         self._is_byte_level = tokenizer_config.has_decoder(self._inner, "ByteLevel")
         self._has_byte_fallback = tokenizer_config.has_decoder(self._inner, "ByteFallback")
+        self._cache = TokenCache(added.values(), self._encode_each)
 
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:
@@ -89,13 +91,17 @@ class Tokenizer:
         return name
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self._encode_each([text], add_special_tokens)[0]
+
+    def _encode_each(self, texts: list[str], add_special_tokens: bool = False) -> list[list[int]]:
         try:
-            text.encode()
+            for text in texts:
+                text.encode()
         except UnicodeError as error:
             raise InvalidRequest(f"prompt: it is not valid Unicode ({error}).", "prompt") from None
         # Only the batch form lets go of the GIL.
-        (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return list(encoding.ids)
+        encodings = self._inner.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        return [encoding.ids for encoding in encodings]
 
     def encode_prompt(self, prompt: str | Sequence[int], add_special_tokens: bool = True) -> Tokens:
         """Tokenize a text. Token ids are taken as they are, with nothing added."""
@@ -110,24 +116,33 @@ class Tokenizer:
         params: SamplingParams,
         max_model_len: int,
         too_long: TooLong = prompt_too_long,
+        cache_scope: str | None = None,
     ) -> Tokens:
         """Encode and truncate a prompt, but tokenize little more of it than could be used.
 
         Tokenizing takes hundreds of bytes a character, so it tries ever longer parts first.
+        Conversations of one `cache_scope` reuse the tokens of the turns that they share.
         """
         keep, from_end = params.truncate_prompt_tokens, params.truncation_side == "left"
         ample = 6 * max_model_len  # characters, for most text
         size = min(ample, 2**16)
         enough = max_model_len + min(max_model_len, 1024)  # the tokens next to a cut may differ
-        while isinstance(prompt, str) and len(prompt) > size:
+        pieces = None
+        if cache_scope is not None and isinstance(prompt, str) and not add_special_tokens:
+            pieces = self._cache.look_up(prompt, cache_scope)
+        while isinstance(prompt, str) and (pieces.missing if pieces else len(prompt)) > size:
             part = prompt[-size:] if from_end else prompt[:size]
             if (count := len(self.encode(part))) > enough:
                 if keep is None:
                     raise too_long(f"over {max_model_len:,}", max_model_len)
-                prompt = part
+                prompt, pieces = part, None
             likely = int(1.1 * size * enough / max(count, 1))  # if the rest is as dense
             size = max(2 * size, min(likely, ample))
-        tokens = self.encode_prompt(prompt, add_special_tokens)
+        tokens = (
+            self._cache.complete(pieces)
+            if pieces
+            else self.encode_prompt(prompt, add_special_tokens)
+        )
         if keep is None:
             if len(tokens) > max_model_len:  # now, before a request's other prompts are tokenized
                 raise too_long(f"{len(tokens):,}", max_model_len)

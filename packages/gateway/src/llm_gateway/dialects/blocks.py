@@ -124,9 +124,8 @@ class ContentBlockRequest(ApiRequest):
         self._blocks.append(block)
         yield from self._open(block)
 
-    @classmethod
     @abstractmethod
-    def translate(cls, body: Json) -> Json:
+    def translate(self, body: Json) -> Json:
         """The chat request that means the same. Fields that it does not know pass through."""
 
     @abstractmethod

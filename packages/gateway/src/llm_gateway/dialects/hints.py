@@ -54,9 +54,12 @@ class TemplateHints:
         return None
 
     @property
+    def omits_thinking(self) -> bool:
+        return bool(_field(self.thinking, "display") == "omitted")
+
+    @property
     def hides_reasoning(self) -> bool:
-        is_omitted = _field(self.thinking, "display") == "omitted"
-        return is_omitted or _field(self.reasoning, "exclude") is True
+        return self.omits_thinking or _field(self.reasoning, "exclude") is True
 
     def unused_by(self, template: str) -> list[str]:
         words = self.words

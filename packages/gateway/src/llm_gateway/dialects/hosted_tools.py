@@ -7,7 +7,7 @@ one is refused: its result cannot be faked.
 from typing import Any, NamedTuple
 
 from llm_gateway.dialects.base import Json
-from llm_gateway.dialects.places import Placed
+from llm_gateway.dialects.places import Kept
 from llm_gateway.dialects.rules import unsupported
 from llm_proto.errors import InvalidRequest
 
@@ -39,7 +39,7 @@ def without_hosted(tools: list[Any], choice: Any) -> Offer:
     """Leave out the hosted tools, or raise if the request needs one."""
     hosted = list(filter(is_hosted, tools))
     own = [
-        Placed(tool, f"tools[{i}]") if isinstance(tool, dict) else tool
+        Kept(tool, f"tools[{i}]") if isinstance(tool, dict) else tool
         for i, tool in enumerate(tools)
         if not is_hosted(tool)
     ]

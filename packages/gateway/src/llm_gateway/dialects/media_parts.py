@@ -10,7 +10,7 @@ from llm_gateway.dialects.places import Placed
 CHAT_MEDIA = ("image_url", "image", "image_pil")
 RESPONSES_MEDIA = ("input_image", "image_url")
 MESSAGES_MEDIA = ("image",)
-OTHER_PARTS_REFUSED = "This server takes only text parts and images."
+OTHER_PARTS_REFUSED = "This server reads only text, and images as data or by URL."
 
 _ALL_MEDIA = (*CHAT_MEDIA, *RESPONSES_MEDIA, *MESSAGES_MEDIA)
 _NESTS = ("messages", "input", "content", "output", "system", "source")
@@ -42,6 +42,8 @@ def from_messages_block(block: Any, place: str) -> Any:
             return _image_part(f"data:;base64,{data}", place)
         case {"type": "image", "source": {"type": "url", "url": str(url)}}:
             return _image_part(url, place)
+        case {"type": "image", "source": {"type": "file"}}:
+            return {"type": "image_file"}  # no file is stored here, so no model can read it
     return block
 
 

@@ -1,6 +1,6 @@
 """OpenAI's POST /v1/chat/completions. The other chat dialects are translated into its requests."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, NamedTuple
@@ -15,7 +15,7 @@ from llm_gateway.dialects.hosted_tools import without_hosted
 from llm_gateway.dialects.json_text import JsonArray
 from llm_gateway.dialects.media_parts import has_media
 from llm_gateway.dialects.openai import CommonOptions, OpenAIRequest, prompt_logprobs_json
-from llm_gateway.dialects.places import relocating
+from llm_gateway.dialects.places import Kept, place_of, relocating
 from llm_gateway.dialects.rules import unsupported
 from llm_gateway.dialects.truncation import room_for_reply, shortened
 from llm_gateway.generation.generation import Generation
@@ -25,7 +25,7 @@ from llm_proto.media import Media
 from llm_proto.request import Tokens
 from llm_proto.sampling import LogprobCount, MaxTokens, SamplingParams
 from llm_proto.validation.fields import parse_fields
-from llm_text import CallDelta, Candidate, Delta, TextModel, TokenLogprob, Toolbox
+from llm_text import CallDelta, Candidate, Delta, MediaSource, TextModel, TokenLogprob, Toolbox
 from llm_text.conversation import ROLES
 
 # For the OpenAPI document. Messages and tools are checked as they are rendered.
@@ -52,6 +52,7 @@ class Rendered(NamedTuple):
 
     prompt: str
     tools: Toolbox
+    sources: Sequence[MediaSource] = ()
     begun: str = ""  # the text of a final message of the assistant
 
 
@@ -80,7 +81,8 @@ class Conversation(TemplateHints):
             raise InvalidRequest("documents: the chat template has no place for them.", "documents")
         offer = without_hosted(self.tools or [], self.tool_choice)
         messages = list(plain_messages(self.messages, text))
-        with relocating({"messages": messages, "tools": offer.tools}):
+        kept = {"messages": messages, "tools": offer.tools}
+        with relocating(kept, Kept):
             tools = Toolbox.parse(offer.tools, offer.choice, self.parallel_tool_calls)
             prompt, unused = self._prompt(text, messages, tools)
         if self.continue_final_message and messages[-1].get("tool_calls"):
@@ -90,7 +92,10 @@ class Conversation(TemplateHints):
             )
         note_unused([*offer.left_out, *unused])
         is_begun = messages[-1]["role"] == "assistant"
-        return Rendered(prompt, tools, text_of(messages[-1]) if is_begun else "")
+        sources = [
+            s._replace(place=place_of(s.place, kept, Kept)) for s in text.media.find(messages)
+        ]
+        return Rendered(prompt, tools, sources, text_of(messages[-1]) if is_begun else "")
 
     def _prompt(
         self, text: TextModel, messages: list[Any], tools: Toolbox
@@ -153,6 +158,7 @@ class ChatCompletionRequest(OpenAIRequest):
             self.names["max_tokens"] = "max_completion_tokens"
         if body.get("thinking_token_budget") in (None, -1) and options.budget is not None:
             own["thinking_token_budget"] = options.budget
+        self.omits_thinking = options.omits_thinking
         self.shows_reasoning = options.include_reasoning and not options.hides_reasoning
         params = self._sampling_params(body, None, own)
         if params.structured_outputs is None:
@@ -165,21 +171,20 @@ class ChatCompletionRequest(OpenAIRequest):
             tokens, media = self._encode_newest(params, asked)
         else:
             tokens, media = self._encode(options.messages, params)
-        prompt, tools, begun = self._rendered
+        prompt, tools, _, begun = self._rendered
         prefill = begun if options.continue_final_message else ""
         self._lower([tokens], params, model.text.reply_form(prompt, tools, prefill), media)
-        if not options.return_prompt_text:  # a stream should not hold on to it
-            self._rendered = self._rendered._replace(prompt="")
+        shown = prompt if options.return_prompt_text else ""
+        self._rendered = Rendered(shown, tools, (), begun)  # a stream should hold on to no more
 
     def _encode(
         self, messages: list[Any], params: SamplingParams
     ) -> tuple[Tokens, tuple[Media, ...]]:
         model, chat = self._model, replace(self._chat, messages=messages)
-        self._rendered = chat.render(model.text, model.note_unused)
-        sources = model.text.media.find(messages)
-        return model.text.encode_with_images(
-            self._rendered.prompt, sources, chat.add_special_tokens, params, model.max_model_len
-        )
+        self._rendered = prompt, _, sources, _ = chat.render(model.text, model.note_unused)
+        how = chat.add_special_tokens, params, model.max_model_len
+        scope = repr((model.tenant, chat.cache_salt))  # as that of the prefix cache
+        return model.text.encode_with_images(prompt, sources, *how, cache_scope=scope)
 
     def _encode_newest(
         self, params: SamplingParams, asked: int | None

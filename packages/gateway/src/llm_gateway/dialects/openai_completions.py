@@ -1,10 +1,10 @@
 """OpenAI's POST /v1/completions."""
 
 import codecs
-import copy
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 from llm_gateway.dialects import llama_cpp
@@ -35,15 +35,38 @@ class CompletionOptions(CommonOptions):
 
 
 class _Offsets:
-    """Counts characters, which may span tokens."""
+    """Finds where each token begins in a choice's text. A character may span tokens."""
 
-    def __init__(self) -> None:
+    def __init__(self, hides: Callable[[int], bool]) -> None:
+        self._hides = hides
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._count = 0
 
-    def of(self, token: bytes) -> int:
+    def in_output(self, token: Candidate) -> int:
+        return self._pass(b"" if self._hides(token.token_id) else token.data)
+
+    def in_prompt(self, tokens: list[Candidate], text: str, special: frozenset[int]) -> list[int]:
+        """The offsets in a prompt, which lacks what the tokenizer added: BOS, or a first space."""
+        data, start, offsets = text.encode(), 0, []
+        for token in tokens:
+            own = token.data
+            if not data.startswith(own, start) and start < len(data):
+                is_added = token.token_id in special
+                own = b"" if is_added else own.removeprefix(b" " * (data[start] != ord(" ")))
+            offsets.append(min(self._pass(own), len(text)))
+            start += len(own)
+        self._count = len(text)
+        return offsets
+
+    def fork(self) -> "_Offsets":
+        other = _Offsets(self._hides)
+        other._utf8.setstate(self._utf8.getstate())
+        other._count = self._count
+        return other
+
+    def _pass(self, data: bytes) -> int:
         offset = self._count
-        self._count += len(self._utf8.decode(token))
+        self._count += len(self._utf8.decode(data))
         return offset
 
 
@@ -96,6 +119,25 @@ class CompletionRequest(OpenAIRequest):
         self._lower(encoded, params)
         if self._echo and params.truncate_prompt_tokens is not None:  # echo only what is kept
             self._prompts = [tokens.tolist() for tokens in encoded]
+        for choice in self.choices if self._echo else ():
+            choice.resume_character(self._open_character(choice.index))
+
+    def _open_character(self, choice: int) -> bytes:
+        """The bytes of a character that an echoed prompt of ids leaves for the output to finish."""
+        prompt = self._prompts[choice // self.choices_per_prompt]
+        if isinstance(prompt, str) or self._echo_only:
+            return b""
+        utf8, tokenizer = (
+            codecs.getincrementaldecoder("utf-8")("ignore"),
+            self._model.text.tokenizer,
+        )
+        utf8.decode(b"".join(map(tokenizer.token_bytes, prompt[-3:])))
+        return utf8.getstate()[0]
+
+    def token_name(self, candidate: Candidate) -> str:
+        """With no field for its bytes, the name of part of a character says that it is bytes."""
+        is_plain = candidate.is_whole or self._options.return_tokens_as_token_ids
+        return super().token_name(candidate) if is_plain else f"bytes:{candidate.text}"
 
     def _choice(self, delta: Delta) -> Json:
         if self._echo_only:
@@ -114,8 +156,9 @@ class CompletionRequest(OpenAIRequest):
             content |= echo.fields | {"text": echo.text + delta.text}
         if self._logprobs is not None:
             if echo is not None:
-                self._offsets[delta.index] = copy.deepcopy(echo.offsets)
-            own = self._logprobs_json(delta.logprobs, self._offsets[delta.index])
+                self._offsets[delta.index] = echo.offsets.fork()
+            offsets = self._offsets[delta.index]
+            own = self._logprobs_json(delta.logprobs, partial(map, offsets.in_output))
             before = {} if echo is None else echo.logprobs
             content["logprobs"] = own | {key: before[key] + own[key] for key in before}
         return content
@@ -125,13 +168,16 @@ class CompletionRequest(OpenAIRequest):
         if (known := self._echoes.get(number)) is not None:
             return known
         tokenizer, ids = self._model.text.tokenizer, self.choices[first.index].request.prompt
-        text, logprobs, offsets, scores = "", {}, _Offsets(), first.prompt_logprobs
+        text, logprobs, scores = "", {}, first.prompt_logprobs
+        offsets = _Offsets(self.choices[first.index].hides)
         if self._echo:
             prompt = self._prompts[number]
             text = prompt if isinstance(prompt, str) else tokenizer.decode(prompt)
+            text = text.rstrip("\ufffd") if self._open_character(first.index) else text
         if self._echo and self._logprobs is not None:
             lead = Candidate(int(ids[0]), tokenizer.token_bytes(int(ids[0])), 0, 0)
-            logprobs = self._logprobs_json(scores or (), offsets, lead)
+            locate = partial(offsets.in_prompt, text=text, special=tokenizer.special_ids)
+            logprobs = self._logprobs_json(scores or (), locate, lead)
         fields: Json = {}
         if self._wants_prompt_logprobs and scores is not None:
             fields["prompt_logprobs"] = prompt_logprobs_json(scores)
@@ -141,7 +187,10 @@ class CompletionRequest(OpenAIRequest):
         return echo
 
     def _logprobs_json(
-        self, entries: Iterable[TokenLogprob], offsets: _Offsets, lead: Candidate | None = None
+        self,
+        entries: Iterable[TokenLogprob],
+        offsets: Callable[[list[Candidate]], Iterable[int]],
+        lead: Candidate | None = None,
     ) -> dict[str, JsonArray]:
         """The logprobs object. `lead` is the prompt's first token, which nothing predicts."""
         tokens, unscored = ([], []) if lead is None else ([lead], [None])
@@ -160,5 +209,5 @@ class CompletionRequest(OpenAIRequest):
             "tokens": JsonArray.of(map(self.token_name, tokens)),
             "token_logprobs": JsonArray.of(logprobs),
             "top_logprobs": tops,
-            "text_offset": JsonArray.of(offsets.of(token.data) for token in tokens),
+            "text_offset": JsonArray.of(offsets(tokens)),
         }

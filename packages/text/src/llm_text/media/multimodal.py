@@ -51,6 +51,11 @@ class MultiModalProcessor:
         readers = {modality: one.read_part for modality, one in self.processors.items()}
         return list(find_sources(messages, readers))
 
+    def limit(self, modality: str) -> int:
+        """The most items of a modality that a prompt may have."""
+        most: int | None = getattr(self._limits, modality, None)
+        return MediaCounts().image if most is None else most  # every modality has that default
+
     def expand(
         self, prompt: Any, sources: Sequence[MediaSource], max_model_len: int
     ) -> tuple[str, dict[str, list[EncoderInput]]]:
@@ -102,9 +107,7 @@ class MultiModalProcessor:
             raise InvalidRequest(
                 f"prompt: with {modality}s it must be text, not token ids.", "prompt"
             )
-        most = getattr(self._limits, modality, None)
-        most = MediaCounts().image if most is None else most  # every modality has that default
-        if len(items) > most:
+        if len(items) > (most := self.limit(modality)):
             raise items[most].refusal(
                 f"there are {len(items):,} {modality}s, and --limit-mm-per-prompt allows {most}"
             )
