@@ -1,6 +1,7 @@
 """A set of JSON numbers: an interval, of multiples or of what is no multiple."""
 
 import math
+from collections.abc import Iterator
 from fractions import Fraction
 
 import msgspec
@@ -61,7 +62,7 @@ class NumberRange(msgspec.Struct, frozen=True, cache_hash=True, omit_defaults=Tr
         end = math.ceil(high / self.step) if is_open else high // self.step + 1
         if not self.not_steps:
             return first < end
-        return any(i * self.step in self for i in range(first, min(end, first + _MOST_TRIED)))
+        return any(True for _ in self._factors(first, min(end, first + _MOST_TRIED)))
 
     def may_begin(self, text: bytes) -> bool:
         """Whether some member is written so at first. They are written with no exponent."""
@@ -83,9 +84,51 @@ class NumberRange(msgspec.Struct, frozen=True, cache_hash=True, omit_defaults=Tr
             low, unit = low * 10, unit * 10  # with one more digit
         return True
 
+    def next_digits(self, text: bytes, width: int) -> set[int]:
+        """Each numeral of `width` digits after which `may_begin` holds, all found at once."""
+        whole, point, decimals = text.lstrip(b"-").partition(b".")
+        places, count = len(decimals) + width if point else 0, 10**width
+        if not self.may_begin(text) or whole + point == b"0" or self._has_idle_zeros(places):
+            return set()
+        sizes = self._mirrored() if text[:1] == b"-" else self
+        zero = int(whole + decimals or b"0") * count
+        first, unit = zero or (0 if whole else count // 10), Fraction(1, 10**places)
+        found = sizes._cells(first, zero + count, unit)
+        while not point and len(found) < zero + count - first:
+            if not sizes.has_any(first * (unit := unit * 10), None):  # with one more digit
+                break
+            found |= sizes._cells(first, zero + count, unit)
+        if not whole and width == 1 and self.may_begin(text + b"0"):
+            found.add(0)
+        return {cell - zero for cell in found}
+
     def is_written(self, text: bytes) -> bool:
         """Whether this is the whole of a member."""
         return text[-1:].isdigit() and self.may_begin(text) and Fraction(text.decode()) in self
+
+    def _cells(self, first: int, end: int, unit: Fraction) -> set[int]:
+        """Each `i` from `first` to `end` with a member from `i * unit` to the next."""
+        low = first * unit if self.low is None else max(first * unit, self.low)
+        first, end = low // unit, end if self.high is None else min(end, self.high // unit + 1)
+        step, unsure = self.step or 0, range(first, end)
+        if step * 2 ** len(self.not_steps) <= unit:  # no gap between members is wider
+            sure, unsure = set(unsure[1:-1]), unsure[:: max(len(unsure) - 1, 1)]
+        elif step * 16 >= unit:
+            stop = math.ceil(end * unit / step)
+            stop = stop if self.high is None else min(stop, self.high // step + 1)
+            times, over = (step / unit).as_integer_ratio()
+            return {i * times // over for i in self._factors(math.ceil(low / step), stop)}
+        else:
+            sure = set()
+        return sure | {i for i in unsure if self.has_any(i * unit, (i + 1) * unit, is_open=True)}
+
+    def _factors(self, first: int, end: int) -> Iterator[int]:
+        """Those from `first` to `end` whose product with `step` is no multiple of the others."""
+        factors = iter(range(first, end))
+        for other in self.not_steps:
+            period = ((self.step or 0) / other).denominator
+            factors = filter(period.__rmod__, factors)
+        return factors
 
     def _has_idle_zeros(self, decimals: int) -> bool:
         return bool(self.step and decimals > decimal_places(self.step) + SPARE_ZEROS)
@@ -97,7 +140,5 @@ class NumberRange(msgspec.Struct, frozen=True, cache_hash=True, omit_defaults=Tr
 
 def decimal_places(value: Fraction) -> int:
     """How many decimals a number has, which was written in decimal."""
-    places = 0
-    while 10**places % value.denominator:
-        places += 1
-    return places
+    twos = (value.denominator & -value.denominator).bit_length() - 1
+    return max(twos, round(math.log(value.denominator >> twos, 5)))

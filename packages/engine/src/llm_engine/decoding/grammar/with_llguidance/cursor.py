@@ -19,7 +19,7 @@ from llm_proto.number_range import NumberRange
 SPACES, NUMBER_BYTES = b" \n\t", b"0123456789.eE+-"
 _NUMBER_STARTS = b"-0123456789"
 _LITERALS = {ord(word[0]): word for word in ("true", "false", "null")}
-_SURE_DIGITS, _ROUNDING = 15, Decimal(2**-53)  # of a double
+SURE_DIGITS, _ROUNDING = 15, Decimal(2**-53)  # of a double
 
 # Equal JSON values are equal here: a string is bytes, a literal its name, an array a tuple, and
 # an object a frozenset of pairs.
@@ -124,6 +124,17 @@ class JsonReader:
             return True
         return self._takes(self.with_number(cursor, cursor.ranges))
 
+    def in_number(self, cursor: Cursor) -> Cursor | None:
+        """The number that a digit would go on with, or begin. None if it would be just text."""
+        mode, frame, ids, twins = cursor[:4]
+        if mode is Mode.NUMBER:
+            return cursor
+        if mode is Mode.OUTSIDE and not self.allows(ids, marks.JSON_BEGINS):
+            return None
+        ranges = tuple(i for i in range(len(self._ranges)) if self.allows(ids, marks.in_range(i)))
+        alike = _spellings(tuple([twin for twin in twins if type(twin) in (int, float)]))
+        return Cursor(Mode.NUMBER, frame, ids, alike, ranges=ranges)
+
     def with_number(self, cursor: Cursor, missed: Ids = ()) -> Ids:
         """The cursor's ids, and then the number that it holds back, marked as missing ranges."""
         held = cursor.text if cursor.ranges else b""
@@ -141,8 +152,8 @@ class JsonReader:
     def _begin(self, cursor: Cursor, byte: int, more: Ids) -> Cursor:
         _, frame, ids, twins = cursor[:4]
 
-        def only(*kinds: type) -> tuple[Value, ...]:
-            return tuple([twin for twin in twins if type(twin) in kinds])
+        def only(kind: type) -> tuple[Value, ...]:
+            return tuple([twin for twin in twins if type(twin) is kind])
 
         if byte == ord('"'):
             is_endless = bool(twins) and self.allows(ids, marks.ENDLESS_STRING)
@@ -155,11 +166,8 @@ class JsonReader:
             alike = only(frozenset if is_object else tuple)
             inner = Frame(frame, is_object, is_distinct, is_recorded, alike)
             return Cursor(Mode.BEFORE, inner, more, _next_twins(inner))
-        if byte in _NUMBER_STARTS:
-            indices = range(len(self._ranges))
-            ranges = tuple(i for i in indices if self.allows(ids, marks.in_range(i)))
-            alike = _spellings(only(int, float))
-            return self._digit(Cursor(Mode.NUMBER, frame, ids, alike, ranges=ranges), byte)
+        if byte in _NUMBER_STARTS and (number := self.in_number(cursor)):
+            return self._digit(number, byte)
         if byte in _LITERALS:
             alike = (_LITERALS[byte],) * (_LITERALS[byte] in only(str))
             return Cursor(Mode.LITERAL, frame, more, alike, bytes([byte]))
@@ -168,7 +176,7 @@ class JsonReader:
     def _digit(self, cursor: Cursor, byte: int) -> Cursor:
         _, frame, ids, twins, text = cursor[:5]
         text += bytes([byte])
-        twins = twins and _starting_with(twins, significant_digits(text)[:_SURE_DIGITS])
+        twins = twins and _starting_with(twins, significant_digits(text)[:SURE_DIGITS])
         ids = ids if cursor.ranges else (*ids, self._first_byte + byte)
         return Cursor(Mode.NUMBER, frame, ids, twins, text, ranges=cursor.ranges)
 
@@ -247,7 +255,7 @@ def _first_digits(number: float) -> set[bytes]:
     exact = Decimal(number)
     near = (exact, exact * (1 - _ROUNDING), exact * (1 + _ROUNDING))
     return {
-        significant_digits(f"{one:f}".encode()).ljust(_SURE_DIGITS, b"0")[:_SURE_DIGITS]
+        significant_digits(f"{one:f}".encode()).ljust(SURE_DIGITS, b"0")[:SURE_DIGITS]
         for one in near
     }
 

@@ -4,6 +4,7 @@ The grammar allows any items and any digits. This knows which would repeat an it
 a multiple. All of it follows from the output so far.
 """
 
+import re
 from collections.abc import Iterator
 
 import llguidance
@@ -14,17 +15,21 @@ from llm_engine.decoding.grammar.with_llguidance.cursor import (
     NUMBER_BYTES,
     SPACES,
     Cursor,
+    Frame,
     Ids,
     JsonReader,
     Mode,
     significant_digits,
 )
+from llm_engine.decoding.grammar.with_llguidance.digit_tokens import DigitTokens
 from llm_engine.decoding.grammar.with_llguidance.matcher import GuidanceMatcher
 from llm_engine.decoding.grammar.with_llguidance.vocabulary import Vocabulary
 from llm_proto import grammar as marks
 
 _JSON_BYTES = frozenset(b'"[]{},:truefalsn' + SPACES + NUMBER_BYTES)
-_GUESSES = {Mode.STRING: b"q7", Mode.NUMBER: b"]71"}
+_GUESSES = {Mode.STRING: (b"q", b"7"), Mode.NUMBER: (b"]", b"7", b"173")}
+_DIGITS, _NUMBER_MODES = b"0123456789", (Mode.OUTSIDE, Mode.BEFORE, Mode.NUMBER)
+_ZERO_TO_A_POWER = re.compile(rb"[-0.]+[eE][+-]?([0-9]*)")
 _DOUBLE_DIGITS = 17  # enough to write any
 _LONGEST_NUMBER = 40  # of those that are still like an earlier one, and have decimals
 _NONE = np.empty(0, np.intp)
@@ -43,9 +48,12 @@ class JsonGuard(GuidanceMatcher):
         super().__init__(inner, vocabulary, stops)
         self._grammar, self._index = grammar, vocabulary.index
         self._reader = JsonReader(vocabulary, grammar.ranges, self._takes)
+        self._digits = DigitTokens(self._reader, grammar.ranges, vocabulary.first_byte, self._takes)
         self._cursor = Cursor()
         self._history: list[tuple[Cursor, int]] = []  # before each token, and the ids that it fed
         self._viable: dict[tuple[Ids, bytes], bool] = {}
+        # The digits that cannot begin a frame's next value. Spaces before it change nothing.
+        self._dead_starts: tuple[Frame | None, NDArray[np.intp]] = None, _NONE
 
     def accept_token(self, token_id: int) -> bool:
         if token_id in self._stops:
@@ -73,12 +81,12 @@ class JsonGuard(GuidanceMatcher):
         self._write(mask, bits, self._may_end())
         suspects, banned = self._far_reaching(), [_NONE]
         if cursor.is_at_risk or self._may_meet_a_range(cursor):
-            self._walk(self._allowed_bytes(bits), suspects, banned)
+            self._walk(self._allowed_bytes(bits), mask, suspects, banned)
         ids = np.concatenate(suspects)
         tokens = self._vocabulary.tokens
         dead = [
             token
-            for token in set(ids[mask[ids // 32] >> ids % 32 & 1 == 1].tolist())
+            for token in set(ids[_are_in(mask, ids)].tolist())
             if not self._is_viable(self._reader.read(cursor, tokens[token]))
         ]
         if dead or len(banned) > 1:
@@ -126,13 +134,22 @@ class JsonGuard(GuidanceMatcher):
         return [kind.between for kind in kinds]
 
     def _walk(
-        self, first_bytes: bytes, suspects: list[NDArray[np.intp]], banned: list[NDArray[np.intp]]
+        self,
+        first_bytes: bytes,
+        mask: NDArray[np.int32],
+        suspects: list[NDArray[np.intp]],
+        banned: list[NDArray[np.intp]],
     ) -> None:
         """Go down the tokens' trie for as long as the output stays at risk."""
         reader, index, pending = self._reader, self._index, [(b"", self._cursor)]
         while pending:
             prefix, cursor = pending.pop()
             following = index.next_bytes(prefix) if prefix else first_bytes
+            rest = following.translate(None, _DIGITS)
+            if cursor.mode in _NUMBER_MODES and rest != following:
+                suspects.append(index.numerals_after(prefix).others)
+                banned.append(self._dead_digits(cursor, prefix, mask))
+                following = rest
             for byte in _risky_bytes(cursor, following):
                 text, after = prefix + bytes([byte]), reader.step(cursor, byte)
                 if after is None or not reader.is_possible(after):
@@ -148,6 +165,20 @@ class JsonGuard(GuidanceMatcher):
                     pending.append((text, after))
                 elif after.twins:  # in an endless string, where only its end can go wrong
                     suspects.append(np.intersect1d(index.starting_with(text), index.string_ends))
+
+    def _dead_digits(
+        self, cursor: Cursor, prefix: bytes, mask: NDArray[np.int32]
+    ) -> NDArray[np.intp]:
+        is_start = cursor.mode is Mode.BEFORE and not prefix
+        if is_start and self._dead_starts[0] is cursor.frame:
+            return self._dead_starts[1]
+        digits, ids, _ = self._index.numerals_after(prefix)
+        if not digits or (number := self._reader.in_number(cursor)) is None:
+            return _NONE
+        dead = ids[self._digits.dead(number, digits, _are_in(mask, ids), self._is_viable)]
+        if is_start:
+            self._dead_starts = cursor.frame, dead
+        return dead
 
     def _is_viable(self, start: Cursor | None) -> bool:
         """Whether the output can be finished. It searches, depth first, for a place out of risk."""
@@ -186,21 +217,29 @@ class JsonGuard(GuidanceMatcher):
         return None
 
     def _successors(self, cursor: Cursor) -> Iterator[Cursor | None]:
-        """The places one byte on. Those that are out of risk come first, and then ends."""
+        """The places one byte on. Those out of risk come first, then ends, then the least alike."""
         if cursor.mode is Mode.NUMBER or (cursor.mode is Mode.STRING and not cursor.escape):
             # A guess costs far less than a mask, and is mostly right.
-            guesses = (self._reader.step(cursor, byte) for byte in _GUESSES[cursor.mode])
+            guesses = (self._reader.read(cursor, text) for text in _GUESSES[cursor.mode])
             yield from (after for after in guesses if after and not after.is_at_risk)
         allowed = self._allowed_bytes(self._bits_at(cursor))
         if cursor.mode is not Mode.STRING:
             allowed = allowed.translate(None, SPACES)
+        if cursor.mode is Mode.NUMBER and (zero := _ZERO_TO_A_POWER.fullmatch(cursor.text)):
+            allowed = allowed.translate(None, _DIGITS if zero[1] else _DIGITS[1:])  # all are equal
         later = []
         for byte in allowed:
             if (after := self._reader.step(cursor, byte)) and after.is_at_risk:
                 later.append(after)
             else:
                 yield after
-        yield from sorted(later, key=lambda after: (bool(after.escape), after.mode is Mode.NUMBER))
+        yield from sorted(
+            later, key=lambda c: (bool(c.escape), c.mode is Mode.NUMBER, len(c.twins))
+        )
+
+
+def _are_in(mask: NDArray[np.int32], ids: NDArray[np.intp]) -> NDArray[np.bool_]:
+    return (mask[ids // 32] >> ids % 32 & 1).astype(bool)
 
 
 def _risky_bytes(cursor: Cursor, following: bytes) -> Iterator[int]:

@@ -2,6 +2,7 @@
 
 import re
 from bisect import bisect_left
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ Ids = NDArray[np.intp]
 # A token may lead from a safe place to a repeat, or to a number, if it has one of these.
 _WHOLE_ITEM = rb'\[\s*["\-0-9\[{tfn].*,|\{\s*".*,'
 _NUMBER = rb"[-0-9]"
+_SHORT_NUMERAL = re.compile(rb"[0-9]{1,3}")
 
 
 class Suspects(NamedTuple):
@@ -21,6 +23,14 @@ class Suspects(NamedTuple):
     in_string: Ids
 
 
+class Numerals(NamedTuple):
+    """The tokens in which a digit follows some prefix."""
+
+    digits: tuple[bytes, ...]  # of those that have only a few digits more
+    ids: Ids
+    others: Ids
+
+
 class TokenIndex:
     """The tokens as a trie, and those that can go a long way in JSON."""
 
@@ -28,6 +38,7 @@ class TokenIndex:
         order = sorted(filter(tokens.__getitem__, range(len(tokens))), key=tokens.__getitem__)
         self._sorted, self._ids = [tokens[i] for i in order], np.array(order, np.intp)
         self._children: dict[bytes, bytes] = {}
+        self._numerals: dict[bytes, Numerals] = {}
         has_signs = re.compile(rb'["\[{,0-9-]').search
         signed = [(i, token) for i, token in enumerate(tokens) if has_signs(token)]
 
@@ -56,6 +67,15 @@ class TokenIndex:
         if (found := self._children.get(prefix)) is None:
             longer = self._sorted[slice(*self._span(prefix + b"\x00", prefix + b"\xff"))]
             found = self._children[prefix] = bytes(sorted({token[len(prefix)] for token in longer}))
+        return found
+
+    def numerals_after(self, prefix: bytes) -> Numerals:
+        if (found := self._numerals.get(prefix)) is None:
+            span = slice(*self._span(prefix + b"0", prefix + b":"))
+            rests = [token[len(prefix) :] for token in self._sorted[span]]
+            is_short = np.array([bool(_SHORT_NUMERAL.fullmatch(rest)) for rest in rests], bool)
+            digits, ids = tuple(compress(rests, is_short)), self._ids[span]
+            found = self._numerals[prefix] = Numerals(digits, ids[is_short], ids[~is_short])
         return found
 
     def _span(self, first: bytes, end: bytes) -> tuple[int, int]:
