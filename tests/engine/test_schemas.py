@@ -12,6 +12,7 @@ import sys
 import pytest
 
 from llm_proto import InvalidRequest
+from llm_text.grammar import formats
 from llm_text.grammar.schema.string_formats import FORMATS
 from tests.engine.grammars import END, Grammar, allowed, tokenize
 
@@ -89,6 +90,22 @@ CASES = [  # a schema, values that it allows, and values that it does not
     ),
     ({"properties": {"loop": record(a={"$ref": "#/properties/loop"})}}, [{}], [{"loop": {}}]),
     ({"properties": {"a": unique({"type": "boolean"}, minItems=3)}}, [{}], [{"a": [True, False]}]),
+    (INT | {"minimum": 0, "maximum": 2**256 - 1}, [2**256 - 1], [2**256]),
+    (NUMBER | {"maximum": 17976931348623157 * 10**292}, [1e308], ["a"]),
+    (
+        unique(
+            {"prefixItems": [{"const": 0}, INT], "items": False, "minItems": 2, "type": "array"},
+            minItems=3,
+        ),
+        [[[0, 1], [0, 2], [0, 3]]],
+        [[[0, 1], [0, 2], [0, 1]]],
+    ),
+    (
+        {"$defs": {"n": INT | {"$id": "n"}}, "x-example": {"$id": "n"}, "items": {"$ref": "n"}},
+        [[1]],
+        [["a"]],
+    ),
+    (matching("^(a{0,2000000000}){0,2000000000}$", minLength=2), ["aa"], ["a"]),
     (unique(TEXT), [["a", "ab", ""]], [["a", "b", "a"], ["é", "é"]]),
     (unique({}), [[1, True, "1", [1], {"a": 1}]], [[1, 1.0], [{"a": 1, "b": 2}, {"b": 2, "a": 1}]]),
     (unique(unique(INT)), [[[1, 2], [2, 1]]], [[[1, 1]], [[1], [1]]]),
@@ -252,6 +269,13 @@ CHOICES = [{"anyOf": [{"required": [f"a{i}"]}, {"required": [f"b{i}"]}]} for i i
         ({"required": True}, "a, required: it must be an array", "/required"),
         ({"maximum": float("inf")}, "a, maximum: it must be a finite", "/maximum"),
         ({"enum": list(range(100_000))}, "a, enum: it has over", "/enum"),
+        (matching("(" * 40 + "a" + "{2000000000})" * 40), "a, pattern: a repeat's", "/pattern"),
+        (matching("a?" * 600), "a, pattern: it needs too large", "/pattern"),
+        (matching("(?i)" + r"\W" * 4000), "a, pattern: it needs too large", "/pattern"),
+        (matching(r"\P{L}" * 1600), "a, pattern: it needs too large", "/pattern"),
+        ({"enum": ["b", "\ud800"]}, "a, enum: it has half", "/enum"),
+        ({"properties": {"\ud800": INT}}, "a, properties: it has half", "/properties"),
+        ({"properties": {"x/y": 1}}, "a/properties/x~1y, type", "/properties/x~1y/type"),
         ("string", "a, type: a schema must be an object", "/type"),
         ({"not": {"uniqueItems": True}}, "a, uniqueItems", "/not"),
         ({"not": matching(r"(a)\1")}, "a/not, pattern", "/not"),
@@ -284,6 +308,44 @@ def test_a_schema_with_no_grammar_at_all_allows_any_json_if_not_strict(schema, c
     loose = Grammar.of(schema, strict=False)
     assert loose.unenforced == ("#",)
     assert (loose.accepts('{"x": [1]}'), loose.accepts("{x}")) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "lost",
+    [
+        {"$ref": "https://example.com/base"},
+        {"allOf": [{"$ref": "https://example.com/base"}]},
+        {"if": record(a=matching(r"(a)\1")), "then": record(b=INT)},
+    ],
+)
+def test_what_is_left_out_may_name_properties_and_so_opens_its_object(lost):
+    grammar = Grammar.of(record(a=TEXT) | lost, strict=False, allows_extra_keys=False)
+    check(grammar, [{"a": "aa", "b": 1}], [{"a": 1}])
+
+
+def many(part):
+    return {"properties": {f"p{i}": part(i) for i in range(2000)}}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        many(lambda i: {"anyOf": [{"$ref": "#/$defs/e"}, {"const": str(i)}]})
+        | {"$defs": {"e": {"const": "a" * 50_000}}},
+        many(lambda i: {"maximum": float(f"{i + 1}e300")}),
+        many(lambda i: {"$id": f"x{i}"}) | {"$id": "http://a/" + "b" * 200_000},
+        many(lambda i: matching(rf"[\p{{L}}{chr(0xE000 + 2 * i)}]")),
+    ],
+    ids=["a shared enum", "large bounds", "a long base", "large classes"],
+)
+def test_work_that_grows_faster_than_the_schema_is_counted(schema):
+    with pytest.raises(InvalidRequest, match="size: its grammar takes over"):
+        Grammar.of(schema)
+
+
+def test_tools_that_share_a_pattern_pay_for_it_once():
+    tools = [formats.json_value(matching(r"^\p{L}+$", minLength=i), "tools") for i in range(99)]
+    assert Grammar.of_format(formats.either(*tools)).accepts('"é"')
 
 
 def test_every_process_writes_the_same_grammar():

@@ -1,5 +1,7 @@
 """The refusal of a constraint, and the limit on the work of turning one into a grammar."""
 
+from collections.abc import Hashable
+
 MAX_STEPS = 130_000  # a step takes some microseconds
 
 
@@ -20,8 +22,15 @@ class Budget:
     def __init__(self, steps: int = MAX_STEPS) -> None:
         self._steps = steps
         self.spent = 0
+        self._paid: set[Hashable] = set()
 
     def spend(self, steps: int = 1) -> None:
         self.spent += steps
         if self.spent > self._steps:
             raise Unenforceable("size", f"its grammar takes over {self._steps:,} steps to build")
+
+    def spend_once(self, work: Hashable, steps: int) -> None:
+        """Charge for work whose result is cached, whether or not an earlier request has done it."""
+        if work not in self._paid:
+            self._paid.add(work)
+            self.spend(steps)

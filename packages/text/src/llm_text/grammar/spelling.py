@@ -13,6 +13,7 @@ _NEVER_RAW = ((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C))
 # Where a string is constrained, no other printable ASCII is written as \u00XX. No encoder does so.
 _CODED_ASCII = "\"&'<>"
 _NEVER_CODED = tuple((c, c) for c in range(0x20, 0x7F) if chr(c) not in _CODED_ASCII)
+_EITHER_CASE = str.maketrans({letter: f"[{letter}{letter.upper()}]" for letter in "abcdef"})
 HAS_ONE_SPELLING = re.compile(r"[ !#-%(-.0-;=?-\[\]-~]*")
 ANY_JSON_CHAR = (
     r'[^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u([0-9a-cefA-CEF][0-9a-fA-F]|[dD][0-7])[0-9a-fA-F]{2}'
@@ -27,7 +28,7 @@ def char_class(ranges: Ranges) -> str:
     return f"[{''.join(members)}]"
 
 
-@lru_cache(4096)
+@lru_cache(1024)
 def json_char(ranges: Ranges) -> str:
     """One of some characters within a JSON string: as it is, or by any escape."""
     raw, coded = (_without(ranges, barred) for barred in (_NEVER_RAW, _NEVER_CODED))
@@ -40,7 +41,17 @@ def json_char(ranges: Ranges) -> str:
 
 
 def json_text(text: str) -> str:
-    return "".join(json_char(((ord(char), ord(char)),)) for char in text)
+    return "".join(map(_json_letter, text))
+
+
+@lru_cache(8192)
+def _json_letter(char: str) -> str:
+    """`json_char` for one character. An enum in Chinese has thousands, so it takes a short way."""
+    if char.isascii():
+        return json_char(((ord(char), ord(char)),))
+    units = char.encode("utf-16-be").hex(" ", 2).split()
+    coded = "".join(rf"\\u{unit.translate(_EITHER_CASE)}" for unit in units)
+    return f"({_char(ord(char))}|{coded})"
 
 
 def between(low: int, high: int, width: int, base: int = 10) -> str:
@@ -67,7 +78,9 @@ def between(low: int, high: int, width: int, base: int = 10) -> str:
 
 def _digits(first: int, last: int) -> str:
     digits = "0123456789abcdef"[first : last + 1]
-    members = digits + digits.lstrip("0123456789").upper()
+    letters = digits.lstrip("0123456789")
+    runs = digits.removesuffix(letters), letters, letters.upper()
+    members = "".join(run if len(run) < 4 else f"{run[0]}-{run[-1]}" for run in runs)
     return members if len(members) == 1 else f"[{members}]"
 
 

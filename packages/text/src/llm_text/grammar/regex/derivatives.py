@@ -40,7 +40,7 @@ class Derivatives:
         if isinstance(node, Chars):
             return EMPTY if has_char(node.ranges, char) else NOTHING
         if (result := self._derived.get((node, char))) is None:
-            self.budget.spend(1 + len(node.words) // 32 if isinstance(node, Words) else 1)
+            self.budget.spend(_steps_to_derive(node))
             result = self._derived[node, char] = derive(node, char, self.after)
         return result
 
@@ -67,12 +67,12 @@ class Derivatives:
             return b if a is tree.ANYTHING else a
         for listed, other in (a, b), (b, a):
             if isinstance(listed, Words):
-                self.budget.spend(len(listed.words) // 16)
+                self.budget.spend(tree.weight(listed))
                 return tree.words(word for word in listed.words if self.matches(other, word))
         return NOTHING if self.is_empty(result := tree.both(a, b)) else result
 
     def is_empty(self, node: Regex) -> bool:
-        if node.is_plain or node.nullable or _is_all_but_a_few(node):
+        if node.is_plain or node.nullable or _is_all_but_a_few(node) or _has_a_length(node):
             return node is NOTHING
         if (known := self._is_empty.get(node)) is None:
             known = self._is_empty[node] = not self._reaches_an_end(node)
@@ -84,7 +84,7 @@ class Derivatives:
             return sorted(node.words) if len(node.words) <= most else None
         if _is_all_but_a_few(node):
             return None
-        found, prefixes, classes = list[str](), [("", node)], alphabet(node)
+        found, prefixes, classes = list[str](), [("", node)], alphabet(node, self.budget)
         while prefixes:
             found += [prefix for prefix, rest in prefixes if rest.nullable]
             longer: list[tuple[str, Regex]] = []
@@ -94,12 +94,13 @@ class Derivatives:
                     for low, high in ranges:  # each prefix leads to a text of its own
                         if len(found) + len(longer) + high - low >= most:
                             return None
+                        self.budget.spend((high - low + 1) * (len(prefix) + 16) // 128)
                         longer += [(prefix + chr(c), following) for c in range(low, high + 1)]
             prefixes = longer
         return found if len(found) <= most else None
 
     def _reaches_an_end(self, start: Regex) -> bool:
-        firsts = [ranges[0][0] for ranges in alphabet(start)]
+        firsts = [ranges[0][0] for ranges in alphabet(start, self.budget)]
         seen, pending = {start, NOTHING}, [(0.0, 0, start)]
         while pending:
             node = heapq.heappop(pending)[2]
@@ -138,19 +139,30 @@ def derive(node: Regex, char: int, after: Callable[[Regex, int], Regex]) -> Rege
     return NOTHING
 
 
+def _steps_to_derive(node: Regex) -> int:
+    """Each part of a sequence that may come first is copied with all that follow it."""
+    if isinstance(node, Sequence):
+        may_pass = itertools.takewhile(lambda p: p.nullable, node.parts)
+        return 1 + (1 + sum(1 for _ in may_pass)) * len(node.parts) // 16
+    if isinstance(node, Either | Both):
+        return 1 + len(node.parts) // 4
+    return 1 + len(node.words) // 32 if isinstance(node, Words) else 1
+
+
 def has_char(ranges: Ranges, char: int) -> bool:
     i = bisect_right(ranges, (char, math.inf))
     return i > 0 and ranges[i - 1][1] >= char
 
 
-def alphabet(node: Regex) -> list[Ranges]:
+def alphabet(node: Regex, budget: Budget) -> list[Ranges]:
     """Splits all characters into classes whose members the expression cannot tell apart."""
     classes = {UNICODE}
-    for part in tree.descendants(node):
+    for part in (parts := tree.descendants(node)):
         if isinstance(part, Chars):
             classes.add(part.ranges)
         elif isinstance(part, Words):
             classes.update(((ord(char), ord(char)),) for char in set("".join(part.words)))
+    budget.spend((len(parts) + sum(map(len, classes))) // 4 + sum(map(tree.weight, parts)))
     changes: dict[int, int] = {}  # at a character, the classes that begin or end, as bits
     for i, ranges in enumerate(classes):
         for low, high in ranges:
@@ -169,6 +181,15 @@ def _is_all_but_a_few(node: Regex) -> bool:
     parts = node.parts if isinstance(node, Both) else (node,)
     rest = [p for p in parts if not (isinstance(p, Not) and p.body.longest < math.inf)]
     return len(rest) < 2 and all(part.is_plain and part.longest == math.inf for part in rest)
+
+
+def _has_a_length(node: Regex) -> bool:
+    """Whether it is a plain expression within lengths that allow its shortest or longest text."""
+    parts = node.parts if isinstance(node, Both) else ()
+    rest = [p for p in parts if not (isinstance(p, Repeat) and p.body == tree.ANY_CHAR)]
+    if len(rest) != 1 or not rest[0].is_plain:
+        return False
+    return rest[0].shortest == node.shortest or rest[0].longest == node.longest
 
 
 def _distance(node: Regex) -> float:

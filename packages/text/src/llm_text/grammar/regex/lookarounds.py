@@ -29,10 +29,6 @@ Rest = tuple[Regex, Regex]  # the texts that may follow: at the very start, and 
 Past = tuple[Regex, ...]  # for each lookbehind, the derivative of its body by the text so far
 
 
-class _NeedsAutomaton(Exception):
-    pass
-
-
 def without_lookarounds(node: Regex, budget: Budget) -> Regex:
     """The whole texts that an expression matches."""
     if not node.has_lookarounds:
@@ -41,10 +37,8 @@ def without_lookarounds(node: Regex, budget: Budget) -> Regex:
         return tree.either(*(without_lookarounds(part, budget) for part in node.parts))
     if isinstance(node, Not):
         return tree.complement(without_lookarounds(node.body, budget))
-    try:
+    if not any(map(_needs_automaton, tree.descendants(node))):
         return _followed_by(node, (EMPTY, EMPTY), budget)[0]
-    except _NeedsAutomaton:
-        pass
     # Lookaheads at the start get automata of their own, which is far smaller than one for all.
     parts = list(node.parts) if isinstance(node, Sequence) else [node]
     if parts[:2] == [ANYTHING, START] or parts[0] == START:
@@ -56,9 +50,15 @@ def without_lookarounds(node: Regex, budget: Budget) -> Regex:
     return tree.both(*leading, _Automaton(tree.sequence(*parts), budget).regex())
 
 
+def _needs_automaton(node: Regex) -> bool:
+    if isinstance(node, Repeat):
+        return node.has_lookarounds and node.high > _MOST_UNROLLED
+    return isinstance(node, Behind) and node != START
+
+
 def _followed_by(node: Regex, rest: Rest, budget: Budget) -> Rest:
-    budget.spend()
     at_start, elsewhere = rest
+    budget.spend(1 + (len(tree.children(at_start)) + len(tree.children(elsewhere))) // 8)
     if not node.has_lookarounds:
         later = tree.sequence(node, elsewhere)
         if at_start == elsewhere or not node.nullable:
@@ -66,7 +66,7 @@ def _followed_by(node: Regex, rest: Rest, budget: Budget) -> Rest:
         moved = tree.sequence(tree.both(node, tree.complement(EMPTY)), elsewhere)
         return tree.either(moved, at_start), later
     match node:
-        case Behind() if node == START:
+        case Behind():  # the start
             return at_start, NOTHING
         case Ahead(body):
             first, other = _followed_by(body, (EMPTY, EMPTY), budget)
@@ -83,13 +83,12 @@ def _followed_by(node: Regex, rest: Rest, budget: Budget) -> Rest:
                 for part in run if has_lookarounds else [tree.sequence(*list(run)[::-1])]:
                     rest = _followed_by(part, rest, budget)
             return rest
-        case Repeat(body, low, high) if high <= _MOST_UNROLLED:
-            for count in range(int(high), 0, -1):
-                rest = _followed_by(body, rest, budget)
-                if count > low:
-                    rest = tree.either(rest[0], at_start), tree.either(rest[1], elsewhere)
-            return rest
-    raise _NeedsAutomaton
+    assert isinstance(node, Repeat)
+    for count in range(int(node.high), 0, -1):
+        rest = _followed_by(node.body, rest, budget)
+        if count > node.low:
+            rest = tree.either(rest[0], at_start), tree.either(rest[1], elsewhere)
+    return rest
 
 
 class _Automaton:
@@ -99,7 +98,7 @@ class _Automaton:
         self._budget, self._plain = budget, Derivatives(budget)
         bodies = list({node.body for node in tree.descendants(start) if isinstance(node, Behind)})
         self._past: dict[Regex, Regex] = {}  # of the state that is being left
-        self._classes = alphabet(start)
+        self._classes = alphabet(start, budget)
         self._moves: list[list[int]] = []  # by state and class
         self._accepts: list[bool] = []
         states: list[tuple[Regex, Past]] = [(start, tuple(bodies))]
@@ -163,7 +162,7 @@ class _Automaton:
     def _after(self, node: Regex, char: int) -> Regex:
         if not node.has_lookarounds:
             return self._plain.after(node, char)
-        self._budget.spend()
+        self._budget.spend(1 + len(node.parts) // 16 if isinstance(node, Sequence) else 1)
         match node:
             case Sequence(parts):
                 options, guard = [], ANYTHING

@@ -3,19 +3,21 @@ r"""Parses a regular expression in ECMA-262's syntax, which JSON Schema names.
 It also takes what Python and PCRE add and people write: `(?P<name>`, `\A`, `\z` and flags.
 """
 
+import itertools
 import math
 import re
+from array import array
 from bisect import bisect_left
 from functools import cache, lru_cache
 
 import regex as unicode_tables
 
-from llm_text.grammar.budget import Unenforceable
+from llm_text.grammar.budget import Budget, Unenforceable
 from llm_text.grammar.regex import tree
-from llm_text.grammar.regex.tree import ANYTHING, END, START, Ranges, Regex
+from llm_text.grammar.regex.tree import ANYTHING, END, MAX_COUNT, START, Ranges, Regex
 
 MAX_GROUP_DEPTH = 64
-_MAX_COUNT = 2**31 - 1
+_FEW_RANGES, _PROPERTY_STEPS = 16, 1500  # a property is found by a pass over all of Unicode
 _LINE_ENDS: Ranges = ((0x0A, 0x0A), (0x0D, 0x0D), (0x2028, 0x2029))
 _SPACES = (0x20, 0xA0, 0x1680, 0x202F, 0x205F, 0x3000, 0xFEFF)
 _CATEGORIES: dict[str, Ranges] = {
@@ -34,18 +36,20 @@ _OTHER_CODE = re.compile(r"c([A-Za-z])|(0[0-7]{0,2})")
 _PROPERTY = re.compile(r"([pP])(?:\{([\w= -]{1,64})\}|([A-Z]))")
 
 
-def parse(source: str) -> Regex:
+def parse(source: str, budget: Budget | None = None) -> Regex:
     """The expression's tree, which may have lookarounds. Raises `Unenforceable`."""
-    parser = _Parser(source)
+    parser = _Parser(source, budget or Budget())
     result = parser.alternatives(0)
     if parser.at < len(source):
         raise parser.error("a parenthesis closes no group")
+    if MAX_COUNT < result.shortest < math.inf:
+        raise parser.error("no reply is that long")
     return result
 
 
 class _Parser:
-    def __init__(self, source: str) -> None:
-        self._source = source
+    def __init__(self, source: str, budget: Budget) -> None:
+        self._source, self._budget = source, budget
         self.at = 0
         self._flags: set[str] = set()
 
@@ -61,6 +65,9 @@ class _Parser:
                 branches.append([])
             else:
                 branches[-1].append(self._quantified(self._atom(depth)))
+        for branch in branches:  # the states of a lexer grow with the square of an optional run
+            runs = itertools.groupby(part.nullable for part in branch)
+            self._budget.spend(sum(sum(run) ** 2 for _, run in runs) // 2)
         return tree.either(*(tree.sequence(*branch) for branch in branches))
 
     def _take(self, text: str) -> bool:
@@ -85,11 +92,11 @@ class _Parser:
         sign, least, comma, most = found.groups()
         low = int(sign == "+") if sign else int(least or 0)
         high = 1 if sign == "?" else int(most) if most else math.inf if sign or comma else low
-        if low > min(high, _MAX_COUNT):
+        if low > min(high, MAX_COUNT) or MAX_COUNT < low * body.shortest < math.inf:
             raise self.error("a repeat's counts are out of order, or too large")
         if not self._take("?") and self._take("+"):
             raise self.error("a possessive repeat cannot be enforced")
-        return tree.repeat(body, low, high if high <= _MAX_COUNT else math.inf)
+        return tree.repeat(body, low, high if high <= MAX_COUNT else math.inf)
 
     def _atom(self, depth: int) -> Regex:
         if self._match(_QUANTIFIER):
@@ -115,7 +122,7 @@ class _Parser:
                 return _word_boundary(True)
             case "\\" if self._take("B"):
                 return _word_boundary(False)
-        return tree.chars(self._cased(self._member(char)))
+        return self._chars(self._cased(self._member(char)))
 
     def _group(self, depth: int) -> Regex:
         outer_flags, look = self._flags, ""
@@ -150,7 +157,14 @@ class _Parser:
             else:  # as in [\w-.]
                 ranges += *first, (0x2D, 0x2D), *last
         cased = self._cased(tuple(ranges))
-        return tree.chars(tree.inverse(cased) if is_negated else cased)
+        return self._chars(tree.inverse(cased) if is_negated else cased)
+
+    def _chars(self, ranges: Ranges) -> Regex:
+        """Charges for the work that it will take to spell a large class in JSON."""
+        result = tree.chars(ranges)
+        if isinstance(result, tree.Chars) and len(result.ranges) > _FEW_RANGES:
+            self._budget.spend_once(result, 4 * len(result.ranges))
+        return result
 
     def _member(self, char: str) -> Ranges:
         """The characters that a literal or an escape stands for."""
@@ -165,10 +179,12 @@ class _Parser:
         elif found := self._match(_OTHER_CODE):
             point = ord(found[1]) % 32 if found[1] else int(found[2], 8)
         elif found := self._match(_PROPERTY):
+            self._budget.spend_once(name := found[2] or found[3], _PROPERTY_STEPS)
             try:
-                ranges = _property(found[2] or found[3])
+                ranges = _property(name)
             except unicode_tables.error:
                 raise self.error("it names an unknown Unicode property") from None
+            self._budget.spend(len(ranges) // 4)
             return ranges if found[1] == "p" else tree.inverse(ranges)
         elif (char := self._next()) in "dwsDWS":
             return _CATEGORIES[char] if char.islower() else tree.inverse(_CATEGORIES[char.lower()])
@@ -183,7 +199,9 @@ class _Parser:
     def _cased(self, ranges: Ranges) -> Ranges:
         if "i" not in self._flags:
             return ranges
-        return tree.merged([*ranges, *(one for ends in ranges for one in _other_cases(*ends))])
+        others = [one for ends in ranges for one in _other_cases(*ends)]
+        self._budget.spend(len(others) // 8)
+        return tree.merged([*ranges, *others])
 
 
 def _is_one(ranges: Ranges) -> bool:
@@ -209,7 +227,7 @@ def _word_boundary(is_wanted: bool) -> Regex:
 
 @cache
 def _all_characters() -> str:
-    return "".join(map(chr, range(0x110000)))
+    return array("I", range(0x110000)).tobytes().decode("utf-32", "surrogatepass")
 
 
 @lru_cache(256)

@@ -1,10 +1,11 @@
 """The nodes of a regular expression, and constructors that keep them simplified."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import msgspec
 
+MAX_COUNT = 2**31 - 1  # no reply is that long, and llguidance counts no further
 Ranges = tuple[tuple[int, int], ...]  # of code points, sorted and apart, with both ends included
 
 
@@ -230,14 +231,14 @@ def repeat(body: Regex, low: int = 0, high: float = math.inf) -> Regex:
         high,
         nullable=body.nullable or not low,
         shortest=low * body.shortest,
-        longest=body.longest and high * body.longest,
+        longest=body.longest and float(high) * body.longest,
         is_plain=body.is_plain,
         has_lookarounds=body.has_lookarounds,
     )
 
 
 def length(low: int, high: float) -> Regex:
-    return repeat(ANY_CHAR, low, high)
+    return repeat(ANY_CHAR, low, high if high <= MAX_COUNT else math.inf)
 
 
 def ahead(body: Regex) -> Regex:
@@ -253,7 +254,14 @@ def behind(body: Regex, negated: bool = False) -> Regex:
 START, END = behind(EMPTY), ahead(EMPTY)
 
 
-def children(node: Regex) -> Iterable[Regex]:
+def weight(node: Regex) -> int:
+    """The steps that it takes to build or to write the top of a union."""
+    if isinstance(node, Either):
+        return len(node.parts) // 8 + sum(weight(p) for p in node.parts if isinstance(p, Words))
+    return (len(node.words) + sum(map(len, node.words))) // 16 if isinstance(node, Words) else 0
+
+
+def children(node: Regex) -> Collection[Regex]:
     if isinstance(node, Sequence | Either | Both):
         return node.parts
     return (node.body,) if isinstance(node, Not | Repeat | Ahead | Behind) else ()

@@ -16,7 +16,7 @@ from llm_text.grammar.schema.layouts import (
     Unordered,
     cases,
 )
-from llm_text.grammar.schema.reader import FALSE, Node
+from llm_text.grammar.schema.nodes import FALSE, Node
 from llm_text.grammar.schema.solver import Solver, term_of
 from llm_text.grammar.schema.values import (
     ArrayRule,
@@ -170,7 +170,8 @@ class _Array:
             if needs_only_a_new_kind and self._low <= 1 and not self._prefix:
                 return True
             needed = self._horizon + wanted
-            counts = (_count(self._solver, term, needed) for term in set(automaton.terms()))
+            terms = dict.fromkeys(automaton.terms())
+            counts = (_count(self._solver, term, needed) for term in terms)
             if sum(0 < count < needed for count in counts) == 0:
                 return True
         raise Unenforceable("uniqueItems", "its items have so few values that they could run out")
@@ -194,7 +195,7 @@ def _count(solver: Solver, term: Term, most: int, depth: int = 0) -> int:
     values = solver.values(term)
     texts = [] if values.strings is tree.NOTHING else solver.derivatives.texts(values.strings, most)
     points = {one.low for one in values.numbers if one.low is not None and one.low == one.high}
-    numbers = max([len(points), *(_count_numbers(one, most) for one in values.numbers)])
+    numbers = max([len(points), *(_count_numbers(solver, one, most) for one in values.numbers)])
     total = len(values.literals) + numbers + (most if texts is None else len(texts))
     for is_array, shapes in (True, values.arrays), (False, values.objects):
         if shapes and total < most:
@@ -202,12 +203,16 @@ def _count(solver: Solver, term: Term, most: int, depth: int = 0) -> int:
     return min(total, most)
 
 
-def _count_numbers(numbers: NumberRange, most: int) -> int:
+def _count_numbers(solver: Solver, numbers: NumberRange, most: int) -> int:
     low, high, step = numbers.low, numbers.high, numbers.step
     if low is None or high is None or not step:
         return 1 if low is not None and low == high else most
     first, last = math.ceil(low / step), high // step
-    return sum(i * step in numbers for i in range(first, min(last + 1, first + 4 * most)))
+    if not numbers.not_steps:
+        return last + 1 - first
+    tried = min(last + 1 - first, 4 * most)
+    solver.budget.spend(tried * len(numbers.not_steps))
+    return sum(i * step in numbers for i in range(first, first + tried))
 
 
 def _count_containers(solver: Solver, shape: Shape, is_array: bool, most: int, depth: int) -> int:
@@ -218,9 +223,13 @@ def _count_containers(solver: Solver, shape: Shape, is_array: bool, most: int, d
         rules = shape.array_rules
         if any(rule.contains for rule in rules):
             return 1
-        first = _count(solver, term_of(rule.item(0) for rule in rules), most, depth + 1)
-        is_endless = high == math.inf and not any(rule.prefix or rule.is_unique for rule in rules)
-        return most if is_endless and first else max(first, 1)
+        is_unique = any(rule.is_unique for rule in rules)
+        prefix = max((len(rule.prefix) for rule in rules), default=0)
+        items = (term_of(r.item(i) for r in rules) for i in range(max(min(low, prefix + 1), 1)))
+        counts = [_count(solver, item, most, depth + 1) for item in items]
+        if high == math.inf and counts[0] and not (prefix or is_unique):
+            return most
+        return max(counts[0] if is_unique else math.prod(counts), 1)
     if not shape.names:
         is_open = not any(rule.names or rule.rest is FALSE for rule in shape.object_rules)
         return most if is_open else 1

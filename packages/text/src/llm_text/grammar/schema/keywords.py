@@ -8,7 +8,7 @@ from typing import Any
 from llm_proto.number_range import NumberRange
 from llm_text.grammar.regex import tree
 from llm_text.grammar.regex.derivatives import Derivatives
-from llm_text.grammar.schema.reader import TYPES
+from llm_text.grammar.schema.operands import NUMBERS, TYPES
 from llm_text.grammar.schema.values import (
     ANY_NUMBER,
     ANY_SHAPE,
@@ -18,7 +18,6 @@ from llm_text.grammar.schema.values import (
     Values,
 )
 
-_NUMBER = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _ARRAY = {"prefixItems", "items", "minItems", "maxItems", "uniqueItems", "contains"}
 _OBJECT = {"properties", "patternProperties", "additionalProperties", "propertyNames", "required"}
 _OBJECT |= {"minProperties", "maxProperties"}
@@ -53,7 +52,7 @@ def beyond(bound: Fraction, direction: int) -> Fraction:
 
 def _numbers(rules: dict[str, Any], types: frozenset[str]) -> tuple[NumberRange, ...]:
     kind = ANY_NUMBER if "number" in types else _INTEGER
-    if _NUMBER.isdisjoint(rules):
+    if NUMBERS.isdisjoint(rules):
         return (kind,)
     low, high = rules.get("exclusiveMinimum"), rules.get("exclusiveMaximum")
     inside = NumberRange(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 from llm_text.grammar.regex.tree import Regex
-from llm_text.grammar.schema.reader import TRUE, Node
+from llm_text.grammar.schema.nodes import TRUE, Node
 from llm_text.grammar.schema.solver import Solver, term_of
 from llm_text.grammar.schema.values import Formula, Rule, Term
 

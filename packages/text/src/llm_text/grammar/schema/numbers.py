@@ -42,7 +42,8 @@ def number_terminal(numbers: NumberRange) -> str:
     if numbers.has_any(None, Fraction(0), is_open=True):
         least = Fraction(0) if high is None else max(-high, Fraction(0))
         options.append(f'"-" ({_sizes(numbers, least, None if low is None else -low)})')
-    return " | ".join(options)
+    is_symmetric = len(options) == 2 and options[1] == f'"-" ({options[0]})'
+    return f'"-"? ({options[0]})' if is_symmetric else " | ".join(options)
 
 
 def _point(value: Fraction, is_integer: bool) -> str:

@@ -16,7 +16,7 @@ from llm_text.grammar.schema.layouts import (
     Unordered,
     cases,
 )
-from llm_text.grammar.schema.reader import FALSE, Node
+from llm_text.grammar.schema.nodes import FALSE, Node
 from llm_text.grammar.schema.solver import Solver, term_of
 from llm_text.grammar.schema.values import (
     Formula,
@@ -129,6 +129,7 @@ class _Object:
             )
             regions = [half for half in halves if half.keys is not NOTHING]
         kept, unnamed = [], tree.complement(tree.words(self._names))
+        solver.budget.spend(sum(map(len, self._names)) // 64)
         must_count = self._low > len(self._required) or self._condition is not True
         for region in regions:
             if self._is_closed and region.inside.isdisjoint(self._patterns):

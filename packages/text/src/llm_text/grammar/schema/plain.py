@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from llm_text.grammar.schema.reader import KEYWORDS, MAX_DEPTH
+from llm_text.grammar.schema.operands import KEYWORDS
+from llm_text.grammar.schema.reader import MAX_DEPTH
 
 _BY_TYPE = {
     "object": {"properties", "required", "additionalProperties"},

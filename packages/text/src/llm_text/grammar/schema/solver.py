@@ -1,6 +1,7 @@
 """Brings subschemas into normal form, working out `allOf`, `oneOf`, `not` and `if`."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any
@@ -13,7 +14,7 @@ from llm_text.grammar.regex import tree
 from llm_text.grammar.regex.derivatives import Derivatives
 from llm_text.grammar.regex.tree import NOTHING, Regex
 from llm_text.grammar.schema.keywords import beyond, own_values
-from llm_text.grammar.schema.reader import FALSE, TRUE, Node, scalar_constants
+from llm_text.grammar.schema.nodes import FALSE, TRUE, Node, scalar_constants
 from llm_text.grammar.schema.values import (
     ANY_NUMBER,
     ANY_SHAPE,
@@ -149,7 +150,7 @@ class Solver:
                 case "anyOf" if tracks:
                     part = reduce(self._either_or_both, map(solved, value), NO_VALUE)
                 case "anyOf":
-                    part = _union([solved(branch) for branch in value])
+                    part = self._union([solved(branch) for branch in value])
                 case "enum" | "const":
                     part = self._constants(value, tracks)
                 case "not":
@@ -179,17 +180,17 @@ class Solver:
         if not others:
             return scalars
         # A constant evaluates no member, so its rule must not count as one that does.
-        return _union([scalars, *(map(_as_condition, others) if tracks else others)])
+        return self._union([scalars, *(map(_as_condition, others) if tracks else others)])
 
     def _conditional(self, test: Node, then: Node, other: Node, tracks: bool) -> Values:
         passed = self._meet(self._solved(test, tracks), self._solved(then, tracks))
         failed = self._meet(self._solved(test.negation, False), self._solved(other, tracks))
-        result = _union([passed, failed])
+        result = self._union([passed, failed])
         return result if tracks else _as_condition(result)
 
     def _either_or_both(self, a: Values, b: Values) -> Values:
         both = self._meet(Values(arrays=a.arrays, objects=a.objects), b)
-        return _union([a, b, both])
+        return self._union([a, b, both])
 
     def _exactly_one(self, context: Values, branches: list[Values]) -> Values:
         within = [self._meet(context, branch) for branch in branches]
@@ -210,7 +211,7 @@ class Solver:
             ]
             shapes = self._without(values.arrays, arrays), self._without(values.objects, objects)
             results.append(replace(values, arrays=shapes[0], objects=shapes[1]))
-        return _union(results)
+        return self._union(results)
 
     def _tags(self, shape: Shape) -> Tags:
         tags = {}
@@ -251,6 +252,22 @@ class Solver:
         members = [self.member(shape, name) for name in required]
         return (FALSE,) in members or any(map(self.is_empty, members))
 
+    def _union(self, options: Sequence[Values]) -> Values:
+        strings = [option.strings for option in options if option.strings is not NOTHING]
+        sizes = (
+            len(option.numbers) + len(option.arrays) + len(option.objects) for option in options
+        )
+        self.budget.spend(sum(sizes) // 32)
+        for one in strings if len(strings) > 1 else ():
+            self.budget.spend(tree.weight(one))
+        return Values(
+            frozenset().union(*(option.literals for option in options)),
+            tuple(dict.fromkeys(one for option in options for one in option.numbers)),
+            tree.either(*strings),
+            tuple(dict.fromkeys(shape for option in options for shape in option.arrays)),
+            tuple(dict.fromkeys(shape for option in options for shape in option.objects)),
+        )
+
     def _meet(self, a: Values, b: Values) -> Values:
         if a is ANY_VALUE or b is ANY_VALUE:
             return b if a is ANY_VALUE else a
@@ -269,7 +286,8 @@ class Solver:
     ) -> tuple[NumberRange, ...]:
         if (ANY_NUMBER,) in (a, b):
             return b if a == (ANY_NUMBER,) else a
-        self.budget.spend(len(a) * len(b))
+        sizes = (sum(1 + len(one.not_steps) for one in side) for side in (a, b))
+        self.budget.spend(math.prod(sizes))
         return tuple(dict.fromkeys(filter(None, (x.meet(y) for x in a for y in b))))
 
     def _meet_shapes(self, a: Shapes, b: Shapes) -> Shapes:
@@ -298,16 +316,6 @@ def term_of(nodes: Iterable[Node]) -> Term:
     unique = dict.fromkeys(nodes)
     unique.pop(TRUE, None)
     return (FALSE,) if FALSE in unique else tuple(unique) or (TRUE,)
-
-
-def _union(options: Sequence[Values]) -> Values:
-    return Values(
-        frozenset().union(*(option.literals for option in options)),
-        tuple(dict.fromkeys(one for option in options for one in option.numbers)),
-        tree.either(*(option.strings for option in options)),
-        tuple(dict.fromkeys(shape for option in options for shape in option.arrays)),
-        tuple(dict.fromkeys(shape for option in options for shape in option.objects)),
-    )
 
 
 def _neither(shapes: Shapes) -> Shape:

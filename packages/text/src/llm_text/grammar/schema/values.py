@@ -8,7 +8,7 @@ import msgspec
 
 from llm_proto.number_range import NumberRange
 from llm_text.grammar.regex.tree import ANYTHING, NOTHING, Regex
-from llm_text.grammar.schema.reader import TRUE, Node
+from llm_text.grammar.schema.nodes import TRUE, Node
 
 Term = tuple[Node, ...]  # a value must satisfy all of them
 
