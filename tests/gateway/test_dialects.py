@@ -26,8 +26,8 @@ def assert_the_loop_reached_the_prompt(gateway):
     prompt = gateway.prompt()
     assert "Looking.\n" + (CALL % "Oslo" + CALL % "Tromsø").strip() in prompt
     assert (
-        prompt.index("Be brief.")
-        < prompt.index('"weather"')
+        prompt.index('"weather"')
+        < prompt.index("Be brief.")
         < prompt.index("4 C")
         < prompt.index("-2 C")
     )
@@ -181,14 +181,14 @@ def test_a_failure_in_mid_stream_raises_in_each_dialect(scripted):
 @pytest.mark.parametrize(
     ("route", "body", "field"),
     [
-        ("responses", {"input": "a", "previous_response_id": "resp_1"}, "previous_response_id"),
+        ("responses", {"input": "a", "previous_response_id": 1}, "previous_response_id"),
         ("responses", {"input": "a", "tools": [{"type": "web_search"}]}, "tools"),
         ("responses", {"input": [{"type": "item_reference"}]}, "input"),
         ("responses", {"input": "a" * 9000}, "input"),
-        ("responses", {"input": "a", "max_output_tokens": 9000}, "max_output_tokens"),
+        ("responses", {"input": "a", "max_output_tokens": -1}, "max_output_tokens"),
         (
             "responses",
-            {"input": "a", "text": {"format": {"type": "json_schema", "schema": {"not": {}}}}},
+            {"input": "a", "text": {"format": {"type": "json_schema", "schema": 1}}},
             "text",
         ),
         ("messages", {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "messages"),

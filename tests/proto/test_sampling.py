@@ -54,7 +54,6 @@ def request(length, token=1, **params):
         (request(3, token=-1), 64, "prompt: token id -1"),
         (request(3, logit_bias={100: 1}), 64, "logit_bias: token id 100"),
         (request(3, stop_token_ids=[100]), 64, "stop_token_ids: token id 100"),
-        (request(3, max_tokens=51), 64, "max_tokens: 51"),
         (request(45, min_tokens=6), 64, "min_tokens: 6 .* 5 tokens"),
     ],
 )
@@ -65,5 +64,6 @@ def test_limits_refuse_what_the_model_cannot_serve(bad, pool_tokens, message):
 
 def test_output_is_cut_to_the_context_and_the_pool():
     assert Limits(100, 50, 64).max_length(request(10, max_tokens=5)) == 15
-    assert Limits(100, 50, 64).max_length(request(10, max_tokens=50)) == 50
+    Limits(100, 50, 64).check(beyond := request(10, max_tokens=2**31 - 1))
+    assert Limits(100, 50, 64).max_length(beyond) == 50
     assert Limits(100, 50, 32).max_length(request(10, max_tokens=None)) == 32

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from llm_gateway.dialects.base import ApiRequest, Json, naming
-from llm_gateway.dialects.chat_messages import add_reasoning as add_reasoning
 from llm_gateway.dialects.json_text import JsonArray
 from llm_gateway.dialects.openai_chat import ChatCompletionRequest
 from llm_gateway.dialects.places import relocating
