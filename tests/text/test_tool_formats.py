@@ -335,7 +335,8 @@ def test_a_reply_that_continues_reasoning_is_reasoning(model_of):
     assert parse_with(form, " this.</think>Yes") == (" this.", "Yes")
 
 
-KIMI = """{{ tools | tojson }}{% for m in messages %}<{{ m.role }}>{{ m.tool_call_id }}{{ m.content }}
+KIMI = """{{ tools | tojson }}{% for m in messages %}<{{ m.role }}>
+{{- m.tool_call_id }}{{ m.content }}
 {%- if m.tool_calls %}<|tool_calls_section_begin|>{% for c in m.tool_calls %}<|tool_call_begin|>
 {{- c.id }}<|tool_call_argument_begin|>{{ c.function.arguments | tojson }}<|tool_call_end|>
 {%- endfor %}<|tool_calls_section_end|>{% endif %}{% endfor %}"""

@@ -7,6 +7,7 @@ from urllib.parse import quote
 from llm_proto.errors import InvalidRequest
 from llm_text.grammar.budget import Budget, Unenforceable
 from llm_text.grammar.lark import LarkWriter
+from llm_text.grammar.regex.derivatives import Derivatives
 from llm_text.grammar.schema.language import JsonLanguage
 from llm_text.grammar.schema.notations import NOTATIONS
 from llm_text.grammar.schema.reader import Reader, Refusal, Skipped
@@ -27,6 +28,7 @@ class SchemaCompiler:
     def __init__(self, writer: LarkWriter) -> None:
         self._writer = writer
         self._budgets = defaultdict[int | None, Budget](Budget)  # by concession; None is strict
+        self._derivatives: dict[Budget, Derivatives] = {}
         self._free: dict[tuple[bool, int, str], str] = {}
         self.unenforced: list[str] = []
 
@@ -82,6 +84,8 @@ class SchemaCompiler:
         ignored: set[str],
     ) -> str:
         solver = Solver(budget)
+        # Tools repeat their formats and patterns, so what is found out about one is kept.
+        solver.derivatives = self._derivatives.setdefault(budget, solver.derivatives)
         try:
             root = Reader(schema, budget, skipped, ignored).read()
             language = JsonLanguage(root, solver, format["allows_extra_keys"])

@@ -9,7 +9,7 @@ from llm_text.grammar.lark import LarkWriter
 from llm_text.grammar.regex import tree
 from llm_text.grammar.regex.derivatives import Derivatives
 from llm_text.grammar.regex.parser import parse
-from llm_text.grammar.regex.tree import ANYTHING, NOTHING, Both, Regex, Repeat, Words
+from llm_text.grammar.regex.tree import ANYTHING, NOTHING, Regex, Words
 from llm_text.grammar.schema.members import Punctuation
 from llm_text.grammar.schema.numbers import needs_guard, number_terminal
 from llm_text.grammar.schema.values import ANY_VALUE, Values
@@ -48,7 +48,6 @@ class JsonNotation:
         self._writer, self._derivatives = writer, derivatives
         self._space = rf"[ \n\t]{{0,{format['max_whitespace_cnt']}}}"
         self._marks: dict[str, str] = format.get("notation", {})
-        self._harmless: set[Regex] = set()
         given = format.get("input_grammar")  # of a custom tool, for its one string
         self._input = UserLark(**given, budget=derivatives.budget) if given else None
 
@@ -90,15 +89,7 @@ class JsonNotation:
                 return f"{self._fixed(before)} {inner} {self._fixed(after)}"
             texts = self._input.texts
         ended = tree.sequence(ANYTHING, tree.words([after.strip()]), ANYTHING)
-        return self._between(before, self._without(texts, ended), after)
-
-    def _without(self, texts: Regex, markup: Regex) -> Regex:
-        """Texts that are only limited in length always leave some, and need no search."""
-        parts = texts.parts if isinstance(texts, Both) else (texts,)
-        if all(part in self._harmless or _is_length(part) for part in parts):
-            self._harmless.add(rest := tree.complement(markup))
-            return tree.both(texts, rest)
-        return self._derivatives.meet(texts, tree.complement(markup))
+        return self._between(before, self._derivatives.meet(texts, tree.complement(ended)), after)
 
     def _between(self, before: str, texts: Regex, after: str) -> str:
         if texts is NOTHING:
@@ -152,7 +143,7 @@ class TagNotation(JsonNotation):
             values = Values(strings=ANYTHING)
         if not marks["before_json"]:  # then only its spelling tells a string from another value
             others = (_BARE_VALUES[kind] for kind in kinds_of(values) - {"string"})
-            texts = self._without(texts, tree.either(*others))
+            texts = self._derivatives.meet(texts, tree.complement(tree.either(*others)))
         if texts is not NOTHING:
             key = self._bare_key(marks["before_key"], keys, marks["before_value"])
             options.append(f"{key} {self._bare_text('', texts, marks['after_value'])}")
@@ -186,10 +177,6 @@ NOTATIONS = {
     "quote_token": QuoteTokenNotation,
     "tags": TagNotation,
 }
-
-
-def _is_length(texts: Regex) -> bool:
-    return isinstance(texts, Repeat) and texts.body == tree.ANY_CHAR
 
 
 def kinds_of(values: Values) -> set[Kind]:
