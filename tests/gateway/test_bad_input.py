@@ -46,7 +46,7 @@ BOTH = [
     ("structured_outputs", {"regex": "a", "choice": ["a"]}, "exactly one"),
     ("structured_outputs", {"regex": "a", "whitespace_pattern": " "}, "whitespace_pattern"),
     ("guided_json", {"not": {}}, "no value satisfies it"),
-    ("guided_json", '{"properties": {"\\ud800": {"not": 1}}}', "ud800"),
+    ("guided_json", '{"properties": {"\\ud800": {"not": 1}}}', "half of a surrogate pair"),
     ("guided_json", {"properties": {"a": "string"}}, "properties/a, type: a schema must be"),
     ("guided_json", {"pattern": "("}, "pattern: a group is not closed"),
     ("guided_json", {"minLength": 2**32 + 1}, "minLength"),

@@ -23,7 +23,7 @@ from tests.models import EOS
 
 @pytest.fixture(scope="module")
 def text(tiny):
-    return TextModel(ModelFiles(str(tiny())), reasoning="think")
+    return TextModel(ModelFiles(str(tiny())), reasoning="qwen3")
 
 
 def scores(rows, width):

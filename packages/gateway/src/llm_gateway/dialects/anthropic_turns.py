@@ -107,9 +107,9 @@ class Transcript:
                 parts = list(self._parts(content, within))
             case {"tool_references": list(found)}:
                 parts = list(self._parts(found, f"{within}.tool_references"))
-            case {"type": "web_fetch_result", "content": dict(document)}:
+            case {"type": "web_fetch_result", "content": dict(document), **about}:
                 page = self._part(document, f"{within}.content")
-                parts = [_as_json(content | {"content": None}), *page]
+                parts = [_as_json(about), *page]
             case _:
                 parts = [_as_json(content)]
         if block.get("is_error") or block.get("status") == "failed":
