@@ -2,6 +2,7 @@
 
 import json
 import typing
+from collections import Counter
 
 import pytest
 import structlog
@@ -15,7 +16,7 @@ from llm_proto import InvalidRequest
 from llm_proto.hub.model_files import ModelFiles
 from llm_proto.settings import MediaCounts, MediaSettings
 from llm_text import TextModel
-from tests.gateway.bodies import ASK, CHAT, MESSAGES
+from tests.gateway.bodies import ASK, CHAT, MESSAGES, damaged, places
 from tests.gateway.test_fields import URLS, fields, is_unsupported, least, options, served
 
 TEMPLATE = (
@@ -381,3 +382,25 @@ def test_an_error_names_the_place_that_was_sent(text, extra, place):
 )
 def test_each_spelling_of_a_thinking_budget(text, route, extra, budget):
     assert lowered(text, route, {"messages": ASK} | extra).params.thinking_token_budget == budget
+
+
+def test_an_odd_value_anywhere_in_a_block_is_served_or_refused(text):
+    added = {"type": "tool_addition", "tool": {"definition": OPEN | {"type": "custom"}}}
+    blocks = [*((role, block) for role, block, _ in BLOCKS), ("system", added)]
+    blocks += [("user", result(block)) for block, _ in IN_RESULTS]
+    cases = [(MESSAGES, {"messages": [turn(*one)]}, {"tools": [OPEN, CELL]}) for one in blocks]
+    thought = {"type": "thinking", "thinking": [MARK]}
+    cases += [
+        (MESSAGES, {"tools": [CELL, SEARCH, {"type": "bash_20250124", "name": "bash"}]}, {}),
+        (CHAT, {"tools": [FUNCTION, SEARCH], "tool_choice": allowing(SEARCH, FUNCTION)}, {}),
+        (CHAT, {"messages": [turn(role, MARK, thought) for role in ("tool", "assistant")]}, {}),
+        (CHAT, {"messages": [turn("system", MARK) | {"refusal": "a"}]}, {}),
+    ]
+    outcomes = Counter(
+        type(lowered(text, route, {"messages": ASK} | rest | json.loads(damaged(body, path, odd))))
+        for route, body, rest in cases
+        for path in places(body)
+        for odd in ("null", "1", '""', "[]", "[1]", "{}", '{"type": []}')
+    )
+    assert len(outcomes) == 2
+    assert min(outcomes.values()) > 300

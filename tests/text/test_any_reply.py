@@ -128,5 +128,5 @@ def test_any_bytes_decode_as_they_would_all_at_once(model, data, stops, with_too
             whole.merge(choice.feed(token))
     text, stop = up_to_a_stop(" " + data.decode(errors="replace"), stops, include=False)
     calls = [(call.name, call.arguments) for call in whole.calls]
-    assert (whole.reasoning, whole.text, calls) == parse([text], choice=tools.choice)
+    assert (whole.reasoning, whole.text, calls) == parse([text], is_cut=True, choice=tools.choice)
     assert whole.stop_reason == stop
