@@ -7,7 +7,10 @@ import itertools
 import json
 import random
 import re
+import subprocess
+import sys
 from collections import Counter
+from contextlib import suppress
 from fractions import Fraction
 
 import jsonschema
@@ -16,6 +19,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm_proto import InvalidRequest
+from llm_text.grammar.budget import Budget, Unenforceable
+from llm_text.grammar.schema.language import JsonLanguage
+from llm_text.grammar.schema.reader import Reader, Refusal
+from llm_text.grammar.schema.solver import Solver
 from tests.effort import EFFORT, seeded
 from tests.engine.grammars import Grammar
 
@@ -233,6 +240,25 @@ def test_patterns():
             assert search(word) or re.search(r"(?![ \t-\r])\s|\ufeff", word), (pattern, text)
     assert min(seen[True], seen[False]) > 2000
     assert seen.total() - seen[True] - seen[False] - seen["no value satisfies it."] < 3 * EFFORT
+
+
+def steps_of_drawn_schemas():
+    steps = []
+    for seed in range(50):
+        pattern = {"pattern": draw_pattern(random.Random(seed), 2), "minLength": 2}
+        for schema in drawn(seed)[1], pattern:
+            solver = Solver(Budget())
+            with suppress(Refusal, Unenforceable):
+                JsonLanguage(Reader(schema, solver.budget, None).read(), solver, True)
+            steps.append(solver.budget.spent)
+    return steps
+
+
+def test_every_process_counts_the_same_steps():
+    """Or a schema near the limit would be refused by one gateway, and not by another."""
+    code = "from tests.engine.test_any_schema import *; print(steps_of_drawn_schemas())"
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert json.loads(printed) == steps_of_drawn_schemas()
 
 
 BOUNDS = [

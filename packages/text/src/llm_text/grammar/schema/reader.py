@@ -159,9 +159,9 @@ class Reader:
                 parts = (child(part, f"{keyword}/{step(name)}") for name, part in named.items())
                 return {keyword: tuple(zip(keys, parts, strict=True))}
             case "required":
-                names = names_of(keyword, value)
-                self._budget.spend(sum(len(name) + 4 for name in names) // 8)
-                return {keyword: names}
+                required = names_of(keyword, value)
+                self._budget.spend(sum(len(name) + 4 for name in required) // 8)
+                return {keyword: required}
             case "enum" | "const":
                 values = [value] if keyword == "const" else expect(keyword, value, list)
                 return {keyword: self._constants(values, 0)}

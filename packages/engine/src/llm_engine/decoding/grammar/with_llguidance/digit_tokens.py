@@ -1,7 +1,7 @@
 """Judges the tokens that are only digits together, since a vocabulary may have over a thousand."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, reduce
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,7 +52,7 @@ class DigitTokens:
 
     def _in_a_range(self, number: Cursor, tokens: tuple[bytes, ...]) -> NDArray[np.bool_]:
         fits = [_may_follow(self._ranges[i], number.text, tokens) for i in number.ranges]
-        return np.any(fits, axis=0)
+        return reduce(np.logical_or, fits)
 
     def _at_risk(
         self, number: Cursor, tokens: tuple[bytes, ...], is_allowed: NDArray[np.bool_]
