@@ -34,11 +34,14 @@ ISAS ?= $(shell $(RUN) python -c 'from llm_engine.backends.cpu.native import *; 
 SANITIZERS = LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
   ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1
 CXX_SOURCES = $(shell find packages/engine/csrc tests/emulation -name '*.cpp' -o -name '*.h')
+AGENTS = build/agents
+# A network namespace of its own, which has only loopback.
+NO_NETWORK = unshare --map-root-user --net
 # Or each test process would compile the tests again.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve setup wheels lint format proto
-.PHONY: test test-quick test-thorough
+.PHONY: test test-quick test-thorough test-agents
 .PHONY: test-emulated test-emulated-arm test-emulated-x86
 .PHONY: test-cuda test-large test-sanitized test-install test-oldest test-oldest-core
 
@@ -56,7 +59,7 @@ wheels: | $(UV)
 # One process more than CI has cores, since one of them mostly waits.
 test: JOBS = 3
 test: setup
-	$(RUN) pytest $(PARALLEL) -m 'not large and not cuda' $(ARGS)
+	$(RUN) pytest $(PARALLEL) -m 'not large and not cuda and not agents' $(ARGS)
 
 # The same tests, with four times the generated cases, and with every process started afresh.
 test-thorough:
@@ -74,6 +77,21 @@ test-install: setup
 
 test-large: setup
 	$(RUN) pytest -m large $(ARGS)
+
+# Real coding agents and SDKs against a scripted model. It needs Linux, npm and ip.
+test-agents: setup $(AGENTS)/installed
+	$(RUN) python -m tests.agents.model
+	HF_HUB_OFFLINE=1 $(NO_NETWORK) .venv/bin/pytest -m agents tests/agents $(ARGS)
+
+# A package's install script may run its agent, so those too get no network and an empty home.
+$(AGENTS)/installed: tests/agents/package.json tests/agents/requirements.txt | $(UV)
+	mkdir -p $(AGENTS)/home
+	cp tests/agents/package.json $(AGENTS)
+	npm install --prefix $(AGENTS) --ignore-scripts --no-package-lock --no-audit --no-fund
+	$(NO_NETWORK) env -i HOME="$(abspath $(AGENTS))/home" PATH="$$PATH" npm rebuild --prefix $(AGENTS) --offline
+	$(UV) venv --quiet --allow-existing $(AGENTS)/python
+	$(UV) pip install --quiet --python $(AGENTS)/python --requirement tests/agents/requirements.txt
+	touch $@
 
 # The C++ kernels under AddressSanitizer and UBSan. It needs CMake and GCC.
 test-sanitized: setup

@@ -26,8 +26,17 @@ class Page:
 
     @property
     def blocks(self):
+        return self._blocks_among(self.tokens)
+
+    def blocks_under(self, anchor):
+        """Those between a heading and the next."""
+        start = self.headings[anchor]
+        end = min((place for place in self.headings.values() if place > start), default=None)
+        return self._blocks_among(self.tokens[start:end])
+
+    def _blocks_among(self, tokens):
         kinds = "fence", "code_block"
-        return [Block(self.name, t.info, t.content) for t in self.tokens if t.type in kinds]
+        return [Block(self.name, t.info, t.content) for t in tokens if t.type in kinds]
 
     @property
     def links(self):
@@ -59,7 +68,13 @@ class Page:
 
 _PATTERNS = "README.md", "docs/*.md", "proto/*.md", "packages/*/*.md"
 PAGES = {page.name: page for pattern in _PATTERNS for page in map(Page, sorted(ROOT.glob(pattern)))}
-BLOCKS = [block for page in PAGES.values() for block in page.blocks]
+# These need other people's programs, so tests/agents runs them.
+RECIPES = {
+    anchor: PAGES["docs/agents.md"].blocks_under(anchor)
+    for anchor in ("codex", "claude-code", "opencode", "ai-sdk", "openai-agents-sdk")
+}
+_IN_RECIPES = {block for blocks in RECIPES.values() for block in blocks}
+BLOCKS = [block for page in PAGES.values() for block in page.blocks if block not in _IN_RECIPES]
 
 
 def blocks_in(language):
