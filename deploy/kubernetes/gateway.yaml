@@ -40,6 +40,10 @@ spec:
             - name: THROUGHLINE_WORKER_TOKEN
               valueFrom:
                 secretKeyRef: {name: throughline, key: THROUGHLINE_WORKER_TOKEN}
+            - name: VALKEY_PASSWORD
+              valueFrom:
+                secretKeyRef: {name: throughline, key: VALKEY_PASSWORD}
+            - {name: THROUGHLINE_RESPONSE_STORE, value: "valkey://:$(VALKEY_PASSWORD)@responses:6380/0"}
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: {name: throughline, key: HF_TOKEN, optional: true}

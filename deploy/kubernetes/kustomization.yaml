@@ -1,7 +1,7 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: default
-resources: [settings.yaml, gateway.yaml, prefill.yaml, decode.yaml, kvstore.yaml, valkey.yaml, scaling.yaml]
+resources: [settings.yaml, gateway.yaml, responses.yaml, prefill.yaml, decode.yaml, kvstore.yaml, valkey.yaml, scaling.yaml]
 # Into the first two quoted values of each scaler's query.
 replacements:
   - source: {kind: ConfigMap, name: throughline, fieldPath: metadata.namespace}

@@ -12,6 +12,9 @@ PLAIN = {
     CHAT: {"messages": ASK},
     COMPLETIONS: {"prompt": "Hi"},
     RESPONSES: {"input": "Hi"},
+    f"{RESPONSES}/compact": {"input": "Hi", "seed": 0, "max_output_tokens": 4},
+    f"{RESPONSES}/input_tokens": {"input": "Hi"},
+    "/v1/conversations": {"items": ASK},
     MESSAGES: {"messages": ASK},
     EMBEDDINGS: {"model": "bert", "input": "Hi"},
     "/v1/messages/count_tokens": {"messages": ASK},
@@ -54,6 +57,30 @@ _BLOCKS = {
     "tools": [{"name": "f", "input_schema": _SCHEMA}],
     "thinking": {"type": "enabled"},
 }
+_GRAMMAR = {"type": "grammar", "syntax": "regex", "definition": "a+"}
+_CUSTOM = {"type": "custom", "name": "g", "format": _GRAMMAR, "defer_loading": True}
+_GROUP = {"type": "namespace", "name": "n", "description": "Some", "tools": [_CUSTOM]}
+_AGENT_TOOLS = [_GROUP, {"type": "tool_search", "execution": "client"}, {"type": "web_search"}]
+_ALLOWED = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "namespace", "name": "n"}]}
+_AGENT_ITEMS = [
+    {"type": "additional_tools", "tools": [{"type": "function", "name": "f"}]},
+    {"role": "user", "content": [{"type": "input_file", "file_data": "data:text/csv;base64,YQ=="}]},
+    {"type": "compaction_trigger"},
+    {"type": "compaction", "id": "m", "encrypted_content": "throughline.1.U28="},
+    {"type": "tool_search_call", "call_id": "s", "arguments": {"query": "g"}},
+    {"type": "tool_search_output", "call_id": "s", "tools": [_GROUP]},
+    {"type": "custom_tool_call", "call_id": "c", "namespace": "n", "name": "g", "input": "a"},
+    {"type": "custom_tool_call_output", "call_id": "c", "output": [{"type": "input_image"}]},
+    {"type": "computer_call", "call_id": "d", "action": {"type": "wait"}},
+    {"type": "computer_call_output", "call_id": "d", "output": {"type": "computer_screenshot"}},
+    {
+        "type": "configuration_update",
+        "reasoning": {"effort": "low"},
+        "text": {"format": {"type": "text"}},
+        "tools": {"remove": [{"type": "function", "name": "f"}], "add": [{"definition": _CUSTOM}]},
+    },
+]
+_AGENT = {"input": _AGENT_ITEMS, "tools": _AGENT_TOOLS}
 _SAMPLING = {"seed": 1, "temperature": 0.5, "top_k": 5, "logit_bias": {"7": 1}, "stop": ["ab"]}
 _SAMPLING |= {"bad_words": ["c"], "stop_token_ids": [9], "priority": 1, "cache_salt": "s"}
 _TAG = {"structures": [{"begin": "<a", "schema": _SCHEMA, "end": ">"}], "triggers": ["<"]}
@@ -97,6 +124,9 @@ FULL = [
             "stream": True,
         },
     ),
+    (RESPONSES, _AGENT | {"tool_choice": _ALLOWED, "truncate_prompt_tokens": 99}),
+    (f"{RESPONSES}/input_tokens", _AGENT),
+    ("/v1/conversations", {"items": _AGENT_ITEMS, "metadata": {"a": "b"}}),
     (MESSAGES, _BLOCKS | {"tool_choice": {"type": "any"}, "stop_sequences": ["ab"]}),
     (MESSAGES, {"messages": ASK, "output_config": {"format": {"schema": _SCHEMA}}, "stream": True}),
     (EMBEDDINGS, {"model": "bert", "input": ["a", [1]], "dimensions": 4, "priority": 1}),

@@ -18,7 +18,7 @@ from llm_gateway.http import app
 from llm_gateway.settings import GatewaySettings
 from tests.effort import EFFORT, seeded
 from tests.families.checkpoints import save_adapter
-from tests.gateway.bodies import FULL, ODD, PLAIN, WITH_IMAGES, damaged, places
+from tests.gateway.bodies import FULL, ODD, PLAIN, RESPONSES, WITH_IMAGES, damaged, places
 from tests.servers import ADMIN_HEADERS, PATIENCE
 
 
@@ -76,6 +76,7 @@ def test_requests_from_the_openapi_document(small, pinned):
     valid = PLAIN | {
         "/v1/load_lora_adapter": {"lora_name": "a", "base_model_name": "text"},
         "/v1/unload_lora_adapter": {"lora_name": "a"},
+        "/v1/conversations/{conversation_id}/items": PLAIN["/v1/conversations"],
     }
     valid["/v1/load_lora_adapter"]["lora_path"] = pinned["lora_path"][0]
     for action in ("add", "drain", "remove"):
@@ -83,12 +84,20 @@ def test_requests_from_the_openapi_document(small, pinned):
     statuses, rng = Counter(), random.Random(0)
     served = small.metrics()["vllm:request_success_total"]
 
+    def stored_ids():
+        """New ones each time, since some routes delete them."""
+        conversation = small.call("/v1/conversations", {})[1]["id"]
+        _, response = small.call(RESPONSES, PLAIN[RESPONSES] | {"conversation": conversation})
+        ids = {"conversation_id": conversation, "response_id": response["id"]}
+        return ids | {"item_id": response["output"][0]["id"]}
+
     def ask(method, route, body=None, name="", query=None):
         for field, values in pinned.items():
             value = body.get(field) if isinstance(body, dict) else None
             if isinstance(value, str) and value not in values:
                 body = body | {field: rng.choice(values)}
-        target = route.replace("{name}", quote(name)) + f"?{urlencode(query or {})}"
+        ids = stored_ids() if "_id}" in route else {}
+        target = route.format(name=quote(name), **ids) + f"?{urlencode(query or {})}"
         if method == "POST":
             body = json.dumps(body, default=lambda _: None).encode()
         status = send(small, method, target, body if method == "POST" else None)

@@ -113,7 +113,9 @@ TRIED = {
     "An EBNF or Lark grammar": [lambda n: completion(guided_grammar="a" * n)],
     "Levels of a schema": [lambda n: schema(**nested(n, "items"))],
     "Values in an `enum`": [lambda n: schema(enum=list(range(n)))],
-    "Digits of a whole number in a schema": [lambda n: schema(maximum=10 ** (n - 1))],
+    "Digits of a whole number in a schema, without the zeros at its end": [
+        lambda n: schema(maximum=10**n - 1)
+    ],
     "Different ranges with a `multipleOf` other than 1, 0.1, 0.01 and so on": [
         lambda n: schema(prefixItems=[{"multipleOf": i + 2} for i in range(n)])
     ],

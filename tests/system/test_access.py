@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 import ssl
 
@@ -46,7 +47,9 @@ def test_only_health_metrics_and_the_page_are_open_over_http(secured):
     paths = http.get("/openapi.json", headers={"x-api-key": "two"}).json()["paths"]
     for path, methods in paths.items():
         for headers in ({}, {"authorization": "Bearer on"}, {"authorization": "one"}):
-            reply = http.request(next(iter(methods)), path.format(name="main.js"), headers=headers)
+            reply = http.request(
+                next(iter(methods)), re.sub(r"{\w+}", "main.js", path), headers=headers
+            )
             assert reply.status_code == (200 if path in open_paths else 401), path
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import kubernetes_validate
 import pytest
+import valkey
 import yaml
 from grpclib.client import Channel
 from grpclib.health.v1.health_grpc import HealthStub
@@ -68,7 +69,9 @@ def test_each_pod_gets_only_the_secrets_that_it_uses():
     pods = PODS | {name: spec["template"] for name, spec in NODE_SETS.items()}
     worker = {"THROUGHLINE_WORKER_TOKEN": False, "HF_TOKEN": True}
     expected = dict.fromkeys(["prefill", "decode", "leader", "follower"], worker) | {
-        "gateway": worker | {"THROUGHLINE_API_KEY": False, "THROUGHLINE_ADMIN_KEY": True},
+        "gateway": worker
+        | {"THROUGHLINE_API_KEY": False, "THROUGHLINE_ADMIN_KEY": True, "VALKEY_PASSWORD": False},
+        "responses": {"VALKEY_PASSWORD": False},
         "kvstore": {"THROUGHLINE_WORKER_TOKEN": False, "VALKEY_PASSWORD": False},
         "valkey": {"VALKEY_PASSWORD": False},
     }
@@ -151,6 +154,9 @@ def test_their_commands_serve_and_their_probes_pass(tiny, tmp_path):
         assert gateway.call("/v1/completions", body)[0] == 401
         key = {"x-api-key": SECRET["THROUGHLINE_API_KEY"]}
         assert gateway.call("/v1/completions", body, key)[0] == 200
+        conversation = gateway.call("/v1/conversations", {}, key)[1]["id"]
+        with valkey.Valkey("127.0.0.1", ports[6380], password=SECRET["VALKEY_PASSWORD"]) as stored:
+            assert stored.keys(f"*{conversation}")
         socket.create_connection(("127.0.0.1", ports[50051])).close()  # gRPC, which is asked for
         assert gateway.metrics()["throughline_split_requests_total"] == 1
         for scaler in of_kind("ScaledObject").values():

@@ -16,7 +16,8 @@ from llm_text.tools import MAX_TOOLS, Name
 
 _DEFAULT_NAMESPACE = "functions"  # prompts name its tools without it
 _LONGEST_JOINED = 240  # so that a name with a namespace and a number is still a valid one
-_MOST_NAMES = 32 * MAX_TOOLS  # of tools present and past
+_MOST_NAMES = 4 * MAX_TOOLS  # of tools present and past
+_MOST_SCANS = 4 * MAX_TOOLS  # a reference or a replacement may go through them all
 _QUERY = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
 
 
@@ -58,7 +59,7 @@ class ToolCatalog:
         self._hosted: dict[str, Json] = {}  # by type; the chat form answers for them
         self._flat: dict[ToolName, str] = {}
         self._by_flat: dict[str, ToolName] = {}
-        self._numbers = itertools.count(2)
+        self._numbers, self._scans = itertools.count(2), itertools.count(1)
 
     def declare(self, given: list[tuple[Json, str]], is_found: bool = False) -> list[ToolName]:
         """Add tools, in place of earlier ones of the same names. Returns those that can be run."""
@@ -80,6 +81,7 @@ class ToolCatalog:
     def update(self, change: Json, place: str) -> None:
         """Apply the `tools` of a configuration_update item."""
         if change.get("replace") is not None:
+            self._count_scan(place)
             self._hosted.clear()
             for tool in self._tools.values():
                 tool.is_enabled = False
@@ -91,7 +93,7 @@ class ToolCatalog:
             if entry.get("reference") is None:
                 self.declare([(member(entry, "definition", Json, at), f"{at}.definition")])
                 continue
-            for name in self._referred(member(entry, "reference", Json, at), f"{at}.reference"):
+            for name in self._known(member(entry, "reference", Json, at), f"{at}.reference"):
                 self._tools[name].is_enabled = True
 
     def flat_name(self, name: ToolName) -> str:
@@ -131,7 +133,7 @@ class ToolCatalog:
             if hidden := [self._flat[name] for name in deferred if not enabled[name].is_found]:
                 search = tools[SEARCH]["function"]
                 search["description"] += f"\n\nThese are among its tools: {', '.join(hidden)}."
-        elif deferred:
+        elif not all(enabled[name].is_found for name in deferred):
             self.hints.add("tools.defer_loading")
         return [*tools.values(), *self._hosted.values()]
 
@@ -140,26 +142,38 @@ class ToolCatalog:
         if isinstance(choice, str):
             return choice
         if choice.get("type") == "allowed_tools":
-            listed = members(choice, "tools", "tool_choice")
-            tools = [tool for one, place in listed for tool in self._chosen(one, place)]
+            tools = self._chosen(members(choice, "tools", "tool_choice"))
             allowed = {"mode": choice.get("mode"), "tools": tools}
-        elif len(tools := self._chosen(choice, "tool_choice")) == 1:
+        elif len(tools := self._chosen([(choice, "tool_choice")])) == 1:
             return tools[0]
         else:
             allowed = {"mode": "required", "tools": tools}
         return {"type": "allowed_tools", "allowed_tools": allowed}
 
-    def _chosen(self, reference: Json, place: str) -> list[Json]:
-        names = [name for name in self._referred(reference, place) if self._tools[name].is_enabled]
+    def _chosen(self, references: list[tuple[Json, str]]) -> list[Json]:
+        """The chat form of references. A hosted tool's stays, for that form to answer."""
+        names, hosted = set(), []
+        for reference, place in references:
+            names.update(meant := self._known(reference, place))
+            hosted += [] if meant else [reference]
+        return hosted + [
+            {"type": tool.kind, tool.kind: {"name": self._flat[name]}}
+            for name, tool in self._tools.items()
+            if name in names and tool.is_enabled
+        ]
+
+    def _known(self, reference: Json, place: str) -> list[ToolName]:
+        """The tools that a reference means, which only for a hosted one may be none."""
+        names = self._referred(reference, place)
         if not names and reference.get("type") in (None, "function", "custom", "namespace"):
             raise InvalidRequest(
                 f"{place}.name: {reference['name'][:64]!r} does not name one of the tools.",
-                "tool_choice",
+                field_of(place),
             )
-        kinds = [(self._tools[name].kind, self._flat[name]) for name in names]
-        return [{"type": kind, kind: {"name": flat}} for kind, flat in kinds] or [reference]
+        return names
 
     def _referred(self, reference: Json, place: str) -> list[ToolName]:
+        self._count_scan(place)
         match reference.get("type"):
             case None | "function" | "custom":
                 if (name := ToolName.of(reference, place)) not in self._tools:
@@ -172,6 +186,12 @@ class ToolCatalog:
             case _:
                 return []
         return [name] if name in self._tools else []
+
+    def _count_scan(self, place: str) -> None:
+        if next(self._scans) > _MOST_SCANS:
+            raise InvalidRequest(
+                f"{place}: the request refers to tools over {_MOST_SCANS:,} times.", field_of(place)
+            )
 
     def _chat_tool(self, name: ToolName) -> Json:
         kind, fields = self._tools[name].kind, self._tools[name].fields
