@@ -348,6 +348,15 @@ def test_tools_that_share_a_pattern_pay_for_it_once():
     assert Grammar.of_format(formats.either(*tools)).accepts('"é"')
 
 
+def test_a_password_pattern_needs_no_long_search_for_a_mask():
+    pattern = r"^(?=.*[a-z])(?=.*[A-Z])(?=.*\d)(?=.*\W)(?!.*\s).{8,128}$"
+    check(Grammar.of(matching(pattern)), ["Hello-World9"], ["Hello World9", "hello-world9"])
+
+
+def test_a_schema_whose_grammar_is_too_long_is_not_refused_if_not_strict():
+    assert Grammar.of({"const": "é" * 400_000}, strict=False).unenforced == ("#",)
+
+
 def test_every_process_writes_the_same_grammar():
     code = (
         "from tests.engine.test_schemas import *; print([Grammar.of(c[0]).source for c in CASES])"

@@ -12,6 +12,7 @@ from llm_proto import grammar as wire
 from llm_proto.number_range import NumberRange
 from llm_text.grammar import spelling
 from llm_text.grammar.budget import Unenforceable
+from llm_text.grammar.regex import tree
 from llm_text.grammar.regex.tree import (
     ANY_CHAR,
     ANYTHING,
@@ -28,6 +29,9 @@ from llm_text.grammar.regex.tree import (
 # Otherwise text that is certain must come in one tokenization, which llguidance would ask us for.
 _OPTIONS = '%llguidance {"no_forcing": true}'
 _QUOTE = r'"\""'
+_ANY_BYTES = r"~/[^\s\S]/"
+_MOST_TERMINAL_CHARS = 6 * 2**20  # so that a grammar stays within its 8 MiB
+_ANY_JSON_CHARS = 2**12  # which must always fit
 _LITERAL = re.compile(r'"([^"\\]|\\.)*"')
 
 
@@ -40,6 +44,7 @@ class LarkWriter:
         self._rules: list[str] = []
         self._numbers = itertools.count()
         self._terminals: dict[str, str] = {}  # by their definitions
+        self._terminal_chars = 0
         self._lexemes: dict[str, str] = {}
         self._written: dict[tuple[Regex, bool], str] = {}
         self._strings: dict[Regex, str] = {}
@@ -53,13 +58,18 @@ class LarkWriter:
     def all_or_nothing(self) -> Iterator[None]:
         """Takes back the rules that were written, if an exception leaves some of them missing."""
         rules, lexemes, symbols = len(self._rules), len(self._lexemes), self.symbols
-        ranges = len(self.grammar.ranges)
+        ranges, terminals = len(self.grammar.ranges), len(self._terminals)
+        most_chars = max(_MOST_TERMINAL_CHARS, self._terminal_chars + _ANY_JSON_CHARS)
         try:
             yield
+            if self._terminal_chars > most_chars:
+                raise Unenforceable("size", "the text of its grammar is too long")
         except BaseException:
             del self._rules[rules:], self.grammar.ranges[ranges:]
             self._lexemes = dict(itertools.islice(self._lexemes.items(), lexemes))
-            self.symbols = symbols
+            self._terminals = dict(itertools.islice(self._terminals.items(), terminals))
+            self._terminal_chars = sum(map(len, self._terminals))
+            self._written, self._strings, self.symbols = {}, {}, symbols
             raise
 
     def name(self) -> str:
@@ -83,6 +93,7 @@ class LarkWriter:
 
     def _terminal(self, body: str) -> str:
         if (name := self._terminals.get(body)) is None:
+            self._terminal_chars += len(body)
             digest = hashlib.blake2b(body.encode(), digest_size=8).hexdigest()
             name = self._terminals[body] = f"T{digest.upper()}"
         return name
@@ -157,11 +168,19 @@ class LarkWriter:
             symbol = self._symbol(part, is_json)
             return f"({quote} {symbol} {quote})" if quote else symbol
 
+        def without(part: Regex) -> str:
+            if not (isinstance(part, Sequence) and part.parts[-1:] == (ANYTHING,)):
+                return f"~{quoted(part)}"
+            # Now llguidance sees at once that nothing can follow it, and does not search for a way.
+            start = self._symbol(tree.sequence(*part.parts[:-1]), is_json)
+            return f"~({quote} {start} {self._terminal(_ANY_BYTES)})"
+
         parts = node.parts if isinstance(node, Both) else (node,)
         # A complement alone would also match bytes that spell no characters.
         wanted = [part for part in parts if not isinstance(part, Not)] or [ANYTHING]
         barred = [part.body for part in parts if isinstance(part, Not)]
-        return " & ".join(sorted(map(quoted, wanted)) + sorted(f"~{quoted(p)}" for p in barred))
+        barred = [one for p in barred for one in (p.parts if isinstance(p, Either) else (p,))]
+        return " & ".join(sorted(map(quoted, wanted)) + sorted(map(without, barred)))
 
 
 def _counts(low: int, high: float) -> str:

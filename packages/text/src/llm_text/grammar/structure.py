@@ -178,7 +178,7 @@ class Structure:
                 return tree.words([text])
             case {"type": "regex", "pattern": str(pattern)}:
                 self._budget.spend(len(pattern) // 2)
-                texts = without_lookarounds(parse(pattern), self._budget)
+                texts = without_lookarounds(parse(pattern, self._budget), self._budget)
                 return NOTHING if Derivatives(self._budget).is_empty(texts) else texts
             case {"type": "or" | "sequence" as kind, "elements": [*elements]} if elements:
                 parts = []

@@ -9,8 +9,9 @@ from llm_text.grammar.budget import Budget, Unenforceable
 from llm_text.grammar.lark import LarkWriter
 from llm_text.grammar.regex.derivatives import Derivatives
 from llm_text.grammar.schema.language import JsonLanguage
+from llm_text.grammar.schema.loosening import Skipped
 from llm_text.grammar.schema.notations import NOTATIONS
-from llm_text.grammar.schema.reader import Reader, Refusal, Skipped
+from llm_text.grammar.schema.reader import Reader, Refusal
 from llm_text.grammar.schema.rules import JsonRules
 from llm_text.grammar.schema.solver import Solver
 

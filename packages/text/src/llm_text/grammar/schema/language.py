@@ -1,12 +1,14 @@
 """All the sets of values that a schema leads to, without what can never be finished."""
 
+from msgspec.structs import replace
+
 from llm_text.grammar.budget import Unenforceable
 from llm_text.grammar.schema.arrays import array_layout
 from llm_text.grammar.schema.layouts import Layout
+from llm_text.grammar.schema.nodes import Node
 from llm_text.grammar.schema.objects import is_closed_by_default, object_layout
-from llm_text.grammar.schema.reader import Node
 from llm_text.grammar.schema.solver import Solver
-from llm_text.grammar.schema.values import Term, Values
+from llm_text.grammar.schema.values import ANY_VALUE, Term, Values
 
 Containers = list[tuple[str, Layout]]  # each with its two brackets
 
@@ -16,12 +18,13 @@ class JsonLanguage:
 
     def __init__(self, root: Node, solver: Solver, allows_extra_keys: bool) -> None:
         self.solver, self._allows_extra_keys = solver, allows_extra_keys
-        self.root = solver.values((root,))
+        whole = solver.values((root,))
+        self.root = whole if allows_extra_keys else _as_meant(whole)
         self.containers: dict[Values, Containers] = {}
         self._discover()
         self._prune()
         if self.root not in self.containers and not allows_extra_keys:
-            self._allows_extra_keys, self.containers = True, {}
+            self._allows_extra_keys, self.root, self.containers = True, whole, {}
             self._discover()
             self._prune()
         if self.root not in self.containers:
@@ -86,3 +89,10 @@ class JsonLanguage:
             if len(possible) == known:
                 break
         self.containers = {v: pruned(v) for v in self.containers if v in possible}
+
+
+def _as_meant(root: Values) -> Values:
+    """A whole schema that names properties, and says nothing of other types, means an object."""
+    names_properties = any(rule.named for shape in root.objects for rule in shape.object_rules)
+    allows_all_else = replace(root, objects=()) == replace(ANY_VALUE, objects=())
+    return Values(objects=root.objects) if names_properties and allows_all_else else root
