@@ -26,8 +26,7 @@ def tempted(small, tiny):
 
 @pytest.mark.parametrize("space", " \n\t")
 def test_whitespace_cannot_fill_the_output(tempted, space):
-    schema = {"type": "object", "properties": {"a": {"type": "null"}}, "required": ["a"]}
-    choice = tempted(schema, space)
+    choice = tempted({"properties": {"a": {"type": "null"}}, "required": ["a"]}, space)
     assert (choice["finish_reason"], json.loads(choice["text"])) == ("stop", {"a": None})
     assert max(map(len, re.findall(r"\s+", choice["text"]))) == 12
 
