@@ -19,6 +19,7 @@ from openai.types.chat import completion_create_params as chat
 from openai.types.responses import response_create_params as responses
 
 from llm_gateway.dialects.registry import DIALECTS
+from llm_gateway.dialects.responses.input_items import BUILT_IN_CALLS, LEFT_OUT
 from llm_gateway.models import ServedModel
 from llm_proto import InvalidRequest
 from llm_proto.hub.model_files import ModelFiles
@@ -80,6 +81,7 @@ ABOUT_THE_SERVICE = {  # its caches, speed, bills, storage and safeguards
     *("return_progress", "sse_ping_interval", "verbose", "thinking.block_binding"),
 }
 ABOUT_AN_EARLIER_REPLY = {
+    *("input[function_call_output].namespace", "output[input_image].file_id"),
     *("input.id", "input.status", "input.phase", "input.async", "input.summary", "caller"),
     *("input.encrypted_content", "content.annotations", "content.logprobs", "citations"),
     *("content.signature", "content.toolset_name", "input[function_call_output].name"),
@@ -101,6 +103,14 @@ TESTED_BY_KIND = {
     *("content.tool", "content.tool_changes", "content.content.source", "content.content.content"),
     *("content[document].title", "content[document].context", "tools.defer_loading"),
     "thinking.display",
+}
+# Likewise Responses' objects of these types, in test_responses_items.py.
+RESPONSES_KINDS = {
+    *("file_search", "computer_use_preview", "web_search", "web_search_preview", "mcp", "shell"),
+    *("code_interpreter", "image_generation", "apply_patch", "tool_search", "video_read"),
+    *("tool_search_call", "tool_search_output", "configuration_update", "additional_tools"),
+    *("input_file", "input_audio", *LEFT_OUT),
+    *(call + end for call in BUILT_IN_CALLS for end in ("", "_output")),
 }
 LEAVE_THE_REQUEST = set().union(
     *(SHAPE_THE_REPLY, NEED_OTHER_INPUT, LABELS, ABOUT_THE_SERVICE, ABOUT_AN_EARLIER_REPLY),
@@ -188,6 +198,8 @@ def values(name, kind):
 
 def unanswered(send, owner, base, path, seen):
     """The paths within `owner` that change nothing. `send` gives the outcome of such an object."""
+    if owner.__module__.startswith(responses.__package__) and base.get("type") in RESPONSES_KINDS:
+        return
     if is_unsupported(before := send(base)):
         return
     assert not isinstance(before, InvalidRequest), (path, base, before)
