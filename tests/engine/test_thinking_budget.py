@@ -45,6 +45,18 @@ def test_reasoning_ends_at_the_budget_and_is_the_same_until_then(llm):
     assert len(cut) == 40
 
 
+def test_speculation_changes_no_token(llm, tiny, compiler):
+    config = {"method": "ngram", "adaptive": False}
+    drafting = LLM(tiny(), chat_template=llm._text.template, speculative_config=config)
+    drafting._compiler = compiler
+    for budget in range(6, 14):
+        repeating = params(budget, logit_bias={64: 100})
+        plain, drafted = (
+            one.chat(ASK, repeating, use_tqdm=False)[0].outputs[0].text for one in (llm, drafting)
+        )
+        assert (drafted, drafted.index("</think>")) == (plain, budget)
+
+
 def test_a_prompt_that_has_closed_its_reasoning_needs_no_budget(llm):
     outputs = [llm.generate("</think>", params(b), use_tqdm=False)[0].outputs for b in (None, 0)]
     assert outputs[0] == outputs[1]

@@ -9,6 +9,7 @@ from llm_proto.hub.model_files import ModelFiles
 from llm_text import Delta, ReplyForm, TextModel, Toolbox
 from llm_text.reply_parser import ReplyParser
 from llm_text.tool_parsers.registry import TOOL_PARSERS, load_tool_parser
+from llm_text.tool_parsers.scanner import Scanner
 
 TOOLS = [{"function": {"name": name, "description": f"About {name}"}} for name in ("add", "now")]
 ARGS = r'{"a": [1, {"b": "}\"</tool_call>\\"}], "é": null}'
@@ -94,6 +95,26 @@ CASES = [
         "<|channel|>commentary to=functions.now <|constrain|>json<|message|>{}",
         ("", "On it.", BOTH[1:]),
     ),
+    (
+        "openai",
+        ' to=functions.add<|channel|>commentary json<|message|>{"a": "<|end|>"}',
+        ("", "", [("add", '{"a": "<|end|>"}')]),
+    ),
+    ("openai", " to=5", ("", " to=5", [])),
+    ("qwen3_coder", "So.\n<function=now>\n</function>\n</tool_call>", ("", "So.", BOTH[1:])),
+    ("qwen3_coder", "<function=now>\n</function>", ("", "", BOTH[1:])),
+    ("qwen3_coder", "<function=other>\n", ("", "<function=other>\n", [])),
+    (
+        "glm47",
+        "<tool_call>add<arg_key>a</arg_key><arg_value>[ -f x ]</arg_value>"
+        "<arg_key>b</arg_key><arg_value>{top: 0}</arg_value></tool_call>",
+        ("", "", [("add", '{"a": "[ -f x ]", "b": "{top: 0}"}')]),
+    ),
+    (
+        "lfm2",
+        "<|tool_call_start|>[add(a='f('x', 'y')', b='g('z') + 1')]<|tool_call_end|>",
+        ("", "", [("add", """{"a": "f('x', 'y')", "b": "g('z') + 1"}""")]),
+    ),
     ("openai", "No header", ("", "No header", [])),
 ]
 
@@ -117,6 +138,18 @@ def test_so_does_a_damaged_one():
         assert whole == parse([*text, ""], format)
         calls += len(whole[2])
     assert calls > 300
+
+
+def test_calls_that_never_get_a_name_are_not_read_again_and_again(monkeypatch):
+    text, looks, peek = '<tool_call>{"a": [' * 300, [], Scanner.peek
+    monkeypatch.setattr(Scanner, "peek", lambda *given: looks.append(1) or peek(*given))
+    assert parse([text]) == parse([*text, ""]) == ("", text, [])
+    assert len(looks) < 4 * len(text)
+
+
+def test_a_call_that_no_grammar_has_checked_is_not_one_of_a_strict_tool():
+    tools, text = [{"function": {"name": "now", "strict": True}}], "<function=now>\n</function>"
+    assert parse([text], "qwen3_coder", tools=tools) == ("", text, [])
 
 
 def test_arguments_are_passed_on_as_they_come():

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -167,6 +168,57 @@ def test_no_real_template_loses_a_part_of_an_agents_conversation(model_of, templ
     assert prompts[0].partition("Done.")[0] == prompts[1].partition("Done.")[0]
 
 
+@pytest.mark.parametrize("template", ["gemma4", "gemma4_v10", "llama3_1", "deepseekv3", "qwen3"])
+def test_text_beside_a_call_stays_before_it_and_the_next_reply_is_started(model_of, template):
+    model, tools = model_of(template), Toolbox.parse(TOOLS)
+
+    def prompt(*texts):
+        steps = (calling(("run", {"a_code": f"code {i}"}), content=t) for i, t in enumerate(texts))
+        return model.render_chat([ASK, *(m for step in steps for m in step)], tools=tools)
+
+    said, silent = prompt("text 0", "text 1"), prompt("", "")
+    assert re.findall(r"(?:text|code) \d", said) == ["text 0", "code 0", "text 1", "code 1"]
+    assert said.rpartition("code 1")[2] == silent.rpartition("code 1")[2]
+
+
+@pytest.mark.parametrize(
+    "template", ["gemma4", "gemma4_v10", "gptoss", "mistral_large_4", "cohere"]
+)
+def test_no_order_of_turns_is_refused_or_loses_one(model_of, template):
+    call, result = calling(("run", {}))
+    note, reply = ({"role": role, "content": f"By {role}."} for role in ("system", "assistant"))
+    unnamed, stray = {"role": "tool", "content": "no id"}, result | {"tool_call_id": "other"}
+    for turns in (
+        [note],
+        [result],
+        [reply, result],
+        [call, unnamed],
+        [call, note, result],
+        [call, reply, result],
+        [call, result, stray | {"content": "one more"}],
+        [call, result, reply | {"content": ""}, ASK],
+    ):
+        prompt = model_of(template).render_chat([ASK, *turns], tools=Toolbox.parse(TOOLS))
+        assert [m for m in turns if (m["content"] or "") not in prompt] == []
+
+
+@pytest.mark.parametrize("template", ["gemma4", "gemma4_v3", "gptoss", "qwen3_coder_v2"])
+def test_what_a_template_drops_of_a_schema_is_in_the_descriptions(model_of, template):
+    properties = {
+        "a": {"$ref": "#/$defs/A"},
+        "b": {"anyOf": [{"const": "in a union"}, {"type": "null"}]},
+        "c": {"type": "integer", "enum": [8128, 496], "default": 496},
+        "d": True,
+        "description": TEXT | {"description": "named like a keyword"},
+    }
+    schema = {"properties": properties, "$defs": {"A": {"const": "referred to"}}}
+    tools = Toolbox.parse([{"function": {"name": "f", "parameters": schema}}])
+    prompt = model_of(template).render_chat([ASK], tools=tools)
+    parts = "in a union", "8128", "named like a keyword", "referred to"
+    assert [part for part in parts if part not in prompt] == []
+    assert "Schema:" not in model_of(template).render_chat([ASK], tools=Toolbox.parse(TOOLS))
+
+
 HARD = {
     "type": "object",
     "properties": {
@@ -224,7 +276,9 @@ def test_a_notation_that_the_guard_cannot_follow_names_what_it_leaves_out():
 PATCH = r"""
 // A comment
 start: "BEGIN" LF change+ "END" LF?
-change: ("+" | "-") /(.*)/ LF -> line
+change: ("+" | "-") /(.*)/ LF ->line
+
+    // Another
     | "@@"i ~ 1..2 LF
 %import common.LF
 """
@@ -236,7 +290,7 @@ SUM += '%import common (INT, ESCAPED_STRING)\n%ignore " "'
 @pytest.mark.parametrize(
     ("syntax", "definition", "valid", "invalid"),
     [
-        ("lark", PATCH, 'BEGIN\n+say("é\\")\n@@\n-\nEND', "BEGIN\nsay\nEND"),
+        ("lark", PATCH, 'BEGIN\n+say("é\\")\r\n@@\n-\nEND', "BEGIN\nsay\nEND"),
         ("lark", "start: SOURCE\nSOURCE: /[\\s\\S]+/", 'a\n"b" </x> 😀', ""),
         ("lark", SUM, '1 + ("a" + 2)', "1 + (2"),
         ("regex", r"\d+\.\d", "12.5", "12"),
@@ -263,6 +317,8 @@ def test_a_custom_tools_input_is_free_text_under_its_grammar(
         ("%import .secrets.KEY\nstart: KEY", "'.' where that cannot stand"),
         ('start: ("a"', "where that cannot stand"),
         ('start: A\nA: "a" A', "refers to itself"),
+        ('start: "a\\"', "where that cannot stand"),
+        ("start: /[[:alpha:]]/", "is not supported"),
         ("start: /(/", "a group is not closed"),
     ],
 )
@@ -294,6 +350,7 @@ def test_allowed_tools_stay_in_the_prompt_and_deferred_ones_can_be_called(model_
         ("mistral_large_4", "[THINK]Hm.[/THINK]Yes"),
         ("glm4moe", "\n<think>Hm.</think>\nYes"),
         ("glm4_7", "Hm.</think>Yes"),
+        ("olmo3_think", "Hm.</think>Yes"),
         (
             "gptoss",
             "<|channel|>analysis<|message|>Hm.<|end|>"
@@ -323,6 +380,16 @@ def test_a_reply_that_continues_an_answer_is_no_reasoning(model_of, template):
     form = model.reply_form(prompt, Toolbox(), prefill)
     assert parse_with(form, " so.") == ("", " so.")
     assert form.thinking_budget(0, None) is None
+
+
+def test_a_budget_lets_harmony_reason_only_once(model_of):
+    form = model_of("gptoss").reply_form("", Toolbox.parse(TOOLS))
+    assert form.grammar(None, -1) is None
+    grammar = Grammar.of_format(form.grammar(None, 0))
+    thought = "<|channel|>analysis<|message|><|end|><|start|>assistant"
+    for ending in "<|channel|>final<|message|>Yes", form.calls.write([("now", {})]):
+        assert grammar.accepts(thought + ending)
+        assert not grammar.accepts(thought * 2 + ending)
 
 
 def parse_with(form, text):

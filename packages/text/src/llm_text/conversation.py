@@ -10,10 +10,11 @@ from typing import Any
 
 from llm_proto.errors import InvalidRequest
 from llm_text.past_calls import PastCalls
+from llm_text.schema_notes import with_schema_notes
 from llm_text.template_probe import MEDIA, TemplateProbe
 from llm_text.tool_format import ToolFormat
 from llm_text.tools import Toolbox
-from llm_text.turns import Message, alternating, leading_system, place_system
+from llm_text.turns import Message, alternating, leading_system, place_system, without_empty_replies
 
 MAX_MESSAGES = 2**14
 ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -49,7 +50,7 @@ class ChatRenderer:
         plain = PastCalls(self._probe, self._format).rewrite(plain)
         if tools.functions:
             plain = self._with_tools(plain, tools)
-        variables = {"tools": (not self._format.is_foreign and tools.described) or None, **options}
+        variables = {"tools": self._listed(tools) or None, **options}
         if not continue_final_message:
             return self._arrange(plain, add_generation_prompt, variables)
         plain[-1]["content"] = (plain[-1]["content"] or "") + _CONTINUE
@@ -60,6 +61,17 @@ class ChatRenderer:
                 "continue_final_message",
             )
         return prompt
+
+    def _listed(self, tools: Toolbox) -> list[Message]:
+        """The tools that the template is given."""
+        if self._format.is_foreign:
+            return []
+        if self._probe.keeps_schemas or not self._lists_tools:
+            return tools.described
+        return [
+            tool | {"function": with_schema_notes(tool["function"], self._probe.keeps_any_property)}
+            for tool in tools.described
+        ]
 
     def _arrange(
         self, messages: list[Message], starts_reply: bool, variables: Mapping[str, Any]
@@ -74,12 +86,17 @@ class ChatRenderer:
         try:
             return probe.render(messages, starts_reply, variables)
         except InvalidRequest:
-            if (turns := alternating(placed, probe.answers_results)) == messages:
+            spoken = without_empty_replies(placed) or placed
+            tried = [messages]
+            for turns in placed, *(alternating(m, probe.answers_results) for m in (placed, spoken)):
+                if turns not in tried:
+                    tried.append(turns)
+            if len(tried) == 1:
                 raise
-        with suppress(InvalidRequest):
-            if placed not in (messages, turns):
-                return probe.render(placed, starts_reply, variables)
-        return probe.render(turns, starts_reply, variables)
+        for turns in tried[1:-1]:
+            with suppress(InvalidRequest):
+                return probe.render(turns, starts_reply, variables)
+        return probe.render(tried[-1], starts_reply, variables)
 
     def _with_tools(self, messages: list[Message], tools: Toolbox) -> list[Message]:
         """Make one system message, with what the template does not say about the tools.

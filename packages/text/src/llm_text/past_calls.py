@@ -24,17 +24,22 @@ class PastCalls:
 
     def rewrite(self, messages: list[Message]) -> list[Message]:
         rewritten = [self._message(m, f"messages[{i}]") for i, m in enumerate(messages)]
-        if self._writes_calls and not self._probe.writes_several_calls:
+        if not self._writes_calls:
+            return rewritten
+        probe = self._probe
+        if not probe.keeps_stray_results:
+            rewritten = _results_after_calls(rewritten)
+        if not probe.writes_several_calls:
             rewritten = _one_call_a_turn(rewritten)
-        if self._writes_calls and self._probe.call_style.has_null_content:
-            rewritten = [part for message in rewritten for part in _text_apart(message)]
+        if probe.call_style.has_null_content or not probe.keeps_text_before_calls:
+            empty = None if probe.call_style.has_null_content else ""
+            rewritten = [part for message in rewritten for part in _text_apart(message, empty)]
         return rewritten
 
     def _message(self, message: Message, place: str) -> Message:
         if message["role"] == "tool":
             if not self._keeps_results:
-                text = f"<tool_response>\n{message['content']}\n</tool_response>"
-                return {"role": "user", "content": text}
+                return _as_text(message)
             if "tool_call_id" not in message:
                 return message
             given = str(message["tool_call_id"])
@@ -75,6 +80,32 @@ class PastCalls:
         }
 
 
+def _as_text(result: Message) -> Message:
+    return {"role": "user", "content": f"<tool_response>\n{result['content']}\n</tool_response>"}
+
+
+def _results_after_calls(messages: list[Message]) -> list[Message]:
+    """Put each result straight after the turn of its call. One with no call becomes text."""
+    runs: list[list[Message]] = []  # each is a message, and the results of its calls
+    run_of: dict[str, list[Message]] = {}
+    unanswered: dict[str, str] = {}  # the names of the last turn's calls, by their ids
+    for message in messages:
+        if message["role"] != "tool":
+            runs.append([message])
+            unanswered = {c["id"]: c["function"]["name"] for c in message.get("tool_calls", ())}
+            run_of |= dict.fromkeys(unanswered, runs[-1])
+            continue
+        if message.get("tool_call_id") not in run_of and unanswered:
+            call_id, name = next(iter(unanswered.items()))
+            message = {"name": name} | message | {"tool_call_id": call_id}
+        if (answered := message.get("tool_call_id")) in run_of:
+            run_of[answered].append(message)
+            unanswered.pop(answered, None)
+        else:
+            runs.append([_as_text(message)])
+    return [message for run in runs for message in run]
+
+
 def _one_call_a_turn(messages: list[Message]) -> list[Message]:
     """Give each call a turn of its own, which its result follows."""
     turns, at = list[Message](), 0
@@ -97,12 +128,12 @@ def _one_call_a_turn(messages: list[Message]) -> list[Message]:
     return turns
 
 
-def _text_apart(message: Message) -> list[Message]:
-    """For a template that writes calls only where there is no content."""
+def _text_apart(message: Message, empty: str | None) -> list[Message]:
+    """For a template that would drop or misplace one of a turn's text and its calls."""
     if "tool_calls" not in message:
         return [message]
     said = [{"role": "assistant", "content": message["content"]}] if message["content"] else []
-    return [*said, message | {"content": None}]
+    return [*said, message | {"content": empty}]
 
 
 def _read_call(call: Any, place: str) -> tuple[str, Any]:

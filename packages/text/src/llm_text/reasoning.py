@@ -43,6 +43,7 @@ else:
 
 
 def detect_reasoning(template: str) -> Reasoning | None:
-    """The markers of which a chat template's source has the end."""
-    known = filter(None, REASONING_PARSERS.values())
-    return next((reasoning for reasoning in known if reasoning.end in template), None)
+    """The markers of which a chat template's source has the end, or else the start."""
+    known = list(filter(None, REASONING_PARSERS.values()))
+    found = [r for r in known if r.end in template] or [r for r in known if r.start in template]
+    return found[0] if found else None

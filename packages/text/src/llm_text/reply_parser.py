@@ -28,8 +28,15 @@ class ReplyForm:
         """Whether the model's output is the reply's text, with nothing to parse."""
         return self.thinking == "no" and not self.calls.has_markup(self.tools)
 
-    def grammar(self, answer: formats.Format | None) -> formats.Format | None:
-        """The grammar of a reply whose text must match `answer`. Reasoning is always free."""
+    def grammar(
+        self, answer: formats.Format | None, budget: int | None = None
+    ) -> formats.Format | None:
+        """The grammar of a reply whose text must match `answer`. Reasoning is always free.
+
+        With a thinking `budget`, a format with channels cannot open the one for reasoning again.
+        """
+        if self.calls.reasoning and not self.continues and budget is not None and budget >= 0:
+            answer = answer or {"type": "any_text", "excludes": list(self.calls.start_markers)}
         answer = self.calls.grammar(self.tools, answer)
         if answer is None or self.thinking == "no":
             return answer
@@ -58,7 +65,7 @@ class ReplyParser:
     def __init__(self, form: ReplyForm) -> None:
         self._form = form
         self._scanner = Scanner()
-        self._reply = ReplyBuilder(form.tools, form.calls.new_call_id, form.continues)
+        self._reply = ReplyBuilder(form.tools, form.calls.new_call_id)
         self._steps = self._parse()
 
     @property

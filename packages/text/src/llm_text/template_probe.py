@@ -58,6 +58,16 @@ class TemplateProbe:
         self.takes_broken_arguments = "{broken" in self._sample(*self._exchange(text="{broken"))
         thoughtful = one[1] | {"content": "sample text", "thinking": "sample thought"}
         self.takes_text_beside_thought = bool(self._sample(one[0], thoughtful, one[2]))
+        self.keeps_text_before_calls = self._probe_text_before_calls()
+        self.keeps_stray_results = all(
+            "sample result" in self._sample(_USER, *between, one[2])
+            for between in ([], [{"role": "assistant", "content": "sample text"}])
+        )
+        detail = {"type": "string", "description": "sample detail"}
+        self.keeps_schemas = self._lists({"a": {"anyOf": [detail]}}) and self._lists(
+            {"a": {"$ref": "#/$defs/b"}}, {"$defs": {"b": detail}}
+        )
+        self.keeps_any_property = self._lists({"description": detail})
         # Without tools and with them.
         self.keeps_system, self.allows_system = zip(
             *map(self._probe_system, (False, True)), strict=True
@@ -105,6 +115,21 @@ class TemplateProbe:
                 return style, whole.partition(_USER["content"])[2]
         return CallStyle(), None
 
+    def _probe_text_before_calls(self) -> bool:
+        """Gemma 4's writes it after the results, and then does not start the next reply."""
+        user, call, result = self._exchange()
+        first, second = (call | {"content": f"sample text {i}"} for i in (1, 2))
+        prompt = self._sample(user, first, result, second, result).rpartition("sample argument")[0]
+        return first["content"] in prompt and second["content"] in prompt
+
+    def _lists(self, properties: Message, more: Message | None = None) -> bool:
+        """Whether the prompt has the detail that is somewhere in a tool's schema."""
+        parameters = {"type": "object", "properties": properties} | (more or {})
+        tools = Toolbox.parse([{"function": {"name": SAMPLE_CALL[0], "parameters": parameters}}])
+        with suppress(InvalidRequest):
+            return "sample detail" in self.render([_USER], True, {"tools": tools.described})
+        return False
+
     def _probe_system(
         self, has_tools: bool, role: str = "system"
     ) -> tuple[SystemSupport, SystemSupport]:
@@ -114,7 +139,8 @@ class TemplateProbe:
             for i, own in enumerate((role, role, "user", "assistant"))
         )
         keeps, allows = [], []
-        for sample in (first, user), (first, other, user), (first, user, reply, other, user):
+        later = (first, user, reply, other, user), (first, user, other)
+        for sample in (first, user), (first, other, user), *later:
             prompt = self._sample(*sample, has_tools=has_tools)
             # One that moves to the top would change the start of the prompt, and lose its cache.
             is_moved = reply in sample and prompt.find(other["content"]) < prompt.find(
@@ -124,6 +150,7 @@ class TemplateProbe:
                 all(m["content"] in prompt for m in sample if m["role"] == role) and not is_moved
             )
             keeps.append(allows[-1] or user["content"] not in prompt)
+        keeps[2:], allows[2:] = [all(keeps[2:])], [all(allows[2:])]
         return SystemSupport(*keeps), SystemSupport(*allows)
 
     def _content(self, text: str) -> str | list[Message]:

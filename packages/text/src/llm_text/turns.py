@@ -52,6 +52,10 @@ def alternating(messages: Sequence[Message], answers_results: bool) -> list[Mess
     return turns
 
 
+def without_empty_replies(messages: Sequence[Message]) -> list[Message]:
+    return [m for m in messages if m["role"] != "assistant" or m["content"] or "tool_calls" in m]
+
+
 def _joined(messages: Sequence[Message]) -> Message:
     joined = {key: value for message in messages for key, value in message.items()}
     joined["content"] = "\n\n".join(m["content"] for m in messages if m["content"])

@@ -16,13 +16,17 @@ from llm_text.grammar.regex.lookarounds import without_lookarounds
 from llm_text.grammar.regex.parser import parse
 from llm_text.grammar.regex.tree import EMPTY, NOTHING, Regex
 
+# Nothing is matched twice: a string or a pattern that is not closed takes the rest of its line.
 _TOKEN = re.compile(
-    r"""[ \t\r]+|(?://|\#)[^\n]*|\n\s*(?=\|)|(
-        "(?:\\.|[^"\\\n])*"i? | /(?:\\.|[^/\\\n])+/[imslux]* | \{[0-9 ,]*\}
-        | %?\w[\w-]* | \.\.|->|.|\n
+    r"""[ \t\r]+|(?://|\#)[^\n]*|\\[ \r]*\n|(
+        "(?:\\.|[^"\\\n])*+(?:"i?|.*) | /(?:\\.|[^/\\\n])*+(?:/[imslux]*|.*) | \{[0-9 ,]*\}
+        | %?\w(?:\w|-(?!>))* | \.\.|->|.|\n
     )""",
     re.VERBOSE,
 )
+_STRING, _PATTERN = re.compile(r'"(\\.|[^"\\])*"i?'), re.compile(r"/(\\.|[^/\\])+/[imslux]*")
+_DOT_OR_OTHER = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+|\.", re.DOTALL)
+_DOT_ALL, _POSIX_CLASS = re.compile(r"\(\?[a-z]*s[a-z]*[:)]"), re.compile(r"\[:\^?[a-z]+:\]")
 _NAME, _COUNTS = re.compile(r"[A-Za-z_][\w-]*"), re.compile(r"\{ *(\d*) *(,?) *(\d*) *\}")
 _SUFFIXES = {"?": (0, 1), "*": (0, math.inf), "+": (1, math.inf)}
 _UNSIGNED = r"(\d+(\.\d*)?|\.\d+)"
@@ -83,7 +87,7 @@ class UserLark:
         if syntax == "regex":
             self._rules["start"] = self._pattern(definition)
         else:
-            self._tokens = [*reversed([t for t in _TOKEN.findall(f"{definition}\n") if t])]
+            self._tokens = _tokens(definition)[::-1]
             while self._tokens:
                 self._statement()
         self.texts: Regex | None = None
@@ -195,14 +199,14 @@ class UserLark:
             self._next(")" if bracket == "(" else "]")
             return group._replace(low=int(bracket == "("))
         token = self._tokens[-1]
-        if token.startswith("/") and len(token) > 1:
+        if _PATTERN.fullmatch(token):
             pattern, _, flags = self._tokens.pop()[1:].rpartition("/")
             return self._pattern(f"(?{flags.replace('u', '')}){pattern}")
-        if not (token.startswith('"') and len(token) > 1):
+        if not _STRING.fullmatch(token):
             return self._next(_NAME)
         text = _string(self._tokens.pop())
         if self._take(".."):
-            if len(text) != 1 or len(last := _string(self._next(re.compile('".+"')))) != 1:
+            if len(text) != 1 or len(last := _string(self._next(_STRING))) != 1:
                 raise _error("a range needs one character at each end")
             return tree.chars([(ord(text), ord(last))] if text <= last else [])
         return self._pattern(f"(?i){re.escape(text)}") if token[-1] == "i" else tree.words([text])
@@ -229,7 +233,21 @@ class UserLark:
         return _Group([[item]], low, high)
 
     def _pattern(self, source: str) -> Regex:
+        if found := _POSIX_CLASS.search(source):
+            raise _error(f"the class {found[0][:64]} is not supported: write its range")
+        if not _DOT_ALL.search(source):  # unlike a schema's, this dot matches a carriage return
+            source = _DOT_OR_OTHER.sub(lambda m: r"[^\n]" if m[0] == "." else m[0], source)
         return without_lookarounds(parse(source), self._budget)
+
+
+def _tokens(definition: str) -> list[str]:
+    """Without comments, or the line breaks before an alternative."""
+    tokens: list[str] = []
+    for token in filter(None, _TOKEN.findall(f"{definition}\n")):
+        if token in ("|", "\n") and tokens[-1:] == ["\n"]:
+            tokens.pop()
+        tokens.append(token)
+    return tokens
 
 
 def _is_terminal(name: str) -> bool:

@@ -57,6 +57,9 @@ class PythonArguments(Arguments):
 
     opening = "("
 
+    def __init__(self, has_loose_quotes: bool = False) -> None:
+        self._reader = LiteralReader(has_loose_quotes=has_loose_quotes)
+
     @property
     def notation(self) -> Format:
         return {"kind": "python"}
@@ -69,7 +72,7 @@ class PythonArguments(Arguments):
 
     def read(self, scanner: Scanner, emit: Emit, tool: Function | None, ending: str) -> Scan[bool]:
         is_open = yield from scanner.take_markup("(")
-        return is_open and (yield from LiteralReader().members(scanner, emit, ")"))
+        return is_open and (yield from self._reader.members(scanner, emit, ")"))
 
 
 class QuoteTokenArguments(Arguments):
@@ -200,7 +203,8 @@ def _typed(text: str, kinds: set[Kind]) -> str:
     """A value's text as JSON. Where it may be a string, it is one unless it plainly is not."""
     others = (BARE_VALUES[kind] for kind in kinds - {"string"})
     is_other = "string" not in kinds or any(re.fullmatch(pattern, text) for pattern in others)
-    return (as_json(text.strip()) if is_other else None) or f'"{escaped(text)}"'
+    other = as_json(text.strip(), has_bare_text="string" not in kinds) if is_other else None
+    return other or f'"{escaped(text)}"'
 
 
 def _json(value: Any) -> str:

@@ -108,7 +108,7 @@ class InlineToolParser(ToolParser):
             is_due = reply.is_in_call or reply.call_count or reply.tools.choice == "required"
             if may_call and is_due and scanner.drop_if_cut():
                 return  # what is left is the start of a call, and no text
-            char, at_start = (yield from scanner.next()), False
-            reply.delta.text += space + char
-            if not char:
+            text, at_start = (yield from scanner.skip()), False
+            reply.delta.text += space + text
+            if not text:
                 return

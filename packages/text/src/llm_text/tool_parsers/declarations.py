@@ -15,6 +15,7 @@ QWEN_XML = TaggedToolParser(
     start_markers=("<tool_call>",),
     end_markers=("</tool_call>",),
     before_name="<tool_call>\n<function=",
+    unmarked="<function=",
     after_name=">\n",
     arguments=TagArguments("<parameter=", ">\n", "\n</parameter>\n"),
     ending="</function>\n</tool_call>",
@@ -135,7 +136,7 @@ LFM2 = TaggedToolParser(
     start_markers=("<|tool_call_start|>",),
     end_markers=("<|tool_call_end|>",),
     opening="<|tool_call_start|>[",
-    arguments=PythonArguments(),
+    arguments=PythonArguments(has_loose_quotes=True),
     separator=", ",
     closing="]<|tool_call_end|>",
 )

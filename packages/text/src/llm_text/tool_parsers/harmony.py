@@ -62,15 +62,15 @@ class HarmonyParser(ToolParser):
         return formats.sequence(*map(formats.optional, earlier), formats.either(*last))
 
     def parse(self, scanner: Scanner, reply: ReplyBuilder) -> Scan[None]:
-        header: str | None = "" if reply.continues else (yield from _header(scanner))
-        while header is not None:
+        while (header := (yield from _header(scanner))) is not None:
             emit = _destination(header, reply)
+            if _RECIPIENT.search(header) and (yield from scanner.peek()) == "{":
+                reply.is_in_call &= not (yield from scanner.json_value(emit))  # it may hold markers
             while not (end := (yield from scanner.take_or_drop(_END, *_STOPS))):
                 if not (char := (yield from scanner.next())):
                     break
                 emit(char)
             reply.is_in_call &= not end and scanner.is_cut
-            header = yield from _header(scanner)
 
 
 def _header(scanner: Scanner) -> Scan[str | None]:
@@ -79,7 +79,9 @@ def _header(scanner: Scanner) -> Scan[str | None]:
     header = yield from scanner.take(_START, _CHANNEL, " to=")
     while 0 < len(header) < _LONGEST_HEADER and not header.endswith(_MESSAGE):
         if not (char := (yield from scanner.next())):
-            return None
+            if scanner.is_cut or "<|" in header:
+                return None
+            break
         header += char
     if header.endswith(_MESSAGE):
         scanner.commit()

@@ -30,13 +30,10 @@ class ReplyDelta:
 class ReplyBuilder:
     """Collects what a parser finds, and numbers the calls."""
 
-    def __init__(
-        self, tools: Toolbox, new_id: Callable[[str, int], str], continues: bool = False
-    ) -> None:
+    def __init__(self, tools: Toolbox, new_id: Callable[[str, int], str]) -> None:
         self.tools = tools
         self.functions = {function.name: function for function in tools.functions}
         self.delta = ReplyDelta()  # replaced after each piece, so do not keep it
-        self.continues = continues  # the prompt ends within the reply's text
         self.call_count = 0
         self.is_in_call = False  # a parser clears it once the call's arguments are whole
         self._new_id = new_id

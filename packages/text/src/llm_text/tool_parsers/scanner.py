@@ -9,6 +9,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 Scan = Generator[None, None, T]  # `yield from` it, to wait for its result
+_LONGEST_RETRY = 1024
 
 
 class Scanner:
@@ -21,6 +22,7 @@ class Scanner:
         self._text = ""
         self._at = 0
         self._mark: int | None = None
+        self._rewound_from = 0
 
     def add(self, text: str, ended: bool, is_cut: bool = False) -> None:
         """Append a piece, and drop what can no longer be read."""
@@ -28,6 +30,7 @@ class Scanner:
         done = self._at if self._mark is None else self._mark
         self._text, self._ended = self._text[done:] + text, ended
         self._at -= done
+        self._rewound_from -= done
         self._mark = self._mark and 0
 
     def mark(self) -> None:
@@ -39,7 +42,17 @@ class Scanner:
 
     def rewind(self) -> None:
         assert self._mark is not None
-        self._at, self._mark = self._mark, None
+        self._rewound_from, self._at, self._mark = self._at, self._mark, None
+
+    def skip(self) -> Scan[str]:
+        """Read a character, or all that was last rewound if that is long.
+
+        To try such a text again from each of its characters would take quadratic time.
+        """
+        if self._rewound_from - self._at <= _LONGEST_RETRY:
+            return (yield from self.next())
+        text, self._at = self._text[self._at : self._rewound_from], self._rewound_from
+        return text
 
     def peek(self, ahead: int = 0) -> Scan[str]:
         """Look at a character. There is none at the end of the text."""

@@ -33,6 +33,7 @@ class TaggedToolParser(InlineToolParser):
     ending: str = ""
     separator: str = ""
     closing: str = ""
+    unmarked: str = ""  # in place of `before_name`, where models forget their start marker
     numbers_calls: bool = False  # `functions.NAME:INDEX` stands for the name, and is the call's id
 
     @property
@@ -100,19 +101,23 @@ class TaggedToolParser(InlineToolParser):
 
     def _call(self, scanner: Scanner, reply: ReplyBuilder) -> Scan[bool]:
         """Read one call. It commits the scanner once the call has a name."""
-        if not (yield from scanner.take_markup(self.before_name)):
+        is_marked = yield from scanner.take_markup(self.before_name)
+        # A grammar begins only at the marker, so it would not have checked such a call.
+        may_be_unmarked = self.unmarked and not reply.tools.limits_calls
+        if not (is_marked or (may_be_unmarked and (yield from scanner.take(self.unmarked)))):
             return False
         if (written := (yield from self._name(scanner))) is None:
             return False
         numbered = _NUMBERED.fullmatch(written) if self.numbers_calls else None
         name = numbered[1] if numbered else written
-        if name not in reply.functions and not _NAME.fullmatch(name):
+        if name not in reply.functions and not (is_marked and _NAME.fullmatch(name)):
             return False
         scanner.commit()
         emit = reply.begin_call(name, written if numbered else None)
         tool = reply.functions.get(name)
         reply.is_in_call &= not (yield from self.arguments.read(scanner, emit, tool, self.ending))
-        yield from _take_closing(scanner, self.ending)
+        for markup in [self.ending] if is_marked else self.ending.split("\n"):
+            yield from _take_closing(scanner, markup)
         return True
 
     def _name(self, scanner: Scanner) -> Scan[str | None]:

@@ -26,6 +26,8 @@ class LiteralReader:
     """
 
     raw_quote: str = ""  # a string between two of these has no escapes
+    has_loose_quotes: bool = False  # an argument in single quotes may hold them, unescaped
+    has_bare_text: bool = True  # keys and strings may lack quotes
 
     def members(self, scanner: Scanner, emit: Emit, closer: str, depth: int = 0) -> Scan[bool]:
         """Read the pairs of an object, or keyword arguments, whose bracket has been read."""
@@ -34,6 +36,8 @@ class LiteralReader:
         while not (yield from _take_closer(scanner, closer)):
             key: list[str] = []
             if not (yield from self._string(scanner, key.append)):
+                if not self.has_bare_text:
+                    return False
                 key = [escaped((yield from scanner.take_while(_is_in_key)).strip())]
             yield from scanner.spaces()
             if not (yield from scanner.take(":", "=")):
@@ -52,10 +56,12 @@ class LiteralReader:
             return (yield from read(scanner, emit, _CLOSERS[bracket], depth))
         if (yield from scanner.peek()) in ("'", '"') or (yield from self._sees_raw_quote(scanner)):
             emit('"')
-            if is_whole := (yield from self._string(scanner, emit)):
+            if is_whole := (yield from self._string(scanner, emit, is_argument=depth == 1)):
                 emit('"')
             return is_whole
         word = (yield from scanner.take_while(lambda char: char not in ",)]}")).strip()
+        if not (self.has_bare_text or bare_value(word)):
+            return False
         if is_whole := bool(word) and not (scanner.is_cut and not (yield from scanner.peek())):
             emit(bare_value(word) or f'"{escaped(word)}"')
         return is_whole
@@ -74,14 +80,16 @@ class LiteralReader:
     def _sees_raw_quote(self, scanner: Scanner) -> Scan[bool]:
         return bool(self.raw_quote) and (yield from scanner.sees(self.raw_quote)) is not None
 
-    def _string(self, scanner: Scanner, emit: Emit) -> Scan[bool]:
+    def _string(self, scanner: Scanner, emit: Emit, is_argument: bool = False) -> Scan[bool]:
         quotes = filter(None, (self.raw_quote, '"""', "'''", '"', "'"))
         if not (quote := (yield from scanner.take(*quotes))):
             return False
+        is_loose = is_argument and self.has_loose_quotes and quote == "'"
+        ends_here = _is_after_an_argument if is_loose else _is_before_a_sign
         while True:
             if (yield from scanner.take_or_drop(quote)):
                 # Some models do not escape a quote, and then no sign follows it.
-                if len(quote) > 1 or (yield from _is_before_a_sign(scanner)):
+                if len(quote) > 1 or (yield from ends_here(scanner)):
                     return True
                 emit(escaped(quote))
             elif not (char := (yield from scanner.next())):
@@ -96,7 +104,7 @@ def bare_value(word: str) -> str | None:
     return word if _NUMBER.fullmatch(word) else _LITERALS.get(word.lower())
 
 
-def as_json(text: str) -> str | None:
+def as_json(text: str, has_bare_text: bool) -> str | None:
     """A whole text as JSON, if it is one value of JSON or Python, other than a bare word."""
     if text[:1] not in (*_CLOSERS, '"', "'"):
         return bare_value(text)
@@ -104,9 +112,8 @@ def as_json(text: str) -> str | None:
     scanner.add(text, True)
 
     def read() -> Scan[None]:
-        if not (yield from LiteralReader().value(scanner, pieces.append)) or (
-            yield from scanner.peek()
-        ):
+        reader = LiteralReader(has_bare_text=has_bare_text)
+        if not (yield from reader.value(scanner, pieces.append)) or (yield from scanner.peek()):
             pieces.clear()
 
     next(read(), None)
@@ -123,10 +130,28 @@ def _take_closer(scanner: Scanner, closer: str) -> Scan[bool]:
 
 
 def _is_before_a_sign(scanner: Scanner) -> Scan[bool]:
-    ahead = 0
-    while (char := (yield from scanner.peek(ahead))).isspace():
-        ahead += 1
+    char, _ = yield from _first_but(scanner, str.isspace, 0)
     return char in ",:)]}"
+
+
+def _is_after_an_argument(scanner: Scanner) -> Scan[bool]:
+    """Whether the next keyword comes, or the end of a call within a list of calls."""
+    char, ahead = yield from _first_but(scanner, str.isspace, 0)
+    if char == ",":
+        char, ahead = yield from _first_but(scanner, lambda c: c.isalnum() or c in " \n_-.$", ahead)
+        if char == "=":
+            return True
+    if char == ")":
+        char, _ = yield from _first_but(scanner, str.isspace, ahead)
+        return char in "],"
+    return not char
+
+
+def _first_but(scanner: Scanner, skips: Callable[[str], bool], ahead: int) -> Scan[tuple[str, int]]:
+    """The first character ahead that is not skipped, and how far ahead the next one is."""
+    while (char := (yield from scanner.peek(ahead))) and skips(char):
+        ahead += 1
+    return char, ahead + 1
 
 
 def escaped(text: str) -> str:
