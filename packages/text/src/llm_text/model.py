@@ -173,7 +173,7 @@ class TextModel:
             params = self._generation.with_lengths(params, max(map(len, prompts)), max_model_len)
         given = params.structured_outputs
         grammar = None if given is None else formats.constraint(given)
-        grammar = form.grammar(grammar) if form else grammar
+        grammar = form.grammar(grammar, params.thinking_token_budget) if form else grammar
         lowered = self._grammars.lower(grammar) if grammar else None
         source = None if lowered is None else lowered.source
         sources = [self._with_budget(source, params, form, prompt) for prompt in prompts]
