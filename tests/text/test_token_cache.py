@@ -84,3 +84,12 @@ def test_a_real_tokenizer_gives_the_same_ids_limits_and_errors_with_the_cache():
     for text in ("", "\ud800", *("".join(turns[:count]) for count in (50, 51, 200, 400))):
         for params in ({}, {"truncate_prompt_tokens": 99}):
             assert outcome(text, "a", **params) == outcome(text, None, **params)
+
+
+def test_a_prompt_is_not_cut_at_special_tokens_that_are_read_as_text(edited):
+    folder = edited("tokenizer_config.json", split_special_tokens=True)
+    inner = tokenizer_with(AddedToken("<a>", normalized=False, special=True))
+    inner.save(str(folder / "tokenizer.json"))
+    tokenizer = Tokenizer(ModelFiles(str(folder)))
+    cached = tokenizer.encode_within("x<a>x", False, SamplingParams(), 99, cache_scope="")
+    assert cached.tolist() == tokenizer.encode("x<a>x", False)

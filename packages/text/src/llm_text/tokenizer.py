@@ -72,7 +72,9 @@ class Tokenizer:
         self._bytes: dict[int, bytes] = {i: token.content.encode() for i, token in added.items()}
         self._is_byte_level = tokenizer_config.has_decoder(self._inner, "ByteLevel")
         self._has_byte_fallback = tokenizer_config.has_decoder(self._inner, "ByteFallback")
-        self._cache = TokenCache(added.values(), self._encode_each)
+        # Where special tokens are read as text, nothing splits a prompt in front of them.
+        cuts = () if self._inner.encode_special_tokens else added.values()
+        self._cache = TokenCache(cuts, self._encode_each)
 
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:
