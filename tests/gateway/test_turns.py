@@ -13,6 +13,7 @@ from llm_gateway.dialects.openai_chat import ChatCompletionRequest
 from llm_gateway.dialects.openai_completions import CompletionRequest
 from llm_gateway.fleet.discovery import discover
 from llm_gateway.models import load_models
+from llm_gateway.service.callers import Caller
 from llm_gateway.service.request_context import RequestContext
 from llm_gateway.settings import GatewaySettings
 from llm_proto import InvalidRequest
@@ -31,29 +32,49 @@ def anyio_backend():
 
 
 @pytest.fixture(scope="module")
-def generate(tiny):
-    """Runs a request through a service in this process. Its model says 100 tokens."""
+def serving(tiny):
+    """Starts a service in this process. Its model says 100 tokens."""
     worker, roots = ScriptedWorker(models.VOCAB), [str(tiny())]
     worker.script = [5] * 100
     settings = GatewaySettings(worker=(str(worker.address),))
 
     @asynccontextmanager
-    async def generating(dialect, body):
+    async def started():
         shared = SharedState(load_models(roots, None, settings), settings, local)
         service = shared.service(Tracer("gateway", None))
         async with anyio.create_task_group() as tasks:
             service.fleet.start(tasks)
             tasks.start_soon(discover, service.fleet.registry, service.fleet.sync)
             await service.fleet.pools[0].until_ready()
-            size = len(json.dumps(body))
-            async with service.generate(
-                RequestContext("/", {}), size, lambda: body, dialect
-            ) as started:
-                yield service, *started
+            yield service
             tasks.cancel_scope.cancel()
 
     with cli._start_workers(roots, {}, settings) as local:
-        yield generating
+        yield started
+
+
+@pytest.fixture
+def generate(serving):
+    """Runs a request through that service."""
+
+    @asynccontextmanager
+    async def generating(dialect, body):
+        context, size = RequestContext("/", {}), len(json.dumps(body))
+        async with (
+            serving() as service,
+            service.generate(context, size, lambda: body, dialect) as started,
+        ):
+            yield service, *started
+
+    return generating
+
+
+async def test_a_count_of_tokens_uses_the_cache_of_its_own_key(serving):
+    async with serving() as service:
+        model = await service.compute_with_history(
+            Caller("ann", "hers", "hers"), 0, dict, lambda body, model, history: model
+        )
+    assert model.tenant == "hers"
 
 
 async def test_a_large_chat_is_tokenized_on_another_thread(generate):

@@ -165,10 +165,10 @@ class HttpApi:
 
     async def _input_tokens(self, request: Request) -> Response:
         body = await read_body(request, self._service.max_request_bytes)
-        tenant = self._keys.caller(request.headers.items()).tenant
+        caller = self._keys.caller(request.headers.items())
         return json_response(
             await self._service.compute_with_history(
-                tenant, len(body), partial(decode_json, body), tokens.input_tokens
+                caller, len(body), partial(decode_json, body), tokens.input_tokens
             )
         )
 

@@ -118,12 +118,12 @@ class InferenceService:
         return await self._process(size, work, body, model)
 
     async def compute_with_history(
-        self, tenant: str, size: int, read: ReadBody, work: WorkWithHistory[T]
+        self, caller: Caller, size: int, read: ReadBody, work: WorkWithHistory[T]
     ) -> T:
         """The same for a request of Responses, which may name stored items."""
         body = await self._run(size, read)
-        model = self._model(*self.find(body.get("model")))
-        return await self._process_with_history(tenant, size, work, body, model)
+        model = self._model(*self.find(body.get("model")), caller.cache_tenant)
+        return await self._process_with_history(caller.tenant, size, work, body, model)
 
     @asynccontextmanager
     async def generate(
