@@ -86,6 +86,10 @@ def test_names_and_keys_stay_text_and_limits_may_be_merged(keys_of):
         ),
         (f"a:\n  key: b\n  max_concurrency: !!int {SECRET}", "line 3: max_concurrency is a whole"),
         (f"a:\n  key: b\n  max_concurrency: !!bool {SECRET}", "line 3: max_concurrency is a whole"),
+        ("a:\n  key: b\n  max_concurrency: !!int", "line 3: max_concurrency is a whole"),
+        ("a:\n  key: b\n  max_concurrency: !!timestamp x", "line 3: max_concurrency is a whole"),
+        (f'a:\n  key: "{SECRET}\\U00999999"', "line 2: an escape"),
+        (f'a:\n  key: "{SECRET}\\U99999999"', "line 2: an escape"),
     ],
 )
 def test_a_bad_file_is_explained_without_its_secret(keys_of, content, message):

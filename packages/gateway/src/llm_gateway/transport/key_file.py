@@ -42,7 +42,7 @@ def parse_keys(data: bytes) -> list[NamedKey]:
         data = data.replace(b"\t", b" ")
     try:
         loader = yaml.SafeLoader(data)
-        root = loader.get_single_node()
+        root = _root(loader)
         if root is None or is_null(root):
             return []
         if not isinstance(root, yaml.MappingNode):
@@ -58,6 +58,13 @@ def parse_keys(data: bytes) -> list[NamedKey]:
     if shown := [key.line for key in keys if key.name in secrets]:
         raise SetupError(f"line {shown[0]}: names are shown in the log, so none may be a key.")
     return keys
+
+
+def _root(loader: yaml.SafeLoader) -> yaml.Node | None:
+    try:
+        return loader.get_single_node()
+    except (ValueError, OverflowError):  # PyYAML's, for a number past the last code point
+        raise SetupError(f"line {loader.line + 1}: an escape stands for no character.") from None
 
 
 def _named_key(loader: yaml.SafeLoader, title: yaml.Node, entry: yaml.Node) -> NamedKey:
@@ -89,7 +96,8 @@ def _secret(node: yaml.Node) -> str:
 
 
 def _limit(loader: yaml.SafeLoader, name: str, node: yaml.Node) -> int:
-    with suppress(ValueError, KeyError):  # PyYAML's, for a bad date or a value that belies its tag
+    # PyYAML's, for a bad date or a value that belies its tag.
+    with suppress(ValueError, LookupError, AttributeError):
         if type(limit := typed_value(loader, node, int)) is int and 1 <= limit <= _MAX_LIMIT:
             return limit
     raise _fault(node, f"{name} is a whole number from 1, such as 1000. Leave it out for no limit.")
