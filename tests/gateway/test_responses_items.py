@@ -366,3 +366,9 @@ def test_a_hosted_tools_secrets_are_not_echoed_or_stored(scripted):
     gateway = scripted("So.")
     response = create(gateway, False, input=ASK, tools=[function("light"), server])
     assert "hush" not in gateway.client().responses.retrieve(response.id).to_json()
+
+
+def test_a_past_call_that_escapes_half_a_character_does_not_end_the_conversation(ask):
+    past = {"call_id": "c", "name": "light", "arguments": '{"room": "\\ud83d"}'}
+    result = {"type": "function_call_output", "call_id": "c", "output": "No such room."}
+    assert "ud83d" in ask(*ASK, past | {"type": "function_call"}, result).prompt

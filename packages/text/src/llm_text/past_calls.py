@@ -144,7 +144,10 @@ def _read_call(call: Any, place: str) -> tuple[str, Any]:
             if isinstance(arguments, str):
                 with suppress(ValueError):
                     check_nesting(arguments)
-                    arguments = json.loads(arguments)
+                    parsed = json.loads(arguments)
+                    # An escape may be half of a surrogate pair, which no prompt can hold.
+                    json.dumps(parsed, ensure_ascii=False).encode()
+                    arguments = parsed
             return name, arguments
         case {"custom": {"name": str(name), "input": str(text)}}:
             return name, {CUSTOM_INPUT: text}
