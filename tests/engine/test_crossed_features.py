@@ -22,8 +22,10 @@ SEEDS = 2 * EFFORT  # at the least, for each case
 REQUESTS, LONGEST = 36, 160
 LETTERS = [64, 65, 66, 67]  # a to d
 LIST = {"type": "array", "items": {"enum": ["yes", "no"]}, "minItems": 6}
+SEVENS = {"type": "integer", "multipleOf": 7, "minimum": 0, "maximum": 70}
 GRAMMARS = [
     StructuredOutputsParams(json={"type": "object", "properties": {"a": LIST}, "required": ["a"]}),
+    StructuredOutputsParams(json=LIST | {"items": SEVENS, "uniqueItems": True}),
     StructuredOutputsParams(regex="(ab|cd){8,40}"),
     StructuredOutputsParams(grammar='root ::= "(" root ")" | "abcabcabcabc" [a-d]*'),
     StructuredOutputsParams(grammar='root ::= "abababababab" stuck\nstuck ::= stuck'),
@@ -100,7 +102,7 @@ def submit(engine, compiler, request):
         request = dataclasses.replace(request, adapter=engine.load_adapter(request.adapter))
     engine.check(request)
     compiled = request.grammar and compiler.compile(request.grammar).result()
-    engine.add(request, compiled and compiler.matcher(compiled, request))
+    engine.add(request, compiled and compiled.matcher(request.stop_token_ids))
 
 
 class Plain:

@@ -28,6 +28,11 @@ class Nothing(pydantic.BaseModel):
 TOOLS = [openai.pydantic_function_tool(model) for model in (Weather, Nothing)]
 
 
+def test_the_log_warns_that_a_template_without_calls_gets_the_plainest_format(gateway):
+    warning = gateway.event("the format of tool calls is not certain")
+    assert (warning["level"], warning["format"]) == ("warning", "hermes")
+
+
 def test_parse_in_chat_and_in_responses(gateway):
     client, options = gateway.client(), {"model": SMOL, "temperature": 0}
     chat = client.chat.completions.parse(messages=ASK, response_format=Weather, **options)

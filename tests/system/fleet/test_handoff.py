@@ -14,7 +14,7 @@ import pytest
 import llm_client
 from tests.models import VOCAB
 from tests.scripted import ScriptedWorker
-from tests.servers import ADMIN, PATIENCE, Gateway, Worker, children_of, connect, wait_for
+from tests.servers import ADMIN, PATIENCE, Gateway, Worker, connect, wait_for
 from tests.system.fleet.proxy import Proxy
 from tests.system.fleet.streams import FAULTY, KINDS, LONG, PLUGIN, Streams, warm_up
 
@@ -45,6 +45,7 @@ def test_replicas_have_cores_of_their_own(replicas):
 def test_streams_survive_a_signal(replicas, undisturbed, number, cause):
     before = replicas.metrics()["throughline_handoffs_total"]
     streams, victim = all_on_one(replicas)
+    start = len(replicas.log)
     os.kill(victim["pid"], number)
     assert streams.replies() == undisturbed
     handoffs = replicas.new("handed off")
@@ -53,8 +54,8 @@ def test_streams_survive_a_signal(replicas, undisturbed, number, cause):
     assert replicas.metrics()["throughline_handoffs_total"] - before == len(KINDS)
     # A frozen one is killed in the end, and each is started again.
     wait_for(lambda: replicas.admin()[0]["pid"] != victim["pid"])
-    # It starts its grammar compiler at once, so that the next handoff need not wait for that.
-    wait_for(lambda: children_of(psutil.Process(replicas.admin()[0]["pid"])))
+    # It indexes its vocabulary at once, so that the next handoff need not wait for that.
+    wait_for(lambda: replicas.events("ready for grammars", start))
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])

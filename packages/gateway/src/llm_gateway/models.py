@@ -74,13 +74,7 @@ def load_models(
             media=settings,
             generation_config=settings.generation_config,
         )
-        if cause := text.tool_format.warning:
-            log.warning(
-                "the format of tool calls is not certain",
-                model=names[0],
-                format=text.tool_format.name,
-                cause=cause,
-            )
+
         digest = text_digest(files, template, settings)
         identity = ModelIdentity.of(files)
         models.append(ServedModel(names, root, text, identity, digest, patterns=patterns))

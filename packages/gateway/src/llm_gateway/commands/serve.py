@@ -13,6 +13,7 @@ from llm_gateway.fleet.dial import worker_tls
 from llm_gateway.http.app import HttpApi
 from llm_gateway.http.server import HttpServer
 from llm_gateway.rpc.server import serve_rpc
+from llm_gateway.service.service import InferenceService
 from llm_gateway.settings import GatewaySettings
 from llm_gateway.transport.access import ApiKeys, tls_context
 from llm_gateway.transport.ports import Listeners, is_on_loopback
@@ -67,6 +68,7 @@ async def _run(
 
     async def announce() -> None:
         if is_first:
+            _warn_of_tool_formats(service)
             names = ", ".join(model.names[0] for model in service.models)
             log.info("ready", url=f"{url}/v1", grpc=grpc, model=names)
         await keys.watch()
@@ -85,3 +87,11 @@ async def _run(
         stopping.set()
         servers.cancel_scope.deadline = anyio.current_time() + _CLOSING_SECONDS + 1
     return error
+
+
+def _warn_of_tool_formats(service: InferenceService) -> None:
+    """Only once the models have loaded, so that a start that fails has just its one message."""
+    for model, pool in zip(service.models, service.fleet.pools, strict=True):
+        if (format := model.text.tool_format).warning and pool.task == "generate":
+            event = "the format of tool calls is not certain"
+            log.warning(event, model=model.names[0], format=format.name, cause=format.warning)

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import msgspec
+import structlog
 
 from llm_engine.decoding.grammar.compiled import CompiledGrammar, refusal
 from llm_engine.decoding.grammar.thinking import ThinkingMatcher
@@ -17,6 +18,8 @@ from llm_engine.decoding.grammar.with_xgrammar.backend import XgrammarBackend
 from llm_engine.decoding.structured_output import Matcher
 from llm_proto import grammar as wire
 from llm_proto.errors import Unavailable
+
+log = structlog.get_logger()
 
 _MOST_PENDING = 256
 # llguidance recurses once for each rule of a chain, with some KiB. Only what it touches is memory.
@@ -62,8 +65,13 @@ class GrammarCompiler:
 
     def warm_up(self) -> None:
         """Index the vocabulary now: a stream that is handed over should not wait for that."""
+
+        def index() -> None:
+            self.llguidance.vocabulary()
+            log.info("ready for grammars")
+
         with suppress(Unavailable):
-            _submit(self._quick, self.llguidance.vocabulary)
+            _submit(self._quick, index)
 
     def _with_budget(self, budget: wire.ThinkingBudget) -> Future[CompiledGrammar]:
         """Only the grammar within is cached, since requests differ in their budgets."""
