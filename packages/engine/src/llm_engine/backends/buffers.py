@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from llm_engine.backends.states import LayerState
+
 _BY_TOKEN = (
     *("token_ids", "positions", "token_slots", "features"),
     *("image_states", "image_rows", "offsets", "angles"),
@@ -72,7 +74,7 @@ class Batch:
     positions: Tensor  # [tokens]
     token_slots: Tensor  # [tokens]
     last_rows: Tensor  # [entries]
-    caches: tuple[LayerCache, ...] = ()  # one for each layer
+    caches: tuple[LayerCache, ...] = ()  # the layers' KV
     # The decoder copies the inputs of these layers to `features`, side by side. The layer after the
     # last stands for the final hidden state.
     taps: tuple[int, ...] = ()
@@ -88,6 +90,7 @@ class Batch:
     shifts: Tensor | None = None  # [slots]
     offsets: Tensor | None = None  # [tokens, axes]
     angles: Tensor | None = None  # [tokens, rotary size]: used in place of a table's rows
+    states: tuple[LayerState, ...] = ()  # the layers' recurrent states
 
     @property
     def by_token(self) -> dict[str, Tensor]:

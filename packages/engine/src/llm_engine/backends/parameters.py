@@ -15,6 +15,7 @@ class Activation(IntEnum):
     SILU = 3
     GATED_GELU = 4  # likewise, with the tanh form
     GELU = 5
+    SQUARED_RELU = 6
 
     @property
     def is_gated(self) -> bool:

@@ -1,12 +1,13 @@
 """The part of a block that mixes tokens, and the caches in which it keeps earlier ones."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from llm_engine.backends.buffers import Batch, LayerCache
 from llm_engine.backends.contract import Backend
+from llm_engine.backends.states import StateShape
 from llm_engine.scheduling.cache.specs import CacheSpec
 
 
@@ -30,16 +31,23 @@ class Cache(ABC):
 class Mixer(ABC):
     """The sublayer that lets a token see earlier ones, such as attention.
 
-    The scheduler and the model runner know a layer only by its `caches`. A mixer binds its ops when
-    it is built, so that a backend that lacks one is refused at start-up.
+    The scheduler and the model runner know a layer only by its `caches` and `states`. A mixer binds
+    its ops when it is built, so that a backend that lacks one is refused at start-up.
     """
 
     backend: Backend
     index: int  # of its first cache in `Batch.caches`
+    state_index: int = field(default=0, kw_only=True)  # of its first state in `Batch.states`
 
     @property
-    @abstractmethod
-    def caches(self) -> tuple[Cache, ...]: ...
+    def caches(self) -> tuple[Cache, ...]:
+        """What it keeps for each token."""
+        return ()
+
+    @property
+    def states(self) -> tuple[StateShape, ...]:
+        """What it keeps for each sequence: the recurrent state of each of its scan ops."""
+        return ()
 
     @property
     @abstractmethod

@@ -13,23 +13,36 @@ _BY_MODEL_TYPE = {
     "gpt2": "GPT2LMHeadModel",
     "granite": "GraniteForCausalLM",
     "granitemoe": "GraniteMoeForCausalLM",
+    "granitemoehybrid": "GraniteMoeHybridForCausalLM",
     "idefics3": "Idefics3ForConditionalGeneration",
+    "jamba": "JambaForCausalLM",
     "kimi_k2": "DeepseekV3ForCausalLM",
+    "kimi_linear": "KimiLinearForCausalLM",
+    "lfm2": "Lfm2ForCausalLM",
+    "lfm2_moe": "Lfm2MoeForCausalLM",
     "llama": "LlamaForCausalLM",
+    "mamba": "MambaForCausalLM",
+    "mamba2": "Mamba2ForCausalLM",
     "ministral": "MistralForCausalLM",
     "mistral": "MistralForCausalLM",
     "mixtral": "MixtralForCausalLM",
+    "nemotron_h": "NemotronHForCausalLM",
     "phi3": "Phi3ForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen2_5_vl": "Qwen2_5_VLForConditionalGeneration",
     "qwen3": "Qwen3ForCausalLM",
+    "qwen3_5": "Qwen3_5ForConditionalGeneration",
+    "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
+    "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
+    "qwen3_5_text": "Qwen3_5ForCausalLM",
     "qwen3_moe": "Qwen3MoeForCausalLM",
+    "qwen3_next": "Qwen3NextForCausalLM",
     "roberta": "RobertaModel",
     "smolvlm": "SmolVLMForConditionalGeneration",
     "xlm-roberta": "XLMRobertaModel",
 }
 # Their makers publish them with a copy of the code that defines the family.
-_COME_WITH_CODE = ("deepseek_v2", "deepseek_v3", "kimi_k2", "phi3")
+_COME_WITH_CODE = ("deepseek_v2", "deepseek_v3", "kimi_k2", "kimi_linear", "nemotron_h", "phi3")
 _MODEL_CLASSES = ("AutoModel", "AutoModelForCausalLM", "AutoModelForImageTextToText")
 
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from llm_engine.backends.buffers import Batch
+from llm_engine.backends.states import StateShape
 from llm_engine.layers.basic import Embedding, Linear
 from llm_engine.layers.decoder import Decoder
 from llm_engine.layers.mixer import Cache
@@ -124,6 +125,11 @@ class Model(ABC):
     def caches(self) -> list[Cache]:
         """The caches that its layers keep between steps, in the order of `Batch.caches`."""
         return [cache for block in self.decoder.blocks for cache in block.attention.caches]
+
+    @property
+    def states(self) -> list[StateShape]:
+        """Its layers' recurrent states, in the order of `Batch.states`."""
+        return [state for block in self.decoder.blocks for state in block.attention.states]
 
     @property
     def parameters(self) -> int:

@@ -95,10 +95,11 @@ class Weights(Tensors):
         self, layers: int, block: Callable[[int], Block], norm: Callable[[], AddNorm]
     ) -> Decoder:
         """Build this stage's layers, each with `block`. A stage numbers its own caches from 0."""
-        blocks, index = [], 0
+        blocks, caches, states = [], 0, 0
         for built in map(block, self.shard.layers or range(layers)):
-            blocks.append(replace(built, attention=replace(built.attention, index=index)))
-            index += len(built.attention.caches)
+            mixer = replace(built.attention, index=caches, state_index=states)
+            blocks.append(replace(built, attention=mixer))
+            caches, states = caches + len(mixer.caches), states + len(mixer.states)
         return Decoder(blocks, norm(), self.shard.pipeline)
 
     def linear(
