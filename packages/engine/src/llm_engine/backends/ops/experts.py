@@ -17,6 +17,7 @@ def experts(
     """Returns the weighted sum of down(up(x)) over each row's experts, in order of number.
 
     `logits` are of all experts. Those that the matrices lack add nothing, and cost nothing.
+    `up` may have any activation, gated or not.
     """
     (ids, weights), out = _route(logits, routing), x.new_zeros(len(x), down.outputs)
     ids = ids - up.first
@@ -51,5 +52,12 @@ def _best_first(values: Tensor) -> Tensor:
 @experts.example
 def _(given: ExampleInputs) -> list[Tensor]:
     up, down = given.matrix(4, 40, 33, activation=Activation.GATED_SILU), given.matrix(4, 33, 20)
+    x, logits = given.per_token(33), given.per_token(4, torch.float32)
+    return [experts.bind(given.backend)(x, logits, Routing(2), up, down)]
+
+
+@experts.example
+def _(given: ExampleInputs) -> list[Tensor]:
+    up, down = given.matrix(4, 21, 33, activation=Activation.SQUARED_RELU), given.matrix(4, 20, 21)
     x, logits = given.per_token(33), given.per_token(4, torch.float32)
     return [experts.bind(given.backend)(x, logits, Routing(2), up, down)]
