@@ -15,6 +15,7 @@ from llm_engine.backends.ops.attention import (
     reweigh,
     rotate_and_store,
 )
+from llm_engine.backends.ops.gates import output_gate
 from llm_engine.backends.ops.latent import latent_attention, partial_latent_attention
 from llm_engine.backends.parameters import Norm
 from llm_engine.layers.attention_cache import AttentionCache
@@ -58,11 +59,15 @@ class Attention(Mixer):
     norms: tuple[Norm, Norm] | None = None  # of each query head and each key head
     context: ContextParallelGroup | None = None
     kv_scales: Tensor | None = None  # `LayerCache.scales`
+    is_gated: bool = False  # `qkv` then begins with a sigmoid gate for each input of `output`
+    _gate: Callable[..., Any] = field(init=False, repr=False, compare=False)
     _store: Callable[..., Any] = field(init=False, repr=False, compare=False)
     _attend: Callable[..., Any] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         attend = attention if self.context is None else partial_attention
+        if self.is_gated:
+            object.__setattr__(self, "_gate", output_gate.bind(self.backend))
         object.__setattr__(self, "_store", rotate_and_store.bind(self.backend))
         object.__setattr__(self, "_attend", attend.bind(self.backend))
 
@@ -77,13 +82,20 @@ class Attention(Mixer):
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         qkv, cache = self.qkv(x, batch), batch.caches[self.index]
         backend, context = self.backend, self.context
+        gate = None
+        if self.is_gated:
+            gate, qkv = qkv[:, : self.output.inputs], qkv[:, self.output.inputs :]
         if self.kv_scales is not None:
             cache = replace(cache, scales=self.kv_scales)
         if context is not None:
             own = qkv.shape[1] - self.shape.width
             qkv = backend.join([context.gather(qkv[:, :own]), qkv[:, own:]])
         mixed = self._attend(self._store(qkv, batch, cache, self.rotary, self.norms), batch, cache)
-        return self.output(mixed if context is None else context.merge(*mixed), batch)
+        if context is not None:
+            mixed = context.merge(*mixed)
+        if gate is not None:
+            self._gate(mixed, gate)
+        return self.output(mixed, batch)
 
 
 @dataclass(frozen=True)

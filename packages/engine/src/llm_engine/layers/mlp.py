@@ -1,10 +1,13 @@
 """A block's feed-forward part: one network, or a mixture of experts."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
 from llm_engine.backends.buffers import Batch
+from llm_engine.backends.ops.gates import output_gate
 from llm_engine.backends.parameters import Activation, Matrix, Routing
 from llm_engine.backends.quantized import Quantized
 from llm_engine.layers.basic import Linear, parameters_of
@@ -44,8 +47,12 @@ class Mixture:
     routing: Routing
     experts: Mlp  # with a matrix for each that this rank has
     shared: Mlp | None = None  # which every token goes through
+    shared_gate: Linear | None = None  # to one logit, whose sigmoid weighs `shared`
+    _gate: Callable[..., Any] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
+        if self.shared_gate is not None:
+            object.__setattr__(self, "_gate", output_gate.bind(self.router.backend))
         chosen, groups, best = self.routing.chosen, self.routing.groups, self.routing.chosen_groups
         size, rest = divmod(self.router.outputs, groups)
         if rest or best > groups or chosen > size * best:
@@ -58,11 +65,15 @@ class Mixture:
     def parameters(self) -> int:
         """The weights that multiply one token."""
         used = self.experts.parameters * self.routing.chosen // self.router.outputs
-        return parameters_of(self.router) + used + (self.shared.parameters if self.shared else 0)
+        shared = self.shared.parameters if self.shared else 0
+        return parameters_of(self.router, self.shared_gate) + used + shared
 
     def __call__(self, x: Tensor, batch: Batch | None = None) -> Tensor:
         backend, up, down = self.router.backend, self.experts.up, self.experts.down
         out = backend.experts(x, self.router(x, batch), self.routing, up.matrix, down.matrix)
         if self.shared is not None:
-            backend.add(out, self.shared.down.partial(self.shared.up(x, batch), batch))
+            shared = self.shared.down.partial(self.shared.up(x, batch), batch)
+            if self.shared_gate is not None:
+                self._gate(shared, self.shared_gate(x, batch))
+            backend.add(out, shared)
         return down.group.sum(out)

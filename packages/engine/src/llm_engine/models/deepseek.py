@@ -6,6 +6,7 @@ from llm_engine.backends.buffers import AttentionShape
 from llm_engine.backends.parameters import Routing
 from llm_engine.layers.attention import LatentAttention
 from llm_engine.layers.basic import Linear
+from llm_engine.layers.mixer import Mixer
 from llm_engine.layers.mlp import Mixture, Mlp
 from llm_engine.layers.sharding import widened
 from llm_engine.models.base import Size
@@ -82,8 +83,9 @@ class DeepseekV2(Llama):
 
     config_type: ClassVar[type[DeepseekConfig]] = DeepseekV2Config
     config: DeepseekConfig
+    expert_modules: ClassVar[tuple[str, str, str]] = "gate_proj", "up_proj", "down_proj"
 
-    def mixer(self, block: Weights, index: int) -> LatentAttention:
+    def mixer(self, block: Weights, index: int) -> Mixer:
         config, weights, backend = self.config, block / "self_attn", block.backend
         hidden, heads, bias = config.hidden_size, config.num_attention_heads, config.attention_bias
         latent, plain, turned = config.kv_lora_rank, config.qk_nope_head_dim, config.head_size
@@ -114,16 +116,19 @@ class DeepseekV2(Llama):
         )
 
     def feed_forward(self, block: Weights, index: int) -> Mlp | Mixture:
-        config, weights = self.config, block / "mlp"
-        if index < config.first_k_dense_replace:
-            return self.mlp(weights)
+        weights = block / "mlp"
+        is_dense = index < self.config.first_k_dense_replace
+        return self.mlp(weights) if is_dense else self.mixture(weights)
+
+    def mixture(self, weights: Weights) -> Mixture:
+        config = self.config
         count, size = config.n_routed_experts, config.hidden_size
         inner = config.moe_intermediate_size
         shared = inner * (config.n_shared_experts or 0)
         return Mixture(
             weights.router(size, "gate", count),
             self.routing(weights / "gate"),
-            (weights / "experts").experts(count, size, inner, "gate_proj", "up_proj", "down_proj"),
+            (weights / "experts").experts(count, size, inner, *self.expert_modules),
             self.mlp(weights / "shared_experts", shared) if shared else None,
         )
 

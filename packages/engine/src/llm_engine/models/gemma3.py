@@ -9,7 +9,7 @@ from torch import Tensor
 
 from llm_engine.backends.buffers import Batch
 from llm_engine.backends.parameters import Activation, Norm
-from llm_engine.layers.basic import AddNorm, scaled
+from llm_engine.layers.basic import scaled
 from llm_engine.layers.decoder import Block
 from llm_engine.layers.rotary import Positive, Rope, rotary_table
 from llm_engine.models.base import Size
@@ -76,6 +76,7 @@ class Gemma3(Llama):
 
     config_type = Gemma3Config
     activation = Activation.GATED_GELU
+    has_zero_centered_norms = True
 
     def __init__(self, config: Gemma3Config, weights: Weights, max_model_len: int) -> None:
         local = rotary_table(config.local_rope, config.head_size, max_model_len)
@@ -99,11 +100,6 @@ class Gemma3(Llama):
             after_attention=self.norm(weights, "post_attention_layernorm"),
             after_mlp=self.norm(weights, "post_feedforward_layernorm"),
         )
-
-    def norm(self, weights: Weights, name: str, size: int | None = None) -> AddNorm:
-        layer = super().norm(weights, name, size)
-        layer.norm.weight.add_(1)
-        return layer
 
     def head_norms(self, weights: Weights) -> tuple[Norm, Norm]:
         size = self.config.head_size

@@ -106,10 +106,14 @@ class LlamaLayers:
 
     always_qkv_bias: ClassVar[bool] = False
     activation: ClassVar[Activation] = Activation.GATED_SILU
+    has_zero_centered_norms: ClassVar[bool] = False  # they multiply by 1 + their weight
 
     def __init__(self, config: LlamaConfig, weights: Weights, max_model_len: int) -> None:
         self.config = config
-        self.rotary = weights.on_device(rotary_table(config.rope, config.head_size, max_model_len))
+        self.rotary = weights.on_device(self.rotary_table(max_model_len))
+
+    def rotary_table(self, positions: int) -> Tensor:
+        return rotary_table(self.config.rope, self.config.head_size, positions)
 
     def block(self, weights: Weights, index: int) -> Block:
         return Block(
@@ -120,7 +124,10 @@ class LlamaLayers:
         )
 
     def norm(self, weights: Weights, name: str, size: int | None = None) -> AddNorm:
-        return weights.add_norm(name, size or self.config.hidden_size, self.config.rms_norm_eps)
+        layer = weights.add_norm(name, size or self.config.hidden_size, self.config.rms_norm_eps)
+        if self.has_zero_centered_norms:
+            layer.norm.weight.add_(1)
+        return layer
 
     def mixer(self, block: Weights, index: int) -> Mixer:
         """Build the layer's mixer from its block's weights.

@@ -20,8 +20,8 @@ class Qwen3(Llama):
     config_type = Qwen3Config
 
     def head_norms(self, weights: Weights) -> tuple[Norm, Norm]:
-        size, eps = self.config.head_size, self.config.rms_norm_eps
-        return weights.norm("q_norm", size, eps), weights.norm("k_norm", size, eps)
+        queries, keys = (self.norm(weights, f"{x}_norm", self.config.head_size) for x in "qk")
+        return queries.norm, keys.norm
 
 
 class Qwen3MoeConfig(Qwen2Config, kw_only=True):
@@ -39,6 +39,10 @@ class Qwen3MoeConfig(Qwen2Config, kw_only=True):
     def window(self, layer: int) -> int | None:
         return self.sliding_window if self.use_sliding_window else None
 
+    def has_experts(self, layer: int) -> bool:
+        is_dense = layer in (self.mlp_only_layers or ()) or (layer + 1) % self.decoder_sparse_step
+        return not is_dense
+
 
 class Qwen3Moe(Qwen3):
     """Qwen3 with a mixture of experts in some or all of its layers."""
@@ -48,12 +52,15 @@ class Qwen3Moe(Qwen3):
 
     def feed_forward(self, block: Weights, index: int) -> Mlp | Mixture:
         config, weights = self.config, block / "mlp"
-        if index in (config.mlp_only_layers or ()) or (index + 1) % config.decoder_sparse_step:
+        if not config.has_experts(index):
             return self.mlp(weights)
-        count, size = config.num_local_experts or config.num_experts, config.hidden_size
-        names = "gate_proj", "up_proj", "down_proj"
+        count = config.num_local_experts or config.num_experts
         return Mixture(
-            weights.router(size, "gate", count),
+            weights.router(config.hidden_size, "gate", count),
             Routing(config.num_experts_per_tok, normalizes=config.norm_topk_prob),
-            (weights / "experts").experts(count, size, config.moe_intermediate_size, *names),
+            self.experts(weights / "experts", count),
         )
+
+    def experts(self, weights: Weights, count: int) -> Mlp:
+        size, inner = self.config.hidden_size, self.config.moe_intermediate_size
+        return weights.experts(count, size, inner, "gate_proj", "up_proj", "down_proj")
