@@ -15,20 +15,33 @@ from llm_engine.layers.mlp import Mixture, Mlp
 
 @dataclass(frozen=True)
 class Block:
-    """A transformer block: a mixer and a feed-forward network, each after a norm."""
+    """A transformer block: a mixer and a feed-forward network, each after a norm.
 
-    attention_norm: AddNorm
+    It may lack one of the two, and then lacks its norm too. A missing mixer is a `NoMixer`.
+    """
+
+    attention_norm: AddNorm | None
     attention: Mixer
-    mlp_norm: AddNorm
-    mlp: Mlp | Mixture
+    mlp_norm: AddNorm | None = None
+    mlp: Mlp | Mixture | None = None
     # Some families scale or normalize the two updates.
     after_attention: Callable[[Tensor], Tensor] = lambda x: x
     after_mlp: Callable[[Tensor], Tensor] = lambda x: x
 
+    @property
+    def parameters(self) -> int:
+        """The weights that multiply each token."""
+        return self.attention.parameters + (self.mlp.parameters if self.mlp else 0)
+
     def __call__(self, residual: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
         """Returns its update unadded, so that the addition fuses with the next norm."""
-        update = self.after_attention(self.attention(self.attention_norm(residual, update), batch))
-        return self.after_mlp(self.mlp(self.mlp_norm(residual, update), batch))
+        if self.attention_norm:
+            x = self.attention_norm(residual, update)
+            update = self.after_attention(self.attention(x, batch))
+        if self.mlp_norm and self.mlp:
+            update = self.after_mlp(self.mlp(self.mlp_norm(residual, update), batch))
+        assert update is not None
+        return update
 
 
 @dataclass(frozen=True)
@@ -42,7 +55,7 @@ class Decoder:
     @cached_property
     def parameters(self) -> int:
         """The weights that multiply each token."""
-        return sum(block.attention.parameters + block.mlp.parameters for block in self.blocks)
+        return sum(block.parameters for block in self.blocks)
 
     def __call__(self, residual: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
         """Runs the blocks. Only the last stage of a pipeline returns the hidden states."""

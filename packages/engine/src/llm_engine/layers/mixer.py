@@ -50,6 +50,11 @@ class Mixer(ABC):
         return ()
 
     @property
+    def exchanged(self) -> int:
+        """The most columns that its ranks gather or sum, if that may exceed the hidden size."""
+        return 0
+
+    @property
     @abstractmethod
     def parameters(self) -> int:
         """The weights that multiply each token."""
@@ -57,3 +62,15 @@ class Mixer(ABC):
     @abstractmethod
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """Maps the normalized residual stream to its update, [tokens, hidden size]."""
+
+
+@dataclass(frozen=True)
+class NoMixer(Mixer):
+    """Stands for the mixer of a block that is only a feed-forward network."""
+
+    @property
+    def parameters(self) -> int:
+        return 0
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        raise NotImplementedError

@@ -1,7 +1,7 @@
 """Which part of a model one rank holds."""
 
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from llm_engine.backends.buffers import AttentionShape
@@ -18,6 +18,17 @@ class HeadShard(NamedTuple):
     queries: range  # the heads that it projects, to and from
     keys: range
     counts: tuple[int, ...]  # how many such query heads each rank of its context group has
+
+
+class Split(NamedTuple):
+    """A rank's part of a run of heads or channels."""
+
+    own: range
+    total: int
+
+    def times(self, size: int) -> "Split":
+        """The channels of these heads."""
+        return Split(widened(self.own, size), self.total * size)
 
 
 @dataclass(frozen=True)
@@ -46,27 +57,51 @@ class Shard:
     def part(self, total: int, what: str) -> range:
         return self.parts(total, what)[self.tensor.rank]
 
+    def split(self, total: int, what: str) -> Split:
+        return Split(self.part(total, what), total)
+
+    def grouped(
+        self, heads: int, groups: int, what: str, rank: int | None = None
+    ) -> tuple[Split, Split]:
+        """Returns a rank's heads of a recurrent layer, and the groups that serve them.
+
+        A group serves adjacent heads, as a KV head does. `what` names the heads of one.
+        """
+        rank = self.tensor.rank if rank is None else rank
+        own, shared = _grouped(heads, groups, rank, self.tensor.size, what)
+        return Split(own, heads), Split(shared, groups)
+
     def heads(self, whole: AttentionShape) -> HeadShard:
         """Returns this rank's heads. Query heads go with their KV head, which ranks may share.
 
         They share one where the KV heads are too few.
         """
-        shards, each = self.context.size, whole.heads // whole.kv_heads
-        own, groups = self.tensor.rank // shards, self.tensor.size // shards
-        if whole.kv_heads >= groups:
-            keys = divide(whole.kv_heads, groups, "KV heads")[own]
-            queries = range(keys.start * each, keys.stop * each)
-        else:
-            sharers = divide(groups, whole.kv_heads, "ranks")
-            key = next(key for key, those in enumerate(sharers) if own in those)
-            parts = divide(each, len(sharers[key]), "query heads of a KV head")
-            part, keys = parts[sharers[key].index(own)], range(key, key + 1)
-            queries = range(key * each + part.start, key * each + part.stop)
+        shards = self.context.size
+        place = self.tensor.rank // shards, self.tensor.size // shards
+        queries, keys = _grouped(whole.heads, whole.kv_heads, *place, "query heads of a KV head")
         parts = divide(len(queries), shards, "query heads of a context-parallel group")
         shape = replace(
             whole, heads=len(queries), kv_heads=len(keys), shards=shards, shard=self.context.rank
         )
         return HeadShard(shape, queries[as_slice(parts[shape.shard])], keys, tuple(map(len, parts)))
+
+
+def _grouped(heads: int, groups: int, rank: int, ranks: int, what: str) -> tuple[range, range]:
+    """A rank's heads and their groups: whole groups if there are enough, or else part of one."""
+    each = heads // groups
+    if groups >= ranks:
+        own = divide(groups, ranks, "groups")[rank]
+        return widened(own, each), own
+    sharers = divide(ranks, groups, "ranks")
+    group = next(group for group, those in enumerate(sharers) if rank in those)
+    part = divide(each, len(sharers[group]), what)[sharers[group].index(rank)]
+    return widened(part, 1, group * each), range(group, group + 1)
+
+
+def side_by_side(*splits: Split) -> list[range]:
+    """Returns a rank's rows of a fused projection or convolution, whose parts are split so."""
+    starts = accumulate((split.total for split in splits), initial=0)
+    return [widened(split.own, 1, start) for split, start in zip(splits, starts, strict=False)]
 
 
 def divide(total: int, count: int, what: str, unit: int = 1) -> list[range]:

@@ -11,13 +11,14 @@ from torch import Tensor
 from llm_engine.backends.buffers import AttentionShape
 from llm_engine.backends.contract import Backend
 from llm_engine.backends.groups import ALONE
+from llm_engine.backends.ops.conv import Conv
 from llm_engine.backends.parameters import Activation, Matrix, Norm
 from llm_engine.backends.quantized import Quantized
 from llm_engine.layers.attention import Attention, ContextParallelGroup
 from llm_engine.layers.basic import AbsentEmbedding, AddNorm, Embedding, Linear, SplitEmbedding
 from llm_engine.layers.decoder import Block, Decoder
 from llm_engine.layers.mlp import Mlp, Router
-from llm_engine.layers.sharding import HeadShard, Shard, divide, widened
+from llm_engine.layers.sharding import HeadShard, Shard, Split, divide, widened
 from llm_engine.models.quantization.kv_scales import KVScales
 from llm_engine.models.tensors import Tensors, join
 
@@ -135,6 +136,32 @@ class Weights(Tensors):
         self.projections.append(Projections(layer, modules, inputs, kept, own))
         return layer
 
+    def conv(
+        self,
+        channels: dict[str, int],
+        kernel: int,
+        *,
+        bias: bool = False,
+        has_silu: bool = True,
+        rows: Sequence[range] | None = None,
+    ) -> Conv:
+        """One depthwise convolution of the named ones side by side, or of only their `rows`."""
+        parts = [(n, channels[n], part) for n, kept in _by_module(channels, rows) for part in kept]
+        taps = join([self.read(f"{n}.weight", size, 1, kernel, part=[p]) for n, size, p in parts])
+        offsets = [self.read(f"{n}.bias", size, part=[p]) for n, size, p in parts if bias]
+        weight = self.on_device(taps[:, 0].T.contiguous())
+        return Conv(weight, self.on_device(join(offsets)) if bias else None, has_silu)
+
+    def vector(self, name: str, split: Split) -> Tensor:
+        """This rank's part of a vector, in float32."""
+        return self.on_device(self.read(name, split.total, part=[split.own]))
+
+    def rates(self, name: str, *shape: int, part: Sequence[range] = ()) -> Tensor:
+        """The decay rates -exp(A_log), in float32, from the tensor of those logarithms."""
+        logs = self.read(name, *shape, part=part)
+        # In float64, so that the rounded result does not depend on which exp the host has.
+        return self.on_device(logs if logs.is_meta else -logs.double().exp())
+
     def router(self, inputs: int, name: str, experts: int) -> Linear:
         """Build a router, never quantized: it is small, and a small error chooses other experts."""
         layer = self._recorded(Router(self.backend, self.read(f"{name}.weight", experts, inputs)))
@@ -195,8 +222,21 @@ class Weights(Tensors):
             self.linear(inner, {down: size}, bias=bias, transposed=transposed, columns=own),
         )
 
-    def experts(self, count: int, size: int, inner: int, gate: str, up: str, down: str) -> Mlp:
-        """Build this rank's experts from modules that are numbered under this prefix."""
+    def experts(
+        self,
+        count: int,
+        size: int,
+        inner: int,
+        gate: str | None,
+        up: str,
+        down: str,
+        *,
+        activation: Activation = Activation.GATED_SILU,
+    ) -> Mlp:
+        """Build this rank's experts from modules that are numbered under this prefix.
+
+        They have a `gate` exactly if the activation is gated.
+        """
         held, own = self._experts_part(count, inner)
 
         def stack(names: list[str], shape: tuple[int, int], *part: range) -> Tensor | Quantized:
@@ -209,16 +249,31 @@ class Weights(Tensors):
                 return rows.stacked(len(held))
             return rows.view(len(held), -1, rows.shape[1])
 
-        ups = stack([gate, up], (inner, size), own, range(size))
-        return self._experts(held, ups, stack([down], (size, inner), range(size), own))
+        ups = stack([gate, up] if gate else [up], (inner, size), own, range(size))
+        return self._experts(held, ups, stack([down], (size, inner), range(size), own), activation)
 
-    def stacked_experts(self, count: int, size: int, inner: int, up: str, down: str) -> Mlp:
-        """Build this rank's experts from two tensors that have them all. `up` has gates first."""
-        held, own = self._experts_part(count, inner)
-        halves = [range(2 * inner)] if len(own) == inner else [own, widened(own, 1, inner)]
-        ups = [self.read(f"{up}.weight", count, 2 * inner, size, part=[held, h]) for h in halves]
-        downs = self.read(f"{down}.weight", count, size, inner, part=[held, range(size), own])
-        return self._experts(held, join(ups, 1), downs)
+    def stacked_experts(
+        self,
+        count: int,
+        size: int,
+        inner: int,
+        up: str,
+        down: str,
+        *,
+        activation: Activation = Activation.GATED_SILU,
+    ) -> Mlp:
+        """Build this rank's experts from two tensors that have them all. `up` has gates first.
+
+        The names are of modules, or of the tensors themselves.
+        """
+        (held, own), width = self._experts_part(count, inner), inner * (1 + activation.is_gated)
+        if up not in self or f"{up}.weight" in self:
+            up, down = f"{up}.weight", f"{down}.weight"
+        halves = [widened(own, 1, offset) for offset in range(0, width, inner)]
+        rows = [range(width)] if len(own) == inner else halves
+        ups = [self.read(up, count, width, size, part=[held, part]) for part in rows]
+        downs = self.read(down, count, size, inner, part=[held, range(size), own])
+        return self._experts(held, join(ups, 1), downs, activation)
 
     def norm(self, name: str, size: int, eps: float, *, layer_norm: bool = False) -> Norm:
         is_old = f"{name}.weight" not in self and f"{name}.gamma" in self  # as the first BERTs are
@@ -245,10 +300,12 @@ class Weights(Tensors):
         self.matrices.append(layer.matrix)
         return layer
 
-    def _experts(self, held: range, up: Tensor | Quantized, down: Tensor | Quantized) -> Mlp:
+    def _experts(
+        self, held: range, up: Tensor | Quantized, down: Tensor | Quantized, activation: Activation
+    ) -> Mlp:
         up, down = self._quantized(up, self.rounding), self._quantized(down, self.rounding)
         return Mlp(
-            self._recorded(Linear(self.backend, up, None, Activation.GATED_SILU, first=held.start)),
+            self._recorded(Linear(self.backend, up, None, activation, first=held.start)),
             self._recorded(Linear(self.backend, down, group=self.shard.tensor, first=held.start)),
         )
 

@@ -36,7 +36,7 @@ class ModelPartition:
         self._config, blocks = config, self.whole.decoder.blocks
         if config.experts and not any(isinstance(block.mlp, Mixture) for block in blocks):
             raise SetupError("--enable-expert-parallel needs a mixture of experts; this is dense.")
-        work = [block.attention.parameters + block.mlp.parameters for block in blocks]
+        work = [block.parameters for block in blocks]
         head = 0 if loader.config.embeds else self.whole.head.matrix.parameters
         self._stages = divide_layers(work, head, config.pipeline)
         kinds = {(type(b.attention), type(b.mlp)): layer for layer, b in enumerate(blocks)}
@@ -55,7 +55,8 @@ class ModelPartition:
         formed: dict[range, Group] = {}
         head = self.whole.head
         attended = (shape.heads * max(shape.head_size, 256) for shape in self._shapes)
-        width = max(head.outputs, head.inputs, *attended)
+        mixed = (block.attention.exchanged for block in self.whole.decoder.blocks)
+        width = max(head.outputs, head.inputs, *attended, *mixed)
         pipeline = self._config.groups_of(control.rank)[2]
 
         def form(ranks: range) -> Group:

@@ -11,6 +11,7 @@ import torch
 
 from llm_engine.backends.buffers import AttentionShape
 from llm_engine.backends.groups import Group
+from llm_engine.backends.parameters import Activation
 from llm_engine.execution.kv_layout import no_cache
 from llm_engine.layers.attention_cache import attention_shapes
 from llm_engine.layers.basic import AddNorm
@@ -94,8 +95,18 @@ class _ProfilingWeights(Weights):
             )
         return Decoder(blocks, norm())
 
-    def experts(self, count: int, size: int, inner: int, gate: str, up: str, down: str) -> Mlp:
-        return self.stacked_experts(count, size, inner, up, down)
+    def experts(
+        self,
+        count: int,
+        size: int,
+        inner: int,
+        gate: str | None,
+        up: str,
+        down: str,
+        *,
+        activation: Activation = Activation.GATED_SILU,
+    ) -> Mlp:
+        return self.stacked_experts(count, size, inner, up, down, activation=activation)
 
 
 class ModelProfile:
@@ -190,7 +201,7 @@ def _layer_profile(block: Block, parameters: int, matrices: int) -> LayerProfile
     return LayerProfile(parameters, matrices, shapes, specs, _experts(block.mlp))
 
 
-def _experts(mlp: Mlp | Mixture) -> ExpertsProfile | None:
+def _experts(mlp: Mlp | Mixture | None) -> ExpertsProfile | None:
     if not isinstance(mlp, Mixture):
         return None
     held = mlp.experts.up.matrix.count
