@@ -49,6 +49,76 @@ _DEEPSEEK = {key: value for key, value in LLAMA.items() if key != "head_dim"} | 
     "topk_group": 2,
     "routed_scaling_factor": 1.5,
 }
+_SMALL = {"vocab_size": VOCAB, "hidden_size": 72, "eos_token_id": EOS, "bos_token_id": None}
+_HYBRID = LLAMA | {"num_hidden_layers": 3, "pad_token_id": None}
+_LFM2 = _HYBRID | {"layer_types": ["conv", "full_attention", "conv"]}
+_GRANITE_HYBRID = {
+    **_HYBRID,
+    **_GRANITE,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "shared_intermediate_size": 68,
+    "mamba_n_heads": 6,
+    "mamba_d_state": 12,
+    "mamba_chunk_size": 32,
+}
+_NEMOTRON = {key: value for key, value in _HYBRID.items() if key != "num_hidden_layers"} | {
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 20,
+    "n_groups": 2,
+    "ssm_state_size": 12,
+    "chunk_size": 32,
+}
+# The families with a recurrent state.
+HYBRIDS = {
+    "lfm2": lambda: transformers.Lfm2Config(
+        **_LFM2, conv_bias=True, block_multiple_of=20, block_ffn_dim_multiplier=1.3
+    ),
+    "lfm2-moe": lambda: transformers.Lfm2MoeConfig(
+        **_LFM2,
+        num_dense_layers=1,
+        moe_intermediate_size=40,
+        num_experts=6,
+        num_experts_per_tok=2,
+        routed_scaling_factor=1.5,
+    ),
+    "granite-hybrid": lambda: transformers.GraniteMoeHybridConfig(
+        **_GRANITE_HYBRID, num_local_experts=5, mamba_proj_bias=True
+    ),
+    "nemotron-h": lambda: transformers.NemotronHConfig(
+        **_NEMOTRON, hybrid_override_pattern="M-M*-"
+    ),
+    "nemotron-h-moe": lambda: transformers.NemotronHConfig(
+        **_NEMOTRON,
+        hybrid_override_pattern="ME*M",
+        n_routed_experts=6,
+        moe_intermediate_size=40,
+        moe_shared_expert_intermediate_size=68,
+        moe_latent_size=36,
+        routed_scaling_factor=1.5,
+    ),
+    "jamba": lambda: transformers.JambaConfig(
+        **_HYBRID,
+        attn_layer_period=3,
+        attn_layer_offset=1,
+        expert_layer_period=3,
+        expert_layer_offset=2,
+        num_experts=4,
+        mamba_d_state=6,
+    ),
+    "mamba": lambda: transformers.MambaConfig(
+        **_SMALL, num_hidden_layers=2, state_size=6, use_bias=True
+    ),
+    "mamba2": lambda: transformers.Mamba2Config(
+        **_SMALL,
+        num_hidden_layers=2,
+        num_heads=6,
+        head_dim=24,
+        n_groups=3,
+        state_size=12,
+        chunk_size=32,
+        time_step_limit=(0.1, 1.0),
+    ),
+}
 FAMILIES = {
     "llama": lambda: transformers.LlamaConfig(**LLAMA, attention_bias=True, mlp_bias=True),
     "llama3": lambda: transformers.LlamaConfig(
@@ -115,6 +185,7 @@ FAMILIES = {
         q_lora_rank=40,
         rope_parameters=_YARN | {"mscale": 1.0, "mscale_all_dim": 0.7},
     ),
+    **HYBRIDS,
 }
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ eos_token }}{% endfor %}"
@@ -137,14 +208,27 @@ def save_tokenizer(folder, template=TEMPLATE, marks=(), frame=None):
     ).save_pretrained(folder)
 
 
+# By the end of a name, a mean and a deviation. Some heads then forget at once, and some hardly.
+_RECURRENT = {
+    ".A_log": (-1.5, 1.5),
+    ".dt_bias": (-0.5, 1.0),
+    ".dt_proj.bias": (-0.5, 1.0),
+    ".D": (1.0, 0.3),
+    "conv1d.weight": (0.0, 0.4),
+    ".conv.conv.weight": (0.0, 0.4),
+}
+
+
 @torch.no_grad()
 def randomize(model):
     """The usual initialization has zero biases and unit norms, which would hide mistakes."""
     for name, parameter in model.named_parameters():
         is_scale = parameter.dim() == 1 and name.endswith("weight")
         parameter.normal_(1.0 if is_scale and "gemma" not in model.config.model_type else 0.0, 0.15)
+        for end in filter(name.endswith, _RECURRENT):
+            parameter.normal_(*_RECURRENT[end])
     for name, buffer in model.named_buffers():
-        if name.endswith("e_score_correction_bias"):
+        if name.endswith(("e_score_correction_bias", "expert_bias")):
             buffer.normal_(0.0, 0.15)
     return model
 

@@ -1,6 +1,7 @@
 """What transformers makes of a model."""
 
 import functools
+import sys
 from typing import NamedTuple
 
 import torch
@@ -37,7 +38,8 @@ def prompts_for(name):
 
 
 def output_length(name, prompt):
-    positions = transformers.AutoConfig.from_pretrained(name).max_position_embeddings
+    config = transformers.AutoConfig.from_pretrained(name)
+    positions = getattr(config, "max_position_embeddings", sys.maxsize)  # Mamba has no limit
     return min(TOKENS, positions - len(prompt))
 
 
