@@ -68,3 +68,12 @@ INLINE Vec gelu(Vec x) {
   }
   return fma(-size, rough_exp2(series), 0.5f * (x + abs(x)));
 }
+
+INLINE Vec sigmoid(Vec x) { return times_sigmoid(splat(1), x); }
+INLINE Vec squared_relu(Vec x) { return max(Vec{}, x) * max(Vec{}, x); }
+
+// log(1 + exp(x)). It keeps its relative precision far below 0, where slow decays come from.
+INLINE Vec softplus(Vec x) {
+  const Vec small = exp(-abs(x));
+  return max(Vec{}, x) + select(small > 0.4f, log(1.f + small), log_ratio(small / (2.f + small)));
+}

@@ -63,7 +63,7 @@ struct Route : Op {
     for (int e = 0; e < experts; e += kLanes) totals += exp(at(e) - peak);
     const float total = sum_lanes(totals);
     for (int e = 0; e < experts; e += kLanes) {
-      store(scores + e, is_sigmoid ? times_sigmoid(splat(1), at(e)) : exp(at(e) - peak) / total);
+      store(scores + e, is_sigmoid ? sigmoid(at(e)) : exp(at(e) - peak) / total);
     }
   }
 

@@ -7,7 +7,8 @@
 // A block of rows stays in the second-level cache while the panels pass by.
 constexpr int kBlockRows = 96;
 
-enum Activation { kNone, kGeluTanh, kGatedSilu, kSilu, kGatedGelu, kGelu };  // see parameters.py
+// See parameters.py.
+enum Activation { kNone, kGeluTanh, kGatedSilu, kSilu, kGatedGelu, kGelu, kSquaredRelu };
 
 struct Product : Op {
   using Op::Op;
@@ -48,6 +49,7 @@ struct Product : Op {
     auto with = [&](auto activate) { finish_with(activate, sums, row, rows, panel); };
     if (activation == kNone) return with([](Vec sum) { return sum; });
     if (activation == kGelu) return with([](Vec sum) { return gelu(sum); });
+    if (activation == kSquaredRelu) return with([](Vec sum) { return squared_relu(sum); });
     if (activation == kSilu || activation == kGatedSilu)
       return with([](Vec sum) { return silu(sum); });
     with([](Vec sum) { return gelu_tanh(sum); });
