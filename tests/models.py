@@ -68,6 +68,21 @@ _NEMOTRON = {key: value for key, value in _HYBRID.items() if key != "num_hidden_
     "ssm_state_size": 12,
     "chunk_size": 32,
 }
+_DELTA_NET = _HYBRID | {
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 20,
+}
+_MROPE = {"rope_type": "default", "rope_theta": 1e3, "mrope_section": [2, 1, 1]}
+_GATED_EXPERTS = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 40,
+    "shared_expert_intermediate_size": 68,
+}
 # The families with a recurrent state.
 HYBRIDS = {
     "lfm2": lambda: transformers.Lfm2Config(
@@ -117,6 +132,23 @@ HYBRIDS = {
         state_size=12,
         chunk_size=32,
         time_step_limit=(0.1, 1.0),
+    ),
+    "qwen3-next": lambda: transformers.Qwen3NextConfig(
+        **_DELTA_NET, **_GATED_EXPERTS, mlp_only_layers=[0]
+    ),
+    "qwen3.5": lambda: transformers.Qwen3_5TextConfig(
+        **_DELTA_NET, rope_parameters={**_MROPE}, attention_bias=True, tie_word_embeddings=True
+    ),
+    "qwen3.5-moe": lambda: transformers.Qwen3_5MoeTextConfig(
+        **_DELTA_NET, **_GATED_EXPERTS, rope_parameters={**_MROPE}
+    ),
+    "kimi-linear": lambda: transformers.KimiLinearConfig(
+        **{key: value for key, value in _DEEPSEEK.items() if key != "n_routed_experts"}
+        | {"num_hidden_layers": 3, "pad_token_id": None},
+        num_local_experts=12,
+        layer_types=["linear_attention", "full_attention", "linear_attention"],
+        linear_num_heads=3,
+        linear_head_dim=20,
     ),
 }
 FAMILIES = {
@@ -224,7 +256,9 @@ def randomize(model):
     """The usual initialization has zero biases and unit norms, which would hide mistakes."""
     for name, parameter in model.named_parameters():
         is_scale = parameter.dim() == 1 and name.endswith("weight")
-        parameter.normal_(1.0 if is_scale and "gemma" not in model.config.model_type else 0.0, 0.15)
+        adds_one = model.config.model_type.startswith(("gemma", "qwen3_next", "qwen3_5"))
+        is_around_one = is_scale and (not adds_one or "linear_attn" in name)
+        parameter.normal_(1.0 if is_around_one else 0.0, 0.15)
         for end in filter(name.endswith, _RECURRENT):
             parameter.normal_(*_RECURRENT[end])
     for name, buffer in model.named_buffers():

@@ -1,7 +1,7 @@
 """Quantized weights, in the one form that every format is brought to and every backend packs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 
@@ -69,6 +69,15 @@ class Quantized:
         """The shape of the weight that it stands for."""
         return *self.codes.shape[:-1], self.inputs
 
+    @property
+    def form(self) -> Hashable:
+        """What the weights that are joined into one must have in common."""
+        return self.coding, self.group, None if self.order is None else tuple(self.order.tolist())
+
+    def __getitem__(self, rows: Tensor) -> "Quantized":
+        zeros = None if self.zeros is None else self.zeros[rows]
+        return replace(self, codes=self.codes[rows], scales=self.scales[rows], zeros=zeros)
+
     def check_stackable(self) -> None:
         if self.order is not None:
             raise SetupError(
@@ -101,10 +110,7 @@ class Quantized:
 
 def concatenate(parts: Sequence[Quantized]) -> Quantized | None:
     """Joins the rows of all parts. Returns None if they are not quantized alike."""
-    forms = {
-        (p.coding, p.group, p.order if p.order is None else tuple(p.order.tolist())) for p in parts
-    }
-    if len(forms) > 1:
+    if len({part.form for part in parts}) > 1:
         return None
     zeros = None
     if any(part.zeros is not None for part in parts):

@@ -54,6 +54,23 @@ class Linear:
         return pack(weight, bias, activation)
 
 
+class Linears:
+    """Linear layers of one input, which would be one if their weights were stored alike."""
+
+    def __init__(self, layers: Sequence[Linear]) -> None:
+        self.layers = layers
+
+    def __call__(self, x: Tensor, batch: Batch, widths: Sequence[int]) -> list[Tensor]:
+        """Returns their results in parts of these widths, of which none spans two layers."""
+        parts: list[Tensor] = []
+        for layer in self.layers:
+            y, start = layer(x, batch), 0
+            while start < layer.outputs:
+                parts.append(y[:, start : start + widths[len(parts)]])
+                start += parts[-1].shape[1]
+        return parts
+
+
 class Embedding(Linear):
     """A table of rows. Called as a linear layer, it is the output head that is tied to it."""
 

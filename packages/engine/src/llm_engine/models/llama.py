@@ -106,6 +106,7 @@ class LlamaLayers:
 
     always_qkv_bias: ClassVar[bool] = False
     activation: ClassVar[Activation] = Activation.GATED_SILU
+    has_gated_attention: ClassVar[bool] = False
     has_zero_centered_norms: ClassVar[bool] = False  # they multiply by 1 + their weight
 
     def __init__(self, config: LlamaConfig, weights: Weights, max_model_len: int) -> None:
@@ -148,9 +149,10 @@ class LlamaLayers:
             index,
             AttentionShape(heads, kv_heads, size, config.attention_scale, config.window(index)),
             inputs or hidden,
-            self.qkv_modules(heads * size, kv_heads * size),
+            self.qkv_modules(heads * size * (1 + self.has_gated_attention), kv_heads * size),
             {"o_proj": hidden},
             biases=self.attention_biases(weights),
+            is_gated=self.has_gated_attention,
         )
         return replace(attention, rotary=self.rotary, norms=self.head_norms(weights))
 

@@ -75,6 +75,25 @@ class Tensors:
             return self.read(f"{module}weight", *shape[::-1], part=[columns, rows]).T
         return stored or self.read(f"{module}weight", *shape, part=[rows, columns])
 
+    def read_rows(
+        self,
+        name: str,
+        shape: tuple[int, int],
+        rows: Sequence[range],
+        columns: range,
+        *,
+        transposed: bool = False,
+    ) -> Tensor | Quantized:
+        """Read some rows of a module's weight, in any order. Neighbours are read at once."""
+        runs = merged(sorted(rows, key=lambda part: part.start))
+        parts = [
+            self.read_matrix(f"{name}.", shape, r, columns, transposed=transposed) for r in runs
+        ]
+        read = parts[0] if len(parts) == 1 else self.fuse(parts, [name])
+        if runs == merged(rows) or (isinstance(read, Tensor) and read.is_meta):
+            return read
+        return read[torch.searchsorted(numbers_of(runs), numbers_of(rows))]
+
     def fuse(self, parts: list[Tensor | Quantized], names: list[str]) -> Tensor | Quantized:
         """Join the rows of all the parts, which were read from the named modules."""
         packed = [part for part in parts if isinstance(part, Quantized)]
@@ -86,6 +105,19 @@ class Tensors:
                 "must be quantized alike: with the same bits, groups and order of inputs."
             )
         return whole
+
+
+def merged(parts: Sequence[range]) -> list[range]:
+    """The same numbers in the same order, in as few ranges as can be."""
+    runs: list[range] = []
+    for part in parts:
+        continues = runs and runs[-1].stop == part.start
+        runs.append(range(runs.pop().start, part.stop) if continues else part)
+    return runs
+
+
+def numbers_of(parts: Sequence[range]) -> Tensor:
+    return torch.cat([torch.arange(part.start, part.stop) for part in parts])
 
 
 def join(parts: list[Tensor], dim: int = 0) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import groupby
 from typing import NamedTuple, Protocol, TypeVar
 
 import torch
@@ -15,12 +16,19 @@ from llm_engine.backends.ops.conv import Conv
 from llm_engine.backends.parameters import Activation, Matrix, Norm
 from llm_engine.backends.quantized import Quantized
 from llm_engine.layers.attention import Attention, ContextParallelGroup
-from llm_engine.layers.basic import AbsentEmbedding, AddNorm, Embedding, Linear, SplitEmbedding
+from llm_engine.layers.basic import (
+    AbsentEmbedding,
+    AddNorm,
+    Embedding,
+    Linear,
+    Linears,
+    SplitEmbedding,
+)
 from llm_engine.layers.decoder import Block, Decoder
 from llm_engine.layers.mlp import Mlp, Router
 from llm_engine.layers.sharding import HeadShard, Shard, Split, divide, widened
 from llm_engine.models.quantization.kv_scales import KVScales
-from llm_engine.models.tensors import Tensors, join
+from llm_engine.models.tensors import Tensors, join, merged
 
 _Layer = TypeVar("_Layer", bound=Linear)
 
@@ -116,25 +124,44 @@ class Weights(Tensors):
     ) -> Linear:
         """One layer that computes all the named projections of the same input, side by side.
 
-        It computes only the `rows` of those. With `columns`, it takes only these inputs, and adds
-        its results to those of the other ranks.
+        It computes only the `rows` of those, which may be in any order within a module. With
+        `columns`, it takes only these inputs, and adds its results to those of the other ranks.
         """
         kept, own = dict(_by_module(outputs, rows)), columns or range(inputs)
         group = ALONE if columns is None else self.shard.tensor
         parts = [(name, outputs[name], part) for name in outputs for part in kept[name]]
         weights = [
-            self.read_matrix(f"{name}.", (size, inputs), part, own, transposed=transposed)
-            for name, size, part in parts
+            self.read_rows(name, (size, inputs), kept[name], own, transposed=transposed)
+            for name, size in outputs.items()
         ]
         offsets = None
         if bias and group.rank == 0:
             offsets = join([self.read(f"{n}.bias", size, part=[part]) for n, size, part in parts])
         weight = self._quantized(self.fuse(weights, list(outputs)), self.rounding)
-        layer = self._recorded(self.make_linear(self.backend, weight, offsets, activation, group))
-        modules = {self.prefix + name: size for name, size in outputs.items()}
-        kept = {self.prefix + name: part for name, part in kept.items()}
-        self.projections.append(Projections(layer, modules, inputs, kept, own))
-        return layer
+        layer = self.make_linear(self.backend, weight, offsets, activation, group)
+        return self._adaptable(layer, inputs, outputs, kept, own)
+
+    def linears(
+        self, inputs: int, outputs: Sequence[dict[str, int]], rows: Sequence[range]
+    ) -> Linears:
+        """`linear` for sets of modules that may be quantized unlike. Like neighbours are fused."""
+        sizes = {name: size for modules in outputs for name, size in modules.items()}
+        kept, own = dict(_by_module(sizes, rows)), range(inputs)
+        read = {n: self.read_rows(n, (size, inputs), kept[n], own) for n, size in sizes.items()}
+
+        def form(modules: dict[str, int]) -> object:
+            first = read[next(iter(modules))]
+            return first.form if isinstance(first, Quantized) else None
+
+        layers = []
+        for _, alike in groupby(outputs, form):
+            fused = {name: size for modules in alike for name, size in modules.items()}
+            weight = self._quantized(
+                self.fuse([read[n] for n in fused], list(fused)), self.rounding
+            )
+            layer = self.make_linear(self.backend, weight, None, Activation.NONE, ALONE)
+            layers.append(self._adaptable(layer, inputs, fused, kept, own))
+        return Linears(layers)
 
     def conv(
         self,
@@ -164,12 +191,9 @@ class Weights(Tensors):
 
     def router(self, inputs: int, name: str, experts: int) -> Linear:
         """Build a router, never quantized: it is small, and a small error chooses other experts."""
-        layer = self._recorded(Router(self.backend, self.read(f"{name}.weight", experts, inputs)))
-        module = self.prefix + name
-        self.projections.append(
-            Projections(layer, {module: experts}, inputs, {module: [range(experts)]}, range(inputs))
-        )
-        return layer
+        layer = Router(self.backend, self.read(f"{name}.weight", experts, inputs))
+        rows = {name: [range(experts)]}
+        return self._adaptable(layer, inputs, {name: experts}, rows, range(inputs))
 
     def attention(
         self,
@@ -181,11 +205,20 @@ class Weights(Tensors):
         *,
         biases: tuple[bool, bool],
         transposed: bool = False,
+        is_gated: bool = False,
     ) -> Attention:
-        """Build this rank's heads of an attention layer, from the modules `qkv` and `output`."""
+        """Build this rank's heads of an attention layer, from the modules `qkv` and `output`.
+
+        If it `is_gated`, each head's query is stored with the gate of its result after it.
+        """
         heads, size = self.shard.heads(whole), whole.head_size
         queries, width = widened(heads.queries, size), whole.heads * size
-        rows = [queries, *(widened(heads.keys, size, width + i) for i in (0, whole.width // 2))]
+        rows, keys = [queries], width * (1 + is_gated)
+        if is_gated:
+            rows = [
+                widened(range(1), size, (2 * h + i) * size) for i in (1, 0) for h in heads.queries
+            ]
+        rows += [widened(heads.keys, size, keys + i) for i in (0, whole.width // 2)]
         name, stored = next(iter(output)), self.kv_scales
         module = self.prefix + name[: name.rfind(".") + 1]  # that the projections are under
         return Attention(
@@ -196,6 +229,7 @@ class Weights(Tensors):
             self.linear(width, output, bias=biases[1], transposed=transposed, columns=queries),
             context=self.context(heads),
             kv_scales=None if stored is None else stored.of(module, whole.kv_heads, heads.keys),
+            is_gated=is_gated,
         )
 
     def context(self, heads: HeadShard) -> ContextParallelGroup | None:
@@ -300,6 +334,19 @@ class Weights(Tensors):
         self.matrices.append(layer.matrix)
         return layer
 
+    def _adaptable(
+        self,
+        layer: Linear,
+        inputs: int,
+        outputs: dict[str, int],
+        rows: dict[str, list[range]],
+        columns: range,
+    ) -> Linear:
+        modules = {self.prefix + name: size for name, size in outputs.items()}
+        kept = {self.prefix + name: rows[name] for name in outputs}
+        self.projections.append(Projections(layer, modules, inputs, kept, columns))
+        return self._recorded(layer)
+
     def _experts(
         self, held: range, up: Tensor | Quantized, down: Tensor | Quantized, activation: Activation
     ) -> Mlp:
@@ -317,5 +364,5 @@ def _by_module(
     start = 0
     for name, size in outputs.items():
         inside = [widened(part, 1, -start) for part in rows or () if 0 <= part.start - start < size]
-        yield name, [range(size)] if rows is None or sum(map(len, inside)) == size else inside
+        yield name, [range(size)] if rows is None else merged(inside)
         start += size
