@@ -192,7 +192,8 @@ class EngineSettings(Settings):
     speculative_config: Annotated[
         SpeculativeConfig | None,
         'How to draft tokens, as in {"method": "eagle", "model": NAME}; or none. '
-        "Default: self_draft or ngram on the cpu backend, and otherwise none.",
+        "Default: mtp if the checkpoint has that head; else self_draft or ngram on the cpu "
+        "backend, and none on others.",
     ] = None
 
     enable_lora: Annotated[bool, "Make room for LoRA adapters. --lora-modules turns it on."] = False

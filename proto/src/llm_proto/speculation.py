@@ -1,7 +1,7 @@
 """The value of `--speculative-config`."""
 
 import json
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 import msgspec
 from msgspec import Meta
@@ -11,7 +11,17 @@ from llm_proto.errors import SetupError
 MAX_DRAFT_TOKENS = 32
 MAX_LOOKUP = 64
 
-Method = Literal["none", "ngram", "self_draft", "draft_model", "eagle", "eagle3", "medusa"]
+Method = Literal["none", "ngram", "self_draft", "draft_model", "eagle", "eagle3", "medusa", "mtp"]
+# vLLM's other names for mtp. There too the model's family decides, and not the name.
+MtpAlias = Literal[
+    "deepseek_mtp",
+    "ernie_mtp",
+    "glm4_moe_mtp",
+    "mimo_mtp",
+    "nemotron_h_mtp",
+    "qwen3_5_mtp",
+    "qwen3_next_mtp",
+]
 Lookup = Annotated[int, Meta(ge=1, le=MAX_LOOKUP)]
 
 
@@ -20,7 +30,7 @@ class SpeculativeConfig(
 ):
     """How to draft tokens and accept them. The keys are vLLM's."""
 
-    method: Method | None = None  # by default, what `model` turns out to be
+    method: Method | MtpAlias | None = None  # by default, what `model` turns out to be
     model: Annotated[str, Meta(min_length=1)] | None = None
     revision: str | None = None
     num_speculative_tokens: Annotated[int, Meta(ge=1, le=MAX_DRAFT_TOKENS)] | None = None
@@ -34,11 +44,13 @@ class SpeculativeConfig(
         if self.model in ("ngram", "[ngram]") and self.method in (None, "ngram"):
             msgspec.structs.force_setattr(self, "method", "ngram")
             msgspec.structs.force_setattr(self, "model", None)
+        if self.method in get_args(MtpAlias):
+            msgspec.structs.force_setattr(self, "method", "mtp")
         if self.method is None and self.model is None:
             raise ValueError("Give a method, or a model")
         if self.method in ("ngram", "self_draft") and self.model is not None:
             raise ValueError(f"The method {self.method} takes no model")
-        if self.method not in ("none", "ngram", "self_draft") and self.model is None:
+        if self.method not in ("none", "ngram", "self_draft", "mtp") and self.model is None:
             raise ValueError(f"The method {self.method} needs a model")
         if (self.prompt_lookup_min or 1) > (self.prompt_lookup_max or MAX_LOOKUP):
             raise ValueError("The prompt_lookup_min is more than the prompt_lookup_max")

@@ -59,6 +59,7 @@ class Backend(OpSet, ABC):
     # One that has been measured not to slow this backend down. For a model with which self_draft
     # would not pay or fit, that stands for ngram.
     default_drafter: Method = "none"
+    drafts_with_mtp = False  # whether a checkpoint's MTP head is the default in place of that
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         super().__init_subclass__(name)
@@ -86,12 +87,9 @@ class Backend(OpSet, ABC):
         if self.kv_dtype == torch.uint8 and not self.has_fp8_kv:
             raise SetupError(f"--kv-cache-dtype: {type(self).__name__} has no 8-bit KV cache.")
         self.capacity = settings.capacity(Capacity(sequences=256, tokens=512))
-        self._speculation = settings.speculative_config
-
-    @property
-    def speculates(self) -> bool:
-        config = self._speculation
-        return (self.default_drafter if config is None else config.method) != "none"
+        # An MTP head turns it on once the model is loaded, before any step or its buffers.
+        config = settings.speculative_config
+        self.speculates = (self.default_drafter if config is None else config.method) != "none"
 
     @property
     def most_entries(self) -> int:

@@ -17,6 +17,7 @@ from llm_engine.layers.decoder import Decoder
 from llm_engine.layers.mixer import Cache
 from llm_engine.models.architectures import family_of
 from llm_engine.models.media_encoder import MediaEncoder
+from llm_engine.models.mtp_layout import MtpLayout
 from llm_engine.models.weights import Weights
 from llm_proto.errors import InvalidRequest, SetupError
 from llm_proto.media import MAX_MEDIA_TOKENS, Media
@@ -120,6 +121,11 @@ class Model(ABC):
     def encoders(self) -> Mapping[str, MediaEncoder]:
         """The model's encoders of media, by modality."""
         return {} if self.images is None else {"image": self.images}
+
+    @property
+    def mtp(self) -> MtpLayout | None:
+        """The layout of the MTP head that its family's checkpoints may have."""
+        return None
 
     @property
     def caches(self) -> list[Cache]:

@@ -11,6 +11,7 @@ from llm_engine.layers.mlp import Mixture, Mlp
 from llm_engine.layers.sharding import widened
 from llm_engine.models.base import Size
 from llm_engine.models.llama import Llama, LlamaConfig
+from llm_engine.models.mtp_layout import MtpLayout
 from llm_engine.models.weights import Weights
 
 _INNER_EPS = 1e-6  # whatever rms_norm_eps is
@@ -147,6 +148,11 @@ class DeepseekV3(DeepseekV2):
     """DeepSeek-V2 whose experts are routed by biased sigmoids."""
 
     config_type = DeepseekV3Config
+
+    @property
+    def mtp(self) -> MtpLayout | None:
+        index = self.config.num_hidden_layers  # one past the last
+        return MtpLayout(f"model.layers.{index}", self.norm, lambda own: [self.block(own, index)])
 
     def routing(self, weights: Weights) -> Routing:
         config = self.config

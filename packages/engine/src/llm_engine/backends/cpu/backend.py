@@ -38,7 +38,7 @@ class CpuBackend(Backend, name="cpu"):
     device = torch.device("cpu")
     pads = False
     has_fp8_kv = has_kv_scales = True
-    default_drafter = "self_draft"
+    default_drafter, drafts_with_mtp = "self_draft", True
 
     def __init__(self, settings: EngineSettings, dtype: torch.dtype) -> None:
         super().__init__(settings, dtype)

@@ -51,7 +51,7 @@ class CudaDraftOps(DraftOps, name="cuda"):
 class CudaBackend(Backend, name="cuda"):
     """Runs ops on one GPU, and replays steps as CUDA graphs. The modules in `ops` launch them."""
 
-    has_fp8_kv = has_kv_scales = True
+    has_fp8_kv = has_kv_scales = drafts_with_mtp = True
 
     def __init__(
         self, settings: EngineSettings, dtype: torch.dtype, driver: Driver | None = None

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import structlog
 
-from llm_engine.decoding.drafters import self_draft
+from llm_engine.decoding.drafters import mtp, self_draft
 from llm_engine.decoding.drafters.base import DrafterFactory, TargetModel
-from llm_engine.decoding.drafters.registry import configured, load_drafter
+from llm_engine.decoding.drafters.registry import configured, load_drafter, load_named
 from llm_engine.exhaustion import out_of_memory_explained
 from llm_engine.layers.mlp import Mixture
 from llm_engine.models.base import is_built_in
@@ -17,14 +17,20 @@ log = structlog.get_logger()
 
 # A smaller model's step has too much beside reading weights, and 4 bits change more of its tokens.
 _LEAST_WEIGHTS = 10**9
-_SPARE_COPIES = 3  # the memory that must stay free, in sizes of the copy
+_SPARE_COPIES = 3  # the memory that must stay free, in sizes of the copy or the head
 
 
 def load_default_drafter(target: TargetModel, pool_bytes: int) -> DrafterFactory | None:
-    """Load the backend's default drafter. Where self_draft would not pay or fit, that is ngram.
+    """Load the checkpoint's MTP head, or else the backend's default drafter.
 
-    `pool_bytes` is the size of the KV pool, if the settings give one.
+    Where self_draft would not pay or fit, that is ngram. `pool_bytes` is the size of the KV pool,
+    if the settings give one.
     """
+    return _load_head(target, pool_bytes) or load_usual_drafter(target, pool_bytes)
+
+
+def load_usual_drafter(target: TargetModel, pool_bytes: int) -> DrafterFactory | None:
+    """Load the default drafter of a model that has no MTP head."""
     if target.config.method == "self_draft":
         if _pays(target):
             try:
@@ -33,6 +39,34 @@ def load_default_drafter(target: TargetModel, pool_bytes: int) -> DrafterFactory
                 log.info("drafting with ngram in place of self_draft", cause=str(error))
         target = replace(target, config=SpeculativeConfig("ngram"))
     return load_drafter(target)
+
+
+def _load_head(target: TargetModel, pool_bytes: int) -> DrafterFactory | None:
+    """Load the MTP head, if the checkpoint has one that every rank can use."""
+    model, backend = target.model, target.backend
+    # Random weights would have no draft accepted.
+    if not backend.drafts_with_mtp or model.mtp is None or target.is_dummy:
+        return None
+
+    def check_memory(size: int) -> None:
+        _check_spare_memory(target, size, pool_bytes + _SPARE_COPIES * size)
+        target.check_memory(size)
+
+    asking = replace(target, config=SpeculativeConfig("mtp"), check_memory=check_memory)
+    head, cause = None, "Another rank cannot use it."
+    try:
+        with out_of_memory_explained():
+            head = configured(load_named(asking), asking)
+    except mtp.NoMtpHead:
+        cause = ""
+    except SetupError as error:
+        cause = str(error)
+    if target.on_all_ranks(head is not None):
+        backend.speculates = True
+        return head
+    if cause:
+        log.info("not drafting with an MTP head", cause=cause)
+    return None
 
 
 def _pays(target: TargetModel) -> bool:
@@ -53,12 +87,15 @@ def _pays(target: TargetModel) -> bool:
 
 
 def _load_in_spare_memory(target: TargetModel, pool_bytes: int) -> DrafterFactory:
-    size, free = target.copier.size, target.backend.free_memory()
-    keep_free = pool_bytes + _SPARE_COPIES * size
-    if free < keep_free + size:
+    keep_free = pool_bytes + _SPARE_COPIES * target.copier.size
+    _check_spare_memory(target, target.copier.size, keep_free)
+    with out_of_memory_explained():
+        return configured(self_draft.load(target, keep_free), target)
+
+
+def _check_spare_memory(target: TargetModel, size: int, keep_free: int) -> None:
+    if (free := target.backend.free_memory()) < keep_free + size:
         raise SetupError(
             f"As the default it needs {(keep_free + size) / 2**30:,.1f} GiB free, and "
             f"{free / 2**30:,.1f} are."
         )
-    with out_of_memory_explained():
-        return configured(self_draft.load(target, keep_free), target)

@@ -50,6 +50,11 @@ def load(target: TargetModel, files: ModelFiles) -> DrafterFactory:
     model = model_type(msgspec.structs.replace(config, vocab_size=vocab), weights, context)
     if checkpoint is not None:
         checkpoint.finish()
+    if model.states:
+        raise SetupError(
+            f"The draft model {files.name!r} has layers with a recurrent state, which a drafter "
+            "cannot keep. Use one that has only attention, or ngram."
+        )
     longest = target.config.num_speculative_tokens or _LONGEST
     info = DrafterInfo(longest, has_passes=True, lags=True, context=context)
     build = partial(DraftModelDrafter, model, target.config)

@@ -1,4 +1,4 @@
-"""Drafts with Medusa or EAGLE heads, from the target's hidden states."""
+"""Drafts with Medusa, EAGLE or MTP heads, from the target's hidden states."""
 
 from dataclasses import replace
 from functools import partial
@@ -45,11 +45,14 @@ def eagle(target: TargetModel, files: ModelFiles) -> DrafterFactory:
         target.model,
         target.max_model_len,
     )
-    info = DrafterInfo(target.config.num_speculative_tokens or _LONGEST, has_passes=True)
+    return with_own_kv(type(head).__name__.lower(), head, target, prior=0.6)
+
+
+def with_own_kv(name: str, head: EagleHead, target: TargetModel, prior: float) -> DrafterFactory:
+    """The drafter for a head that has attention. `prior` is the acceptance to expect."""
+    info = DrafterInfo(target.config.num_speculative_tokens or _LONGEST, (prior,), has_passes=True)
     build = partial(EagleDrafter, head, target.config)
-    return DrafterFactory(
-        type(head).__name__.lower(), info, build, head.caches, head.taps, head.digest
-    )
+    return DrafterFactory(name, info, build, head.caches, head.taps, head.digest)
 
 
 class HeadDrafter(NetworkDrafter):
@@ -95,7 +98,7 @@ class MedusaDrafter(HeadDrafter):
 
 
 class EagleDrafter(HeadDrafter):
-    """Drafts with an EAGLE head, which has its own KV and runs after every step of the target.
+    """Drafts with an EAGLE or MTP head, which has its own KV and runs after each target step.
 
     Its KV at a position is of the target's state there and the token after it. So the last position
     of a shared prefix may be of another request's next token. That can only make a draft a little

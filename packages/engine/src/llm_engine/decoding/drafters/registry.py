@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from llm_engine.decoding.drafters import draft_model, heads, ngram, self_draft
+from llm_engine.decoding.drafters import draft_model, heads, mtp, ngram, self_draft
 from llm_engine.decoding.drafters.base import DrafterFactory, TargetModel
 from llm_proto.errors import SetupError
 from llm_proto.hub.model_files import ModelFiles
@@ -13,6 +13,7 @@ WITH_WEIGHTS: dict[str, Callable[[TargetModel, ModelFiles], DrafterFactory]] = {
     "eagle": heads.eagle,
     "eagle3": heads.eagle,
     "medusa": heads.medusa,
+    "mtp": mtp.load,
 }
 
 
@@ -23,7 +24,7 @@ def load_drafter(target: TargetModel) -> DrafterFactory | None:
     if not target.model.is_capturable:
         raise SetupError("--speculative-config does not work with a model that transformers runs.")
     try:
-        return configured(_load(target), target)
+        return configured(load_named(target), target)
     except SetupError as error:
         raise SetupError(f"--speculative-config: {error}") from None
 
@@ -37,11 +38,12 @@ def configured(found: DrafterFactory, target: TargetModel) -> DrafterFactory:
     return replace(found, info=info)
 
 
-def _load(target: TargetModel) -> DrafterFactory:
+def load_named(target: TargetModel) -> DrafterFactory:
+    """Load the weights of the config's method, which is not none."""
     config = target.config
-    if config.model is None:
+    if config.method in ("ngram", "self_draft"):
         return self_draft.load(target) if config.method == "self_draft" else ngram.load(target)
-    files = ModelFiles(config.model, config.revision)
+    files = ModelFiles(config.model, config.revision) if config.model else target.files
     method = config.method or _guess_method(files)
     if method != "draft_model" and target.model.decoder.pipeline.size > 1:
         raise SetupError(

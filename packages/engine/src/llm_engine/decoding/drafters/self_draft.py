@@ -1,18 +1,15 @@
 """Drafts with a copy of the target's own weights in 4 bits, where prompt lookup has nothing."""
 
-from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from llm_engine.backends.buffers import Batch
 from llm_engine.backends.input_buffers import CapturedForward, InputBuffers
-from llm_engine.decoding.drafters import ngram
-from llm_engine.decoding.drafters.base import Drafter, DrafterBuffers, DrafterFactory, TargetModel
+from llm_engine.decoding.drafters.base import DrafterBuffers, DrafterFactory, TargetModel
+from llm_engine.decoding.drafters.lookup_first import after_lookup
 from llm_engine.decoding.drafters.network import NetworkDrafter
 from llm_engine.layers.attention_cache import attention_shapes
 from llm_engine.models.base import Model
@@ -32,6 +29,8 @@ def obstacle(target: TargetModel) -> str | None:
         return f"needs unquantized weights, and these are {name}: a copy would be little faster"
     if model.decoder.pipeline.size > 1:
         return "does not work with --pipeline-parallel-size: no stage has all of the model's KV"
+    if model.states:
+        return "does not work with a hybrid model: the copy cannot share its recurrent states"
     if len(attention_shapes(model.caches)) < len(model.caches):
         return "can share only attention's KV with a model, and this one keeps more"
     return None
@@ -46,12 +45,7 @@ def load(target: TargetModel, keep_free: int = 0) -> DrafterFactory:
     network = partial(CopyDrafter, target.copier.build(target.backend, keep_free), config)
     longest = config.num_speculative_tokens or _LONGEST
     info = DrafterInfo(longest, (_PRIOR,), has_passes=True, shares_kv=True, steadiness=_STEADINESS)
-    # The ratio rule needs a distribution for each draft, and a GPU must not wait for the host.
-    if config.acceptance == "ratio" or target.backend.pads:
-        return DrafterFactory("self_draft", info, network)
-    lookup = ngram.load(target)
-    info = replace(info, longest=lookup.info.longest, priors=(_PRIOR, *lookup.info.priors[1:]))
-    return DrafterFactory("self_draft", info, partial(LookupFirstDrafter, lookup.build, network))
+    return after_lookup(DrafterFactory("self_draft", info, network), target)
 
 
 class CopyDrafter(NetworkDrafter):
@@ -87,38 +81,3 @@ class CopyDrafter(NetworkDrafter):
     def _forward(self, batch: Batch) -> tuple[Tensor, ...]:
         self.buffers.backend.prepare(batch, self.buffers.state)
         return (self._copy.head(self._copy.forward(batch)),)
-
-
-class LookupFirstDrafter(Drafter):
-    """Drafts by prompt lookup, and with a network for the sequences that this leaves with none.
-
-    The network's drafts have the grade 0. In a step that may have some, the host waits for the
-    lookup, and so for the step before: that costs far less than a pass that nobody needs.
-    """
-
-    def __init__(
-        self,
-        lookup: Callable[[DrafterBuffers], Drafter],
-        network: Callable[[DrafterBuffers], Drafter],
-        buffers: DrafterBuffers,
-    ) -> None:
-        self._lookup, self._network = lookup(buffers), network(buffers)
-        self._backend, self._state = buffers.backend, buffers.state
-
-    def draft(self, plan: SchedulerOutput, drafts: ScheduledDrafts) -> None:
-        self._lookup.draft(plan, drafts)
-        if not drafts.widths[:, 0].any():
-            return
-        (drafted,) = self._backend.download([self._state.drafted])()
-        lengths: NDArray[np.int64] = drafts.widths[:, 0].astype(np.int64)
-        lengths[drafted[plan.slots] > 0] = 0
-        if len(slots := plan.slots[lengths > 0]):
-            self._backend.write(self._state.grades, np.zeros(len(slots), np.int32), slots)
-            self._network.draft(plan, replace(drafts, most=lengths))
-
-    def warm_up(self) -> None:
-        self._lookup.warm_up()
-        self._network.warm_up()
-
-    def capture(self) -> None:
-        self._network.capture()

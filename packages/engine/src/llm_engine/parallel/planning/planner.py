@@ -25,7 +25,7 @@ from llm_proto.tasks import TASKS
 _USUAL = RequestLengths(1024, 256)
 _MOST_RANKS = 64  # of a replica
 _MOST_CPU_RANKS = 8  # in a node, unless the flags ask for more
-_NEED_ONE_STAGE = ("self_draft", "eagle", "eagle3", "medusa")
+_NEED_ONE_STAGE = ("self_draft", "eagle", "eagle3", "medusa", "mtp")
 
 
 @dataclass(frozen=True)
