@@ -4,7 +4,7 @@ import re
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
@@ -24,6 +24,7 @@ from llm_proto.settings import EngineSettings
 _IN_LAYER = re.compile(r"(?:^|\.)((?:layers|layer|h)\.\d+\..+)")
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 _ALIGNMENT = 16
+_MOST_PARTS = 3
 
 
 class AdapterWeights:
@@ -37,6 +38,13 @@ class AdapterWeights:
 class _Module:
     name: str
     factors: dict[str, Tensor]  # A and B
+
+
+class _Part(NamedTuple):
+    """Outputs of a layer that have one A and one B. Its modules' ranks lie one after another."""
+
+    modules: tuple[str, ...]
+    size: int
 
 
 class AdapterLibrary:
@@ -116,8 +124,12 @@ class AdapterLibrary:
         for digest in self._pinned.keys() - digests:
             del self._pinned[digest]
 
+    def _room(self, projections: Projections) -> int:
+        """The rank that each part of a layer has room for."""
+        return _aligned(self._most_rank * max(len(part.modules) for part in _parts(projections)))
+
     def _make_room(self, projections: Projections) -> Iterator[Tensor]:
-        layer, backend, rank = projections.layer, self._backend, _aligned(self._most_rank)
+        layer, backend, rank = projections.layer, self._backend, self._room(projections)
         sizes, matrix = tuple(size for _, size in _parts(projections)), layer.matrix
         b = backend.arrange(torch.zeros(sum(sizes), rank), matrix.activation)
         layer.adapters = room = Adapters(
@@ -149,7 +161,7 @@ class AdapterLibrary:
         self, projections: Projections, modules: dict[str, _Module], config: LoraConfig
     ) -> tuple[Tensor, ...]:
         matrix, parts, dtype = projections.layer.matrix, _parts(projections), self._backend.dtype
-        room, inputs = _aligned(self._most_rank), matrix.inputs
+        room, inputs = self._room(projections), matrix.inputs
         a = torch.zeros(len(parts), room, _aligned(inputs), dtype=dtype)
         b = torch.zeros(sum(size for _, size in parts), room, dtype=dtype)
         ranks, scales = torch.zeros(len(parts), dtype=torch.int32), torch.zeros(len(parts))
@@ -157,11 +169,14 @@ class AdapterLibrary:
         for name, rows in zip(sizes, b.split(list(sizes.values())), strict=True):
             if (module := modules.get(name)) is not None:
                 rank = self._check(module, projections.inputs, projections.modules[name])
-                own = [i for i, (of, _) in enumerate(parts) if of == name]
-                a[own, :rank, :inputs] = module.factors["A"][:, columns].to(dtype)
-                kept = [module.factors["B"][as_slice(part)] for part in projections.rows[name]]
-                rows[:, :rank] = torch.cat(kept)
-                ranks[own], scales[own] = rank, _scale(config, module.name, rank)
+                own = [i for i, part in enumerate(parts) if name in part.modules]
+                first, scale = int(ranks[own[0]]), _scale(config, module.name, rank)
+                a[own, first : first + rank, :inputs] = module.factors["A"][:, columns].to(dtype)
+                kept = torch.cat([module.factors["B"][as_slice(p)] for p in projections.rows[name]])
+                if len(parts[own[0]].modules) > 1:  # their scales may differ, so B takes them
+                    kept, scale = kept.float() * scale, 1
+                rows[:, first : first + rank] = kept
+                ranks[own], scales[own] = first + rank, scale
         if not (a.isfinite().all() and b.isfinite().all()):
             raise ValueError(f"its weights for {next(iter(sizes))} are not finite")
         return a, self._backend.arrange(b, matrix.activation), ranks, scales
@@ -180,11 +195,20 @@ class AdapterLibrary:
         return rank
 
 
-def _parts(projections: Projections) -> list[tuple[str, int]]:
-    """The module and size of each part. A gated layer has two, even if they are one module."""
-    parts = list(_own_sizes(projections).items())
-    if projections.layer.matrix.activation.is_gated and len(parts) == 1:
-        return [(parts[0][0], parts[0][1] // 2)] * 2
+def _parts(projections: Projections) -> list[_Part]:
+    """A part for each module, as far as kernels take them: few, and each at an aligned output.
+
+    A gated layer has two, even if they are one module.
+    """
+    each = [_Part((name,), size) for name, size in _own_sizes(projections).items()]
+    if projections.layer.matrix.activation.is_gated:
+        return each if len(each) > 1 else [_Part(each[0].modules, each[0].size // 2)] * 2
+    parts = each[:1]
+    for part in each[1:]:
+        if len(parts) == _MOST_PARTS or parts[-1].size % _ALIGNMENT:
+            parts[-1] = _Part(parts[-1].modules + part.modules, parts[-1].size + part.size)
+        else:
+            parts.append(part)
     return parts
 
 
