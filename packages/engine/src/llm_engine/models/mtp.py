@@ -82,7 +82,7 @@ class MtpCheckpoint:
         self.has_head = self.probe in self._source
 
     def load(self, target: Model, shard: Shard, check_memory: Callable[[int], None]) -> MtpHead:
-        """Build this rank's part of the head. `check_memory` is first told about how large it is."""
+        """Build this rank's part of the head. `check_memory` is first told its rough size."""
         backend, quantization = target.head.backend, self._quantization
         plain = backend.dtype.itemsize
         width = quantization.widths(plain).matrix if quantization.quantizer else plain

@@ -13,6 +13,7 @@ from llm_engine.layers.mixer import Mixer
 from llm_engine.layers.mlp import Mixture, Mlp
 from llm_engine.layers.sharding import Split, side_by_side, widened
 from llm_engine.models.base import Size
+from llm_engine.models.mtp_layout import MtpLayout
 from llm_engine.models.qwen3 import Qwen3Moe, Qwen3MoeConfig
 from llm_engine.models.tensors import join
 from llm_engine.models.weights import Weights
@@ -77,6 +78,18 @@ class Qwen3Next(Qwen3Moe):
     has_partial_rotary = True
     has_gated_attention = True
     has_zero_centered_norms = True
+
+    @property
+    def mtp(self) -> MtpLayout | None:
+        return MtpLayout(
+            "mtp",
+            self.norm,
+            lambda own: [self.block(own / "layers.0", self.config.num_hidden_layers)],
+            embedding_norm="pre_fc_norm_embedding",
+            hidden_norm="pre_fc_norm_hidden",
+            projection="fc",
+            final_norm="norm",
+        )
 
     def mixer(self, block: Weights, index: int) -> Mixer:
         config, weights = self.config, block / "linear_attn"
