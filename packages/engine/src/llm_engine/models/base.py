@@ -153,8 +153,9 @@ def find_model(config: dict[str, Any]) -> tuple[type[Model], ModelConfig]:
     if isinstance(text := config.get("text_config"), dict):
         if any(text.get(key) for key in _ROPE_KEYS):
             config = {key: value for key, value in config.items() if key not in _ROPE_KEYS}
-        # The two levels often disagree on tying, so the checkpoint decides.
-        config = config | text | {"tie_word_embeddings": None}
+        # The two levels often disagree on tying, so the checkpoint decides. Dummy weights cannot.
+        is_tied = all(level.get("tie_word_embeddings") for level in (config, text))
+        config = config | text | {"tie_word_embeddings": is_tied or None}
     aliases = model.config_type.aliases
     config = config | {key: config[alias] for alias, key in aliases.items() if alias in config}
     try:
