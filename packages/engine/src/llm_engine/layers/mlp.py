@@ -69,11 +69,15 @@ class Mixture:
         return parameters_of(self.router, self.shared_gate) + used + shared
 
     def __call__(self, x: Tensor, batch: Batch | None = None) -> Tensor:
-        backend, up, down = self.router.backend, self.experts.up, self.experts.down
-        out = backend.experts(x, self.router(x, batch), self.routing, up.matrix, down.matrix)
+        out = self.routed(x, self.router(x, batch), batch)
         if self.shared is not None:
             shared = self.shared.down.partial(self.shared.up(x, batch), batch)
             if self.shared_gate is not None:
                 self._gate(shared, self.shared_gate(x, batch))
-            backend.add(out, shared)
-        return down.group.sum(out)
+            self.router.backend.add(out, shared)
+        return self.experts.down.group.sum(out)
+
+    def routed(self, x: Tensor, logits: Tensor, batch: Batch | None) -> Tensor:
+        """Returns this rank's term of the chosen experts' weighted sum."""
+        up, down = self.experts.up.matrix, self.experts.down.matrix
+        return self.router.backend.experts(x, logits, self.routing, up, down)

@@ -80,7 +80,9 @@ class Bert(Model):
         positions = self.positions.lookup(batch.positions)
         x = self.decoder.final_norm(tokens, positions)  # here it comes first
         for block in self.decoder.blocks:
-            assert block.attention_norm and block.mlp_norm and block.mlp
+            assert block.attention_norm
+            assert block.mlp_norm
+            assert block.mlp
             x = block.attention_norm(self._residual(x), block.attention(x, batch))
             x = block.mlp_norm(self._residual(x), block.mlp(x, batch))
         return x

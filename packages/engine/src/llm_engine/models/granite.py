@@ -9,7 +9,7 @@ from llm_engine.backends.buffers import Batch
 from llm_engine.backends.parameters import Routing
 from llm_engine.layers.basic import scaled
 from llm_engine.layers.decoder import Block
-from llm_engine.layers.mlp import Mixture
+from llm_engine.layers.mlp import Mixture, Mlp
 from llm_engine.layers.rotary import Positive
 from llm_engine.models.base import Size
 from llm_engine.models.llama import Llama, LlamaConfig
@@ -60,7 +60,10 @@ class GraniteMoe(Granite):
     config_type = GraniteMoeConfig
     config: GraniteMoeConfig
 
-    def feed_forward(self, block: Weights, index: int) -> Mixture:
+    def feed_forward(self, block: Weights, index: int) -> Mlp | Mixture:
+        return self.mixture(block)
+
+    def mixture(self, block: Weights) -> Mixture:
         config, weights = self.config, block / "block_sparse_moe"
         count, size, inner = config.num_local_experts, config.hidden_size, config.intermediate_size
         experts = weights.stacked_experts(count, size, inner, "input_linear", "output_linear")

@@ -83,6 +83,10 @@ class LlamaConfig(ModelConfig, kw_only=True):
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
+    @property
+    def has_rope(self) -> bool:
+        return True
+
     def window(self, layer: int) -> int | None:
         """The layer's sliding window, or None for full attention."""
         return None
@@ -108,10 +112,11 @@ class LlamaLayers:
     activation: ClassVar[Activation] = Activation.GATED_SILU
     has_gated_attention: ClassVar[bool] = False
     has_zero_centered_norms: ClassVar[bool] = False  # they multiply by 1 + their weight
+    module_names: ClassVar[dict[str, str]] = {}  # of its norms and `o_proj`, if not Llama's
 
     def __init__(self, config: LlamaConfig, weights: Weights, max_model_len: int) -> None:
         self.config = config
-        self.rotary = weights.on_device(self.rotary_table(max_model_len))
+        self.rotary = weights.on_device(self.rotary_table(max_model_len if config.has_rope else 1))
 
     def rotary_table(self, positions: int) -> Tensor:
         return rotary_table(self.config.rope, self.config.head_size, positions)
@@ -125,6 +130,7 @@ class LlamaLayers:
         )
 
     def norm(self, weights: Weights, name: str, size: int | None = None) -> AddNorm:
+        name = self.module_names.get(name, name)
         layer = weights.add_norm(name, size or self.config.hidden_size, self.config.rms_norm_eps)
         if self.has_zero_centered_norms:
             layer.norm.weight.add_(1)
@@ -150,11 +156,12 @@ class LlamaLayers:
             AttentionShape(heads, kv_heads, size, config.attention_scale, config.window(index)),
             inputs or hidden,
             self.qkv_modules(heads * size * (1 + self.has_gated_attention), kv_heads * size),
-            {"o_proj": hidden},
+            {self.module_names.get("o_proj", "o_proj"): hidden},
             biases=self.attention_biases(weights),
             is_gated=self.has_gated_attention,
         )
-        return replace(attention, rotary=self.rotary, norms=self.head_norms(weights))
+        rotary = self.rotary if config.has_rope else None
+        return replace(attention, rotary=rotary, norms=self.head_norms(weights))
 
     def attention_biases(self, weights: Weights) -> tuple[bool, bool]:
         """Whether the queries, keys and values have biases, and whether the output has."""

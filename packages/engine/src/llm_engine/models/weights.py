@@ -72,6 +72,10 @@ class Weights(Tensors):
         """The same tensors for a media encoder: undivided, unquantized, and with no adapters."""
         return Weights(self.checkpoint, self.backend, prefix=self.prefix)
 
+    def unrounded(self) -> "Weights":
+        """The same tensors for small layers that --quantization is to leave as they are stored."""
+        return replace(self, rounding=None, make_linear=Linear)
+
     def on_device(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.backend.device, torch.float32, copy=True)
 
