@@ -10,9 +10,9 @@ from llm_proto.hub.model_files import ModelFiles
 from llm_proto.settings import EngineSettings
 from llm_text import TextModel
 from tests import devices, models
-from tests.engine.drafters import config_of, nearly, target, trained
+from tests.engine.drafters import config_of, nearly, target, trained, with_head
 
-__all__ = ["config_of", "nearly", "target", "trained"]
+__all__ = ["config_of", "nearly", "target", "trained", "with_head"]
 
 INSTRUCTION_SETS = instruction_sets() if devices.CPU else []
 CUDA_MODES = ["cuda", "cuda-invariant"] if devices.CUDA else []

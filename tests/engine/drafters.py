@@ -9,6 +9,8 @@ import pytest
 import torch
 import transformers
 
+from tests.engine.mtp_heads import save_with_head
+
 QUESTIONS = [f"What is {n} times {n * 7 % 13}?" for n in range(140)]
 
 
@@ -52,6 +54,17 @@ def nearly(tmp_path_factory):
         return str(copy)
 
     return copy_of
+
+
+@pytest.fixture(scope="session")
+def with_head(tiny, tmp_path_factory):
+    """Gives a family's small checkpoint with an MTP head. Its own weights are not `tiny`'s."""
+
+    @functools.cache
+    def folder_of(family):
+        return save_with_head(tiny(family), tmp_path_factory.mktemp("mtp") / family)
+
+    return folder_of
 
 
 @pytest.fixture(scope="session")

@@ -33,6 +33,7 @@ def drafts_of(target, config, **settings):
     )
     runner, found = llm._engine.executor, {}
     drafter, state = runner._verifier.drafter, runner.state
+    drafter = getattr(drafter, "_network", drafter)  # one that comes after a lookup
     propose = drafter._propose
 
     def watched(logits, slots, ends, rows):
