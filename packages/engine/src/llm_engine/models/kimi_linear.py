@@ -114,10 +114,6 @@ class KimiLinear(DeepseekV3):
     def mtp(self) -> None:
         return None
 
-    @property
-    def mtp(self) -> None:
-        return None
-
     def rotary_table(self, positions: int) -> Tensor:
         """A table whose angles are all 0, since its latent attention turns nothing."""
         table = torch.zeros(positions, self.config.head_size)

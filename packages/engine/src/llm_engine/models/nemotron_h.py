@@ -12,8 +12,10 @@ from llm_engine.layers.mixer import NoMixer
 from llm_engine.layers.mlp import Mixture, Mlp
 from llm_engine.models.base import Size
 from llm_engine.models.mamba import Backbone, BackboneConfig
+from llm_engine.models.mtp_layout import MtpLayout
 from llm_engine.models.state_space import Mamba2Shape, StepLimit
 from llm_engine.models.weights import Weights
+from llm_proto.errors import SetupError
 
 LayerType = Literal["mamba", "linear_attention", "attention", "full_attention", "mlp", "moe"]
 
@@ -42,6 +44,8 @@ class NemotronHConfig(BackboneConfig, kw_only=True):
 
     layers_block_type: list[LayerType] | None = None
     hybrid_override_pattern: str | None = None
+    mtp_layers_block_type: list[LayerType] | None = None
+    mtp_hybrid_override_pattern: str | None = None
     max_position_embeddings: Size = 4096
     num_attention_heads: Size = 32
     num_key_value_heads: Size | None = 8
@@ -112,6 +116,22 @@ class NemotronH(Backbone):
 
     def block(self, weights: Weights, index: int) -> Block:
         return nemotron_block(self.config, weights, self.config.pattern[index])
+
+    @property
+    def mtp(self) -> MtpLayout | None:
+        config = self.config
+        letters = pattern_of(
+            config.mtp_layers_block_type, config.mtp_hybrid_override_pattern or "*E"
+        )
+
+        def blocks(own: Weights) -> list[Block]:
+            if set(letters) - set(_LETTERS.values()):
+                raise SetupError("mtp_hybrid_override_pattern must be made of M, *, - and E.")
+            return [nemotron_block(config, own / f"layers.{i}", x) for i, x in enumerate(letters)]
+
+        names = "layers.0.enorm", "layers.0.hnorm", "layers.0.eh_proj"
+        last = f"layers.{len(letters) - 1}.final_layernorm"
+        return MtpLayout("mtp", config.norm, blocks, *names, last)
 
 
 def nemotron_block(config: NemotronHConfig, weights: Weights, letter: str) -> Block:
