@@ -17,7 +17,7 @@ MIB = 2**20
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM is not supported.*Llama"),
+        ({"architectures": ["RwkvForCausalLM"]}, "RwkvForCausalLM is not supported.*Llama"),
         ({"quantization_config": {"bits": 4}}, "Quantized"),
         ({"hidden_act": "relu"}, "relu.*hidden_act"),
         ({"rope_parameters": {"rope_type": "spiral"}}, "'spiral' is not supported"),

@@ -148,8 +148,8 @@ def test_a_wrong_model_name(monkeypatch):
 
 
 def test_an_unsupported_architecture(edited):
-    folder = edited(architectures=["MambaForCausalLM"])
-    assert "MambaForCausalLM is not supported" in only_message(Gateway(folder))
+    folder = edited(architectures=["RwkvForCausalLM"])
+    assert "RwkvForCausalLM is not supported" in only_message(Gateway(folder))
 
 
 def test_too_little_memory(tiny):

@@ -187,7 +187,7 @@ def _used(layer: object, share: float = 1) -> Iterator[tuple[Matrix, float]]:
     if isinstance(layer, Linear):
         yield layer.matrix, share
     elif isinstance(layer, Mixture):
-        yield from _used((layer.router, layer.shared))
+        yield from _used(tuple(part for part in vars(layer).values() if part is not layer.experts))
         yield from _used(layer.experts, layer.routing.chosen / layer.router.outputs)
     elif isinstance(layer, tuple | Mixer | Mlp):
         for part in layer if isinstance(layer, tuple) else vars(layer).values():

@@ -24,6 +24,7 @@ from llm_proto.media import MAX_MEDIA_TOKENS, Media
 from llm_proto.tasks import Task
 
 Size = Annotated[int, msgspec.Meta(ge=1)]
+KernelSize = Annotated[int, msgspec.Meta(ge=2)]  # of a short convolution
 
 _GROUP = "llm_engine.models"
 _ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta")

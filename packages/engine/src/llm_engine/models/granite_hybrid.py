@@ -7,9 +7,9 @@ import msgspec
 
 from llm_engine.layers.mixer import Mixer
 from llm_engine.layers.mlp import Mixture, Mlp
-from llm_engine.models.base import Size
+from llm_engine.models.base import KernelSize, Size
 from llm_engine.models.granite import GraniteMoe, GraniteMoeConfig
-from llm_engine.models.state_space import Kernel, Mamba2Shape, StepLimit
+from llm_engine.models.state_space import Mamba2Shape, StepLimit
 from llm_engine.models.weights import Weights
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -31,7 +31,7 @@ class GraniteHybridConfig(GraniteMoeConfig, kw_only=True):
     mamba_n_groups: Size = 1
     mamba_d_state: Size = 256
     mamba_d_head: Size | Literal["auto"] = "auto"
-    mamba_d_conv: Kernel = 4
+    mamba_d_conv: KernelSize = 4
     mamba_expand: Size = 2
     mamba_conv_bias: bool = True
     mamba_proj_bias: bool = False

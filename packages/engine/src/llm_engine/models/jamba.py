@@ -7,9 +7,9 @@ import msgspec
 from llm_engine.backends.parameters import Routing
 from llm_engine.layers.mixer import Mixer
 from llm_engine.layers.mlp import Mixture, Mlp
-from llm_engine.models.base import Size
+from llm_engine.models.base import KernelSize, Size
 from llm_engine.models.llama import Llama, LlamaConfig
-from llm_engine.models.state_space import Kernel, MambaShape
+from llm_engine.models.state_space import MambaShape
 from llm_engine.models.weights import Weights
 
 _Offset = Annotated[int, msgspec.Meta(ge=0)]
@@ -30,7 +30,7 @@ class JambaConfig(LlamaConfig, kw_only=True):
     num_experts: Size = 16
     num_experts_per_tok: Size = 2
     mamba_d_state: Size = 16
-    mamba_d_conv: Kernel = 4
+    mamba_d_conv: KernelSize = 4
     mamba_expand: Size = 2
     mamba_dt_rank: Size | Literal["auto"] = "auto"
     mamba_conv_bias: bool = True

@@ -13,9 +13,9 @@ from llm_engine.layers.mixer import Mixer
 from llm_engine.layers.mlp import Mixture, Mlp
 from llm_engine.layers.rotary import Rope
 from llm_engine.layers.sharding import Split, side_by_side
-from llm_engine.models.base import Size
+from llm_engine.models.base import KernelSize, Size
 from llm_engine.models.deepseek import DeepseekV3, DeepseekV3Config
-from llm_engine.models.qwen3_next import KernelSize, LayerTypes
+from llm_engine.models.qwen3_next import LayerTypes
 from llm_engine.models.tensors import join
 from llm_engine.models.weights import Weights
 

@@ -8,9 +8,8 @@ from llm_engine.layers.mlp import Mixture, Mlp
 from llm_engine.layers.rotary import Positive
 from llm_engine.layers.sharding import side_by_side
 from llm_engine.layers.short_conv import ShortConv
-from llm_engine.models.base import Size
+from llm_engine.models.base import KernelSize, Size
 from llm_engine.models.llama import Llama, LlamaConfig
-from llm_engine.models.state_space import Kernel
 from llm_engine.models.weights import Weights
 
 _ALIASES = {"norm_eps": "rms_norm_eps", "tie_embedding": "tie_word_embeddings"}
@@ -25,7 +24,7 @@ class _Config(LlamaConfig, kw_only=True):
     layer_types: list[Literal["conv", "full_attention"]] | None = None
     full_attn_idxs: list[int] | None = None  # the older form of those
     conv_bias: bool = False  # and of the projections around it
-    conv_L_cache: Kernel = 3
+    conv_L_cache: KernelSize = 3
 
     def __post_init__(self) -> None:
         if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:

@@ -8,8 +8,8 @@ from torch import Tensor
 from llm_engine.backends.buffers import Batch
 from llm_engine.layers.basic import AddNorm
 from llm_engine.layers.decoder import Block
-from llm_engine.models.base import Model, ModelConfig, Size
-from llm_engine.models.state_space import Kernel, Mamba2Shape, MambaShape, StepLimit
+from llm_engine.models.base import KernelSize, Model, ModelConfig, Size
+from llm_engine.models.state_space import Mamba2Shape, MambaShape, StepLimit
 from llm_engine.models.weights import Weights
 
 # A config states no context length, and nothing in the model grows with it.
@@ -21,7 +21,7 @@ class BackboneConfig(ModelConfig, kw_only=True):
 
     hidden_size: Size
     layer_norm_epsilon: float = 1e-5
-    conv_kernel: Kernel = 4
+    conv_kernel: KernelSize = 4
     use_bias: bool = False
     use_conv_bias: bool = True
     tie_word_embeddings: bool | None = False

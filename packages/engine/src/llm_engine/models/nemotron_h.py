@@ -20,8 +20,12 @@ from llm_proto.errors import SetupError
 LayerType = Literal["mamba", "linear_attention", "attention", "full_attention", "mlp", "moe"]
 
 _LETTERS = {
-    **{"mamba": "M", "linear_attention": "M", "attention": "*", "full_attention": "*"},
-    **{"mlp": "-", "moe": "E"},
+    "mamba": "M",
+    "linear_attention": "M",
+    "attention": "*",
+    "full_attention": "*",
+    "mlp": "-",
+    "moe": "E",
 }
 
 

@@ -12,13 +12,12 @@ from llm_engine.layers.delta_net import GatedDeltaNet
 from llm_engine.layers.mixer import Mixer
 from llm_engine.layers.mlp import Mixture, Mlp
 from llm_engine.layers.sharding import Split, side_by_side, widened
-from llm_engine.models.base import Size
+from llm_engine.models.base import KernelSize, Size
 from llm_engine.models.mtp_layout import MtpLayout
 from llm_engine.models.qwen3 import Qwen3Moe, Qwen3MoeConfig
 from llm_engine.models.tensors import join
 from llm_engine.models.weights import Weights
 
-KernelSize = Annotated[int, msgspec.Meta(ge=2)]
 LayerTypes = list[Literal["full_attention", "linear_attention"]] | None
 
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Literal
 
 import msgspec
 
@@ -19,7 +19,6 @@ class _Infinity(msgspec.Struct):
     word: Literal["Infinity"] = msgspec.field(name="__float__")
 
 
-Kernel = Annotated[int, msgspec.Meta(ge=2)]
 StepLimit = tuple[float, float | _Infinity] | None
 
 _HEADS = "heads of a Mamba-2 group"
