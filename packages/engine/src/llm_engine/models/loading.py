@@ -212,6 +212,8 @@ class ModelLoader:
     def _directed(self, model: Model) -> Model:
         """The model, set to attend both ways if its config says so. Only full attention can."""
         model.is_causal = self.is_causal
+        if not self.is_causal and self.is_ours and model.states:
+            raise SetupError("is_causal: false is not supported with recurrent layers.")
         for shape in () if self.is_causal else attention_shapes(model.caches):
             if shape.latent:
                 raise SetupError("is_causal: false is not supported with latent attention.")
