@@ -107,7 +107,7 @@ def test_caches_of_any_widths_never_overlap_and_leave_the_pool_with_their_blocks
     backend = create_backend(EngineSettings(backend="reference", max_num_seqs=1), torch.float32)
     shapes = [AttentionShape(12, n, 2, 1.0, 5 if i % 3 else None) for i, n in enumerate(kv_heads)]
     caches = [AttentionCache(backend, shape) for shape in shapes]
-    layout = KVLayout.of(SimpleNamespace(caches=caches), SIZE)
+    layout = KVLayout.of(SimpleNamespace(caches=caches, states=[]), SIZE)
     blocks = layout.blocks_for(3 * SIZE)
     assert [layout.tokens_in(blocks), layout.tokens_in(blocks - 1)] == [3 * SIZE, 2 * SIZE]
     places = itertools.product(range(len(layout.specs)), [0], range(3))

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from llm_engine import LLM, SamplingParams, StructuredOutputsParams
-from llm_proto.hashes import block_hashes, request_root
 from llm_proto.hub.adapter_files import AdapterFiles
 from llm_proto.step import Finish
 from tests.effort import EFFORT
@@ -20,6 +19,7 @@ from tests.models import EOS
 
 SEEDS = 2 * EFFORT  # at the least, for each case
 REQUESTS, LONGEST = 36, 160
+LOGGED = 3  # times the blocks of a recurrent state, at most, once the engine drafts
 LETTERS = [64, 65, 66, 67]  # a to d
 LIST = {"type": "array", "items": {"enum": ["yes", "no"]}, "minItems": 6}
 SEVENS = {"type": "integer", "multipleOf": 7, "minimum": 0, "maximum": 70}
@@ -63,7 +63,10 @@ def draw_params(rng):
     )
 
 
-def draw_settings(rng, drafter, groups):
+def draw_settings(rng, drafter, kv_cache):
+    """The smallest pool holds just one of the longest requests, with any log of drafts."""
+    state = kv_cache.checkpoints.spec if kv_cache.checkpoints else None
+    unit = kv_cache.groups + (-(-LOGGED * state.blocks // 10) if state else 0)
     if drafter != "none":
         drafter = drafter | {
             "adaptive": rng.random() < 0.2,
@@ -71,7 +74,7 @@ def draw_settings(rng, drafter, groups):
         }
     return {
         "speculative_config": drafter,
-        "num_gpu_blocks_override": rng.choice([10, 10, 13, 40]) * groups,
+        "num_gpu_blocks_override": rng.choice([10, 10, 13, 40]) * unit,
         "max_num_seqs": rng.choice([2, 6, 16, 16]),
         "max_num_batched_tokens": rng.choice([9, 24, 70, None]),
         "long_prefill_token_threshold": rng.choice([0, 0, 7]),
@@ -143,11 +146,6 @@ class Replica(Manual):
             self.fates |= {(*source, name) for name, sign in signs.items() if sign}
         return update(plan, result)
 
-    def with_stored_blocks(self, request):
-        root = request_root(self.scheduler.fingerprint, request)
-        hashes = block_hashes(root, request.tokens[:-1], self.scheduler.kv_cache.block_size)
-        return dataclasses.replace(request, stored_blocks=self._count(hashes))
-
     def end_a_transfer(self, rng):
         held, loaded = set(self.transfers.held), self.transfers.loaded
         self.finish(rng.randrange(len(self.pending)), rng.choice([999, 999, 999, 2, 0]))
@@ -167,7 +165,8 @@ class Replica(Manual):
             self.features[token.request_id] |= {name for name, sign in signs.items() if sign}
 
     def assert_the_pool_adds_up(self):
-        in_use = np.count_nonzero(holders := np.array(self.pool.holders))
+        held = np.flatnonzero(holders := np.array(self.pool.holders)).tolist()
+        in_use = sum(1 + len(self.pool._tails.get(block, ())) for block in held)
         assert self.pool.free + in_use == self.pool.size
         assert (holders >= 0).all()
 
@@ -177,9 +176,9 @@ class Scenario:
 
     def __init__(self, rng, folder, plain, drafters, adapters):
         self.rng, self.plain, self.adapters = rng, plain, adapters
-        self.features, store, groups = defaultdict(set), {}, plain.engine.scheduler.kv_cache.groups
+        self.features, store, kv_cache = defaultdict(set), {}, plain.engine.scheduler.kv_cache
         self.replicas = [
-            Replica(folder, store, self.features, **draw_settings(rng, drafter, groups))
+            Replica(folder, store, self.features, **draw_settings(rng, drafter, kv_cache))
             for drafter in rng.sample(drafters, 3)
         ]
         self.histories = [

@@ -1,5 +1,6 @@
 """Loads and saves beside the loop, with a connector whose every move the test controls."""
 
+import dataclasses
 import random
 
 import numpy as np
@@ -9,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from llm_engine import LLM, SamplingParams
 from llm_engine.backends.buffers import Batch
-from llm_proto.hashes import block_hashes, root_hash
+from llm_proto.hashes import block_hashes, request_root, state_hashes
 from llm_proto.request import Request
 from tests import devices
 from tests.models import random_prompts
@@ -44,28 +45,38 @@ class Manual:
     def hurry(self):
         pass
 
-    def _load(self, digest, blocks):
+    def _load(self, digest, blocks, is_state):
         self.engine.executor.write_blocks(blocks, self.store[digest])
 
-    def _save(self, digest, blocks):
+    def _save(self, digest, blocks, is_state):
         data = np.empty(len(blocks) * self.engine.executor.block_bytes, np.uint8)
-        if self.engine.executor.read_blocks(blocks, data).all():
+        if self.engine.executor.read_blocks(blocks, data).all() or is_state:
             self.store[digest] = data
 
     def finish(self, index=0, most=999):
         move, span, done = self.pending.pop(index)
         if move == self._load:
             most = min(most, self._count(span.hashes))
-        for digest, blocks in list(zip(*span, strict=True))[:most]:
-            move(digest, blocks)
+        for digest, blocks in list(zip(span.hashes, span.blocks, strict=True))[:most]:
+            move(digest, blocks, span.is_state)
         done(min(most, len(span.hashes)))
 
+    def with_stored_blocks(self, request):
+        kv_cache = self.engine.scheduler.kv_cache
+        root = request_root(self.engine.scheduler.fingerprint, request)
+        hashes = block_hashes(root, request.tokens[:-1], kv_cache.block_size)
+        stored, pieces = self._count(hashes), kv_cache.checkpoint_pieces
+        checkpoints = [
+            index
+            for index, digest in enumerate(hashes[:stored] if kv_cache.groups else hashes, 1)
+            if 0 < pieces == self._count(state_hashes(digest, pieces))
+        ]
+        last = max(checkpoints, default=0)
+        return dataclasses.replace(request, stored_blocks=stored, stored_checkpoint=last)
+
     def add(self, number, prompt, salt=None):
-        root = root_hash(self.engine.scheduler.fingerprint, cache_salt=salt)
-        stored = self._count(
-            block_hashes(root, prompt[:-1], self.engine.scheduler.kv_cache.block_size)
-        )
-        self.engine.add(Request(number, prompt, self.params, cache_salt=salt, stored_blocks=stored))
+        request = Request(number, prompt, self.params, cache_salt=salt)
+        self.engine.add(self.with_stored_blocks(request))
 
     def step(self):
         for token in self.engine.step() or ():

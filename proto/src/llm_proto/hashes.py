@@ -44,6 +44,11 @@ def block_hashes(
     return [parent := sha256(parent + block).digest() for block in blocks]
 
 
+def state_hashes(block: bytes, count: int) -> list[bytes]:
+    """Name the first pieces of the recurrent state that follows the block with this hash."""
+    return [hashlib.sha256(b"state %d " % piece + block).digest() for piece in range(count)]
+
+
 def split_hashes(data: bytes, width: int = HASH_BYTES) -> list[bytes]:
     """Split bytes into hashes. Raises `ProtocolError` if there is part of one."""
     if len(data) % width:

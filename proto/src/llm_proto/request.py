@@ -49,6 +49,7 @@ class Request:
     bounds: LatencySLO = UNBOUNDED  # like `priority`, it decides only when the tokens come
     output: Tokens | None = None  # so far, if it was accepted by another worker
     stored_blocks: int = 0  # leading ones, that a worker has found in its KV store
+    stored_checkpoint: int = 0  # how many of those lie before the last recurrent state there
     trace: str = ""  # W3C's traceparent, for their loading
     adapter: Adapter | None = None
     media: tuple[Media, ...] = ()  # in the order of the prompt

@@ -16,6 +16,7 @@ from llm_engine.execution.media import MediaInput
 from llm_engine.execution.memory import MemoryBudget, out_of_memory
 from llm_engine.execution.model_runner import ModelRunner
 from llm_engine.execution.mrope import MRopeInput
+from llm_engine.execution.recurrent_state import StateLayout
 from llm_engine.execution.stage import PipelineStageOutput
 from llm_engine.layers.sharding import Shard
 from llm_engine.models.base import Model
@@ -82,6 +83,9 @@ def assemble(
         drafter = _drafter(files, copier, settings, backend, memory, kv_layout)
         if drafter and drafter.caches:
             kv_layout.add_drafter(drafter.caches, is_stored=bool(drafter.digest))
+        if (whole or model).states:
+            states = StateLayout(model.states, drafter.info.longest if drafter else 0)
+            kv_layout.add_states(states, lambda own: max(control.exchange(own)) if control else own)
         inputs = partial(_inputs, backend, model, adapters, settings, longest, shard.is_first)
         output = task.output if shard.is_last else PipelineStageOutput
         length = longest_sequence(loader.task, longest)

@@ -124,7 +124,9 @@ def _engine(
     backend, encoders = assembly.runner.backend, assembly.runner.model.encoders
     kv_layout, pool = assembly.kv_layout, _block_pool(settings, assembly, ranks=len(digests))
     caching = settings.enable_prefix_caching
-    kv_cache = KVCacheManager(pool, kv_layout.specs, kv_layout.block_size, caching)
+    kv_cache = KVCacheManager(
+        pool, kv_layout.specs, kv_layout.block_size, caching, kv_layout.state_spec
+    )
     lengths = loader.max_model_len, kv_layout.tokens_in(assembly.blocks)
     config = SchedulerConfig(
         _fingerprint(loader, settings, assembly, digests),
@@ -163,16 +165,22 @@ def _fingerprint(
 
 def _log_loaded(loader: ModelLoader, settings: EngineSettings, assembly: Assembly) -> None:
     backend, is_fp8_kv = assembly.runner.backend, settings.kv_cache_dtype != "auto"
-    kv_dtype = assembly.runner.batch.caches[0].blocks.dtype
+    layout, pool = assembly.kv_layout, dict[str, object]()
+    if layout.specs:
+        kv_dtype = next((c.blocks.dtype for c in assembly.runner.batch.caches), backend.kv_dtype)
+        pool["kv_cache_dtype"] = "fp8" if is_fp8_kv else str(kv_dtype).removeprefix("torch.")
+        pool["kv_pool_tokens"] = layout.tokens_in(assembly.blocks)
+    if layout.state_spec is not None:
+        pool["state_bytes"] = layout.state_spec.live * layout.block_bytes
+        pool["kv_pool_states"] = assembly.blocks // layout.state_spec.live
     log.info(
         "model loaded",
         backend=backend.identity,
         dtype=str(backend.dtype).removeprefix("torch."),
         quantization=loader.quantization.name or "none",
         weight_bytes=assembly.weight_bytes,
-        kv_cache_dtype="fp8" if is_fp8_kv else str(kv_dtype).removeprefix("torch."),
         max_model_len=loader.max_model_len,
-        kv_pool_tokens=assembly.kv_layout.tokens_in(assembly.blocks),
+        **pool,
         drafter=assembly.drafter.name if assembly.drafter else "none",
     )
     usual, longest = loader.config.usual_length, loader.config.context_length

@@ -89,6 +89,11 @@ class StoreClient:
         ask = messages.Ask(keys=b"".join(keys[: protocol.MOST_KEYS]), traceparent=trace)
         return self.call(self.session(), "Lookup", ask, deadline)
 
+    def has(self, keys: Sequence[bytes], deadline: Deadline) -> Future[messages.Grant]:
+        """Ask which of the keys are there. The grant's `found` has a byte for each."""
+        ask = messages.Ask(keys=b"".join(keys), each=True)
+        return self.call(self.session(), "Lookup", ask, deadline)
+
     def call(
         self, session: StoreSession, method: str, ask: messages.Ask, deadline: Deadline
     ) -> Future[messages.Grant]:

@@ -81,7 +81,9 @@ class StoreService:
             self._tracer.start(f"kvstore_{name.lower()}", parent, began, is_server=True).end(counts)
         return granted
 
-    def _lookup(self, keys: list[bytes], _: messages.Ask) -> messages.Grant:
+    def _lookup(self, keys: list[bytes], ask: messages.Ask) -> messages.Grant:
+        if ask.each:
+            return messages.Grant(found=bytes(self._store.has(keys)))
         return messages.Grant(count=self._store.lookup(keys))
 
     def _get(self, keys: list[bytes], ask: messages.Ask) -> messages.Grant:

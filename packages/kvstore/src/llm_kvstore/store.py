@@ -50,13 +50,20 @@ class Store:
         for tier in tiers:
             threading.Thread(target=self._write, args=[tier], daemon=True).start()
 
-    def lookup(self, keys: Sequence[bytes]) -> int:
-        missing = [i for i, key in enumerate(keys) if key not in self.memory]
+    def has(self, keys: Sequence[bytes]) -> list[bool]:
+        """Whether each key is there. Unlike `lookup`, this does not count as a use."""
+        found = [key in self.memory for key in keys]
         for tier in self._tiers:
-            with self._trying(tier):
-                found = tier.has([keys[i] for i in missing]) if missing else []
-                missing = [i for i, is_there in zip(missing, found, strict=True) if not is_there]
-        count = missing[0] if missing else len(keys)
+            if missing := [i for i, is_there in enumerate(found) if not is_there]:
+                with self._trying(tier):
+                    for i, is_there in zip(
+                        missing, tier.has([keys[i] for i in missing]), strict=True
+                    ):
+                        found[i] = is_there
+        return found
+
+    def lookup(self, keys: Sequence[bytes]) -> int:
+        count = [*self.has(keys), False].index(False)
         backwards = keys[:count][::-1]  # a tail is of no use without its head, so it goes first
         self.memory.touch(backwards)
         for tier in self._tiers:

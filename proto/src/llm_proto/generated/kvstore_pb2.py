@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cllm/kvstore/v1/kvstore.proto\x12\x0ellm.kvstore.v1\"&\n\x06\x43\x61ller\x12\r\n\x05nonce\x18\x01 \x01(\x0c\x12\r\n\x05proof\x18\x02 \x01(\x0c\"3\n\x08Greeting\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\r\n\x05nonce\x18\x02 \x01(\x0c\">\n\x07Welcome\x12\r\n\x05proof\x18\x01 \x01(\x0c\x12\x11\n\tbulk_port\x18\x02 \x01(\r\x12\x11\n\tbulk_name\x18\x03 \x01(\t\"o\n\x03\x41sk\x12&\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x16.llm.kvstore.v1.Caller\x12\x0c\n\x04keys\x18\x02 \x01(\x0c\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x0f\n\x07\x64igests\x18\x04 \x01(\x0c\x12\x13\n\x0btraceparent\x18\x05 \x01(\t\"6\n\x05Grant\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\r\n\x05lease\x18\x02 \x01(\x0c\x12\x0f\n\x07\x64igests\x18\x03 \x01(\x0c\x32\x97\x02\n\x05Store\x12\x39\n\x05Greet\x12\x16.llm.kvstore.v1.Caller\x1a\x18.llm.kvstore.v1.Greeting\x12\x37\n\x04Open\x12\x16.llm.kvstore.v1.Caller\x1a\x17.llm.kvstore.v1.Welcome\x12\x34\n\x06Lookup\x12\x13.llm.kvstore.v1.Ask\x1a\x15.llm.kvstore.v1.Grant\x12\x31\n\x03Get\x12\x13.llm.kvstore.v1.Ask\x1a\x15.llm.kvstore.v1.Grant\x12\x31\n\x03Put\x12\x13.llm.kvstore.v1.Ask\x1a\x15.llm.kvstore.v1.Grantb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cllm/kvstore/v1/kvstore.proto\x12\x0ellm.kvstore.v1\"&\n\x06\x43\x61ller\x12\r\n\x05nonce\x18\x01 \x01(\x0c\x12\r\n\x05proof\x18\x02 \x01(\x0c\"3\n\x08Greeting\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\r\n\x05nonce\x18\x02 \x01(\x0c\">\n\x07Welcome\x12\r\n\x05proof\x18\x01 \x01(\x0c\x12\x11\n\tbulk_port\x18\x02 \x01(\r\x12\x11\n\tbulk_name\x18\x03 \x01(\t\"}\n\x03\x41sk\x12&\n\x06\x63\x61ller\x18\x01 \x01(\x0b\x32\x16.llm.kvstore.v1.Caller\x12\x0c\n\x04keys\x18\x02 \x01(\x0c\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x0f\n\x07\x64igests\x18\x04 \x01(\x0c\x12\x13\n\x0btraceparent\x18\x05 \x01(\t\x12\x0c\n\x04\x65\x61\x63h\x18\x06 \x01(\x08\"E\n\x05Grant\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\r\n\x05lease\x18\x02 \x01(\x0c\x12\x0f\n\x07\x64igests\x18\x03 \x01(\x0c\x12\r\n\x05\x66ound\x18\x04 \x01(\x0c\x32\x97\x02\n\x05Store\x12\x39\n\x05Greet\x12\x16.llm.kvstore.v1.Caller\x1a\x18.llm.kvstore.v1.Greeting\x12\x37\n\x04Open\x12\x16.llm.kvstore.v1.Caller\x1a\x17.llm.kvstore.v1.Welcome\x12\x34\n\x06Lookup\x12\x13.llm.kvstore.v1.Ask\x1a\x15.llm.kvstore.v1.Grant\x12\x31\n\x03Get\x12\x13.llm.kvstore.v1.Ask\x1a\x15.llm.kvstore.v1.Grant\x12\x31\n\x03Put\x12\x13.llm.kvstore.v1.Ask\x1a\x15.llm.kvstore.v1.Grantb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,9 +38,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WELCOME']._serialized_start=141
   _globals['_WELCOME']._serialized_end=203
   _globals['_ASK']._serialized_start=205
-  _globals['_ASK']._serialized_end=316
-  _globals['_GRANT']._serialized_start=318
-  _globals['_GRANT']._serialized_end=372
-  _globals['_STORE']._serialized_start=375
-  _globals['_STORE']._serialized_end=654
+  _globals['_ASK']._serialized_end=330
+  _globals['_GRANT']._serialized_start=332
+  _globals['_GRANT']._serialized_end=401
+  _globals['_STORE']._serialized_start=404
+  _globals['_STORE']._serialized_end=683
 # @@protoc_insertion_point(module_scope)

@@ -32,25 +32,29 @@ class Welcome(_message.Message):
     def __init__(self, proof: _Optional[bytes] = ..., bulk_port: _Optional[int] = ..., bulk_name: _Optional[str] = ...) -> None: ...
 
 class Ask(_message.Message):
-    __slots__ = ("caller", "keys", "size", "digests", "traceparent")
+    __slots__ = ("caller", "keys", "size", "digests", "traceparent", "each")
     CALLER_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    EACH_FIELD_NUMBER: _ClassVar[int]
     caller: Caller
     keys: bytes
     size: int
     digests: bytes
     traceparent: str
-    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., keys: _Optional[bytes] = ..., size: _Optional[int] = ..., digests: _Optional[bytes] = ..., traceparent: _Optional[str] = ...) -> None: ...
+    each: bool
+    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., keys: _Optional[bytes] = ..., size: _Optional[int] = ..., digests: _Optional[bytes] = ..., traceparent: _Optional[str] = ..., each: _Optional[bool] = ...) -> None: ...
 
 class Grant(_message.Message):
-    __slots__ = ("count", "lease", "digests")
+    __slots__ = ("count", "lease", "digests", "found")
     COUNT_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    FOUND_FIELD_NUMBER: _ClassVar[int]
     count: int
     lease: bytes
     digests: bytes
-    def __init__(self, count: _Optional[int] = ..., lease: _Optional[bytes] = ..., digests: _Optional[bytes] = ...) -> None: ...
+    found: bytes
+    def __init__(self, count: _Optional[int] = ..., lease: _Optional[bytes] = ..., digests: _Optional[bytes] = ..., found: _Optional[bytes] = ...) -> None: ...

@@ -227,12 +227,14 @@ class WatchCache(_message.Message):
     def __init__(self) -> None: ...
 
 class CacheChanges(_message.Message):
-    __slots__ = ("stored", "removed")
+    __slots__ = ("stored", "removed", "sparse")
     STORED_FIELD_NUMBER: _ClassVar[int]
     REMOVED_FIELD_NUMBER: _ClassVar[int]
+    SPARSE_FIELD_NUMBER: _ClassVar[int]
     stored: bytes
     removed: bytes
-    def __init__(self, stored: _Optional[bytes] = ..., removed: _Optional[bytes] = ...) -> None: ...
+    sparse: bool
+    def __init__(self, stored: _Optional[bytes] = ..., removed: _Optional[bytes] = ..., sparse: _Optional[bool] = ...) -> None: ...
 
 class Vocabulary(_message.Message):
     __slots__ = ("tokens", "lengths")

@@ -34,13 +34,6 @@ class HostBlockPool(BlockPool):
         self._given_back: list[int] = []  # untouched again
         self._until_look = 0  # blocks
 
-    def allocate(self) -> int:
-        if not self._empty:
-            self._until_look -= 1
-            if self._until_look <= 0:
-                self.follow_free_memory()
-        return super().allocate()
-
     def follow_free_memory(self) -> None:
         """Look at the free memory, set the cache's limit by it, and give back what is too much."""
         self._until_look = min(self._blocks_in(_BYTES_BETWEEN_LOOKS), self.size // _LEAST_LOOKS)
@@ -69,19 +62,23 @@ class HostBlockPool(BlockPool):
         return bool(touched)
 
     @property
-    def _spare(self) -> int:
-        """The number of blocks that take memory, and that nobody holds."""
-        return len(self._empty) + len(self._idle)
-
-    @property
     def _untouched(self) -> int:
         return super()._untouched + len(self._given_back)
+
+    def _replenish(self) -> None:
+        self._until_look -= 1
+        if self._until_look <= 0:
+            self.follow_free_memory()
+        if not self._empty:
+            super()._replenish()
 
     def _touch(self) -> int:
         return self._given_back.pop() if self._given_back else super()._touch()
 
     def _give_back(self, count: int) -> None:
-        blocks = [self._empty.pop() if self._empty else self._evict() for _ in range(count)]
+        while len(self._empty) < count:
+            self._evict()
+        blocks = [self._empty.pop() for _ in range(count)]
         self._advise(host.discard, blocks)
         self._given_back += sorted(blocks, reverse=True)
         log.info("the prefix cache gave memory back", bytes=count * self._block_bytes)

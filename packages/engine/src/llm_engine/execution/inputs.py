@@ -1,10 +1,11 @@
 """The inputs that some steps take beside token ids."""
 
 from abc import ABC, abstractmethod
+from typing import Any
 
 import numpy as np
-from torch import Tensor
 
+from llm_engine.backends.buffers import Batch, SlotState
 from llm_engine.backends.contract import Backend
 from llm_engine.models.lora import AdapterLibrary
 from llm_engine.scheduling.output import SchedulerOutput
@@ -13,11 +14,14 @@ from llm_engine.scheduling.output import SchedulerOutput
 class StepInput(ABC):
     """An optional input of the model, which owns some fields of the batch. It only queues work."""
 
-    fields: dict[str, Tensor]
+    fields: dict[str, Any]
 
     @abstractmethod
     def fill(self, plan: SchedulerOutput) -> None:
         """Write the input's fields for this step."""
+
+    def prepare(self, batch: Batch, state: SlotState) -> None:  # noqa: B027
+        """Queue the ops that complete its fields on the device, as part of the captured step."""
 
     def warm_up(self) -> None:  # noqa: B027
         """Launch the input's kernels, and take as much memory as it ever will."""

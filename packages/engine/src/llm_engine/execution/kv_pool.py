@@ -9,7 +9,9 @@ from torch import Tensor
 
 from llm_engine.backends.buffers import LayerCache
 from llm_engine.backends.contract import Backend
+from llm_engine.execution.inputs import StepInput
 from llm_engine.execution.kv_layout import KVLayout
+from llm_engine.execution.recurrent_state import StateInput
 
 
 class KVPool:
@@ -17,13 +19,22 @@ class KVPool:
 
     def __init__(self, backend: Backend, layout: KVLayout, blocks: int, max_model_len: int) -> None:
         self._backend = backend
-        width = max(spec.blocks_for(max_model_len, layout.block_size) for spec in layout.specs)
-        self._shape = len(layout.specs), backend.capacity.sequences, width
+        widths = [spec.blocks_for(max_model_len, layout.block_size) for spec in layout.specs]
+        self._shape = len(widths), backend.capacity.sequences, max(widths, default=0)
         self._tables: dict[tuple[int, ...], Tensor] = {}  # by their groups' packing
         self.tensors: list[Tensor] = []  # each uint8 [blocks, page]
         self._stored: list[tuple[list[Tensor], set[torch.dtype]]] = []  # what a KV store gets
-        self.caches = self._allocate(layout, blocks)
-        self.draft_caches = self._allocate(layout.drafter, blocks) if layout.drafter else ()
+        self.inputs: list[StepInput] = []
+        shared: list[Tensor] = []
+        if layout.states is not None and layout.state_spec is not None:
+            # One allocation, so that a scan reaches every page from one address.
+            memory = backend.zeros(layout.state_depth, blocks, layout.page, dtype=torch.uint8)
+            shared = list(memory)
+            if layout.states.places:  # a pipeline stage may have none
+                self.inputs.append(StateInput(backend, layout.states, layout.state_spec, memory))
+        self.caches = self._allocate(layout, blocks, shared[: layout.depth])
+        drafter, left = layout.drafter, shared[layout.depth :]
+        self.draft_caches = self._allocate(drafter, blocks, left) if drafter else ()
         self.block_bytes = sum(tensor.shape[1] for part, _ in self._stored for tensor in part)
 
     def map_blocks(self, changes: NDArray[np.int64]) -> None:
@@ -48,10 +59,14 @@ class KVPool:
         for tensors, _, part in self._parts(data):
             self._backend.write_blocks(tensors, blocks, part)
 
-    def _allocate(self, layout: KVLayout, blocks: int) -> tuple[LayerCache, ...]:
+    def _allocate(
+        self, layout: KVLayout, blocks: int, given: list[Tensor]
+    ) -> tuple[LayerCache, ...]:
+        """Make a layout's caches, in the `given` tensors if there are any."""
         if (packing := tuple(layout.packing)) not in self._tables:
             self._tables[packing] = self._backend.zeros(*self._shape, dtype=torch.int32)
-        tensors = layout.allocate(blocks)
+        layout.check()
+        tensors = given or layout.allocate(blocks)
         self.tensors += tensors
         caches = layout.views(tensors, self._tables[packing])
         if layout.is_stored:

@@ -44,10 +44,10 @@ class ModelRunner:
         output: Callable[[Model, DraftVerifier], StepOutput],
         blocks: int,
     ) -> None:
-        self._inputs = inputs()
         self.backend = backend
         self.model = model
         self.kv_pool = pool = KVPool(backend, layout, blocks, max_model_len)
+        self._inputs = inputs() + pool.inputs
         self.block_bytes = pool.block_bytes
         (slots, tokens), head = backend.capacity, model.head
         self.state = allocate_state(backend, slots, max_model_len)
@@ -134,4 +134,6 @@ class ModelRunner:
 
     def _forward(self, batch: Batch) -> tuple[Tensor, ...]:
         self.backend.prepare(batch, self.state)
+        for each in self._inputs:
+            each.prepare(batch, self.state)
         return self._output.project(self.model.forward(batch), batch)

@@ -24,6 +24,24 @@ class NewRequestData(NamedTuple):
     computed: int
 
 
+class NewState(NamedTuple):
+    """The blocks of an arrival's recurrent state."""
+
+    slot: int
+    position: int  # the tokens that it has taken
+    live: list[int]
+    resumed: list[int]  # of the checkpoint that it starts from, if the position is not 0
+
+
+class NewCheckpoint(NamedTuple):
+    """The blocks that a slot's state is copied to, in whichever step it reaches that position."""
+
+    slot: int
+    lane: int  # which of the slot's pending checkpoints this is
+    position: int
+    blocks: list[int]
+
+
 class PromptSpan(NamedTuple):
     """Rows of a step, from `row` on, that predict the prompt tokens `targets`."""
 
@@ -77,6 +95,8 @@ class SchedulerOutput:
     samples: NDArray[np.bool_] = field(init=False)  # False in the middle of a prompt
     arrivals: list[NewRequestData] = field(default_factory=list)
     new_blocks: list[NewBlock] = field(default_factory=list)
+    new_states: list[NewState] = field(default_factory=list)
+    new_checkpoints: list[NewCheckpoint] = field(default_factory=list)
     logprobs: int = -1  # the most alternatives that any sequence wants; -1 is no logprobs at all
     prompt_spans: list[PromptSpan] = field(default_factory=list)
     drafts: ScheduledDrafts | None = None

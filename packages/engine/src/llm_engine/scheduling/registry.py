@@ -12,6 +12,7 @@ from llm_engine.scheduling.plugins.free_behind import FreeBehind
 from llm_engine.scheduling.plugins.logprobs import LogprobsCollector
 from llm_engine.scheduling.plugins.lora import LoRASlotManager
 from llm_engine.scheduling.plugins.pipeline import PipelineMicrobatcher
+from llm_engine.scheduling.plugins.recurrent_state import RecurrentStateManager
 from llm_engine.scheduling.policies.base import FcfsPolicy, PriorityPolicy, UnchunkedPolicy
 from llm_engine.scheduling.policies.slo import SloPolicy
 from llm_engine.scheduling.scheduler import Scheduler
@@ -71,6 +72,9 @@ def _plugins(
         yield PipelineMicrobatcher(state.table, state.stages)
     if any(manager.frees_behind for manager in state.kv_cache.managers):
         yield FreeBehind(state)
+    if (checkpoints := state.kv_cache.checkpoints) is not None:
+        longest_draft = config.drafter.longest if config.drafter else 0
+        yield RecurrentStateManager(state, checkpoints, longest_draft)
     if settings.enable_lora:
         yield LoRASlotManager(state, settings.max_loras)
     if config.token_patches:

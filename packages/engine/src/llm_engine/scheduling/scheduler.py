@@ -96,6 +96,7 @@ class Scheduler:
                 arrived=arrived,
                 submission=submission,
                 stored=request.stored_blocks,
+                stored_checkpoint=request.stored_checkpoint,
             )
             for request in requests
         ]

@@ -24,9 +24,11 @@ class Sequence:
     preemptions: int = 0
     cached_tokens: int = 0
     stored: int = 0  # leading blocks that a KV store has, or has been offered
+    stored_checkpoint: int = 0  # the blocks before the last checkpoint of a state there
     may_load: bool = True  # once each time that it queues
     slot: int | None = None
     blocks: list[list[int]] = field(default_factory=list)  # a block table for each group of layers
+    resumed: int | None = None  # the checkpoint that it holds, until a step reads that
 
     def __lt__(self, other: "Sequence") -> bool:
         return self.rank < other.rank
@@ -34,11 +36,6 @@ class Sequence:
     def is_much_smaller(self, other: "Sequence", size: int) -> bool:
         """Whether its submission is much smaller than `other`'s `size`, and no less urgent."""
         return 0 < _MUCH_LARGER * self.submission_size <= size and self.rank[0] <= other.rank[0]
-
-    def loadable(self, block_size: int) -> int:
-        """The number of leading blocks to load from a KV store. The last token is never loaded."""
-        is_wanted = self.may_load and not self.scores_prompt
-        return min(self.stored, (len(self.tokens) - 1) // block_size) if is_wanted else 0
 
     @property
     def deadline(self) -> float:

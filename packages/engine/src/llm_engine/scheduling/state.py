@@ -26,9 +26,9 @@ class SchedulerState:
 
     def starts(self, sequences: abc.Sequence[Sequence]) -> dict[Sequence, int]:
         """The position at which each prompt's computation would begin. Copies compute it once."""
-        size = self.kv_cache.block_size
+        cache = self.kv_cache
         own = {id(sequence.tokens): sequence for sequence in reversed(sequences)}.values()
-        return {s: max(self.kv_cache.cached_tokens(s), s.loadable(size) * size) for s in own}
+        return {s: max(cache.cached_tokens(s), cache.loadable(s) * cache.block_size) for s in own}
 
     def grow(self, slot: int, plan: SchedulerOutput) -> bool:
         """Give a running sequence room for one more block of tokens, if the pool has that."""

@@ -14,12 +14,13 @@ import numpy as np
 import structlog
 
 from llm_engine.engine import Engine
+from llm_engine.scheduling.cache.recurrent import resume_point
 from llm_engine.scheduling.plugins.kv_transfer import BlockSpan
 from llm_kvstore.bulk_client import BulkChannel
 from llm_kvstore.bulk_reader import BulkReader
 from llm_kvstore.client import StoreClient, StoreError
-from llm_kvstore.protocol import Deadline
-from llm_proto.hashes import block_hashes, request_root
+from llm_kvstore.protocol import MOST_KEYS, Deadline
+from llm_proto.hashes import block_hashes, request_root, state_hashes
 from llm_proto.observability.traces import TraceContext, Tracer
 from llm_proto.request import Request
 
@@ -52,7 +53,7 @@ class StoreConnector:
         self._call_on_engine_thread = call_on_engine_thread
         self._timeout = timeout
         self._tracer = tracer
-        self._size = self._executor.block_bytes * self._kv_cache.groups
+        self._size = self._executor.block_bytes * self._kv_cache.stored_width
         self._block_seconds = self._size / _FIRST_RATE
         self._loaders = ThreadPoolExecutor(2, "kv-load")
         self._savers = ThreadPoolExecutor(1, "kv-save")  # one, so that heads are stored first
@@ -65,16 +66,46 @@ class StoreConnector:
         With `is_coming`, another worker is saving them just now, so it waits a little.
         """
         deadline, size, found = Deadline(self._timeout), self._kv_cache.block_size, []
-        counts: dict[bytes, int] = {}  # by the last hash, since choices share their prompt
+        counts: dict[bytes, tuple[int, int]] = {}  # by the last hash, since choices share a prompt
         for request in requests:
             root = request_root(self._fingerprint, request)
             keys = block_hashes(root, request.tokens[:-1], size, request.media)
             if keys and keys[-1] not in counts:
-                counts[keys[-1]] = await self._count(keys, deadline, trace, is_coming)
+                blocks = checkpoint = 0
+                if self._kv_cache.groups:
+                    blocks = await self._count(keys, deadline, trace, is_coming)
+                if self._kv_cache.checkpoints:
+                    chain = keys[:blocks] if self._kv_cache.groups else keys
+                    awaited = resume_point(len(request.prompt) // size) if is_coming else 0
+                    checkpoint = await self._last_checkpoint(chain, awaited, deadline)
+                counts[keys[-1]] = blocks, checkpoint
+            blocks, checkpoint = counts[keys[-1]] if keys else (0, 0)
             found.append(
-                replace(request, stored_blocks=counts[keys[-1]] if keys else 0, trace=trace)
+                replace(request, stored_blocks=blocks, stored_checkpoint=checkpoint, trace=trace)
             )
         return found
+
+    async def _last_checkpoint(self, keys: list[bytes], awaited: int, until: Deadline) -> int:
+        """After how many of these blocks the store has a whole checkpoint, at most.
+
+        It first waits a little for the one after `awaited` blocks.
+        """
+        pieces = self._kv_cache.checkpoint_pieces
+        if 0 < awaited <= len(keys):
+            await self._count(state_hashes(keys[awaited - 1], pieces), until, "", waits=True)
+        keys, first = keys[-MOST_KEYS:], max(len(keys) - MOST_KEYS, 0)
+        heads = [state_hashes(key, 1)[0] for key in keys]
+        try:
+            asked = self.client.has(heads, Deadline(self._timeout)) if heads else None
+            found = (await asyncio.wrap_future(asked)).found[: len(keys)] if asked else b""
+        except StoreError:
+            self.failures += 1
+            return 0
+        until = Deadline(self._timeout)
+        for index in np.flatnonzero(np.frombuffer(found, np.uint8))[::-1].tolist():
+            if await self._count(state_hashes(keys[index], pieces), until, "", False) == pieces:
+                return first + int(index) + 1
+        return 0
 
     async def _count(self, keys: list[bytes], until: Deadline, trace: str, waits: bool) -> int:
         count = 0
@@ -161,7 +192,7 @@ class StoreConnector:
             keys = span.hashes[start : start + channel.capacity]
             blocks = _blocks(span, start, len(keys))
             finite = self._executor.read_blocks(blocks, data := channel.blocks[: len(keys)])
-            if not (kept := finite.reshape(len(keys), -1).all(axis=1)).all():
+            if not (kept := finite.reshape(len(keys), -1).all(axis=1) | span.is_state).all():
                 keys = list(itertools.compress(keys, np.ravel(kept)))
                 data[: len(keys)] = data[kept]
             yield channel.put(keys, Deadline(4 * self._timeout)) if keys else 0

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from llm_engine.decoding.grammar.compiler import GrammarCompiler
 from llm_engine.decoding.structured_output import Matcher
 from llm_engine.scheduling.cache.block_pool import BlockKey
+from llm_engine.scheduling.cache.recurrent import CHECKPOINTS
 from llm_engine.worker.connector import StoreConnector
 from llm_engine.worker.loop import EngineLoop
 from llm_engine.worker.spans import RequestSpans
@@ -155,14 +156,17 @@ class GatewaySession:
         self.send(messages.WorkerMessage(step=wire.encode_step(part)))
 
     def send_cache_changes(self, changes: dict[BlockKey, bool]) -> None:
-        """Report changes to the prefix cache. The first group of layers stands for all."""
+        """Report changes to the prefix cache: its checkpoints, or else its first group's blocks."""
         self.watches_cache = True
-        found = [(digest, is_there) for (group, digest), is_there in changes.items() if not group]
+        is_sparse = self.loop.engine.scheduler.kv_cache.checkpoints is not None
+        shown = CHECKPOINTS if is_sparse else 0
+        found = [(digest, there) for (group, digest), there in changes.items() if group == shown]
         for start in range(0, len(found), _CHANGES_A_MESSAGE):
             part = found[start : start + _CHANGES_A_MESSAGE]
             message = messages.CacheChanges(
                 stored=b"".join([digest for digest, is_there in part if is_there]),
                 removed=b"".join([digest for digest, is_there in part if not is_there]),
+                sparse=is_sparse,
             )
             self.send(messages.WorkerMessage(cache_changes=message))
 

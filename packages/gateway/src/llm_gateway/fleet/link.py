@@ -180,6 +180,7 @@ class WorkerLink:
                 self.worker_load.on_heartbeat(beat)
             case "cache_changes":
                 changes, prefixes = message.cache_changes, self.worker_load.prefixes
+                self.worker_load.is_sparse = changes.sparse
                 prefixes.difference_update(split_hashes(changes.removed))
                 prefixes.update(split_hashes(changes.stored))
 

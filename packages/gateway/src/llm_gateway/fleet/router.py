@@ -26,6 +26,7 @@ class WorkerLoad:
     fingerprint: bytes = b""
     block_size: int = 16
     prefixes: set[bytes] = field(default_factory=set)  # block hashes
+    is_sparse: bool = False  # they are only those of a recurrent state's checkpoints
     load: float = 0.0
     turn: int = 0  # when it was last chosen
     _own: int = 0  # this gateway's requests there
@@ -110,7 +111,7 @@ class _PromptHashes:
 
     def __init__(self, request: Request, worker_load: WorkerLoad) -> None:
         self._prompt = request.prompt[:-1]  # the last token is always computed
-        self._size = worker_load.block_size
+        self._size, self._is_sparse = worker_load.block_size, worker_load.is_sparse
         root = request_root(worker_load.fingerprint, request)
         self._media = request.media
         self._hashes = block_hashes(root, self._prompt[: 8 * self._size], self._size, self._media)
@@ -122,14 +123,19 @@ class _PromptHashes:
         blocks = max(int(tokens // self._size), 1)
         if blocks > len(self._hashes):
             return not self._is_whole
-        return self._hashes[blocks - 1] in prefixes
+        return self._is_sparse or self._hashes[blocks - 1] in prefixes
 
     def tokens_in(self, prefixes: set[bytes]) -> int:
-        if not self._is_whole and self._hashes[-1] in prefixes:
+        if not self._is_whole and (self._is_sparse or self._hashes[-1] in prefixes):
             start = len(self._hashes) * self._size
             rest = self._prompt[start:]
             self._hashes += block_hashes(self._hashes[-1], rest, self._size, self._media, start)
             self._backwards, self._is_whole = self._hashes[::-1], True
-        # Tails are evicted first, so what a worker has of a chain is its head.
-        missing = bisect.bisect_left(self._backwards, True, key=prefixes.__contains__)
+        if self._is_sparse:
+            found = itertools.compress(
+                itertools.count(), map(prefixes.__contains__, self._backwards)
+            )
+            missing = next(found, len(self._backwards))
+        else:  # tails are evicted first, so what a worker has of a chain is its head
+            missing = bisect.bisect_left(self._backwards, True, key=prefixes.__contains__)
         return (len(self._backwards) - missing) * self._size

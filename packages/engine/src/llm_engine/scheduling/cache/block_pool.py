@@ -15,6 +15,9 @@ class BlockPool:
 
     Memory becomes resident when a block is first written. So the pool hands out untouched blocks
     only while at most `max_idle` are idle; beyond that it evicts the least recently used.
+
+    A recurrent state is a run of blocks, which need not be adjacent. The first stands for them all:
+    it alone has holders and a key, and the others are freed with it.
     """
 
     def __init__(self, size: int, max_idle: int) -> None:
@@ -23,6 +26,8 @@ class BlockPool:
         self.holders: list[int] = []  # for each block touched so far
         self._empty: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._tails: dict[int, list[int]] = {}  # of each run, by its first block
+        self._idle_tails = 0  # blocks
         self._blocks: dict[BlockKey, int] = {}
         self._keys: dict[int, BlockKey] = {}
         self._tenants: dict[int, str] = {}  # of the same blocks
@@ -31,21 +36,32 @@ class BlockPool:
     @property
     def free(self) -> int:
         """The number of blocks that `allocate` can still give, idle ones included."""
-        return self._untouched + len(self._empty) + len(self._idle)
+        return self._untouched + self._spare
 
     def allocate(self) -> int:
-        if self._empty:
-            block = self._empty.pop()
-        elif len(self._idle) > self.max_idle or not self._untouched:
-            block = self._evict()
-        else:
-            block = self._touch()
-        self.holders[block] = 1
+        if not self._empty:
+            self._replenish()
+        self.holders[block := self._empty.pop()] = 1
         return block
+
+    def allocate_run(self, count: int) -> int:
+        """Allocate so many blocks as one, and return the first."""
+        blocks: list[int] = []
+        while missing := count - len(blocks):
+            if not self._empty:
+                self._replenish()
+            blocks += self._empty[-missing:]
+            del self._empty[-missing:]
+        first, *tail = sorted(blocks)
+        self.holders[first], self._tails[first] = 1, tail
+        return first
+
+    def run_of(self, first: int) -> list[int]:
+        return [first, *self._tails[first]]
 
     def share(self, block: int) -> None:
         """Add a holder to a block, which is then safe from eviction."""
-        self._idle.pop(block, None)
+        self._wake(block)
         self.holders[block] += 1
 
     def release(self, block: int) -> None:
@@ -54,15 +70,13 @@ class BlockPool:
         if self.holders[block] == 0:
             if block in self._keys:
                 self._idle[block] = None
+                self._idle_tails += len(self._tails.get(block, ()))
             else:
-                self._empty.append(block)
+                self._free(block)
 
     def forget(self, tenant: str | None = None) -> None:
         """Make one tenant's blocks unfindable, or everybody's."""
         for block in [b for b, owner in self._tenants.items() if tenant in (None, owner)]:
-            if block in self._idle:
-                del self._idle[block]
-                self._empty.append(block)
             self.unpublish(block)
 
     def count_idle(self, blocks: Iterable[int]) -> int:
@@ -73,14 +87,21 @@ class BlockPool:
         return map(self._blocks.get, zip(repeat(group), hashes), repeat(NULL_BLOCK))
 
     def publish(self, block: int, key: BlockKey, tenant: str = "") -> None:
-        """Make a held block findable, unless another has the same content."""
+        """Make a held block findable, unless another held one has the same content.
+
+        An idle one gives way, or it would be evicted from the middle of a prefix that is in use.
+        """
+        if (twin := self._blocks.get(key)) in self._idle:
+            self.unpublish(twin)
         if self._blocks.setdefault(key, block) == block:
             self._keys[block], self._tenants[block] = key, tenant
             if self._changes is not None:
                 self._changes[key] = True
 
     def unpublish(self, block: int) -> None:
-        """Make a block that is not idle unfindable."""
+        """Make a block unfindable. An idle one is then empty."""
+        if self._wake(block):
+            self._free(block)
         if block in self._keys:
             del self._blocks[key := self._keys.pop(block)], self._tenants[block]
             if self._changes is not None:
@@ -102,11 +123,32 @@ class BlockPool:
     def _untouched(self) -> int:
         return self.size - len(self.holders)
 
+    @property
+    def _spare(self) -> int:
+        """The number of blocks that take memory, and that nobody holds."""
+        return len(self._empty) + len(self._idle) + self._idle_tails
+
+    def _replenish(self) -> None:
+        """Make a block empty, now that none is."""
+        if self._spare > self.max_idle or not self._untouched:
+            self._evict()
+        else:
+            self._empty.append(self._touch())
+
+    def _wake(self, block: int) -> bool:
+        """Take a block off the idle list. Returns whether it was on it."""
+        if is_idle := block in self._idle:
+            del self._idle[block]
+            self._idle_tails -= len(self._tails.get(block, ()))
+        return is_idle
+
+    def _free(self, block: int) -> None:
+        self._empty += self._tails.pop(block, ())
+        self._empty.append(block)
+
     def _touch(self) -> int:
         self.holders.append(0)
         return len(self.holders) - 1
 
-    def _evict(self) -> int:
-        block, _ = self._idle.popitem(last=False)
-        self.unpublish(block)
-        return block
+    def _evict(self) -> None:
+        self.unpublish(next(iter(self._idle)))

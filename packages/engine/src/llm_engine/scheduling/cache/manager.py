@@ -7,6 +7,8 @@ from typing import Protocol
 import numpy as np
 
 from llm_engine.scheduling.cache.block_pool import NULL_BLOCK, BlockPool
+from llm_engine.scheduling.cache.group_managers import CacheManager
+from llm_engine.scheduling.cache.recurrent import Checkpoints, StateSpec
 from llm_engine.scheduling.cache.specs import CacheSpec
 from llm_engine.scheduling.output import NewBlock
 from llm_engine.scheduling.sequence import Sequence
@@ -31,15 +33,24 @@ class BlockTransfers(Protocol):
     def published(self, sequence: Sequence, end: int, step: int) -> None:
         """Called when a sequence's blocks up to `end` are final. That `step` computes the last."""
 
+    def save_checkpoint(self, sequence: Sequence, index: int, run: int) -> None:
+        """Called when a sequence's checkpoint after `index` blocks is written, and is finite."""
+
 
 class KVCacheManager:
     """Gives each sequence a block table for every group of layers, from one pool.
 
-    A prefix hit is the longest that every group's manager accepts.
+    A prefix hit is the longest that every group's manager accepts, and that ends at a checkpoint if
+    the model has a recurrent state.
     """
 
     def __init__(
-        self, pool: BlockPool, specs: abc.Sequence[CacheSpec], block_size: int, caching: bool
+        self,
+        pool: BlockPool,
+        specs: abc.Sequence[CacheSpec],
+        block_size: int,
+        caching: bool,
+        state: StateSpec | None = None,
     ) -> None:
         """`specs` has one spec for each group, and `caching` turns on prefix caching."""
         self.pool = pool
@@ -49,6 +60,8 @@ class KVCacheManager:
         self.groups = len(specs)
         self.transfers: BlockTransfers | None = None
         self.specs = specs
+        self.checkpoints = state and Checkpoints(pool, state)
+        self._state_blocks = state.blocks if state else 0
 
     @property
     def has_transfers(self) -> bool:
@@ -59,6 +72,16 @@ class KVCacheManager:
     def promised_slots(self) -> int:
         return 0 if self.transfers is None else self.transfers.promised_slots
 
+    @property
+    def stored_width(self) -> int:
+        """The blocks of the pool that make one block of a KV store."""
+        return max(self.groups, 1)
+
+    @property
+    def checkpoint_pieces(self) -> int:
+        """The blocks of a KV store that make one checkpoint."""
+        return -(-self.checkpoints.spec.checkpoint // self.stored_width) if self.checkpoints else 0
+
     def reclaim(self) -> bool:
         """Ask for blocks back, since the pool is short. Returns whether any are on their way."""
         if self.transfers is not None:
@@ -66,17 +89,28 @@ class KVCacheManager:
         return self.has_transfers
 
     def blocks_for(self, tokens: int) -> int:
-        """The blocks that a sequence of that length is given, in all groups."""
-        return sum(spec.blocks_for(tokens, self.block_size) for spec in self.specs)
+        """The blocks that a sequence of that length needs, in all groups and for its state."""
+        kv = sum(spec.blocks_for(tokens, self.block_size) for spec in self.specs)
+        return kv + self._state_blocks
 
     def cached_tokens(self, sequence: Sequence) -> int:
         """How many of a waiting sequence's leading tokens the prefix cache has."""
         return len(self._longest_hit(sequence)) * self.block_size
 
+    def loadable(self, sequence: Sequence) -> int:
+        """The number of leading blocks to load from a KV store. The last token is never loaded."""
+        if not sequence.may_load or sequence.scores_prompt:
+            return 0
+        most = (len(sequence.tokens) - 1) // self.block_size
+        if self.checkpoints is None:
+            return min(sequence.stored, most)
+        return sequence.stored_checkpoint if sequence.stored_checkpoint <= most else 0
+
     def reserve(self, sequence: Sequence) -> int | None:
         """Get blocks for all of a waiting sequence's tokens, or none.
 
-        Returns how many of the tokens are cached, or None if there is no room.
+        Returns how many of the tokens are cached, or None if there is no room. It holds the
+        checkpoint that a hit ends at, and leaves room for a live state.
         """
         hit, length = self._longest_hit(sequence), len(sequence.tokens)
         tables = [manager.hit_blocks(hit) for manager in self.managers]
@@ -85,6 +119,8 @@ class KVCacheManager:
         if missing + self.pool.count_idle(shared) > self.pool.free:
             return None
         self.share(shared)
+        if self.checkpoints and hit and (run := self.checkpoints.find(hit[-1])) is not None:
+            (sequence.resumed,) = self.share([run])
         for spec, table in zip(self.specs, tables, strict=True):
             wanted = spec.blocks_for(length, self.block_size)
             table += [self.pool.allocate() for _ in range(len(table), wanted)]
@@ -126,6 +162,8 @@ class KVCacheManager:
             self.pool.forget(sequence.request.tenant)
         for block in itertools.chain(*sequence.blocks):
             self.pool.unpublish(block)
+        if self.checkpoints:
+            self.checkpoints.discard(sequence.hashes)
 
     def hashes(
         self, sequence: Sequence, begin: int, end: int, tokens: Tokens | None = None
@@ -166,8 +204,9 @@ class KVCacheManager:
         # The last token is always computed, since its logits give the next one.
         hashes = self.hashes(sequence, 0, (len(sequence.tokens) - 1) // self.block_size)
         accepted = np.ones(len(hashes) + 1, np.bool_)
-        for manager in self.managers:
-            own = manager.hit_lengths(hashes)
+        rules: list[CacheManager | Checkpoints | None] = [*self.managers, self.checkpoints]
+        for rule in filter(None, rules):
+            own = rule.hit_lengths(hashes)
             accepted = own & accepted[: len(own)]
             if not (hashes := hashes[: accepted.nonzero()[0][-1]]):
                 break
