@@ -75,7 +75,7 @@ def config_of(request, target, nearly):
         given = {"method": method, "adaptive": False, "num_speculative_tokens": 3} | more
         if method == "ngram":
             return given | {"prompt_lookup_min": 1}
-        if method == "self_draft":
+        if method in ("self_draft", "mtp"):
             return given
         if method == "draft_model":
             return given | {"model": nearly(target)}

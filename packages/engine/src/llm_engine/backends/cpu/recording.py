@@ -18,7 +18,17 @@ from llm_engine.backends.host import lazy_zeros
 _METADATA = {"__get__", "__len__", "data_ptr", "dim", "numel", "size", "stride"}
 _METADATA |= {"storage_offset", "untyped_storage"}
 _ALLOCATIONS = {"empty", "empty_like", "frombuffer"}
-_VIEWS = {"__getitem__", "chunk", "flatten", "narrow", "reshape", "split", "unflatten", "view"}
+_VIEWS = {
+    "__getitem__",
+    "chunk",
+    "flatten",
+    "narrow",
+    "reshape",
+    "split",
+    "split_with_sizes",
+    "unflatten",
+    "view",
+}
 
 
 class Recording(TorchFunctionMode):
