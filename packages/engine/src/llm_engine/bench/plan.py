@@ -1,5 +1,6 @@
 """Runs `engine-bench plan`: turns flags into a machine and a goal, and the plan into a table."""
 
+import math
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -112,7 +113,7 @@ def _table(rows: list[dict[str, Any]], machine: dict[str, Any]) -> list[str]:
             **({} if machine["is_gpu"] else {"Cores/rank": f"{row['threads']}"}),
             "Weights GiB": f"{row['weight_bytes'] / _GIB:,.2f}",
             "KV GiB": f"{row['kv_bytes'] / _GIB:,.2f}",
-            "KV tokens": f"{row['kv_pool_tokens']:,}",
+            "KV tokens": f"{row['kv_pool_tokens']:,}" if row["kv_pool_tokens"] else "any",
             "Streams": f"{row['streams']:,}",
             "TTFT ms": f"{row['ttft_ms']:,.0f}",
             "TPOT ms": f"{row['tpot_ms']:,.1f}",
@@ -228,7 +229,7 @@ def _option_json(option: DeploymentOption, machine: Machine) -> dict[str, Any]:
         "threads": None if machine.is_gpu else deployment.units,
         "weight_bytes": memory.weights,
         "kv_bytes": memory.kv,
-        "kv_pool_tokens": memory.pool_tokens,
+        "kv_pool_tokens": None if math.isinf(memory.pool_tokens) else memory.pool_tokens,
         "streams": speed.streams,
         "ttft_ms": 1000 * speed.ttft,
         "tpot_ms": 1000 * speed.tpot,

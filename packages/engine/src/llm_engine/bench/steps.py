@@ -89,7 +89,7 @@ def ridge(one: tuple[float, float], two: tuple[float, float], limits: DeviceLimi
     """The batch size at which arithmetic takes as long as reading.
 
     `one` and `two` are the bytes and FLOPs of so many sequences. There is none if a sequence's KV
-    takes longer than its arithmetic.
+    and state take longer than its arithmetic.
     """
     kv = (two[0] - one[0]) / limits.bytes_per_second
     weights, arithmetic = one[0] / limits.bytes_per_second - kv, one[1] / limits.flops_per_second

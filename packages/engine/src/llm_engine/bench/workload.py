@@ -13,11 +13,12 @@ from llm_engine.bench.limits import DeviceLimits, measure_limits
 from llm_engine.engine import Engine
 from llm_engine.execution.model_runner import ModelRunner
 from llm_engine.layers.attention_cache import attention_shapes
-from llm_engine.layers.basic import AbsentEmbedding, Linear
+from llm_engine.layers.basic import AbsentEmbedding, Linear, Linears
 from llm_engine.layers.mixer import Mixer
 from llm_engine.layers.mlp import Mixture, Mlp
 from llm_engine.models.base import Model
 from llm_engine.parallel.executor import DistributedExecutor
+from llm_engine.parallel.planning.profile import SCAN_FLOPS, STATE_ITEMSIZE
 from llm_proto.errors import InvalidRequest
 from llm_proto.request import Request
 from llm_proto.sampling import SamplingParams
@@ -28,7 +29,7 @@ class WorkloadRun(NamedTuple):
     """The time that a batch of requests took, and the least work of each of its steps."""
 
     seconds: float
-    step_bytes: NDArray[np.float64]  # weights and KV that each step must read
+    step_bytes: NDArray[np.float64]  # weights and KV that each step reads, and states in and out
     step_flops: NDArray[np.float64]
 
     def least_seconds(self, limits: DeviceLimits) -> float:
@@ -146,8 +147,9 @@ class EngineWorkload:
         """The bytes and FLOPs of sequences that reach `ends` by `counts` tokens each."""
         backend, model = self.backend, self._model
         body, head = model.parameters, model.head.matrix.parameters
-        size = self._weight_bytes
-        flops = 2 * (body * int(counts.sum()) + head * len(counts))
+        tokens, state = int(counts.sum()), sum(shape.size for shape in model.states)
+        size = self._weight_bytes + 2 * STATE_ITEMSIZE * state * len(counts)
+        flops = 2 * (body * tokens + head * len(counts)) + SCAN_FLOPS * state * tokens
         for shape in attention_shapes(model.caches):
             window = shape.window or int(ends.max())
             keys = int(np.minimum(ends, window + counts - 1).sum())
@@ -189,6 +191,8 @@ def _used(layer: object, share: float = 1) -> Iterator[tuple[Matrix, float]]:
     elif isinstance(layer, Mixture):
         yield from _used(tuple(part for part in vars(layer).values() if part is not layer.experts))
         yield from _used(layer.experts, layer.routing.chosen / layer.router.outputs)
+    elif isinstance(layer, Linears):
+        yield from _used(tuple(layer.layers), share)
     elif isinstance(layer, tuple | Mixer | Mlp):
         for part in layer if isinstance(layer, tuple) else vars(layer).values():
             yield from _used(part, share)

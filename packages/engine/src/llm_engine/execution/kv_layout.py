@@ -24,7 +24,7 @@ log = structlog.get_logger()
 
 _MOST_PADDING = 1 / 8
 _ANY_LENGTH = 2**31 - 1
-_BLOCKS_A_STATE = 32  # where no KV sets a block's size; so rounding up wastes little
+BLOCKS_A_STATE = 32  # where no KV sets a block's size; so rounding up wastes little
 
 Groups = list[tuple[CacheSpec, list[int]]]  # of each: its spec, and the numbers of its caches
 
@@ -106,7 +106,7 @@ class KVLayout:
         pipeline stage with more state than KV makes its blocks larger.
         """
         most = largest(states.checkpoint_bytes)
-        unit = largest(self.state_depth * self.page) or _aligned(most / _BLOCKS_A_STATE)
+        unit = largest(self.state_depth * self.page) or _aligned(most / BLOCKS_A_STATE)
         checkpoint = -(-most // unit)
         size = _aligned(max(states.checkpoint_bytes / checkpoint, 1))
         if not self._caches:

@@ -70,6 +70,14 @@ class ParallelConfig:
             range(rank % self.tensor, self.size, self.tensor),
         )
 
+    def check_states(self) -> None:
+        """Raise `SetupError` unless it suits a model that has a recurrent state."""
+        if self.context > 1:
+            raise SetupError(
+                "--decode-context-parallel-size divides a sequence by position, and this model's "
+                "recurrent state cannot be divided so. Use --tensor-parallel-size alone."
+            )
+
     def __str__(self) -> str:
         sizes = {"tp": self.tensor, "pp": self.pipeline, "dcp": self.context}
         parts = [f"{name}{size}" for name, size in sizes.items() if size > 1]

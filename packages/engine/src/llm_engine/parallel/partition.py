@@ -36,6 +36,8 @@ class ModelPartition:
         self._config, blocks = config, self.whole.decoder.blocks
         if config.experts and not any(isinstance(block.mlp, Mixture) for block in blocks):
             raise SetupError("--enable-expert-parallel needs a mixture of experts; this is dense.")
+        if self.whole.states:
+            config.check_states()
         work = [block.parameters for block in blocks]
         head = 0 if loader.config.embeds else self.whole.head.matrix.parameters
         self._stages = divide_layers(work, head, config.pipeline)
@@ -43,8 +45,10 @@ class ModelPartition:
         self._shapes = dict.fromkeys(attention_shapes(self.whole.caches))
         for rank, shape in itertools.product(range(config.tensor), self._shapes):
             self.unconnected(rank).heads(shape)
+        # The last rank is among the most that share a group of heads.
+        shard = self.unconnected(config.tensor - 1)
         for layer in kinds.values():
-            loader.outline(replace(self.unconnected(0), layers=range(layer, layer + 1)))
+            loader.outline(replace(shard, layers=range(layer, layer + 1)))
 
     def unconnected(self, rank: int) -> Shard:
         """A rank's shard, with groups that give sizes but cannot communicate."""

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from llm_engine.backends.buffers import AttentionShape
+from llm_engine.execution.kv_layout import BLOCKS_A_STATE
 from llm_engine.parallel.config import ParallelConfig
 from llm_engine.parallel.planning.machine import DeviceRates, Machine, kv_bytes, weight_bytes
 from llm_engine.parallel.planning.profile import (
+    SCAN_FLOPS,
+    STATE_ITEMSIZE,
     ExpertsProfile,
     LayerProfile,
     ModelProfile,
-    StageProfile,
 )
 from llm_proto.settings import EngineSettings
 
@@ -19,6 +21,7 @@ from llm_proto.settings import EngineSettings
 _LAYER_SECONDS = 25e-6  # for a layer's small kernels and the gaps between its large ones
 _GRAPH_BYTES = 2**30  # on a GPU, with its libraries' workspaces
 _BYTES_PER_ACTIVATION, _BYTES_PER_LOGIT = 32, 8  # at the peak of its largest step
+_STATE_COPIES = 2  # of a running sequence: the live one, and a checkpoint
 
 
 class Deployment(NamedTuple):
@@ -58,7 +61,7 @@ class MemoryEstimate:
 
     weights: int
     kv: int
-    pool_tokens: int
+    pool_tokens: float  # of one sequence; infinite for a model with no KV
     streams: int
 
 
@@ -122,16 +125,25 @@ class DeploymentEstimator:
 
     def _estimate_memory(self) -> MemoryEstimate:
         weights = [stage.weight_bytes(self._widths) for stage in self._stages]
-        tokens, streams, length = math.inf, math.inf, sum(self._lengths)
-        for stage, own in zip(self._stages, weights, strict=True):
-            room = max(self._room(own, sum(weights) / len(weights)), 0)
-            tokens = min(tokens, room / self._kv_bytes(stage, 1))
-            streams = min(streams, room / self._kv_bytes(stage, length))
+        rooms = [max(self._room(own, sum(weights) / len(weights)), 0) for own in weights]
+        # The pool of the stage that needs most, which the others' are in proportion to.
+        token = max(stage.kv_bytes(1) for stage in self._stages)
+        state = max(stage.state_bytes for stage in self._stages)
+        pool, streams, length = math.inf, math.inf, sum(self._lengths)
+        for stage, room in zip(self._stages, rooms, strict=True):
+            # A block serves KV or a state, so a stage's has the size of whichever needs more.
+            share = max(stage.kv_bytes(1) / (token or 1), stage.state_bytes / (state or 1))
+            if share:
+                kv = share * token * length if state else stage.kv_bytes(length)
+                pool = min(pool, room / share)
+                streams = min(streams, room / (kv + share * _STATE_COPIES * state))
         if blocks := self._settings.num_gpu_blocks_override:
-            tokens = min(tokens, blocks * self._settings.block_size * self._parallel.context)
-            streams = min(streams, tokens / length)
-        kv = tokens * max(self._kv_bytes(stage, 1) for stage in self._stages)
-        return MemoryEstimate(max(weights), int(kv), int(tokens), int(streams))
+            block = token * self._settings.block_size * self._parallel.context
+            pool = min(pool, blocks * (block or state / BLOCKS_A_STATE))
+            streams = min(streams, pool / (token * length + _STATE_COPIES * state))
+        left = pool - _STATE_COPIES * state
+        tokens = 0 if left < 0 else int(left / token) if token else math.inf
+        return MemoryEstimate(max(weights), int(pool), tokens, int(streams))
 
     def _room(self, weights: int, mean_weights: float) -> float:
         """The bytes for a rank's pool.
@@ -152,13 +164,6 @@ class DeploymentEstimator:
         if (given := settings.kv_cache_memory_bytes) is not None:
             return given if given <= free else 0
         return usual
-
-    def _kv_bytes(self, stage: StageProfile, length: int) -> float:
-        return sum(
-            count * spec.bytes_for(length)
-            for layer, count in stage.layers.items()
-            for spec in layer.specs
-        )
 
     def _times(self, step: _Step, rates: DeviceRates) -> list[float]:
         """The seconds that a step takes in each stage."""
@@ -185,12 +190,15 @@ class DeploymentEstimator:
     def _layer(self, layer: LayerProfile, step: _Step, rates: DeviceRates) -> float:
         parallel = self._parallel
         tokens = step.streams + step.prompt
-        seconds = _LAYER_SECONDS + 2 * self._sum(parallel.tensor, tokens * self._profile.hidden)
+        sums = layer.sublayers * self._sum(parallel.tensor, tokens * self._profile.hidden)
+        seconds = _LAYER_SECONDS + sums
         seconds += _roofline(layer.dense_bytes(self._widths), 2 * layer.dense * tokens, rates)
         if layer.experts:
             read, products = _expert_load(layer.experts, tokens)
             size = layer.experts.size
             seconds += _roofline(read * size * self._widths.matrix, 2 * products * size, rates)
+        moved = 2 * STATE_ITEMSIZE * layer.state * (step.streams + bool(step.prompt))  # in and out
+        seconds += _roofline(moved, SCAN_FLOPS * layer.state * tokens, rates)
         return seconds + sum(self._attention(shape, step, rates) for shape in layer.shapes)
 
     def _attention(self, shape: AttentionShape, step: _Step, rates: DeviceRates) -> float:

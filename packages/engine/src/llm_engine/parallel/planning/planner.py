@@ -90,6 +90,8 @@ def make_plan(
 ) -> DeploymentPlan:
     """Estimate and rank every deployment. Raises `SetupError` if nothing fits."""
     profile, context = ModelProfile(loader, kv_bytes(settings)), loader.max_model_len
+    if profile.has_states:
+        ParallelConfig.of(settings).check_states()
     deployments = list(filter(goal.allows, _deployments(profile, machine, settings, goal)))
 
     def estimate(context: int) -> tuple[RequestLengths, list[DeploymentEstimator]]:
@@ -110,7 +112,8 @@ def make_plan(
             f"{machine.name}. Ask for fewer replicas, ranks or --threads."
         )
     roomiest = max(estimators, key=lambda one: (one.memory.pool_tokens, -one.memory.weights))
-    if (room := roomiest.memory.pool_tokens) < context:
+    if roomiest.memory.pool_tokens < context:
+        room = int(roomiest.memory.pool_tokens)
         if settings.max_model_len or room < (goal.input_len or 1) + (goal.output_len or 1):
             widths = loader.quantization.widths(weight_bytes(settings))
             whole = profile.stages(ParallelConfig())[0].weight_bytes(widths)
@@ -183,6 +186,7 @@ def _parallel_configs(
     for tensor in range(1, most + 1):
         experts = [False, True] if profile.has_experts and tensor > 1 else [False]
         contexts = [size for size in range(1, tensor + 1) if tensor % size == 0]
+        contexts = [1] if profile.has_states else contexts
         stages = range(1, 1 + (1 if is_flat else most // tensor))
         for pipeline, context, has_whole in product(stages, contexts, experts):
             is_asked = context in (1, settings.decode_context_parallel_size)

@@ -17,13 +17,16 @@ from llm_engine.layers.attention_cache import attention_shapes
 from llm_engine.layers.basic import AddNorm
 from llm_engine.layers.decoder import Block, Decoder
 from llm_engine.layers.mlp import Mixture, Mlp
-from llm_engine.layers.sharding import Shard
+from llm_engine.layers.sharding import Shard, Split
 from llm_engine.models.dummy import CountingCheckpoint, meta_backend
 from llm_engine.models.footprint import ParameterCounter, WeightWidths
 from llm_engine.models.loading import ModelLoader
 from llm_engine.models.weights import Weights
 from llm_engine.parallel.config import ParallelConfig, divide_layers
 from llm_engine.scheduling.cache.specs import CacheSpec
+
+STATE_ITEMSIZE = torch.float32.itemsize
+SCAN_FLOPS = 5  # for each float of a state and each token: a decay, an update and a read
 
 _KV_DTYPES = {1: torch.uint8, 2: torch.float16, 4: torch.float32}  # only their sizes count
 
@@ -45,6 +48,9 @@ class LayerProfile(NamedTuple):
     shapes: tuple[AttentionShape, ...]  # of its attention, for its work
     specs: tuple[CacheSpec, ...]  # of its caches
     experts: ExpertsProfile | None
+    state: int  # the floats of one sequence's recurrent states
+    sublayers: int  # each ends in a sum among the ranks
+    work: int  # the parameters that multiply each token
 
     @property
     def dense(self) -> int:
@@ -67,11 +73,37 @@ class StageProfile(NamedTuple):
         matrices = sum(count * layer.matrices for layer, count in self.layers.items())
         return widths.of(self.parameters, matrices, self.tables)
 
+    def kv_bytes(self, length: int) -> float:
+        """The bytes of one sequence's KV."""
+        return sum(
+            count * spec.bytes_for(length)
+            for layer, count in self.layers.items()
+            for spec in layer.specs
+        )
+
+    @property
+    def state_bytes(self) -> int:
+        """The bytes of one copy of a sequence's recurrent states."""
+        return sum(count * layer.state for layer, count in self.layers.items()) * STATE_ITEMSIZE
+
 
 class _Part(NamedTuple):
     layers: list[LayerProfile]
     table: int  # of the embedding, and as many of the head
     rest: int  # what every stage has, such as an image encoder
+
+
+@dataclass(frozen=True)
+class _NotingShard(Shard):
+    """A whole model, which notes the heads and groups of its recurrent layers."""
+
+    groupings: set[tuple[int, int]] = field(default_factory=set)
+
+    def grouped(
+        self, heads: int, groups: int, what: str, rank: int | None = None
+    ) -> tuple[Split, Split]:
+        self.groupings.add((heads, groups))
+        return super().grouped(heads, groups, what, rank)
 
 
 @dataclass(frozen=True)
@@ -123,21 +155,23 @@ class ModelProfile:
         self._has_head, self._is_tied = not self._config.embeds, sample.head is sample.embedding
         self._backend = meta_backend()
         self._backend.kv_dtype = _KV_DTYPES[kv_itemsize]
-        self._whole = whole = self._profile_part(Shard(), ())
+        self._whole = whole = self._profile_part(shard := _NotingShard(), ())
+        self._groupings = shard.groupings
         self._kinds = {layer: index for index, layer in enumerate(whole.layers)}
         self._shapes = {shape for layer in whole.layers for shape in layer.shapes}
         self._parts = {ParallelConfig(): whole}
         self.has_experts = any(layer.experts for layer in whole.layers)
+        self.has_states = any(layer.state for layer in whole.layers)
 
     def stages(self, parallel: ParallelConfig) -> list[StageProfile]:
         """The profile of each stage. Raises `SetupError` if the model cannot be divided so."""
         if (within := replace(parallel, pipeline=1)) not in self._parts:
             self._parts[within] = self._fullest(within)
         part, stages = self._parts[within], []
-        costs = [layer.dense + _used(layer.experts) for layer in self._whole.layers]
+        costs = [layer.work for layer in self._whole.layers]
         for own in divide_layers(costs, self._whole.table * self._has_head, parallel.pipeline):
             layers, is_first = part.layers[own.start : own.stop], own.start == 0
-            if not any(layer.specs for layer in layers):
+            if not (self.has_states or any(layer.specs for layer in layers)):
                 raise no_cache()
             has_head = self._has_head and own.stop == len(costs)
             tables = (is_first or has_head) if self._is_tied else is_first + has_head
@@ -170,6 +204,9 @@ class ModelProfile:
         for shape in self._shapes:
             heads = enumerate(shard.heads(shape) for shard in shards)
             ranks.add(max((len(own.keys), len(own.queries), rank) for rank, own in heads)[2])
+        for grouping in self._groupings:
+            counts = (len(shard.grouped(*grouping, "heads of a group")[0].own) for shard in shards)
+            ranks.add(max((count, rank) for rank, count in enumerate(counts))[1])
         indices = list(self._kinds.values())
         parts = [self._profile_part(shards[rank], indices) for rank in sorted(ranks)]
         fullest = {
@@ -198,7 +235,12 @@ def _layer_profile(block: Block, parameters: int, matrices: int) -> LayerProfile
     caches = block.attention.caches
     shapes = tuple(replace(shape, scale=1) for shape in attention_shapes(caches))
     specs = tuple(cache.spec for cache in caches)
-    return LayerProfile(parameters, matrices, shapes, specs, _experts(block.mlp))
+    state = sum(shape.size for shape in block.attention.states)
+    sublayers = (block.attention_norm is not None) + (block.mlp is not None)
+    experts = _experts(block.mlp)
+    return LayerProfile(
+        parameters, matrices, shapes, specs, experts, state, sublayers, block.parameters
+    )
 
 
 def _experts(mlp: Mlp | Mixture | None) -> ExpertsProfile | None:
@@ -208,7 +250,3 @@ def _experts(mlp: Mlp | Mixture | None) -> ExpertsProfile | None:
     return ExpertsProfile(
         mlp.router.outputs, mlp.routing.chosen, held, mlp.experts.parameters // held
     )
-
-
-def _used(experts: ExpertsProfile | None) -> int:
-    return experts.chosen * experts.size if experts else 0
