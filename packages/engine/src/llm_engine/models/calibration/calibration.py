@@ -171,8 +171,10 @@ class Calibration:
         # The outline's caches are float32.
         kv = sum(cache.spec.block_bytes(size.length) for cache in outline.model.caches)
         kv = SEQUENCES_AT_ONCE * kv * self._dtype.itemsize // 4
+        kv += SEQUENCES_AT_ONCE * 4 * sum(state.size for state in outline.model.states)
         writing = outline.weight_bytes(_NEAREST.widths(self._dtype.itemsize)) + kv + text
-        layer = 8 * outline.matrices // len(self._layers)
+        states = (sum(s.size for s in b.attention.states) for b in outline.model.decoder.blocks)
+        layer = 8 * outline.matrices // len(self._layers) + 4 * size.sequences * max(states)
         return _SLACK + max(writing, layer + 8 * text + 4 * widest * (3 * size.tokens + 2 * widest))
 
 

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 
+import torch
 from torch import Tensor
 
 from llm_engine.backends.buffers import Batch
@@ -18,7 +20,8 @@ from llm_engine.models.base import Model
 from llm_engine.models.calibration.batches import batch_for
 from llm_engine.models.calibration.feedback import round_with_feedback
 from llm_engine.models.calibration.source import stored_form
-from llm_engine.models.weights import Weights
+from llm_engine.models.tensors import numbers_of
+from llm_engine.models.weights import Projections, Weights
 
 _MIDDLE_STAGE = Group(1, 3)  # of a pipeline: it loads no embedding and no head
 
@@ -74,12 +77,19 @@ class LayerRounder:
         shard = Shard(pipeline=_MIDDLE_STAGE, layers=range(layer, layer + 1))
         weights = replace(self._weights, shard=shard, projections=[], matrices=[])
         model, backend, length = self._build(weights), weights.backend, self._length
-        batch = batch_for(backend, model.caches, len(self._residuals[0]) // length, length, length)
+        batch = batch_for(backend, model, len(self._residuals[0]) // length, length, length)
         for residual in self._residuals:
             backend.add(residual, model.decoder.blocks[0](residual, None, batch))
         backend.synchronize()
         tensors: dict[str, Tensor] = {}
         for each in weights.projections:
             if isinstance(each.layer, CalibratingLinear):
-                tensors |= stored_form(each.layer.rounded, each.modules)
+                tensors |= stored_form(each.layer.rounded[_stored_order(each)], each.modules)
         return tensors
+
+
+def _stored_order(projections: Projections) -> Tensor:
+    """A whole layer's rows in the order of its modules, whose rows it may have rearranged."""
+    orders = [numbers_of(rows).argsort() for rows in projections.rows.values()]
+    starts = accumulate(map(len, orders), initial=0)
+    return torch.cat([start + order for start, order in zip(starts, orders, strict=False)])

@@ -5,11 +5,11 @@ import torch
 from torch import Tensor
 
 from llm_engine.models.base import Model
-from llm_engine.models.calibration.batches import batch_for
+from llm_engine.models.calibration.batches import batch_for, move_to
 
 log = structlog.get_logger()
 
-SEQUENCES_AT_ONCE = 8  # few, since the keys and values of all their layers must be kept
+SEQUENCES_AT_ONCE = 8  # few, since the caches and states of all their layers must be kept
 
 
 def write_text(model: Model, sequences: int, length: int, first_token: object) -> Tensor:
@@ -20,7 +20,7 @@ def write_text(model: Model, sequences: int, length: int, first_token: object) -
     """
     backend, size, vocabulary = model.head.backend, model.head.inputs, model.head.outputs
     text, embedded = torch.empty(sequences, length, size), torch.empty(SEQUENCES_AT_ONCE, size)
-    batch = batch_for(backend, model.caches, len(embedded), length, 1, taps=(0,), features=embedded)
+    batch = batch_for(backend, model, len(embedded), length, 1, taps=(0,), features=embedded)
     step = backend.capture(lambda batch: (model.head(model.forward(batch)),), batch)
     generator = torch.Generator().manual_seed(0)
     for number, part in enumerate(parts := text.split(len(embedded)), 1):
@@ -30,7 +30,7 @@ def write_text(model: Model, sequences: int, length: int, first_token: object) -
             tokens[::2] = first_token
         for position in range(length):
             batch.token_ids.copy_(tokens)
-            batch.positions.fill_(position)
+            move_to(batch, position)
             (logits,) = step(len(part), len(part))
             backend.synchronize()
             part[:, position] = embedded
