@@ -23,6 +23,8 @@ from llm_proto.settings import EngineSettings
 # A module's name from its layer on, since the prefixes differ with how a model is wrapped.
 _IN_LAYER = re.compile(r"(?:^|\.)((?:layers|layer|h)\.\d+\..+)")
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
+# transformers gives some modules other names in memory, which PEFT saves, than in a checkpoint.
+_SAME_MODULES = {".block_sparse_moe.": ".mlp.", ".forget_gate.": "."}
 _ALIGNMENT = 16
 _MOST_PARTS = 3
 
@@ -222,9 +224,9 @@ def _read_modules(data: bytes) -> dict[str, _Module]:
     for key, tensor in load(data).items():
         if not (match := _TENSOR.fullmatch(key)):
             raise ValueError(f"its tensor {key!r} is not LoRA's A or B of a linear layer")
-        name = match[1]
-        short = name if "vision_" in name else _short(name) or name
-        stacks.add(name.removesuffix(short))
+        name, usual = match[1], _usual_name(match[1])
+        short = usual if "vision_" in name else _short(name) or usual
+        stacks.add(usual.removesuffix(short))
         modules.setdefault(short, _Module(name, {})).factors[match[2]] = tensor
     if len(stacks := stacks - {""}) > 1:
         raise ValueError(f"it adapts layers under both {min(stacks)!r} and {max(stacks)!r}")
@@ -237,8 +239,14 @@ def _scale(config: LoraConfig, module: str, rank: int) -> float:
     return float(next(alphas, config.lora_alpha) / (rank**0.5 if config.use_rslora else rank))
 
 
+def _usual_name(name: str) -> str:
+    for alias, usual in _SAME_MODULES.items():
+        name = name.replace(alias, usual)
+    return name
+
+
 def _short(name: str) -> str:
-    match = _IN_LAYER.search(name)
+    match = _IN_LAYER.search(_usual_name(name))
     return match[1] if match else ""
 
 
