@@ -22,6 +22,7 @@ from llm_engine.heads.settings import HeadMethod, TrainingSettings
 from llm_engine.heads.students import Eagle3Student, EagleStudent, MedusaStudent, Student
 from llm_engine.heads.teacher import Teacher, TeacherBatch
 from llm_engine.llm import LLM
+from llm_engine.models.loading import ModelLoader
 from llm_engine.models.quantization.registry import is_quantized
 from llm_engine.startup import start_engine
 from llm_proto.errors import SetupError
@@ -44,6 +45,12 @@ def train_heads(
     files, folder = ModelFiles(model, engine.revision), Path(settings.output_dir).expanduser()
     if is_quantized(files.read_json("config.json")):
         raise SetupError(f"{model} is quantized. Train the heads on its original; they suit both.")
+    loader = ModelLoader(files, engine)
+    if {*settings.method} - {"medusa"} and loader.is_ours and not loader.outline().model.caches:
+        raise SetupError(
+            f"{model} has no attention, and so no block tables for the KV of an EAGLE head. Use "
+            "--method medusa."
+        )
     device = create_backend(engine, torch.float32).device
     samples = _corpus(files, engine, settings, path := folder / "corpus.jsonl")
     if len(samples) <= settings.held_out:
