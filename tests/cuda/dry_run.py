@@ -156,7 +156,8 @@ class FakeDriver(TorchDispatchMode):
         )
 
     def launch(self, run, function, *args, grid, warmup, **options):
-        assert all(t.device == self.device for t in args if isinstance(t, torch.Tensor))
+        tensors = [t for t in tree_leaves(args) if isinstance(t, torch.Tensor)]
+        assert all(tensor.device == self.device for tensor in tensors)
         assert max(grid[1:], default=0) < 2**16
         kernel = run(function, *args, grid=grid, warmup=True, **options)
         self.counts["launches"] += 1
@@ -255,7 +256,7 @@ def serve(engine, driver):
 
 
 def run_cases(driver, path):
-    """Returns each case's launches that multiply tiles, with their constants and machine code."""
+    """Returns each case's products, attention and scans, with their constants and code."""
     reports = []
 
     @cache
@@ -270,10 +271,10 @@ def run_cases(driver, path):
         reports.append(
             [
                 inspect(kernel.hash)
-                | {"grid": grid, "stages": kernel.metadata.num_stages}
-                | {name: dataclasses.asdict(value) for name, value in constants.items()}
+                | {"grid": grid, "stages": kernel.metadata.num_stages, "hash": kernel.hash}
+                | {key: dataclasses.asdict(value) for key, value in constants.items()}
                 for kernel, grid, constants in driver.launched
-                if kernel.name in {"_matmul", "_grouped", "attend"}
+                if kernel.name in {"_matmul", "_grouped", "attend"} or name in ("scan", "gate")
             ]
         )
     return reports

@@ -9,7 +9,7 @@ from collections import deque
 from contextlib import contextmanager
 from functools import partial
 
-from tests.cuda.interpreter import interpreter, tensor_of, wraps  # isort: skip
+from tests.cuda.interpreter import flattened, interpreter, tensor_of, wraps  # isort: skip
 import tests.cuda.recall  # isort: skip
 import tests.cuda.shortcuts  # noqa: F401  # isort: skip
 
@@ -66,7 +66,7 @@ def _launch(original, kernel, *args, **options):
         recorder.launches.append(partial(original, kernel, *args, **options))
         return
     # The pool lends the same memory to later ops, and only a graph knows when it is whose.
-    tensors = [t for t in map(tensor_of, args) if isinstance(t, torch.Tensor)]
+    tensors = [t for t in map(tensor_of, flattened(args)) if isinstance(t, torch.Tensor)]
     assert not any(tensor.untyped_storage() in _pool for tensor in tensors)
     original(kernel, *args, **options)
 

@@ -37,6 +37,12 @@ def tensor_of(argument):
     return argument.base if isinstance(argument, TensorDescriptor) else argument
 
 
+def flattened(arguments):
+    """A kernel's arguments, with the members of tuples in place of those."""
+    for argument in arguments:
+        yield from flattened(argument) if isinstance(argument, tuple) else [argument]
+
+
 def _widen(handle):
     if handle.dtype.scalar == tl.float8e4nv:
         return torch.from_numpy(handle.data.copy()).view(torch.float8_e4m3fn).float().numpy()
@@ -110,7 +116,7 @@ def _note_tensors(original, executor, *args, **options):
     _patched.clear()
     _tensors[:] = [
         (t.data_ptr(), t.stride(0) * t.itemsize, t[0].nbytes, len(t))
-        for t in map(tensor_of, (*args, *options.values()))
+        for t in map(tensor_of, flattened([*args, *options.values()]))
         if isinstance(t, torch.Tensor) and t.numel()
     ]
     with np.errstate(all="ignore"):  # a GPU does not warn of what it computes in masked lanes

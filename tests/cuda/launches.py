@@ -7,8 +7,10 @@ import torch
 from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache
 from llm_engine.backends.contract import Latent
 from llm_engine.backends.cuda.kernels.lookup import sum_parts
+from llm_engine.backends.ops.gates import GatedNorm
 from llm_engine.backends.parameters import Activation, Routing
 from llm_engine.backends.quantized import Coding, Quantized
+from tools.gpu_check.scan_steps import REAL_SCANS, Run, ScanPool
 
 # A coding, the inputs in a group if it is not the whole row, and whether it has zeros.
 FORMS = {
@@ -60,6 +62,20 @@ def attention(backend, heads, kv_heads, size, latent):
         backend.latent_attention(*parts, batch, cache, rows(size - latent, torch.float32))
     else:
         backend.attention(rows(heads * size, backend.query_dtype), batch, cache)
+
+
+def scan(backend, model, drafts, page):
+    """A step of one sequence. A prompt's, unless it has drafts."""
+    op = REAL_SCANS[model](backend, lambda *shape: backend.zeros(*shape, dtype=torch.float32))
+    run = Run(1 if drafts else 4096, drafts)
+    x = backend.zeros(run.tokens + drafts, sum(op.widths), dtype=backend.dtype)
+    ScanPool(backend, op, 1, drafts, page).step([run], x)()
+
+
+def gate(backend, width, size, gates_first):
+    x, gates = backend.zeros(8, 2 * width, dtype=backend.dtype).chunk(2, dim=1)
+    weight = backend.zeros(width, dtype=torch.float32)
+    backend.gated_norm(x, gates, GatedNorm(weight, size, 1e-6, gates_first))
 
 
 def attend_in_shards(backend):

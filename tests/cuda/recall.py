@@ -7,7 +7,7 @@ import hashlib
 
 import torch
 
-from tests.cuda.interpreter import interpreter, tensor_of, wraps
+from tests.cuda.interpreter import flattened, interpreter, tensor_of, wraps
 
 MOST_BYTES = 2**28
 _written = {}  # for each launch, oldest first: the tensors that it changed, by their places
@@ -31,8 +31,11 @@ def _describe(value, storages):
 @wraps(interpreter.GridExecutor, "__call__")
 def _recall(original, executor, *args, **options):
     global _size
-    values, storages, digest = (*args, *options.values()), {}, hashlib.sha1()
+    values, storages, digest = [*flattened([*args, *options.values()])], {}, hashlib.sha1()
     tensors = [value for value in map(tensor_of, values) if isinstance(value, torch.Tensor)]
+    if any(tensor.nbytes > MOST_BYTES for tensor in tensors):
+        original(executor, *args, **options)
+        return
     for data in (before := list(map(_bytes, tensors))):
         digest.update(data.numpy())
     described = tuple(_describe(value, storages) for value in values)

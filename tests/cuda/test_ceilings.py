@@ -11,7 +11,9 @@ import sys
 
 import pytest
 
-MULTIPROCESSORS, REGISTERS, SHARED_BYTES = 132, 65536, 228 * 1024
+from tools.gpu_check.scan_steps import REAL_SCANS
+
+MULTIPROCESSORS, REGISTERS, SHARED_BYTES, MOST_PROGRAMS = 132, 65536, 228 * 1024, 32
 BYTES_IN_FLIGHT = 2e6  # 3.0 TB/s for 0.7 microseconds
 INVARIANT = {"batch_invariant": True}
 
@@ -53,11 +55,15 @@ HEADS = [(32, 8, 64, 0), (32, 8, 128, 0), (16, 8, 256, 0), (16, 1, 576, 512)]
 ATTENTION = [
     (mode, kv, *heads) for heads in HEADS for mode in (False, True) for kv in ("auto", "fp8")
 ]
+# The second has drafts, other pages and another number of them.
+SCANS = [(model, *pool) for model in REAL_SCANS for pool in ((0, 2**15), (3, 3 * 128))]
+GATED_NORMS = [(4096, 128, False), (10240, 1280, True), (8192, 8192, True)]
+WALKS = {"_causal_conv", "_selective_scan", "_ssd_scan", "_delta_rule"}
 
 
 @pytest.fixture(scope="module")
-def launches(tmp_path_factory, pytestconfig):
-    """By the op, its case and any tokens, the launches that multiply tiles."""
+def compiled(tmp_path_factory, pytestconfig):
+    """By the op, its case and any tokens, its launches."""
     cases = {
         (op, *case, tokens): [INVARIANT, op, *case, tokens]
         for op, table in (("product", PRODUCTS), ("experts", EXPERTS))
@@ -67,6 +73,8 @@ def launches(tmp_path_factory, pytestconfig):
     for mode, kv, *heads in ATTENTION:
         settings = {"batch_invariant": mode, "kv_cache_dtype": kv}
         cases["attention", mode, kv, *heads] = [settings, "attention", *heads]
+    for op, table in (("scan", SCANS), ("gate", GATED_NORMS)):
+        cases |= {(op, *case): [{}, op, *case] for case in table}
     (path := tmp_path_factory.mktemp("cases") / "cases.json").write_text(
         json.dumps([*cases.values()])
     )
@@ -79,6 +87,18 @@ def launches(tmp_path_factory, pytestconfig):
     )
     assert done.returncode == 0, done.stderr
     return dict(zip(cases, json.loads(done.stdout), strict=True))
+
+
+@pytest.fixture(scope="module")
+def launches(compiled):
+    """Those that multiply tiles."""
+    return {case: own for case, own in compiled.items() if case[0] not in ("scan", "gate")}
+
+
+@pytest.fixture(scope="module")
+def walks(compiled):
+    """Of each scan's launches, the one that has its state."""
+    return {case: [x for x in compiled["scan", *case] if x["name"] in WALKS] for case in SCANS}
 
 
 def offenders(launches, is_right, keeps=lambda case: True):
@@ -94,6 +114,7 @@ def resident(launch):
     each = min(
         REGISTERS // (32 * launch["warps"] * -(-launch["registers"] // 8) * 8),
         SHARED_BYTES // (launch["shared"] + 1024),
+        MOST_PROGRAMS,
     )
     return min(math.prod(launch["grid"]), MULTIPROCESSORS * each)
 
@@ -104,8 +125,8 @@ def is_large_at_one_row(case):
     return op == "product" and tokens == 1 and rows * inputs * size > 8e6
 
 
-def test_nothing_spills_or_is_beyond_shared_memory(launches):
-    assert not offenders(launches, lambda each: each["stack"] == 0 and each["shared"] <= 232448)
+def test_nothing_spills_or_is_beyond_shared_memory(compiled):
+    assert not offenders(compiled, lambda each: each["stack"] == 0 and each["shared"] <= 232448)
 
 
 def test_each_main_loop_loads_ahead_and_no_wgmma_is_serialized(launches):
@@ -194,3 +215,24 @@ def test_latent_prefill_shares_each_key_among_a_full_tile(launches, invariant):
     _, prefill = launches["attention", invariant, "auto", *HEADS[-1]]
     assert 576 * 2 / prefill["T"]["rows"] <= 18
     assert prefill["matrix_instructions"] == ["HGMMA 16"]
+
+
+def test_a_scan_has_one_machine_code_for_prompts_and_drafts_in_any_pool(walks):
+    for model in REAL_SCANS:
+        (prompt,), (drafted,) = (own for case, own in walks.items() if case[0] == model)
+        assert prompt["hash"] == drafted["hash"], model
+    assert not offenders(walks, lambda each: each["wide_loads"] and not each["atomics"])
+
+
+def test_one_sequences_scan_fills_the_device_and_many_keep_enough_loads_in_flight(compiled, walks):
+    def has_enough(each):
+        tile = 4 * each["T"]["channels"] * each["T"]["elements"]
+        return resident(each | {"grid": (each["grid"][0], 64)}) * tile >= BYTES_IN_FLIGHT
+
+    def is_matrix(case):
+        return "conv" not in case[0]
+
+    assert not offenders(walks, has_enough, is_matrix)
+    for case in SCANS:  # a convolution's few channels are enough only with a prompt's many rows
+        if is_matrix(case) or not case[1]:
+            assert math.prod(compiled["scan", *case][0]["grid"]) >= MULTIPROCESSORS, case

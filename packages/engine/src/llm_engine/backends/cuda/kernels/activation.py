@@ -12,6 +12,7 @@ _GELU = tl.constexpr(Activation.GELU.value)
 _SILU = tl.constexpr(Activation.SILU.value)
 _GATED_SILU = tl.constexpr(Activation.GATED_SILU.value)
 _GATED_GELU = tl.constexpr(Activation.GATED_GELU.value)
+_SQUARED_RELU = tl.constexpr(Activation.SQUARED_RELU.value)
 
 
 def activate(out: Tensor, x: Tensor, activation: Activation, addend: Tensor | None) -> None:
@@ -68,7 +69,17 @@ def nonlinearity(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     if ACTIVATION == _GELU:
         x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    if ACTIVATION == _SQUARED_RELU:
+        x = tl.where(x < 0, 0.0, x * x)  # a maximum would hide NaN
     return x
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    """Returns log(1 + exp(x)). It corrects for the rounding of that sum, as `log1p` would."""
+    small = tl.exp(-tl.abs(x))
+    kept = (1 + small) - 1
+    return tl.maximum(x, 0.0) + tl.where(kept == 0, small, tl.log(1 + small) * (small / kept))
 
 
 @triton.jit
