@@ -24,16 +24,26 @@ INLINE Vec exp(Vec x) {
 
 INLINE float exp_one(float x) { return exp(splat(x))[0]; }
 
-// 2^x for x <= 0, within 4e-6 of its value. Exactly 1 at 0 and exactly 0 from -127 down; NaN stays
-// NaN.
-INLINE Vec rough_exp2(Vec x) {
+// 2^x for x <= 0, by a series for 2^r with |r| <= 1/2. Exactly 1 at 0 and exactly 0 from -127 down;
+// NaN stays NaN.
+template <class... Terms>
+INLINE Vec exp2_by(Vec x, float highest, Terms... terms) {
   constexpr float kRounder = 0x1.8p23f + 127;  // leaves a float's exponent in the low bits
   const Vec bounded = max(splat(-127.f), x), shifted = bounded + kRounder;
   const Vec r = bounded - (shifted - kRounder);
-  Vec series = splat(0.00958287326f);
-  for (float term : {0.0559064813f, 0.240240986f, 0.693124187f, 1.f})
-    series = fma(series, r, splat(term));
+  Vec series = splat(highest);
+  for (float term : {terms..., 1.f}) series = fma(series, r, splat(term));
   return series * (Vec)((Bits)shifted << 23);
+}
+
+// Within 4e-6 of its value.
+INLINE Vec rough_exp2(Vec x) {
+  return exp2_by(x, 0.00958287326f, 0.0559064813f, 0.240240986f, 0.693124187f);
+}
+
+// Within 3e-7 of its value.
+INLINE Vec fine_exp2(Vec x) {
+  return exp2_by(x, 0.00132647352f, 0.00967151753f, 0.0555073377f, 0.24022242f, 0.693146978f);
 }
 
 // log((1 + s) / (1 - s)), for |s| < 0.18.

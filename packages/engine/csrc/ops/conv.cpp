@@ -10,26 +10,33 @@ struct CausalConv : ScanOp<kGrain> {
   const float* bias = args["bias"];                                  // likewise
   int has_silu = args["has_silu"];
 
+  static constexpr int kMostUnrolled = 3;  // rows of state
+
   void step(const Tile& tile, const ScanToken& token, float*) const override {
-    const int first = tile.first, width = tile.width;
-    const float* input = token.of(x, first, width);
-    if (token.row >= 0) convolve(tile, token, input);
-    for (int i = 1; i < depth; ++i) std::copy_n(tile.row(i), kGrain, tile.row(i - 1));
-    std::copy_n(input, width, tile.row(depth - 1));
+    for (int i = 0; i < depth; ++i) tile.ahead.step();
+    if (tile.width < kGrain || depth > kMostUnrolled)
+      return convolve(tile, token, depth, tile.width);
+    with_constant<kMostUnrolled>(depth,
+                                 [&](auto rows) INLINED { convolve(tile, token, rows, kGrain); });
   }
 
-  void convolve(const Tile& tile, const ScanToken& token, const float* input) const {
-    const int first = tile.first, width = tile.width;
-    const Matrix<const float> taps{weight.data + first, depth + 1, width, weight.stride};
-    const float* gates = gate.data ? token.of(gate, first, width) : nullptr;
-    float* y = token.of(out, first, width);
+  INLINE void convolve(const Tile& tile, const ScanToken& token, int rows, int width) const {
+    const int first = tile.first, activates = has_silu;
+    const Matrix<const float> taps{weight.data + first, rows + 1, width, weight.stride};
+    const float *input = token.of(x, first, width), *offsets = bias ? bias + first : nullptr;
+    float* y = token.row < 0 ? nullptr : token.of(out, first, width);
+    const float* gates = y && gate.data ? token.of(gate, first, width) : nullptr;
     for_vectors(width, [&](int c, int count) INLINED {
-      Vec sum = bias ? load_some(bias + first + c, count) : Vec{};
-      for (int i = 0; i + 1 < taps.rows; ++i) {
-        sum = fma(load(tile.grains[i] + c), load_some(taps[i] + c, count), sum);
+      // From the newest input back, while each moves to the row before its own.
+      Vec value = load_some(input + c, count), sum = value * load_some(taps[rows] + c, count);
+      for (int i = rows - 1; i >= 0; --i) {
+        float* at = tile.grains[i] + c;
+        store(at, std::exchange(value, load(at)));
+        sum = fma(value, load_some(taps[i] + c, count), sum);
       }
-      sum = fma(load_some(input + c, count), load_some(taps[taps.rows - 1] + c, count), sum);
-      if (has_silu) sum = silu(sum);
+      if (!y) return;
+      if (offsets) sum += load_some(offsets + c, count);
+      if (activates) sum = silu(sum);
       store_some(y + c, count, gates ? sum * load_some(gates + c, count) : sum);
     });
   }

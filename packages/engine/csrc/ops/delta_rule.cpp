@@ -50,7 +50,7 @@ struct DeltaInputs : RowOp {
 };
 
 struct DeltaRule : ScanOp<Strip::kWidth> {
-  using ScanOp::ScanOp;
+  explicit DeltaRule(const Arguments& args) : ScanOp(args) { passes = 2; }
   Logged keys = logged("keys"), values = logged("values");
   Logged decays = logged("decays"), strengths = logged("strengths");
   Matrix<const float> queries = args["queries"];
@@ -71,15 +71,14 @@ struct DeltaRule : ScanOp<Strip::kWidth> {
     };
     if (decays.columns == strengths.columns) {
       const float decay = *token.of(decays, tile.head, 1);
-      return correct(key, decay, [&](int) INLINED { return same_decay(decay); });
+      return correct(key, decay, [&](int) INLINED { return Strip::all(decay); });
     }
     const float* decay = token.of(decays, tile.head * depth, depth);
     for (int i = 0; i < tile.depth; ++i) scratch[i] = key[i] * decay[i];
-    correct(scratch, 1, [&](int i) INLINED { return same_decay(decay[i]); });
+    correct(scratch, 1, [&](int i) INLINED { return Strip::all(decay[i]); });
   }
 
-  static INLINE Strip recall(Tile tile, const float* weights) {
-    tile.ahead = nullptr;  // the update fetches it
+  static INLINE Strip recall(const Tile& tile, const float* weights) {
     auto as_it_is = [](int) INLINED { return [](float* at, int) INLINED { return load(at); }; };
     return weighted_sum<8>(tile, weights, as_it_is);
   }

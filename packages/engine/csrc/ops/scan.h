@@ -30,7 +30,7 @@ struct ScanToken {
   // Returns these columns of its row.
   template <class T>
   INLINE T* of(const Matrix<T>& x, int first, int count) const {
-    for (int i = 0; has_ahead && i < count; i += kCacheLine / sizeof(float)) {
+    for (int i = 0; has_ahead && i < count; i += kLineFloats) {
       __builtin_prefetch(x[row + kAhead] + first + i, !std::is_const_v<T>);
     }
     return x[row] + first;
@@ -77,6 +77,8 @@ struct ScanOp : Op {
   }
 
  protected:
+  int passes = 1;  // that `step` makes over a tile's rows
+
   // For the initializers of members: gives an input the next place in the log.
   Logged logged(const char* name) {
     const Matrix<const float> x = args[name];
@@ -100,8 +102,7 @@ struct ScanOp : Op {
     float** grains = reinterpret_cast<float**>(scratch + grains_ * kGrain);
     float* for_step = scratch + grains_ * (kGrain + 4);
     const int head = number / tiles_per_head_, column = number % tiles_per_head_ * Width;
-    Tile tile{head,   head * head_size + column, std::min(Width, head_size - column), depth, grains,
-              nullptr};
+    Tile tile{head, head * head_size + column, std::min(Width, head_size - column), depth, grains};
     const PagedFloats live = state(scan[kLive]);
     const int start = offset_ + tile.first * depth, size = depth * Width;
     auto use_scratch = [&] {
@@ -116,7 +117,9 @@ struct ScanOp : Op {
     } else if (!in_place || scan[kSource] != scan[kLive]) {
       tile.read(state(scan[kSource]), offset_);
     } else if (number + 1 < tiles_) {
-      live.list_grains(tile.ahead = grains + grains_, start + size, size);
+      live.list_grains(grains + grains_, start + size, size);
+      const int tokens = scan[kReplayed] + scan[kCount] + scan[kDrafts];
+      tile.ahead = {grains + grains_, grains + 2 * grains_, tokens * passes};
     }
 
     ScanToken token{-1, false, live, log_offset_, for_step + depth};
@@ -124,7 +127,6 @@ struct ScanOp : Op {
       token.row = i < 0 ? -1 : scan[kRow] + i;
       token.has_ahead = i >= 0 && i + ScanToken::kAhead < scan[kCount];
       step(tile, token, for_step);
-      tile.ahead = nullptr;
       if (i < 0) token.log_offset += log_stride_;
       for (int lane = 0; lane < kCheckpoints; ++lane) {
         if (scan[kStops + lane] != taken) continue;

@@ -16,11 +16,17 @@ struct SelectiveScan : ScanOp<Strip::kWidth> {
     const Strip steps = Strip::of([&](int v) INLINED { return softplus(raw[v] + bias[v]); });
     const Strip value = Strip::of([&](int v) INLINED { return steps[v] * input[v]; });
     const float *key = token.of(b, 0, depth), *query = token.row < 0 ? key : token.of(c, 0, depth);
-    auto decay = [&](int i) INLINED {
-      return [&, own = Strip::from(rates[i] + first, width)](int v)
-                 INLINED { return exp(steps[v] * own[v]); };
+    // Nearly all of the work is the decays, and a power of 2 is the cheaper one.
+    const Strip binary = Strip::of([&](int v) INLINED { return steps[v] * 1.44269504f; });
+    auto update = [&](int columns) INLINED {
+      const Matrix<const float> own{rates.data + first, depth, columns, rates.stride};
+      auto decay = [&](int i) INLINED {
+        const Strip rate = Strip::from(own[i], columns);
+        return Strip::of([&](int v) INLINED { return fine_exp2(binary[v] * rate[v]); });
+      };
+      return update_tile(tile, decay, key, value, query);
     };
-    const Strip y = update_tile(tile, decay, key, value, query);
+    const Strip y = width == Strip::kWidth ? update(Strip::kWidth) : update(width);
     if (token.row < 0) return;
     const Strip skips = Strip::from(skip + first, width), gates = token.strip(gate, tile);
     auto result = [&](int v) INLINED { return fma(skips[v], input[v], y[v]) * silu(gates[v]); };
@@ -64,7 +70,7 @@ struct SsdScan : ScanOp<Strip::kWidth> {
     const int shared = tile.head / heads_per_group * depth;
     const float* key = token.of(b, shared, depth);
     const float* query = token.row < 0 ? key : token.of(c, shared, depth);
-    const auto decay = same_decay(*token.of(decays, tile.head, 1));
+    const Strip decay = Strip::all(*token.of(decays, tile.head, 1));
     const Strip y = update_tile(
         tile, [&](int) INLINED { return decay; }, key, token.strip(values, tile), query);
     if (token.row < 0) return;

@@ -4,6 +4,7 @@
 #include "op.h"
 
 constexpr int kGrain = 128;  // floats that are sure to be contiguous: see states.py
+constexpr int kLineFloats = kCacheLine / sizeof(float);
 
 // A sequence's state and log, in pages of the pool.
 struct PagedFloats {
@@ -35,6 +36,18 @@ struct PagedFloats {
   }
 };
 
+// Asks for the next tile's grains at a steady rate, so that memory is busy during all of this one.
+struct GrainPrefetch {
+  float *const *next = nullptr, *const *end = nullptr;
+  int period = 1, wait = 1;  // in calls of `step`
+
+  INLINE void step() {
+    if (next == end || --wait) return;
+    UNROLL for (int i = 0; i < kGrain; i += kLineFloats) __builtin_prefetch(*next + i);
+    ++next, wait = period;
+  }
+};
+
 // Some adjacent columns of one head, each `depth` deep. In the pool they lie as [depth, width],
 // whatever the instruction set. Here each row is padded to `Width`.
 template <int Width>
@@ -43,7 +56,7 @@ struct StateTile {
 
   int head, first, width, depth;  // `first` counts the columns of all heads
   float** grains;                 // where its rows are: in the pool, or in a thread's scratch
-  float** ahead;                  // grains to fetch meanwhile; may be null
+  mutable GrainPrefetch ahead{};
 
   INLINE float* row(int i) const { return grains[i / kRowsPerGrain] + i % kRowsPerGrain * Width; }
 
@@ -51,14 +64,16 @@ struct StateTile {
   template <class Body>
   INLINE void for_rows(Body body) const {
     const int rows = depth;
-    float *const *own = grains, *const *next = ahead;
+    float* const* own = grains;
+    GrainPrefetch prefetch = ahead;
     int i = 0;
     for (; i + kRowsPerGrain <= rows; i += kRowsPerGrain) {
-      if (next) fetch<kGrain>(*next++);
+      prefetch.step();
       float* grain = *own++;
       UNROLL for (int r = 0; r < kRowsPerGrain; ++r) body(i + r, grain + r * Width, r);
     }
     for (; i < rows; ++i) body(i, row(i), 0);
+    ahead = prefetch;
   }
 
   void clear() const {
@@ -75,11 +90,6 @@ struct StateTile {
   }
 
  private:
-  template <int Floats>
-  static INLINE void fetch(const float* at) {
-    UNROLL for (int i = 0; i < Floats; i += kCacheLine / sizeof(float)) __builtin_prefetch(at + i);
-  }
-
   template <class Body>
   INLINE void for_pieces(Body body) const {
     const int rows = width < Width ? 1 : kRowsPerGrain;
@@ -103,6 +113,10 @@ struct Strip {
     Strip strip;
     UNROLL for (int v = 0; v < kVectors; ++v) strip[v] = make(v);
     return strip;
+  }
+
+  static INLINE Strip all(float x) {
+    return of([&](int) INLINED { return splat(x); });
   }
 
   // The columns beyond `width` are 0.
@@ -141,20 +155,15 @@ INLINE Strip weighted_sum(const NarrowTile& tile, const float* weights, Value va
   });
 }
 
-// Sets S to `decay * S + key ⊗ value`, and returns `query @ S`. `decay(i)(v)` is that of a vector.
+// Sets S to `decay * S + key ⊗ value`, and returns `query @ S`. `decay(i)` is a row's strip.
 template <class Decay>
 INLINE Strip update_tile(const NarrowTile& tile, Decay decay, const float* key, Strip value,
                          const float* query) {
   return weighted_sum<4>(tile, query, [&](int i) INLINED {
     return [&, own = decay(i), factor = splat(key[i])](float* at, int v) INLINED {
-      const Vec next = fma(own(v), load(at), factor * value[v]);
+      const Vec next = fma(own[v], load(at), factor * value[v]);
       store(at, next);
       return next;
     };
   });
-}
-
-// The `decay` of a row whose columns all have the same.
-INLINE auto same_decay(float decay) {
-  return [all = splat(decay)](int) INLINED { return all; };
 }
