@@ -1,5 +1,6 @@
 """Loads one rank's part of a model onto its device, and builds the runner for it."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import torch
 
 from llm_engine.backends.contract import Backend
 from llm_engine.decoding.drafters.base import DrafterFactory, TargetModel
-from llm_engine.decoding.drafters.default import load_default_drafter
+from llm_engine.decoding.drafters.default import load_default_drafter, try_mtp_head
 from llm_engine.decoding.drafters.registry import load_drafter
 from llm_engine.execution.inputs import LoRAInput, StepInput
 from llm_engine.execution.kv_layout import KVLayout
@@ -48,6 +49,15 @@ class Assembly(NamedTuple):
     digest: bytes  # of the weights that it has read
 
 
+class _Pool(NamedTuple):
+    """The KV pool that a rank would have beside a drafter."""
+
+    drafter: DrafterFactory | None
+    layout: KVLayout
+    build: Callable[[int], ModelRunner]  # with so many blocks
+    blocks: int
+
+
 def assemble(
     files: ModelFiles,
     loader: ModelLoader,
@@ -76,24 +86,30 @@ def assemble(
         elsewhere = set(layers).difference(shard.layers or ())
         adapters = AdapterLibrary(backend, projections, settings, elsewhere)
         block_size = settings.block_size * shard.context.size
-        kv_layout = KVLayout.of(model, block_size, whole, shard.layers)
         copier = Int4Copier(
             loader, loaded, shard, None if settings.load_format == "dummy" else files
         )
-        drafter = _drafter(files, copier, settings, backend, memory, kv_layout)
-        if drafter and drafter.caches:
-            kv_layout.add_drafter(drafter.caches, is_stored=bool(drafter.digest))
-        if (whole or model).states:
-            states = StateLayout(model.states, drafter.info.longest if drafter else 0)
-            kv_layout.add_states(states, lambda own: max(control.exchange(own)) if control else own)
         inputs = partial(_inputs, backend, model, adapters, settings, longest, shard.is_first)
         output = task.output if shard.is_last else PipelineStageOutput
         length = longest_sequence(loader.task, longest)
-        build = partial(ModelRunner, backend, model, drafter, kv_layout, length, inputs, output)
         if control is not None and settings.load_format != "dummy":
             control.agree({"the weights": ModelIdentity.of(files).weights_sample.hex()[:12]})
-        has_copy = not settings.speculative_config and drafter and drafter.name == "self_draft"
-        blocks = memory.count_blocks(kv_layout, longest, build, copier.size if has_copy else 0)
+        lay_out = partial(KVLayout.of, model, block_size, whole, shard.layers)
+
+        def pool_for(drafter: DrafterFactory | None) -> _Pool:
+            layout = lay_out()
+            if drafter and drafter.caches:
+                layout.add_drafter(drafter.caches, is_stored=bool(drafter.digest))
+            if (whole or model).states:
+                states = StateLayout(model.states, drafter.info.longest if drafter else 0)
+                layout.add_states(states, lambda n: max(control.exchange(n)) if control else n)
+            build = partial(ModelRunner, backend, model, drafter, layout, length, inputs, output)
+            has_copy = not settings.speculative_config and drafter and drafter.name == "self_draft"
+            blocks = memory.count_blocks(layout, longest, build, copier.size if has_copy else 0)
+            return _Pool(drafter, layout, build, blocks)
+
+        target = _target(files, copier, settings, backend, memory, control)
+        drafter, kv_layout, build, blocks = _with_drafter(target, settings, lay_out, pool_for)
         runner = build(blocks := min(control.exchange(blocks)) if control else blocks)
         if backend.device_memory:
             runner.warm_up()
@@ -120,14 +136,38 @@ def for_task(settings: EngineSettings, loader: ModelLoader) -> EngineSettings:
     return replace(settings, enable_prefix_caching=False, long_prefill_token_threshold=0)
 
 
-def _drafter(
+def _with_drafter(
+    target: TargetModel,
+    settings: EngineSettings,
+    lay_out: Callable[[], KVLayout],
+    pool_for: Callable[[DrafterFactory | None], _Pool],
+) -> _Pool:
+    """Load the drafter that is asked for, or else the default one, and size the pool beside it."""
+    if settings.speculative_config is not None:
+        return pool_for(load_drafter(target))
+    blocks = settings.num_gpu_blocks_override
+    pool_bytes = blocks * lay_out().block_bytes if blocks else settings.kv_cache_memory_bytes or 0
+
+    def beside_head(head: DrafterFactory) -> _Pool:
+        layout = (pool := pool_for(head)).layout
+        own = layout.block_bytes - (layout.drafter.block_bytes if layout.drafter else 0)
+        without_head = blocks or (pool.blocks + 1) * layout.block_bytes // own  # at the most
+        if pool.blocks < layout.blocks_for(target.max_model_len) <= without_head:
+            raise SetupError("With its KV, the pool would no longer hold --max-model-len tokens.")
+        return pool
+
+    with_head = try_mtp_head(target, pool_bytes, beside_head)
+    return with_head or pool_for(load_default_drafter(target, pool_bytes))
+
+
+def _target(
     files: ModelFiles,
     copier: Int4Copier,
     settings: EngineSettings,
     backend: Backend,
     memory: MemoryBudget,
-    kv_layout: KVLayout,
-) -> DrafterFactory | None:
+    control: ControlGroup | None,
+) -> TargetModel:
     loader, loaded = copier.loader, copier.original
 
     def check_memory(more: int) -> None:
@@ -136,7 +176,7 @@ def _drafter(
         memory.check_weights(WeightFootprint(size, parameters, loader.quantization.name))
 
     usual = backend.default_drafter if loaded.model.is_capturable else "none"
-    target = TargetModel(
+    return TargetModel(
         settings.speculative_config or SpeculativeConfig(usual),
         backend,
         loaded.model,
@@ -145,11 +185,8 @@ def _drafter(
         settings.load_format == "dummy",
         check_memory,
         copier,
+        lambda holds: all(control.exchange(holds)) if control else holds,
     )
-    if settings.speculative_config is not None:
-        return load_drafter(target)
-    pool_bytes = (settings.num_gpu_blocks_override or 0) * kv_layout.block_bytes
-    return load_default_drafter(target, pool_bytes or settings.kv_cache_memory_bytes or 0)
 
 
 def _inputs(

@@ -29,7 +29,7 @@ class TargetModel:
     is_dummy: bool
     check_memory: Callable[[int], None]  # before so many more bytes of weights are loaded
     copier: Int4Copier
-    on_all_ranks: Callable[[bool], bool] = bool  # whether that holds on each; all must ask
+    on_all_ranks: Callable[[bool], bool]  # whether that holds on each of them; all must ask
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """Chooses the drafter when the settings name none."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeVar
 
 import structlog
 
@@ -15,22 +17,44 @@ from llm_proto.speculation import SpeculativeConfig
 
 log = structlog.get_logger()
 
+T = TypeVar("T")
+
 # A smaller model's step has too much beside reading weights, and 4 bits change more of its tokens.
 _LEAST_WEIGHTS = 10**9
 _SPARE_COPIES = 3  # the memory that must stay free, in sizes of the copy or the head
 
 
-def load_default_drafter(target: TargetModel, pool_bytes: int) -> DrafterFactory | None:
-    """Load the checkpoint's MTP head, or else the backend's default drafter.
+def try_mtp_head(
+    target: TargetModel, pool_bytes: int, use: Callable[[DrafterFactory], T]
+) -> T | None:
+    """Load the checkpoint's MTP head, and return what `use` makes of it.
 
-    Where self_draft would not pay or fit, that is ngram. `pool_bytes` is the size of the KV pool,
-    if the settings give one.
+    If it has none, or loading or `use` raises `SetupError` on any rank, all ranks get None.
+    `pool_bytes` is the size of the KV pool, if the settings give one.
     """
-    return _load_head(target, pool_bytes) or load_usual_drafter(target, pool_bytes)
+    backend = target.backend
+    # Random weights would have no draft accepted.
+    if not backend.drafts_with_mtp or target.model.mtp is None or target.is_dummy:
+        return None
+
+    def check_memory(size: int) -> None:
+        _check_spare_memory(target, size, pool_bytes + _SPARE_COPIES * size)
+        target.check_memory(size)
+
+    asking = replace(target, config=SpeculativeConfig("mtp"), check_memory=check_memory)
+    if (head := _if_all_can(target, lambda: configured(load_named(asking), asking))) is None:
+        return None
+    speculates, backend.speculates = backend.speculates, True
+    if (result := _if_all_can(target, lambda: use(head))) is None:
+        backend.speculates = speculates
+    return result
 
 
-def load_usual_drafter(target: TargetModel, pool_bytes: int) -> DrafterFactory | None:
-    """Load the default drafter of a model that has no MTP head."""
+def load_default_drafter(target: TargetModel, pool_bytes: int) -> DrafterFactory | None:
+    """Load the backend's default drafter. Where self_draft would not pay or fit, that is ngram.
+
+    `pool_bytes` is the size of the KV pool, if the settings give one.
+    """
     if target.config.method == "self_draft":
         if _pays(target):
             try:
@@ -41,29 +65,18 @@ def load_usual_drafter(target: TargetModel, pool_bytes: int) -> DrafterFactory |
     return load_drafter(target)
 
 
-def _load_head(target: TargetModel, pool_bytes: int) -> DrafterFactory | None:
-    """Load the MTP head, if the checkpoint has one that every rank can use."""
-    model, backend = target.model, target.backend
-    # Random weights would have no draft accepted.
-    if not backend.drafts_with_mtp or model.mtp is None or target.is_dummy:
-        return None
-
-    def check_memory(size: int) -> None:
-        _check_spare_memory(target, size, pool_bytes + _SPARE_COPIES * size)
-        target.check_memory(size)
-
-    asking = replace(target, config=SpeculativeConfig("mtp"), check_memory=check_memory)
-    head, cause = None, "Another rank cannot use it."
+def _if_all_can(target: TargetModel, step: Callable[[], T]) -> T | None:
+    """Take a step towards drafting with an MTP head, and log why if a rank cannot."""
+    result, cause = None, "Another rank cannot use it."
     try:
         with out_of_memory_explained():
-            head = configured(load_named(asking), asking)
+            result = step()
     except mtp.NoMtpHead:
         cause = ""
     except SetupError as error:
         cause = str(error)
-    if target.on_all_ranks(head is not None):
-        backend.speculates = True
-        return head
+    if target.on_all_ranks(result is not None):
+        return result
     if cause:
         log.info("not drafting with an MTP head", cause=cause)
     return None
