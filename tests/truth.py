@@ -75,8 +75,8 @@ def across_ties(name, text, runs=32):
     generator = torch.Generator().manual_seed(0)
 
     def choose(router, inputs, exact):
-        (x,) = inputs
-        noisy = router.forward(x * (1 + 2**-8 * torch.randn(x.shape, generator=generator)))
+        x, *rest = inputs
+        noisy = router.forward(x * (1 + 2**-8 * torch.randn(x.shape, generator=generator)), *rest)
         moved = (noisy[2].sort().values != exact[2].sort().values).any(-1, keepdim=True)
         return tuple(torch.where(moved, *pair) for pair in zip(noisy, exact, strict=True))
 
