@@ -68,7 +68,11 @@ _NEMOTRON = {key: value for key, value in _HYBRID.items() if key != "num_hidden_
     "ssm_state_size": 12,
     "chunk_size": 32,
 }
+# A small random head's query can be all but orthogonal to its keys. With the usual epsilon, the
+# norm of that result makes an error of 0.2 from weights in 16 bits, in transformers too.
+_DELTA_EPS = {"rms_norm_eps": 1e-2}
 _DELTA_NET = _HYBRID | {
+    **_DELTA_EPS,
     "head_dim": 32,
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
     "linear_num_key_heads": 2,
@@ -77,6 +81,7 @@ _DELTA_NET = _HYBRID | {
     "linear_value_head_dim": 20,
 }
 _MROPE = {"rope_type": "default", "rope_theta": 1e3, "mrope_section": [2, 1, 1]}
+# No recurrent layer follows experts here: it would carry a near tie among them to later tokens.
 _GATED_EXPERTS = {
     "num_experts": 6,
     "num_experts_per_tok": 2,
@@ -134,17 +139,22 @@ HYBRIDS = {
         time_step_limit=(0.1, 1.0),
     ),
     "qwen3-next": lambda: transformers.Qwen3NextConfig(
-        **_DELTA_NET, **_GATED_EXPERTS, mlp_only_layers=[0]
+        **_DELTA_NET, **_GATED_EXPERTS, mlp_only_layers=[0, 1]
     ),
     "qwen3.5": lambda: transformers.Qwen3_5TextConfig(
         **_DELTA_NET, rope_parameters={**_MROPE}, attention_bias=True, tie_word_embeddings=True
     ),
     "qwen3.5-moe": lambda: transformers.Qwen3_5MoeTextConfig(
-        **_DELTA_NET, **_GATED_EXPERTS, rope_parameters={**_MROPE}
+        **_DELTA_NET | {"num_hidden_layers": 2, "layer_types": None},
+        **_GATED_EXPERTS,
+        full_attention_interval=2,
+        rope_parameters={**_MROPE},
     ),
     "kimi-linear": lambda: transformers.KimiLinearConfig(
         **{key: value for key, value in _DEEPSEEK.items() if key != "n_routed_experts"}
-        | {"num_hidden_layers": 3, "pad_token_id": None},
+        | {"num_hidden_layers": 3, "first_k_dense_replace": 2, "pad_token_id": None}
+        | {"routed_scaling_factor": 0.05},  # so ties matter little: its reference is slow to rerun
+        **_DELTA_EPS,
         num_local_experts=12,
         layer_types=["linear_attention", "full_attention", "linear_attention"],
         linear_num_heads=3,

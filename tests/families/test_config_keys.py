@@ -95,6 +95,7 @@ def test_the_exact_gelu_in_gpt2(tiny, edited):
     [
         *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma3_text", "phi3"),
         *("granite", "granitemoe", "gpt2", "bert", "roberta", "qwen2_5_vl_text"),
+        *("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "kimi_linear"),
     ],
 )
 def test_absent_keys_have_the_defaults_of_transformers(model_type):

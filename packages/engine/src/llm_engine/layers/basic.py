@@ -58,7 +58,7 @@ class Linears:
     """Linear layers of one input, which would be one if their weights were stored alike."""
 
     def __init__(self, layers: Sequence[Linear]) -> None:
-        self.layers = layers
+        self.layers = tuple(layers)
 
     def __call__(self, x: Tensor, batch: Batch, widths: Sequence[int]) -> list[Tensor]:
         """Returns their results in parts of these widths, of which none spans two layers."""

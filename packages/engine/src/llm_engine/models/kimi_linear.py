@@ -45,6 +45,7 @@ class KimiLinearConfig(DeepseekV3Config, kw_only=True):
         "num_shared_experts": "n_shared_experts",
     }
 
+    num_key_value_heads: Size | None = 32
     max_position_embeddings: Size = 1048576
     rms_norm_eps: float = 1e-5
     q_lora_rank: Size | None = None
