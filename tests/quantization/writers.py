@@ -52,7 +52,7 @@ def save_compressed(plain, folder, *schemes, ignore=("lm_head", r"re:.*\.gate$")
     tensors, tree = _tensors(plain), nn.Module()
     # transformers fuses experts in memory, so these modules have the names that the files have.
     for name, weight in tensors.items():
-        if weight.dim() == 2 and "embed" not in name:
+        if weight.dim() == 2 and name.endswith(".weight") and "embed" not in name:
             *path, last, _ = name.split(".")
             parent = tree
             for step in path:

@@ -1,0 +1,108 @@
+"""Hybrids with weights that are rounded on load, calibrated or published, and with 8-bit KV."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from llm_engine import LLM
+from llm_engine.backends.registry import create_backend
+from llm_engine.bench.quality import WindowScorer
+from llm_engine.models.calibration import text
+from llm_engine.models.loading import ModelLoader
+from llm_proto.hub.model_files import ModelFiles
+from llm_proto.settings import EngineSettings
+from tests.engine.test_same_tokens import PARAMS, PROMPTS, bits, run
+from tests.models import random_prompts
+from tests.parallel.ranks import started
+from tests.quantization import test_published as published
+from tests.quantization import writers
+from tests.quantization.test_engine import distance, scores
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "most"),
+    [("nemotron-h-moe", "int8", 0.05), ("qwen3.5", "fp8", 0.3), ("jamba", "int4", 0.6)],
+)
+def test_a_rounded_hybrid_is_near_the_original_and_keeps_the_promise(tiny, family, name, most):
+    settings = {"quantization": name, "calibration_tokens": 0}
+    llm = LLM(tiny(family), speculative_config="none", enable_prefix_caching=False, **settings)
+    mixer = llm._engine.executor.model.decoder.blocks[0].attention
+    assert mixer.states
+    assert mixer.output.matrix.format.startswith(name)
+    assert 0 < distance(scores(llm), scores(LLM(tiny(family)))) < most
+    oracle = LLM(tiny(family), backend="reference", **settings)
+    assert distance(scores(llm), scores(oracle)) < max(0.03, most / 5)
+    alone = bits(run(llm, prompt, p)[0] for prompt, p in zip(PROMPTS, PARAMS, strict=True))
+    llm = LLM(tiny(family), max_num_batched_tokens=37, **settings)
+    first, again = run(llm), run(llm)
+    assert bits(first) == bits(again) == alone
+    assert again[0].num_cached_tokens > 200
+
+
+def test_an_8_bit_cache_rounds_keys_and_values_and_no_state(tiny):
+    def moved(family):
+        exact, rounded = (LLM(tiny(family), kv_cache_dtype=dtype) for dtype in ("auto", "fp8"))
+        first, again = run(rounded), run(rounded)
+        assert bits(first) == bits(again)
+        assert again[0].num_cached_tokens > 200
+        return float((scores(rounded) - scores(exact)).abs().mean())
+
+    assert moved("mamba2") == 0
+    assert 0 < moved("granite-hybrid") < 0.1
+
+
+@pytest.mark.parametrize("family", ["granite-hybrid"])
+@torch.no_grad()
+def test_calibration_writes_its_text_with_the_models_own_scores(tiny, family, monkeypatch):
+    """Each state is carried from token to token, and the second eight begin with none."""
+    settings, steps, sample = EngineSettings(fp32_products=True), [], text._sample
+
+    def noting(logits, generator):
+        steps.append(logits.clone())
+        return sample(logits, generator)
+
+    monkeypatch.setattr(text, "_sample", noting)
+    loader = ModelLoader(ModelFiles(str(tiny(family))), settings)
+    ours = loader.load(create_backend(settings, torch.float32), lambda size: None).model
+    inputs = text.write_text(ours, 16, 6, None).view(16, 6, -1)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tiny(family))
+    inputs /= getattr(theirs.config, "embedding_multiplier", 1)
+    logits = torch.stack(steps).view(2, 6, 8, -1).transpose(1, 2).flatten(0, 1)
+    expected = theirs(inputs_embeds=inputs).logits.log_softmax(-1)
+    torch.testing.assert_close(logits.log_softmax(-1), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["nemotron-h", "mamba", "qwen3-next"])
+def test_a_calibrated_hybrid_is_nearer_the_original(tiny, family):
+    def logprobs(**settings):
+        scorer = WindowScorer(ModelFiles(str(tiny(family))), EngineSettings(**settings), 256)
+        return torch.cat([scorer.logprobs(np.int32(ids), 0) for ids in random_prompts([255] * 4)])
+
+    truth = logprobs()
+    ours, nearest = (
+        (truth.exp() * (truth - logprobs(quantization="int4", calibration_tokens=tokens))).sum()
+        for tokens in (4096, 0)
+    )
+    assert ours < 0.9 * nearest
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme", "plain", "layout"),
+    [
+        ("lfm2-moe", published.W8A8, r"layers\.2\.conv\..*", ""),
+        ("granite-hybrid", published.FP8_DYNAMIC, r"router\.layer|2\.mamba\.in_proj", ""),
+        ("nemotron-h-moe", published.FP8_BLOCK, r"fc\d_latent_proj", "tp2"),
+        ("jamba", published.W8A8, "router|dt_proj", ""),
+    ],
+)
+def test_a_published_hybrid_may_leave_some_modules_unquantized(
+    tiny, tmp_path, family, scheme, plain, layout
+):
+    ignore = ["lm_head", rf"re:.*\.(gate|{plain})$"]
+    widened = writers.save_compressed(tiny(family), tmp_path, scheme, ignore=ignore)
+    with started(tmp_path, layout, **published.EXACT) as llm:
+        assert published.scores(llm) == pytest.approx(writers.logprobs_of(widened), abs=1e-3)
+        executor = llm._engine.executor
+        mixer = getattr(executor, "runner", executor).model.decoder.blocks[0].attention
+    assert mixer.output.matrix.nbytes < 2 * mixer.output.matrix.parameters
