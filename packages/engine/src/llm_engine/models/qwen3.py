@@ -1,5 +1,7 @@
 """Qwen3: Llama with a norm on each query and key head; and its mixture of experts."""
 
+from typing import ClassVar
+
 from llm_engine.backends.parameters import Norm, Routing
 from llm_engine.layers.mlp import Mixture, Mlp
 from llm_engine.models.base import Size
@@ -17,7 +19,7 @@ class Qwen3Config(Qwen2Config, kw_only=True):
 class Qwen3(Llama):
     """Llama with a norm on each query head and each key head."""
 
-    config_type = Qwen3Config
+    config_type: ClassVar[type[Qwen2Config]] = Qwen3Config
 
     def head_norms(self, weights: Weights) -> tuple[Norm, Norm]:
         queries, keys = (self.norm(weights, f"{x}_norm", self.config.head_size) for x in "qk")
@@ -47,7 +49,7 @@ class Qwen3MoeConfig(Qwen2Config, kw_only=True):
 class Qwen3Moe(Qwen3):
     """Qwen3 with a mixture of experts in some or all of its layers."""
 
-    config_type = Qwen3MoeConfig  # type: ignore[assignment]
+    config_type: ClassVar[type[Qwen3MoeConfig]] = Qwen3MoeConfig
     config: Qwen3MoeConfig
 
     def feed_forward(self, block: Weights, index: int) -> Mlp | Mixture:

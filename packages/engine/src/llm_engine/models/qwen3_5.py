@@ -1,5 +1,7 @@
 """The text model of Qwen3.5 and later: Qwen3-Next with its projections stored apart."""
 
+from typing import ClassVar
+
 from llm_engine.layers.basic import Linears
 from llm_engine.layers.sharding import Split, side_by_side
 from llm_engine.models.base import Size
@@ -35,7 +37,7 @@ class Qwen35MoeConfig(Qwen3NextConfig, kw_only=True):
 class Qwen35(Qwen3Next):
     """Qwen3.5 without experts. A checkpoint's image encoder is not read."""
 
-    config_type: type[Qwen3NextConfig] = Qwen35Config
+    config_type: ClassVar[type[Qwen3NextConfig]] = Qwen35Config
 
     def delta_inputs(self, weights: Weights, heads: Split, key_heads: Split) -> Linears:
         config = self.config

@@ -1,7 +1,7 @@
 """Qwen3-Next: Gated DeltaNet in most layers, gated attention in the rest, and a shared expert."""
 
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import msgspec
 
@@ -72,7 +72,7 @@ class Qwen3Next(Qwen3Moe):
     `block(weights, config.num_hidden_layers)` builds a block with attention, under any prefix.
     """
 
-    config_type = Qwen3NextConfig
+    config_type: ClassVar[type[Qwen3NextConfig]] = Qwen3NextConfig
     config: Qwen3NextConfig
     has_partial_rotary = True
     has_gated_attention = True
