@@ -1,11 +1,14 @@
 """Hybrids with weights that are rounded on load, calibrated or published, and with 8-bit KV."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
-from llm_engine import LLM
+from llm_engine import LLM, SetupError
 from llm_engine.backends.registry import create_backend
 from llm_engine.bench.quality import WindowScorer
 from llm_engine.models.calibration import text
@@ -106,3 +109,27 @@ def test_a_published_hybrid_may_leave_some_modules_unquantized(
         executor = llm._engine.executor
         mixer = getattr(executor, "runner", executor).model.decoder.blocks[0].attention
     assert mixer.output.matrix.nbytes < 2 * mixer.output.matrix.parameters
+
+
+def reshape_experts(folder, change):
+    tensors = load_file(path := folder / "model.safetensors")
+    experts = {name: change(t) for name, t in tensors.items() if "block_sparse_moe." in name}
+    save_file(
+        tensors | {n: t for n, t in experts.items() if "_linear" in n}, path, {"format": "pt"}
+    )
+
+
+def test_granites_experts_may_be_quantized_as_stacks(tiny, tmp_path):
+    """llm-compressor rounds each stack as one matrix, and then gives its tensors an axis back."""
+    plain, packed = shutil.copytree(tiny("granite-hybrid"), tmp_path / "plain"), tmp_path / "packed"
+    reshape_experts(plain, lambda t: t.flatten(0, -2))
+    ignore = "lm_head", "re:.*router.*"
+    widened = writers.save_compressed(plain, packed, published.FP8_DYNAMIC, ignore=ignore)
+    with pytest.raises(SetupError, match=r"input_linear.weight' is .* calls for .*\[5, 200, 72\]"):
+        LLM(packed)
+    for folder in packed, widened:
+        reshape_experts(folder, lambda t: t.unflatten(0, (5, -1)))
+    for layout in "", "tp2":
+        with started(packed, layout, **published.EXACT) as llm:
+            assert published.scores(llm) == pytest.approx(writers.logprobs_of(widened), abs=1e-3)
+            published.assert_packed(llm)

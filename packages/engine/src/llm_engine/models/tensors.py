@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Protocol, Self
 
 import torch
@@ -26,6 +27,12 @@ class TensorSource(Protocol):
         self, module: str, shape: tuple[int, int], rows: range, columns: range
     ) -> Quantized | None:
         """Read part of a module's weight, if it is stored quantized. `read` widens such a one."""
+        return None
+
+    def read_stacked(
+        self, name: str, shape: tuple[int, int, int], index: int, rows: range, columns: range
+    ) -> Quantized | None:
+        """Read part of one matrix of a stack, if that is stored quantized."""
         return None
 
 
@@ -93,6 +100,23 @@ class Tensors:
         if runs == merged(rows) or (isinstance(read, Tensor) and read.is_meta):
             return read
         return read[torch.searchsorted(numbers_of(runs), numbers_of(rows))]
+
+    def read_stack(
+        self,
+        name: str,
+        shape: tuple[int, int, int],
+        held: range,
+        rows: Sequence[range],
+        columns: range,
+    ) -> Tensor | Quantized:
+        """Read some rows and columns of the `held` matrices of a stack."""
+        read = partial(self.checkpoint.read_stacked, self.prefix + name, shape)
+        found = (read(index, part, columns) for index in held for part in rows)
+        if (first := next(found)) is None:
+            return join([self.read(name, *shape, part=[held, part, columns]) for part in rows], 1)
+        whole = self.fuse([first, *filter(None, found)], [name])
+        assert isinstance(whole, Quantized)
+        return whole.stacked(len(held))
 
     def fuse(self, parts: list[Tensor | Quantized], names: list[str]) -> Tensor | Quantized:
         """Join the rows of all the parts, which were read from the named modules."""

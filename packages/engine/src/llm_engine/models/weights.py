@@ -309,9 +309,9 @@ class Weights(Tensors):
             up, down = f"{up}.weight", f"{down}.weight"
         halves = [widened(own, 1, offset) for offset in range(0, width, inner)]
         rows = [range(width)] if len(own) == inner else halves
-        ups = [self.read(up, count, width, size, part=[held, part]) for part in rows]
-        downs = self.read(down, count, size, inner, part=[held, range(size), own])
-        return self._experts(held, join(ups, 1), downs, activation)
+        ups = self.read_stack(up, (count, width, size), held, rows, range(size))
+        downs = self.read_stack(down, (count, size, inner), held, [range(size)], own)
+        return self._experts(held, ups, downs, activation)
 
     def norm(self, name: str, size: int, eps: float, *, layer_norm: bool = False) -> Norm:
         is_old = f"{name}.weight" not in self and f"{name}.gamma" in self  # as the first BERTs are

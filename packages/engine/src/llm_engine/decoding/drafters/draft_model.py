@@ -114,6 +114,11 @@ class _Resized(TensorSource):
             return None
         return self._source.read_quantized(module, shape, rows, columns)
 
+    def read_stacked(
+        self, name: str, shape: tuple[int, int, int], index: int, rows: range, columns: range
+    ) -> Quantized | None:
+        return self._source.read_stacked(name, shape, index, rows, columns)
+
     def _is_resized(self, module: str) -> bool:
         return self._stored != self._wanted and module.rpartition(".")[2] in _TABLES
 

@@ -47,6 +47,16 @@ class QuantizedCheckpoint(TensorSource):
             return None
         return self._format.read(QuantizedModule(self._checkpoint, module, *shape, rows, columns))
 
+    def read_stacked(
+        self, name: str, shape: tuple[int, int, int], index: int, rows: range, columns: range
+    ) -> Quantized | None:
+        if not self._is_quantized(name):
+            return None
+        module = name.removesuffix(".weight")
+        return self._format.read(
+            QuantizedModule(self._checkpoint, module, *shape[1:], rows, columns, shape[0], index)
+        )
+
     def weight_bytes(self, plain: int) -> int:
         """The memory that the weights take, at `plain` bytes for each that is not quantized."""
         return sum(

@@ -26,10 +26,15 @@ class QuantizedModule:
     inputs: int
     rows: range
     columns: range
+    # If its tensors are stacks, as of experts: how many matrices they have, and which is wanted.
+    stack: int | None = None
+    index: int = 0
 
     def shape(self, tensor: str) -> tuple[int, ...] | None:
         name = f"{self.name}.{tensor}"
-        return self.checkpoint.shape(name) if name in self.checkpoint else None
+        if name not in self.checkpoint:
+            return None
+        return self.checkpoint.shape(name)[0 if self.stack is None else 1 :]
 
     def is_of(self, tensor: str, dtype: Literal["I8", "I32"]) -> bool:
         entry = self.checkpoint.entries.get(f"{self.name}.{tensor}")
@@ -38,15 +43,17 @@ class QuantizedModule:
     def read(
         self, tensor: str, dtypes: Sequence[torch.dtype], shape: tuple[int, ...], *part: range
     ) -> Tensor:
-        cuts = tuple(slice(own.start, own.stop) for own in part)
-        found = self.checkpoint.load(f"{self.name}.{tensor}", shape, cuts)
-        if found.dtype not in dtypes or self.shape(tensor) != shape:
+        if self.stack is not None:
+            shape, part = (self.stack, *shape), (range(self.index, self.index + 1), *part)
+        name, cuts = f"{self.name}.{tensor}", tuple(slice(own.start, own.stop) for own in part)
+        found, stored = self.checkpoint.load(name, shape, cuts), self.checkpoint.shape(name)
+        if found.dtype not in dtypes or stored != shape:
             raise self.damage(
                 tensor,
-                f"is {found.dtype} {list(self.shape(tensor) or ())}, but the config calls for "
+                f"is {found.dtype} {list(stored)}, but the config calls for "
                 f"{' or '.join(map(str, dtypes[:3]))} {list(shape)}",
             )
-        return found
+        return found if self.stack is None else found[0]
 
     def packed(
         self,
