@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
+from structlog.testing import capture_logs
 
 from llm_engine import LLM, LoRARequest, SamplingParams, SetupError
 from llm_engine.models.loading import ModelLoader
@@ -164,7 +165,9 @@ def test_what_cannot_be_served_is_refused_by_name(edited, family, changes, messa
 
 
 def test_mamba_has_a_default_length_that_can_be_raised(tiny):
-    assert loader_of(tiny("mamba")).max_model_len == 32768
+    with capture_logs() as logs:
+        LLM(tiny("mamba"))
+    assert [log["max_model_len"] for log in logs if "max_model_len" in log] == [32768]
     assert loader_of(tiny("mamba2"), max_model_len=300_000).max_model_len == 300_000
 
 

@@ -183,6 +183,8 @@ def _log_loaded(loader: ModelLoader, settings: EngineSettings, assembly: Assembl
         **pool,
         drafter=assembly.drafter.name if assembly.drafter else "none",
     )
+    if not loader.config.has_longrope:
+        return
     usual, longest = loader.config.usual_length, loader.config.context_length
     if loader.max_model_len > usual:
         log.info("all requests get LongRoPE's long factors", original_length=usual)

@@ -51,6 +51,10 @@ class ModelConfig(msgspec.Struct, kw_only=True):
         return self.context_length
 
     @property
+    def has_longrope(self) -> bool:
+        return False
+
+    @property
     def attends_both_ways(self) -> bool:
         return self.is_causal is False
 

@@ -53,7 +53,11 @@ class LlamaConfig(ModelConfig, kw_only=True):
     def usual_length(self) -> int:
         """The default of --max-model-len. Beyond it, LongRoPE gives all requests long factors."""
         longest = self.context_length
-        return min(self.rope.original, longest) if self.rope.is_longrope else longest
+        return min(self.rope.original, longest) if self.has_longrope else longest
+
+    @property
+    def has_longrope(self) -> bool:
+        return self.rope.is_longrope
 
     @property
     def rope(self) -> Rope:
