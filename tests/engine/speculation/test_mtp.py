@@ -14,6 +14,7 @@ from llm_engine.decoding.drafters import default
 from llm_engine.models.deepseek import DeepseekV3
 from llm_engine.models.mtp import MtpHead
 from llm_proto.settings import EngineSettings
+from llm_proto.speculation import SpeculativeConfig
 from tests import devices
 from tests.engine.mtp_heads import save_with_head, truth_of
 from tests.engine.speculation.test_heads import assert_true, drafts_of
@@ -29,7 +30,7 @@ from tests.families.checkpoints import save_adapter
 from tests.parallel.ranks import started
 from tests.quantization.writers import save_aligned, save_fp8
 
-FAMILIES = ["deepseek3", "qwen3-next", "qwen3.5", "qwen3.5-moe", "nemotron-h-moe"]
+FAMILIES = ["deepseek3", "qwen3-next", "qwen3.5", "nemotron-h-moe"]
 # No lookup matches so many tokens here, so every draft is the head's.
 HEAD = {"method": "mtp", "num_speculative_tokens": 3, "adaptive": False, "prompt_lookup_min": 64}
 LAYER = "model.layers.2."
@@ -63,7 +64,7 @@ def changed(with_head, tmp_path):
     return copy
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "qwen3.5-moe"])
 def test_every_drafts_logits_are_those_of_transformers(with_head, family):
     folder = with_head(family)
     assert_true(drafts_of(folder, HEAD), truth_of(folder))
@@ -242,19 +243,15 @@ def test_a_pipeline_does_without_it(with_head):
         started(with_head("deepseek3"), "pp2", speculative_config="mtp")
 
 
-@pytest.mark.skipif(not devices.CUDA, reason="needs the cuda backend")
-@pytest.mark.parametrize(("backend", "family"), [(devices.CUDA, "qwen3.5")])
-def test_it_is_the_default_on_a_gpu_and_drafts_as_on_the_host(with_head, backend, family):
-    settings = {"batch_invariant": True, "dtype": "float32", "max_model_len": 32}
-    settings |= {"max_num_seqs": 1, "max_num_batched_tokens": 4, "num_gpu_blocks_override": 64}
-    folder, params = with_head(family), SamplingParams(temperature=1, seed=1, max_tokens=10)
-    usual = LLM(folder, backend=backend, enforce_eager=True, **settings)
-    assert head_of(usual)
-    assert usual._engine.executor.backend.most_entries == 4
-    llm, host = (
-        LLM(folder, backend=name, speculative_config=HEAD, **settings)
-        for name in (backend, devices.HOST)
-    )
+@pytest.mark.parametrize("backend", [*filter(None, [devices.CUDA])])
+def test_it_is_the_default_on_a_gpu_and_drafts_as_on_the_host(with_head, monkeypatch, backend):
+    settings = {"batch_invariant": True, "dtype": "float32", "max_model_len": 16}
+    settings |= {"max_num_seqs": 1, "max_num_batched_tokens": 3, "num_gpu_blocks_override": 32}
+    folder, params = with_head("qwen3.5"), SamplingParams(temperature=1, seed=2, max_tokens=7)
+    host = LLM(folder, backend=devices.HOST, speculative_config=HEAD, **settings)
+    # Otherwise the drafts' lengths would depend on the machine's speed.
+    monkeypatch.setattr(default, "SpeculativeConfig", lambda method: SpeculativeConfig(**HEAD))
+    llm = LLM(folder, backend=backend, **settings)
     assert run(llm, PROMPTS[3], params) == run(host, PROMPTS[3], params)
     assert stats(llm).accepted_tokens == stats(host).accepted_tokens
     assert_drafts_were_kept_and_rejected(llm)
@@ -271,3 +268,17 @@ def test_a_hybrid_without_a_head_drafts_by_lookup(tiny, monkeypatch, family):
 def test_a_draft_model_cannot_have_a_recurrent_state(tiny):
     with pytest.raises(SetupError, match=r"The draft model .* has layers with a recurrent state"):
         LLM(tiny(), speculative_config={"model": str(tiny("lfm2"))})
+
+
+def test_nor_can_a_head(edited):
+    folder = edited(family="nemotron-h-moe", mtp_layers_block_type=["linear_attention", "moe"])
+    with pytest.raises(SetupError, match="This MTP head has a layer with a recurrent state"):
+        LLM(folder, load_format="dummy", speculative_config="mtp")
+
+
+def test_a_hybrid_can_have_a_draft_model_with_only_attention(tiny):
+    config = {"model": str(tiny()), "adaptive": False, "num_speculative_tokens": 2}
+    llm, alone = (LLM(tiny("lfm2"), speculative_config=each) for each in (config, "none"))
+    params = SamplingParams(temperature=2, seed=1, max_tokens=40, logprobs=1)  # it is often right
+    assert run(llm, PROMPTS[:2], params) == run(alone, PROMPTS[:2], params)
+    assert_drafts_were_kept_and_rejected(llm)

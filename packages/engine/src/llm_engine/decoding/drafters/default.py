@@ -42,10 +42,10 @@ def try_mtp_head(
         target.check_memory(size)
 
     asking = replace(target, config=SpeculativeConfig("mtp"), check_memory=check_memory)
-    if (head := _if_all_can(target, lambda: configured(load_named(asking), asking))) is None:
+    if (head := _if_all_can(target, lambda: load_named(asking))) is None:
         return None
-    speculates, backend.speculates = backend.speculates, True
-    if (result := _if_all_can(target, lambda: use(head))) is None:
+    speculates, backend.speculates = backend.speculates, True  # its batches get room for drafts
+    if (result := _if_all_can(target, lambda: use(configured(head, asking)))) is None:
         backend.speculates = speculates
     return result
 
