@@ -2,7 +2,6 @@
 
 import shutil
 
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -10,13 +9,11 @@ from safetensors.torch import load_file, save_file
 
 from llm_engine import LLM, SetupError
 from llm_engine.backends.registry import create_backend
-from llm_engine.bench.quality import WindowScorer
 from llm_engine.models.calibration import text
 from llm_engine.models.loading import ModelLoader
 from llm_proto.hub.model_files import ModelFiles
 from llm_proto.settings import EngineSettings
 from tests.engine.test_same_tokens import PARAMS, PROMPTS, bits, run
-from tests.models import random_prompts
 from tests.parallel.ranks import started
 from tests.quantization import test_published as published
 from tests.quantization import writers
@@ -74,20 +71,6 @@ def test_calibration_writes_its_text_with_the_models_own_scores(tiny, family, mo
     logits = torch.stack(steps).view(2, 6, 8, -1).transpose(1, 2).flatten(0, 1)
     expected = theirs(inputs_embeds=inputs).logits.log_softmax(-1)
     torch.testing.assert_close(logits.log_softmax(-1), expected, atol=1e-3, rtol=0)
-
-
-@pytest.mark.parametrize("family", ["nemotron-h", "mamba", "qwen3-next"])
-def test_a_calibrated_hybrid_is_nearer_the_original(tiny, family):
-    def logprobs(**settings):
-        scorer = WindowScorer(ModelFiles(str(tiny(family))), EngineSettings(**settings), 256)
-        return torch.cat([scorer.logprobs(np.int32(ids), 0) for ids in random_prompts([255] * 4)])
-
-    truth = logprobs()
-    ours, nearest = (
-        (truth.exp() * (truth - logprobs(quantization="int4", calibration_tokens=tokens))).sum()
-        for tokens in (4096, 0)
-    )
-    assert ours < 0.9 * nearest
 
 
 @pytest.mark.parametrize(

@@ -117,7 +117,13 @@ def test_a_rank_reads_its_part_of_what_was_stored(tiny, columns):
     assert torch.equal(part.widened(), weight.widened()[13:68, columns])
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3", "granite", "deepseek3", "qwen2-vl"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        *("llama", "gpt2", "gemma3", "granite", "deepseek3", "qwen2-vl"),
+        *("nemotron-h", "mamba", "qwen3-next"),  # the last rearranges its projections' rows
+    ],
+)
 def test_a_calibrated_model_is_nearer_the_original(tiny, family):
     def logprobs(**settings):
         scorer = WindowScorer(ModelFiles(str(tiny(family))), EngineSettings(**settings), 256)
