@@ -70,9 +70,9 @@ struct SsdScan : ScanOp<Strip::kWidth> {
     const int shared = tile.head / heads_per_group * depth;
     const float* key = token.of(b, shared, depth);
     const float* query = token.row < 0 ? key : token.of(c, shared, depth);
-    const Strip decay = Strip::all(*token.of(decays, tile.head, 1));
-    const Strip y = update_tile(
-        tile, [&](int) INLINED { return decay; }, key, token.strip(values, tile), query);
+    const float factor = *token.of(decays, tile.head, 1);
+    auto decay = [&](int) INLINED { return Strip::all(factor); };
+    const Strip y = update_tile(tile, decay, key, token.strip(values, tile), query);
     if (token.row < 0) return;
     const Strip input = token.strip(x, tile);
     auto result = [&](int v) INLINED { return fma(splat(skip[tile.head]), input[v], y[v]); };

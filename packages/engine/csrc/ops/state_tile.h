@@ -104,6 +104,12 @@ struct Strip {
   static constexpr int kWidth = 32, kVectors = kWidth / kLanes;
   Vec vectors[kVectors];
 
+  Strip() = default;
+  // GCC would copy it through memory in halves of vectors, and each load would then wait for those.
+  INLINE Strip(const Strip& other) {
+    UNROLL for (int v = 0; v < kVectors; ++v) vectors[v] = other.vectors[v];
+  }
+
   INLINE Vec& operator[](int v) { return vectors[v]; }
   INLINE Vec operator[](int v) const { return vectors[v]; }
 
