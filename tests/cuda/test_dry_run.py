@@ -216,6 +216,23 @@ def test_nor_do_experts_latents_adapters_and_images(start, capability, changes, 
     assert (found["steps"][3]["replays"], found["steps"][3].get("waits")) == (1, None)
 
 
+def test_nor_does_a_hybrid_with_drafts(start, pytestconfig):
+    config = json.loads((pytestconfig.rootpath / "configs/qwen3.5-9b/config.json").read_text())
+    config |= {"num_hidden_layers": 2, "full_attention_interval": 2}
+    config |= {"max_position_embeddings": 4096}
+    drafts = {"method": "ngram", "adaptive": False, "num_speculative_tokens": 2}
+    limits = {"max_num_batched_tokens": 128, "max_num_seqs": 8}
+    done = start(90, config, speculative_config=drafts, **limits)
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    own = {"_plan_scans", "_convolve_rows", "_causal_conv", "_delta_rule", "_log_drafts"}
+    assert own | {"_gated_norm", "_output_gate"} <= {kernel["name"] for kernel in found["kernels"]}
+    assert not any(kernel["stack"] for kernel in found["kernels"])
+    assert not any(step.get("compiles") or step.get("blocking copies") for step in found["steps"])
+    assert 0.90 < found["memory_share"] <= 0.92
+    assert (found["steps"][3]["replays"], found["steps"][3].get("waits")) == (1, None)
+
+
 def test_nor_do_quantized_weights_with_an_8_bit_cache(start):
     settings = {"quantization": "int4", "kv_cache_dtype": "fp8", "max_num_seqs": 64}
     done = start(90, {"num_hidden_layers": 1}, max_num_batched_tokens=512, **settings)

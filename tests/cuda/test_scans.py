@@ -1,10 +1,6 @@
-"""The scans with real models' tiles: their values, and the same bits however tokens arrive.
-
-The interpreter gets few and narrow heads, so that each has two tiles, of which one is not full.
-"""
+"""The scans with real models' tiles: their values, and the same bits however tokens arrive."""
 
 import mmap
-from functools import partial
 
 import pytest
 import torch
@@ -14,17 +10,9 @@ from llm_engine.backends.states import FIRST_CHECKPOINT, GRAIN
 from llm_proto.settings import EngineSettings
 from tests.cuda.steps import h100
 from tests.devices import ON_GPU
-from tools.gpu_check import scan_steps
-from tools.gpu_check.scan_steps import Run, ScanPool
+from tools.gpu_check.scan_steps import REAL_SCANS, SMALL_SCANS, Run, ScanPool
 
-SMALL_SCANS = {
-    "Qwen3-Next, conv": partial(scan_steps.conv, 200, 4),
-    "LFM2, conv": partial(scan_steps.gated_conv, 130, 3),
-    "Jamba": partial(scan_steps.mamba, 50, 16),
-    "Nemotron-H": partial(scan_steps.mamba2, 1, 12, 128, 1),
-    "Kimi Linear": partial(scan_steps.delta, 1, 12, 128, 1, 128),
-}
-SCANS = scan_steps.REAL_SCANS if ON_GPU else SMALL_SCANS
+SCANS = REAL_SCANS if ON_GPU else SMALL_SCANS
 PAGE = 3 * GRAIN  # so that tiles and rows of the log straddle pages
 
 

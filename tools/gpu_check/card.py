@@ -40,6 +40,11 @@ _TINY = {
     "v_head_dim": 16,
     "qk_nope_head_dim": 16,
     "qk_rope_head_dim": 16,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
 }
 
 

@@ -44,12 +44,17 @@ class Reply:
 
 @contextmanager
 def started(card: Card, model: str, layers: int = 0, **settings: Any) -> Iterator[Engine]:
-    """Runs an engine on `model`, a folder in configs/. With `layers`, it has only so many."""
+    """Runs an engine on `model`, a folder in configs/. With `layers`, it has only so many.
+
+    A hybrid keeps enough for one of them to have attention.
+    """
     if card.only_compiles:  # two layers have every kernel, and graphs add none
-        layers, settings = 2, settings | {"enforce_eager": True, "num_gpu_blocks_override": 64}
+        layers, settings = 2, settings | {"enforce_eager": True, "num_gpu_blocks_override": 512}
     usual = {"backend": card.backend_name, "load_format": "dummy", "dtype": "bfloat16"}
     chosen: dict[str, Any] = {**usual, **card.size({}, _TINY), **settings}
-    config = card.config(model) | ({"num_hidden_layers": layers} if layers else {})
+    config = card.config(model)
+    if layers:
+        config["num_hidden_layers"] = max(layers, config.get("full_attention_interval", 1))
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         with closing(start_engine(ModelFiles(folder), EngineSettings(**chosen))) as engine:

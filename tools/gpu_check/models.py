@@ -51,6 +51,15 @@ def _experts(on: Workloads) -> None:
     on.profile(1)
 
 
+def _hybrid(on: Workloads) -> None:
+    on.stream()
+    on.batch(256, 128, 128)
+    on.batch(4, 8192, 1)
+    with attempt("alone and among others"):
+        compare_bits(on.card, on.engine, is_promised=True)
+    on.profile(1)
+
+
 _TP2, _PP2 = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
 MODEL_CASES = {
     "8B": ModelCase("llama-8b", _headline),
@@ -64,6 +73,7 @@ MODEL_CASES = {
     "8B, int4": ModelCase("llama-8b", Workloads.stream, {"quantization": "int4"}),
     "Qwen3-30B-A3B": ModelCase("qwen3-30b-a3b", _experts),
     "DeepSeek-V2-Lite": ModelCase("deepseek-v2-lite", _experts),
+    "Qwen3.5-9B": ModelCase("qwen3.5-9b", _hybrid, {"batch_invariant": True}),
     "8B, ngram": ModelCase("llama-8b", _speeds, {"speculative_config": "ngram"}),
     "1B": ModelCase("llama-1b", Workloads.stream),
     "1B, tp2 over gloo": ModelCase(

@@ -79,6 +79,8 @@ _TESTS = (
     ),
     _tests("other families", _FAMILIES, "decoders or fallback"),
     _tests("adapters, images and embeddings", _FAMILIES, "not (decoders or fallback)"),
+    _tests("hybrids", "cuda/test_hybrids.py"),
+    _tests("scans", "cuda/test_scans.py"),
     _tests("drafters", _DRAFTS, "(other_backends or each_backend) and not reference"),
     _tests("KV loads and saves", "engine/test_transfers.py", "same_tokens and not cpu"),
     _tests("quantized tiles and models", "cuda/test_quantized.py", "", Need.SAFE_PTXAS),
@@ -126,6 +128,11 @@ _LATENT = (
     _job("latent attention", 20, "attention", "latent"),
     _model("DeepSeek-V2-Lite", 80, 42),
 )
+_HYBRID = (
+    _job("four layers of a hybrid", 100, "smoke", "hybrid"),
+    _job("scans", 50, "scans"),
+    _model("Qwen3.5-9B", 120, 50),
+)
 _MEMCHECK = replace(
     _job("memcheck", 120, "smoke", "8B", "unchecked"),
     needs=(Need.SANITIZER,),
@@ -163,6 +170,7 @@ STAGES = (
     Stage("memory", (_MEMCHECK,)),
     Stage("experts", _EXPERTS),
     Stage("latent", _LATENT),
+    Stage("hybrid", _HYBRID),
     Stage("variants", _VARIANTS),
 )
 GROUPS = {

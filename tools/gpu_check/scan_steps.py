@@ -72,6 +72,14 @@ REAL_SCANS = {
     "Qwen3-Next": partial(delta, 32, 128, 128, 16, 32),
     "Kimi Linear": partial(delta, 32, 128, 128, 32, 4096),
 }
+# For the interpreter: the same tiles, but only two, of which one is not full.
+SMALL_SCANS = {
+    "Qwen3-Next, conv": partial(conv, 200, 4),
+    "LFM2, conv": partial(gated_conv, 130, 3),
+    "Jamba": partial(mamba, 50, 16),
+    "Nemotron-H": partial(mamba2, 1, 12, 128, 1),
+    "Kimi Linear": partial(delta, 1, 12, 128, 1, 128),
+}
 
 
 class Run(NamedTuple):

@@ -23,6 +23,8 @@ class SmokeCase(NamedTuple):
     settings: Mapping[str, Any] = {}
     most_typical_error: float = 0.05
     most_error: float = 0.25
+    longest: int = 8200  # of the prompts
+    pool_scale: int = 1  # a state takes many blocks
 
 
 # The reference does not round activations to e4m3, and a near tie may choose another expert.
@@ -31,33 +33,39 @@ CASES = {
     "fp8": SmokeCase("llama-8b", {"quantization": "fp8", "kv_cache_dtype": "fp8"}, 0.2, 1),
     "experts": SmokeCase("qwen3-30b-a3b", {}, 0.1, 1),
     "latent": SmokeCase("deepseek-v2-lite", {}, 0.1, 1),
+    # The reference scans token by token in torch, which is slow.
+    "hybrid": SmokeCase(
+        "qwen3.5-9b", {"long_prefill_token_threshold": 768}, longest=1100, pool_scale=8
+    ),
 }
 
 
 def run(card: Card, name: str = "8B", mode: str = "compared") -> None:
     """Compares with the reference. Any other mode only runs eager steps, for a memory checker."""
     case = CASES[name]
-    pool: dict[str, Any] = {"layers": 2, "num_gpu_blocks_override": card.size(1024, 8)}
-    pool |= case.settings
+    blocks = card.size(1024, 8) * case.pool_scale
+    pool: dict[str, Any] = {"layers": 2, "num_gpu_blocks_override": blocks, **case.settings}
     if mode != "compared" or card.only_compiles:
         for name, is_invariant in {"cuBLAS": False, "invariant": True}.items():
             settings = pool | {"enforce_eager": True, "batch_invariant": is_invariant}
             with started(card, case.model, **settings) as engine:
                 if not card.only_compiles:
-                    report(name, tokens=sum(len(r.logprobs) for r in _answer(card, engine)[1]))
+                    report(
+                        name, tokens=sum(len(r.logprobs) for r in _answer(card, case, engine)[1])
+                    )
         return
     # On the same device, since random weights differ between devices.
     oracle: dict[str, Any] = {"backend": "reference", "device": str(card.driver.device)}
     with started(card, case.model, **pool, **oracle, enable_prefix_caching=False) as reference:
         for name, is_eager in {"eager": True, "in graphs": False}.items():
             with started(card, case.model, **pool, enforce_eager=is_eager) as engine:
-                _compare(name, case, reference, *_answer(card, engine))
+                _compare(name, case, reference, *_answer(card, case, engine))
 
 
-def _answer(card: Card, engine: Engine) -> tuple[list[Tokens], list[Reply]]:
+def _answer(card: Card, case: SmokeCase, engine: Engine) -> tuple[list[Tokens], list[Reply]]:
     """Runs short prompts that fit in one graph, and a long one that takes steps and splits."""
     short = random_prompts(engine, card.size([700, 250, 15, 2], [4, 2]), seed=0)
-    long = random_prompts(engine, [card.size(8200, 19)], seed=1)
+    long = random_prompts(engine, [card.size(case.longest, 19)], seed=1)
     params = SamplingParams(
         temperature=0, max_tokens=card.size(16, 3), logprobs=1, prompt_logprobs=0
     )
