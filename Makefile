@@ -119,7 +119,8 @@ test-oldest: | $(UV)
 
 # The part of those that fits in CI's time. It leaves out sm_89, and most runs of whole models.
 test-oldest-core:
-	$(MAKE) test-oldest ARGS="--ignore=tests/cuda/test_families.py -k '$(OLDEST_CORE)' $(ARGS)"
+	$(MAKE) test-oldest ARGS="--ignore=tests/cuda/test_families.py \
+	  --ignore=tests/cuda/test_hybrids.py -k '$(OLDEST_CORE)' $(ARGS)"
 
 lint: setup
 	$(RUN) ruff check
