@@ -40,7 +40,11 @@ def conv(channels: int, kernel: int, backend: Backend, random: Random) -> ScanOp
 
 def gated_conv(channels: int, kernel: int, backend: Backend, random: Random) -> ScanOp:
     own, bound = Conv(random(kernel, channels), None, has_silu=False), causal_conv.bind(backend)
-    return ScanOp(own.state, [channels] * 3, lambda x, *step: bound(x[0], *step, own, (x[1], x[2])))
+
+    def call(x: Sequence[Tensor], batch: Batch, state: LayerState) -> Tensor:
+        return bound(x[0], batch, state, own, (x[1], x[2]))
+
+    return ScanOp(own.state, [channels] * 3, call)
 
 
 def mamba(channels: int, size: int, backend: Backend, random: Random) -> ScanOp:
@@ -126,5 +130,5 @@ class ScanPool:
         plan = np.pad(np.array(rows, np.int32), [(0, sum(counts[len(runs) :])), (0, 0)])
         state = LayerState(self.memory, self.pages, self.backend.upload(plan), *self._places)
         unused = self.backend.zeros(len(plan), dtype=torch.int32)  # a scan only counts the entries
-        batch = Batch(*[unused] * 8)
+        batch = Batch(unused, unused, unused, unused, unused, unused, unused, unused)
         return partial(self.op.call, x.split(list(self.op.widths), dim=1), batch, state)

@@ -161,7 +161,7 @@ def walk(
     total = kept + tl.load(plan + _DRAFTS)
     # What to add to a token's turn to get its row.
     own, drafted = tl.load(plan + _ROW) - replayed, tl.load(plan + _DRAFT_ROW) - kept
-    state = ()
+    state: "Values" = ()
     for i in tl.static_range(len(floats)):
         state += (_load(pool, source, pool.offset + floats[i][0], floats[i][1] & (source >= 0)),)
 
@@ -218,7 +218,8 @@ def _store_copies(
 @triton.jit
 def read_row(rows: "Rows", row: tl.tensor, read: "tuple[Selection, ...]") -> "Values":
     """Does not widen the inputs, since that would wait for them."""
-    inputs, row = (), row.to(tl.int64)
+    inputs: "Values" = ()
+    row = row.to(tl.int64)
     for i in tl.static_range(len(read)):
         inputs += (tl.load(rows.inputs[i] + row * rows.strides[i] + read[i][0], read[i][1], 0.0),)
     return inputs
@@ -228,7 +229,8 @@ def read_row(rows: "Rows", row: tl.tensor, read: "tuple[Selection, ...]") -> "Va
 def _read_log(
     pool: "Pool", live: tl.tensor, draft: tl.tensor, read: "tuple[Selection, ...]", T: tl.constexpr
 ) -> "Values":
-    inputs, start = (), pool.log_offset + draft * pool.log_stride
+    inputs: "Values" = ()
+    start = pool.log_offset + draft * pool.log_stride
     for i in tl.static_range(len(read)):
         if i < len(T.logged):
             inputs += (_load(pool, live, start + read[i][0], read[i][1]),)

@@ -64,7 +64,8 @@ def _convolve_rows(
     """Convolves the step's rows as if they were one sequence."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * T.channels + tl.arange(0, T.channels)[None, :]
-    inside, window = (row < tokens) & (column < T.width), ()
+    inside = (row < tokens) & (column < T.width)
+    window: "Values" = ()
     for i in tl.static_range(KERNEL):
         earlier = row - (KERNEL - 1 - i)
         read = ((column, inside & (earlier >= 0)),) * len(rows.inputs)
@@ -88,7 +89,8 @@ def _causal_conv(
     if is_idle(pool):
         return
     channel = tl.program_id(0) * T.channels + tl.arange(0, T.channels)
-    channels, floats = (channel, channel < T.width), ()
+    channels = channel, channel < T.width
+    floats: "tuple[Selection, ...]" = ()
     for i in tl.static_range(KERNEL - 1):
         floats += ((i * T.width + channel, channels[1]),)
     parameters = _parameters(weight, bias, channels, KERNEL, HAS_SILU, T)
@@ -105,7 +107,7 @@ def _parameters(
     HAS_SILU: tl.constexpr,
     T: tl.constexpr,
 ) -> "Values":
-    weights = ()
+    weights: "Values" = ()
     for i in tl.static_range(KERNEL):
         weights += (tl.load(weight + i * T.width + channels[0], channels[1], 0.0),)
     own = 0.0 if bias is None else tl.load(bias + channels[0], channels[1], 0.0)

@@ -7,6 +7,7 @@ from torch import Tensor
 from llm_engine.backends.buffers import Batch, SlotState
 from llm_engine.backends.cuda.backend import CudaBackend
 from llm_engine.backends.cuda.kernels import EXACT
+from llm_engine.backends.cuda.kernels.walk import Values
 from llm_engine.backends.ops import scans as ops
 from llm_engine.backends.states import FIRST_CHECKPOINT, LANES, RESUMED
 
@@ -56,7 +57,8 @@ def _plan_scans(
     resumes = before == tl.load(stops + live + _RESUMED, is_own, 0)
     source = tl.where(before == 0, -1, tl.where(resumes, live + _RESUMED, live))
     draft_row = tl.load(starts + tl.load(draft_entries + slot, drafts > 0, 0), drafts > 0, 0)
-    columns = live, source, done - before, row, count, draft_row, drafts  # in the order of `Scan`
+    # In the order of `Scan`.
+    columns: "Values" = live, source, done - before, row, count, draft_row, drafts
     for lane in tl.static_range(_FIRST_CHECKPOINT, _LANES):
         stop = tl.load(stops + live + lane, is_own, 0)
         columns += (tl.where((before < stop) & (stop <= after), stop - before, 0),)
