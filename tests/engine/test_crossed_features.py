@@ -10,16 +10,16 @@ import numpy as np
 import pytest
 
 from llm_engine import LLM, SamplingParams, StructuredOutputsParams
+from llm_engine.execution.recurrent_state import StateLayout
 from llm_proto.hub.adapter_files import AdapterFiles
 from llm_proto.step import Finish
 from tests.effort import EFFORT
 from tests.engine.test_transfers import Manual
 from tests.families.checkpoints import save_adapter
-from tests.models import EOS
+from tests.models import EOS, HYBRIDS
 
 SEEDS = 2 * EFFORT  # at the least, for each case
 REQUESTS, LONGEST = 36, 160
-LOGGED = 3  # times the blocks of a recurrent state, at most, once the engine drafts
 LETTERS = [64, 65, 66, 67]  # a to d
 LIST = {"type": "array", "items": {"enum": ["yes", "no"]}, "minItems": 6}
 SEVENS = {"type": "integer", "multipleOf": 7, "minimum": 0, "maximum": 70}
@@ -63,18 +63,26 @@ def draw_params(rng):
     )
 
 
-def draw_settings(rng, drafter, kv_cache):
-    """The smallest pool holds just one of the longest requests, with any log of drafts."""
-    state = kv_cache.checkpoints.spec if kv_cache.checkpoints else None
-    unit = kv_cache.groups + (-(-LOGGED * state.blocks // 10) if state else 0)
+def pool_blocks(rng, engine, longest_draft):
+    """The smallest pool holds just one of the longest requests."""
+    kv_cache, runner = engine.scheduler.kv_cache, engine.executor
+    blocks = rng.choice([10, 10, 13, 40]) * kv_cache.groups
+    if kv_cache.checkpoints:
+        live = StateLayout(runner.model.states, longest_draft).live_bytes // runner.block_bytes + 1
+        blocks += rng.choice([1, 2, 2, 6]) * live + kv_cache.checkpoints.spec.checkpoint
+    return blocks
+
+
+def draw_settings(rng, drafter, engine):
     if drafter != "none":
         drafter = drafter | {
             "adaptive": rng.random() < 0.2,
             "num_speculative_tokens": rng.choice([1, 3, 3, 7]),
         }
+    longest_draft = 0 if drafter == "none" else drafter["num_speculative_tokens"]
     return {
         "speculative_config": drafter,
-        "num_gpu_blocks_override": rng.choice([10, 10, 13, 40]) * unit,
+        "num_gpu_blocks_override": pool_blocks(rng, engine, longest_draft),
         "max_num_seqs": rng.choice([2, 6, 16, 16]),
         "max_num_batched_tokens": rng.choice([9, 24, 70, None]),
         "long_prefill_token_threshold": rng.choice([0, 0, 7]),
@@ -176,9 +184,9 @@ class Scenario:
 
     def __init__(self, rng, folder, plain, drafters, adapters):
         self.rng, self.plain, self.adapters = rng, plain, adapters
-        self.features, store, kv_cache = defaultdict(set), {}, plain.engine.scheduler.kv_cache
+        self.features, store = defaultdict(set), {}
         self.replicas = [
-            Replica(folder, store, self.features, **draw_settings(rng, drafter, kv_cache))
+            Replica(folder, store, self.features, **draw_settings(rng, drafter, plain.engine))
             for drafter in rng.sample(drafters, 3)
         ]
         self.histories = [
@@ -271,6 +279,10 @@ class Scenario:
             replica.end_a_transfer(rng)
         if rng.random() < 0.002:
             replica.pool.forget()
+        # A state does not grow, so its pool seldom runs short once a sequence is admitted.
+        scheduler, queue = replica.scheduler, replica.scheduler.running_queue
+        if scheduler.kv_cache.checkpoints and len(queue.running) and rng.random() < 0.03:
+            queue.preempt(scheduler.table.sequences[rng.choice(queue.running.tolist())])
         if rng.random() < (0.002 if replica.scheduler.waiting.chosen is None else 0):
             replica.scheduler.waiting.isolate()
             replica.scheduler.preempt_all()
@@ -303,7 +315,7 @@ class Scenario:
 def test_any_mix_of_features_gives_the_bits_of_a_plain_run(
     tiny, nearly, config_of, compiler, tmp_path, family, methods
 ):
-    folder, seen = tiny(family), set()
+    folder = tiny(family)
     drafters = [
         {"method": method, "model": nearly(folder)}
         if method == "draft_model"
@@ -312,13 +324,31 @@ def test_any_mix_of_features_gives_the_bits_of_a_plain_run(
     ]
     fates = ["self_draft"], ["lookup", "network"], ["accepted", "rejected"]
     wanted = WANTED | set(itertools.product(*fates))
+    cross(family, folder, drafters, wanted, compiler, tmp_path)
+
+
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_a_recurrent_state_keeps_the_bits(tiny, with_head, config_of, compiler, tmp_path, family):
+    """A hit of such a model is a checkpoint's, and a rejected draft rolls its state back."""
+    has_head = family in ("qwen3.5", "nemotron-h-moe")
+    folder = with_head(family) if has_head else tiny(family)
+    drafters = [config_of("ngram"), config_of("mtp" if has_head else "ngram")]
+    sources = [("ngram", "lookup"), *[("mtp", "network")] * has_head]
+    wanted = {(*source, fate) for source in sources for fate in ("accepted", "rejected")}
+    # All pairs of features, for one with attention and one without.
+    wanted |= WANTED if family in ("qwen3.5", "mamba2") else {*CROSSED}
+    cross(family, folder, drafters, wanted, compiler, tmp_path, seeds=EFFORT)
+
+
+def cross(family, folder, drafters, wanted, compiler, tmp_path, seeds=SEEDS):
     folders = [save_adapter(folder, tmp_path / str(i), i, rank=2 + 7 * i) for i in range(3)]
     adapters, plain = [AdapterFiles(str(f)).adapter for f in folders], Plain(folder, compiler)
+    seen = set()
     # A seed's course depends on the machine's bits, so some machines need a few more.
-    for seed in range(SEEDS + 20):
+    for seed in range(seeds + 20):
         rng = random.Random(f"{family} {seed}")
         (scenario := Scenario(rng, folder, plain, [*drafters, "none"], adapters)).run()
         seen.update(scenario.check(seed))
-        if seed + 1 >= SEEDS and seen >= wanted:
+        if seed + 1 >= seeds and seen >= wanted:
             break
     assert wanted - seen == set()

@@ -77,11 +77,12 @@ SAVERS |= {"bert": save_encoder, "roberta": save_encoder}
 
 
 def save_adapter(model, folder, seed, rank=8):
-    """For every linear layer of a Llama's blocks. It does without peft."""
+    """For every `*_proj` of a model's blocks that can take one. It does without peft."""
     generator, tensors = torch.Generator().manual_seed(seed), {}
     for file in sorted(model.glob("*.safetensors")):
         for name, weight in load_file(file).items():
-            if name.endswith("_proj.weight") and ".layers." in name:
+            is_fixed = name.startswith("mtp.") or ".experts." in name or "kv_b_proj" in name
+            if name.endswith("_proj.weight") and ".layers." in name and not is_fixed:
                 stem, (outputs, inputs) = f"base_model.model.{name[:-7]}", weight.shape
                 for factor, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
                     values = torch.randn(shape, generator=generator) * 0.15

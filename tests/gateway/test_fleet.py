@@ -13,7 +13,7 @@ from llm_gateway.fleet.autoscaling import LoadEstimator
 from llm_gateway.fleet.link import WorkerLink
 from llm_gateway.fleet.registry import RegistryState, WorkerRegistry
 from llm_gateway.fleet.request_group import RequestGroup
-from llm_gateway.fleet.router import Router, WorkerLoad
+from llm_gateway.fleet.router import Router, WorkerLoad, cached_tokens
 from llm_proto import SamplingParams, wire
 from llm_proto.hashes import block_hashes, root_hash
 from llm_proto.observability.traces import TraceContext
@@ -49,6 +49,16 @@ def test_the_router_weighs_load_against_prefixes(better, worse):
         workers = [worker(**better), worker(**worse)]
         request = Request(1, PROMPT, SamplingParams())
         assert Router("prefix").choose(workers[::order], request) is workers[0]
+
+
+def test_the_router_counts_a_recurrent_states_last_checkpoint():
+    hashes, workers = block_hashes(root_hash(b"model"), PROMPT, 16), [worker(), worker(running=1)]
+    for each, places in zip(workers, [(2, 20), (61,)], strict=True):
+        each.worker_load.is_sparse = True
+        each.worker_load.prefixes.update(hashes[place - 1] for place in places)
+    request = Request(1, PROMPT, SamplingParams())
+    assert [cached_tokens([each], request) for each in workers] == [20 * 16, 61 * 16]
+    assert Router("prefix").choose(workers, request) is workers[1]
 
 
 def test_a_burst_with_one_prefix_makes_no_hot_spot():

@@ -28,6 +28,12 @@ def test_the_longest_prefix_comes_back(share_memory):
         assert user.ask("Get", [1], size=SIZE // 2).count == 0
 
 
+def test_keys_that_are_no_chain_are_each_answered():
+    with using(Store()) as user:
+        user.put([2, 4])
+        assert user.ask("Lookup", [1, 2, 3, 4], each=True).found == bytes([0, 1, 0, 1])
+
+
 def test_memory_is_bounded_and_keeps_what_is_used():
     with using(Store("--memory=64MiB"), size=2**20) as user:
         before = user.store.process.memory_info().rss

@@ -58,7 +58,7 @@ def causal_conv(
 def _(given: ExampleInputs) -> list[Tensor]:
     conv = Conv(given.put(given.random(4, 150, scale=0.5)), given.put(given.random(150)), True)
     convolve = causal_conv.bind(given.backend)
-    return example_scans(given, conv.state, [150], lambda *inputs: convolve(*inputs, conv))
+    return example_scans(given, conv.state, [150], convolve, conv)
 
 
 @causal_conv.example

@@ -60,7 +60,8 @@ def delta_rule(
         step, key = functional.softplus(step + rule.dt_bias).view(heads, -1, 1), unit(key)
         s = s * (rule.rates[:, None, None] * step).exp()
         error = value.view(heads, -1) - (key * s).sum(1)
-        return s + key * (strength.sigmoid()[:, None] * error)[:, None]
+        after: Tensor = s + key * (strength.sigmoid()[:, None] * error)[:, None]
+        return after
 
     def output(before: Tensor, s: Tensor, row: int) -> Tensor:
         return (unit(q[row]) * s).sum(1) * float(rule.key_size**-0.5)
@@ -73,11 +74,11 @@ def delta_rule(
 def _(given: ExampleInputs) -> list[Tensor]:
     rule = DeltaRule(given.put(-given.random(4).exp()), given.put(given.random(4)), 2, 12, 24)
     scan = delta_rule.bind(given.backend)
-    return example_scans(given, rule.state, [24, 24, 96, 4, 4], lambda *ins: scan(*ins, rule))
+    return example_scans(given, rule.state, [24, 24, 96, 4, 4], scan, rule)
 
 
 @delta_rule.example
 def _(given: ExampleInputs) -> list[Tensor]:
     rule = DeltaRule(given.put(-given.random(2).exp()), given.put(given.random(32)), 2, 16, 16)
     scan = delta_rule.bind(given.backend)
-    return example_scans(given, rule.state, [32, 32, 32, 32, 2], lambda *ins: scan(*ins, rule))
+    return example_scans(given, rule.state, [32, 32, 32, 32, 2], scan, rule)

@@ -98,9 +98,16 @@ _LONGEST_DRAFT, _TOKENS = 3, 9
 
 
 def example_scans(
-    given: ExampleInputs, shape: StateShape, widths: Sequence[int], call: Callable[..., Tensor]
+    given: ExampleInputs,
+    shape: StateShape,
+    widths: Sequence[int],
+    call: Callable[..., Tensor],
+    *rest: object,
 ) -> list[Tensor]:
-    """Runs a scan op for three steps. `call` takes inputs of these widths, a batch and a state."""
+    """Runs a scan op for three steps.
+
+    `call` takes inputs of these widths, a batch, a state and the `rest`.
+    """
     size, stride = (-(-floats // GRAIN) * GRAIN for floats in shape)
     page, rows = 3 * GRAIN, len(SEQUENCES) * LANES
     count = rows * -(-(GRAIN + size + _LONGEST_DRAFT * stride) // page)
@@ -113,7 +120,7 @@ def example_scans(
         slots, positions = zip(*itertools.chain(*own, *drafted), strict=True)
         inputs = [given.put(x[slots, positions], given.backend.activation_dtype) for x in values]
         state = LayerState(memory, pages, given.ints(scans), GRAIN, GRAIN + size, stride)
-        out = given.read(call(*inputs, given.batch(), state))
+        out = given.read(call(*inputs, given.batch(), state, *rest))
         results.append(out[torch.tensor(slots).argsort(stable=True)])
         for live in range(0, rows, LANES) if step == 1 else ():
             pages[live + RESUMED] = pages[live + FIRST_CHECKPOINT + live // LANES]
@@ -124,7 +131,8 @@ def _example_step(
     slots: list[int], step: int
 ) -> tuple[list[list[tuple[int, int]]], list[list[tuple[int, int]]], list[list[int]]]:
     """The slot and position of the sequences' own rows and of their drafts, and their scans."""
-    own, drafted, scans = [], [], []
+    own: list[list[tuple[int, int]]] = []
+    drafted, scans = [], []
     for slot in slots:
         (end, drafts), (last_end, last_drafts) = _STEPS[slot][step], _STEPS[slot][step - 1]
         live, stop, turns = slot * LANES, _CHECKPOINTS[slot], [0] * (LANES - FIRST_CHECKPOINT)

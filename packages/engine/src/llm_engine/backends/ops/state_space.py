@@ -70,7 +70,8 @@ def selective_scan(
     def update(h: Tensor, inputs: Tensor) -> Tensor:
         x, dt, b = inputs.split([channels, channels, size])
         step = functional.softplus(dt + ssm.dt_bias)
-        return (step * ssm.rates).exp() * h + b[:, None] * (step * x)
+        after: Tensor = (step * ssm.rates).exp() * h + b[:, None] * (step * x)
+        return after
 
     def output(before: Tensor, h: Tensor, row: int) -> Tensor:
         return (c[row] @ h + ssm.skip * x[row]) * functional.silu(gate[row])
@@ -104,7 +105,8 @@ def ssd_scan(
         x, dt, b = inputs.split([heads * ssd.head_size, heads, ssd.groups * size])
         step = functional.softplus(dt + ssd.dt_bias).clamp(ssd.least_dt, ssd.most_dt)
         decay, scaled = (step * ssd.rates).exp(), step[:, None] * x.view(heads, -1)
-        return decay[:, None, None] * h + by_head(b) * scaled[:, None]
+        after: Tensor = decay[:, None, None] * h + by_head(b) * scaled[:, None]
+        return after
 
     def output(before: Tensor, h: Tensor, row: int) -> Tensor:
         return (by_head(c[row]) * h).sum(1) + ssd.skip[:, None] * x[row].view(heads, -1)
@@ -117,7 +119,7 @@ def ssd_scan(
 def _(given: ExampleInputs) -> list[Tensor]:
     parts = -given.random(6, 70).exp(), given.random(70), given.random(70)
     ssm, scan = SelectiveSsm(*map(given.put, parts)), selective_scan.bind(given.backend)
-    return example_scans(given, ssm.state, [70, 70, 6, 6, 70], lambda *inputs: scan(*inputs, ssm))
+    return example_scans(given, ssm.state, [70, 70, 6, 6, 70], scan, ssm)
 
 
 @ssd_scan.example
@@ -125,4 +127,4 @@ def _(given: ExampleInputs) -> list[Tensor]:
     parts = -given.random(4).exp(), given.random(4), given.random(4)
     rates, dt_bias, skip = map(given.put, parts)
     ssd, scan = Ssd(rates, dt_bias, skip, 24, 12, 2, 0.1, 1.5), ssd_scan.bind(given.backend)
-    return example_scans(given, ssd.state, [96, 4, 24, 24], lambda *inputs: scan(*inputs, ssd))
+    return example_scans(given, ssd.state, [96, 4, 24, 24], scan, ssd)

@@ -91,7 +91,7 @@ class BlockPool:
 
         An idle one gives way, or it would be evicted from the middle of a prefix that is in use.
         """
-        if (twin := self._blocks.get(key)) in self._idle:
+        if (twin := self._blocks.get(key, NULL_BLOCK)) in self._idle:
             self.unpublish(twin)
         if self._blocks.setdefault(key, block) == block:
             self._keys[block], self._tenants[block] = key, tenant
