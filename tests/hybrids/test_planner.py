@@ -6,6 +6,7 @@ import pytest
 
 from llm_engine import LLM
 from llm_engine.bench.workload import EngineWorkload
+from llm_engine.execution.recurrent_state import StateLayout
 from llm_engine.parallel.config import ParallelConfig
 from llm_engine.parallel.partition import ModelPartition
 from llm_engine.parallel.planning.profile import ModelProfile
@@ -65,6 +66,14 @@ def test_a_stream_takes_two_states_beside_its_kv(rows):
         pool = found[name]["kv_bytes"] * ranks
         assert found[name]["streams"] == pool // (2 * STATE + 1024 * KV)
         assert found[name]["kv_pool_tokens"] == (pool - 2 * STATE) // KV
+
+
+def test_a_stream_that_drafts_takes_a_log_too(rows, loader_of):
+    drafts = '--speculative-config={"method": "ngram", "num_speculative_tokens": 7}'
+    row = rows(QWEN3_NEXT, *TWO_GPUS, *MOST_STREAMS, drafts)["one rank"]
+    live = StateLayout(loader_of(QWEN3_NEXT).outline().model.states, 7).live_bytes
+    assert live > 1.1 * STATE
+    assert row["streams"] == pytest.approx(row["kv_bytes"] / (live + STATE + 1024 * KV), abs=1)
 
 
 def test_a_model_with_no_kv_has_room_for_any_length(rows, capsys):

@@ -11,7 +11,7 @@ from llm_engine.scheduling.spec_decode.draft_length import DrafterInfo
 
 # For no match, and for matches of 1, 2, 4, 8 and 16 tokens or more.
 _PRIORS = (0.0, 0.2, 0.35, 0.55, 0.75, 0.9)
-_LONGEST, _LEAST, _MOST = 11, 2, 16
+LONGEST, _LEAST, _MOST = 11, 2, 16
 
 
 def load(target: TargetModel) -> DrafterFactory:
@@ -20,7 +20,7 @@ def load(target: TargetModel) -> DrafterFactory:
     least = config.prompt_lookup_min or min(_LEAST, most)
     grades = range(min(least.bit_length(), len(_PRIORS) - 1), most.bit_length() + 1)
     priors = tuple(prior * (grade in grades) for grade, prior in enumerate(_PRIORS))
-    info = DrafterInfo(config.num_speculative_tokens or _LONGEST, priors)
+    info = DrafterInfo(config.num_speculative_tokens or LONGEST, priors)
     return DrafterFactory("ngram", info, partial(NgramDrafter, least, most))
 
 

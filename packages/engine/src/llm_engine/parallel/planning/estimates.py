@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from llm_engine.backends.buffers import AttentionShape
+from llm_engine.decoding.drafters import ngram
 from llm_engine.execution.kv_layout import BLOCKS_A_STATE
 from llm_engine.parallel.config import ParallelConfig
 from llm_engine.parallel.planning.machine import DeviceRates, Machine, kv_bytes, weight_bytes
@@ -123,12 +124,21 @@ class DeploymentEstimator:
         request = ttft + (output - 1) * decode + output * delay
         return SpeedEstimate(streams, ttft, decode + delay, decode, streams * output / request)
 
+    @property
+    def _longest_draft(self) -> int:
+        """The draft tokens that a live state logs. No method's default is more than ngram's."""
+        if (config := self._settings.speculative_config) is None:
+            return 0 if self._machine.is_gpu else ngram.LONGEST
+        return 0 if config.method == "none" else config.num_speculative_tokens or ngram.LONGEST
+
     def _estimate_memory(self) -> MemoryEstimate:
         weights = [stage.weight_bytes(self._widths) for stage in self._stages]
         rooms = [max(self._room(own, sum(weights) / len(weights)), 0) for own in weights]
         # The pool of the stage that needs most, which the others' are in proportion to.
         token = max(stage.kv_bytes(1) for stage in self._stages)
         state = max(stage.state_bytes for stage in self._stages)
+        log = self._longest_draft * max(stage.logged_bytes for stage in self._stages)
+        held = _STATE_COPIES * state + log
         pool, streams, length = math.inf, math.inf, sum(self._lengths)
         for stage, room in zip(self._stages, rooms, strict=True):
             # A block serves KV or a state, so a stage's has the size of whichever needs more.
@@ -136,12 +146,12 @@ class DeploymentEstimator:
             if share:
                 kv = share * token * length if state else stage.kv_bytes(length)
                 pool = min(pool, room / share)
-                streams = min(streams, room / (kv + share * _STATE_COPIES * state))
+                streams = min(streams, room / (kv + share * held))
         if blocks := self._settings.num_gpu_blocks_override:
             block = token * self._settings.block_size * self._parallel.context
             pool = min(pool, blocks * (block or state / BLOCKS_A_STATE))
-            streams = min(streams, pool / (token * length + _STATE_COPIES * state))
-        left = pool - _STATE_COPIES * state
+            streams = min(streams, pool / (token * length + held))
+        left = pool - held
         tokens = 0 if left < 0 else int(left / token) if token else math.inf
         return MemoryEstimate(max(weights), int(pool), tokens, int(streams))
 

@@ -49,6 +49,7 @@ class LayerProfile(NamedTuple):
     specs: tuple[CacheSpec, ...]  # of its caches
     experts: ExpertsProfile | None
     state: int  # the floats of one sequence's recurrent states
+    logged: int  # and those that it logs for each draft token
     sublayers: int  # each ends in a sum among the ranks
     work: int  # the parameters that multiply each token
 
@@ -85,6 +86,11 @@ class StageProfile(NamedTuple):
     def state_bytes(self) -> int:
         """The bytes of one copy of a sequence's recurrent states."""
         return sum(count * layer.state for layer, count in self.layers.items()) * STATE_ITEMSIZE
+
+    @property
+    def logged_bytes(self) -> int:
+        """The bytes that a sequence's live states log for each draft token."""
+        return sum(count * layer.logged for layer, count in self.layers.items()) * STATE_ITEMSIZE
 
 
 class _Part(NamedTuple):
@@ -236,10 +242,11 @@ def _layer_profile(block: Block, parameters: int, matrices: int) -> LayerProfile
     shapes = tuple(replace(shape, scale=1) for shape in attention_shapes(caches))
     specs = tuple(cache.spec for cache in caches)
     state = sum(shape.size for shape in block.attention.states)
+    logged = sum(shape.logged for shape in block.attention.states)
     sublayers = (block.attention_norm is not None) + (block.mlp is not None)
     experts = _experts(block.mlp)
     return LayerProfile(
-        parameters, matrices, shapes, specs, experts, state, sublayers, block.parameters
+        parameters, matrices, shapes, specs, experts, state, logged, sublayers, block.parameters
     )
 
 
