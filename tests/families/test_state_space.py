@@ -53,6 +53,7 @@ def loader_of(folder, **settings):
             {"block_ff_dim": 100, "intermediate_size": 7, "tie_embedding": True},
         ),
         ("lfm2-moe", {"rope_parameters", "tie_word_embeddings"}, {"rope_theta": 1e6}),
+        ("lfm2-moe", set(), {"auto_map": {"AutoModelForCausalLM": "modeling.Lfm2MoeForCausalLM"}}),
         (
             "granite-hybrid",
             {"time_step_limit", "rope_parameters"},
@@ -162,6 +163,12 @@ def test_nemotron_under_todays_prefix_and_beside_a_head_that_is_not_used(tiny, e
 def test_what_cannot_be_served_is_refused_by_name(edited, family, changes, message):
     with pytest.raises(SetupError, match=message):
         LLM(edited(family=family, **changes))
+
+
+def test_mambas_head_is_not_rounded_since_its_logits_are_large(tiny):
+    usual, exact = (LLM(tiny("mamba"), fp32_products=each) for each in (False, True))
+    usual, exact = (llm._engine.executor.model.head.matrix for llm in (usual, exact))
+    assert usual.format == exact.format
 
 
 def test_mamba_has_a_default_length_that_can_be_raised(tiny):

@@ -116,3 +116,22 @@ def test_granites_experts_may_be_quantized_as_stacks(tiny, tmp_path):
         with started(packed, layout, **published.EXACT) as llm:
             assert published.scores(llm) == pytest.approx(writers.logprobs_of(widened), abs=1e-3)
             published.assert_packed(llm)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "spared"),
+    [
+        ("qwen3-next", {"quantization": "int4", "calibration_tokens": 1024}, 2 * 6),
+        ("qwen3.5", {"quantization": "fp8"}, 2 * 6),
+        ("kimi-linear", {"quantization": "int8"}, 2 * 20 + 3),
+    ],
+)
+def test_rounding_spares_the_gates_of_a_delta_net(tiny, family, settings, spared):
+    def inputs(llm):
+        return llm._engine.executor.model.decoder.blocks[0].attention.inputs.layers
+
+    rounded, original = LLM(tiny(family), **settings), LLM(tiny(family))
+    (large, small), (whole,) = inputs(rounded), inputs(original)
+    assert large.matrix.format.startswith(settings["quantization"])
+    assert (small.outputs, small.matrix.format) == (spared, whole.matrix.format)
+    assert 0 < distance(scores(rounded), scores(original)) < 0.6

@@ -42,7 +42,15 @@ _BY_MODEL_TYPE = {
     "xlm-roberta": "XLMRobertaModel",
 }
 # Their makers publish them with a copy of the code that defines the family.
-_COME_WITH_CODE = ("deepseek_v2", "deepseek_v3", "kimi_k2", "kimi_linear", "nemotron_h", "phi3")
+_COME_WITH_CODE = (
+    "deepseek_v2",
+    "deepseek_v3",
+    "kimi_k2",
+    "kimi_linear",
+    "lfm2_moe",
+    "nemotron_h",
+    "phi3",
+)
 _MODEL_CLASSES = ("AutoModel", "AutoModelForCausalLM", "AutoModelForImageTextToText")
 
 

@@ -134,16 +134,17 @@ class KimiLinear(DeepseekV3):
         rates = weights.rates("A_log", 1, 1, count, 1, part=[range(1), range(1), heads.own])
         dt_bias = weights.vector("dt_bias", channels)
         scales = join([weights.norm("o_norm", size, config.rms_norm_eps).weight] * len(heads.own))
+        rows, small = side_by_side(*own, low_rank, low_rank, heads), weights.unrounded()
         return KimiDeltaAttention(
             weights.backend,
             index,
-            weights.linears(hidden, modules, side_by_side(*own, low_rank, low_rank, heads)),
+            weights.linears(hidden, modules, rows, unrounded=("g_a_proj", "f_a_proj", "b_proj")),
             weights.conv(convs, config.linear_conv_kernel_dim, rows=side_by_side(*own)),
             DeltaRule(rates.view(-1), dt_bias, len(heads.own), size, size),
             GatedNorm(scales, size, config.rms_norm_eps, gates_first=False, is_sigmoid=True),
             weights.linear(channels.total, {"o_proj": hidden}, columns=channels.own),
-            weights.linear(size, {"g_b_proj": channels.total}, rows=[channels.own]),
-            weights.linear(size, {"f_b_proj": channels.total}, rows=[channels.own]),
+            small.linear(size, {"g_b_proj": channels.total}, rows=[channels.own]),
+            small.linear(size, {"f_b_proj": channels.total}, rows=[channels.own]),
         )
 
     def feed_forward(self, block: Weights, index: int) -> Mlp | Mixture:

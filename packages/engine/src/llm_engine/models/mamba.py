@@ -38,14 +38,16 @@ class Backbone(Model):
     """A decoder whose tensors are named as Mamba's: each layer has a `norm` and a `mixer`."""
 
     is_parallel = True
+    has_exact_head: ClassVar[bool] = False
 
     def __init__(self, config: BackboneConfig, weights: Weights, max_model_len: int) -> None:
         self.config = config
         body = weights.find("norm_f.weight", "backbone", "model", "")
         stored = body.find("weight", "embeddings", "embedding")
         table, head = body.tables(stored, weights / "lm_head", config.tie_word_embeddings)
+        sizes = config.vocab_size, config.hidden_size
         self.embedding, self.head = body.vocabulary(
-            table, None if config.embeds else head, config.vocab_size, config.hidden_size
+            table, None if config.embeds else head, *sizes, is_exact=self.has_exact_head
         )
         self.decoder = body.decoder(
             config.layers,
@@ -142,6 +144,7 @@ class Mamba(Backbone):
 
     config_type: ClassVar[type[_MixersConfig]] = MambaConfig
     config: _MixersConfig
+    has_exact_head = True  # as in GPT-2, its logits share a large offset
 
     def block(self, weights: Weights, index: int) -> Block:
         return Block(self.config.norm(weights, "norm"), self.config.mamba.build(weights / "mixer"))

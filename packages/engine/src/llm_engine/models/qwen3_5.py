@@ -51,7 +51,9 @@ class Qwen35(Qwen3Next):
         }
         modules = [{f"in_proj_{name}": size} for name, size in sizes.items()]
         rows = side_by_side(keys, keys, values, values, heads, heads)
-        return weights.linears(config.hidden_size, modules, rows)
+        return weights.linears(
+            config.hidden_size, modules, rows, unrounded=("in_proj_a", "in_proj_b")
+        )
 
 
 class Qwen35Moe(Qwen35):

@@ -132,7 +132,8 @@ class Qwen3Next(Qwen3Moe):
         v, z = (of_heads(2 * key_size + start, stride, size) for start in (0, each * size))
         b, a = (of_heads(qkvz + start, 2 * each, 1) for start in (0, each))
         modules = {"in_proj_qkvz": qkvz}, {"in_proj_ba": 2 * heads.total}
-        return weights.linears(config.hidden_size, modules, q + k + v + z + a + b)
+        rows = q + k + v + z + a + b
+        return weights.linears(config.hidden_size, modules, rows, unrounded=["in_proj_ba"])
 
     def feed_forward(self, block: Weights, index: int) -> Mlp | Mixture:
         config, weights, routed = self.config, block / "mlp", super().feed_forward(block, index)

@@ -1,6 +1,6 @@
 """Builds layers from a checkpoint's tensors, and reads only what this rank holds of them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
@@ -146,24 +146,34 @@ class Weights(Tensors):
         return self._adaptable(layer, inputs, outputs, kept, own)
 
     def linears(
-        self, inputs: int, outputs: Sequence[dict[str, int]], rows: Sequence[range]
+        self,
+        inputs: int,
+        outputs: Sequence[dict[str, int]],
+        rows: Sequence[range],
+        *,
+        unrounded: Collection[str] = (),
     ) -> Linears:
-        """`linear` for sets of modules that may be quantized unlike. Like neighbours are fused."""
+        """`linear` for sets of modules that may be quantized unlike. Like neighbours are fused.
+
+        --quantization leaves the `unrounded` modules as they are stored.
+        """
         sizes = {name: size for modules in outputs for name, size in modules.items()}
         kept, own = dict(_by_module(sizes, rows)), range(inputs)
         read = {n: self.read_rows(n, (size, inputs), kept[n], own) for n, size in sizes.items()}
+        rounds = self.rounding is not None or self.make_linear is not Linear
 
-        def form(modules: dict[str, int]) -> object:
-            first = read[next(iter(modules))]
-            return first.form if isinstance(first, Quantized) else None
+        def kind(modules: dict[str, int]) -> tuple[bool, object]:
+            first = read[name := next(iter(modules))]
+            form = first.form if isinstance(first, Quantized) else None
+            return rounds and name in unrounded, form
 
         layers = []
-        for _, alike in groupby(outputs, form):
+        for (is_spared, _), alike in groupby(outputs, kind):
             fused = {name: size for modules in alike for name, size in modules.items()}
-            weight = self._quantized(
-                self.fuse([read[n] for n in fused], list(fused)), self.rounding
-            )
-            layer = self.make_linear(self.backend, weight, None, Activation.NONE, ALONE)
+            maker = self.unrounded() if is_spared else self
+            whole = self.fuse([read[n] for n in fused], list(fused))
+            weight = self._quantized(whole, maker.rounding)
+            layer = maker.make_linear(self.backend, weight, None, Activation.NONE, ALONE)
             layers.append(self._adaptable(layer, inputs, fused, kept, own))
         return Linears(layers)
 
