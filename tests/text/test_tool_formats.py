@@ -427,6 +427,7 @@ def test_kimis_ids_come_out_as_written_and_others_take_their_form(model_of):
         ("inkling", "auto", "hermes", "in no known format"),
         ("smollm2", "auto", "hermes", "writes no tool calls. The prompt will ask"),
         ("lfm2", "auto", "lfm2", "Its markers suggest lfm2"),
+        ("lfm2_v3", "auto", "lfm2", "Its markers suggest lfm2"),
         ("qwen3_coder", "hermes", "hermes", "as qwen3_coder, and not as hermes"),
         ("qwen3_coder", "qwen3_xml", "qwen3_coder", None),
         ("mistral_large_4", "mistral", "mistral:args", None),

@@ -132,7 +132,7 @@ GEMMA4 = TaggedToolParser(
 )
 
 LFM2 = TaggedToolParser(
-    signs=("<|tool_list_start|>",),
+    signs=("List of tools: ",),
     start_markers=("<|tool_call_start|>",),
     end_markers=("<|tool_call_end|>",),
     opening="<|tool_call_start|>[",
