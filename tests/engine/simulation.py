@@ -47,11 +47,18 @@ class Simulation:
     stages = 1
 
     def __init__(
-        self, policy="slo", blocks=10**5, noise=0.07, drafter=None, served=None, **settings
+        self,
+        policy="slo",
+        blocks=10**5,
+        noise=0.07,
+        drafter=None,
+        served=None,
+        state=None,
+        **settings,
     ):
         """`served` has the fields of `SchedulerConfig` that differ."""
         settings = EngineSettings(scheduling_policy=policy, **settings)
-        tables = KVCacheManager(BlockPool(blocks, blocks), [FullAttentionSpec(1)], 16, True)
+        tables = KVCacheManager(BlockPool(blocks, blocks), [FullAttentionSpec(1)], 16, True, state)
         limits, capacity = Limits(1000, 8192, blocks * 16), settings.capacity(Capacity(256, 512))
         self.now = self._free_at = 0.0
         served = SchedulerConfig(b"", limits, capacity, drafter)._replace(**served or {})

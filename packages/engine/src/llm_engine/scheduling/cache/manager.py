@@ -61,7 +61,8 @@ class KVCacheManager:
         self.transfers: BlockTransfers | None = None
         self.specs = specs
         self.checkpoints = state and Checkpoints(pool, state)
-        self._state_blocks = state.blocks if state else 0
+        # Those that wait for a checkpoint. A slot and a live state are kept for each.
+        self.state_waiters: set[Sequence] = set()
 
     @property
     def has_transfers(self) -> bool:
@@ -70,7 +71,8 @@ class KVCacheManager:
 
     @property
     def promised_slots(self) -> int:
-        return 0 if self.transfers is None else self.transfers.promised_slots
+        loading = 0 if self.transfers is None else self.transfers.promised_slots
+        return loading + len(self.state_waiters)
 
     @property
     def stored_width(self) -> int:
@@ -90,8 +92,16 @@ class KVCacheManager:
 
     def blocks_for(self, tokens: int) -> int:
         """The blocks that a sequence of that length needs, in all groups and for its state."""
-        kv = sum(spec.blocks_for(tokens, self.block_size) for spec in self.specs)
-        return kv + self._state_blocks
+        return self.kv_blocks_for(tokens) + self.state_blocks_for(1)
+
+    def kv_blocks_for(self, tokens: int) -> int:
+        return sum(spec.blocks_for(tokens, self.block_size) for spec in self.specs)
+
+    def state_blocks_for(self, sequences: int) -> int:
+        """The blocks that the states of so many sequences need, for the last to be admitted."""
+        if self.checkpoints is None:
+            return 0
+        return self.checkpoints.spec.blocks + (sequences - 1) * self.checkpoints.spec.live
 
     def cached_tokens(self, sequence: Sequence) -> int:
         """How many of a waiting sequence's leading tokens the prefix cache has."""
@@ -115,7 +125,8 @@ class KVCacheManager:
         hit, length = self._longest_hit(sequence), len(sequence.tokens)
         tables = [manager.hit_blocks(hit) for manager in self.managers]
         shared = [block for table in tables for block in table if block != NULL_BLOCK]
-        missing = self.blocks_for(length) - sum(map(len, tables))
+        missing = self.kv_blocks_for(length) - sum(map(len, tables))
+        missing += self.state_blocks_for(len(self.state_waiters) + 1)
         if missing + self.pool.count_idle(shared) > self.pool.free:
             return None
         self.share(shared)

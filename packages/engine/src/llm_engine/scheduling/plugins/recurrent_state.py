@@ -34,6 +34,7 @@ class _Track:
     live: int
     start: int  # the index that it started from
     decided: int  # the last index at which a checkpoint has been planned or passed over
+    shared: int | None = None  # a checkpoint that it holds for others with the same prefix
     wanted: set[int] = field(default_factory=set)  # indices, beside those at the interval
     # By lane: the index and the run of each checkpoint that the device may not have reached.
     pending: dict[int, tuple[int, int]] = field(default_factory=dict)
@@ -51,7 +52,7 @@ class RecurrentStateManager(AdmissionPlugin):
     """
 
     def __init__(self, state: SchedulerState, checkpoints: Checkpoints, longest_draft: int) -> None:
-        self.held: set[Sequence] = set()
+        self.held: set[Sequence] = state.kv_cache.state_waiters
         self._table, self._waiting, self._kv_cache = state.table, state.waiting, state.kv_cache
         self._pool, self._size = state.kv_cache.pool, state.kv_cache.block_size
         self._checkpoints, self._longest_draft = checkpoints, longest_draft
@@ -70,6 +71,8 @@ class RecurrentStateManager(AdmissionPlugin):
     def ready(self, sequence: Sequence) -> bool:
         if not self._prefilling or sequence.scores_prompt:
             return True
+        if self._pool.free < self._kv_cache.state_blocks_for(len(self.held) + 1):
+            return True  # no state can be kept for it, so it will find no room, and stay queued
         least = self._kv_cache.cached_tokens(sequence) // self._size + _WORTH_A_WAIT
         offers = (
             (self._parting(track, sequence, least), slot)
@@ -111,6 +114,7 @@ class RecurrentStateManager(AdmissionPlugin):
             track, computed = self._tracks[slot], int(table.computed[slot])
             if (resumed := track.sequence.resumed) is not None:
                 self._in_flight.append((plan.number, resumed))
+                self._hold_if_shared(track, track.start, resumed)
                 track.sequence.resumed = None
             if slot in self._prefilling:  # those in the queue may get their turn too late to ask
                 least = track.start + _WORTH_A_WAIT
@@ -143,7 +147,7 @@ class RecurrentStateManager(AdmissionPlugin):
         # The state has not taken its last token, nor the drafts that the last step accepted.
         runs = self._publish(slot, known - 1 - self._longest_draft) if is_finite else []
         runs += [track.live, *(run for _, run in track.pending.values())]
-        runs += [] if sequence.resumed is None else [sequence.resumed]
+        runs += [run for run in (sequence.resumed, track.shared) if run is not None]
         sequence.resumed = None
         for run in runs:
             self._pool.release(run)
@@ -189,7 +193,8 @@ class RecurrentStateManager(AdmissionPlugin):
         lanes = [lane for lane in range(spec.lanes) if lane not in track.pending]
         # Every running sequence keeps the next block that it will need for itself.
         needed = spec.checkpoint + len(self._tracks) * self._kv_cache.groups
-        for index in dict.fromkeys([*wanted[::-1], *rolling, *regular[::-1]]):
+        # The shortest prefix goes first, since the most prompts share it.
+        for index in dict.fromkeys([*wanted[:1], *wanted[::-1], *rolling, *regular[::-1]]):
             if not lanes or pool.free < needed:
                 break
             is_hashed = index < len(sequence.hashes)
@@ -209,12 +214,29 @@ class RecurrentStateManager(AdmissionPlugin):
             digest, tenant = self._hash(slot, index), track.sequence.request.tenant
             if not self._checkpoints.publish(run, digest, tenant):
                 continue
+            if index in track.wanted:
+                self._hold_if_shared(track, index, run)
             if index in track.wanted or index % self._interval == 0:
                 self._save_later(slot, index)
             else:
                 track.rolling.append(index)
         self._drop_rolling(slot, keep=track.rolling[-_ROLLING:])
         return runs
+
+    def _hold_if_shared(self, track: _Track, index: int, run: int) -> None:
+        """Hold a sequence's first checkpoint that another prompt shares, for as long as it runs.
+
+        In a full pool, every sequence's own checkpoints would soon evict a system prompt's.
+        """
+        ours, waiters = track.sequence, (sequence for _, sequence in track.waiters)
+        queued = itertools.islice(self._waiting, _FORESEEN)
+        if track.shared is None and any(
+            other.request.prompt is not ours.request.prompt
+            and index < len(other.hashes)
+            and other.hashes[index] == ours.hashes[index]
+            for other in itertools.chain(waiters, queued, self._table.sequences.values())
+        ):
+            (track.shared,) = self._kv_cache.share([run])
 
     def _keep_last(self, slot: int, end: int) -> None:
         """Keep only the last rolling checkpoint up to the index `end`, and save it."""

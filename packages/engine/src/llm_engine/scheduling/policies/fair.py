@@ -116,6 +116,7 @@ class FairPolicy(FcfsPolicy):
         """
         table, kv_cache = self.state.table, self.state.kv_cache
         passed = [sum(map(len, s.blocks)) for s in table.sequences.values() if older < s]
-        own, needed = (kv_cache.blocks_for(len(s.tokens)) for s in (sequence, older))
-        spare = kv_cache.pool.size - needed
-        return 2 * (len(passed) + 1) <= len(table.known) and 2 * (sum(passed) + own) <= spare
+        passed.append(kv_cache.kv_blocks_for(len(sequence.tokens)))
+        held = sum(passed) + kv_cache.state_blocks_for(len(passed))
+        spare = kv_cache.pool.size - kv_cache.blocks_for(len(older.tokens))
+        return 2 * len(passed) <= len(table.known) and 2 * held <= spare

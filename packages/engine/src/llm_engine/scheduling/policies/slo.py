@@ -187,7 +187,8 @@ class SloPolicy(FcfsPolicy):
         ahead = [*(sequence for sequence in self._promised() if sequence < new[0]), *new]
         prompts = {id(sequence.tokens): len(sequence.tokens) for sequence in ahead}.values()
         full = sum(prompts) // kv_cache.block_size * kv_cache.block_size
-        needed = kv_cache.blocks_for(full) + len(ahead) * kv_cache.blocks_for(1)
+        needed = kv_cache.kv_blocks_for(full) + len(ahead) * kv_cache.kv_blocks_for(1)
+        needed += kv_cache.state_blocks_for(len(ahead))
         slots = np.fromiter(table.sequences, np.int64)
         if not len(slots) or (len(ahead) <= len(table.vacant) and needed <= kv_cache.pool.free):
             return 0.0
