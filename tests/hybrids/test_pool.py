@@ -1,10 +1,15 @@
 """States and KV share one pool: its accounts, its waste, and what never reaches a KV store."""
 
+import os
+
 import numpy as np
+import psutil
 import pytest
+import torch
 from safetensors.numpy import load_file, save_file
 
 from llm_engine import LLM, SamplingParams
+from llm_engine.backends.host import lazy_zeros
 from llm_engine.scheduling.cache.block_pool import BlockPool
 from llm_proto.errors import SetupError
 from tests.engine.mtp_heads import save_with_head
@@ -80,3 +85,12 @@ def test_a_state_that_is_not_finite_is_neither_hit_nor_stored(edited):
     worker.add(0, PROMPT)
     assert worker.run() == {0: [-1]}
     assert (worker.store, worker.pool.watch()) == ({}, {})
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_process_with_several_untouched_pools_can_fork():
+    size = psutil.virtual_memory().total // 2
+    pools = [lazy_zeros(size, dtype=torch.uint8) for _ in range(4)]
+    if not (child := os.fork()):
+        os._exit(len(pools))
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 4

@@ -148,12 +148,12 @@ def bench(tmp_path, monkeypatch):
 
 def test_the_planner_counts_their_kv_and_offers_only_what_the_engine_takes(twins, bench):
     heads, windows = LAYERS[name := architecture_of(twins[0])]
-    flags = "--gpu=H100", "--num-gpus=3", "--dtype=float32", "--kv-cache-memory-bytes=9000000"
+    flags = "--gpu=H100", "--num-gpus=4", "--dtype=float32", "--kv-cache-memory-bytes=9000000"
     rows = {row["layout"]: row for row in bench("plan", twins[0], *flags)["estimates"]}
     kept = sum(count for count, window in zip(heads, windows, strict=True) if window != 1)
     assert rows["one rank"]["kv_pool_tokens"] == 9_000_000 // (kept * 2 * 16 * 4) > 0
-    assert "tp2" in rows
-    assert ("pp3" in rows) == (name == "UnevenKV")  # the other's second stage would keep nothing
+    assert {"tp2", "pp3"} <= set(rows)
+    assert ("pp4" in rows) == (name == "UnevenKV")  # the other's second stage would keep nothing
 
 
 def test_a_stage_that_keeps_no_cache_is_refused(twins):

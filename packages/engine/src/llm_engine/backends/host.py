@@ -20,6 +20,8 @@ from llm_proto.errors import SetupError
 HUGE_PAGE = 2**21
 CAN_ADVISE = sys.platform == "linux"  # whether `prefault` and `discard` have any effect
 _MADV_POPULATE_WRITE = 23  # since Linux 5.14
+# Linux joins adjacent mappings, and refuses to fork once a reserved one is larger than all memory.
+_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
 def free_host_memory(root: Path = Path("/")) -> int:
@@ -59,8 +61,10 @@ def usable_cores(root: Path = Path("/")) -> int:
 def lazy_zeros(*shape: int, dtype: torch.dtype, huge_pages: bool = False) -> Tensor:
     """Allocates zeros that become resident only where they are written."""
     size = math.prod(shape) * dtype.itemsize
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
     try:
-        memory = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        mmap.mmap(-1, size + HUGE_PAGE, flags=flags).close()  # reserved, so that it can be refused
+        memory = mmap.mmap(-1, size + HUGE_PAGE, flags=flags | _MAP_NORESERVE)
     except (OSError, OverflowError):
         raise SetupError(
             f"There is too little memory for a buffer of {size / 2**30:,.1f} GiB. Lower "

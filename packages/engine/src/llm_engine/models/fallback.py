@@ -11,6 +11,7 @@ from torch import Tensor
 
 from llm_engine.backends.buffers import AttentionShape, Batch
 from llm_engine.backends.contract import Backend
+from llm_engine.backends.states import StateShape
 from llm_engine.exhaustion import is_out_of_memory
 from llm_engine.layers.attention_cache import AttentionCache
 from llm_engine.layers.basic import Linear
@@ -183,6 +184,10 @@ class Fallback(Model):
     @property
     def caches(self) -> list[Cache]:
         return [AttentionCache(self._backend, shape) for shape in self._shapes]
+
+    @property
+    def states(self) -> list[StateShape]:
+        return []
 
     @property
     def parameters(self) -> int:
