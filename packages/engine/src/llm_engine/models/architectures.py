@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from llm_proto.errors import SetupError
+
 # transformers goes by `model_type`, whatever `architectures` says. The values are entry points.
 _BY_MODEL_TYPE = {
     "bert": "BertModel",
@@ -26,7 +28,6 @@ _BY_MODEL_TYPE = {
     "idefics3": "Idefics3ForConditionalGeneration",
     "jamba": "JambaForCausalLM",
     "kimi_k2": "DeepseekV3ForCausalLM",
-    "kimi_k25": "Kimi_K25ForConditionalGeneration",
     "kimi_linear": "KimiLinearForCausalLM",
     "laguna": "LagunaForCausalLM",
     "lfm2": "Lfm2ForCausalLM",
@@ -41,7 +42,6 @@ _BY_MODEL_TYPE = {
     "ministral": "MistralForCausalLM",
     "ministral3": "Ministral3ForCausalLM",
     "mistral": "MistralForCausalLM",
-    "mistral3": "Mistral3ForConditionalGeneration",
     "mixtral": "MixtralForCausalLM",
     "nemotron_h": "NemotronHForCausalLM",
     "phi3": "Phi3ForCausalLM",
@@ -60,13 +60,25 @@ _BY_MODEL_TYPE = {
     "smolvlm": "SmolVLMForConditionalGeneration",
     "xlm-roberta": "XLMRobertaModel",
 }
+# They hold a text model that its own `model_type` names, and this one by default.
+_WRAPPERS = {"kimi_k25": "deepseek_v3", "mistral3": "mistral"}
+# transformers defines these, but their attention is not one that ours can stand in for.
+_LACKING = {
+    "deepseek_v4": "compressed KV and several residual streams",
+    "minimax_m3_vl": "attention that is sparse by block",
+    "minimax_m3_vl_text": "attention that is sparse by block",
+}
 # Their makers publish them with a copy of the code that defines the family.
 _COME_WITH_CODE = (
     "deepseek_v2",
     "deepseek_v3",
     "kimi_k2",
+    "kimi_k25",
     "kimi_linear",
+    "laguna",
     "lfm2_moe",
+    "mimo_v2_flash",
+    "minimax_m2",
     "nemotron_h",
     "phi3",
 )
@@ -75,8 +87,16 @@ _MODEL_CLASSES = ("AutoModel", "AutoModelForCausalLM", "AutoModelForImageTextToT
 
 def family_of(config: dict[str, Any], architecture: str) -> str | None:
     """The entry point to load for one of our architectures, unless the model is none of ours."""
-    model_type = config.get("model_type")
+    model_type, text = config.get("model_type"), config.get("text_config")
+    if str(model_type) in _WRAPPERS and isinstance(text, dict):
+        model_type = text.get("model_type") or _WRAPPERS[str(model_type)]
     return _BY_MODEL_TYPE.get(str(model_type)) if model_type else architecture
+
+
+def refuse_lacking(config: dict[str, Any]) -> None:
+    """Raise `SetupError` for a family that is known to need what the engine lacks."""
+    if lacking := _LACKING.get(model_type := str(config.get("model_type"))):
+        raise SetupError(f"Models of type {model_type} are not supported: they need {lacking}.")
 
 
 def is_redefined(config: dict[str, Any]) -> bool:

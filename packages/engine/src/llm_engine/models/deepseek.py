@@ -7,17 +7,16 @@ from llm_engine.backends.parameters import Routing
 from llm_engine.layers.attention import LatentAttention
 from llm_engine.layers.basic import Linear
 from llm_engine.layers.mixer import Mixer
-from llm_engine.layers.mlp import Mixture, Mlp
 from llm_engine.layers.sharding import widened
 from llm_engine.models.base import Size
-from llm_engine.models.llama import Llama, LlamaConfig
+from llm_engine.models.deepseek_moe import DeepseekMoe, DeepseekMoeConfig
 from llm_engine.models.mtp_layout import MtpLayout
 from llm_engine.models.weights import Weights
 
 _INNER_EPS = 1e-6  # whatever rms_norm_eps is
 
 
-class DeepseekConfig(LlamaConfig, kw_only=True):
+class DeepseekConfig(DeepseekMoeConfig, kw_only=True):
     """The config keys that V2 and V3 share. Each version has the defaults of transformers."""
 
     q_lora_rank: Size | None
@@ -25,17 +24,7 @@ class DeepseekConfig(LlamaConfig, kw_only=True):
     qk_nope_head_dim: Size
     qk_rope_head_dim: Size
     v_head_dim: Size
-    moe_intermediate_size: Size
-    n_routed_experts: Size
-    num_experts_per_tok: Size
-    n_shared_experts: int | None = 2
-    first_k_dense_replace: int = 0
-    n_group: Size | None = None
-    topk_group: Size | None = None
-    norm_topk_prob: bool | None = False
-    routed_scaling_factor: float = 1.0
     topk_method: str = "greedy"
-    moe_layer_freq: Literal[1] = 1
     rope_interleave: bool = True
 
     def __post_init__(self) -> None:
@@ -79,12 +68,11 @@ class DeepseekV3Config(DeepseekConfig, kw_only=True):
     routed_scaling_factor: float = 2.5
 
 
-class DeepseekV2(Llama):
-    """Llama with latent attention, and with experts that are routed by softmax."""
+class DeepseekV3(DeepseekMoe):
+    """Latent attention, before experts that are routed by biased sigmoids."""
 
-    config_type: ClassVar[type[DeepseekConfig]] = DeepseekV2Config
+    config_type: ClassVar[type[DeepseekConfig]] = DeepseekV3Config
     config: DeepseekConfig
-    expert_modules: ClassVar[tuple[str, str, str]] = "gate_proj", "up_proj", "down_proj"
 
     def mixer(self, block: Weights, index: int) -> Mixer:
         config, weights, backend = self.config, block / "self_attn", block.backend
@@ -116,22 +104,15 @@ class DeepseekV2(Llama):
             weights.context(own),
         )
 
-    def feed_forward(self, block: Weights, index: int) -> Mlp | Mixture:
-        weights = block / "mlp"
-        is_dense = index < self.config.first_k_dense_replace
-        return self.mlp(weights) if is_dense else self.mixture(weights)
 
-    def mixture(self, weights: Weights) -> Mixture:
-        config = self.config
-        count, size = config.n_routed_experts, config.hidden_size
-        inner = config.moe_intermediate_size
-        shared = inner * (config.n_shared_experts or 0)
-        return Mixture(
-            weights.router(size, "gate", count),
-            self.routing(weights / "gate"),
-            (weights / "experts").experts(count, size, inner, *self.expert_modules),
-            self.mlp(weights / "shared_experts", shared) if shared else None,
-        )
+class DeepseekV2(DeepseekV3):
+    """DeepSeek-V3 with experts that are routed by softmax, and with no MTP head."""
+
+    config_type = DeepseekV2Config
+
+    @property
+    def mtp(self) -> MtpLayout | None:
+        return None
 
     def routing(self, weights: Weights) -> Routing:
         config, is_grouped = self.config, self.config.topk_method == "group_limited_greedy"
@@ -141,29 +122,4 @@ class DeepseekV2(Llama):
             factor=config.routed_scaling_factor,
             groups=config.n_group or 1 if is_grouped else 1,
             chosen_groups=config.topk_group or 1 if is_grouped else 1,
-        )
-
-
-class DeepseekV3(DeepseekV2):
-    """DeepSeek-V2 whose experts are routed by biased sigmoids."""
-
-    config_type = DeepseekV3Config
-
-    @property
-    def mtp(self) -> MtpLayout | None:
-        index = self.config.num_hidden_layers  # one past the last
-        return MtpLayout(f"model.layers.{index}", self.norm, lambda own: [self.block(own, index)])
-
-    def routing(self, weights: Weights) -> Routing:
-        config = self.config
-        return Routing(
-            config.num_experts_per_tok,
-            is_sigmoid=True,
-            normalizes=bool(config.norm_topk_prob),
-            factor=config.routed_scaling_factor,
-            bias=weights.on_device(
-                weights.read("e_score_correction_bias", config.n_routed_experts)
-            ),
-            groups=config.n_group or 1,
-            chosen_groups=config.topk_group or 1,
         )

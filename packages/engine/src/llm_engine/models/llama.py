@@ -183,6 +183,11 @@ class LlamaLayers:
         """The norms of each query head and each key head, if the family has them."""
         return None
 
+    def qk_norms(self, weights: Weights) -> tuple[Norm, Norm]:
+        """Read `head_norms` from the usual modules."""
+        queries, keys = (self.norm(weights, f"{x}_norm", self.config.head_size) for x in "qk")
+        return queries.norm, keys.norm
+
     def mlp(self, weights: Weights, inner: int | None = None) -> Mlp:
         hidden, inner = self.config.hidden_size, inner or self.config.intermediate_size
         up, bias = self.up_modules(inner), self.config.mlp_bias
@@ -207,6 +212,7 @@ class Llama(LlamaLayers, Model):
             )
         self.variant = LONG_ROPE if config.rope.is_long(max_model_len) else ""
         body = weights.find("embed_tokens.weight", *_BODIES)
+        self.body = body.prefix
         top = weights.find("lm_head.weight", "", "language_model")
         table, head = body.tables(
             body / "embed_tokens", top / "lm_head", config.tie_word_embeddings

@@ -22,8 +22,7 @@ class Qwen3(Llama):
     config_type: ClassVar[type[Qwen2Config]] = Qwen3Config
 
     def head_norms(self, weights: Weights) -> tuple[Norm, Norm]:
-        queries, keys = (self.norm(weights, f"{x}_norm", self.config.head_size) for x in "qk")
-        return queries.norm, keys.norm
+        return self.qk_norms(weights)
 
 
 class Qwen3MoeConfig(Qwen2Config, kw_only=True):
