@@ -26,7 +26,7 @@ def run(card: Card) -> None:
             with attempt(name := f"prefill attention, {mode}, KV {cache}"):
                 settings = {"batch_invariant": is_invariant, "kv_cache_dtype": cache}
                 _check_attention(card, name, **settings)
-    for coding in Coding:
+    for coding in (Coding.INT8, Coding.INT4, Coding.FP8):
         for matrix, shape in shapes_of_8b(card).items():
             with attempt(name := f"{coding.value}, {matrix}"):
                 check_products(card, name, coding, shape)

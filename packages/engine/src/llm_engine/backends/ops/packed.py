@@ -1,7 +1,7 @@
 """The quantized matrices that references take, which are widened anew for each use."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -14,18 +14,22 @@ from llm_engine.backends.quantized import Coding, Quantized
 class _Packed(Matrix):
     """A quantized matrix. `weight` has the codes; those of 4 bits are two to a byte."""
 
-    coding: Coding
-    scales: Tensor
-    zeros: Tensor | None
-    order: Tensor | None
+    stored: Quantized  # with `weight` for its codes
+
+    @property
+    def nbytes(self) -> int:
+        others = (t for t in self.stored.tensors.values() if t is not self.weight)
+        return super().nbytes + sum(tensor.nbytes for tensor in others)
 
 
 def pack_quantized(
     weight: Quantized, bias: Tensor | None, activation: Activation, device: torch.device
 ) -> Matrix:
-    codes, (*stack, outputs, inputs) = weight.codes.to(device), weight.shape
-    if weight.coding is Coding.INT4:
+    stored, (*stack, outputs, inputs) = weight.map(lambda t: t.to(device)), weight.shape
+    codes = stored.codes
+    if weight.coding.bits == 4:
         codes = codes[..., ::2] & 15 | codes[..., 1::2] << 4
+    order = None if weight.order is None else weight.order.to(device)
     return _Packed(
         codes,
         None if bias is None else bias.to(device, torch.float32, copy=True),
@@ -33,20 +37,17 @@ def pack_quantized(
         inputs,
         outputs // 2 if activation.is_gated else outputs,
         math.prod(stack),
-        coding=weight.coding,
-        scales=weight.scales.to(device),
-        zeros=None if weight.zeros is None else weight.zeros.to(device),
-        order=None if weight.order is None else weight.order.to(device),
+        stored=replace(stored, codes=codes, order=order),
     )
 
 
 def weight_of(matrix: Matrix, part: Tensor | int | slice = slice(None)) -> Tensor:
     """Returns the weight in float32, or this `part` of its first dimension."""
-    codes = matrix.weight[part]
     if not isinstance(matrix, _Packed):
-        return codes.float()
-    if matrix.coding is Coding.INT4:
-        codes = torch.stack([codes << 4 >> 4, codes >> 4], dim=-1).flatten(-2)
-    zeros = None if matrix.zeros is None else matrix.zeros[part]
-    whole = Quantized(matrix.coding, codes, matrix.scales[part], zeros, matrix.inputs, matrix.order)
-    return whole.widened()
+        return matrix.weight[part].float()
+    kept = matrix.stored[part]
+    if kept.coding.bits == 4:
+        codes = torch.stack([kept.codes << 4 >> 4, kept.codes >> 4], dim=-1).flatten(-2)
+        is_signed = kept.coding in (Coding.INT4, Coding.Q4_0)
+        kept = replace(kept, codes=codes if is_signed else codes & 15)
+    return kept.widened()
