@@ -64,6 +64,11 @@ class ModelFiles:
         nested = self.read_json("processor_config.json").get("image_processor")
         return nested if isinstance(nested, dict) else self.read_json("preprocessor_config.json")
 
+    @property
+    def has_weights(self) -> bool:
+        """Whether the weights are at hand, with no download."""
+        return self._is_local or all((self.folder / n).is_file() for n in self.weight_files())
+
     def has(self, name: str) -> bool:
         """Tell whether the model has a file, and fetch it if so."""
         if not self._is_local and not (self.folder / name).is_file():

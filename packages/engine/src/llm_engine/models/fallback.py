@@ -1,6 +1,8 @@
 """Runs any other decoder with transformers' layers, which call our paged attention."""
 
+import copy
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import structlog
@@ -51,6 +53,12 @@ def _unmixed(module: Any, q: Tensor, k: Tensor, v: Tensor, options: dict[str, An
     return q.transpose(1, 2)
 
 
+def _run(module: Any, ids: Tensor, positions: Tensor, attend: Attend) -> Any:
+    with torch.no_grad():
+        ids, positions = ids[None].long(), positions[None].long()
+        return module(input_ids=ids, position_ids=positions, use_cache=False, paged=attend)
+
+
 transformers.AttentionInterface.register(_NAME, _attention)
 
 
@@ -98,6 +106,8 @@ class TransformersDefinition:
         is_causal = getattr(text, "is_causal", raw.get("is_causal"))
         if getattr(text, "use_bidirectional_attention", None) is True:
             raise self.refusal("it has use_bidirectional_attention")
+        if getattr(text, "final_logit_softcapping", None) and not embeds:
+            raise self.refusal("it has final_logit_softcapping")
         self.config = FallbackConfig(
             vocab_size=vocab, is_causal=is_causal, embeds=embeds, length=length, raw=raw
         )
@@ -137,14 +147,30 @@ class TransformersDefinition:
             )
             if missing := [key for key in found["missing_keys"] if not self._is_unneeded(key)]:
                 raise SetupError(f"The checkpoint has no tensor {min(missing)!r}.")
-        names, kind = self._theirs.architectures or (), type(module).__name__
-        is_named = any(n.lower() == kind.lower() or "ConditionalGeneration" in n for n in names)
-        if names and not is_named and not self.config.embeds:
-            raise self.refusal(f"the decoder of its model_type is {kind}")
-        if not module.is_backend_compatible():
-            raise self.refusal("its attention cannot be replaced")
-        module.set_attn_implementation(_NAME)
+        self._replace_attention(module)
         return module.to(backend.device).eval().requires_grad_(False)
+
+    def try_without_weights(self, dtype: torch.dtype) -> int:
+        """Refuse what a model with no weights shows that we cannot run. Returns its parameters."""
+
+        def note(module: Any, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+            self.check_attention(module, k, v, options)
+            return _unmixed(module, q, k, v, options)
+
+        with torch.device("meta"):
+            build = transformers.AutoModelForCausalLM.from_config
+            module = self._call(build, copy.deepcopy(self._theirs), dtype=dtype)
+            self._replace_attention(module)
+            ids = torch.arange(8)
+        # A layer that looks at its numbers, such as a router, cannot run without them.
+        with suppress(RuntimeError):
+            _run(module.base_model, ids, ids, note)
+        return int(module.num_parameters())
+
+    def check_attention(self, module: Any, k: Tensor, v: Tensor, options: dict[str, Any]) -> None:
+        extras = [name for name in _EXTRAS if options.get(name) is not None]
+        if extras or k.shape != v.shape or not getattr(module, "is_causal", True):
+            raise self.refusal(f"its attention has {next(iter(extras), 'another form')}")
 
     def refusal(self, cause: str) -> SetupError:
         remedy = (
@@ -152,6 +178,15 @@ class TransformersDefinition:
         )
         message = f"The architecture {self.name} is not supported: {cause}."
         return SetupError(message + remedy * self._has_other_code)
+
+    def _replace_attention(self, module: Any) -> None:
+        names, kind = self._theirs.architectures or (), type(module).__name__
+        is_named = any(n.lower() == kind.lower() or "ConditionalGeneration" in n for n in names)
+        if names and not is_named and not self.config.embeds:
+            raise self.refusal(f"the decoder of its model_type is {kind}")
+        if not module.is_backend_compatible():
+            raise self.refusal("its attention cannot be replaced")
+        module.set_attn_implementation(_NAME)
 
     def _is_unneeded(self, key: str) -> bool:
         return self.config.embeds and key.startswith("lm_head.")
@@ -206,7 +241,7 @@ class Fallback(Model):
             return out.to(q.dtype).view(1, len(out), q.shape[1], -1)
 
         self._catch_up()
-        outputs = self._run(self._module.base_model, batch.token_ids, batch.positions, attend)
+        outputs = _run(self._module.base_model, batch.token_ids, batch.positions, attend)
         hidden: Tensor = outputs[0][0].to(backend.activation_dtype) * self._factor
         return hidden.contiguous()
 
@@ -215,18 +250,11 @@ class Fallback(Model):
         if self._backend.device.type == "cpu":  # on a GPU, torch's ops are in order with ours
             self._backend.synchronize()
 
-    def _run(self, module: Any, ids: Tensor, positions: Tensor, attend: Attend) -> Any:
-        with torch.no_grad():
-            ids, positions = ids[None].long(), positions[None].long()
-            return module(input_ids=ids, position_ids=positions, use_cache=False, paged=attend)
-
     def _probe(self, definition: TransformersDefinition) -> float:
         """Find the layers' shapes. Returns the factor that the model puts on its logits."""
 
         def note(module: Any, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
-            extras = [name for name in _EXTRAS if options.get(name) is not None]
-            if extras or k.shape != v.shape or not getattr(module, "is_causal", True):
-                raise definition.refusal(f"its attention has {next(iter(extras), 'another form')}")
+            definition.check_attention(module, k, v, options)
             mask = options.get("attention_mask")
             if isinstance(mask, Tensor) and mask.is_floating_point() and mask.tril().any():
                 raise definition.refusal("its attention has a mask of its own")
@@ -237,14 +265,14 @@ class Fallback(Model):
 
         output = self._module.get_output_embeddings()
         ids = torch.arange(8, device=self._backend.device)
-        hidden = self._run(self._module.base_model, ids, ids, note)[0]
+        hidden = _run(self._module.base_model, ids, ids, note)[0]
         if len(self._shapes) != definition.layers:
             raise definition.refusal("not every layer has standard attention")
         # A step has the rows of many sequences, so only attention may relate them.
-        back = self._run(self._module.base_model, ids.flip(0), ids.flip(0), _unmixed)[0].flip(1)
+        back = _run(self._module.base_model, ids.flip(0), ids.flip(0), _unmixed)[0].flip(1)
         if (back - hidden).float().norm() > 0.05 * hidden.float().norm():
             raise definition.refusal("it goes by the order of rows, and not only by position_ids")
-        logits = self._run(self._module, ids, ids, _unmixed).logits
+        logits = _run(self._module, ids, ids, _unmixed).logits
         logits, plain = logits.float(), output(hidden).float()
         factor = float((logits * plain).sum() / plain.square().sum())
         slack = 4 * torch.finfo(self._backend.dtype).eps * float(logits.abs().max())

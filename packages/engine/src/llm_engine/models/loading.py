@@ -4,12 +4,13 @@ from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import msgspec
 import structlog
 
 from llm_engine.backends.contract import Backend
 from llm_engine.layers.attention_cache import attention_shapes
 from llm_engine.layers.sharding import Shard
-from llm_engine.models.architectures import is_redefined
+from llm_engine.models.architectures import is_redefined, refuse_lacking
 from llm_engine.models.base import Model, ModelConfig, find_model, installed_model, is_built_in
 from llm_engine.models.calibration.calibration import Calibration
 from llm_engine.models.checkpoint import Checkpoint
@@ -54,6 +55,8 @@ class ModelLoader:
         self._files, self._is_dummy = files, settings.load_format == "dummy"
         self._settings = settings
         raw = files.read_json("config.json")
+        if (ours := _ours(raw, settings)) is None:
+            refuse_lacking(raw)
         self.quantization = Quantization.of(raw, settings.quantization, self._is_dummy)
         if (files.folder / "adapter_config.json").is_file() and not settings.enable_lora:
             raise SetupError(
@@ -61,7 +64,6 @@ class ModelLoader:
                 "transformers would apply that adapter. Name it with --lora-modules, or give "
                 "--enable-lora to serve the model without it."
             )
-        ours = _ours(raw, settings)
         is_encoder = ours is not None and not ours.is_causal
         own_task = ours.task if ours else None
         runner = _runner_for(own_task, settings.runner)
@@ -120,6 +122,8 @@ class ModelLoader:
             source = DummyCheckpoint(backend.device, backend.dtype)
             parameters = outline().parameters if isinstance(code, type) else 0
         else:
+            if not self._files.has_weights:
+                self._refuse_before_download(backend, check_memory, shard)
             is_quiet = shard is not None and (shard.tensor.rank > 0 or not shard.is_first)
             source = quantization.source(checkpoint := Checkpoint(self._files, is_quiet))
             self.config = with_stored_head(self.config, checkpoint)
@@ -127,20 +131,13 @@ class ModelLoader:
             is_counted = shard is None and quantization.format is None
             parameters = checkpoint.elements if is_counted else outline().parameters
 
-        def size_in(form: Quantization) -> int:
-            return outline().weight_bytes(form.widths(plain))
-
-        def quantized_sizes() -> dict[str, int]:
-            can_be = isinstance(code, type) and not quantization.is_published
-            return {
-                name: size_in(Quantization.online(name)) for name in ONLINE_QUANTIZERS if can_be
-            }
-
         if isinstance(source, QuantizedCheckpoint) and shard is None:
             size = source.weight_bytes(plain)
+        elif quantization.name:
+            size = outline().weight_bytes(quantization.widths(plain))
         else:
-            size = size_in(quantization) if quantization.name else parameters * plain
-        check_memory(WeightFootprint(size, parameters, quantization.name, quantized_sizes))
+            size = parameters * plain
+        check_memory(self._footprint(size, parameters, outline, plain))
         if not isinstance(code, type):
             from llm_engine.models.fallback import Fallback
 
@@ -179,6 +176,32 @@ class ModelLoader:
             built.variant += f" calibrated to {calibrated.digest.hex()}"
             digest += calibrated.digest if shard else b""
         return LoadedModel(built, parameters, size, digest, weights.projections)
+
+    def _refuse_before_download(
+        self, backend: Backend, check_memory: Callable[[WeightFootprint], None], shard: Shard | None
+    ) -> None:
+        """Refuse a model whose config shows that it needs a part that we lack, or more memory."""
+        code, config, plain = self._code, self.config, backend.dtype.itemsize
+        if not isinstance(code, type):
+            parameters = code.try_without_weights(backend.dtype)
+            check_memory(WeightFootprint(parameters * plain, parameters, "", dict))
+            return
+        if getattr(config, "tie_word_embeddings", False) is None:  # the smaller of what it may be
+            config = msgspec.structs.replace(config, tie_word_embeddings=True)
+        outline = ModelOutline.of(code, config, shard or Shard())
+        for shape in set(attention_shapes(self._directed(outline.model).caches)):
+            backend.allocate_kv(shape, 1, self._settings.block_size)
+        size = outline.weight_bytes(self.quantization.widths(plain))
+        check_memory(self._footprint(size, outline.parameters, lambda: outline, plain))
+
+    def _footprint(
+        self, size: int, parameters: int, outline: Callable[[], ModelOutline], plain: int
+    ) -> WeightFootprint:
+        def quantized_sizes() -> dict[str, int]:
+            names = ONLINE_QUANTIZERS if self.is_ours and not self.quantization.is_published else ()
+            return {n: outline().weight_bytes(Quantization.online(n).widths(plain)) for n in names}
+
+        return WeightFootprint(size, parameters, self.quantization.name, quantized_sizes)
 
     @property
     def _can_calibrate(self) -> bool:
