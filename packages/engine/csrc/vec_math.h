@@ -82,6 +82,12 @@ INLINE Vec gelu(Vec x) {
 INLINE Vec sigmoid(Vec x) { return times_sigmoid(splat(1), x); }
 INLINE Vec squared_relu(Vec x) { return max(Vec{}, x) * max(Vec{}, x); }
 
+// The two factors of gpt-oss's gated activation.
+INLINE Vec clamped_gate(Vec x) {
+  return times_sigmoid(min(splat(7.f), x), 1.702f * min(splat(7.f), x));
+}
+INLINE Vec clamped_value(Vec x) { return max(splat(-7.f), min(splat(7.f), x)) + 1.f; }
+
 // log(1 + exp(x)). It keeps its relative precision far below 0, where slow decays come from.
 INLINE Vec softplus(Vec x) {
   const Vec small = exp(-abs(x));

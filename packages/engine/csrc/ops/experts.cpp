@@ -23,7 +23,10 @@ struct Route : Op {
   Matrix<int32_t> ids = args["ids"];  // in rising order, which is that of the final sum
   Matrix<float> weights = args["weights"];
   Matrix<const float> logits = args["logits"];
-  const float* bias = args["bias"];  // may be null
+  // These three may be null.
+  const float *bias = args["bias"], *logit_bias = args["logit_bias"];
+  const float* expert_factors = args["expert_factors"];
+  int weighs_inputs = args["weighs_inputs"];
   int is_sigmoid = args["is_sigmoid"], normalizes = args["normalizes"];
   int groups = args["groups"], chosen_groups = args["chosen_groups"];
   float factor = args["factor"];
@@ -39,8 +42,10 @@ struct Route : Op {
     float *scores = task.scratch, *keys = scores + padded, *states = keys + padded;
     const int end = std::min(task.rows, (task.index + 1) * kRowsPerTask);
     for (int row = task.index * kRowsPerTask; row < end; ++row) {
-      score(scores, logits[row]);
-      for (int e = 0; e < experts; ++e) keys[e] = scores[e] + (bias ? bias[e] : 0);
+      for (int e = 0; e < experts; ++e) keys[e] = logits[row][e] + (logit_bias ? logit_bias[e] : 0);
+      score(scores, keys);
+      const float* chooses = weighs_inputs ? keys : scores;
+      for (int e = 0; e < experts; ++e) keys[e] = chooses[e] + (bias ? bias[e] : 0);
       open_groups(states, keys, states + padded);
       for (int k = 0; k < ids.columns; ++k) {
         states[best_of(keys, experts, [&](int e) { return states[e] == kOpen; })] = kChosen;
@@ -51,6 +56,7 @@ struct Route : Op {
       }
       for (int k = 0; k < ids.columns; ++k) {
         weights[row][k] = scores[ids[row][k]] / (normalizes ? total : 1) * factor;
+        if (expert_factors) weights[row][k] *= expert_factors[ids[row][k]];
       }
     }
   }
@@ -125,12 +131,17 @@ struct SortPairs : Op {
 struct Dispatch : RowOp {
   using RowOp::RowOp;
   Matrix<float> out = args["out"];
-  Matrix<const float> x = args["x"];
+  Matrix<const float> x = args["x"], weights = args["weights"];  // which may be null
   Matrix<const int32_t> places = args["places"];
 
   void run_row(int row) const override {
     for (int k = 0; k < places.columns; ++k) {
-      if (places[row][k] >= 0) std::copy_n(x[row], x.columns, out[places[row][k]]);
+      if (places[row][k] < 0) continue;
+      float* own = out[places[row][k]];
+      std::copy_n(x[row], x.columns, own);
+      if (!weights.data) continue;
+      const float weight = weights[row][k];
+      for (int i = 0; i < x.columns; ++i) own[i] *= weight;
     }
   }
 };
@@ -151,14 +162,14 @@ struct ExpertLinear : Product {
     const int panel = task.index % width;
     PanelRow* sums = reinterpret_cast<PanelRow*>(task.scratch);
     if (rows) format->multiply(sums, rows_of(begin, rows, 0), expert * width + panel);
-    if (task.commit()) finish(sums, out[begin], rows, panel);
+    if (task.commit()) finish(sums, out[begin], rows, panel, expert);
   }
 };
 
 struct Combine : RowOp {
   using RowOp::RowOp;
   Matrix<float> out = args["out"];
-  Matrix<const float> x = args["x"], weights = args["weights"];
+  Matrix<const float> x = args["x"], weights = args["weights"];  // which may be null
   Matrix<const int32_t> places = args["places"];
 
   void run_row(int row) const override {
@@ -166,7 +177,8 @@ struct Combine : RowOp {
       Vec sum{};
       for (int k = 0; k < places.columns; ++k) {
         if (places[row][k] < 0) continue;
-        sum = fma(splat(weights[row][k]), load_some(x[places[row][k]] + i, out.columns - i), sum);
+        const Vec weight = splat(weights.data ? weights[row][k] : 1);
+        sum = fma(weight, load_some(x[places[row][k]] + i, out.columns - i), sum);
       }
       store_some(out[row] + i, out.columns - i, sum);
     }

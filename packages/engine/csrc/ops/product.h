@@ -8,7 +8,16 @@
 constexpr int kBlockRows = 96;
 
 // See parameters.py.
-enum Activation { kNone, kGeluTanh, kGatedSilu, kSilu, kGatedGelu, kGelu, kSquaredRelu };
+enum Activation {
+  kNone,
+  kGeluTanh,
+  kGatedSilu,
+  kSilu,
+  kGatedGelu,
+  kGelu,
+  kSquaredRelu,
+  kGatedClamped
+};
 
 struct Product : Op {
   using Op::Op;
@@ -23,7 +32,8 @@ struct Product : Op {
   int panels = format->panels.rows;  // of `count` matrices, one after the other
   int width = panels / count;
   // Such a panel holds a vector of gates and its vector of values.
-  bool is_gated = activation == kGatedSilu || activation == kGatedGelu;
+  bool is_gated =
+      activation == kGatedSilu || activation == kGatedGelu || activation == kGatedClamped;
 
   static constexpr int kSums = kBlockRows * kPanel;
 
@@ -45,21 +55,27 @@ struct Product : Op {
   }
 
   // `row` is the first's outputs of this matrix, and `panel` is counted within the matrix.
-  void finish(const PanelRow* sums, float* row, int rows, int panel) const {
-    auto with = [&](auto activate) { finish_with(activate, sums, row, rows, panel); };
+  void finish(const PanelRow* sums, float* row, int rows, int panel, int matrix = 0) const {
+    auto with_both = [&](auto activate, auto value) {
+      finish_with(activate, value, sums, row, rows, panel, matrix);
+    };
+    auto with = [&](auto activate) { with_both(activate, [](Vec sum) { return sum; }); };
     if (activation == kNone) return with([](Vec sum) { return sum; });
     if (activation == kGelu) return with([](Vec sum) { return gelu(sum); });
     if (activation == kSquaredRelu) return with([](Vec sum) { return squared_relu(sum); });
     if (activation == kSilu || activation == kGatedSilu)
       return with([](Vec sum) { return silu(sum); });
+    if (activation == kGatedClamped)
+      return with_both([](Vec sum) { return clamped_gate(sum); },
+                       [](Vec sum) { return clamped_value(sum); });
     with([](Vec sum) { return gelu_tanh(sum); });
   }
 
  private:
-  template <class Activate>
-  NOINLINE void finish_with(Activate activate, const PanelRow* sums, float* row, int rows,
-                            int panel) const {
-    const PanelRow offsets = bias ? decode(bias + panel * kPanel) : PanelRow{};
+  template <class Activate, class Value>
+  NOINLINE void finish_with(Activate activate, Value value, const PanelRow* sums, float* row,
+                            int rows, int panel, int matrix) const {
+    const PanelRow offsets = bias ? decode(bias + (matrix * width + panel) * kPanel) : PanelRow{};
     const int first = panel * (is_gated ? kLanes : kPanel), left = outputs - first;
     const int64_t stride = out.stride;
     auto each_row = [&](auto put) INLINED {
@@ -70,7 +86,7 @@ struct Product : Op {
     auto each_kind = [&](int columns) INLINED {
       if (is_gated) {
         each_row([&](float* to, Vec low, Vec high)
-                     INLINED { store_some(to, columns, activate(low) * high); });
+                     INLINED { store_some(to, columns, activate(low) * value(high)); });
       } else {
         each_row([&](float* to, Vec low, Vec high) INLINED {
           store_some(to, columns, activate(low));

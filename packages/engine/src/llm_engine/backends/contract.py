@@ -172,7 +172,7 @@ class Backend(OpSet, ABC):
 
     @abstractmethod
     def pack(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Matrix:
-        """Store a weight in `dtype`: [outputs, inputs], or unbiased [count, outputs, inputs]."""
+        """Store a weight in `dtype`: [outputs, inputs], or a stack. Only experts' have biases."""
 
     def pack_quantized(
         self, weight: Quantized, bias: Tensor | None, activation: Activation

@@ -16,10 +16,11 @@ class Activation(IntEnum):
     GATED_GELU = 4  # likewise, with the tanh form
     GELU = 5
     SQUARED_RELU = 6
+    GATED_CLAMPED = 7  # g * sigmoid(1.702 g) * (v + 1), with g at most 7 and v within 7 of 0
 
     @property
     def is_gated(self) -> bool:
-        return self in (Activation.GATED_SILU, Activation.GATED_GELU)
+        return self in (Activation.GATED_SILU, Activation.GATED_GELU, Activation.GATED_CLAMPED)
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,10 @@ class Routing:
     # Experts come from the best few groups. A group counts its best; with a sigmoid, its best two.
     groups: int = 1
     chosen_groups: int = 1
+    logit_bias: Tensor | None = None  # float32; added to the logits before anything else
+    expert_factors: Tensor | None = None  # float32; like `factor`, for each expert
+    # A weight then multiplies its expert's input and not its output, and the logits choose.
+    weighs_inputs: bool = False
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,7 @@ class Packer:
             torch.cat(form.headers, out=headers)
         return Panels(
             panels,
-            None if bias is None else bias[own.flatten()].float(),
+            None if bias is None else bias.flatten()[columns.flatten()].float(),
             activation,
             inputs,
             outputs,

@@ -59,6 +59,9 @@ def _activate(y: Tensor, activation: Activation) -> Tensor:
     if activation is Activation.SQUARED_RELU:
         return y.relu().square()
     gates, values = y.chunk(2, dim=1) if activation.is_gated else (y, 1)
+    if activation is Activation.GATED_CLAMPED:
+        gates, values = gates.clamp(max=7), y.chunk(2, dim=1)[1].clamp(-7, 7)
+        return gates * (1.702 * gates).sigmoid() * (values + 1)
     if activation in (Activation.SILU, Activation.GATED_SILU):
         return functional.silu(gates) * values
     form = "none" if activation is Activation.GELU else "tanh"

@@ -25,12 +25,13 @@ def experts(
     launcher.launch("route", x, ids=ids, weights=weights, logits=logits, **fields_of(routing))
     launcher.launch("sort_pairs", x, places=places, blocks=blocks, ids=ids, **fields_of(up))
     pairs = launcher.activations(x, x.shape[1], chosen)
-    launcher.launch("dispatch", x, out=pairs, x=x, places=places)
+    before, after = (weights, None) if routing.weighs_inputs else (None, weights)
+    launcher.launch("dispatch", x, out=pairs, x=x, weights=before, places=places)
     for matrix in (up, down):
         out = launcher.activations(x, matrix.outputs, chosen)
         common = operands(launcher, pairs, matrix, x, chosen)
         launcher.launch("expert_linear", x, out=out, blocks=blocks, chosen=chosen, **common)
         pairs = out
     out = launcher.activations(x, down.outputs)
-    launcher.launch("combine", x, out=out, x=pairs, weights=weights, places=places)
+    launcher.launch("combine", x, out=out, x=pairs, weights=after, places=places)
     return out

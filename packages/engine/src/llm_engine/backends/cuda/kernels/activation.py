@@ -13,6 +13,7 @@ _SILU = tl.constexpr(Activation.SILU.value)
 _GATED_SILU = tl.constexpr(Activation.GATED_SILU.value)
 _GATED_GELU = tl.constexpr(Activation.GATED_GELU.value)
 _SQUARED_RELU = tl.constexpr(Activation.SQUARED_RELU.value)
+_GATED_CLAMPED = tl.constexpr(Activation.GATED_CLAMPED.value)
 
 
 def activate(out: Tensor, x: Tensor, activation: Activation, addend: Tensor | None) -> None:
@@ -50,7 +51,8 @@ def _activate(
         _plus(tl.load(x + at, inside, 0.0).to(tl.float32), addend, at, inside), ACTIVATION
     )
     if GATED:
-        y *= _plus(tl.load(x + at + WIDTH, inside, 0.0).to(tl.float32), addend, at + WIDTH, inside)
+        values = tl.load(x + at + WIDTH, inside, 0.0).to(tl.float32)
+        y *= gated_value(_plus(values, addend, at + WIDTH, inside), ACTIVATION)
     tl.store(out + row * OUT_STRIDE + column, y, inside)
 
 
@@ -71,6 +73,17 @@ def nonlinearity(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
     if ACTIVATION == _SQUARED_RELU:
         x = tl.where(x < 0, 0.0, x * x)  # a maximum would hide NaN
+    if ACTIVATION == _GATED_CLAMPED:
+        x = tl.where(x > 7, 7.0, x)
+        x *= tl.sigmoid(1.702 * x)
+    return x
+
+
+@triton.jit
+def gated_value(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Returns what a gate's `nonlinearity` multiplies."""
+    if ACTIVATION == _GATED_CLAMPED:
+        x = tl.where(x > 7, 7.0, tl.where(x < -7, -7.0, x)) + 1
     return x
 
 
@@ -106,5 +119,6 @@ def finish(
     inside = (row < rows - first_row) & has_column
     y = nonlinearity(_plus(_plus(sums, bias, column, has_column), addend, at, inside), ACTIVATION)
     if GATED:
-        y *= _plus(_plus(values, bias, OUTPUTS + column, has_column), addend, at + OUTPUTS, inside)
+        values = _plus(values, bias, OUTPUTS + column, has_column)
+        y *= gated_value(_plus(values, addend, at + OUTPUTS, inside), ACTIVATION)
     tl.store(out + first_row.to(tl.int64) * OUT_STRIDE + row * OUT_STRIDE + column, y, inside)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from llm_engine.backends.cuda.alignment import aligned
 from llm_engine.backends.cuda.kernels import EXACT
-from llm_engine.backends.cuda.kernels.activation import nonlinearity
+from llm_engine.backends.cuda.kernels.activation import gated_value, nonlinearity
 from llm_engine.backends.cuda.kernels.products import (
     choose_tile,
     launch_options,
@@ -44,7 +44,8 @@ def experts(
     weights = allocate(rows * chosen, dtype=torch.float32)
     size = logits.shape[1] // routing.groups
     _route[(rows,)](
-        *(ids, weights, logits, routing.bias, routing.factor, logits.stride(0), chosen),
+        *(ids, weights, logits, routing.logit_bias, routing.bias, routing.factor),
+        *(routing.expert_factors, logits.stride(0), chosen, routing.weighs_inputs),
         *(routing.is_sigmoid, routing.normalizes, routing.groups, routing.chosen_groups, size),
         *map(triton.next_power_of_2, (routing.groups, size)),
         num_warps=1,
@@ -54,7 +55,8 @@ def experts(
     _list_pairs[(count,)](members, counts, ids, up.first, rows, chosen, _TILE, **EXACT)
     # The load of an expert under even routing. Like every choice, it changes at powers of two.
     load = triton.cdiv(triton.next_power_of_2(rows) * chosen, logits.shape[1])
-    for matrix, sharing in ((up, chosen), (down, 1)):
+    before, after = (weights, None) if routing.weighs_inputs else (None, weights)
+    for matrix, sharing, own in ((up, chosen, before), (down, 1, None)):
         form, scales = matrix.form, None
         out = allocate(rows * chosen, aligned(matrix.outputs), dtype=x.dtype)[:, : matrix.outputs]
         if form.family == "fp8":
@@ -62,7 +64,8 @@ def experts(
         tile = choose_tile(tiles, "experts", load, matrix, x.element_size())
         most_tiles = (rows * chosen + min(rows * chosen, count) * (tile.tokens - 1)) // tile.tokens
         _grouped[(most_tiles * triton.cdiv(form.rows, tile.rows),)](
-            *(out, x, scales, *matrix.operands, members, counts, rows, count, sharing),
+            *(out, x, scales, own, matrix.bias, *matrix.operands),
+            *(members, counts, rows, count, sharing),
             *(matrix.outputs, out.stride(0), x.stride(0), matrix.activation.value),
             *(matrix.activation.is_gated, triton.next_power_of_2(count), tile),
             **launch_options(tile),
@@ -70,7 +73,7 @@ def experts(
         x = out
     out = allocate(rows, aligned(down.outputs), dtype=x.dtype)[:, : down.outputs]
     _combine[(rows, triton.cdiv(down.outputs, _TILE))](
-        out, x, weights, ids, up.first, count, chosen, down.outputs, x.stride(0), _TILE, **EXACT
+        out, x, after, ids, up.first, count, chosen, down.outputs, x.stride(0), _TILE, **EXACT
     )
     return out
 
@@ -80,10 +83,13 @@ def _route(
     ids: tl.tensor,
     weights: tl.tensor,
     logits: tl.tensor,
+    logit_bias: tl.tensor,
     bias: tl.tensor,
     factor: tl.tensor,
+    expert_factors: tl.tensor,
     STRIDE: tl.constexpr,
     CHOSEN: tl.constexpr,
+    BY_LOGITS: tl.constexpr,
     SIGMOID: tl.constexpr,
     NORMALIZES: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -97,12 +103,16 @@ def _route(
     group, member = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     expert, exists = group * SIZE + member, (group < GROUPS) & (member < SIZE)
     x = tl.load(logits + token * STRIDE + expert, exists, _CLOSED).to(tl.float32)
+    if logit_bias is not None:
+        x += tl.load(logit_bias + expert, exists, 0.0)
     if SIGMOID:
         scores = tl.sigmoid(x)
     else:
         scores = tl.exp(x - tl.max(x))
         scores /= tl.sum(scores)
     keys = scores
+    if BY_LOGITS:
+        keys = tl.where(x == _CLOSED, 0.0, x)
     if bias is not None:
         keys += tl.load(bias + expert, exists, 0.0)
     # A row that is not finite still needs experts that exist.
@@ -120,7 +130,10 @@ def _route(
     ones = tl.reshape(is_chosen.to(tl.int32), (ROWS * COLUMNS,))
     pair = token * CHOSEN + tl.reshape(tl.cumsum(ones), (ROWS, COLUMNS)) - 1
     tl.store(ids + pair, expert, is_chosen)
-    tl.store(weights + pair, scores * factor, is_chosen)
+    scores *= factor
+    if expert_factors is not None:
+        scores *= tl.load(expert_factors + expert, exists, 0.0)
+    tl.store(weights + pair, scores, is_chosen)
 
 
 @triton.jit
@@ -159,6 +172,8 @@ def _grouped(
     out: tl.tensor,
     x: tl.tensor,
     token_scales: tl.tensor,
+    pair_scales: tl.tensor,  # on the inputs
+    bias: tl.tensor,  # [experts, rows of the weight]
     weight: tl.tensor,
     factors: tl.tensor,
     scales: tl.tensor,
@@ -192,11 +207,18 @@ def _grouped(
     inputs = (x, pair // SHARING * X_STRIDE, has_pair)
     sums = multiply(inputs, (weight, factors, scales, zeros), expert, first_row, 0, F.turns, F, T)
     own = None if token_scales is None else tl.load(token_scales + pair // SHARING)
+    if pair_scales is not None:
+        sums *= tl.load(pair_scales + pair)
     sums, values = outputs(sums, factors, own, expert, first_row, F, GATED)
+    column = first_row // (2 if GATED else 1) + tl.arange(0, sums.shape[1])[None, :]
+    if bias is not None:
+        at = bias + expert * F.rows + column
+        sums += tl.load(at, column < OUTPUTS, 0.0).to(tl.float32)
+        if GATED:
+            values += tl.load(at + OUTPUTS, column < OUTPUTS, 0.0).to(tl.float32)
     y = nonlinearity(sums, ACTIVATION)
     if GATED:
-        y *= values
-    column = first_row // (2 if GATED else 1) + tl.arange(0, y.shape[1])[None, :]
+        y *= gated_value(values, ACTIVATION)
     tl.store(out + pair * OUT_STRIDE + column, y, has_pair & (column < OUTPUTS))
 
 
@@ -220,5 +242,7 @@ def _combine(
         expert = tl.load(ids + pair) - first
         is_held = (expert >= 0) & (expert < count)
         own = tl.load(x + pair * STRIDE + column, is_held & (column < WIDTH), 0.0).to(tl.float32)
-        total += tl.load(weights + pair, is_held, 0.0) * own
+        if weights is not None:
+            own *= tl.load(weights + pair, is_held, 0.0)
+        total += own
     tl.store(out + row * STRIDE + column, total, column < WIDTH)
