@@ -63,6 +63,9 @@ class Checkpoint(TensorSource):
     def shape(self, name: str) -> tuple[int, ...]:
         return self.entries[name].shape
 
+    def stored_shape(self, name: str) -> tuple[int, ...] | None:
+        return self.shape(name) if name in self else None
+
     def weight_bytes(self, plain: int) -> int:
         """The memory that the weights take, at `plain` bytes each."""
         return self.elements * plain

@@ -64,4 +64,4 @@ class Qwen3Moe(Qwen3):
 
     def experts(self, weights: Weights, count: int) -> Mlp:
         size, inner = self.config.hidden_size, self.config.moe_intermediate_size
-        return weights.experts(count, size, inner, "gate_proj", "up_proj", "down_proj")
+        return weights.fused_experts(count, size, inner)

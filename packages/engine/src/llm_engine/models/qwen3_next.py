@@ -142,9 +142,3 @@ class Qwen3Next(Qwen3Moe):
         shared = self.mlp(weights / "shared_expert", config.shared_expert_intermediate_size)
         gate = weights.router(config.hidden_size, "shared_expert_gate", 1)
         return replace(routed, shared=shared, shared_gate=gate)
-
-    def experts(self, weights: Weights, count: int) -> Mlp:
-        if "gate_up_proj" not in weights:
-            return super().experts(weights, count)
-        size, inner = self.config.hidden_size, self.config.moe_intermediate_size
-        return weights.stacked_experts(count, size, inner, "gate_up_proj", "down_proj")

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Protocol, Self
+from itertools import chain
+from typing import NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -11,6 +11,14 @@ from torch import Tensor
 from llm_engine.backends.quantized import Quantized, concatenate
 from llm_engine.layers.sharding import as_slice
 from llm_proto.errors import SetupError
+
+
+class Stack(NamedTuple):
+    """A tensor that has a matrix for each expert."""
+
+    name: str
+    shape: tuple[int, int, int]  # experts, outputs and inputs
+    is_transposed: bool = False  # whether it is stored with its inputs before its outputs
 
 
 class TensorSource(Protocol):
@@ -23,6 +31,10 @@ class TensorSource(Protocol):
     def read_part(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
         return self.read(name, shape)[part]
 
+    def stored_shape(self, name: str) -> tuple[int, ...] | None:
+        """The shape of a tensor in the files, if there are any and they have it."""
+        return None
+
     def read_quantized(
         self, module: str, shape: tuple[int, int], rows: range, columns: range
     ) -> Quantized | None:
@@ -30,7 +42,7 @@ class TensorSource(Protocol):
         return None
 
     def read_stacked(
-        self, name: str, shape: tuple[int, int, int], index: int, rows: range, columns: range
+        self, stack: Stack, index: int, rows: range, columns: range
     ) -> Quantized | None:
         """Read part of one matrix of a stack, if that is stored quantized."""
         return None
@@ -102,21 +114,29 @@ class Tensors:
         return read[torch.searchsorted(numbers_of(runs), numbers_of(rows))]
 
     def read_stack(
-        self,
-        name: str,
-        shape: tuple[int, int, int],
-        held: range,
-        rows: Sequence[range],
-        columns: range,
+        self, stack: Stack, held: range, rows: Sequence[range], columns: range
     ) -> Tensor | Quantized:
-        """Read some rows and columns of the `held` matrices of a stack."""
-        read = partial(self.checkpoint.read_stacked, self.prefix + name, shape)
-        found = (read(index, part, columns) for index in held for part in rows)
+        """Read some rows and columns of the `held` matrices of a stack.
+
+        `rows` are either whole runs, or every other row of one.
+        """
+        runs, picked = _spanned(rows)
+        named = stack._replace(name=self.prefix + stack.name)
+        found = (self.checkpoint.read_stacked(named, i, run, columns) for i in held for run in runs)
         if (first := next(found)) is None:
-            return join([self.read(name, *shape, part=[held, part, columns]) for part in rows], 1)
-        whole = self.fuse([first, *filter(None, found)], [name])
+            plain = join([self._read_plain_stack(stack, held, run, columns) for run in runs], 1)
+            return plain if picked is None or plain.is_meta else plain[:, picked]
+        first.check_stackable()
+        parts = (p if picked is None else p[picked] for p in chain([first], filter(None, found)))
+        whole = self.fuse(list(parts), [stack.name])
         assert isinstance(whole, Quantized)
         return whole.stacked(len(held))
+
+    def _read_plain_stack(self, stack: Stack, held: range, rows: range, columns: range) -> Tensor:
+        name, (count, outputs, inputs), is_transposed = stack
+        if is_transposed:
+            return self.read(name, count, inputs, outputs, part=[held, columns, rows]).mT
+        return self.read(name, count, outputs, inputs, part=[held, rows, columns])
 
     def fuse(self, parts: list[Tensor | Quantized], names: list[str]) -> Tensor | Quantized:
         """Join the rows of all the parts, which were read from the named modules."""
@@ -141,7 +161,14 @@ def merged(parts: Sequence[range]) -> list[range]:
 
 
 def numbers_of(parts: Sequence[range]) -> Tensor:
-    return torch.cat([torch.arange(part.start, part.stop) for part in parts])
+    return torch.cat([torch.arange(part.start, part.stop, part.step) for part in parts])
+
+
+def _spanned(rows: Sequence[range]) -> tuple[list[range], Tensor | None]:
+    """The runs to read for these rows, and if the rows alternate, their places in the one run."""
+    if all(part.step == 1 for part in rows):
+        return merged(rows), None
+    return [range(rows[0].start, rows[-1].stop)], numbers_of(rows) - rows[0].start
 
 
 def join(parts: list[Tensor], dim: int = 0) -> Tensor:

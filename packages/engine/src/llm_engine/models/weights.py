@@ -11,7 +11,7 @@ from torch import Tensor
 
 from llm_engine.backends.buffers import AttentionShape
 from llm_engine.backends.contract import Backend
-from llm_engine.backends.groups import ALONE
+from llm_engine.backends.groups import ALONE, Group
 from llm_engine.backends.ops.conv import Conv
 from llm_engine.backends.parameters import Activation, Matrix, Norm
 from llm_engine.backends.quantized import Quantized
@@ -28,9 +28,12 @@ from llm_engine.layers.decoder import Block, Decoder
 from llm_engine.layers.mlp import Mlp, Router
 from llm_engine.layers.sharding import HeadShard, Shard, Split, divide, widened
 from llm_engine.models.quantization.kv_scales import KVScales
-from llm_engine.models.tensors import Tensors, join, merged
+from llm_engine.models.tensors import Stack, Tensors, join, merged
 
 _Layer = TypeVar("_Layer", bound=Linear)
+_Stacked = tuple[
+    Tensor | Quantized, Tensor | None
+]  # experts' weights, and any [experts, rows] biases
 
 
 class Quantizer(Protocol):
@@ -280,6 +283,7 @@ class Weights(Tensors):
         down: str,
         *,
         activation: Activation = Activation.GATED_SILU,
+        bias: bool = False,
     ) -> Mlp:
         """Build this rank's experts from modules that are numbered under this prefix.
 
@@ -287,18 +291,28 @@ class Weights(Tensors):
         """
         held, own = self._experts_part(count, inner)
 
-        def stack(names: list[str], shape: tuple[int, int], *part: range) -> Tensor | Quantized:
-            parts = [self.read_matrix(f"{i}.{n}.", shape, *part) for i in held for n in names]
+        def layer(
+            names: list[str], shape: tuple[int, int], rows: range, columns: range, has_bias: bool
+        ) -> _Stacked:
+            modules = [f"{i}.{name}." for i in held for name in names]
+            parts = [self.read_matrix(module, shape, rows, columns) for module in modules]
             for each in parts:
                 if isinstance(each, Quantized):
                     each.check_stackable()
-            rows = self.fuse(parts, [f"*.{name}" for name in names])
-            if isinstance(rows, Quantized):
-                return rows.stacked(len(held))
-            return rows.view(len(held), -1, rows.shape[1])
+            whole = self.fuse(parts, [f"*.{name}" for name in names])
+            offsets = [self.read(f"{m}bias", shape[0], part=[rows]) for m in modules if has_bias]
+            biases = join(offsets).view(len(held), -1) if has_bias else None
+            if isinstance(whole, Quantized):
+                return whole.stacked(len(held)), biases
+            return whole.view(len(held), -1, whole.shape[1]), biases
 
-        ups = stack([gate, up] if gate else [up], (inner, size), own, range(size))
-        return self._experts(held, ups, stack([down], (size, inner), range(size), own), activation)
+        return self._experts(
+            held,
+            partial(layer, [gate, up] if gate else [up], (inner, size), own, range(size)),
+            partial(layer, [down], (size, inner), range(size), own),
+            activation,
+            bias,
+        )
 
     def stacked_experts(
         self,
@@ -309,19 +323,66 @@ class Weights(Tensors):
         down: str,
         *,
         activation: Activation = Activation.GATED_SILU,
+        interleaved: bool = False,
+        bias: bool = False,
     ) -> Mlp:
-        """Build this rank's experts from two tensors that have them all. `up` has gates first.
+        """Build this rank's experts from two tensors that have them all.
 
-        The names are of modules, or of the tensors themselves.
+        The names are of modules, or of the tensors themselves. `up` has its gates first, or if it
+        is `interleaved`, each before its value. The tensors' shapes tell if they are transposed.
         """
         (held, own), width = self._experts_part(count, inner), inner * (1 + activation.is_gated)
-        if up not in self or f"{up}.weight" in self:
-            up, down = f"{up}.weight", f"{down}.weight"
+        suffix = ".weight" if up not in self or f"{up}.weight" in self else ""
+        shapes = [self.checkpoint.stored_shape(self.prefix + name + suffix) for name in (up, down)]
+        is_transposed = [shape and shape[2:] for shape in shapes] == [(width,), (size,)]
         halves = [widened(own, 1, offset) for offset in range(0, width, inner)]
-        rows = [range(width)] if len(own) == inner else halves
-        ups = self.read_stack(up, (count, width, size), held, rows, range(size))
-        downs = self.read_stack(down, (count, size, inner), held, [range(size)], own)
-        return self._experts(held, ups, downs, activation)
+        if interleaved:
+            halves = [range(2 * own.start + i, 2 * own.stop, 2) for i in (0, 1)]
+
+        def layer(
+            name: str, shape: tuple[int, int], rows: list[range], columns: range, has_bias: bool
+        ) -> _Stacked:
+            stack = Stack(name + suffix, (count, *shape), is_transposed)
+            weight = self.read_stack(stack, held, rows, columns)
+            if not has_bias:
+                return weight, None
+            biases = self.read(f"{name}_bias", count, shape[0], part=[held])
+            return weight, join([biases[:, r.start : r.stop : r.step] for r in rows], 1)
+
+        return self._experts(
+            held,
+            partial(layer, up, (width, size), halves, range(size)),
+            partial(layer, down, (size, inner), [range(size)], own),
+            activation,
+            bias,
+        )
+
+    def fused_experts(
+        self,
+        count: int,
+        size: int,
+        inner: int,
+        *,
+        activation: Activation = Activation.GATED_SILU,
+        interleaved: bool = False,
+        bias: bool = False,
+    ) -> Mlp:
+        """Build experts from `gate_up_proj` and `down_proj`, or from numbered modules.
+
+        Quantizers often save the first kind as the second.
+        """
+        sizes = count, size, inner
+        if "gate_up_proj" not in self:
+            names = "gate_proj", "up_proj", "down_proj"
+            return self.experts(*sizes, *names, activation=activation, bias=bias)
+        return self.stacked_experts(
+            *sizes,
+            "gate_up_proj",
+            "down_proj",
+            activation=activation,
+            interleaved=interleaved,
+            bias=bias,
+        )
 
     def norm(self, name: str, size: int, eps: float, *, layer_norm: bool = False) -> Norm:
         is_old = f"{name}.weight" not in self and f"{name}.gamma" in self  # as the first BERTs are
@@ -362,12 +423,25 @@ class Weights(Tensors):
         return self._recorded(layer)
 
     def _experts(
-        self, held: range, up: Tensor | Quantized, down: Tensor | Quantized, activation: Activation
+        self,
+        held: range,
+        up: Callable[[bool], _Stacked],
+        down: Callable[[bool], _Stacked],
+        activation: Activation,
+        bias: bool,
     ) -> Mlp:
-        up, down = self._quantized(up, self.rounding), self._quantized(down, self.rounding)
+        """`up` and `down` read a layer, with biases or not. Each is packed as it is read."""
+
+        def layer(stored: _Stacked, activation: Activation, group: Group) -> Linear:
+            weight = self._quantized(stored[0], self.rounding)
+            made = Linear(self.backend, weight, stored[1], activation, group, held.start)
+            return self._recorded(made)
+
+        # Ranks that share an expert add up their results, so only one has the second bias.
+        adds_bias = bias and (self.shard.has_whole_experts or self.shard.tensor.rank == 0)
         return Mlp(
-            self._recorded(Linear(self.backend, up, None, activation, first=held.start)),
-            self._recorded(Linear(self.backend, down, group=self.shard.tensor, first=held.start)),
+            layer(up(bias), activation, ALONE),
+            layer(down(adds_bias), Activation.NONE, self.shard.tensor),
         )
 
 

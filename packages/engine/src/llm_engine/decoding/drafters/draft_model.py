@@ -17,7 +17,7 @@ from llm_engine.models.checkpoint import Checkpoint
 from llm_engine.models.dummy import DummyCheckpoint
 from llm_engine.models.leftovers import with_stored_head
 from llm_engine.models.quantization.registry import Quantization
-from llm_engine.models.tensors import TensorSource
+from llm_engine.models.tensors import Stack, TensorSource
 from llm_engine.models.weights import Weights
 from llm_engine.scheduling.output import ScheduledDrafts, SchedulerOutput
 from llm_engine.scheduling.slots import Indices
@@ -115,9 +115,12 @@ class _Resized(TensorSource):
         return self._source.read_quantized(module, shape, rows, columns)
 
     def read_stacked(
-        self, name: str, shape: tuple[int, int, int], index: int, rows: range, columns: range
+        self, stack: Stack, index: int, rows: range, columns: range
     ) -> Quantized | None:
-        return self._source.read_stacked(name, shape, index, rows, columns)
+        return self._source.read_stacked(stack, index, rows, columns)
+
+    def stored_shape(self, name: str) -> tuple[int, ...] | None:
+        return self._source.stored_shape(name)
 
     def _is_resized(self, module: str) -> bool:
         return self._stored != self._wanted and module.rpartition(".")[2] in _TABLES

@@ -45,6 +45,9 @@ class CalibratedCheckpoint(TensorSource):
     def read_part(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
         return self._original.read_part(name, shape, part)
 
+    def stored_shape(self, name: str) -> tuple[int, ...] | None:
+        return self._original.stored_shape(name)
+
     def read_quantized(
         self, module: str, shape: tuple[int, int], rows: range, columns: range
     ) -> Quantized | None:

@@ -8,8 +8,8 @@ from torch import Tensor
 from llm_engine.backends.quantized import Quantized
 from llm_engine.models.checkpoint import Checkpoint
 from llm_engine.models.quantization.format import QuantizationConfig
-from llm_engine.models.quantization.stored import QuantizedModule
-from llm_engine.models.tensors import TensorSource
+from llm_engine.models.quantization.stored import QuantizedModule, stored_name
+from llm_engine.models.tensors import Stack, TensorSource
 from llm_proto.errors import SetupError
 
 
@@ -35,33 +35,35 @@ class QuantizedCheckpoint(TensorSource):
             )
         rows, columns = (*part, slice(None), slice(None))[:2]
         own = range(shape[0])[rows], range(shape[1])[columns]
-        module = QuantizedModule(
-            self._checkpoint, name.removesuffix(".weight"), shape[0], shape[1], *own
-        )
+        module = QuantizedModule(self._checkpoint, name, shape[0], shape[1], *own)
         return self._format.read(module).widened().contiguous()
+
+    def stored_shape(self, name: str) -> tuple[int, ...] | None:
+        return self._checkpoint.stored_shape(name)
 
     def read_quantized(
         self, module: str, shape: tuple[int, int], rows: range, columns: range
     ) -> Quantized | None:
-        if not self._is_quantized(f"{module}.weight"):
+        if not self._is_quantized(name := f"{module}.weight"):
             return None
-        return self._format.read(QuantizedModule(self._checkpoint, module, *shape, rows, columns))
+        return self._format.read(QuantizedModule(self._checkpoint, name, *shape, rows, columns))
 
     def read_stacked(
-        self, name: str, shape: tuple[int, int, int], index: int, rows: range, columns: range
+        self, stack: Stack, index: int, rows: range, columns: range
     ) -> Quantized | None:
+        name, (count, outputs, inputs), is_transposed = stack
         if not self._is_quantized(name):
             return None
-        module = name.removesuffix(".weight")
+        part = outputs, inputs, rows, columns
         return self._format.read(
-            QuantizedModule(self._checkpoint, module, *shape[1:], rows, columns, shape[0], index)
+            QuantizedModule(self._checkpoint, name, *part, count, index, is_transposed)
         )
 
     def weight_bytes(self, plain: int) -> int:
         """The memory that the weights take, at `plain` bytes for each that is not quantized."""
         return sum(
             math.prod(entry.shape)
-            * (entry.itemsize if self._is_quantized(f"{name.rpartition('.')[0]}.weight") else plain)
+            * (entry.itemsize if self._is_quantized(_weight_of(name)) else plain)
             for name, entry in self._checkpoint.entries.items()
         )
 
@@ -74,6 +76,12 @@ class QuantizedCheckpoint(TensorSource):
         return xxhash.xxh3_128_digest(self._checkpoint.finish() + meaning)
 
     def _is_quantized(self, name: str) -> bool:
-        module, _, tensor = name.rpartition(".")
-        marks = self._format.marks
-        return tensor == "weight" and any(f"{module}.{mark}" in self._checkpoint for mark in marks)
+        checkpoint = self._checkpoint
+        return any(stored_name(checkpoint, name, mark) in checkpoint for mark in self._format.marks)
+
+
+def _weight_of(name: str) -> str:
+    """The weight that a stored tensor goes with."""
+    module, _, tensor = name.rpartition(".")
+    stack, found, _ = tensor.partition("_proj")
+    return f"{module}.{stack}{found}" if found else f"{module}.weight"

@@ -21,7 +21,7 @@ class QuantizedModule:
     """A module whose weight is [outputs, inputs], of which `rows` and `columns` are wanted."""
 
     checkpoint: Checkpoint
-    name: str
+    name: str  # of its weight
     outputs: int
     inputs: int
     rows: range
@@ -29,23 +29,28 @@ class QuantizedModule:
     # If its tensors are stacks, as of experts: how many matrices they have, and which is wanted.
     stack: int | None = None
     index: int = 0
+    is_transposed: bool = False  # whether its matrices are stored with their two axes swapped
 
     def shape(self, tensor: str) -> tuple[int, ...] | None:
-        name = f"{self.name}.{tensor}"
-        if name not in self.checkpoint:
+        """The shape of one matrix's part of a tensor, as if that were not transposed."""
+        if (shape := self.checkpoint.stored_shape(self._name(tensor))) is None:
             return None
-        return self.checkpoint.shape(name)[0 if self.stack is None else 1 :]
+        own = shape[1:] if self._is_stacked(tensor) else shape
+        return own[::-1] if self.is_transposed else own
 
-    def is_of(self, tensor: str, dtype: Literal["I8", "I32"]) -> bool:
-        entry = self.checkpoint.entries.get(f"{self.name}.{tensor}")
+    def is_of(self, tensor: str, dtype: Literal["I8", "U8", "I32", "F8_E4M3"]) -> bool:
+        entry = self.checkpoint.entries.get(self._name(tensor))
         return entry is not None and entry.dtype == dtype
 
     def read(
         self, tensor: str, dtypes: Sequence[torch.dtype], shape: tuple[int, ...], *part: range
     ) -> Tensor:
-        if self.stack is not None:
+        is_swapped, is_stacked = self.is_transposed and len(shape) == 2, self._is_stacked(tensor)
+        if is_swapped:
+            shape, part = shape[::-1], (*part, *map(range, shape[len(part) :]))[::-1]
+        if self.stack is not None and is_stacked:
             shape, part = (self.stack, *shape), (range(self.index, self.index + 1), *part)
-        name, cuts = f"{self.name}.{tensor}", tuple(slice(own.start, own.stop) for own in part)
+        name, cuts = self._name(tensor), tuple(slice(own.start, own.stop) for own in part)
         found, stored = self.checkpoint.load(name, shape, cuts), self.checkpoint.shape(name)
         if found.dtype not in dtypes or stored != shape:
             raise self.damage(
@@ -53,7 +58,8 @@ class QuantizedModule:
                 f"is {found.dtype} {list(stored)}, but the config calls for "
                 f"{' or '.join(map(str, dtypes[:3]))} {list(shape)}",
             )
-        return found if self.stack is None else found[0]
+        found = found[0] if is_stacked else found
+        return found.T.contiguous() if is_swapped else found
 
     def packed(
         self,
@@ -127,9 +133,31 @@ class QuantizedModule:
     def damage(self, tensor: str, fault: str) -> SetupError:
         """The error for a tensor that does not agree with the config."""
         return SetupError(
-            f"The tensor '{self.name}.{tensor}' {fault}. The checkpoint is damaged, or does not "
+            f"The tensor {self._name(tensor)!r} {fault}. The checkpoint is damaged, or does not "
             "go with its config.json: download or export it again."
         )
+
+    def _name(self, tensor: str) -> str:
+        return stored_name(self.checkpoint, self.name, tensor)
+
+    def _is_stacked(self, tensor: str) -> bool:
+        """Whether a tensor has a part for each matrix. One number may serve them all."""
+        shape = self.checkpoint.stored_shape(self._name(tensor))
+        return self.stack is not None and shape not in ((), (1,))
+
+
+def stored_name(checkpoint: Checkpoint, weight: str, tensor: str) -> str:
+    """The name of one of the tensors that go with the weight that is named `weight`.
+
+    A module has them beside its weight. A bare parameter, such as a stack of experts, has them as
+    its suffixes: `gate_up_proj_weight_scale`, or `gate_up_proj_scale_inv` for `weight_scale_inv`.
+    """
+    if tensor == "weight":
+        return weight
+    if weight.endswith(".weight"):
+        return weight.removesuffix("weight") + tensor
+    short = f"{weight}_{tensor.removeprefix('weight_')}"
+    return short if short in checkpoint else f"{weight}_{tensor}"
 
 
 def count(total: int, each: int) -> int:

@@ -143,8 +143,9 @@ class _ProfilingWeights(Weights):
         down: str,
         *,
         activation: Activation = Activation.GATED_SILU,
+        bias: bool = False,
     ) -> Mlp:
-        return self.stacked_experts(count, size, inner, up, down, activation=activation)
+        return self.stacked_experts(count, size, inner, up, down, activation=activation, bias=bias)
 
 
 class ModelProfile:
