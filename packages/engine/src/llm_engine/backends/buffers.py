@@ -9,7 +9,7 @@ from llm_engine.backends.states import LayerState
 
 _BY_TOKEN = (
     *("token_ids", "positions", "token_slots", "features"),
-    *("image_states", "image_rows", "offsets", "angles"),
+    *("image_states", "image_rows", "offsets", "angles", "last_seen"),
 )
 
 
@@ -26,11 +26,25 @@ class AttentionShape:
     # Its cache keeps position p only if p % shards == shard, and then as position p // shards.
     shards: int = 1
     shard: int = 0
+    v_head_size: int = 0  # if values have another size than keys
+    soft_cap: float = 0.0  # if set, a scaled score s becomes soft_cap * tanh(s / soft_cap)
+    is_chunked: bool = False  # its windows do not slide, but begin at each multiple of `window`
+    sees_ahead: bool = False  # whether it heeds `Batch.last_seen`
+
+    @property
+    def value_size(self) -> int:
+        return self.latent or self.v_head_size or self.head_size
 
     @property
     def width(self) -> int:
         """The elements that its cache keeps of each token."""
-        return self.head_size if self.latent else 2 * self.kv_heads * self.head_size
+        return self.head_size if self.latent else self.kv_heads * (self.head_size + self.value_size)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a backend can run it without `Backend.has_attention_variants`."""
+        is_narrow = self.v_head_size not in (0, self.head_size)
+        return not (is_narrow or self.soft_cap or self.is_chunked or self.sees_ahead)
 
 
 @dataclass(frozen=True)
@@ -43,6 +57,9 @@ class LayerCache:
     block_table: Tensor  # [slots, blocks of a sequence], of this layer's group
     # float32 [key or value, kv_heads]. An 8-bit cache keeps each entry divided by its head's scale.
     scales: Tensor | None = None
+    # float32 [heads]: the score of one more key that every query sees, and whose value is zeros.
+    # It is neither scaled nor capped. Shard 0 has that key.
+    sinks: Tensor | None = None
 
 
 class Latent(NamedTuple):
@@ -91,6 +108,9 @@ class Batch:
     offsets: Tensor | None = None  # [tokens, axes]
     angles: Tensor | None = None  # [tokens, rotary size]: used in place of a table's rows
     states: tuple[LayerState, ...] = ()  # the layers' recurrent states
+    # [tokens]: where attention `sees_ahead`, a token sees up to this position if that is later than
+    # its own. It is one of this step's, and the tokens between see at least as far.
+    last_seen: Tensor | None = None
 
     @property
     def by_token(self) -> dict[str, Tensor]:

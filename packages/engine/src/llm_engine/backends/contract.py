@@ -56,6 +56,8 @@ class Backend(OpSet, ABC):
     pads = True  # whether rows to spare take as long as the others
     has_fp8_kv = False  # whether its attention takes a cache of uint8: the bits of float8_e4m3fn
     has_kv_scales = False  # whether it applies `LayerCache.scales`
+    # Whether its attention ops apply `LayerCache.sinks`, `HeadOptions` and all of `AttentionShape`.
+    has_attention_variants = False
     # One that has been measured not to slow this backend down. For a model with which self_draft
     # would not pay or fit, that stands for ngram.
     default_drafter: Method = "none"
@@ -63,21 +65,22 @@ class Backend(OpSet, ABC):
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         super().__init_subclass__(name)
-        cls._drop_inherited_kv_scales()
+        cls._drop_inherited_claims()
 
     @classmethod
     def add_kernel(cls, op: Op[..., Any], kernel: Callable[..., Any]) -> None:
         super().add_kernel(op, kernel)
-        cls._drop_inherited_kv_scales()
+        cls._drop_inherited_claims()
 
     @classmethod
-    def _drop_inherited_kv_scales(cls) -> None:
-        """Turns scales off in a class that replaces a cache op, unless it says that it has them.
+    def _drop_inherited_claims(cls) -> None:
+        """Turns scales and variants off in a class that replaces a cache op, unless it claims them.
 
-        Ops that apply scales beside one that does not would give wrong results.
+        Ops that apply them beside one that does not would give wrong results.
         """
-        if _CACHE_OPS & vars(cls).keys() and "has_kv_scales" not in vars(cls):
-            cls.has_kv_scales = False
+        if _CACHE_OPS & vars(cls).keys():
+            for claim in {"has_kv_scales", "has_attention_variants"} - vars(cls).keys():
+                setattr(cls, claim, False)
 
     def __init__(self, settings: EngineSettings, dtype: torch.dtype) -> None:
         self.dtype = dtype

@@ -55,6 +55,18 @@ class Norm:
 
 
 @dataclass(frozen=True)
+class HeadOptions:
+    """The less common steps between an attention layer's projection and its cache."""
+
+    has_keys: bool = True  # otherwise there are only queries, and nothing is stored
+    has_values: bool = True  # otherwise they are the keys, before their norm and rotation
+    value_eps: float = 0.0  # if set, each value head gets an RMS norm that has no weight
+    value_scale: float = 1.0  # after that
+    query_scales: Tensor | None = None  # float32 [positions]: on queries, after their norm
+    is_interleaved: bool = False  # whether rotary pairs are neighbours, or half the width apart
+
+
+@dataclass(frozen=True)
 class Routing:
     """How a row's experts are chosen by their scores, which are also their weights."""
 

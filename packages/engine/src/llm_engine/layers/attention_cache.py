@@ -10,6 +10,7 @@ from llm_engine.backends.contract import Backend
 from llm_engine.layers.mixer import Cache
 from llm_engine.scheduling.cache.specs import (
     CacheSpec,
+    ChunkedAttentionSpec,
     FullAttentionSpec,
     MLASpec,
     SlidingWindowSpec,
@@ -28,7 +29,8 @@ class AttentionCache(Cache):
         shape = self.shape
         token_bytes = shape.width * self.backend.kv_dtype.itemsize
         if shape.window:
-            return SlidingWindowSpec(token_bytes, shape.shards, window=shape.window)
+            kind = ChunkedAttentionSpec if shape.is_chunked else SlidingWindowSpec
+            return kind(token_bytes, shape.shards, window=shape.window)
         return (MLASpec if shape.latent else FullAttentionSpec)(token_bytes, shape.shards)
 
     def allocate(self, blocks: int, block_size: int) -> Tensor:

@@ -1,6 +1,7 @@
 """The part of a block that mixes tokens, and the caches in which it keeps earlier ones."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -58,6 +59,10 @@ class Mixer(ABC):
     @abstractmethod
     def parameters(self) -> int:
         """The weights that multiply each token."""
+
+    def linked(self, earlier: Mapping[int, "Mixer"]) -> "Mixer":
+        """Returns it ready to run after these mixers of its pipeline stage, which are by layer."""
+        return self
 
     @abstractmethod
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:

@@ -110,6 +110,12 @@ def _longrope(frequencies: Tensor, rope: Rope, positions: int) -> tuple[Tensor, 
     return frequencies / torch.tensor(factors), rope.attention_factor or scale
 
 
+def _proportional(frequencies: Tensor, rope: Rope, positions: int) -> tuple[Tensor, float]:
+    """Its pairs span the whole head, and the slow ones beyond its share do not turn."""
+    turning = int((rope.partial_rotary_factor or 1) * len(frequencies))
+    return frequencies.where(torch.arange(len(frequencies)) < turning, 0) / rope.stretch, 1
+
+
 _SCALINGS: dict[str, Scaling] = {
     "default": _plain,
     "dynamic": _plain,  # it scales only beyond the context length
@@ -117,6 +123,7 @@ _SCALINGS: dict[str, Scaling] = {
     "llama3": _llama3,
     "longrope": _longrope,
     "mrope": _plain,
+    "proportional": _proportional,
     "su": _longrope,
     "yarn": _yarn,
 }
@@ -128,9 +135,19 @@ def rotary_table(rope: Rope, head_size: int, positions: int) -> Tensor:
         raise SetupError(
             f"Rope scaling {rope.kind!r} is not supported; {', '.join(_SCALINGS)} are."
         )
-    size = int(head_size * (rope.partial_rotary_factor or 1))
+    is_whole = rope.kind == "proportional"
+    size = head_size if is_whole else int(head_size * (rope.partial_rotary_factor or 1))
     exponents = torch.arange(0, size, 2, dtype=torch.float32) / size
     frequencies, scale = _SCALINGS[rope.kind](1.0 / rope.theta**exponents, rope, positions)
     # The angles are rounded to fp32, as they were in training.
     angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies).double()
     return torch.cat([(scale * angles.cos()).float(), (scale * angles.sin()).float()], dim=1)
+
+
+def query_scales(beta: float, period: int, positions: int, first: int = 0) -> Tensor:
+    """Returns `HeadOptions.query_scales`: 1 + beta * log(1 + the periods that have passed).
+
+    Positions are counted from `first`.
+    """
+    periods = torch.arange(first, first + positions) // period
+    return (1 + beta * periods.double().log1p()).float()

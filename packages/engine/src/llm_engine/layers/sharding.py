@@ -71,18 +71,19 @@ class Shard:
         own, shared = _grouped(heads, groups, rank, self.tensor.size, what)
         return Split(own, heads), Split(shared, groups)
 
-    def heads(self, whole: AttentionShape) -> HeadShard:
-        """Returns this rank's heads. Query heads go with their KV head, which ranks may share.
+    def heads(self, whole: AttentionShape, rank: int | None = None) -> HeadShard:
+        """Returns a rank's heads. Query heads go with their KV head, which ranks may share.
 
         They share one where the KV heads are too few.
         """
         shards = self.context.size
-        place = self.tensor.rank // shards, self.tensor.size // shards
+        rank, shard = (
+            (self.tensor.rank, self.context.rank) if rank is None else (rank, rank % shards)
+        )
+        place = rank // shards, self.tensor.size // shards
         queries, keys = _grouped(whole.heads, whole.kv_heads, *place, "query heads of a KV head")
         parts = divide(len(queries), shards, "query heads of a context-parallel group")
-        shape = replace(
-            whole, heads=len(queries), kv_heads=len(keys), shards=shards, shard=self.context.rank
-        )
+        shape = replace(whole, heads=len(queries), kv_heads=len(keys), shards=shards, shard=shard)
         return HeadShard(shape, queries[as_slice(parts[shape.shard])], keys, tuple(map(len, parts)))
 
 

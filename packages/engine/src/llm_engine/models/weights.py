@@ -12,6 +12,7 @@ from torch import Tensor
 from llm_engine.backends.buffers import AttentionShape
 from llm_engine.backends.contract import Backend
 from llm_engine.backends.groups import ALONE, Group
+from llm_engine.backends.ops.attention import PLAIN_HEADS
 from llm_engine.backends.ops.conv import Conv
 from llm_engine.backends.parameters import Activation, Matrix, Norm
 from llm_engine.backends.quantized import Quantized
@@ -25,6 +26,7 @@ from llm_engine.layers.basic import (
     SplitEmbedding,
 )
 from llm_engine.layers.decoder import Block, Decoder
+from llm_engine.layers.mixer import Mixer
 from llm_engine.layers.mlp import Mlp, Router
 from llm_engine.layers.sharding import HeadShard, Shard, Split, divide, widened
 from llm_engine.models.quantization.kv_scales import KVScales
@@ -112,8 +114,11 @@ class Weights(Tensors):
     ) -> Decoder:
         """Build this stage's layers, each with `block`. A stage numbers its own caches from 0."""
         blocks, caches, states = [], 0, 0
-        for built in map(block, self.shard.layers or range(layers)):
+        mixers: dict[int, Mixer] = {}
+        for layer in self.shard.layers or range(layers):
+            built = block(layer)
             mixer = replace(built.attention, index=caches, state_index=states)
+            mixers[layer] = mixer = mixer.linked(mixers)
             blocks.append(replace(built, attention=mixer))
             caches, states = caches + len(mixer.caches), states + len(mixer.states)
         return Decoder(blocks, norm(), self.shard.pipeline)
@@ -223,10 +228,12 @@ class Weights(Tensors):
         biases: tuple[bool, bool],
         transposed: bool = False,
         is_gated: bool = False,
+        kv_source: int | None = None,
     ) -> Attention:
         """Build this rank's heads of an attention layer, from the modules `qkv` and `output`.
 
-        If it `is_gated`, each head's query is stored with the gate of its result after it.
+        If it `is_gated`, each head's query is stored with the gate of its result after it. Where
+        `qkv` ends before the values, those are the keys. With a `kv_source`, it has only queries.
         """
         heads, size = self.shard.heads(whole), whole.head_size
         queries, width = widened(heads.queries, size), whole.heads * size
@@ -235,18 +242,26 @@ class Weights(Tensors):
             rows = [
                 widened(range(1), size, (2 * h + i) * size) for i in (1, 0) for h in heads.queries
             ]
-        rows += [widened(heads.keys, size, keys + i) for i in (0, whole.width // 2)]
-        name, stored = next(iter(output)), self.kv_scales
+        values, options = keys + whole.kv_heads * size, PLAIN_HEADS
+        rows += [widened(heads.keys, size, keys), widened(heads.keys, whole.value_size, values)]
+        if kv_source is not None:
+            rows, options = rows[:-2], replace(options, has_keys=False)
+        elif sum(qkv.values()) == values:
+            rows, options = rows[:-1], replace(options, has_values=False)
+        name, stored = next(iter(output)), self.kv_scales if kv_source is None else None
+        mixed, own = whole.heads * whole.value_size, widened(heads.queries, whole.value_size)
         module = self.prefix + name[: name.rfind(".") + 1]  # that the projections are under
         return Attention(
             self.backend,
             index,
             heads.shape,
             self.linear(inputs, qkv, bias=biases[0], transposed=transposed, rows=rows),
-            self.linear(width, output, bias=biases[1], transposed=transposed, columns=queries),
+            self.linear(mixed, output, bias=biases[1], transposed=transposed, columns=own),
             context=self.context(heads),
             kv_scales=None if stored is None else stored.of(module, whole.kv_heads, heads.keys),
             is_gated=is_gated,
+            options=options,
+            kv_source=kv_source,
         )
 
     def context(self, heads: HeadShard) -> ContextParallelGroup | None:

@@ -4,15 +4,17 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache
 from llm_engine.backends.ops.examples import ExampleInputs
 from llm_engine.backends.ops.norm import norm
 from llm_engine.backends.ops.registry import op
 from llm_engine.backends.ops.step import entries_of
-from llm_engine.backends.parameters import Norm
+from llm_engine.backends.parameters import HeadOptions, Norm
 
 CONTEXT_PARALLELISM = "context parallelism"
+PLAIN_HEADS = HeadOptions()
 
 
 @op
@@ -33,6 +35,7 @@ def rotate_and_store(
     cache: LayerCache,
     rotary: Tensor | None,
     norms: tuple[Norm, Norm] | None,
+    options: HeadOptions = PLAIN_HEADS,
 ) -> Tensor:
     """Normalizes and rotates each query and key head, and writes keys and values to the cache.
 
@@ -43,24 +46,36 @@ def rotate_and_store(
 
     What is too large for 16 bits becomes NaN, so that the request fails. 8 bits saturate.
     """
-    queries, keys, values = _split_heads(qkv, cache)
-    angles = batch.angles
+    shape, angles = cache.shape, batch.angles
     if angles is None and rotary is not None:
         angles = rotary[batch.positions]
-    for i, heads in enumerate((queries, keys)):
+
+    def turned(columns: Tensor, which: int) -> Tensor:
+        heads = columns.unflatten(1, (-1, shape.head_size))
         if norms is not None:
-            heads.copy_(norm.bind(backend)(heads, None, norms[i]))
-        if angles is not None:
-            turned = heads[..., : angles.shape[1]]
-            first, second = turned.chunk(2, dim=-1)
-            turned.copy_(rotate(first, second, angles))
-    store(torch.stack([keys, values], dim=1), batch, cache)
-    return queries
+            heads = norm.bind(backend)(heads, None, norms[which])
+        if angles is None:
+            return heads
+        start, rest = heads.tensor_split([angles.shape[1]], dim=-1)
+        a, b = (start[..., ::2], start[..., 1::2]) if options.is_interleaved else start.chunk(2, -1)
+        return torch.cat([rotate(a, b, angles), rest], dim=-1)
+
+    edges = [shape.heads * shape.head_size, (shape.heads + shape.kv_heads) * shape.head_size]
+    queries, keys, values = qkv.tensor_split(edges, dim=1)
+    if options.has_keys:
+        values = (values if options.has_values else keys).unflatten(1, (shape.kv_heads, -1))
+        if options.value_eps:
+            values = functional.rms_norm(values, [shape.value_size], None, options.value_eps)
+        entries = turned(keys, 1), values * options.value_scale
+        store(torch.cat([part.flatten(1) for part in entries], dim=1), batch, cache)
+    if options.query_scales is None:
+        return turned(queries, 0)
+    return turned(queries, 0) * options.query_scales[batch.positions, None, None]
 
 
 @op
 def attention(backend: object, queries: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-    """Attends over the cache: causally, unless the batch has `key_counts`.
+    """Attends over the cache: causally, unless the batch has `key_counts` or `last_seen`.
 
     The result holds until the next call.
     """
@@ -77,26 +92,27 @@ def partial_attention(
     -1e29 or less. Both results hold until the next call.
     """
     shape = cache.shape
-    outputs = torch.zeros_like(queries[..., : shape.latent or shape.head_size])
+    outputs = queries.new_zeros(len(queries), shape.heads, shape.value_size)
     log_sums = queries.new_zeros(len(queries), shape.heads)
     for slot, rows in entries_of(batch):
         lasts = batch.positions[rows]
         if batch.key_counts is not None:
             lasts = torch.full_like(lasts, int(batch.key_counts[slot]) - 1)
-        window = shape.window or int(lasts[-1]) + 1
-        first = max(int(lasts[0]) - window + 1, 0)  # the blocks before it may be gone
-        positions = torch.arange(first, int(lasts[-1]) + 1, device=queries.device)
+        firsts = _first_seen(shape, lasts)  # the blocks before may be gone
+        if shape.sees_ahead and batch.last_seen is not None:
+            lasts = lasts.maximum(batch.last_seen[rows])
+        positions = torch.arange(int(firsts[0]), int(lasts[-1]) + 1, device=queries.device)
         positions = positions[positions % shape.shards == shape.shard]
-        entries = _entries(cache)[_locate(cache, slot, positions)].view(_kept(cache)).float()
-        if cache.scales is not None:
-            entries *= cache.scales[..., None]
-        entries = entries.repeat_interleave(shape.heads // shape.kv_heads, 2)
-        keys, values = entries[:, 0], entries[:, -1, :, : outputs.shape[-1]]
+        keys, values = _keys_and_values(cache, slot, positions)
         scores = torch.einsum("qhd,khd->hqk", queries[rows], keys) * shape.scale
-        distance = lasts[:, None] - positions
-        seen = (distance >= 0) & (distance < window)
+        if shape.soft_cap:
+            scores = shape.soft_cap * torch.tanh(scores / shape.soft_cap)
+        seen = (positions >= firsts[:, None]) & (positions <= lasts[:, None])
         scores = scores.masked_fill(~seen, -torch.inf)
-        weights = scores.softmax(dim=-1).where(seen, 0)  # a query may see no key of a shard
+        if cache.sinks is not None and shape.shard == 0:
+            scores = torch.cat([scores, cache.sinks[:, None, None].expand(-1, len(lasts), 1)], -1)
+        # A query may see no key of a shard.
+        weights = scores.softmax(dim=-1)[..., : len(positions)].where(seen, 0)
         outputs[rows] = torch.einsum("hqk,khd->qhd", weights, values)
         log_sums[rows] = scores.logsumexp(dim=-1).T
     return outputs.flatten(1), log_sums
@@ -121,7 +137,7 @@ def store(entries: Tensor, batch: Batch, cache: LayerCache) -> None:
     largest, shape = torch.finfo(_kept(cache)).max, cache.shape
     used = (batch.token_slots >= 0) & (batch.positions % shape.shards == shape.shard)
     places = _locate(cache, batch.token_slots[used], batch.positions[used])
-    entries = entries[used] if cache.scales is None else entries[used] / cache.scales[..., None]
+    entries = entries[used].flatten(1) / _units(cache)
     if cache.blocks.dtype == torch.uint8:
         entries = entries.clamp(-largest, largest)
     rounded = entries.where(entries.abs() <= largest, torch.nan).to(_kept(cache))
@@ -132,16 +148,39 @@ def _kept(cache: LayerCache) -> torch.dtype:
     return torch.float8_e4m3fn if cache.blocks.dtype == torch.uint8 else cache.blocks.dtype
 
 
-def _split_heads(qkv: Tensor, cache: LayerCache) -> tuple[Tensor, ...]:
+def _first_seen(shape: AttentionShape, positions: Tensor) -> Tensor:
+    if not shape.window:
+        return torch.zeros_like(positions)
+    if shape.is_chunked:
+        return positions - positions % shape.window
+    return (positions - shape.window + 1).clamp(min=0)
+
+
+def _keys_and_values(cache: LayerCache, slot: int, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns each as float32 [positions, heads, its size]."""
     shape = cache.shape
-    heads = qkv.unflatten(1, (-1, shape.head_size))
-    return tuple(heads.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1))
+    entries = _entries(cache)[_locate(cache, slot, positions)].view(_kept(cache)).float()
+    keys, values = (entries * _units(cache)).tensor_split([shape.kv_heads * shape.head_size], 1)
+
+    def by_head(part: Tensor, size: int) -> Tensor:
+        heads = part.unflatten(1, (shape.kv_heads, size))
+        return heads.repeat_interleave(shape.heads // shape.kv_heads, 1)
+
+    values = keys[:, : shape.latent] if shape.latent else values
+    return by_head(keys, shape.head_size), by_head(values, shape.value_size)
+
+
+def _units(cache: LayerCache) -> Tensor | float:
+    """The scale of each of a token's elements."""
+    if cache.scales is None:
+        return 1.0
+    sizes = cache.shape.head_size, cache.shape.value_size
+    return torch.cat([cache.scales[i].repeat_interleave(size) for i, size in enumerate(sizes)])
 
 
 def _entries(cache: LayerCache) -> Tensor:
-    """Views the cache as [blocks * block_size, key or value, kv_heads, head_size]."""
-    shape = cache.shape
-    return cache.blocks.view(-1, 1 if shape.latent else 2, shape.kv_heads, shape.head_size)
+    """Views the cache with a row for each token: its key heads, and then its value heads."""
+    return cache.blocks.view(-1, cache.shape.width)
 
 
 def _locate(cache: LayerCache, slots: Tensor | int, positions: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
-"""Gates on a sublayer's result, alone or with a norm."""
+"""Gates on a sublayer's result, alone or with a norm; and the soft cap of logits."""
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -21,9 +22,13 @@ class GatedNorm:
 
 
 @op
-def output_gate(backend: object, x: Tensor, gate: Tensor) -> None:
-    """Multiplies `x` by sigmoid(gate), in place. `gate` has as many columns, or one."""
-    x *= gate.sigmoid()
+def output_gate(backend: object, x: Tensor, gate: Tensor, is_softplus: bool = False) -> None:
+    """Multiplies `x` in place by sigmoid(gate), or by softplus(gate).
+
+    `gate` may have fewer columns. Each then serves an equal run of those of `x`, such as a head.
+    """
+    factors = functional.softplus(gate) if is_softplus else gate.sigmoid()
+    x.unflatten(1, (gate.shape[1], -1)).mul_(factors[..., None])
 
 
 @op
@@ -33,6 +38,28 @@ def gated_norm(backend: object, x: Tensor, gate: Tensor, norm: GatedNorm) -> Ten
     runs = (x * gate if norm.gates_first else x).unflatten(1, (-1, norm.size))
     y = functional.rms_norm(runs, [norm.size], None, norm.eps).flatten(1) * norm.weight
     return y if norm.gates_first else y * gate
+
+
+@op
+def soft_cap(backend: object, x: Tensor, cap: float) -> None:
+    """Replaces `x` with cap * tanh(x / cap), in place."""
+    x.copy_(cap * torch.tanh(x / cap))
+
+
+@soft_cap.example
+def _(given: ExampleInputs) -> list[Tensor]:
+    x, y = given.per_token(77), given.per_token(77)
+    soft_cap.bind(given.backend)(x, 0.25)
+    soft_cap.bind(given.backend)(y, 30.0)
+    return [x, y]
+
+
+@output_gate.example
+def _(given: ExampleInputs) -> list[Tensor]:
+    x, y = given.per_token(21), given.per_token(3 * 20)
+    output_gate.bind(given.backend)(x, given.per_token(21), True)
+    output_gate.bind(given.backend)(y, given.per_token(3), True)
+    return [x, y]
 
 
 @output_gate.example

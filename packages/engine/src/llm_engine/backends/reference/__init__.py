@@ -20,7 +20,7 @@ class ReferenceBackend(Backend, name="reference"):
     """Runs each op's reference. Weights and KV keep their formats, and all arithmetic is fp32."""
 
     drafting = ReferenceDraftOps()
-    has_fp8_kv = has_kv_scales = True
+    has_fp8_kv = has_kv_scales = has_attention_variants = True
 
     def __init__(self, settings: EngineSettings, dtype: torch.dtype) -> None:
         super().__init__(settings, dtype)

@@ -75,3 +75,10 @@ class SlidingWindowManager(FullAttentionManager):
 
     def first_needed(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
         return np.maximum(positions - (self._window - 1), 0) // self.block_size
+
+
+class ChunkedAttentionManager(SlidingWindowManager):
+    """Manages a group that attends within fixed chunks. A hit needs only the next token's chunk."""
+
+    def first_needed(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        return (positions - positions % self._window) // self.block_size

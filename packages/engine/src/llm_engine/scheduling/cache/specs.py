@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from llm_engine.scheduling.cache.block_pool import BlockPool
 from llm_engine.scheduling.cache.group_managers import (
     CacheManager,
+    ChunkedAttentionManager,
     FullAttentionManager,
     SlidingWindowManager,
 )
@@ -75,3 +76,11 @@ class SlidingWindowSpec(FullAttentionSpec):
 
     def keeping_all(self) -> CacheSpec:
         return FullAttentionSpec(self.token_bytes, self.shards)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChunkedAttentionSpec(SlidingWindowSpec):
+    """The keys and values of the tokens since the last multiple of `window`."""
+
+    def manager(self, pool: BlockPool, group: int, block_size: int) -> CacheManager:
+        return ChunkedAttentionManager(pool, group, block_size, self.window)
