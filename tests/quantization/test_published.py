@@ -12,7 +12,7 @@ from llm_engine.backends.registry import create_backend
 from llm_engine.models import checkpoint
 from llm_engine.models.checkpoint import Checkpoint
 from llm_engine.models.loading import ModelLoader
-from llm_engine.models.quantization.registry import Quantization
+from llm_engine.models.quantization.registry import Quantization, read_config
 from llm_proto.hub.model_files import ModelFiles
 from llm_proto.settings import EngineSettings
 from tests.families.checkpoints import asking, picture
@@ -71,7 +71,7 @@ def assert_packed(llm):
 
 def source_of(folder):
     files = ModelFiles(str(folder))
-    return Quantization.of(files.read_json("config.json"), None, False).source(Checkpoint(files))
+    return Quantization.of(read_config(files), None, False).source(Checkpoint(files))
 
 
 def config_of(folder):
@@ -225,13 +225,18 @@ def compressed(layout="pack-quantized", weights=GROUPS, **more):
 
 
 AWQ, GPTQ = {"quant_method": "awq"}, {"quant_method": "gptq", "bits": 4}
+MODELOPT, FP4 = {"quant_method": "modelopt"}, GROUPS | {"type": "float"}
+MIXED = MODELOPT | {"quant_algo": "MIXED_PRECISION"}
 
 
 @pytest.mark.parametrize(
     ("config", "message"),
     [
         ({"quant_method": "bitsandbytes"}, "in bitsandbytes are not supported. Use one in awq,"),
-        ({"quant_method": "mxfp4"}, "in mxfp4"),
+        (MODELOPT | {"quant_algo": "W4A8_AWQ"}, "the quant_algo W4A8_AWQ"),
+        (MODELOPT | {"quant_algo": "NVFP4", "group_size": 32}, "NVFP4 in groups of 32"),
+        (MIXED | {"quantized_layers": {"lm_head": {"quant_algo": "NVFP4_AWQ"}}}, "NVFP4_AWQ"),
+        (MIXED, "no quantized weights"),
         ({"load_in_8bit": True}, "names no quant_method"),
         ("awq", "names no quant_method"),
         (AWQ | {"version": "GEMV"}, "the GEMV layout are not supported. Use one in the gemm"),
@@ -252,11 +257,14 @@ AWQ, GPTQ = {"quant_method": "awq"}, {"quant_method": "gptq", "bits": 4}
         ({"quant_method": "fp8", "expert_dtype": "fp4"}, "fp4 experts"),
         ({"quant_method": "fp8", "weight_scale_semantics": "inverse"}, "GPTQModel's"),
         ({"quant_method": "fp8", "weight_block_size": [128, 0]}, "weight_block_size"),
-        (compressed("nvfp4-pack-quantized"), "the nvfp4-pack-quantized layout"),
-        (compressed("mxfp4-pack-quantized"), "the mxfp4-pack-quantized layout"),
+        ({"quant_method": "fp8", "store_dtype": "mxfp4"}, "mxfp4 experts"),
+        (compressed("mxfp6-pack-quantized"), "the mxfp6-pack-quantized layout"),
+        (compressed(ignore=["re:("]), "which is not a regular expression"),
         (compressed("marlin-24"), "the marlin-24 layout"),
         (compressed("dense"), "not compressed"),
-        (compressed("mixed-precision", GROUPS | {"type": "float"}), "float weights of 4 bits"),
+        (compressed("mixed-precision", FP4 | {"group_size": 64}), "FP4 in groups of 64"),
+        (compressed(weights=FP4 | {"actorder": "group"}), "act-order for FP4"),
+        (compressed(weights=FP4 | {"num_bits": 6}), "float weights of 6 bits"),
         (compressed(weights=GROUPS | {"num_bits": 3}), "int weights of 3 bits"),
         (compressed(weights=GROUPS | {"strategy": "tensor_group"}), "the tensor_group strategy"),
         (compressed(weights=FLOATS | {"symmetric": False}), "zero points for FP8"),

@@ -88,7 +88,7 @@ def test_random_weights_for_a_quantized_config_are_rounded_alike(tmp_path, name,
     copy_published(name, tmp_path)
     (tmp_path / "model.safetensors").unlink()
     engine, line = loaded(tmp_path, load_format="dummy")
-    assert engine.executor.model.decoder.blocks[0].attention.qkv.matrix.coding is nearest
+    assert engine.executor.model.decoder.blocks[0].attention.qkv.matrix.stored.coding is nearest
     assert line["quantization"] == nearest.value
 
 

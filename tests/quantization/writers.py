@@ -8,7 +8,7 @@ import torch
 import transformers
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
-from compressed_tensors.quantization.utils import calculate_qparams
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
@@ -107,12 +107,16 @@ def _observe(layer, args):
     )
     padded = nn.functional.pad(weight, (0, -inputs % columns, 0, -outputs % rows))
     blocks = padded.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
-    scale, zero = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), args)
+    whole = None
+    if args.strategy == "tensor_group":
+        whole = layer.weight_global_scale.data.copy_(generate_gparam(*weight.aminmax()))
+    scale, zero = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), args, whole)
     layer.weight_scale.data.copy_(scale.view(layer.weight_scale.shape))
     if hasattr(layer, "weight_zero_point"):
         layer.weight_zero_point.data.copy_(zero.view(layer.weight_zero_point.shape))
-    if hasattr(layer, "input_scale"):
-        layer.input_scale.data.fill_(0.5)
+    for name in ("input_scale", "input_global_scale"):
+        if hasattr(layer, name):
+            getattr(layer, name).data.fill_(0.5)
 
 
 def _tensors(folder):

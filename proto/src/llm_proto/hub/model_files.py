@@ -11,6 +11,7 @@ _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SMALL_FILES = (
     "config.json",
     "generation_config.json",
+    "hf_quant_config.json",
     _INDEX,
     "tokenizer.json",
     "tokenizer_config.json",

@@ -73,7 +73,7 @@ def measure_quality(model: str, settings: EngineSettings, bench: QualitySettings
     """
     files = ModelFiles(model, settings.revision)
     plain = ModelFiles(bench.baseline) if bench.baseline else files
-    if is_quantized(plain.read_json("config.json")):
+    if is_quantized(plain):
         raise SetupError(f"{plain.name} is quantized. Name its original with --baseline.")
     windows, half = _windows(files, bench), bench.window // 2
     unquantized = replace(

@@ -43,7 +43,7 @@ def train_heads(
 ) -> Iterator[dict[str, Any]]:
     """Train and save each kind of head, and yield its acceptance at each temperature."""
     files, folder = ModelFiles(model, engine.revision), Path(settings.output_dir).expanduser()
-    if is_quantized(files.read_json("config.json")):
+    if is_quantized(files):
         raise SetupError(f"{model} is quantized. Train the heads on its original; they suit both.")
     loader = ModelLoader(files, engine)
     if {*settings.method} - {"medusa"} and loader.is_ours and not loader.outline().model.caches:

@@ -1,7 +1,6 @@
 """Counts a model's parameters by how they would be kept, and from that their bytes."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -34,14 +33,21 @@ class WeightFootprint(NamedTuple):
 
 
 class ParameterCounter:
-    """Takes the place of a quantizer, and counts the weights that it would round."""
+    """Takes the place of a quantizer, and counts the weights that it would round.
 
-    elements = 0
+    `share` says, by a module's name, how much each of its weights counts.
+    """
 
-    @cached_property
-    def for_tables(self) -> "ParameterCounter":
-        return ParameterCounter()
+    def __init__(self, share: Callable[[str], float] | None = None) -> None:
+        self._share, self.elements, self.table_elements = share, 0, 0
 
-    def __call__(self, weight: Tensor, device: torch.device) -> Tensor:
-        self.elements += weight.numel()
+    def for_tables(self, weight: Tensor, device: torch.device) -> Tensor:
+        self.table_elements += weight.numel()
         return weight
+
+    def for_module(self, name: str) -> Callable[[Tensor, torch.device], Tensor]:
+        def count(weight: Tensor, device: torch.device) -> Tensor:
+            self.elements += round(weight.numel() * (self._share(name) if self._share else 1))
+            return weight
+
+        return count

@@ -21,7 +21,7 @@ from llm_engine.models.outline import ModelOutline
 from llm_engine.models.pooling import Pooling, saved_pooling
 from llm_engine.models.quantization.kv_scales import KVScales
 from llm_engine.models.quantization.published import QuantizedCheckpoint
-from llm_engine.models.quantization.registry import Quantization
+from llm_engine.models.quantization.registry import Quantization, read_config
 from llm_engine.models.quantization.rounding import ONLINE_QUANTIZERS
 from llm_engine.models.weights import Projections, Weights
 from llm_proto.errors import SetupError
@@ -54,7 +54,7 @@ class ModelLoader:
     def __init__(self, files: ModelFiles, settings: EngineSettings) -> None:
         self._files, self._is_dummy = files, settings.load_format == "dummy"
         self._settings = settings
-        raw = files.read_json("config.json")
+        raw = read_config(files)
         if (ours := _ours(raw, settings)) is None:
             refuse_lacking(raw)
         self.quantization = Quantization.of(raw, settings.quantization, self._is_dummy)
@@ -102,7 +102,7 @@ class ModelLoader:
     def outline(self, shard: Shard | None = None) -> ModelOutline:
         """Build the model or one rank's part with no weights. It must be one of ours."""
         assert isinstance(self._code, type)
-        return ModelOutline.of(self._code, self.config, shard or Shard())
+        return ModelOutline.of(self._code, self.config, shard or Shard(), self.quantization)
 
     def load(
         self,
@@ -166,7 +166,7 @@ class ModelLoader:
         if kv_scales is not None:
             kv_scales.finish()
         if checkpoint is not None and weights.shard.tensor.rank == 0:  # it alone reads some biases
-            refuse_unread(checkpoint)
+            refuse_unread(checkpoint, built.unused_modules)
         saved = sum(matrix.parameters * plain - matrix.nbytes for matrix in weights.matrices)
         size = parameters * plain - saved
         digest = source.finish()
@@ -188,7 +188,7 @@ class ModelLoader:
             return
         if getattr(config, "tie_word_embeddings", False) is None:  # the smaller of what it may be
             config = msgspec.structs.replace(config, tie_word_embeddings=True)
-        outline = ModelOutline.of(code, config, shard or Shard())
+        outline = ModelOutline.of(code, config, shard or Shard(), self.quantization)
         for shape in set(attention_shapes(self._directed(outline.model).caches)):
             backend.allocate_kv(shape, 1, self._settings.block_size)
         size = outline.weight_bytes(self.quantization.widths(plain))

@@ -5,7 +5,8 @@ from typing import NamedTuple
 from llm_engine.layers.sharding import Shard
 from llm_engine.models.base import Model, ModelConfig
 from llm_engine.models.dummy import CountingCheckpoint, meta_backend
-from llm_engine.models.footprint import ParameterCounter, WeightWidths
+from llm_engine.models.footprint import WeightWidths
+from llm_engine.models.quantization.registry import Quantization
 from llm_engine.models.weights import Projections, Weights
 
 
@@ -19,11 +20,13 @@ class ModelOutline(NamedTuple):
     projections: list[Projections]
 
     @classmethod
-    def of(cls, code: type[Model], config: ModelConfig, shard: Shard) -> "ModelOutline":
-        counter, quantizable = CountingCheckpoint(), ParameterCounter()
+    def of(
+        cls, code: type[Model], config: ModelConfig, shard: Shard, quantization: Quantization
+    ) -> "ModelOutline":
+        counter, quantizable = CountingCheckpoint(), quantization.counter()
         weights = Weights(counter, meta_backend(), shard=shard, rounding=quantizable)
         model = code(config, weights, 1)
-        matrices, tables = quantizable.elements, quantizable.for_tables.elements
+        matrices, tables = quantizable.elements, quantizable.table_elements
         return cls(model, counter.elements, matrices, tables, weights.projections)
 
     def weight_bytes(self, widths: WeightWidths) -> int:

@@ -1,6 +1,6 @@
 """Builds layers from a checkpoint's tensors, and reads only what this rank holds of them."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
@@ -33,18 +33,19 @@ from llm_engine.models.quantization.kv_scales import KVScales
 from llm_engine.models.tensors import Stack, Tensors, join, merged
 
 _Layer = TypeVar("_Layer", bound=Linear)
+_Rounding = Callable[[Tensor, torch.device], Tensor | Quantized]
 _Stacked = tuple[
     Tensor | Quantized, Tensor | None
 ]  # experts' weights, and any [experts, rows] biases
 
 
 class Quantizer(Protocol):
-    """Converts weights that are stored unquantized, as they are loaded."""
+    """Converts weights that are stored unquantized, as they load. None leaves one as it is."""
 
     @property
-    def for_tables(self) -> "Quantizer": ...
+    def for_tables(self) -> _Rounding | None: ...
 
-    def __call__(self, weight: Tensor, device: torch.device) -> Tensor | Quantized: ...
+    def for_module(self, name: str) -> _Rounding | None: ...
 
 
 class Projections(NamedTuple):
@@ -96,18 +97,34 @@ class Weights(Tensors):
         """
 
         def load(module: Weights) -> Embedding:
-            parts, group = self.shard.parts(rows, "tokens"), self.shard.tensor
-            weight = module.read_matrix("", (rows, size), parts[group.rank], range(size))
-            table = self._quantized(weight, self.rounding and self.rounding.for_tables)
-            if isinstance(table, Quantized):  # nothing would average that error out of the logits
-                table = replace(table, rounds_to_fp8=False)
-            return self._recorded(SplitEmbedding(self.backend, table, group, parts, is_exact))
+            return module.table((rows, size), range(size), is_exact=is_exact)
 
         absent = partial(AbsentEmbedding, self.backend, rows, size)
         first = load(table) if self.shard.is_first else absent()
         if head is None or (head.prefix == table.prefix and self.shard.is_first):
             return first, first
         return first, load(head) if self.shard.is_last else absent()
+
+    def table(
+        self,
+        shape: tuple[int, int],
+        columns: range,
+        *,
+        is_exact: bool = False,
+        borrowed: Mapping[int, int] | None = None,
+    ) -> Embedding:
+        """Build this rank's rows of some columns of the table that is under this prefix.
+
+        `borrowed` gives the tokens that take another's row, each with that other.
+        """
+        parts, group = self.shard.parts(shape[0], "tokens"), self.shard.tensor
+        runs = _runs_of(parts[group.rank], borrowed or {})
+        read = [self.read_matrix("", shape, run, columns) for run in runs]
+        weight = read[0] if len(read) == 1 else self.fuse(read, ["weight"])
+        table = self._quantized(weight, self.rounding and self.rounding.for_tables)
+        if isinstance(table, Quantized):  # nothing would average that error out of the logits
+            table = replace(table, rounds_to_fp8=False)
+        return self._recorded(SplitEmbedding(self.backend, table, group, parts, is_exact))
 
     def decoder(
         self, layers: int, block: Callable[[int], Block], norm: Callable[[], AddNorm]
@@ -149,7 +166,7 @@ class Weights(Tensors):
         offsets = None
         if bias and group.rank == 0:
             offsets = join([self.read(f"{n}.bias", size, part=[part]) for n, size, part in parts])
-        weight = self._quantized(self.fuse(weights, list(outputs)), self.rounding)
+        weight = self._rounded(self.fuse(weights, list(outputs)), next(iter(outputs)))
         layer = self.make_linear(self.backend, weight, offsets, activation, group)
         return self._adaptable(layer, inputs, outputs, kept, own)
 
@@ -180,7 +197,7 @@ class Weights(Tensors):
             fused = {name: size for modules in alike for name, size in modules.items()}
             maker = self.unrounded() if is_spared else self
             whole = self.fuse([read[n] for n in fused], list(fused))
-            weight = self._quantized(whole, maker.rounding)
+            weight = maker._rounded(whole, next(iter(fused)))
             layer = maker.make_linear(self.backend, weight, None, Activation.NONE, ALONE)
             layers.append(self._adaptable(layer, inputs, fused, kept, own))
         return Linears(layers)
@@ -415,7 +432,11 @@ class Weights(Tensors):
             return divide(count, group.size, "experts")[group.rank], range(inner)
         return range(count), self.shard.part(inner, "units of an expert")
 
-    def _quantized(self, weight: Tensor | Quantized, by: Quantizer | None) -> Tensor | Quantized:
+    def _rounded(self, weight: Tensor | Quantized, module: str) -> Tensor | Quantized:
+        by = self.rounding and self.rounding.for_module(self.prefix + module)
+        return self._quantized(weight, by)
+
+    def _quantized(self, weight: Tensor | Quantized, by: _Rounding | None) -> Tensor | Quantized:
         if by is None or isinstance(weight, Quantized):
             return weight
         return by(weight, self.backend.device)
@@ -448,7 +469,7 @@ class Weights(Tensors):
         """`up` and `down` read a layer, with biases or not. Each is packed as it is read."""
 
         def layer(stored: _Stacked, activation: Activation, group: Group) -> Linear:
-            weight = self._quantized(stored[0], self.rounding)
+            weight = self._rounded(stored[0], "0.up_proj")  # a name that configs would match
             made = Linear(self.backend, weight, stored[1], activation, group, held.start)
             return self._recorded(made)
 
@@ -458,6 +479,15 @@ class Weights(Tensors):
             layer(up(bias), activation, ALONE),
             layer(down(adds_bias), Activation.NONE, self.shard.tensor),
         )
+
+
+def _runs_of(rows: range, borrowed: Mapping[int, int]) -> list[range]:
+    """The runs of a table to read for these rows, of which some stand for others."""
+    runs, start = [], rows.start
+    for row in sorted(row for row in borrowed if row in rows):
+        runs += [range(start, row), range(borrowed[row], borrowed[row] + 1)]
+        start = row + 1
+    return [run for run in (*runs, range(start, rows.stop)) if run]
 
 
 def _by_module(

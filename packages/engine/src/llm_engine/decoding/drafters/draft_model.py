@@ -16,7 +16,7 @@ from llm_engine.models.base import Model, find_model
 from llm_engine.models.checkpoint import Checkpoint
 from llm_engine.models.dummy import DummyCheckpoint
 from llm_engine.models.leftovers import with_stored_head
-from llm_engine.models.quantization.registry import Quantization
+from llm_engine.models.quantization.registry import Quantization, read_config
 from llm_engine.models.tensors import Stack, TensorSource
 from llm_engine.models.weights import Weights
 from llm_engine.scheduling.output import ScheduledDrafts, SchedulerOutput
@@ -33,7 +33,7 @@ _TABLES = ("embed_tokens", "wte", "lm_head")
 def load(target: TargetModel, files: ModelFiles) -> DrafterFactory:
     """Load a draft model, with its vocabulary resized to the target's."""
     _check_tokens(target.files, files)
-    model_type, config = find_model(raw := files.read_json("config.json"))
+    model_type, config = find_model(raw := read_config(files))
     quantization = Quantization.of(raw, None, target.is_dummy)
     if not model_type.is_causal or config.attends_both_ways:
         raise SetupError(f"The draft model {files.name!r} is an encoder.")

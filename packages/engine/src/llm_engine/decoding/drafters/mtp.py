@@ -7,7 +7,7 @@ from llm_engine.decoding.drafters.base import DrafterFactory, TargetModel
 from llm_engine.decoding.drafters.lookup_first import after_lookup
 from llm_engine.models.dummy import DummyCheckpoint
 from llm_engine.models.mtp import MtpCheckpoint, MtpHead
-from llm_engine.models.quantization.registry import Quantization
+from llm_engine.models.quantization.registry import Quantization, read_config
 from llm_engine.models.weights import Weights
 from llm_proto.errors import SetupError
 from llm_proto.hub.model_files import ModelFiles
@@ -33,7 +33,7 @@ def _head(target: TargetModel, files: ModelFiles) -> MtpHead:
     if target.is_dummy:
         source = DummyCheckpoint(backend.device, backend.dtype)
         return MtpHead(layout, Weights(source, backend, shard=shard, rounding=quantizer), model)
-    quantization = Quantization.of(files.read_json("config.json"), None, is_dummy=False)
+    quantization = Quantization.of(read_config(files), None, is_dummy=False)
     if not quantization.is_published:
         quantization = replace(quantization, quantizer=quantizer)
     checkpoint = MtpCheckpoint(layout, files, quantization)

@@ -8,12 +8,17 @@ import torch
 from torch import Tensor
 
 from llm_engine.backends.quantized import Coding, Quantized
-from llm_engine.models.quantization.format import QuantizationConfig, bits_per_weight
+from llm_engine.models.quantization.format import QuantizationConfig, Target
+from llm_engine.models.quantization.fp4 import read_fp4, row_factors
 from llm_engine.models.quantization.stored import QuantizedModule, count
 
-_LAYOUTS = ("int-quantized", "float-quantized", "naive-quantized", "pack-quantized")
+_LAYOUTS = tuple(
+    f"{kind}-quantized"
+    for kind in ("int", "float", "naive", "pack", "nvfp4-pack", "mxfp4-pack", "mxfp8")
+)
 _CODINGS = {("int", 4): Coding.INT4, ("int", 8): Coding.INT8, ("float", 8): Coding.FP8}
-_INSTEAD = "a W4A16, W8A16, W8A8 or FP8 one"
+_FP4 = {(16, "tensor_group"): Coding.NVFP4, (32, "group"): Coding.MXFP4}  # by group and strategy
+_INSTEAD = "a W4A16, W8A16, W8A8, FP8, NVFP4 or MXFP4 one"
 
 _Side = Annotated[int, msgspec.Meta(ge=1)]
 
@@ -36,6 +41,16 @@ class _Scheme(msgspec.Struct):
         return self.block_structure[1] if self.block_structure else max(self.group_size or 0, 0)
 
     @property
+    def is_fp4(self) -> bool:
+        return (self.type, self.num_bits) == ("float", 4)
+
+    @property
+    def coding(self) -> Coding:
+        if self.is_fp4:
+            return _FP4[self.group, self.strategy or "group"]
+        return _CODINGS[self.type, self.num_bits]
+
+    @property
     def is_reordered(self) -> bool:
         """Whether the groups are stored by index. Other kinds of act-order leave no trace."""
         return self.group > 0 and self.actorder in (True, "group", "dynamic")
@@ -48,9 +63,15 @@ class _Scheme(msgspec.Struct):
 
 
 class _Group(msgspec.Struct):
+    targets: list[str] = []
     weights: _Scheme | None = None
     input_activations: Any = None
     format: str | None = None
+
+    def target(self, weights: _Scheme) -> Target:
+        """A target with a capital, such as Linear, is a class."""
+        modules = ["*" if name[:1].isupper() else name for name in self.targets or ["*"]]
+        return Target.of(modules, weights.coding, weights.group, not weights.symmetric)
 
 
 class _Config(msgspec.Struct):
@@ -82,20 +103,24 @@ class CompressedTensors(QuantizationConfig):
             self._checked(g.weights, g.format or own.format) for g in groups if g.weights
         ]
         # FP8 that was made for 16-bit activations keeps them, in all modules.
-        floats = [g for g in groups if g.weights and g.weights.type == "float"]
+        floats = [g for g in groups if g.weights and g.weights.coding is Coding.FP8]
         self._rounds_to_fp8 = all(group.input_activations for group in floats)
         if not self._schemes:
             if not own.kv_cache_scheme:
                 raise self.refusal("no quantized weights", _INSTEAD)
             self.has_weights = False
             return
-        widest = max(self._schemes, key=lambda scheme: scheme.num_bits)
-        self.bits = bits_per_weight(widest.num_bits, widest.group, not widest.symmetric)
-        self.nearest = _CODINGS[widest.type, widest.num_bits].value
+        targets = [group.target(group.weights) for group in groups if group.weights]
+        self.set_targets(sorted(targets, key=lambda target: "*" in target.modules))  # names first
 
     def read(self, module: QuantizedModule) -> Quantized:
         scheme = max(self._schemes, key=lambda each: _fit(each, module))
-        coding, block = _CODINGS[scheme.type, scheme.num_bits], scheme.block(module)
+        coding, block = scheme.coding, scheme.block(module)
+        if coding is Coding.MXFP4:
+            return read_fp4(module, coding, "weight_packed")
+        if coding is Coding.NVFP4:
+            factors = row_factors(module, "weight_global_scale", divides=True)
+            return read_fp4(module, coding, "weight_packed", factors=factors)
         shape, part = (module.outputs, module.inputs), (module.rows, module.columns)
         if scheme.type == "int" and module.shape("weight_packed") is not None:
             codes = module.packed("weight_packed", scheme.num_bits, shape, part, 1)
@@ -112,16 +137,22 @@ class CompressedTensors(QuantizationConfig):
             raise self.refusal("weights that were not compressed", "one saved with save_compressed")
         if layout not in (*_LAYOUTS, "mixed-precision"):
             raise self.refusal(f"the {layout} layout", _INSTEAD)
-        if (scheme.type, scheme.num_bits) not in _CODINGS:
+        if scheme.is_fp4:
+            if (kind := (scheme.group, scheme.strategy or "group")) not in _FP4:
+                variant = "FP4 in groups of {} with the {} strategy".format(*kind)
+                raise self.refusal(variant, "an NVFP4 or MXFP4 one")
+            if scheme.is_reordered:
+                raise self.refusal("act-order for FP4", "one without")
+        elif (scheme.type, scheme.num_bits) not in _CODINGS:
             raise self.refusal(f"{scheme.type} weights of {scheme.num_bits} bits", _INSTEAD)
-        if scheme.strategy not in (None, "tensor", "channel", "group", "block"):
+        elif scheme.strategy not in (None, "tensor", "channel", "group", "block"):
             raise self.refusal(f"the {scheme.strategy} strategy", _INSTEAD)
         if scheme.sub_block_structure or scheme.scale_block_structure:
             raise self.refusal("a sub_block_structure", _INSTEAD)
         if scheme.dynamic:
             raise self.refusal("dynamic scales for weights", _INSTEAD)
         if scheme.type == "float" and not scheme.symmetric:
-            raise self.refusal("zero points for FP8", "a symmetric one")
+            raise self.refusal(f"zero points for FP{scheme.num_bits}", "a symmetric one")
         return scheme
 
 
@@ -130,7 +161,9 @@ def _fit(scheme: _Scheme, module: QuantizedModule) -> tuple[bool, ...]:
 
     The tensors choose among schemes, since `targets` has the names of modules in memory.
     """
-    if (packed := module.shape("weight_packed")) is not None:
+    if scheme.is_fp4 or module.is_of("weight_packed", "U8"):
+        has_codes = scheme.is_fp4 and module.is_of("weight_packed", "U8")
+    elif (packed := module.shape("weight_packed")) is not None:
         words = count(module.inputs * scheme.num_bits, 32)
         has_codes = scheme.type == "int" and packed == (module.outputs, words)
     else:

@@ -1,15 +1,32 @@
 """The interface of a published format: which modules it holds, and how to read a part of one."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import msgspec
 
-from llm_engine.backends.quantized import Quantized
+from llm_engine.backends.quantized import Coding, Quantized
 from llm_engine.models.quantization.stored import QuantizedModule
 from llm_proto.errors import SetupError
 
 Config = TypeVar("Config")
+
+
+class Target(NamedTuple):
+    """Modules that a config quantizes alike."""
+
+    modules: Sequence[str]  # as `Coverage` matches them
+    bits: float  # for each weight, with scales and zeros
+    nearest: str  # the rounding that stands for it when weights are random
+
+    @classmethod
+    def of(
+        cls, modules: Sequence[str], coding: Coding, group: int = 0, has_zeros: bool = False
+    ) -> "Target":
+        if coding.is_e2m1:  # whose scales take a byte
+            return cls(modules, coding.bits + 8 / coding.group, coding.value)
+        return cls(modules, bits_per_weight(coding.bits, group, has_zeros), coding.value)
 
 
 class QuantizationConfig(ABC):
@@ -24,6 +41,7 @@ class QuantizationConfig(ABC):
     bits: float  # for each weight of a usual layer, with scales and zeros
     nearest: str  # the rounding that stands for it when weights are random
     has_weights = True  # or else it quantizes only the KV cache
+    targets: Sequence[Target] = ()  # or else it quantizes all linear layers and experts alike
 
     @abstractmethod
     def __init__(self, config: dict[str, Any]) -> None: ...
@@ -31,6 +49,11 @@ class QuantizationConfig(ABC):
     @abstractmethod
     def read(self, module: QuantizedModule) -> Quantized:
         """Read the wanted part of a quantized module."""
+
+    def set_targets(self, targets: Sequence[Target]) -> None:
+        """The usual layer is the narrowest: a mixture is wider only in its smaller modules."""
+        self.targets = targets
+        _, self.bits, self.nearest = min(targets, key=lambda target: target.bits)
 
     def parse(self, config: dict[str, Any], kind: type[Config]) -> Config:
         try:

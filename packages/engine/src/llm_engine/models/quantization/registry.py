@@ -4,18 +4,22 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from llm_engine.models.checkpoint import Checkpoint
-from llm_engine.models.footprint import WeightWidths
+from llm_engine.models.footprint import ParameterCounter, WeightWidths
 from llm_engine.models.quantization.awq import Awq
 from llm_engine.models.quantization.compressed_tensors import CompressedTensors
+from llm_engine.models.quantization.coverage import Coverage, StandInQuantizer
 from llm_engine.models.quantization.format import QuantizationConfig
 from llm_engine.models.quantization.fp8 import Fp8
 from llm_engine.models.quantization.gptq import Gptq
+from llm_engine.models.quantization.modelopt import ModelOpt, as_modelopt
+from llm_engine.models.quantization.mxfp4 import Mxfp4
 from llm_engine.models.quantization.published import QuantizedCheckpoint
 from llm_engine.models.quantization.rounding import ONLINE_QUANTIZERS, OnlineQuantizer
 from llm_proto.errors import SetupError
+from llm_proto.hub.model_files import ModelFiles
 
 FORMATS: dict[str, type[QuantizationConfig]] = {
-    kind.method: kind for kind in (Awq, CompressedTensors, Fp8, Gptq)
+    kind.method: kind for kind in (Awq, CompressedTensors, Fp8, Gptq, ModelOpt, Mxfp4)
 }
 _ONLINE = ", ".join(ONLINE_QUANTIZERS)
 
@@ -26,13 +30,14 @@ class Quantization:
 
     name: str = ""  # of the format or the online quantizer
     format: QuantizationConfig | None = None
-    quantizer: OnlineQuantizer | None = None
+    quantizer: OnlineQuantizer | StandInQuantizer | None = None
     is_published: bool = False  # even if its weights are random, and so are rounded
     kv_scheme: dict[str, Any] | None = None  # compressed-tensors' `kv_cache_scheme`
+    coverage: Coverage | None = None  # of a published format
 
     @classmethod
     def of(cls, config: dict[str, Any], asked: str | None, is_dummy: bool) -> "Quantization":
-        """Decide from `config`, all of config.json, and `asked`, the value of --quantization."""
+        """Decide from `read_config`'s `config`, and `asked`, the value of --quantization."""
         own, found = cls._of_weights(config, asked, is_dummy), _own_config(config)
         scheme = found and found.get("kv_cache_scheme")
         return replace(own, kv_scheme=scheme) if isinstance(scheme, dict) else own
@@ -60,8 +65,12 @@ class Quantization:
                 f"--quantization is {asked}, but this checkpoint is already quantized, in "
                 f"{found.method}. Leave the flag out, or use the unquantized model."
             )
-        own = cls.online(found.nearest) if is_dummy else cls(found.method, found)
-        return replace(own, is_published=True)
+        coverage = Coverage(_own_config(config), found)
+        own = cls(found.method, found, is_published=True, coverage=coverage)
+        stand_in = StandInQuantizer(coverage, found.nearest)
+        return (
+            replace(own, name=found.nearest, format=None, quantizer=stand_in) if is_dummy else own
+        )
 
     @classmethod
     def online(cls, name: str) -> "Quantization":
@@ -74,12 +83,26 @@ class Quantization:
     def widths(self, plain: int) -> WeightWidths:
         """The bytes of each kind of weight, given the `plain` bytes of an unquantized one."""
         if self.quantizer is not None:
-            return WeightWidths(plain, self.quantizer.bits / 8, self.quantizer.for_tables.bits / 8)
+            tables = self.quantizer.for_tables
+            return WeightWidths(
+                plain, self.quantizer.bits / 8, tables.bits / 8 if tables else plain
+            )
         return WeightWidths(plain, self.format.bits / 8 if self.format else plain, plain)
 
+    def counter(self) -> ParameterCounter:
+        """Counts the weights that are as wide as `widths` says, in a model that has no values."""
+        return ParameterCounter(self.coverage.share if self.coverage else None)
 
-def is_quantized(config: dict[str, Any]) -> bool:
-    return _format(config) is not None
+
+def read_config(files: ModelFiles) -> dict[str, Any]:
+    """config.json, with the `quantization_config` that ModelOpt may keep in a file of its own."""
+    config = files.read_json("config.json")
+    own = as_modelopt(_own_config(config), files.read_json("hf_quant_config.json"))
+    return config if own is None else config | {"quantization_config": own}
+
+
+def is_quantized(files: ModelFiles) -> bool:
+    return _format(read_config(files)) is not None
 
 
 def _own_config(config: dict[str, Any]) -> Any:

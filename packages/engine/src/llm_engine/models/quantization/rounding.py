@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from llm_engine.backends.quantized import BLOCK, Coding, Quantized
+from llm_engine.backends.quantized import BLOCK, E2M1, Coding, Quantized
 
 _SLICE_ELEMENTS = {"cpu": 2**18}  # on a CPU, every pass over a slice stays in the cache
 
@@ -30,15 +30,20 @@ class OnlineQuantizer(ABC):
         """The quantizer for the embedding and the output head."""
         return self
 
+    def for_module(self, name: str) -> "OnlineQuantizer":
+        return self
+
     def __call__(self, weight: Tensor, device: torch.device) -> Quantized:
         inputs, most = weight.shape[-1], _SLICE_ELEMENTS.get(device.type, 2**24)
         parts = [
             self.round(in_whole_blocks(rows.to(device).float()))
             for rows in weight.reshape(-1, inputs).split(max(1, most // inputs))
         ]
-        codes, scales, *zeros = (
-            torch.cat(p).view(*weight.shape[:-1], -1) for p in zip(*parts, strict=True)
-        )
+        joined = (torch.cat(p).view(*weight.shape[:-1], -1) for p in zip(*parts, strict=True))
+        return self.assemble(inputs, *joined)
+
+    def assemble(self, inputs: int, codes: Tensor, scales: Tensor, *zeros: Tensor) -> Quantized:
+        """The weight of what `round` gave."""
         return Quantized(self.coding, codes, scales, zeros[0] if zeros else None, inputs)
 
 
@@ -86,6 +91,39 @@ class Int4Quantizer(OnlineQuantizer):
         return codes, scales, zeros[..., 0].to(torch.int8)
 
 
+class Mxfp4Quantizer(OnlineQuantizer):
+    """Rounds to E2M1, with the least power of two for each 32 weights that clips none."""
+
+    coding, bits = Coding.MXFP4, 4.25
+
+    def round(self, rows: Tensor) -> tuple[Tensor, ...]:
+        groups = rows.unflatten(1, (-1, self.coding.group))
+        scales = (groups.abs().amax(2) / 6).log2_().ceil_().clamp_(min=-126).exp2_()
+        return _e2m1(groups / scales[..., None]), scales
+
+    def assemble(self, inputs: int, codes: Tensor, scales: Tensor, *more: Tensor) -> Quantized:
+        return Quantized.of_blocks(self.coding, codes, scales, *more).cut(range(inputs))
+
+
+class Nvfp4Quantizer(Mxfp4Quantizer):
+    """Rounds to E2M1, with an e4m3 scale for each 16 weights, under one for each output."""
+
+    coding, bits = Coding.NVFP4, 4.5
+
+    def round(self, rows: Tensor) -> tuple[Tensor, ...]:
+        groups = rows.unflatten(1, (-1, self.coding.group))
+        steps = groups.abs().amax(2) / 6
+        factors = steps.amax(1, keepdim=True) / 448
+        scales = _over(steps, factors).to(torch.float8_e4m3fn).float()
+        return _e2m1(_over(groups, (scales * factors)[..., None])), scales, factors
+
+
+def _e2m1(groups: Tensor) -> Tensor:
+    sizes = torch.tensor(E2M1[:8], device=groups.device)
+    codes = torch.bucketize(groups.abs(), (sizes[1:] + sizes[:-1]) / 2, out_int32=True)
+    return codes.to(torch.int8).add_(groups < 0, alpha=8).flatten(1)
+
+
 def in_whole_blocks(x: Tensor) -> Tensor:
     """`x` with zeros that fill up the last block of each row. It is copied only if it needs any."""
     spare = -x.shape[-1] % BLOCK
@@ -101,3 +139,5 @@ ONLINE_QUANTIZERS: dict[str, OnlineQuantizer] = {
     "int4": Int4Quantizer(),
     "fp8": Fp8Quantizer(),
 }
+# FP4 loses too much without training or calibration, so it only stands in for published weights.
+QUANTIZERS = ONLINE_QUANTIZERS | {"mxfp4": Mxfp4Quantizer(), "nvfp4": Nvfp4Quantizer()}

@@ -13,7 +13,7 @@ from llm_proto.errors import SetupError
 
 INTEGERS = {4: Coding.INT4, 8: Coding.INT8}  # by bits
 
-_SCALES = (torch.float16, torch.bfloat16, torch.float32, torch.float8_e8m0fnu)
+_SCALES = (torch.float16, torch.bfloat16, torch.float32, torch.float8_e8m0fnu, torch.uint8)
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class QuantizedModule:
         own = shape[1:] if self._is_stacked(tensor) else shape
         return own[::-1] if self.is_transposed else own
 
-    def is_of(self, tensor: str, dtype: Literal["I8", "U8", "I32", "F8_E4M3"]) -> bool:
+    def is_of(self, tensor: str, dtype: Literal["I8", "U8", "I32"]) -> bool:
         entry = self.checkpoint.entries.get(self._name(tensor))
         return entry is not None and entry.dtype == dtype
 
@@ -100,8 +100,17 @@ class QuantizedModule:
             raise self.damage("weight", "has values of more than the config's 4 bits")
         return codes
 
-    def scales(self, tensor: str, shape: tuple[int, ...], *part: range) -> Tensor:
-        scales = self.read(tensor, _SCALES, shape, *part).float()
+    def scales(
+        self,
+        tensor: str,
+        shape: tuple[int, ...],
+        *part: range,
+        dtypes: Sequence[torch.dtype] = _SCALES,
+    ) -> Tensor:
+        """Scales in float32. Bytes are E8M0: exponents of two, with a bias of 127."""
+        stored = self.read(tensor, dtypes, shape, *part)
+        is_bytes = stored.dtype == torch.uint8
+        scales = (stored.view(torch.float8_e8m0fnu) if is_bytes else stored).float()
         if not scales.isfinite().all():
             raise self.damage(tensor, "has values that are not finite")
         return scales
@@ -113,10 +122,12 @@ class QuantizedModule:
         is_flat = groups == 1 and (shape == (rows,) or (shape == () and rows == 1))
         return shape if is_flat and shape is not None else (rows, groups)
 
-    def by_row(self, values: Tensor, block: tuple[int, int]) -> Tensor:
-        """Spread a value for each block to [rows, groups]."""
-        rows = torch.arange(self.rows.start, self.rows.stop)
-        return values.view(count(self.outputs, block[0]), -1)[rows // block[0]]
+    def by_row(self, values: Tensor, block: tuple[int, int], run: int = 0) -> Tensor:
+        """Spread a value for each block to [rows, groups]. Blocks start anew after `run` rows."""
+        rows, run = torch.arange(self.rows.start, self.rows.stop), run or self.outputs
+        each = count(run, block[0])
+        blocks = values.view(self.outputs // run * each, -1)
+        return blocks[rows // run * each + rows % run // block[0]]
 
     def groups(self, size: int, tensor: str | None = None) -> Tensor:
         """The group of each column: as that tensor says, or else they follow each other."""

@@ -176,7 +176,8 @@ class ModelProfile:
             self._parts[within] = self._fullest(within)
         part, stages = self._parts[within], []
         costs = [layer.work for layer in self._whole.layers]
-        for own in divide_layers(costs, self._whole.table * self._has_head, parallel.pipeline):
+        head = self._whole.table * self._has_head
+        for own in divide_layers(costs, head, parallel.pipeline, self._config.joined_layers):
             layers, is_first = part.layers[own.start : own.stop], own.start == 0
             if not (self.has_states or any(layer.specs for layer in layers)):
                 raise no_cache()
@@ -225,7 +226,7 @@ class ModelProfile:
     def _profile_part(self, shard: Shard, only: Sequence[int]) -> _Part:
         counter = CountingCheckpoint()
         weights = _ProfilingWeights(
-            counter, self._backend, shard=shard, rounding=ParameterCounter(), only=only
+            counter, self._backend, shard=shard, rounding=self.quantization.counter(), only=only
         )
         model = self._code(self._config, weights, 1)
         layers = [
