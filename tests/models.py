@@ -161,6 +161,59 @@ HYBRIDS = {
         linear_head_dim=20,
     ),
 }
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+_GEMMA4 = _HYBRID | {
+    "sliding_window": 37,
+    "global_head_dim": 32,
+    "final_logit_softcapping": 3.0,
+    "layer_types": [_SLIDING, _SLIDING, _FULL],
+}
+_K_EQ_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+# The families whose attention has more than a window: sinks, soft caps, shared KV, narrow values.
+ATTENTION_VARIANTS = {
+    "gpt-oss": lambda: transformers.GptOssConfig(
+        **LLAMA | {"intermediate_size": 40},
+        num_local_experts=6,
+        num_experts_per_tok=2,
+        sliding_window=37,
+        rope_parameters=_YARN | {"truncate": False},
+    ),
+    "gemma2": lambda: transformers.Gemma2Config(
+        **LLAMA | {"pad_token_id": None},
+        sliding_window=37,
+        query_pre_attn_scalar=24,
+        attn_logit_softcapping=2.0,
+        final_logit_softcapping=3.0,
+    ),
+    "gemma4": lambda: transformers.Gemma4TextConfig(
+        **_GEMMA4
+        | {"num_hidden_layers": 5, "layer_types": [_SLIDING, _SLIDING, _FULL, _SLIDING, _FULL]},
+        num_kv_shared_layers=2,
+        use_double_wide_mlp=True,
+        hidden_size_per_layer_input=20,
+        vocab_size_per_layer_input=VOCAB,
+    ),
+    "gemma4-moe": lambda: transformers.Gemma4TextConfig(
+        **_GEMMA4 | {"num_hidden_layers": 2, "layer_types": [_SLIDING, _FULL]},
+        **_K_EQ_V,
+        hidden_size_per_layer_input=0,
+        enable_moe_block=True,
+        num_experts=6,
+        top_k_experts=2,
+        moe_intermediate_size=40,
+    ),
+    "gemma4-unified": lambda: transformers.Gemma4UnifiedTextConfig(
+        **_GEMMA4 | {"num_hidden_layers": 2, "layer_types": None, "global_head_dim": 512}, **_K_EQ_V
+    ),
+    "mimo": lambda: transformers.MiMoV2FlashConfig(
+        **LLAMA | {"num_key_value_heads": 1, "head_dim": 48},
+        v_head_dim=32,
+        sliding_window=37,
+        moe_intermediate_size=40,
+        n_routed_experts=6,
+        num_experts_per_tok=2,
+    ),
+}
 FAMILIES = {
     "llama": lambda: transformers.LlamaConfig(**LLAMA, attention_bias=True, mlp_bias=True),
     "llama3": lambda: transformers.LlamaConfig(
@@ -228,6 +281,7 @@ FAMILIES = {
         rope_parameters=_YARN | {"mscale": 1.0, "mscale_all_dim": 0.7},
     ),
     **HYBRIDS,
+    **ATTENTION_VARIANTS,
 }
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ eos_token }}{% endfor %}"
@@ -250,14 +304,18 @@ def save_tokenizer(folder, template=TEMPLATE, marks=(), frame=None):
     ).save_pretrained(folder)
 
 
-# By the end of a name, a mean and a deviation. Some heads then forget at once, and some hardly.
-_RECURRENT = {
+# By the end of a name, a mean and a deviation. Some recurrent heads forget at once.
+_SPECIAL = {
     ".A_log": (-1.5, 1.5),
     ".dt_bias": (-0.5, 1.0),
     ".dt_proj.bias": (-0.5, 1.0),
     ".D": (1.0, 0.3),
     "conv1d.weight": (0.0, 0.4),
     ".conv.conv.weight": (0.0, 0.4),
+    ".sinks": (1.0, 1.0),
+    ".router.scale": (8.0, 1.0),
+    ".per_expert_scale": (1.0, 0.3),
+    ".gate_up_proj_bias": (0.0, 3.0),  # some reach the clamps
 }
 
 
@@ -266,14 +324,16 @@ def randomize(model):
     """The usual initialization has zero biases and unit norms, which would hide mistakes."""
     for name, parameter in model.named_parameters():
         is_scale = parameter.dim() == 1 and name.endswith("weight")
-        adds_one = model.config.model_type.startswith(("gemma", "qwen3_next", "qwen3_5"))
+        adds_one = model.config.model_type.startswith(("gemma2", "gemma3", "qwen3_next", "qwen3_5"))
         is_around_one = is_scale and (not adds_one or "linear_attn" in name)
         parameter.normal_(1.0 if is_around_one else 0.0, 0.15)
-        for end in filter(name.endswith, _RECURRENT):
-            parameter.normal_(*_RECURRENT[end])
+        for end in filter(name.endswith, _SPECIAL):
+            parameter.normal_(*_SPECIAL[end])
     for name, buffer in model.named_buffers():
         if name.endswith(("e_score_correction_bias", "expert_bias")):
             buffer.normal_(0.0, 0.15)
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 0.9)
     return model
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from llm_engine.backends.states import LayerState
 
 _BY_TOKEN = (
-    *("token_ids", "positions", "token_slots", "features"),
-    *("image_states", "image_rows", "offsets", "angles", "last_seen"),
+    *("token_ids", "positions", "token_slots", "features", "embeddings"),
+    *("image_states", "image_rows", "deepstack", "offsets", "angles", "last_seen"),
 )
 
 
@@ -108,9 +108,12 @@ class Batch:
     offsets: Tensor | None = None  # [tokens, axes]
     angles: Tensor | None = None  # [tokens, rotary size]: used in place of a table's rows
     states: tuple[LayerState, ...] = ()  # the layers' recurrent states
+    embeddings: Tensor | None = None  # [tokens, hidden size]: the first layer's inputs, if kept
     # [tokens]: where attention `sees_ahead`, a token sees up to this position if that is later than
     # its own. It is one of this step's, and the tokens between see at least as far.
     last_seen: Tensor | None = None
+    # [tokens, layers * hidden size]: what the first layers add after themselves; zeros for text.
+    deepstack: Tensor | None = None
 
     @property
     def by_token(self) -> dict[str, Tensor]:

@@ -1,7 +1,8 @@
 """Linear layers, embeddings and norms."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from llm_engine.backends.buffers import Batch
 from llm_engine.backends.contract import Backend
 from llm_engine.backends.groups import ALONE, Group
+from llm_engine.backends.ops.gates import soft_cap
 from llm_engine.backends.ops.linear import adapted_linear, linear
 from llm_engine.backends.ops.norm import norm as norm_op
 from llm_engine.backends.parameters import Activation, Adapters, Matrix, Norm
@@ -93,9 +95,17 @@ class SplitEmbedding(Embedding):
             backend, weight, group=group, first=parts[group.rank].start, is_exact=is_exact
         )
         self.outputs, self._widths = parts[-1].stop, [len(part) for part in parts]
+        self._cap: Callable[[Tensor], None] | None = None
+
+    def cap_logits(self, cap: float) -> None:
+        """Makes the head give cap * tanh(logits / cap)."""
+        self._cap = partial(soft_cap.bind(self.backend), cap=cap)
 
     def __call__(self, x: Tensor, batch: Batch | None = None) -> Tensor:
-        return self.group.gather(self.partial(x), self._widths)
+        logits = self.partial(x)
+        if self._cap is not None:
+            self._cap(logits)
+        return self.group.gather(logits, self._widths)
 
 
 class AbsentEmbedding(Embedding):

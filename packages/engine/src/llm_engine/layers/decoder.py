@@ -1,7 +1,7 @@
 """A stack of pre-norm transformer blocks."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from torch import Tensor
@@ -39,9 +39,15 @@ class Block:
             x = self.attention_norm(residual, update)
             update = self.after_attention(self.attention(x, batch))
         if self.mlp_norm and self.mlp:
-            update = self.after_mlp(self.mlp(self.mlp_norm(residual, update), batch))
+            x = self.mlp_norm(residual, update)
+            update = self.after_mlp(self.feed_forward(x, residual, batch))
         assert update is not None
         return update
+
+    def feed_forward(self, x: Tensor, residual: Tensor, batch: Batch) -> Tensor:
+        """Returns the second update. `x` is the norm of `residual`."""
+        assert self.mlp is not None
+        return self.mlp(x, batch)
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,7 @@ class Decoder:
     blocks: Sequence[Block]
     final_norm: AddNorm
     pipeline: Group = ALONE  # each of its ranks has some of the blocks, in order
+    keeps_embeddings: bool = False  # whether its blocks read `Batch.embeddings`
 
     @cached_property
     def parameters(self) -> int:
@@ -59,20 +66,27 @@ class Decoder:
 
     def __call__(self, residual: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
         """Runs the blocks. Only the last stage of a pipeline returns the hidden states."""
+        backend, passed = self.final_norm.backend, [residual]  # from stage to stage
+        if self.keeps_embeddings:
+            passed.append(backend.join([residual], is_residual=True))
         if self.pipeline.rank > 0:
-            self.pipeline.receive(residual)
+            for each in passed:
+                self.pipeline.receive(each)
             update = None
+        if self.keeps_embeddings:
+            batch = replace(batch, embeddings=backend.join(passed[1:]))
         for layer, block in enumerate(self.blocks):
             if layer in batch.taps:
                 if update is not None:
-                    self.final_norm.backend.add(residual, update)
+                    backend.add(residual, update)
                 update = None
                 self._tap(batch, layer, residual)
             update = block(residual, update, batch)
         if self.pipeline.rank < self.pipeline.size - 1:
             assert update is not None
-            self.final_norm.backend.add(residual, update)
-            self.pipeline.send(residual)
+            backend.add(residual, update)
+            for each in passed:
+                self.pipeline.send(each)
             return residual
         hidden = self.final_norm(residual, update)
         self._tap(batch, len(self.blocks), hidden)

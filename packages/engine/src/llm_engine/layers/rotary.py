@@ -68,6 +68,13 @@ class Rope(msgspec.Struct):
         return 1 + 0.1 * weight * math.log(max(self.stretch, 1))
 
 
+class RopeByLayerType(msgspec.Struct):
+    """The `rope_parameters` of a family whose sliding layers have their own."""
+
+    full_attention: Rope | None = None
+    sliding_attention: Rope | None = None
+
+
 # Each gives the frequencies, and a factor on the cosines and sines.
 Scaling = Callable[[Tensor, Rope, int], tuple[Tensor, float]]
 

@@ -20,7 +20,7 @@ from llm_engine.models.media_encoder import MediaEncoder
 from llm_engine.models.mtp_layout import MtpLayout
 from llm_engine.models.weights import Weights
 from llm_proto.errors import InvalidRequest, SetupError
-from llm_proto.media import MAX_MEDIA_TOKENS, Media
+from llm_proto.media import Media
 from llm_proto.tasks import Task
 
 Size = Annotated[int, msgspec.Meta(ge=1)]
@@ -34,6 +34,7 @@ class ModelConfig(msgspec.Struct, kw_only=True):
     """The part of config.json that an architecture reads, with the defaults of transformers."""
 
     aliases: ClassVar[dict[str, str]] = {}  # other names of its keys, which win over them
+    takes_per_layer_config: ClassVar[bool] = False
 
     vocab_size: Size
     is_causal: bool | None = None  # false makes a decoder attend both ways
@@ -58,6 +59,11 @@ class ModelConfig(msgspec.Struct, kw_only=True):
     def attends_both_ways(self) -> bool:
         return self.is_causal is False
 
+    @property
+    def joined_layers(self) -> int:
+        """How many of its last layers must be in one pipeline stage, because they share KV."""
+        return 1
+
 
 class ImageEncoder(MediaEncoder):
     """Turns an image into the embeddings of the tokens that stand for it, row by row."""
@@ -79,7 +85,7 @@ class ImageEncoder(MediaEncoder):
         (height, width, _), (down, across) = item.data.shape, self.grid(item)
         token = self.patch * self.merge
         fits = (height, width) == (self.side or down * token, self.side or across * token)
-        if not (fits and 0 < down * across == item.tokens <= MAX_MEDIA_TOKENS):
+        if not (fits and 0 < down * across == item.tokens <= self.most_tokens):
             raise InvalidRequest(
                 f"prompt: the model cannot make {item.tokens:,} tokens of {width:,} by {height:,} "
                 "pixels. Check --mm-processor-kwargs.",
@@ -114,6 +120,7 @@ class Model(ABC):
     head: Linear  # from hidden states to logits
     images: ImageEncoder | None = None
     variant = ""  # whatever decides its results, beside its config and its weights
+    unused_modules: tuple[str, ...] = ()  # the prefixes of tensors that checkpoints have in vain
 
     @abstractmethod
     def __init__(self, config: Any, weights: Weights, max_model_len: int) -> None: ...
@@ -167,7 +174,7 @@ def find_model(config: dict[str, Any]) -> tuple[type[Model], ModelConfig]:
         parsed = msgspec.convert(config, model.config_type)
     except msgspec.ValidationError as error:
         raise SetupError(f"This config.json is not supported: {error}.") from None
-    if parsed.per_layer_config:
+    if parsed.per_layer_config and not parsed.takes_per_layer_config:
         raise SetupError(
             "This config.json is not supported: it has a per_layer_config. Try --model-impl "
             "transformers."

@@ -11,6 +11,8 @@ from llm_engine.backends.registry import create_backend
 from llm_engine.models.tensors import TensorSource
 from llm_proto.settings import EngineSettings
 
+_MOST_MADE = 2**31  # elements of a tensor that is made whole for the sake of a part
+
 
 class DummyCheckpoint(TensorSource):
     """A checkpoint of random tensors, each seeded by its name and made on the device."""
@@ -30,6 +32,8 @@ class DummyCheckpoint(TensorSource):
         return tensor.uniform_(middle - 0.03, middle + 0.03, generator=generator)
 
     def read_part(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
+        if math.prod(shape) > _MOST_MADE:
+            return self.read(f"{part} of {name}", _shape_of(part, shape))
         return self.read(name, shape)[part].contiguous()
 
     def finish(self) -> bytes:
@@ -48,7 +52,11 @@ class CountingCheckpoint(DummyCheckpoint):
         return torch.empty(shape, dtype=self._dtype, device="meta")
 
     def read_part(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
-        return self.read(name, tuple(torch.empty(shape, device="meta")[part].shape))
+        return self.read(name, _shape_of(part, shape))
+
+
+def _shape_of(part: tuple[slice, ...], shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(torch.empty(shape, device="meta")[part].shape)
 
 
 def meta_backend() -> Backend:

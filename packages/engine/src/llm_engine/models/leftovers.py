@@ -36,20 +36,21 @@ def with_stored_head(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig
     return msgspec.structs.replace(config, tie_word_embeddings=not has_own)
 
 
-def refuse_unread(checkpoint: Checkpoint) -> None:
+def refuse_unread(checkpoint: Checkpoint, unused: tuple[str, ...] = ()) -> None:
     """Raise `SetupError` if a layer that was built has left a stored tensor unread.
 
     Such a layer is not the one that was trained.
 
     Layers that were not built do not count, such as another stage's or an unused image encoder's.
-    Nor do zeros, which quantizers store for absent biases.
+    Nor do zeros, which quantizers store for absent biases, or what has an `unused` prefix.
     """
     read = {_EXPERT.sub("", name) for name in checkpoint.names_read}  # a rank has some experts
     built = {match[1] for name in read if (match := _IN_LAYER.fullmatch(name))}
     for name in sorted(checkpoint.entries.keys() - checkpoint.names_read):
         match = _IN_LAYER.fullmatch(name)
         is_spare = match and match[1] in built and _EXPERT.sub("", name) not in read
-        if is_spare and not _IDLE.search(name) and not checkpoint.is_zero(name):
+        is_idle = _IDLE.search(name) or name.startswith(unused)
+        if is_spare and not is_idle and not checkpoint.is_zero(name):
             raise SetupError(
                 f"The checkpoint has the tensor {name!r}, for which its config.json has no place. "
                 "Correct the config, or use --model-impl transformers, which leaves it out."

@@ -95,6 +95,12 @@ class LlamaConfig(ModelConfig, kw_only=True):
         """The layer's sliding window, or None for full attention."""
         return None
 
+    def attention_shape(self, layer: int) -> AttentionShape:
+        """The layer's heads and its window, before ranks divide it."""
+        heads = self.num_attention_heads
+        sizes = heads, self.num_key_value_heads or heads, self.head_size
+        return AttentionShape(*sizes, self.attention_scale, self.window(layer))
+
 
 class LayeredConfig(LlamaConfig, kw_only=True):
     """The config of a family that can say which layers have a sliding window."""
@@ -152,12 +158,16 @@ class LlamaLayers:
         return self.mlp(block / "mlp")
 
     def attention(self, weights: Weights, index: int, inputs: int | None = None) -> Attention:
-        config = self.config
-        hidden, size, heads = config.hidden_size, config.head_size, config.num_attention_heads
-        kv_heads = config.num_key_value_heads or heads
+        config, whole = self.config, self.config.attention_shape(index)
+        hidden, size, heads, kv_heads = (
+            config.hidden_size,
+            whole.head_size,
+            whole.heads,
+            whole.kv_heads,
+        )
         attention = weights.attention(
             index,
-            AttentionShape(heads, kv_heads, size, config.attention_scale, config.window(index)),
+            whole,
             inputs or hidden,
             self.qkv_modules(heads * size * (1 + self.has_gated_attention), kv_heads * size),
             {self.module_names.get("o_proj", "o_proj"): hidden},
@@ -229,9 +239,12 @@ class Llama(LlamaLayers, Model):
     def forward(self, batch: Batch) -> Tensor:
         return self.decoder(self.embed(batch), None, batch)
 
+    def lookup(self, ids: Tensor) -> Tensor:
+        return self.embedding.lookup(ids)
+
     def embed(self, batch: Batch) -> Tensor:
         """The tokens' embeddings, with encoded media in place of theirs."""
-        states = self.embedding.lookup(batch.token_ids)
+        states = self.lookup(batch.token_ids)
         if batch.image_states is not None:
             self.embedding.backend.put(states, batch.image_states, batch.image_rows)
         return states

@@ -84,16 +84,24 @@ class ParallelConfig:
         return " ".join(parts + ["ep"] * self.experts) or "one rank"
 
 
-def divide_layers(work: Sequence[int], head: int, stages: int) -> list[range]:
-    """Divide the layers into stages of about equal work. The last also has the output head's."""
-    if stages > len(work):
+def divide_layers(
+    work: Sequence[int], head: int, stages: int, can_begin: Sequence[bool] = ()
+) -> list[range]:
+    """Divide the layers into stages of about equal work. The last also has the output head's.
+
+    `can_begin` says of each layer whether a stage may begin with it. By default any may.
+    """
+    starts = [layer for layer in range(1, len(work)) if not can_begin or can_begin[layer]]
+    if stages > len(starts) + 1:
+        which = " that can begin a stage" * (len(starts) + 1 < len(work))
         raise SetupError(
-            f"--pipeline-parallel-size is {stages}, but the model has only {len(work)} layers."
+            f"--pipeline-parallel-size is {stages}, but the model has only {len(starts) + 1} "
+            f"layers{which}."
         )
     before, edges = [0, *accumulate(work)], [0]
     for left in range(stages, 1, -1):
         done = before[edges[-1]]
         aim = done + (before[-1] + head - done) / left
-        choices = range(edges[-1] + 1, len(work) - left + 2)
+        choices = (edge for edge in starts[: len(starts) - left + 2] if edge > edges[-1])
         edges.append(min((abs(before[edge] - aim), edge) for edge in choices)[1])
     return [range(*pair) for pair in pairwise([*edges, len(work)])]
