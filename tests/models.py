@@ -49,6 +49,23 @@ _DEEPSEEK = {key: value for key, value in LLAMA.items() if key != "head_dim"} | 
     "topk_group": 2,
     "routed_scaling_factor": 1.5,
 }
+# With so many heads, no two scores are exactly 0. transformers has no rule for such a tie.
+_SPARSE = _DEEPSEEK | {
+    "q_lora_rank": 40,
+    "index_topk": 37,
+    "index_n_heads": 27,
+    "index_head_dim": 24,
+}
+# The families with sparse attention. A cache holds the keys of two indexers.
+SPARSE = {
+    "deepseek3.2": lambda: transformers.DeepseekV32Config(
+        **_SPARSE, rope_parameters=_YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}
+    ),
+    "glm5": lambda: transformers.GlmMoeDsaConfig(
+        **_SPARSE | {"num_hidden_layers": 5, "first_k_dense_replace": 4},
+        indexer_types=["full", "full", "shared", "shared", "full"],
+    ),
+}
 _SMALL = {"vocab_size": VOCAB, "hidden_size": 72, "eos_token_id": EOS, "bos_token_id": None}
 _HYBRID = LLAMA | {"num_hidden_layers": 3, "pad_token_id": None}
 _LFM2 = _HYBRID | {"layer_types": ["conv", "full_attention", "conv"]}
@@ -280,6 +297,8 @@ FAMILIES = {
         q_lora_rank=40,
         rope_parameters=_YARN | {"mscale": 1.0, "mscale_all_dim": 0.7},
     ),
+    "glm4-lite": lambda: transformers.Glm4MoeLiteConfig(**_DEEPSEEK, q_lora_rank=40),
+    **SPARSE,
     **HYBRIDS,
     **ATTENTION_VARIANTS,
 }

@@ -66,7 +66,8 @@ template <class Element>
 struct LatentAttention : Op {
   using Op::Op;
   Matrix<float> out = args["out"];
-  Matrix<float> log_sums = args["log_sums"];  // may be null
+  Matrix<float> log_sums = args["log_sums"];      // may be null
+  Matrix<const int32_t> chosen = args["chosen"];  // each row's positions; null is all
   Matrix<const float> absorbed = args["absorbed"], queries = args["queries"];
   int heads = args["heads"];
   float scale = args["scale"];
@@ -90,10 +91,12 @@ struct LatentAttention : Op {
       cache.join(query + lane, kLanes, absorbed[row] + head * latent, pairs, position);
     }
     Vec peak = splat(-kInfinity), total{};
-    const int end = cache.shard.kept_before(position + 1);
+    const int kept = cache.shard.kept_before(position + 1);
+    const int end = chosen.data ? std::min(kept, chosen.columns) : kept;
     for (int base = 0; base < end; base += kKeys) {
       for (int k = 0; k < kKeys; ++k) {  // past the end, the last key again, with no weight
-        const Element* entry = cache.entry(slot, std::min(base + k, end - 1));
+        const int key = std::min(base + k, end - 1);
+        const Element* entry = cache.entry(slot, chosen.data ? chosen[row][key] : key);
         for (int i = 0; i < size; i += kLanes)
           store(keys + i * kKeys + k * kLanes, load(entry + i));
       }

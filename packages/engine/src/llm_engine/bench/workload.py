@@ -8,11 +8,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from llm_engine.backends.buffers import AttentionShape
 from llm_engine.backends.parameters import Matrix
 from llm_engine.bench.limits import DeviceLimits, measure_limits
 from llm_engine.engine import Engine
 from llm_engine.execution.model_runner import ModelRunner
-from llm_engine.layers.attention_cache import attention_shapes
+from llm_engine.layers.attention_cache import attended_shapes, attention_shapes
 from llm_engine.layers.basic import AbsentEmbedding, Linear, Linears
 from llm_engine.layers.mixer import Mixer
 from llm_engine.layers.mlp import Mixture, Mlp
@@ -150,13 +151,19 @@ class EngineWorkload:
         tokens, state = int(counts.sum()), sum(shape.size for shape in model.states)
         size = self._weight_bytes + 2 * STATE_ITEMSIZE * state * len(counts)
         flops = 2 * (body * tokens + head * len(counts)) + SCAN_FLOPS * state * tokens
-        for shape in attention_shapes(model.caches):
+        for shape in _attended(model):
             window = shape.window or int(ends.max())
             keys = int(np.minimum(ends, window + counts - 1).sum())
             pairs = int((_pairs(ends, window) - _pairs(ends - counts, window)).sum())
             size += keys * shape.width * backend.kv_dtype.itemsize
             flops += 4 * pairs * shape.heads * shape.head_size
         return size, flops
+
+
+def _attended(model: Model) -> list[AttentionShape]:
+    if not model.is_capturable:  # it is not made of our layers
+        return attention_shapes(model.caches)
+    return [shape for block in model.decoder.blocks for shape in attended_shapes(block.attention)]
 
 
 def _weight_bytes(whole: Model, own: Model, plain: int) -> int:

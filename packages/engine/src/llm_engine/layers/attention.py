@@ -179,12 +179,7 @@ class LatentAttention(Mixer):
         return parameters_of(self.shrink[0] if self.shrink else None, *own)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        queries = self.queries(
-            self.shrink[1](self.shrink[0](x, batch)) if self.shrink else x, batch
-        )
-        compressed, size = self.compress(x, batch), self.shape.latent
-        own = Latent(self.absorb(queries), queries)
-        keys = Latent(self.latent_norm(compressed[:, :size]), compressed[:, size:])
+        own, keys = self.latents(x, self.shrunk(x, batch), batch)
         rest = keys, batch, batch.caches[self.index], self.rotary
         if (context := self.context) is None:
             mixed = self._attend(own, *rest)
@@ -192,3 +187,14 @@ class LatentAttention(Mixer):
             every = Latent(*map(context.gather, own))
             mixed = context.merge(*self._attend(every, *rest))
         return self.output(self.expand(mixed), batch)
+
+    def shrunk(self, x: Tensor, batch: Batch) -> Tensor:
+        """Returns the input of the queries' projection."""
+        return self.shrink[1](self.shrink[0](x, batch)) if self.shrink else x
+
+    def latents(self, x: Tensor, shrunk: Tensor, batch: Batch) -> tuple[Latent, Latent]:
+        """Returns the queries and the keys."""
+        queries = self.queries(shrunk, batch)
+        compressed, size = self.compress(x, batch), self.shape.latent
+        own = Latent(self.absorb(queries), queries)
+        return own, Latent(self.latent_norm(compressed[:, :size]), compressed[:, size:])

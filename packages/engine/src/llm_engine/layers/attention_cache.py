@@ -7,7 +7,7 @@ from torch import Tensor
 
 from llm_engine.backends.buffers import AttentionShape, LayerCache
 from llm_engine.backends.contract import Backend
-from llm_engine.layers.mixer import Cache
+from llm_engine.layers.mixer import Cache, Mixer
 from llm_engine.scheduling.cache.specs import (
     CacheSpec,
     ChunkedAttentionSpec,
@@ -43,5 +43,10 @@ class AttentionCache(Cache):
 
 
 def attention_shapes(caches: Iterable[Cache]) -> list[AttentionShape]:
-    """Returns the shapes of the caches that are attention's, to count its heads and its work."""
+    """Returns the shapes of the caches that are attention's."""
     return [cache.shape for cache in caches if isinstance(cache, AttentionCache)]
+
+
+def attended_shapes(mixer: Mixer) -> list[AttentionShape]:
+    """Returns the shapes by which to count a mixer's attention's work."""
+    return [*mixer.attended] or attention_shapes(mixer.caches)

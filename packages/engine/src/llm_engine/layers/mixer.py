@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from llm_engine.backends.buffers import Batch, LayerCache
+from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache
 from llm_engine.backends.contract import Backend
 from llm_engine.backends.states import StateShape
 from llm_engine.scheduling.cache.specs import CacheSpec
@@ -54,6 +54,11 @@ class Mixer(ABC):
     def exchanged(self) -> int:
         """The most columns that its ranks gather or sum, if that may exceed the hidden size."""
         return 0
+
+    @property
+    def attended(self) -> tuple[AttentionShape, ...]:
+        """The shapes by which to count its attention's work, if they are not its caches'."""
+        return ()
 
     @property
     @abstractmethod

@@ -19,6 +19,7 @@ _BY_MODEL_TYPE = {
     "gemma4_unified": "Gemma4UnifiedForConditionalGeneration",
     "gemma4_unified_text": "Gemma4UnifiedForCausalLM",
     "glm4_moe": "Glm4MoeForCausalLM",
+    "glm4_moe_lite": "Glm4MoeLiteForCausalLM",
     "glm_moe_dsa": "GlmMoeDsaForCausalLM",
     "gpt2": "GPT2LMHeadModel",
     "gpt_oss": "GptOssForCausalLM",

@@ -59,10 +59,9 @@ class ModelConfig(msgspec.Struct, kw_only=True):
     def attends_both_ways(self) -> bool:
         return self.is_causal is False
 
-    @property
-    def joined_layers(self) -> int:
-        """How many of its last layers must be in one pipeline stage, because they share KV."""
-        return 1
+    def can_begin_stage(self, layer: int) -> bool:
+        """Whether the layers from this one on need only the residual stream from earlier ones."""
+        return True
 
 
 class ImageEncoder(MediaEncoder):

@@ -68,6 +68,21 @@ class DeepseekV3Config(DeepseekConfig, kw_only=True):
     routed_scaling_factor: float = 2.5
 
 
+class MlpTypesConfig(DeepseekV3Config, kw_only=True):
+    """The config of a relative of DeepSeek-V3 that can say which layers have experts."""
+
+    mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.mlp_layer_types and len(self.mlp_layer_types) != self.num_hidden_layers:
+            raise ValueError("mlp_layer_types must have one entry for each layer")
+
+    def has_experts(self, layer: int) -> bool:
+        types = self.mlp_layer_types or []  # they leave out the MTP head
+        return types[layer] == "sparse" if layer < len(types) else super().has_experts(layer)
+
+
 class DeepseekV3(DeepseekMoe):
     """Latent attention, before experts that are routed by biased sigmoids."""
 

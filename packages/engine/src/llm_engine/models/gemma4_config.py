@@ -88,11 +88,9 @@ class Gemma4Config(Gemma3Config, kw_only=True):
     def attention_scale(self) -> float:
         return 1.0
 
-    @property
-    def joined_layers(self) -> int:
-        layers = range(self.num_hidden_layers)
-        sources = (source for source in map(self.kv_source, layers) if source is not None)
-        return len(layers) - min(sources, default=layers[-1])
+    def can_begin_stage(self, layer: int) -> bool:
+        sources = map(self.kv_source, range(layer, self.num_hidden_layers))
+        return all(source is None or source >= layer for source in sources)
 
     @property
     def pad_stands_for(self) -> dict[int, int]:

@@ -1,6 +1,6 @@
 """How many ranks there are, and what each of them does."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
@@ -85,13 +85,13 @@ class ParallelConfig:
 
 
 def divide_layers(
-    work: Sequence[int], head: int, stages: int, can_begin: Sequence[bool] = ()
+    work: Sequence[int], head: int, stages: int, can_begin: Callable[[int], bool] = lambda _: True
 ) -> list[range]:
     """Divide the layers into stages of about equal work. The last also has the output head's.
 
-    `can_begin` says of each layer whether a stage may begin with it. By default any may.
+    `can_begin` says whether a stage may begin with a layer.
     """
-    starts = [layer for layer in range(1, len(work)) if not can_begin or can_begin[layer]]
+    starts = [layer for layer in range(1, len(work)) if can_begin(layer)]
     if stages > len(starts) + 1:
         which = " that can begin a stage" * (len(starts) + 1 < len(work))
         raise SetupError(

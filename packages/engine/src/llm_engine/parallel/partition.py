@@ -40,7 +40,7 @@ class ModelPartition:
             config.check_states()
         work = [block.parameters for block in blocks]
         head = 0 if loader.config.embeds else self.whole.head.matrix.parameters
-        self._stages = divide_layers(work, head, config.pipeline, loader.config.joined_layers)
+        self._stages = divide_layers(work, head, config.pipeline, loader.config.can_begin_stage)
         kinds = {(type(b.attention), type(b.mlp)): layer for layer, b in enumerate(blocks)}
         self._shapes = dict.fromkeys(attention_shapes(self.whole.caches))
         for rank, shape in itertools.product(range(config.tensor), self._shapes):
@@ -48,7 +48,7 @@ class ModelPartition:
         # The last rank is among the most that share a group of heads.
         shard = self.unconnected(config.tensor - 1)
         for layer in kinds.values():
-            first = min(layer, len(blocks) - loader.config.joined_layers)
+            first = max(filter(loader.config.can_begin_stage, range(layer + 1)))
             loader.outline(replace(shard, layers=range(first, layer + 1)))
 
     def unconnected(self, rank: int) -> Shard:

@@ -134,14 +134,23 @@ def rotate(a: Tensor, b: Tensor, angles: Tensor) -> Tensor:
 
 
 def store(entries: Tensor, batch: Batch, cache: LayerCache) -> None:
-    largest, shape = torch.finfo(_kept(cache)).max, cache.shape
+    shape = cache.shape
     used = (batch.token_slots >= 0) & (batch.positions % shape.shards == shape.shard)
-    places = _locate(cache, batch.token_slots[used], batch.positions[used])
-    entries = entries[used].flatten(1) / _units(cache)
+    places = locate(cache, batch.token_slots[used], batch.positions[used])
+    _entries(cache)[places] = rounded(entries[used].flatten(1) / _units(cache), cache)
+
+
+def rounded(entries: Tensor, cache: LayerCache) -> Tensor:
+    """Returns the entries as the cache keeps them."""
+    largest = torch.finfo(_kept(cache)).max
     if cache.blocks.dtype == torch.uint8:
         entries = entries.clamp(-largest, largest)
-    rounded = entries.where(entries.abs() <= largest, torch.nan).to(_kept(cache))
-    _entries(cache)[places] = rounded.view(cache.blocks.dtype)
+    nearest = entries.where(entries.abs() <= largest, torch.nan).to(_kept(cache))
+    return nearest.view(cache.blocks.dtype)
+
+
+def as_floats(entries: Tensor, cache: LayerCache) -> Tensor:
+    return entries.view(_kept(cache)).float()
 
 
 def _kept(cache: LayerCache) -> torch.dtype:
@@ -159,7 +168,7 @@ def _first_seen(shape: AttentionShape, positions: Tensor) -> Tensor:
 def _keys_and_values(cache: LayerCache, slot: int, positions: Tensor) -> tuple[Tensor, Tensor]:
     """Returns each as float32 [positions, heads, its size]."""
     shape = cache.shape
-    entries = _entries(cache)[_locate(cache, slot, positions)].view(_kept(cache)).float()
+    entries = as_floats(_entries(cache)[locate(cache, slot, positions)], cache)
     keys, values = (entries * _units(cache)).tensor_split([shape.kv_heads * shape.head_size], 1)
 
     def by_head(part: Tensor, size: int) -> Tensor:
@@ -183,7 +192,7 @@ def _entries(cache: LayerCache) -> Tensor:
     return cache.blocks.view(-1, cache.shape.width)
 
 
-def _locate(cache: LayerCache, slots: Tensor | int, positions: Tensor) -> Tensor:
+def locate(cache: LayerCache, slots: Tensor | int, positions: Tensor) -> Tensor:
     size, local = cache.block_size, positions // cache.shape.shards
     return cache.block_table[slots, local // size].long() * size + local % size
 

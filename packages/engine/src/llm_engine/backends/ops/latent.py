@@ -27,15 +27,17 @@ def partial_latent_attention(
     backend: object, queries: Latent, keys: Latent, batch: Batch, cache: LayerCache, rotary: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Returns `latent_attention` over one shard's keys, with log sums like `partial_attention`."""
+    store(joined(keys, 1, rotary, batch)[:, None], batch, cache)
+    heads = joined(queries, cache.shape.heads, rotary, batch)
+    return partial_attention.bind(backend)(heads, batch, cache)
 
-    def joined(parts: Latent, heads: int) -> Tensor:
-        latents, rest = (part.unflatten(1, (heads, -1)) for part in parts)
-        pairs = rest[..., -rotary.shape[1] :]
-        turned = rotate(pairs[..., ::2], pairs[..., 1::2], rotary[batch.positions])
-        return torch.cat([latents, turned], dim=2)
 
-    store(joined(keys, 1)[:, None], batch, cache)
-    return partial_attention.bind(backend)(joined(queries, cache.shape.heads), batch, cache)
+def joined(parts: Latent, heads: int, rotary: Tensor, batch: Batch) -> Tensor:
+    """Returns [tokens, heads, a latent and then its rotated part]."""
+    latents, rest = (part.unflatten(1, (heads, -1)) for part in parts)
+    pairs = rest[..., -rotary.shape[1] :]
+    turned = rotate(pairs[..., ::2], pairs[..., 1::2], rotary[batch.positions])
+    return torch.cat([latents, turned], dim=2)
 
 
 def _attend(given: ExampleInputs, attend: Callable[..., R], shards: int) -> R:

@@ -125,8 +125,11 @@ class Calibration:
             return stored() or self._computed(size, cache)
 
     def _computed(self, size: TextSize, cache: LayerFiles) -> list[RoundedLayer]:
-        if self._config.joined_layers > 1 or self._outline.model.decoder.keeps_embeddings:
-            raise SetupError("With shared KV or per-layer embeddings, a layer cannot run alone.")
+        stand_alone = all(map(self._config.can_begin_stage, self._layers))
+        if not stand_alone or self._outline.model.decoder.keeps_embeddings:
+            raise SetupError(
+                "With shared KV, shared indexers or per-layer embeddings, a layer cannot run alone."
+            )
         if (needed := self._memory(size)) > (free := free_host_memory()):
             raise MemoryError(f"It needs {needed >> 20:,} MiB of memory; {free >> 20:,} are free.")
         log.info(

@@ -13,7 +13,7 @@ from llm_engine.backends.buffers import AttentionShape
 from llm_engine.backends.groups import Group
 from llm_engine.backends.parameters import Activation
 from llm_engine.execution.kv_layout import no_cache
-from llm_engine.layers.attention_cache import attention_shapes
+from llm_engine.layers.attention_cache import attended_shapes
 from llm_engine.layers.basic import AddNorm
 from llm_engine.layers.decoder import Block, Decoder
 from llm_engine.layers.mlp import Mixture, Mlp
@@ -177,7 +177,7 @@ class ModelProfile:
         part, stages = self._parts[within], []
         costs = [layer.work for layer in self._whole.layers]
         head = self._whole.table * self._has_head
-        for own in divide_layers(costs, head, parallel.pipeline, self._config.joined_layers):
+        for own in divide_layers(costs, head, parallel.pipeline, self._config.can_begin_stage):
             layers, is_first = part.layers[own.start : own.stop], own.start == 0
             if not (self.has_states or any(layer.specs for layer in layers)):
                 raise no_cache()
@@ -241,7 +241,7 @@ class ModelProfile:
 
 def _layer_profile(block: Block, parameters: int, matrices: int) -> LayerProfile:
     caches = block.attention.caches
-    shapes = tuple(replace(shape, scale=1) for shape in attention_shapes(caches))
+    shapes = tuple(replace(shape, scale=1) for shape in attended_shapes(block.attention))
     specs = tuple(cache.spec for cache in caches)
     state = sum(shape.size for shape in block.attention.states)
     logged = sum(shape.logged for shape in block.attention.states)

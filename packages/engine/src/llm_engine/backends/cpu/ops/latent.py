@@ -17,7 +17,7 @@ def latent_attention(
     cache: LayerCache,
     rotary: Tensor,
 ) -> Tensor:
-    return _latent_attention(backend, queries, keys, batch, cache, rotary, None)
+    return store_and_attend(backend, queries, keys, batch, cache, rotary)
 
 
 @ops.partial_latent_attention.register("cpu")
@@ -30,21 +30,24 @@ def partial_latent_attention(
     rotary: Tensor,
 ) -> tuple[Tensor, Tensor]:
     log_sums = backend.launcher.activations(queries.latents, cache.shape.heads)
-    return _latent_attention(backend, queries, keys, batch, cache, rotary, log_sums), log_sums
+    return store_and_attend(backend, queries, keys, batch, cache, rotary, None, log_sums), log_sums
 
 
-def _latent_attention(
+def store_and_attend(
     backend: CpuBackend,
     queries: Latent,
     keys: Latent,
     batch: Batch,
     cache: LayerCache,
     rotary: Tensor,
-    log_sums: Tensor | None,
+    chosen: Tensor | None = None,
+    log_sums: Tensor | None = None,
 ) -> Tensor:
+    """Attends to the `chosen` positions, or else to all."""
     launch, rows = backend.launcher.launch, queries.latents
     out = backend.launcher.activations(rows, rows.shape[1])
-    common = fields_of(batch, cache, cache.shape) | {"rotary": rotary, "log_sums": log_sums}
+    common = fields_of(batch, cache, cache.shape)
+    common |= {"rotary": rotary, "chosen": chosen, "log_sums": log_sums}
     launch("store_latent", rows, latents=keys.latents, keys=keys.rotary, **common)
     launch("latent_attention", rows, out=out, absorbed=rows, queries=queries.rotary, **common)
     return out

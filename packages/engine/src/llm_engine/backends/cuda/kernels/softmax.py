@@ -76,7 +76,7 @@ def scan(
             if base == boundary:
                 folded, result = fold(folded, result), nothing(T.rows, T.columns)
                 boundary = boundary_from(boundary + 1, T)
-        result = _weigh(result, scores, values, scale)
+        result = weigh(result, scores, values, scale)
     return result if T.folds_in_memory else fold(folded, result)  # type: ignore[no-any-return]
 
 
@@ -124,7 +124,7 @@ def _load(
 
 
 @triton.jit
-def _weigh(so_far: "Partial", scores: tl.tensor, values: tl.tensor, scale: tl.tensor) -> "Partial":
+def weigh(so_far: "Partial", scores: tl.tensor, values: tl.tensor, scale: tl.tensor) -> "Partial":
     """Returns the result so far, with one more turn of keys."""
     peak, total, out = so_far
     new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)

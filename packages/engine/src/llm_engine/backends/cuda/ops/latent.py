@@ -19,9 +19,7 @@ def latent_attention(
     cache: LayerCache,
     rotary: Tensor,
 ) -> Tensor:
-    return attend(
-        backend, _stored(backend, queries, keys, batch, cache, rotary), batch, cache, None
-    )
+    return attend(backend, stored(backend, queries, keys, batch, cache, rotary), batch, cache, None)
 
 
 @ops.partial_latent_attention.register("cuda")
@@ -33,12 +31,12 @@ def partial_latent_attention(
     cache: LayerCache,
     rotary: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    joined = _stored(backend, queries, keys, batch, cache, rotary)
+    joined = stored(backend, queries, keys, batch, cache, rotary)
     log_sums = backend.empty(len(joined), cache.shape.heads, dtype=torch.float32)
     return attend(backend, joined, batch, cache, log_sums), log_sums
 
 
-def _stored(
+def stored(
     backend: CudaBackend,
     queries: Latent,
     keys: Latent,
