@@ -79,6 +79,17 @@ INLINE Vec gelu(Vec x) {
   return fma(-size, rough_exp2(series), 0.5f * (x + abs(x)));
 }
 
+// cap * tanh(x / cap). Near 0 a series keeps its relative precision. NaN stays NaN.
+INLINE Vec soft_capped(Vec x, float cap) {
+  const Vec ratio = x * (1 / cap), square = ratio * ratio, small = exp(-2.f * abs(ratio));
+  Vec series = splat(62.f / 2835);
+  for (float term : {-17.f / 315, 2.f / 15, -1.f / 3, 1.f}) {
+    series = fma(series, square, splat(term));
+  }
+  const Vec far = cap * (1.f - small) / (1.f + small);
+  return select(square < 0.0625f, x * series, select(x < 0.f, -far, far));
+}
+
 INLINE Vec sigmoid(Vec x) { return times_sigmoid(splat(1), x); }
 INLINE Vec squared_relu(Vec x) { return max(Vec{}, x) * max(Vec{}, x); }
 

@@ -42,7 +42,7 @@ struct Work {
 
 // The queries' results so far.
 struct Results {
-  float* outputs;    // [queries][head_size]
+  float* outputs;    // [queries][value_size]
   Softmax* softmax;  // [queries]
 };
 
@@ -57,13 +57,16 @@ struct Attention : Op {
   Matrix<const float> qkv = args["qkv"];
   const int32_t *slots = args["slots"], *starts = args["starts"], *positions = args["positions"];
   const int32_t* key_counts = args["key_counts"];      // by slot; null if attention is causal
+  const int32_t* last_seen = args["last_seen"];        // by row; may be null
+  const float* sinks = args["sinks"];                  // by head; may be null
   int heads = args["heads"], window = args["window"];  // 0 is no window
+  int is_chunked = args["is_chunked"], sees_ahead = args["sees_ahead"];
   int threads = args["threads"];
-  float scale = args["scale"];
+  float scale = args["scale"], soft_cap = args["soft_cap"];
   typename Segment::Cache cache{args};
   Shard shard{args};
 
-  int size = cache.head_size, group = heads / cache.kv_heads;
+  int query_size = cache.head_size, size = cache.value_size, group = heads / cache.kv_heads;
   int span = std::max(1, kTaskQueries / group);
   int result_size = size + kLanes * ceil_div(sizeof(Softmax), sizeof(Vec));  // floats, for a query
 
@@ -84,7 +87,7 @@ struct Attention : Op {
     return spans_before(sequences) * cache.kv_heads * (shares_stripes(sequences) ? kStripes : 1);
   }
 
-  size_t scratch_size() const override { return span * group * (size + 2 * result_size); }
+  size_t scratch_size() const override { return span * group * (query_size + 2 * result_size); }
 
   void run(Task& task) const override {
     const Work work = work_of(task.index, task.rows);
@@ -101,10 +104,11 @@ struct Attention : Op {
 
     float* queries = task.scratch;
     for (int q = 0; q < work.queries; ++q) {
-      const float* query = qkv[work.row + q / group] + head_of(work, q) * size;
-      Segment::encode(queries + q * size, query, size, scale * cache.key_scale(work.head));
+      const float* query = qkv[work.row + q / group] + head_of(work, q) * query_size;
+      Segment::encode(queries + q * query_size, query, query_size,
+                      scale * cache.key_scale(work.head));
     }
-    const Results whole = results_at(queries + work.queries * size, work);
+    const Results whole = results_at(queries + work.queries * query_size, work);
     if (is_shared) {
       attend(work, work.first_stripe, queries, shared_results(work, work.first_stripe), later);
       if (!gather_stripes(work, whole)) return;
@@ -126,8 +130,10 @@ struct Attention : Op {
   // As the shard numbers them.
   std::pair<int, int> keys_seen(int slot, int row) const {
     const int position = positions[row];
-    return {shard.kept_before(window ? std::max(0, position - window + 1) : 0),
-            shard.kept_before(key_counts ? key_counts[slot] : position + 1)};
+    const int behind = is_chunked ? position % window : window ? window - 1 : position;
+    const int last = sees_ahead && last_seen ? std::max(position, last_seen[row]) : position;
+    return {shard.kept_before(std::max(0, position - behind)),
+            shard.kept_before(key_counts ? key_counts[slot] : last + 1)};
   }
 
   Work work_of(int index, int sequences) const {
@@ -176,9 +182,10 @@ struct Attention : Op {
         const int rows = work.queries * (t + 1) / tiles - q;
         const QueryTile tile{std::max(at.base, softmax[q].first_key),
                              std::min(at.end, softmax[q + rows - 1].last_key + 1),
-                             queries + q * size,
+                             queries + q * query_size,
                              outputs + q * size,
                              softmax + q,
+                             soft_cap,
                              ahead};
         q += rows;
         if (tile.begin >= tile.end) continue;
@@ -214,10 +221,12 @@ struct Attention : Op {
 
   void finish(const Work& work, Results results) const {
     for (int q = 0; q < work.queries; ++q) {
-      const Softmax& state = results.softmax[q];
+      Softmax state = results.softmax[q];
       const int row = work.row + q / group, head = head_of(work, q);
+      const bool has_sink = sinks && shard.index == 0;
+      if (has_sink) state.fold(sinks[head], 1);
       const float total = state.first_key > state.last_key ? 1 : state.total;
-      const float factor = cache.value_scale(work.head) / total;
+      const float factor = cache.value_scale(work.head) / total * (has_sink ? state.old_share : 1);
       for (int i = 0; i < size; i += kLanes) {
         store(out[row] + head * size + i, load(results.outputs + q * size + i) * factor);
       }

@@ -37,11 +37,11 @@ struct FixedCache : KVCache<int16_t> {
     if (scales.data) throw std::invalid_argument("a cache of int16 has scales of its own");
   }
 
-  int half = kChunk * head_size;  // the codes of a chunk's keys, or of its values
+  int values_start = kChunk * head_size;  // in a chunk
 
   // What fp16 could not hold gets a NaN scale, and the code -32768, which nothing else has.
   void put(int slot, int head, int position, const float* key, const float* value) const {
-    const HeadSize keys(key, head_size), values(value, head_size);
+    const HeadSize keys(key, head_size), values(value, value_size);
     const bool fits = keys.fits_half() && values.fits_half();
     const uint32_t of_key = fits ? at_least(fixed_scale(keys.peak, keys.norm, kMostNorm)) : kNaN;
     const uint32_t of_value = fits ? at_least(values.peak / kLargestValue) : 0;
@@ -50,7 +50,7 @@ struct FixedCache : KVCache<int16_t> {
     const int place = position % kChunk;
     int16_t* own = chunk(slot, head, position);
     int16_t* key_codes = own + place / kLanes * kLanes * head_size + place % kLanes * 2;
-    int16_t* value_codes = own + half + place / 2 * 2 * kLanes + place % 2;
+    int16_t* value_codes = own + values_start + place / 2 * 2 * kLanes + place % 2;
     for (int i = 0; i < head_size; i += kLanes) {
       int16_t codes[kLanes];
       if (i < 2 * kScaleBits) {  // the nearest code with the wanted low bit
@@ -65,6 +65,9 @@ struct FixedCache : KVCache<int16_t> {
       UNROLL for (int j = 0; j < kLanes; j += 2) {
         std::memcpy(key_codes + (i + j) * kLanes, codes + j, 2 * sizeof *codes);
       }
+    }
+    for (int i = 0; i < value_size; i += kLanes) {
+      int16_t codes[kLanes];
       store_rounded(codes, load(value + i), value_factor);
       UNROLL for (int j = 0; j < kLanes; ++j) value_codes[i * kChunk + 2 * j] = codes[j];
     }

@@ -12,7 +12,10 @@ class FixedSegment {
   using Cache = FixedCache;
 
   FixedSegment(const Cache& cache, const SegmentPlace& at)
-      : size_(cache.head_size), half_(cache.half), base_(at.base) {
+      : size_(cache.head_size),
+        value_size_(cache.value_size),
+        values_start_(cache.values_start),
+        base_(at.base) {
     for (int key = at.begin / kChunk * kChunk; key < at.end; key += kChunk) {
       const int own = key - base_;
       const int16_t* chunk = chunks_[own / kChunk] = cache.chunk(at.slot, at.head, key);
@@ -40,14 +43,16 @@ class FixedSegment {
     const int end = round_up(tile.end, kChunk) - base_;
     for (int key = first; key < end; key += kTileVectors * kLanes) score(scores, tile, key, end);
     for (int r = 0; r < Rows; ++r) {
-      const float scale = tile.queries[r * size_ + size_ / 2];
+      float scale = tile.queries[r * size_ + size_ / 2];
+      if (tile.soft_cap) tile.cap(scores[r] + first, end - first, std::exchange(scale, 1));
       scales[r] = weigh(weights[r], scores[r], scale, first, end, tile.softmax[r]);
     }
     int column = 0;
-    for (; column + kTileVectors * kLanes <= size_; column += kTileVectors * kLanes) {
+    for (; column + kTileVectors * kLanes <= value_size_; column += kTileVectors * kLanes) {
       mix<kTileVectors>(weights, scales, tile, first, end, column);
     }
-    for (; column < size_; column += kLanes) mix<1>(weights, scales, tile, first, end, column);
+    for (; column < value_size_; column += kLanes)
+      mix<1>(weights, scales, tile, first, end, column);
   }
 
  private:
@@ -118,20 +123,20 @@ class FixedSegment {
                   const QueryTile& tile, int first, int end, int column) const {
     Ints sums[Rows][Vectors] = {};
     ROLLED for (int key = first; key < end; key += kChunk) {
-      const int16_t* own = chunks_[key / kChunk] + half_;
+      const int16_t* own = chunks_[key / kChunk] + values_start_;
       const int16_t* values[Vectors];
       UNROLL for (int v = 0; v < Vectors; ++v) values[v] = own + (column + v * kLanes) * kChunk;
       accumulate<kChunk / 2>(sums, weights, key / 2, values, 0, tile.ahead);
     }
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (int v = 0; v < Vectors; ++v) {
-        float* output = tile.outputs + r * size_ + column + v * kLanes;
+        float* output = tile.outputs + r * value_size_ + column + v * kLanes;
         tile.softmax[r].mix(output, to_float(sums[r][v]) * scales[r]);
       }
     }
   }
 
-  const int size_, half_, base_;
+  const int size_, value_size_, values_start_, base_;
   const int16_t* chunks_[kSegment / kChunk];
   alignas(kCacheLine) float key_scales_[kSegment], value_scales_[kSegment];
 };

@@ -21,13 +21,15 @@ class FloatSegment {
     const int first = tile.begin / kLanes * kLanes;
     for (int key = first; key < tile.end; key += kTileVectors * kLanes) score(scores, tile, key);
     for (int r = 0; r < Rows; ++r) {
-      weigh(scores[r] + first - at_.base, first, tile.end, tile.softmax[r]);
+      float* own = scores[r] + first - at_.base;
+      if (tile.soft_cap) tile.cap(own, tile.end - first, 1);
+      weigh(own, first, tile.end, tile.softmax[r]);
     }
     int column = 0;
-    for (; column + kTileVectors * kLanes <= cache_.head_size; column += kTileVectors * kLanes) {
+    for (; column + kTileVectors * kLanes <= cache_.value_size; column += kTileVectors * kLanes) {
       mix<kTileVectors>(scores, tile, column);
     }
-    for (; column < cache_.head_size; column += kLanes) mix<1>(scores, tile, column);
+    for (; column < cache_.value_size; column += kLanes) mix<1>(scores, tile, column);
   }
 
  private:
@@ -81,7 +83,7 @@ class FloatSegment {
   template <int Vectors, int Rows, int Width>
   INLINE void mix(const float (&weights)[Rows][Width], const QueryTile& tile, int column) const {
     Vec sums[Rows][Vectors] = {};
-    const int size = cache_.head_size;
+    const int size = cache_.value_size;
     for (int key = tile.begin; key < tile.end;) {
       const int count = std::min(tile.end - key, cache_.block_size - key % cache_.block_size);
       const Element* value = cache_.value(at_.slot, at_.head, key) + column;

@@ -1,4 +1,4 @@
-// Gates on a sublayer's result, alone or with a norm.
+// Gates on a sublayer's result, alone or with a norm; and the soft cap of logits.
 #include "op.h"
 #include "ops/norm.h"
 #include "vec_math.h"
@@ -9,11 +9,46 @@ struct OutputGate : RowOp {
   using RowOp::RowOp;
   Matrix<float> x = args["x"];
   Matrix<const float> gate = args["gate"];
+  int is_softplus = args["is_softplus"];
+
+  int each = x.columns / gate.columns;  // columns that a gate serves
 
   void run_row(int row) const override {
-    for_vectors(x.columns, [&](int i, int count) INLINED {
-      const Vec gates = gate.columns == 1 ? splat(*gate[row]) : load_some(gate[row] + i, count);
-      store_some(x[row] + i, count, times_sigmoid(load_some(x[row] + i, count), gates));
+    if (each == 1) {
+      for_vectors(x.columns, [&](int i, int count) INLINED {
+        apply(x[row] + i, count, load_some(gate[row] + i, count));
+      });
+      return;
+    }
+    for (int run = 0; run < gate.columns; ++run) {
+      const Vec gates = splat(gate[row][run]);
+      for_vectors(each,
+                  [&](int i, int count) INLINED { apply(x[row] + run * each + i, count, gates); });
+    }
+  }
+
+  INLINE void apply(float* at, int count, Vec gates) const {
+    const Vec value = load_some(at, count);
+    store_some(at, count, is_softplus ? value * softplus(gates) : times_sigmoid(value, gates));
+  }
+};
+
+// A row of logits is long, so each is cut into tasks.
+struct SoftCap : Op {
+  using Op::Op;
+  static constexpr int kColumnsPerTask = 8192;
+  Matrix<float> x = args["x"];
+  float cap = args["cap"];
+
+  int parts = ceil_div(x.columns, kColumnsPerTask);
+
+  int tasks(int rows) const override { return rows * parts; }
+
+  void run(Task& task) const override {
+    const int first = task.index % parts * kColumnsPerTask;
+    float* own = x[task.index / parts] + first;
+    for_vectors(std::min(kColumnsPerTask, x.columns - first), [&](int i, int count) INLINED {
+      store_some(own + i, count, soft_capped(load_some(own + i, count), cap));
     });
   }
 };
@@ -44,6 +79,7 @@ struct GatedNorm : RowOp {
 };
 
 const Registration output_gate_op("output_gate", make_op<OutputGate>);
+const Registration soft_cap_op("soft_cap", make_op<SoftCap>);
 const Registration gated_norm_op("gated_norm", make_op<GatedNorm>);
 
 }  // namespace

@@ -17,13 +17,13 @@ struct Shard {
 };
 
 // Blocks are [kv head][keys, values]. Keys are [head_size][block_size], so that the scores of
-// neighbouring keys make a vector; values are [block_size][head_size]. Positions are the shard's.
+// neighbouring keys make a vector; values are [block_size][value_size]. Positions are the shard's.
 template <class Element>
 struct KVCache {
   Matrix<Element> blocks;
   Matrix<const int32_t> tables;  // [slot][position / block_size]
   Matrix<const float> scales;  // [key or value][kv head], by which entries are divided; may be null
-  int kv_heads, head_size, block_size;
+  int kv_heads, head_size, value_size, block_size;
 
   explicit KVCache(const Arguments& args)
       : blocks(args["blocks"]),
@@ -31,19 +31,22 @@ struct KVCache {
         scales(args["scales"]),
         kv_heads(args["kv_heads"]),
         head_size(args["head_size"]),
+        value_size(int(args["v_head_size"]) ? int(args["v_head_size"]) : head_size),
         block_size(args["block_size"]) {}
+
+  int entry_size() const { return head_size + value_size; }  // of one head at one position
 
   float key_scale(int head) const { return scales.data ? scales[0][head] : 1; }
   float value_scale(int head) const { return scales.data ? scales[1][head] : 1; }
 
   // The keys, then the values, of one head in the block that holds `position`.
   Element* page(int slot, int head, int position) const {
-    return blocks[tables[slot][position / block_size]] + 2 * head * head_size * block_size;
+    return blocks[tables[slot][position / block_size]] + head * entry_size() * block_size;
   }
 
   // A page has a part for each chunk of positions. Of floats, it is only a share of the bytes.
   Element* chunk(int slot, int head, int position) const {
-    return page(slot, head, position) + position % block_size / kChunk * 2 * kChunk * head_size;
+    return page(slot, head, position) + position % block_size / kChunk * kChunk * entry_size();
   }
 
   // A key's elements are `block_size` apart.
@@ -52,21 +55,19 @@ struct KVCache {
   }
 
   Element* value(int slot, int head, int position) const {
-    return page(slot, head, position) + (block_size + position % block_size) * head_size;
+    return page(slot, head, position) + block_size * head_size + position % block_size * value_size;
   }
 
   void put(int slot, int head, int position, const float* own_key, const float* own_value) const {
     Element *cached_key = key(slot, head, position), *cached_value = value(slot, head, position);
     for (int i = 0; i < head_size; i += kLanes) {
-      Vec keys = load(own_key + i), values = load(own_value + i);
-      if (scales.data) {
-        keys /= key_scale(head);
-        values /= value_scale(head);
-      }
       Element lanes[kLanes];
-      store(lanes, keys);
+      store(lanes, scales.data ? load(own_key + i) / key_scale(head) : load(own_key + i));
       for (int lane = 0; lane < kLanes; ++lane) cached_key[(i + lane) * block_size] = lanes[lane];
-      store(cached_value + i, values);
+    }
+    for (int i = 0; i < value_size; i += kLanes) {
+      const Vec values = load(own_value + i);
+      store(cached_value + i, scales.data ? values / value_scale(head) : values);
     }
   }
 };

@@ -5,7 +5,8 @@
 
 #include "vec.h"
 
-// An RMS norm, or with a bias a layer norm, which also takes out the mean. `out` may be `x`.
+// An RMS norm, or with a bias a layer norm, which also takes out the mean. `out` may be `x`,
+// and `weight` may be null.
 inline void normalize(float* out, const float* x, int size, const float* weight, const float* bias,
                       float eps) {
   float mean = 0;
@@ -21,7 +22,8 @@ inline void normalize(float* out, const float* x, int size, const float* weight,
   });
   float scale = 1 / std::sqrt(sum_lanes(squares) / size + eps);
   for_vectors(size, [&](int i, int count) INLINED {
-    Vec value = (load_some(x + i, count) - mean) * scale * load_some(weight + i, count);
+    Vec value = (load_some(x + i, count) - mean) * scale;
+    if (weight) value *= load_some(weight + i, count);
     store_some(out + i, count, bias ? value + load_some(bias + i, count) : value);
   });
 }

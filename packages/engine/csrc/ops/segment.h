@@ -61,7 +61,7 @@ class Lookahead {
   // The segment before is read so many times.
   template <class Element>
   Lookahead(const KVCache<Element>& cache, const SegmentPlace& at, int passes)
-      : chunk_bytes_(2 * kChunk * cache.head_size * sizeof(Element)),
+      : chunk_bytes_(kChunk * cache.entry_size() * sizeof(Element)),
         cost_(passes * kStreams * kCacheLine) {
     for (int key = at.begin / kChunk * kChunk; key < at.end && !at.empty(); key += kChunk) {
       chunks_[count_++] = reinterpret_cast<const uint8_t*>(cache.chunk(at.slot, at.head, key));
@@ -96,7 +96,15 @@ class Lookahead {
 struct QueryTile {
   int begin, end;
   const float* queries;  // [rows][head_size], as the segment's class has encoded them
-  float* outputs;        // [rows][head_size]
+  float* outputs;        // [rows][value_size]
   Softmax* softmax;      // [rows]
+  float soft_cap;        // 0 is none
   Lookahead& ahead;
+
+  // Multiplies a run of one query's scores by `scale`, and caps them.
+  INLINE void cap(float* scores, int count, float scale) const {
+    for (int i = 0; i < count; i += kLanes) {
+      store(scores + i, soft_capped(load(scores + i) * scale, soft_cap));
+    }
+  }
 };

@@ -37,7 +37,7 @@ class CpuBackend(Backend, name="cpu"):
 
     device = torch.device("cpu")
     pads = False
-    has_fp8_kv = has_kv_scales = True
+    has_fp8_kv = has_kv_scales = has_attention_variants = True
     default_drafter, drafts_with_mtp = "self_draft", True
 
     def __init__(self, settings: EngineSettings, dtype: torch.dtype) -> None:
@@ -65,11 +65,12 @@ class CpuBackend(Backend, name="cpu"):
         return torch.int16 if is_fixed and not shape.latent else self.kv_dtype
 
     def allocate_kv(self, shape: AttentionShape, blocks: int, block_size: int) -> Tensor:
-        if shape.head_size % 16:
-            raise SetupError(
-                f"The cpu backend needs a head size that is a multiple of 16, not "
-                f"{shape.head_size}. Use --backend reference."
-            )
+        for size in (shape.head_size, shape.v_head_size):
+            if size % 16:
+                raise SetupError(
+                    f"The cpu backend needs a head size that is a multiple of 16, not {size}. "
+                    "Use --backend reference."
+                )
         return super().allocate_kv(shape, blocks, block_size)
 
     def write(self, into: Tensor, values: NDArray[Any], rows: NDArray[Any] | None = None) -> None:

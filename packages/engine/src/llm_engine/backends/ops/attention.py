@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache
-from llm_engine.backends.ops.examples import ExampleInputs
+from llm_engine.backends.ops.examples import POSITIONS, ExampleInputs
 from llm_engine.backends.ops.norm import norm
 from llm_engine.backends.ops.registry import op
 from llm_engine.backends.ops.step import entries_of
@@ -205,14 +205,16 @@ def _(given: ExampleInputs) -> list[Tensor]:
     return [angles.bind(given.backend)(given.rotary(12), given.ints([0, 1, 2] * 4), batch)]
 
 
-def _stored(given: ExampleInputs, shape: AttentionShape) -> tuple[Tensor, Batch, LayerCache]:
+def _stored(
+    given: ExampleInputs, shape: AttentionShape, *options: HeadOptions
+) -> tuple[Tensor, Batch, LayerCache]:
     """Fills a cache, and returns the arguments with which the step attends over it."""
     cache, rotary, size = given.cache(shape), given.rotary(shape.head_size), shape.head_size
     query_norm, key_norm = (Norm(given.put(given.random(size)), None, 1e-6) for _ in "qk")
     for past in (True, False):
         qkv, batch = given.per_token(shape.heads * size + shape.width, past=past), given.batch(past)
         queries = rotate_and_store.bind(given.backend)(
-            qkv, batch, cache, rotary, (query_norm, key_norm)
+            qkv, batch, cache, rotary, (query_norm, key_norm), *options
         )
     return queries, batch, cache
 
@@ -221,6 +223,17 @@ def _stored(given: ExampleInputs, shape: AttentionShape) -> tuple[Tensor, Batch,
 @attention.example
 def _(given: ExampleInputs) -> list[Tensor]:
     return [attention.bind(given.backend)(*_stored(given, AttentionShape(2, 1, 32, 0.1, 12)))]
+
+
+@rotate_and_store.example
+@attention.example
+def _(given: ExampleInputs) -> list[Tensor]:
+    shape = AttentionShape(2, 1, 32, 0.1, 8, v_head_size=16, soft_cap=1.5, is_chunked=True)
+    scales = given.put(1 + given.random(POSITIONS, scale=0.25))
+    options = HeadOptions(value_eps=1e-6, value_scale=0.7, query_scales=scales, is_interleaved=True)
+    queries, batch, cache = _stored(given, shape, options)
+    cache = replace(cache, sinks=given.put(given.random(2)))
+    return [attention.bind(given.backend)(queries, batch, cache)]
 
 
 @partial_attention.example

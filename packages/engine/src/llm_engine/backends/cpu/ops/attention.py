@@ -6,7 +6,7 @@ from llm_engine.backends.buffers import Batch, LayerCache
 from llm_engine.backends.cpu.arguments import fields_of
 from llm_engine.backends.cpu.backend import CpuBackend
 from llm_engine.backends.ops import attention as ops
-from llm_engine.backends.parameters import Norm
+from llm_engine.backends.parameters import HeadOptions, Norm
 
 
 @ops.angles.register("cpu")
@@ -25,10 +25,12 @@ def rotate_and_store(
     cache: LayerCache,
     rotary: Tensor | None,
     norms: tuple[Norm, Norm] | None,
+    options: HeadOptions = ops.PLAIN_HEADS,
 ) -> Tensor:
     backend.launcher.launch(
         "rotate_and_store",
         qkv,
+        options,
         qkv=qkv,
         rotary=rotary,
         query_norm=norms and norms[0].weight,
@@ -60,7 +62,7 @@ def reweigh(backend: CpuBackend, x: Tensor, log_sums: Tensor, shard: int, shards
 def _attention(
     backend: CpuBackend, queries: Tensor, batch: Batch, cache: LayerCache, log_sums: Tensor | None
 ) -> Tensor:
-    out = backend.launcher.activations(queries, cache.shape.heads * cache.shape.head_size)
+    out = backend.launcher.activations(queries, cache.shape.heads * cache.shape.value_size)
     common = fields_of(batch, cache, cache.shape)
     common |= {"log_sums": log_sums, "threads": backend.launcher.threads}
     backend.launcher.launch("attention", batch.slots, out=out, qkv=queries, **common)
