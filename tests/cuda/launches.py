@@ -8,6 +8,7 @@ from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache
 from llm_engine.backends.contract import Latent
 from llm_engine.backends.cuda.kernels.lookup import sum_parts
 from llm_engine.backends.ops.gates import GatedNorm
+from llm_engine.backends.ops.sparse import Indexing
 from llm_engine.backends.parameters import Activation, Routing
 from llm_engine.backends.quantized import Coding, Quantized
 from tools.gpu_check.scan_steps import REAL_SCANS, Run, ScanPool
@@ -22,10 +23,25 @@ FORMS = {
 }
 
 
+def _blocks(backend, coding, *shape):
+    *outer, inputs = shape
+
+    def each(columns):
+        return backend.zeros(*outer, inputs // columns, dtype=torch.float32)
+
+    levels = [each(inputs)] if coding is Coding.NVFP4 else []
+    if coding.value.endswith("_k"):
+        levels = [each(256)] if coding is Coding.Q6_K else [each(256), each(32), each(256)]
+    codes = backend.zeros(*shape, dtype=torch.int8)
+    return Quantized.of_blocks(coding, codes, each(coding.group), *levels)
+
+
 def _matrix(backend, form, *shape, is_gated=False):
     activation = Activation.GATED_SILU if is_gated else Activation.NONE
     if form == "bf16":
         return backend.pack(backend.zeros(*shape, dtype=backend.dtype), None, activation)
+    if form not in FORMS:
+        return backend.pack_quantized(_blocks(backend, Coding(form), *shape), None, activation)
     (coding, group, has_zeros), (*outer, inputs) = FORMS[form], shape
     codes = backend.zeros(*shape, dtype=torch.int8)
     zeros = backend.zeros(*outer, inputs // (group or inputs), dtype=torch.int8)
@@ -62,6 +78,25 @@ def attention(backend, heads, kv_heads, size, latent):
         backend.latent_attention(*parts, batch, cache, rows(size - latent, torch.float32))
     else:
         backend.attention(rows(heads * size, backend.query_dtype), batch, cache)
+
+
+def sparse(backend, heads, index_heads, is_interleaved, tokens):
+    """A layer of DeepSeek V3.2 or GLM-5, with tables for 160k tokens."""
+
+    def ints(*shape):
+        return backend.zeros(*shape, dtype=torch.int32)
+
+    def rows(width, dtype=backend.dtype):
+        return backend.zeros(tokens, width, dtype=dtype)
+
+    shape, rotary = AttentionShape(heads, 1, 576, 0.1, latent=512), rows(64, torch.float32)
+    cache = LayerCache(shape, 16, backend.allocate_kv(shape, 4, 16), ints(2, 163840 // 16))
+    batch = Batch(ints(2), ints(1), ints(2), ints(1), *map(ints, [tokens] * 3), ints(1))
+    indexer = rows(index_heads * 128), rows(128), rows(index_heads, torch.float32)
+    indexing = Indexing(2048, 128, is_interleaved, place=3)
+    chosen = backend.choose_positions(*indexer, batch, cache, rotary, indexing)
+    parts = (Latent(rows(n * 512), rows(n * 64)) for n in (heads, 1))
+    backend.sparse_latent_attention(*parts, batch, cache, rotary, chosen)
 
 
 def scan(backend, model, drafts, page):

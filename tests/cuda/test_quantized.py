@@ -45,7 +45,7 @@ def product(backend, put, x, matrix):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("coding", Coding)
+@pytest.mark.parametrize("coding", [Coding.INT8, Coding.INT4, Coding.FP8])
 def test_every_code_is_decoded_exactly_in_every_place(backend, put, coding, dtype):
     ours, index = backend(dtype), (torch.arange(256)[:, None] + 3 * torch.arange(128)) % 256
     every = {Coding.INT4: BYTES >> 4, Coding.INT8: BYTES, Coding.FP8: BYTES * ~E4M3.isnan()}[coding]

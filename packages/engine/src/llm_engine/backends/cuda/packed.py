@@ -2,13 +2,11 @@
 
 Floats, and fp8 for FP8 tensor cores, lie row by row. A turn is 128 bytes of each.
 
-Other quantized weights are decoded in registers, in turns of 16 words. A turn of all rows is
-contiguous, so a tile is one run of memory. Four threads share a row: each reads four words at once,
-and finds in the two halves of a word the neighbouring columns that it must hold in one register.
+Other quantized weights are decoded in registers, from words as `words.py` arranges them.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import torch
@@ -17,11 +15,13 @@ from torch.nn import functional
 
 from llm_engine.backends.cuda.alignment import aligned
 from llm_engine.backends.cuda.driver import DeviceProperties, Driver
+from llm_engine.backends.cuda.words import depth_of, e2m1_words, integer_words
 from llm_engine.backends.parameters import Activation, Matrix
 from llm_engine.backends.quantized import Coding, Quantized
 
 TURN_BYTES = 128  # of a row that is not decoded
-WORDS = 16  # of a row that is, in a turn
+INTEGERS, FP8, E2M1 = "integers", "fp8", "e2m1"  # the codings that kernels decode
+_CENTERS = {Coding.Q4_K: 8, Coding.Q5_K: 16}
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,21 @@ class PackedLayout:
     turns: int
     stride: int = 0  # between rows, unless they are decoded
     group: int = 0
-    groups: int = 1  # enough for all the turns
+    groups: int = 1  # enough for all the turns; for E2M1, words of four groups' scales
     coding: str = ""  # of weights that are decoded
     run: int = 0  # neighbouring columns that a thread decodes: two for wgmma, and otherwise four
+    bits: int = 0  # of a code that is decoded
+    has_offsets: bool = False  # whether `zeros` are added after the scales, not subtracted before
+
+    @property
+    def words(self) -> int:
+        """Of a row's codes in a turn."""
+        return self.depth * self.bits // 32
+
+    @property
+    def parts(self) -> int:
+        """Of a turn, each within one group. With four or more, loads of scales can be queued."""
+        return max(4, self.depth // self.group)
 
     @property
     def is_decoded(self) -> bool:
@@ -48,13 +60,13 @@ class PackedLayout:
 class Packed(Matrix):
     """A matrix of floats, or a quantized one: (code - zero) * scale * factor.
 
-    `weight` is [count * rows, stride], or to be decoded, int32 [count * turns, rows * 16].
+    `weight` is [count * rows, stride], or to be decoded, int32 [count * turns, rows * words].
     """
 
     form: PackedLayout
     factors: Tensor | None = None  # float32 [count * rows]
-    # [count * groups, rows]: float32, or in the activations' format if the weights are decoded. A
-    # row of one group needs only its factor.
+    # [count * groups, rows]: float32, or if the weights are decoded, in the activations' format or
+    # as E2M1's words. A row of one group needs only its factor.
     scales: Tensor | None = None
     zeros: Tensor | None = None
     order: Tensor | None = None
@@ -133,47 +145,86 @@ def pack_codes(
 ) -> Packed:
     *stack, rows, columns = weight.codes.shape
     count, halves = math.prod(stack), 2 if activation.is_gated else 1
-    depth = WORDS * (8 if weight.coding is Coding.INT4 else 4)
-    turns, order = -(-columns // depth), weight.order
-    groups = -(-turns * depth // weight.group)
-    inputs = weight.inputs if order is None else columns
+    bits = max(part.coding.bits for part in weight.parts or [weight])
+    depth, order = depth_of(bits), weight.order
+    turns, inputs = -(-columns // depth), weight.inputs if order is None else columns
+    coding = E2M1 if weight.coding.is_e2m1 else FP8 if weight.coding is Coding.FP8 else INTEGERS
+    groups = -(-turns * depth // weight.group) // (4 if coding == E2M1 else 1)
     device, run = driver.device, 2 if driver.chip.capability[0] == 9 else 4
-    form = PackedLayout(
-        "packed", rows, inputs, depth, turns, 0, weight.group, groups, weight.coding.value, run
-    )
-
-    def paired(tensor: Tensor) -> Tensor:
-        return _paired(tensor.to(device), activation)
-
-    def by_group(tensor: Tensor) -> Tensor:
-        padded = functional.pad(tensor.to(dtype), (0, groups - tensor.shape[-1]))
-        return padded.transpose(1, 2).contiguous().view(-1, rows)
-
-    scales, order = paired(weight.scales), None if order is None else order.to(device)
-    is_grouped = scales.shape[-1] > 1
-    factors = _power_above(scales) if is_grouped else scales.clone()
-    words = torch.empty((count, turns, rows * WORDS), dtype=torch.int32, device=device)
-    matrices = zip(weight.codes.reshape(count, rows, columns), words, factors, strict=True)
-    for given, into, own_factors in matrices:  # one at a time, to need little memory besides
-        codes = paired(given)[0]
-        into.copy_(_words(codes, form))
-        if weight.coding is Coding.FP8:  # the kernels would take a NaN for 480
-            is_nan = codes[:, :inputs] & 127 == 127
-            is_nan = is_nan if order is None else is_nan & (order >= 0)
-            own_factors.masked_fill_(is_nan.any(1, keepdim=True), torch.nan)
+    form = PackedLayout("packed", rows, inputs, depth, turns, 0, weight.group, groups, coding, run)
+    form = replace(form, bits=bits, has_offsets=weight.minimums is not None)
+    stored = replace(weight, order=None if order is None else order.to(device))
+    stored = stored.map(lambda tensor: tensor.reshape(count, rows, -1))
+    centers, whole = _centers(weight, activation, device), dict[str, Tensor]()
+    for i in range(count):  # one at a time, to need little memory besides
+        matrix = stored[i].map(lambda tensor: _paired(tensor.to(device), activation)[0])
+        parts = _e2m1(matrix, form) if coding == E2M1 else _scaled(matrix, centers, form, dtype)
+        for name, part in parts.items():
+            if i == 0:
+                whole[name] = part.new_empty((count, *part.shape))
+            whole[name][i].copy_(part)
+    tensors = {name: tensor.flatten(0, 1) for name, tensor in whole.items()}
     return Packed(
-        words.flatten(0, 1),
+        tensors.pop("words"),
         None if bias is None else bias.to(device, dtype, copy=True),
         activation,
         weight.inputs,
         rows // halves,
         count,
         form=form,
-        factors=factors.flatten(),
-        scales=by_group(scales / factors) if is_grouped else None,
-        zeros=None if weight.zeros is None else by_group(paired(weight.zeros)),
-        order=order,
+        factors=tensors["factors"],
+        scales=tensors.get("scales"),
+        zeros=tensors.get("zeros"),
+        order=stored.order,
     )
+
+
+def _centers(weight: Quantized, activation: Activation, device: torch.device) -> Tensor | None:
+    """Returns [rows, 1] of what makes unsigned codes signed, if the weight has any."""
+    if weight.minimums is None:
+        return None
+    runs = [
+        torch.full((part.shape[-2], 1), _CENTERS.get(part.coding, 0), dtype=torch.int8)
+        for part in weight.parts or [weight]
+    ]
+    return _paired(torch.cat(runs).to(device), activation)[0]
+
+
+def _scaled(
+    matrix: Quantized, centers: Tensor | None, form: PackedLayout, dtype: torch.dtype
+) -> dict[str, Tensor]:
+    """Returns the tensors of one matrix of integers or fp8."""
+
+    def by_group(tensor: Tensor) -> Tensor:
+        return functional.pad(tensor.to(dtype), (0, form.groups - tensor.shape[1])).T
+
+    codes, scales, parts = matrix.codes, matrix.group_scales(), {}
+    if (minimums := matrix.group_minimums()) is not None:
+        assert centers is not None
+        codes, offsets = codes - centers, scales * centers - minimums
+        factors = _power_above(scales.abs().maximum(offsets.abs() / 128))
+        parts = {"scales": scales / factors, "zeros": offsets / factors}
+    elif scales.shape[1] > 1:
+        parts = {"scales": scales / (factors := _power_above(scales))}
+    else:
+        factors = scales
+    if matrix.zeros is not None:
+        parts["zeros"] = matrix.zeros
+    if form.coding == FP8:  # the kernels would take a NaN for 480
+        is_nan = codes[:, : form.inputs] & 127 == 127
+        is_nan = is_nan if matrix.order is None else is_nan & (matrix.order >= 0)
+        factors = factors.masked_fill(is_nan.any(1, keepdim=True), torch.nan)
+    grouped = {name: by_group(part) for name, part in parts.items()}
+    return grouped | {"words": integer_words(codes, form.bits, form.run), "factors": factors[:, 0]}
+
+
+def _e2m1(matrix: Quantized, form: PackedLayout) -> dict[str, Tensor]:
+    """Returns the tensors of one matrix in MXFP4 or NVFP4. A code times its scale is exact."""
+    factors = (_power_above(matrix.scales) / 4).clamp(min=2.0**-126)
+    words, scales = e2m1_words(matrix.codes, matrix.scales / factors, form.run)
+    if matrix.super_scales is not None:
+        factors = factors * matrix.super_scales
+    return {"words": words, "scales": scales, "factors": factors[:, 0]}
 
 
 def _power_above(scales: Tensor) -> Tensor:
@@ -183,16 +234,6 @@ def _power_above(scales: Tensor) -> Tensor:
     """
     exponents = scales.abs().amax(-1, keepdim=True).view(torch.int32) >> 23
     return ((exponents + 1).clamp(max=254) << 23).view(torch.float32)
-
-
-def _words(codes: Tensor, form: PackedLayout) -> Tensor:
-    codes = functional.pad(codes, (0, form.turns * form.depth - codes.shape[1]))
-    # From [row, turn, word, run, thread, pair, half] to [turn, row, thread, word, half, field].
-    columns = codes.reshape(form.rows, form.turns, 4, -1, 4, form.run // 2, 2)
-    fields = columns.permute(1, 0, 4, 2, 6, 3, 5).flatten(-2)
-    if form.coding == Coding.INT4.value:
-        fields = fields[..., ::2] & 15 | fields[..., 1::2] << 4
-    return fields.contiguous().view(form.turns, -1).view(torch.int32)
 
 
 def _paired(tensor: Tensor, activation: Activation) -> Tensor:

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from llm_engine.backends.cuda.kernels import EXACT
 from llm_engine.backends.cuda.kernels.codes import weights
-from llm_engine.backends.cuda.packed import TURN_BYTES, WORDS, Packed
+from llm_engine.backends.cuda.packed import TURN_BYTES, Packed
 from llm_engine.backends.cuda.tiles import Tile, Tiles
 
 # Of a tile's tokens: the matrix or descriptor that has them; [tokens, 1] where each begins in the
@@ -21,7 +21,6 @@ Inputs = tuple[tl.tensor, tl.tensor, tl.tensor]
 # `Packed.operands`, with the weights perhaps as a descriptor.
 Operands = tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]
 
-_WORDS = tl.constexpr(WORDS)
 _BAND = tl.constexpr(8)  # rows of tiles that run together, and so share weights in the L2 cache
 _EPILOGUE_BYTES = 2**15  # of shared memory, beside a persistent pipeline
 
@@ -33,8 +32,8 @@ def choose_tile(tiles: Tiles, kind: str, tokens: int, matrix: Packed, item_size:
     tile = tiles.choose(kernel, tokens, form.rows * matrix.count)
     rows, room = min(tile.rows, max(triton.next_power_of_2(form.rows), 64)), chip.shared_memory
     if form.is_decoded:
-        groups = 2 * 4 * item_size  # bytes of a row's scales and zeros, at most
-        stage = tile.tokens * form.depth * item_size + rows * (4 * WORDS + groups)
+        groups = 2 * form.parts * item_size  # bytes of a row's scales and zeros, at most
+        stage = tile.tokens * form.depth * item_size + rows * (4 * form.words + groups)
         room = room * tile.warps // 8  # four warps leave room for a tile that decodes meanwhile
     else:
         stage = ((tile.tokens + rows) * TURN_BYTES + 4 * rows * (form.groups > 1)) * tile.unroll
@@ -135,7 +134,7 @@ def _load_weights(
     weight, scales, zeros = operands[0], operands[2], operands[3]
     row, wide = tl.arange(0, T.rows)[:, None], matrix.to(tl.int64)
     if F.is_decoded:
-        weight += wide * (F.turns * F.rows * _WORDS)
+        weight += wide * (F.turns * F.rows * F.words)
         if scales is not None:
             scales += wide * (F.groups * F.rows)
         if zeros is not None:
