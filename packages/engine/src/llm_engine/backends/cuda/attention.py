@@ -13,7 +13,7 @@ from llm_engine.backends.buffers import Batch, LayerCache
 from llm_engine.backends.cuda.backend import CudaBackend
 from llm_engine.backends.cuda.kernels import EXACT
 from llm_engine.backends.cuda.kernels.attention import attend, merge
-from llm_engine.backends.cuda.kernels.entries import converts_fp8
+from llm_engine.backends.cuda.kernels.entries import BlockLayout, converts_fp8
 from llm_engine.backends.cuda.kernels.segments import Tiling
 from llm_engine.backends.cuda.kernels.work_list import Share, find_spans, list_work
 from llm_engine.backends.cuda.tiles import Tile
@@ -25,6 +25,7 @@ _NEVER = 2**14  # segments
 _PARTS_SHARE, _FEWEST_PARTS = 2**-7, 16  # of the device's memory
 _WGMMA_ROWS, _MANY_ROWS = 64, 2**20
 _MERGED_ELEMENTS = 512
+_ROOM_FOR_WIDEST = 160 * 2**10  # of shared memory, for turns of 32 keys and values of 512
 
 
 class _Pass(NamedTuple):
@@ -70,6 +71,7 @@ class PagedAttention:
     ) -> None:
         backend, table = self._backend, cache.block_table
         is_mixed = len(queries) > len(batch.slots)
+        sinks = cache.sinks if cache.shape.shard == 0 else None
         for own in (self._narrow, self._wide) if is_mixed else (self._narrow,):
             tile, tiling = own.tile, own.tiling
             listed = partial(self._list_work, batch, len(queries), own, is_mixed)
@@ -77,7 +79,7 @@ class PagedAttention:
             programs = (len(items) - 1) * tiling.kv_heads
             if tiling.folds_in_memory:
                 programs = min(programs, self._persistent_programs)
-            common = out, log_sums, cache.scales, items, *self._parts
+            common = out, log_sums, cache.scales, sinks, _ahead(batch, tiling), items, *self._parts
             attend[(programs,)](
                 *(*common, queries, cache.blocks, table, table.stride(0)),
                 *(self._room * cache.shape.heads, tiling),
@@ -103,21 +105,25 @@ class PagedAttention:
             tiles = entries * triton.cdiv(tiling.group, tiling.rows)
         share = Share(int(is_narrow), narrow_rows, own.lanes, own.fewest_keys, self._room)
         spans = backend.of_step(batch, find_spans, partial(find_spans, backend.empty, batch))
-        return list_work(backend.empty, spans, tiles + own.lanes, share, tiling)
+        most = tiles + own.lanes
+        return list_work(backend.empty, spans, _ahead(batch, tiling), most, share, tiling)
 
     def _pass(self, cache: LayerCache, rows: int, pieces_each: int, fewest_keys: int) -> _Pass:
         shape, chip, dtype = cache.shape, self._backend.chip, self._backend.query_dtype
-        size = shape.latent or shape.head_size
+        size = shape.value_size
         rest = shape.head_size - size
         columns, rest_columns = (max(triton.next_power_of_2(n), 16) for n in (size, rest))
-        kernel = "latent attention" if rest else "attention"
+        kernel = "latent attention" if shape.latent else "attention"
         # From 64 rows, the product with the values is a wgmma from registers.
         kernel = "attention without wgmma" if chip.miscompiles_wgmma else kernel
         kernel = "fp32 attention" if dtype == torch.float32 else kernel
         tile = self._backend.tiles.choose(kernel, rows, columns)
         keys = 16 if dtype == torch.float32 else 64 if columns <= 128 else 32
-        row_bytes = (columns + rest_columns if rest else columns) * dtype.itemsize
-        fitting = (chip.shared_memory // row_bytes - tile.tokens) // (keys if rest else 2 * keys)
+        query_bytes = (columns + rest_columns if rest else columns) * dtype.itemsize
+        entry_bytes = query_bytes + (0 if shape.latent else columns * dtype.itemsize)
+        if not shape.latent and columns > 256 and chip.shared_memory < _ROOM_FOR_WIDEST:
+            keys = 16
+        fitting = (chip.shared_memory - tile.tokens * query_bytes) // (keys * entry_bytes)
         doubling = triton.next_power_of_2(max(_SEGMENTS_OF_ALL_HEADS // shape.kv_heads, 8))
         tiling = Tiling(
             kv_heads=shape.kv_heads,
@@ -127,16 +133,20 @@ class PagedAttention:
             columns=columns,
             rest_columns=rest_columns,
             block=cache.block_size,
+            **BlockLayout.of(shape, cache.block_size)._asdict(),
             shard=shape.shard,
             shards=shape.shards,
             window=shape.window or 0,
+            is_chunked=shape.is_chunked,
+            sees_ahead=shape.sees_ahead,
             scale=shape.scale * math.log2(math.e),
+            soft_cap=shape.soft_cap * math.log2(math.e),
             rows=tile.tokens,
             keys=keys,
             segment=_SEGMENT,
             doubling=_NEVER
             if shape.window
-            else min(doubling, _LATENT_DOUBLING if rest else _NEVER),
+            else min(doubling, _LATENT_DOUBLING if shape.latent else _NEVER),
             folds_in_memory=tile.tokens * columns > 64 * 32 * tile.warps,
             shares_rows=_WGMMA_ROWS <= tile.tokens < 16 * tile.warps,
             converts_fp8=converts_fp8(chip),
@@ -144,3 +154,7 @@ class PagedAttention:
         lanes = max(pieces_each * chip.multiprocessors // shape.kv_heads, 2)
         tile = replace(tile, stages=max(2, min(tile.stages, fitting)))
         return _Pass(tile, tiling, lanes, fewest_keys)
+
+
+def _ahead(batch: Batch, tiling: Tiling) -> Tensor | None:
+    return batch.last_seen if tiling.sees_ahead else None

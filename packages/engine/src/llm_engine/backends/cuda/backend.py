@@ -51,7 +51,7 @@ class CudaDraftOps(DraftOps, name="cuda"):
 class CudaBackend(Backend, name="cuda"):
     """Runs ops on one GPU, and replays steps as CUDA graphs. The modules in `ops` launch them."""
 
-    has_fp8_kv = has_kv_scales = drafts_with_mtp = True
+    has_fp8_kv = has_kv_scales = has_attention_variants = drafts_with_mtp = True
 
     def __init__(
         self, settings: EngineSettings, dtype: torch.dtype, driver: Driver | None = None
@@ -112,9 +112,11 @@ class CudaBackend(Backend, name="cuda"):
         self._driver.synchronize()
 
     def allocate_kv(self, shape: AttentionShape, blocks: int, block_size: int) -> Tensor:
-        if shape.head_size % 2 or shape.head_size - shape.latent > 256 or shape.latent > 512:
+        size, rest = shape.value_size, shape.head_size - shape.value_size
+        if shape.head_size % 2 or size > 512 or not 0 <= rest <= 256:
             raise SetupError(
-                f"The cuda backend needs an even head size of at most 256, not {shape.head_size}. "
+                "The cuda backend needs an even head size, values of at most 512, and keys that "
+                f"are 0 to 256 wider, not {shape.head_size} with values of {size}. "
                 "Use --backend reference."
             )
         return super().allocate_kv(shape, blocks, block_size)

@@ -16,6 +16,7 @@ from llm_engine.backends.cuda.kernels.softmax import (
     log_sum,
     nothing,
     scan,
+    with_sinks,
 )
 from llm_engine.backends.cuda.kernels.work_list import (
     Item,
@@ -23,12 +24,13 @@ from llm_engine.backends.cuda.kernels.work_list import (
     keys_of_tile,
     last_seen,
     load_item,
+    position_of,
 )
 
 # The parts' weighted values [parts, heads, size], and their peaks and totals [parts, heads, 2].
 Parts = tuple[tl.tensor, tl.tensor]
-# `out`, `log_sums` and `scales`, as `attend` takes them.
-Results = tuple[tl.tensor, tl.tensor, tl.tensor]
+# `out`, `log_sums`, `scales` and `sinks`, as `attend` takes them.
+Results = tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]
 # Of each row: its token within the span, its head, and whether it exists.
 Rows = tuple[tl.tensor, tl.tensor, tl.tensor]
 
@@ -41,6 +43,8 @@ def attend(
     out: tl.tensor,
     log_sums: tl.tensor,  # [tokens, heads], or None
     scales: tl.tensor,  # `LayerCache.scales`
+    sinks: tl.tensor,  # [heads], or None
+    ahead: tl.tensor,  # `Batch.last_seen`, or None
     items: tl.tensor,
     sums: tl.tensor,
     statistics: tl.tensor,
@@ -51,7 +55,7 @@ def attend(
     room: tl.tensor,  # the rows of the parts; after them, each program may have two tiles
     T: tl.constexpr,
 ) -> None:
-    results, parts = (out, log_sums, scales), (sums, statistics)
+    results, parts = (out, log_sums, scales, sinks), (sums, statistics)
     tasks = tl.load(items) * T.kv_heads
     for task in tl.range(tl.program_id(0), tasks, tl.num_programs(0), disable_licm=True):
         number, kv_head = task // T.kv_heads, task % T.kv_heads
@@ -60,11 +64,12 @@ def attend(
         at = queries + _place(batch_row(item.span, token), head, T) * (T.size + T.rest)
         tile = _load_rows(at, live, T.size, T.columns)
         rests = _load_rows(at + T.size, live, T.rest, T.rest_columns) if T.rest else tile
-        sees, scale = last_seen(item.span, token), tl.full((), T.scale, tl.float32)
+        positions, lasts = position_of(item.span, token), last_seen(item.span, token, ahead)
+        scale = tl.full((), T.scale, tl.float32)
         if scales is not None:
             scale *= tl.load(scales + kv_head)
         own_cache, blocks = (
-            cache + kv_head * T.block * T.size,
+            cache + kv_head * T.block * T.pitch,
             table + item.span.slot * table_stride,
         )
 
@@ -75,7 +80,7 @@ def attend(
         for i in tl.range(0, scans, disable_licm=True):
             low = tl.maximum(segment_start(first + i, T), item.low)
             high = tl.where(i + 1 < scans, segment_start(first + i + 1, T), item.high)
-            result = scan(tile, rests, sees, own_cache, scale, blocks, low, high, T)
+            result = scan(tile, rests, positions, lasts, own_cache, scale, blocks, low, high, T)
             # Anew, or the compiler would keep the addresses of the stores in registers all along.
             _keep(results, parts, load_item(items, number), kv_head, low, high, room, result, T)
 
@@ -143,6 +148,8 @@ def merge(
     out: tl.tensor,
     log_sums: tl.tensor,
     scales: tl.tensor,
+    sinks: tl.tensor,
+    ahead: tl.tensor,
     items: tl.tensor,
     sums: tl.tensor,
     statistics: tl.tensor,
@@ -154,7 +161,7 @@ def merge(
     item = load_item(items, number)
     if number >= tl.load(items + 1):
         return
-    begin, end = keys_of_tile(item.span, item.first_row, T)
+    begin, end = keys_of_tile(item.span, item.first_row, ahead, T)
     first, last = segment_of(begin, T), tl.where(end > begin, segment_of(end - 1, T), -1)
     end_row = tl.minimum(item.first_row + T.rows, item.span.tokens * T.group)
     for row in range(item.first_row + item.piece * ROWS, end_row, item.pieces * ROWS):
@@ -166,7 +173,7 @@ def merge(
                 part, exists = item.parts + (base + i) * item.span.tokens + token, base + i <= last
                 loaded = _load_part((sums, statistics), _place(part, head, T), live & exists, T)
                 result = fold(result, loaded)
-        _store((out, log_sums, scales), item, kv_head, rows, result, T)
+        _store((out, log_sums, scales, sinks), item, kv_head, rows, result, T)
 
 
 @triton.jit
@@ -229,8 +236,10 @@ def _store(
     result: "Partial",
     T: tl.constexpr,
 ) -> None:
-    out, log_sums, scales = results
+    out, log_sums, scales, sinks = results
     token, head, live = rows
+    if sinks is not None:
+        result = with_sinks(result, tl.load(sinks + head))
     place = _place(batch_row(item.span, token), head, T)
     scale = 1.0 if scales is None else tl.load(scales + T.kv_heads + kv_head)
     _store_rows(out, place, live, finish(result, scale), T)

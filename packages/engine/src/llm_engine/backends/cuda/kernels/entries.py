@@ -1,9 +1,33 @@
 """The numbers in a KV cache: floats, or in a cache of uint8, the bits of float8_e4m3fn."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
+from llm_engine.backends.buffers import AttentionShape
 from llm_engine.backends.cuda.driver import DeviceProperties
+
+
+class BlockLayout(NamedTuple):
+    """Where entries lie in a block, which is [planes, block_size, pitch].
+
+    A KV head's keys are in the plane of its number. Values of the same size have planes of their
+    own, after those. A narrower value follows its key, and a latent is the start of its key.
+    """
+
+    pitch: int
+    planes: int
+    values_at: int  # elements from a key to its value
+
+    @classmethod
+    def of(cls, shape: AttentionShape, block_size: int) -> "BlockLayout":
+        size, heads = shape.head_size, shape.kv_heads
+        if shape.latent:
+            return cls(size, 1, 0)
+        if shape.value_size < size:
+            return cls(size + shape.value_size, heads, size)
+        return cls(size, 2 * heads, heads * block_size * size)
 
 
 def converts_fp8(chip: DeviceProperties) -> bool:

@@ -19,14 +19,20 @@ class Tiling:
     kv_heads: int
     group: int  # query heads that share a KV head; they are rows of one tile
     size: int  # of a value, and of a key without its `rest`
-    rest: int  # in latent attention, the rotary part of a key
+    rest: int  # what a key has beyond that: in latent attention, its rotary part
     columns: int  # these two, up to a power of two
     rest_columns: int
     block: int
+    pitch: int  # these three are those of `BlockLayout`
+    planes: int
+    values_at: int
     shard: int
     shards: int
     window: int  # 0 is none
+    is_chunked: bool
+    sees_ahead: bool
     scale: float  # to scores in base 2
+    soft_cap: float  # of those; 0 is none
     rows: int  # queries in a tile
     keys: int  # in a turn of the loop
     segment: int  # keys in the first segment
@@ -43,8 +49,16 @@ def kept_before(position: tl.tensor, T: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def before_window(position: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    """The last position that the window of a query at this one leaves out. It may be negative."""
+    return position - (position % T.window + 1 if T.is_chunked else T.window)
+
+
+@triton.jit
 def first_key(position: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    return kept_before(tl.maximum(position - T.window + 1, 0), T) if T.window else position * 0
+    return (
+        kept_before(tl.maximum(before_window(position, T) + 1, 0), T) if T.window else position * 0
+    )
 
 
 @triton.jit

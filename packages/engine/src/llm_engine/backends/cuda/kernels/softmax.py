@@ -2,9 +2,6 @@
 
 A result so far is (peak, total, out): the highest score, the sum of the weights relative to it,
 and the weighted sum of the values. A key that a query does not see changes none of their bits.
-
-A block of the cache is [key or value, kv_heads, block_size, head_size], or in latent attention
-[block_size, latent and then rotary key].
 """
 
 import math
@@ -13,12 +10,13 @@ import triton
 import triton.language as tl
 
 from llm_engine.backends.cuda.kernels.entries import load_entries
-from llm_engine.backends.cuda.kernels.segments import boundary_from
+from llm_engine.backends.cuda.kernels.segments import before_window, boundary_from
+from llm_engine.backends.cuda.kernels.soft_cap import soft_capped
 
 Partial = tuple[tl.tensor, tl.tensor, tl.tensor]
 LOWEST = tl.constexpr(-1e30)  # the peak of no keys; finite, so that differences are never NaN
 _RUN = tl.constexpr(16)  # keys that are always in one block
-_LN_2 = tl.constexpr(math.log(2))
+_LN_2, _LOG2_E = tl.constexpr(math.log(2)), tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -30,8 +28,9 @@ def nothing(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> "Partial":
 @triton.jit
 def scan(
     queries: tl.tensor,  # [rows, columns]
-    rests: tl.tensor,  # [rows, rest columns], in latent attention
-    positions: tl.tensor,  # [rows]: the last that each sees
+    rests: tl.tensor,  # [rows, rest columns], if keys are wider than values
+    positions: tl.tensor,  # [rows]: by which their windows go
+    lasts: tl.tensor,  # [rows]: the last position that each sees
     cache: tl.tensor,  # this head's keys in block 0
     scale: tl.tensor,
     table: tl.tensor,  # this sequence's blocks
@@ -46,7 +45,7 @@ def scan(
     """
     result, folded = nothing(T.rows, T.columns), nothing(T.rows, T.columns)
     first, boundary = begin // T.keys * T.keys, boundary_from(begin + 1, T)
-    lowest = tl.min(positions)
+    lowest = tl.min(lasts)
     upcoming = _runs(table, first, begin, end, T)
     # With at least one turn, no copy of the sums joins the way out, where a wgmma is in flight.
     # And what the compiler would hoist out of a wide head's loop does not fit in registers.
@@ -61,22 +60,26 @@ def scan(
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if T.rest:
             ends = _load(entry + T.size, held, rests, T.rest, T)
-            values, scores = keys, tl.fma(tl.dot(rests, tl.trans(ends), None, "ieee"), 1.0, scores)
-        else:
-            values = _load(entry + T.kv_heads * T.block * T.size, held, queries, T.size, T)
+            if T.values_at and T.columns <= 128:  # no tile of these `shares_rows`
+                scores = tl.dot(rests, tl.trans(ends), scores, "ieee")
+            else:
+                scores = tl.fma(tl.dot(rests, tl.trans(ends), None, "ieee"), 1.0, scores)
+        values = _load(entry + T.values_at, held, queries, T.size, T) if T.values_at else keys
+        if T.soft_cap:
+            scores = soft_capped(scores * scale, T.soft_cap)
         # Where one product feeds another with no branch or fma between, Triton gives each warp
         # whole rows of it. Warps that share rows would then all compute the same scores.
         if T.shares_rows:
             if ((base + T.keys) * T.shards > lowest) | (T.window > 0):
-                scores = _hide(scores, key, positions, T)
+                scores = _hide(scores, key, positions, lasts, T)
         else:
-            scores = _hide(scores, key, positions, T)
+            scores = _hide(scores, key, positions, lasts, T)
         # Here no wgmma is in flight. After the next one, ptxas would make them all wait.
         if not T.folds_in_memory:  # noqa: SIM102  # Triton decides this one as it compiles
             if base == boundary:
                 folded, result = fold(folded, result), nothing(T.rows, T.columns)
                 boundary = boundary_from(boundary + 1, T)
-        result = weigh(result, scores, values, scale)
+        result = weigh(result, scores, values, 1.0 if T.soft_cap else scale)
     return result if T.folds_in_memory else fold(folded, result)  # type: ignore[no-any-return]
 
 
@@ -99,18 +102,20 @@ def _entries(
     """[keys]: pointers to a turn's keys. A thread's choice among the runs compiles away."""
     key, offsets = tl.arange(0, T.keys), tl.full((T.keys,), 0, tl.int64)
     for i in tl.static_range(T.keys // _RUN):
-        first = blocks[i].to(tl.int64) * (T.block * (1 if T.rest else 2 * T.kv_heads))
+        first = blocks[i].to(tl.int64) * (T.block * T.planes)
         first += (base // _RUN + i) % (T.block // _RUN) * _RUN
         offsets = tl.where(key // _RUN == i, first, offsets)
-    return cache + offsets * (T.size + T.rest) + key % _RUN * (T.size + T.rest)
+    return cache + offsets * T.pitch + key % _RUN * T.pitch
 
 
 @triton.jit
-def _hide(scores: tl.tensor, key: tl.tensor, positions: tl.tensor, T: tl.constexpr) -> tl.tensor:
+def _hide(
+    scores: tl.tensor, key: tl.tensor, positions: tl.tensor, lasts: tl.tensor, T: tl.constexpr
+) -> tl.tensor:
     key_positions = (key * T.shards + T.shard)[None, :]
-    seen = key_positions <= positions[:, None]
+    seen = key_positions <= lasts[:, None]
     if T.window:
-        seen &= key_positions > positions[:, None] - T.window
+        seen &= key_positions > before_window(positions[:, None], T)
     return tl.where(seen, scores, float("-inf"))
 
 
@@ -142,6 +147,16 @@ def fold(so_far: "Partial", part: "Partial") -> "Partial":
     old, new = tl.exp2(peak - new_peak), tl.exp2(part_peak - new_peak)
     out = tl.fma(out, old[:, None], part_out * new[:, None])
     return new_peak, total * old + part_total * new, out
+
+
+@triton.jit
+def with_sinks(result: "Partial", sinks: tl.tensor) -> "Partial":
+    """Folds in one more key for each row, with this score in base e and a value of zeros."""
+    peak, total, out = result
+    own = sinks * _LOG2_E
+    new_peak = tl.maximum(peak, own)
+    old = tl.exp2(peak - new_peak)
+    return new_peak, total * old + tl.exp2(own - new_peak), out * old[:, None]
 
 
 @triton.jit

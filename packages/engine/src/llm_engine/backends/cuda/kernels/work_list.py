@@ -72,11 +72,16 @@ def find_spans(allocate: Callable[..., Tensor], batch: Batch) -> Tensor:
 
 
 def list_work(
-    allocate: Callable[..., Tensor], spans: Tensor, most: int, share: Share, tiling: Tiling
+    allocate: Callable[..., Tensor],
+    spans: Tensor,
+    ahead: Tensor | None,
+    most: int,
+    share: Share,
+    tiling: Tiling,
 ) -> Tensor:
     """Returns room for `most` items, after their number. The pieces of split tiles come first."""
     items = allocate(1 + most, _ITEM.value, dtype=torch.int32)
-    _list_work[(len(spans),)](items, spans, *share, tiling, **EXACT)
+    _list_work[(len(spans),)](items, spans, ahead, *share, tiling, **EXACT)
     return items
 
 
@@ -100,26 +105,36 @@ def batch_row(span: "Span", token: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def last_seen(span: "Span", token: tl.tensor) -> tl.tensor:
-    """The last position that a token of the span sees."""
+def position_of(span: "Span", token: tl.tensor) -> tl.tensor:
+    """A token's position; or where all see the same keys, that of the last of them."""
     return tl.where(span.key_count > 0, span.key_count - 1, span.position + token)
 
 
 @triton.jit
+def last_seen(span: "Span", token: tl.tensor, ahead: tl.tensor) -> tl.tensor:
+    """The last position that a token of the span sees. `ahead` is `Batch.last_seen`, or None."""
+    last = position_of(span, token)
+    if ahead is not None:
+        is_own = (token >= 0) & (token < span.own)
+        last = tl.maximum(last, tl.load(ahead + span.start + token, is_own, 0))
+    return last
+
+
+@triton.jit
 def keys_of_tile(
-    span: "Span", first_row: tl.tensor, T: tl.constexpr
+    span: "Span", first_row: tl.tensor, ahead: tl.tensor, T: tl.constexpr
 ) -> "tuple[tl.tensor, tl.tensor]":
     last = tl.minimum((first_row + T.rows - 1) // T.group, span.tokens - 1)
-    begin, end = _keys(span, first_row // T.group, last, T)
+    begin, end = _keys(span, first_row // T.group, last, ahead, T)
     return begin, end
 
 
 @triton.jit
 def _keys(
-    span: "Span", first: tl.tensor, last: tl.tensor, T: tl.constexpr
+    span: "Span", first: tl.tensor, last: tl.tensor, ahead: tl.tensor, T: tl.constexpr
 ) -> "tuple[tl.tensor, tl.tensor]":
     """The range of keys that the tokens from `first` to `last` see."""
-    return first_key(last_seen(span, first), T), kept_before(last_seen(span, last) + 1, T)
+    return first_key(position_of(span, first), T), kept_before(last_seen(span, last, ahead) + 1, T)
 
 
 @triton.jit
@@ -183,7 +198,7 @@ def _sizes(
     span = _load_span(spans + entry * _SPAN, entry < tl.num_programs(0))
     rows = span.tokens * T.group
     is_taken = ((span.own == 1) | (rows <= narrow_rows)) == (is_narrow != 0)
-    begin, end = _keys(span, 0, span.tokens - 1, T)
+    begin, end = _keys(span, 0, span.tokens - 1, None, T)  # the last token never sees ahead
     keys = tl.minimum(end - begin, T.window + T.rows) if T.window else end - begin
     segments = segment_of(tl.maximum(end - 1, 0), T) - segment_of(begin, T) + 1
     return tl.where(is_taken, tl.cdiv(rows, T.rows), 0), keys, span.tokens.to(tl.int64) * segments
@@ -193,6 +208,7 @@ def _sizes(
 def _list_work(
     items: tl.tensor,
     spans: tl.tensor,
+    ahead: tl.tensor,
     is_narrow: tl.tensor,
     narrow_rows: tl.tensor,
     lanes: tl.tensor,
@@ -229,13 +245,13 @@ def _list_work(
 
     span = _load_span(spans + entry * _SPAN, entry >= 0)
     first = 1 + tl.where(pieces > 1, splits_before, splits + wholes_before)
-    begin, _ = _keys(span, 0, 0, T)
+    begin, _ = _keys(span, 0, 0, None, T)
     origin = parts.to(tl.int32) - segment_of(begin, T) * span.tokens
     for base in range(0, count, _LANES):
         # From the back, since later tokens have more keys and should not be left to the end.
         number = base + lane
         first_row, piece = (count - 1 - number) // pieces * T.rows, number % pieces
-        low, high = _piece(span, first_row, piece, pieces, T)
+        low, high = _piece(span, first_row, piece, pieces, ahead, T)
         at = items + (first + number) * _ITEM
         _store_all(at, span, number < count)
         _store_all(at + _SPAN, (first_row, low, high, piece, pieces, origin), number < count)
@@ -243,10 +259,15 @@ def _list_work(
 
 @triton.jit
 def _piece(
-    span: "Span", first_row: tl.tensor, piece: tl.tensor, pieces: tl.tensor, T: tl.constexpr
+    span: "Span",
+    first_row: tl.tensor,
+    piece: tl.tensor,
+    pieces: tl.tensor,
+    ahead: tl.tensor,
+    T: tl.constexpr,
 ) -> "tuple[tl.tensor, tl.tensor]":
     """The keys of the segments that start within an even share of the tile's. There may be none."""
-    begin, end = keys_of_tile(span, first_row, T)
+    begin, end = keys_of_tile(span, first_row, ahead, T)
     step = tl.cdiv(end - begin, pieces)
     low = tl.where(piece > 0, boundary_from(begin + piece * step, T), begin)
     return tl.minimum(low, end), tl.minimum(boundary_from(begin + (piece + 1) * step, T), end)

@@ -9,7 +9,7 @@ from llm_engine.backends.cuda.backend import CudaBackend
 from llm_engine.backends.cuda.kernels import reweigh as reweigh_kernel
 from llm_engine.backends.cuda.kernels import rotary as rotary_kernel
 from llm_engine.backends.ops import attention as ops
-from llm_engine.backends.parameters import Norm
+from llm_engine.backends.parameters import HeadOptions, Norm
 
 
 @ops.rotate_and_store.register("cuda")
@@ -20,10 +20,11 @@ def rotate_and_store(
     cache: LayerCache,
     rotary: Tensor | None,
     norms: tuple[Norm, Norm] | None,
+    options: HeadOptions = ops.PLAIN_HEADS,
 ) -> Tensor:
     width = cache.shape.heads * cache.shape.head_size
     queries = backend.empty(len(qkv), width, dtype=backend.query_dtype)
-    rotary_kernel.rotate_and_store(queries, qkv, batch, cache, rotary, norms)
+    rotary_kernel.rotate_and_store(queries, qkv, batch, cache, rotary, norms, options)
     return queries
 
 
@@ -53,7 +54,7 @@ def attend(
 ) -> Tensor:
     shape = cache.shape
     key = PagedAttention, shape, cache.block_size
-    width = shape.heads * (shape.latent or shape.head_size)
+    width = shape.heads * shape.value_size
     out = backend.empty(len(queries), width, dtype=backend.dtype)
     backend.cached(key, lambda: PagedAttention(backend, cache))(
         out, log_sums, queries, batch, cache

@@ -1,4 +1,4 @@
-"""The Triton kernels of gates on a sublayer's result."""
+"""The Triton kernels of gates on a sublayer's result, and of the soft cap of logits."""
 
 import triton
 import triton.language as tl
@@ -6,15 +6,18 @@ from torch import Tensor
 
 from llm_engine.backends.cuda.backend import CudaBackend
 from llm_engine.backends.cuda.kernels import EXACT
+from llm_engine.backends.cuda.kernels.activation import softplus
+from llm_engine.backends.cuda.kernels.soft_cap import soft_capped
 from llm_engine.backends.ops import gates as ops
 
 _TILE = 1024
 
 
 @ops.output_gate.register("cuda")
-def output_gate(backend: CudaBackend, x: Tensor, gate: Tensor) -> None:
+def output_gate(backend: CudaBackend, x: Tensor, gate: Tensor, is_softplus: bool = False) -> None:
+    each = x.shape[1] // gate.shape[1]
     _output_gate[(len(x), triton.cdiv(x.shape[1], _TILE))](
-        x, gate, x.stride(0), gate.stride(0), x.shape[1], gate.shape[1] == 1, _TILE, **EXACT
+        x, gate, x.stride(0), gate.stride(0), x.shape[1], each, is_softplus, _TILE, **EXACT
     )
 
 
@@ -25,13 +28,32 @@ def _output_gate(
     X_STRIDE: tl.constexpr,
     GATE_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
-    IS_SHARED: tl.constexpr,
+    EACH: tl.constexpr,  # columns that a gate serves
+    IS_SOFTPLUS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     at, own, inside = x + row * X_STRIDE + column, gate + row * GATE_STRIDE, column < WIDTH
-    gates = tl.load(own) if IS_SHARED else tl.load(own + column, inside)
-    tl.store(at, tl.load(at, inside).to(tl.float32) * tl.sigmoid(gates.to(tl.float32)), inside)
+    gates = (tl.load(own) if EACH == WIDTH else tl.load(own + column // EACH, inside)).to(
+        tl.float32
+    )
+    factors = softplus(gates) if IS_SOFTPLUS else tl.sigmoid(gates)
+    tl.store(at, tl.load(at, inside).to(tl.float32) * factors, inside)
+
+
+@ops.soft_cap.register("cuda")
+def soft_cap(backend: CudaBackend, x: Tensor, cap: float) -> None:
+    grid = len(x), triton.cdiv(x.shape[1], _TILE)
+    _soft_cap[grid](x, x.stride(0), x.shape[1], float(cap), _TILE, **EXACT)
+
+
+@triton.jit
+def _soft_cap(
+    x: tl.tensor, STRIDE: tl.constexpr, WIDTH: tl.constexpr, CAP: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    at, inside = x + row * STRIDE + column, column < WIDTH
+    tl.store(at, soft_capped(tl.load(at, inside, 0.0).to(tl.float32), CAP), inside)
 
 
 @ops.gated_norm.register("cuda")
