@@ -1,5 +1,7 @@
 """Quantized products and the 8-bit KV cache, against the reference backend and plain torch."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -7,8 +9,9 @@ from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache
 from llm_engine.backends.contract import Latent
 from llm_engine.backends.ops import experts as experts_ops
 from llm_engine.backends.parameters import Activation, Adapters, Routing
-from llm_engine.backends.quantized import Coding, Quantized
+from llm_engine.backends.quantized import Coding, Quantized, concatenate
 from tests.engine.test_kernels import assert_near, attend, fetch, ints, randn
+from tests.quantization.blocks import FORMATS, block_weight
 
 INPUTS = 200
 # A coding, the inputs in a group, and whether it has zeros and is in act-order.
@@ -23,10 +26,19 @@ FORMS = {
     "fp8 in blocks": (Coding.FP8, 128, False, False),
     "fp8 in odd blocks": (Coding.FP8, 48, False, False),
 }
+BLOCK_FORMS = [coding.value for coding in FORMATS]
+# Types whose rows are joined: the first two meet between panels, and the last two within one.
+JOINED = {"q4_k and q6_k": 32, "q5_0 and q8_0": 64, "q5_k and q4_0": 21}
 
 
 def weight_in(form, outputs, inputs=INPUTS):
     """Random codes of the whole range, and the float32 weight that they stand for."""
+    if form in BLOCK_FORMS:
+        return block_weight(Coding(form), outputs, inputs)
+    if form in JOINED:
+        counts = JOINED[form], outputs - JOINED[form]
+        parts = [weight_in(*own, inputs) for own in zip(form.split(" and "), counts, strict=True)]
+        return concatenate([part[0] for part in parts]), torch.cat([part[1] for part in parts])
     coding, size, has_zeros, is_shuffled = FORMS[form]
     groups = (torch.randperm(inputs) if is_shuffled else torch.arange(inputs)) // size
     limit, shape = 8 if coding is Coding.INT4 else 128, (outputs, int(groups.max()) + 1)
@@ -41,9 +53,9 @@ def weight_in(form, outputs, inputs=INPUTS):
     return Quantized.of(coding, codes, scales, zeros, groups), plain
 
 
-def signs(rows):
+def signs(rows, inputs=INPUTS):
     """Activations that no backend has to round, however it cuts up a row."""
-    return torch.randint(-1, 2, (rows, INPUTS)) * 2.0 ** torch.randint(-2, 1, (rows, 1))
+    return torch.randint(-1, 2, (rows, inputs)) * 2.0 ** torch.randint(-2, 1, (rows, 1))
 
 
 def as_multiplied(matrix, x):
@@ -59,7 +71,12 @@ def error(got, expected):
 
 
 @pytest.mark.parametrize(
-    ("form", "activation"), list(zip(FORMS, [*Activation, *Activation], strict=False))
+    ("form", "activation"),
+    [
+        *zip([*FORMS, *BLOCK_FORMS], itertools.cycle(Activation)),
+        *((form, Activation.NONE) for form in JOINED),
+        ("q4_k and q6_k", Activation.GATED_SILU),
+    ],
 )
 def test_linear(backends, put, form, activation):
     ours, reference = backends(torch.float16)
@@ -83,6 +100,30 @@ def test_linear(backends, put, form, activation):
         assert torch.equal(product(x[-rows:]), whole[-rows:])
 
 
+@pytest.mark.parametrize("form", [*BLOCK_FORMS, "q4_k and q6_k"])
+def test_a_ranks_columns_of_a_block_format(backends, put, form):
+    """They begin at a super-block, within one, and within a block."""
+    ours, _ = backends(torch.float16)
+    weight, plain = weight_in(form, 40, 1024)
+    for own in (range(256, 1024), range(384, 900), range(80, 400)):
+        part = concatenate([p.cut(own) for p in weight.parts or [weight]])
+        matrix, x = ours.pack_quantized(part, None, Activation.NONE), signs(6, len(own))
+        (got,) = fetch(ours, ours.linear(put(ours, x, ours.activation_dtype), matrix))
+        expected = x @ plain[:, own.start : own.stop].T
+        assert_near(got, expected, 2e-5 + 4 * torch.finfo(ours.activation_dtype).eps)
+
+
+@pytest.mark.parametrize("form", BLOCK_FORMS)
+def test_the_largest_codes_do_not_overflow(backends, put, form):
+    ours, _ = backends(torch.float16)
+    weight, (low, high) = weight_in(form, 16, 256)[0], FORMATS[Coding(form)][0]
+    weight.codes[:] = torch.tensor([low, high - 1, 7, 0] * 4)[:, None]
+    x = torch.tensor([1.0, -1.0] * 3)[:, None].repeat(1, 256)
+    matrix = ours.pack_quantized(weight, None, Activation.NONE)
+    (got,) = fetch(ours, ours.linear(put(ours, x, ours.activation_dtype), matrix))
+    assert error(got, x @ weight.widened().T) < 2e-5 + torch.finfo(ours.activation_dtype).eps
+
+
 def test_an_outlier_costs_only_its_neighbours_their_precision(backends, put):
     ours, _ = backends(torch.float16)
     weight, plain = weight_in("int8", 40)
@@ -103,7 +144,22 @@ def test_weights_stay_packed(backends, monkeypatch, form, bits):
     assert 8 * size / (64 * 1024) == pytest.approx(bits, abs=0.1)
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("form", "bits"),
+    [
+        *zip(BLOCK_FORMS, [4.25, 4.5, 8.5, 4.5, 5.5, 4.5, 5.5, 6.5625], strict=True),
+        ("q4_k and q6_k", (4.5 + 6.5625) / 2),
+    ],
+)
+def test_block_formats_take_the_bits_of_their_files(backends, form, bits):
+    ours, _ = backends(torch.float16)
+    if ours.device.type != "cpu" or ours.interpreted:
+        pytest.skip("tests/cuda has the sizes of its layout")
+    size = ours.pack_quantized(weight_in(form, 64, 1024)[0], None, Activation.NONE).nbytes
+    assert 8 * size / (64 * 1024) == pytest.approx(bits, abs=0.04)
+
+
+@pytest.mark.parametrize("form", [*FORMS, *BLOCK_FORMS, "q4_k and q6_k", "q5_k and q4_0"])
 def test_embed(backends, put, form):
     (weight, plain), ids = weight_in(form, 45), torch.randperm(45).int()
     for backend in backends(torch.float16):
@@ -111,7 +167,9 @@ def test_embed(backends, put, form):
         assert_near(fetch(backend, backend.embed(put(backend, ids), table))[0], plain[ids], 1e-6)
 
 
-@pytest.mark.parametrize("form", ["int8", "int4 with zeros", "fp8 in blocks"])
+@pytest.mark.parametrize(
+    "form", ["int8", "int4 with zeros", "fp8 in blocks", "mxfp4", "nvfp4", "q4_k"]
+)
 def test_experts(backends, put, monkeypatch, form):
     ours, reference = backends(torch.float16)
     up, down = weight_in(form, 5 * 2 * 40)[0].stacked(5), weight_in(form, 5 * 33, 40)[0].stacked(5)
@@ -137,7 +195,7 @@ def test_experts(backends, put, monkeypatch, form):
         assert torch.equal(mixed(ours, rows), whole[-rows:])
 
 
-@pytest.mark.parametrize("form", ["int8", "int4 in act-order", "fp8"])
+@pytest.mark.parametrize("form", ["int8", "int4 in act-order", "fp8", "q6_k"])
 def test_adapted_linear(backends, put, form):
     ours, reference = backends(torch.float16)
     weight, x, gated = weight_in(form, 100)[0], signs(3), Activation.GATED_SILU

@@ -1,7 +1,25 @@
 // Integer dot products: in each lane, four codes of a column by the same four inputs.
 #pragma once
 
+#include <algorithm>
+
 #include "vec.h"
+
+constexpr int kBlock = 32;  // activations that share a scale
+
+// Rounds a block of activations to int8, and returns their scale.
+INLINE float round_block(int8_t* __restrict codes, const float* __restrict x) {
+  int32_t bits = 0;
+  // As integers, sizes keep their order, and a NaN is the greatest. It then spoils the scale.
+  ROLLED for (int i = 0; i < kBlock; ++i) bits =
+      std::max(bits, read_as<int32_t>(x + i) & 0x7fffffff);
+  const float peak = read_as<float>(&bits), factor = peak > 0x1p-100f ? 127 / peak : 0;
+  ROLLED for (int i = 0; i < kBlock; ++i) {
+    const float shifted = x[i] * factor + 0x1.8p23f;  // the nearest integer is in its low bits
+    codes[i] = read_as<int32_t>(&shifted);
+  }
+  return peak / 127;
+}
 
 // Whether one instruction does `dot`. x86's takes unsigned codes, and Arm's takes signed ones.
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
@@ -48,13 +66,16 @@ INLINE Words pair_products(Bits codes, Ints inputs) {
 #endif
 }
 
-INLINE Ints add_pairs(Words pairs) {
+// Each lane's sum, times a factor that `factors` has in both halves of the lane.
+INLINE Ints add_pairs(Words pairs, Words factors = Words{} + 1) {
 #if defined(__AVX512F__)
-  return (Ints)_mm512_madd_epi16((__m512i)pairs, _mm512_set1_epi16(1));
+  return (Ints)_mm512_madd_epi16((__m512i)pairs, (__m512i)factors);
 #elif defined(__AVX2__)
-  return (Ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1));
+  return (Ints)_mm256_madd_epi16((__m256i)pairs, (__m256i)factors);
+#elif defined(__SSE2__)
+  return (Ints)_mm_madd_epi16((__m128i)pairs, (__m128i)factors);
 #else
-  return ((Ints)((Bits)pairs << 16) >> 16) + ((Ints)pairs >> 16);
+  return (((Ints)((Bits)pairs << 16) >> 16) + ((Ints)pairs >> 16)) * ((Ints)factors >> 16);
 #endif
 }
 

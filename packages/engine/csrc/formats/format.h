@@ -62,6 +62,7 @@ struct Format {
   int depth, group;      // a column's weights, padding included; and how many share a scale
   const int32_t* order;  // the input that each of those multiplies, or -1; null if in plain order
 
+  virtual int panel_count() const { return panels.rows; }
   // Writes one row of activations in the form that `multiply` takes, if that is not floats.
   virtual void encode(uint8_t*, const float*) const {}
   // Each sum is added up in one fixed order, whatever the other rows.

@@ -6,8 +6,6 @@
 
 namespace {
 
-constexpr int kBlock = 32;
-
 struct Block {
   int8_t codes[kBlock];
   float scale;
@@ -35,17 +33,10 @@ struct Integers : Tiled<Integers<Codes, kHeader>> {
   }
 
   INLINE static Block rounded(const float* x) {
-    int32_t bits = 0, sum = 0;
-    // As integers, sizes keep their order, and a NaN is the greatest. It then spoils the scale.
-    ROLLED for (int i = 0; i < kBlock; ++i) bits =
-        std::max(bits, read_as<int32_t>(x + i) & 0x7fffffff);
-    const float peak = read_as<float>(&bits), factor = peak > 0x1p-100f ? 127 / peak : 0;
     Block block;
-    ROLLED for (int i = 0; i < kBlock; ++i) {
-      const float shifted = x[i] * factor + 0x1.8p23f;  // the nearest integer is in its low bits
-      sum += block.codes[i] = read_as<int32_t>(&shifted);
-    }
-    block.scale = peak / 127;
+    int32_t sum = 0;
+    block.scale = round_block(block.codes, x);
+    ROLLED for (int i = 0; i < kBlock; ++i) sum += block.codes[i];
     block.start = -sum * (kHeader == kScalesAndZeros ? 1 : Codes::kOffset);
     return block;
   }

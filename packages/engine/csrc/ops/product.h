@@ -29,7 +29,7 @@ struct Product : Op {
   int activation = args["activation"], count = args["count"];
   int outputs = args["outputs"], row_bytes = args["row_bytes"];
 
-  int panels = format->panels.rows;  // of `count` matrices, one after the other
+  int panels = format->panel_count();  // of `count` matrices, one after the other
   int width = panels / count;
   // Such a panel holds a vector of gates and its vector of values.
   bool is_gated =

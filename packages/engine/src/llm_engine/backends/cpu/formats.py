@@ -51,7 +51,7 @@ class FloatPanels(PanelFormat):
 
     def panels(self, outputs: Tensor) -> Tensor:
         columns = outputs.mT if self._dtype == torch.bfloat16 else outputs
-        return _bytes(self._weight[columns.flatten(1)].to(self._dtype).mT)
+        return as_bytes(self._weight[columns.flatten(1)].to(self._dtype).mT)
 
 
 class CompactPanels(FloatPanels):
@@ -109,7 +109,7 @@ class BFloatPairs(PanelFormat):
         rows = self._weight[outputs.flatten(1)].to(torch.bfloat16)
         if rows.shape[-1] < self.depth:
             rows = functional.pad(rows, (0, 1))
-        return _bytes(rows.contiguous().view(torch.int32).mT)
+        return as_bytes(rows.contiguous().view(torch.int32).mT)
 
 
 class _FixedPoint(PanelFormat):
@@ -148,14 +148,14 @@ class Int12Panels(_FixedPoint):
             peaks.append(group.abs().amax(1, keepdim=True).clamp_(min=2.0**-100))
             codes[:, first : first + group.shape[1]] = group.mul_(2047 / peaks[-1]).round_()
         scales = (torch.cat(peaks, dim=1) / 2047).view(len(outputs), -1, len(peaks))
-        self.headers.append(_bytes(scales.mT))
+        self.headers.append(as_bytes(scales.mT))
         # The fourth vector of four inputs goes into the lowest four bits of the others.
         vectors = _by_vector(codes, outputs, 2)
         (a, b, c), d = (words := vectors[:, :3] << 4).unbind(1), vectors[:, 3]
         c |= d & 15
         b |= (d ^ c) >> 4 & 15
         a |= (d ^ c ^ b << 4) >> 8 & 15
-        return _bytes(words)
+        return as_bytes(words)
 
 
 class WideInt8Panels(_FixedPoint):
@@ -173,9 +173,9 @@ class WideInt8Panels(_FixedPoint):
         return weight.coding is Coding.INT8 and is_plain
 
     def panels(self, outputs: Tensor) -> Tensor:
-        self.headers.append(_bytes(self._scales[outputs]))
+        self.headers.append(as_bytes(self._scales[outputs]))
         vectors = _by_vector(self._codes[outputs.flatten()].short(), outputs, 4)
-        return _bytes(vectors[:, ::2] & 255 | vectors[:, 1::2] << 8)
+        return as_bytes(vectors[:, ::2] & 255 | vectors[:, 1::2] << 8)
 
 
 class _Scaled(PanelFormat):
@@ -196,7 +196,7 @@ class Fp8Panels(_Scaled):
     def panels(self, outputs: Tensor) -> Tensor:
         codes = self._codes[outputs.mT.flatten(1)].mT.unflatten(1, (-1, self.group))
         scales = self._scales[outputs.flatten(1)].mT
-        return torch.cat([_bytes(scales, 2), _bytes(codes, 2)], dim=2).flatten(1)
+        return torch.cat([as_bytes(scales, 2), as_bytes(codes, 2)], dim=2).flatten(1)
 
 
 class IntegerPanels(_Scaled):
@@ -221,17 +221,17 @@ class IntegerPanels(_Scaled):
         if self._is_narrow:
             quads = quads[..., ::2] | quads[..., 1::2] << 4
         scales = self._scales[columns].mT
-        header = [_bytes(scales)]
+        header = [as_bytes(scales)]
         if self._has_scales:
             # Over a power of two, a scale of 16 bits stays exact in an fp16.
             outer = torch.exp2(scales.abs().amax(1, keepdim=True).frexp().exponent - 15.0)
             parts = [(scales / outer.clamp_(min=2.0**-126)).half()]
             parts += [] if self._zeros is None else [self._zeros[columns].mT]
-            groups = torch.cat([_bytes(part, 2) for part in parts], dim=2)
-            header = [_bytes(outer), groups.flatten(1)]
+            groups = torch.cat([as_bytes(part, 2) for part in parts], dim=2)
+            header = [as_bytes(outer), groups.flatten(1)]
         self.headers.append(torch.cat(header, dim=1))
         blocks = quads.mT.unflatten(1, (self.depth // BLOCK, self.planes, -1))
-        return _bytes(blocks.transpose(1, 2))
+        return as_bytes(blocks.transpose(1, 2))
 
 
 def _by_vector(codes: Tensor, outputs: Tensor, pairs: int) -> Tensor:
@@ -243,6 +243,6 @@ def _by_vector(codes: Tensor, outputs: Tensor, pairs: int) -> Tensor:
     return runs.contiguous().view(torch.int16).view(len(outputs), 2 * pairs, -1)
 
 
-def _bytes(tensor: Tensor, kept: int = 1) -> Tensor:
+def as_bytes(tensor: Tensor, kept: int = 1) -> Tensor:
     """Views a tensor as bytes, with all dimensions after the first `kept` as one."""
     return tensor.flatten(kept).contiguous().view(torch.uint8)

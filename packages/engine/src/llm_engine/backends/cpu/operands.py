@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from llm_engine.backends.cpu.arguments import Value, fields_of
+from llm_engine.backends.cpu.arguments import Value
 from llm_engine.backends.cpu.launcher import Launcher
 from llm_engine.backends.cpu.packing import Panels
 from llm_engine.backends.parameters import Matrix
@@ -15,7 +15,7 @@ def operands(
 ) -> dict[str, Value]:
     """Returns a product's arguments. For experts, `x` has `copies` rows for each of `rows_of`."""
     assert isinstance(matrix, Panels)
-    arguments = fields_of(matrix) | {"x": x, "encoded": None, "few_rows": 0}
+    arguments = matrix.arguments() | {"x": x, "encoded": None, "few_rows": 0}
     if matrix.row_bytes:
         parts = 1
         if rows_of is None:

@@ -1,11 +1,13 @@
 """Cuts weights into panels of output columns, and lays those out on huge pages."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from llm_engine.backends.cpu.arguments import Value, fields_of
+from llm_engine.backends.cpu.block_formats import BlockPanels
 from llm_engine.backends.cpu.formats import (
     BFloatPairs,
     CompactPanels,
@@ -40,6 +42,16 @@ class Panels(Matrix):
     least: int = 0
     patches: Tensor | None = None
     patch_starts: Tensor | None = None
+    parts: tuple["Panels", ...] = ()  # if its rows have unlike formats. The first has `weight`
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + sum(part.nbytes for part in self.parts[1:])
+
+    def arguments(self) -> dict[str, Value]:
+        """Returns what a kernel takes of it."""
+        parts = enumerate(map(fields_of, self.parts))
+        return fields_of(self) | {f"{i}.{n}": value for i, own in parts for n, value in own.items()}
 
 
 class Packer:
@@ -58,11 +70,29 @@ class Packer:
         activation: Activation,
         is_exact: bool = False,
     ) -> Panels:
+        if isinstance(weight, Quantized) and weight.parts and not activation.is_gated:
+            rows = [part.shape[0] for part in weight.parts]
+            if not any(count % (2 * self._lanes) for count in rows[:-1]):
+                return self._in_parts(weight, bias, activation)
         return self._panels(self._format_of(weight, is_exact), weight.shape, bias, activation)
 
     def pack_floats(self, weight: Tensor, dtype: torch.dtype) -> Panels:
         """Packs a weight in a format that never rounds the activations."""
         return self._panels(FloatPanels(weight, dtype), weight.shape, None, Activation.NONE)
+
+    def _in_parts(self, weight: Quantized, bias: Tensor | None, activation: Activation) -> Panels:
+        """Packs rows of unlike types, which meet between panels, each in its own format."""
+        parts = tuple(self.pack(part, None, activation) for part in weight.parts)
+        outputs = weight.shape[0]
+        columns = self._column_order(outputs, gated=False).flatten()
+        return replace(
+            parts[0],
+            bias=None if bias is None else bias[columns].float(),
+            outputs=outputs,
+            format="parts",
+            row_bytes=sum(part.row_bytes for part in parts),
+            parts=parts,
+        )
 
     def _panels(
         self, form: PanelFormat, shape: tuple[int, ...], bias: Tensor | None, activation: Activation
@@ -112,6 +142,8 @@ class Packer:
 
     def _format_of(self, weight: Tensor | Quantized, is_exact: bool) -> PanelFormat:
         if isinstance(weight, Quantized):
+            if weight.coding.is_block_format:
+                return BlockPanels(weight)
             if self._widens_int8 and WideInt8Panels.suits(weight):
                 return WideInt8Panels(weight)
             return Fp8Panels(weight) if weight.coding is Coding.FP8 else IntegerPanels(weight)

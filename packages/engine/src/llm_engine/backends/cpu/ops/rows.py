@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from llm_engine.backends.cpu.arguments import fields_of
 from llm_engine.backends.cpu.backend import CpuBackend
+from llm_engine.backends.cpu.packing import Panels
 from llm_engine.backends.ops import rows as ops
 from llm_engine.backends.parameters import Matrix
 
@@ -13,7 +13,8 @@ from llm_engine.backends.parameters import Matrix
 @ops.embed.register("cpu")
 def embed(backend: CpuBackend, ids: Tensor, table: Matrix) -> Tensor:
     out = backend.launcher.activations(ids, table.inputs)
-    backend.launcher.launch("embed", ids, out=out, ids=ids, **fields_of(table))
+    assert isinstance(table, Panels)
+    backend.launcher.launch("embed", ids, out=out, ids=ids, **table.arguments())
     return out
 
 

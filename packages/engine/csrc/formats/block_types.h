@@ -1,0 +1,167 @@
+// The block formats, MXFP4, NVFP4 and GGUF's types: how their codes and scales lie in a panel.
+#pragma once
+
+#include "formats/codes.h"
+#include "formats/panels.h"
+
+constexpr int kSpanBlocks = 8;  // a span is a super-group, or else up to so many blocks
+
+// Without an instruction for `dot`, products are added up in 16 bits for as long as they fit.
+constexpr bool kHasDot = kHasVnni || kHasSdot;
+
+// Field `number` of the eight that each byte of `kBits` vectors holds. The first fields are the low
+// bits of one vector each. The others fill the bits that are left, in order.
+template <int kBits, class Vectors>
+INLINE Bits bit_field(int number, Vectors vector) {
+  auto mask = [](int from, int to) { return ((1u << to) - (1u << from)) * 0x01010101u; };
+  if (number < kBits) return vector(number) & mask(0, kBits);
+  constexpr int kSpare = std::max(8 - kBits, 1);
+  const int first = (number - kBits) * kBits;
+  Bits field{};
+  UNROLL for (int v = 0; v < kBits; ++v) {
+    const int from = std::max(v * kSpare - first, 0);
+    const int to = std::min((v + 1) * kSpare - first, kBits);
+    if (from < to) field |= vector(v) >> (kBits + first - v * kSpare) & mask(from, to);
+  }
+  return field;
+}
+
+// Twice the value of each E2M1 code, plus 12.
+INLINE Bits from_e2m1(Bits codes) {
+  using Bytes = int8_t __attribute__((vector_size(sizeof(Bits))));
+  using Table = int8_t __attribute__((vector_size(16)));
+  [[maybe_unused]] const Table table{12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+#if defined(__AVX512F__)
+  return (Bits)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, (__m128i)table),
+                                   (__m512i)(Bytes)codes);
+#elif defined(__AVX2__)
+  return (Bits)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)table),
+                                   (__m256i)(Bytes)codes);
+#elif defined(__aarch64__)
+  return (Bits)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)(Bytes)codes);
+#else
+  const Bytes low = (Bytes)codes & 7, size = low + ((low > 4) & (low - 4)) + ((low == 7) & 2);
+  return (Bits)((Bytes)codes > 7 ? 12 - size : 12 + size);
+#endif
+}
+
+// The scales of a span, ready to multiply by. A weight is code * scale * super + offset.
+template <class Scale, int kGroups>
+struct SpanScales {
+  Scale scales[kSpanBlocks * kGroups][2];
+  PanelRow offsets[kSpanBlocks * kGroups];
+  PanelRow super;
+};
+
+// An integer scale as a product takes it. `add_pairs` applies it at no cost.
+INLINE Ints as_factor(Ints scales) {
+  return kHasDot ? scales : (Ints)((Bits)scales << 16 | ((Bits)scales & 0xffff));
+}
+
+// Each type has codes of `kBits`, which are stored plus `kOffset`, and `kGroups` groups in a block.
+// A panel's header has `kLeadBytes`, and then `kSpanBytes` for each span, which `read` decodes.
+template <int Bits, int Offset, int Groups, class Scale>
+struct BlockType {
+  static constexpr int kBits = Bits, kOffset = Offset, kGroups = Groups, kLeadBytes = 0;
+  static constexpr bool kIsE2m1 = false, kHasOffsets = false;
+  static constexpr bool kHasIntegerScales = std::is_same_v<Scale, Ints>;
+  using Scales = SpanScales<Scale, Groups>;
+
+  // Reads a row of floats for each group.
+  template <class Read>
+  INLINE static void read_rows(Scales& out, int blocks, Read row) {
+    for (int g = 0; g < blocks * kGroups; ++g) {
+      const PanelRow own = row(g);
+      out.scales[g][0] = own.low, out.scales[g][1] = own.high;
+    }
+  }
+};
+
+// Q4_0, Q5_0 and Q8_0: a row of fp16 for each block.
+template <int kBits>
+struct HalfScaled : BlockType<kBits, 1 << (kBits - 1), 1, Vec> {
+  static constexpr int kSpanBytes = kSpanBlocks * 2 * kPanel;
+
+  INLINE static void read(SpanScales<Vec, 1>& out, const uint8_t*, const uint8_t* at, int blocks) {
+    HalfScaled::read_rows(out, blocks, [&](int g) { return decode_at<Half>(at + g * 2 * kPanel); });
+    out.super = {splat(1), splat(1)};
+  }
+};
+
+// A row of exponents for each block. The least, 2^-127, counts as 0.
+struct Mxfp4 : BlockType<4, 12, 1, Vec> {
+  static constexpr bool kIsE2m1 = true;
+  static constexpr int kSpanBytes = kSpanBlocks * kPanel;
+
+  INLINE static void read(Scales& out, const uint8_t*, const uint8_t* at, int blocks) {
+    auto powers = [](const uint8_t* from) { return (Vec)((Bits)load_bytes(from) << 24 >> 1); };
+    read_rows(out, blocks, [&](int g) {
+      return PanelRow{powers(at + g * kPanel), powers(at + g * kPanel + kLanes)};
+    });
+    out.super = {splat(0.5f), splat(0.5f)};
+  }
+};
+
+// A row of fp32 for the whole panel, and a row of e4m3 for each group.
+struct Nvfp4 : BlockType<4, 12, 2, Vec> {
+  static constexpr bool kIsE2m1 = true;
+  static constexpr int kLeadBytes = sizeof(PanelRow), kSpanBytes = kSpanBlocks * 2 * kPanel;
+
+  INLINE static void read(Scales& out, const uint8_t* lead, const uint8_t* at, int blocks) {
+    read_rows(out, blocks, [&](int g) { return decode_at<Fp8>(at + g * kPanel); });
+    const PanelRow own = decode_at<float>(lead);
+    out.super = {own.low * 128, own.high * 128};  // for the 1/256 of `decode`, and doubled codes
+  }
+};
+
+// Q4_K and Q5_K: rows of fp16 super-scales and super-minimums, and then three rows of 32 bits.
+// Those hold four fields of 6 bits: scales 0 to 3 and 4 to 7, and likewise the minimums.
+template <int kBits>
+struct WithMinimums : BlockType<kBits, 0, 1, Ints> {
+  static constexpr bool kHasOffsets = true;
+  static constexpr int kSpanBytes = 16 * kPanel;
+
+  INLINE static void read(SpanScales<Ints, 1>& out, const uint8_t*, const uint8_t* at, int) {
+    const PanelRow minimums = decode_at<Half>(at + 2 * kPanel);
+    auto sixes = [&](int number, int half) INLINED {
+      auto row = [&](int v) INLINED {
+        return read_as<Bits>(at + (1 + v) * sizeof(PanelRow) + half * sizeof(Bits));
+      };
+      const int field = number / 4 < 3 ? number / 4 : 6;
+      return (Ints)(bit_field<6>(field, row) >> number % 4 * 8 & 63);
+    };
+    UNROLL for (int g = 0; g < kSpanBlocks; ++g) {
+      UNROLL for (int half = 0; half < 2; ++half) out.scales[g][half] = as_factor(sixes(g, half));
+      out.offsets[g] = {to_float(sixes(8 + g, 0)) * -minimums.low,
+                        to_float(sixes(8 + g, 1)) * -minimums.high};
+    }
+    out.super = decode_at<Half>(at);
+  }
+};
+
+// A row of fp16 super-scales, and a row of int8 for each group.
+struct Q6K : BlockType<6, 32, 2, Ints> {
+  static constexpr int kSpanBytes = 18 * kPanel;
+
+  INLINE static void read(Scales& out, const uint8_t*, const uint8_t* at, int) {
+    UNROLL for (int g = 0; g < 2 * kSpanBlocks; ++g) {
+      UNROLL for (int half = 0; half < 2; ++half) {
+        out.scales[g][half] = as_factor(load_bytes(at + (2 + g) * kPanel + half * kLanes));
+      }
+    }
+    out.super = decode_at<Half>(at);
+  }
+};
+
+// Rows of several types in one panel: rows of fp32 scales and offsets for each group.
+struct MixedTypes : BlockType<8, 128, 2, Vec> {
+  static constexpr bool kHasOffsets = true;
+  static constexpr int kSpanBytes = kSpanBlocks * 4 * sizeof(PanelRow);
+
+  INLINE static void read(Scales& out, const uint8_t*, const uint8_t* at, int blocks) {
+    auto row = [&](int number) { return decode_at<float>(at + number * sizeof(PanelRow)); };
+    read_rows(out, blocks, [&](int g) { return row(2 * g); });
+    for (int g = 0; g < 2 * blocks; ++g) out.offsets[g] = row(2 * g + 1);
+    out.super = {splat(1), splat(1)};
+  }
+};
