@@ -22,7 +22,10 @@ def assert_equal_to_the_reference(folder, work, **settings):
         assert ours.cumulative_logprob == pytest.approx(theirs.cumulative_logprob, abs=5e-3)
 
 
-@pytest.mark.parametrize("family", ["gemma3", "phi3", "granite-moe", "deepseek3"])
+@pytest.mark.parametrize(
+    "family",
+    ["gemma3", "gemma4", "gemma4-moe", "gpt-oss", "mimo", "phi3", "granite-moe", "deepseek3"],
+)
 def test_decoders(tiny, family):
     assert_equal_to_the_reference(tiny(family), lambda llm: llm.generate(PROMPTS, GREEDY))
 
@@ -46,13 +49,18 @@ def test_adapters(tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "sizes"), [("idefics3", {"do_image_splitting": False}), ("qwen2-vl", None)]
+    ("family", "sizes"),
+    [
+        ("idefics3", {"do_image_splitting": False}),
+        *((family, None) for family in ["qwen2-vl", "qwen3-vl", "gemma3-vl"]),
+        *((f"gemma4-{kind}", None) for kind in ["vl", "vl-moe", "unified-vl"]),
+    ],
 )
 def test_images(tiny, family, sizes):
     def work(llm):
         return llm.chat(asking(picture(40, 24), "?"), GREEDY)
 
-    small = {} if ON_GPU else {"max_model_len": 64, "encoder_cache_tokens": 64}
+    small = {} if ON_GPU else {"max_model_len": 112, "encoder_cache_tokens": 64}
     assert_equal_to_the_reference(tiny(family), work, mm_processor_kwargs=sizes, **small)
 
 

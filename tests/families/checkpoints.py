@@ -10,56 +10,8 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from tests.models import EOS, LLAMA, VOCAB, randomize, save_tokenizer
-
-IMAGE_ID = EOS + 1
-_MARKS = {
-    "idefics3": ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"],
-    "qwen2-vl": ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>"],
-}
-# Like SmolVLM's, it drops content that is not a list of parts.
-_TEMPLATE = (
-    "{% for m in messages %}<{{ m.role }}>{% for p in m.content %}{% if p.type == 'image' %}IMAGE"
-    "{% elif p.type == 'text' %}{{ p.text }}{% endif %}{% endfor %}{{ eos_token }}{% endfor %}"
-    "{% if add_generation_prompt %}<assistant>{% endif %}"
-)
-_COLOURS = {"image_mean": [0.5, 0.4, 0.3], "image_std": [0.3, 0.4, 0.5]}
-
-
-def save_vision(family, folder):
-    if family != "qwen2-vl":
-        sizes = {"hidden_size": 40, "intermediate_size": 52, "image_size": 34, "patch_size": 4}
-        kind = transformers.SmolVLMConfig if family == "smolvlm" else transformers.Idefics3Config
-        config = kind(
-            text_config=LLAMA | {"model_type": "llama", "pad_token_id": None},
-            vision_config=sizes | {"num_hidden_layers": 2, "num_attention_heads": 2},
-            image_token_id=IMAGE_ID,
-            pad_token_id=None,
-        )
-        sizing = {"size": {"longest_edge": 68}, "max_image_size": {"longest_edge": 34}}
-        written, processor = "<image>", "Idefics3"
-    else:
-        rope = {"rope_type": "default", "rope_theta": 1e3, "mrope_section": [2, 3, 3]}
-        sizes = {"hidden_size": 32, "intermediate_size": 52, "out_hidden_size": 96, "depth": 2}
-        windows = {"patch_size": 4, "window_size": 16, "fullatt_block_indexes": [1]}
-        config = transformers.Qwen2_5_VLConfig(
-            text_config=LLAMA | {"hidden_size": 96, "rope_parameters": rope},
-            vision_config=sizes | windows | {"num_heads": 2},
-            image_token_id=IMAGE_ID,
-            vision_start_token_id=IMAGE_ID + 1,
-            vision_end_token_id=IMAGE_ID + 2,
-            video_token_id=IMAGE_ID + 3,
-        )
-        sizing = {"patch_size": 4, "min_pixels": 16 * 16, "max_pixels": 48 * 48}
-        written, processor = "<|vision_start|><|image_pad|><|vision_end|>", "Qwen2VL"
-    torch.manual_seed(0)
-    randomize(transformers.AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
-    save_tokenizer(
-        folder, _TEMPLATE.replace("IMAGE", written), _MARKS.get(family, _MARKS["idefics3"])
-    )
-    named = {"image_processor_type": f"{processor}ImageProcessor"}
-    (folder / "preprocessor_config.json").write_text(json.dumps(named | sizing | _COLOURS))
-    (folder / "processor_config.json").write_text(json.dumps({"image_seq_len": 16}))
+from tests.families.towers import TOWERS, save_vision
+from tests.models import VOCAB, randomize, save_tokenizer
 
 
 def save_encoder(family, folder):
@@ -72,7 +24,7 @@ def save_encoder(family, folder):
     save_tokenizer(folder, None, ["[CLS]", "[SEP]"], frame="[CLS] $A [SEP]")
 
 
-SAVERS = {"idefics3": save_vision, "smolvlm": save_vision, "qwen2-vl": save_vision}
+SAVERS = dict.fromkeys(TOWERS, save_vision)
 SAVERS |= {"bert": save_encoder, "roberta": save_encoder}
 
 

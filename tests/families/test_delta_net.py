@@ -72,8 +72,6 @@ def wrapped(tmp_path_factory):
         k: v for k, v in text.items() if k not in ("intermediate_size", "partial_rotary_factor")
     }
     rewrite(store(folder, head), text_config=text | {"rope_parameters": rope})
-    processor = {"image_processor_type": "Qwen2VLImageProcessorFast", "patch_size": 4}
-    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     ids = torch.tensor(PROMPT)
     with torch.no_grad():
         logits = model.eval()(ids[None]).logits[0, :-1]
@@ -86,7 +84,7 @@ def test_the_text_of_a_wrapper_with_stacked_experts(wrapped, layout):
     assert_near(ours(folder, **settings_of(layout), **PLAIN), expected)
 
 
-def test_a_wrapper_serves_text_and_refuses_pictures(wrapped):
+def test_a_wrapper_without_an_image_processor_serves_text_and_refuses_pictures(wrapped):
     folder, short = wrapped[0], {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
     llm, question = LLM(folder, **PLAIN), [{"role": "user", "content": "Hello"}]
     (expected,) = llm.chat(question, SamplingParams(**short), use_tqdm=False)

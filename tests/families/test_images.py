@@ -1,5 +1,6 @@
 """Models that take images, offline, against transformers."""
 
+import functools
 import io
 import struct
 import zlib
@@ -19,9 +20,10 @@ from llm_text.images.decoding import decode
 from llm_text.media.registry import load_processors
 from tests.engine.test_same_tokens import bits
 from tests.families.checkpoints import asking, file_of, picture
+from tests.families.towers import TOWERS
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True, logprobs=0)
-FAMILIES = ["idefics3", "qwen2-vl"]
+FAMILIES = ["idefics3", "qwen2-vl", "qwen3-vl", "qwen3.5-vl", "gemma3-vl", "gemma4-vl-moe"]
 QUESTION = asking("Is", picture(), "like", picture(21, 90, seed=1), "?")
 
 
@@ -35,11 +37,25 @@ def encoded(llm):
     ).encoded
 
 
-def their_inputs(folder, parts):
+@functools.cache
+def their_processor(folder):
     processor = transformers.AutoProcessor.from_pretrained(folder)
-    processor.image_processor = transformers.AutoImageProcessor.from_pretrained(
-        folder, backend="pil"
-    )
+    if isinstance(processor, transformers.Gemma4UnifiedProcessor):
+        # It has no Pillow form, and torchvision's filter rounds a little differently.
+        own = processor.image_processor
+        sized = transformers.Gemma4ImageProcessorPil().aspect_ratio_preserving_resize
+        own.aspect_ratio_preserving_resize = lambda image, **how: torch.tensor(
+            sized(image.numpy(), **how)
+        )
+    else:
+        processor.image_processor = transformers.AutoImageProcessor.from_pretrained(
+            folder, backend="pil"
+        )
+    return processor
+
+
+def their_inputs(folder, parts, **options):
+    processor = their_processor(folder)
     content = [
         {"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in parts
     ]
@@ -47,7 +63,9 @@ def their_inputs(folder, parts):
         [{"role": "user", "content": content}], add_generation_prompt=True
     )
     images = [part for part in parts if not isinstance(part, str)]
-    return processor(text=text, images=images or None, return_tensors="pt")
+    return processor(
+        text=text, images=images or None, padding=False, return_tensors="pt", **options
+    )
 
 
 def assert_equal_to_transformers(model, inputs, result, tolerance=1e-3):
@@ -55,6 +73,9 @@ def assert_equal_to_transformers(model, inputs, result, tolerance=1e-3):
     assert result.prompt_token_ids == inputs["input_ids"][0].tolist()
     model.generation_config.eos_token_id = None
     wanted = {"return_dict_in_generate": True, "output_logits": True, "do_sample": False}
+    if model.config.model_type == "gemma4_unified":
+        # Only then has it Gemma 4's masks. Otherwise its layers of full attention see ahead too.
+        wanted |= {"cache_implementation": "static", "disable_compile": True}
     theirs = model.generate(**inputs, max_new_tokens=len(ours.token_ids), **wanted)
     scores = torch.cat(theirs.logits).log_softmax(-1)
     assert ours.token_ids == scores.argmax(-1).tolist()
@@ -62,7 +83,7 @@ def assert_equal_to_transformers(model, inputs, result, tolerance=1e-3):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
-@pytest.mark.parametrize("family", [*FAMILIES, "smolvlm"])
+@pytest.mark.parametrize("family", TOWERS)
 def test_against_transformers(tiny, family, backend):
     cases = [
         [picture(), "What is it?"],
@@ -81,11 +102,11 @@ def test_against_transformers(tiny, family, backend):
 def test_the_same_tokens_whatever_happens(tiny, family):
     alone = bits(chat(LLM(tiny(family), speculative_config="none"), QUESTION))
     others = [asking(picture(seed=seed), "?") for seed in range(2, 6)]
-    llm = LLM(tiny(family), max_num_batched_tokens=7, encoder_cache_tokens=0)  # it splits images
+    llm = LLM(tiny(family), max_num_batched_tokens=7, encoder_cache_tokens=0)  # less than an image
     assert bits(chat(llm, [*others, QUESTION]))[-1:] == alone
     (cached,) = chat(llm, QUESTION)
     assert (bits([cached]), cached.num_cached_tokens > 32) == (alone, True)
-    blocks = -(-len(cached.prompt_token_ids) // 16) * 2
+    blocks = 2 * llm._engine.scheduler.kv_cache.blocks_for(len(cached.prompt_token_ids)) + 1
     llm = LLM(tiny(family), num_gpu_blocks_override=blocks, enable_prefix_caching=False)
     longer = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True, logprobs=0)
     first, second = bits(llm.chat([QUESTION] * 2, longer, use_tqdm=False))
@@ -128,7 +149,7 @@ def test_pictures_can_be_made_smaller(tiny):
 
 @pytest.mark.parametrize(
     ("family", "sizes"),
-    [("idefics3", {}), ("idefics3", {"do_image_splitting": False}), ("qwen2-vl", {})],
+    [*((family, {}) for family in FAMILIES), ("idefics3", {"do_image_splitting": False})],
 )
 def test_a_pictures_size_tells_its_cost(tiny, family, sizes):
     settings = MediaSettings(mm_processor_kwargs=sizes)

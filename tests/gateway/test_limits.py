@@ -156,7 +156,7 @@ COMPARED = {
     "Pixels of all images, once sized for the model": [layouts.MAX_SIZED_PIXELS],
     "Time to fetch an image": [urls.FETCH_SECONDS],
     "Redirects of its URL": [urls.MAX_REDIRECTS],
-    "Tokens of one image in Qwen2.5-VL": [MAX_MEDIA_TOKENS],
+    "Tokens of one image": [MAX_MEDIA_TOKENS],
     "Choices that wait in a worker's queue": [EngineSettings().max_num_queued_reqs],
     "Requests that wait in a gateway process while a worker restarts": [pool._MOST_PARKED],
     "Grammars that wait to be compiled in a worker": [compiler._MOST_PENDING],

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-MAX_MEDIA_TOKENS = 4096  # of one item
+MAX_MEDIA_TOKENS = 16384  # of one item; as many as Qwen's published processors allow
 MEDIA_DTYPES = {"uint8": "u1", "int16": "<i2", "int32": "<i4", "float32": "<f4"}  # as they are sent
 
 

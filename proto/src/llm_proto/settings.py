@@ -244,13 +244,18 @@ class Edge(Struct, frozen=True, forbid_unknown_fields=True):
     longest_edge: Annotated[int, Meta(ge=1, le=4096)]
 
 
+SoftTokens = Literal[70, 140, 280, 560, 1120]  # the budgets that Gemma 4 was trained with
+
+
 class ImageSizes(Struct, frozen=True, forbid_unknown_fields=True):
-    """Overrides of preprocessor_config.json: two for Idefics3, and two for Qwen."""
+    """Overrides of preprocessor_config.json: two for Idefics3, two for Qwen, one for each Gemma."""
 
     size: Edge | None = None
     do_image_splitting: bool | None = None
     min_pixels: Positive | None = None
     max_pixels: Positive | None = None
+    do_pan_and_scan: bool | None = None
+    max_soft_tokens: SoftTokens | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ from llm_engine.decoding.drafters.default import load_default_drafter, try_mtp_h
 from llm_engine.decoding.drafters.registry import load_drafter
 from llm_engine.execution.inputs import LoRAInput, StepInput
 from llm_engine.execution.kv_layout import KVLayout
-from llm_engine.execution.media import MediaInput
+from llm_engine.execution.media import BidirectionalInput, MediaInput
 from llm_engine.execution.memory import MemoryBudget, out_of_memory
 from llm_engine.execution.model_runner import ModelRunner
 from llm_engine.execution.mrope import MRopeInput
@@ -31,7 +31,7 @@ from llm_engine.tasks.base import TaskSpec, task_spec
 from llm_proto.errors import SetupError
 from llm_proto.hub.identity import ModelIdentity
 from llm_proto.hub.model_files import ModelFiles
-from llm_proto.settings import EngineSettings
+from llm_proto.settings import Capacity, EngineSettings
 from llm_proto.speculation import SpeculativeConfig
 from llm_proto.tasks import TASKS, longest_sequence
 
@@ -47,6 +47,7 @@ class Assembly(NamedTuple):
     weight_bytes: int
     task: TaskSpec
     digest: bytes  # of the weights that it has read
+    budget: Capacity  # of a step. The backend's may be larger, for media that overrun it.
 
 
 class _Pool(NamedTuple):
@@ -69,7 +70,7 @@ def assemble(
     task, longest = task_spec(loader), loader.max_model_len
     if task.needs_whole_prompt and backend.capacity.tokens < longest:
         backend.capacity = backend.capacity._replace(tokens=longest)
-    control, shard, whole = None, Shard(), None
+    control, shard, whole, budget = None, Shard(), None, backend.capacity
     if parallel is not None:
         control, partition = parallel
         control.agree({"config.json": ModelIdentity.of(files).config_digest.hex()[:12]})
@@ -77,11 +78,13 @@ def assemble(
         if backend.device_memory:  # without that flag it makes a profile run, which needs them all
             is_given = settings.kv_cache_memory_bytes is not None
             control.agree({"--kv-cache-memory-bytes": "a size" if is_given else "none"})
+        backend.capacity = _with_overrun(budget, partition.whole, longest)
         shard, whole = partition.connect(control, backend), partition.whole
     memory = MemoryBudget(backend, settings)
     try:
         loaded = loader.load(backend, memory.check_weights, shard if control else None)
         model, _, size, digest, projections = loaded
+        backend.capacity = _with_overrun(budget, model, longest)
         layers = range(len(whole.decoder.blocks) if whole else 0)
         elsewhere = set(layers).difference(shard.layers or ())
         adapters = AdapterLibrary(backend, projections, settings, elsewhere)
@@ -89,7 +92,7 @@ def assemble(
         copier = Int4Copier(
             loader, loaded, shard, None if settings.load_format == "dummy" else files
         )
-        inputs = partial(_inputs, backend, model, adapters, settings, longest, shard.is_first)
+        inputs = partial(_inputs, backend, model, adapters, settings, longest, shard)
         output = task.output if shard.is_last else PipelineStageOutput
         length = longest_sequence(loader.task, longest)
         if control is not None and settings.load_format != "dummy":
@@ -117,7 +120,7 @@ def assemble(
             runner.capture()
     except torch.OutOfMemoryError as error:
         raise out_of_memory(error) from None
-    return Assembly(runner, adapters, drafter, kv_layout, blocks, size, task, digest)
+    return Assembly(runner, adapters, drafter, kv_layout, blocks, size, task, digest, budget)
 
 
 def for_task(settings: EngineSettings, loader: ModelLoader) -> EngineSettings:
@@ -134,6 +137,12 @@ def for_task(settings: EngineSettings, loader: ModelLoader) -> EngineSettings:
             "--scheduling-policy slo cuts prompts up, and this model needs them whole."
         )
     return replace(settings, enable_prefix_caching=False, long_prefill_token_threshold=0)
+
+
+def _with_overrun(budget: Capacity, model: Model, longest: int) -> Capacity:
+    """Room for a step whose budget ends at the first token of an item that must be whole."""
+    sizes = [each.most_tokens for each in model.encoders.values() if each.is_bidirectional]
+    return budget._replace(tokens=budget.tokens + min(max(sizes, default=0), longest))
 
 
 def _with_drafter(
@@ -195,12 +204,16 @@ def _inputs(
     adapters: AdapterLibrary,
     settings: EngineSettings,
     longest: int,
-    is_first: bool,
+    shard: Shard,
 ) -> list[StepInput]:
     inputs: list[StepInput] = [LoRAInput(backend, adapters)] if adapters.slots else []
-    if (encoders := model.encoders) and is_first:  # later stages get hidden states
+    encoders, first = model.encoders, shard.layers[0] if shard.layers else 0
+    # Later stages get hidden states, and encode too only if a layer of theirs adds to those.
+    if any(first < max(encoder.deepstack, 1) for encoder in encoders.values()):
         size, cached = model.head.inputs, settings.encoder_cache_tokens
         inputs.append(MediaInput(backend, encoders, size, cached, longest))
     if any(encoder.has_grid for encoder in encoders.values()):
         inputs.append(MRopeInput(backend, encoders))
+    if any(encoder.is_bidirectional for encoder in encoders.values()):
+        inputs.append(BidirectionalInput(backend, encoders))
     return inputs

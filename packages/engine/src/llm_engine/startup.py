@@ -121,7 +121,7 @@ def _engine(
     digests: list[bytes],
 ) -> Engine:
     """Build the scheduler and the engine on rank 0. `digests` are of each rank's weights."""
-    backend, encoders = assembly.runner.backend, assembly.runner.model.encoders
+    encoders = assembly.runner.model.encoders
     kv_layout, pool = assembly.kv_layout, _block_pool(settings, assembly, ranks=len(digests))
     caching = settings.enable_prefix_caching
     kv_cache = KVCacheManager(
@@ -131,10 +131,11 @@ def _engine(
     config = SchedulerConfig(
         _fingerprint(loader, settings, assembly, digests),
         Limits(loader.config.vocab_size, *lengths, loader.task),
-        backend.capacity,
+        assembly.budget,
         assembly.drafter.info if assembly.drafter else None,
         {modality: encoder.patches_per_token for modality, encoder in encoders.items()},
         assembly.task.needs_whole_prompt,
+        [modality for modality, encoder in encoders.items() if encoder.is_bidirectional],
     )
     _log_loaded(loader, settings, assembly)
     # Digests of parts would differ from those of another layout, though the weights are the same.

@@ -4,11 +4,12 @@ Whatever the template would lose is written into the text of the messages. One t
 conversation is given it again, with its system messages moved, and then with roles that alternate.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from llm_proto.errors import InvalidRequest
+from llm_text.media.source import modality_of
 from llm_text.past_calls import PastCalls
 from llm_text.schema_notes import with_schema_notes
 from llm_text.template_probe import MEDIA, TemplateProbe
@@ -25,8 +26,11 @@ _CONTINUE = "\ue000continue here\ue000"
 class ChatRenderer:
     """Renders conversations with one chat template, and makes up for what that would drop."""
 
-    def __init__(self, probe: TemplateProbe, format: ToolFormat) -> None:
-        self._probe, self._format = probe, format
+    def __init__(
+        self, probe: TemplateProbe, format: ToolFormat, why_not: Callable[[str], str]
+    ) -> None:
+        """`why_not` gives the cause with which to refuse a modality that the model lacks."""
+        self._probe, self._format, self._why_not = probe, format, why_not
         self._lists_tools = probe.lists_tools and not format.is_foreign
         # Granite explains its format only where the conversation has no system message.
         self._needs_example = list(map(format.parser.needs_example, probe.prompts))
@@ -163,4 +167,8 @@ class ChatRenderer:
                 is_part = modality in self._probe.part_modalities
                 return MEDIA.format(modality) if is_part else processor.written
         kinds = ", and ".join(["text parts", *(one.accepted for one in self._probe.media.values())])
+        if (named := modality_of(part)) and named not in self._probe.media:
+            raise InvalidRequest(
+                f"{place}: {self._why_not(named)}. It takes only {kinds}.", "messages"
+            )
         raise InvalidRequest(f"{place}: this model takes only {kinds}.", "messages")

@@ -70,7 +70,10 @@ class TextModel:
         self.tool_format = choose_tool_format(
             probes.get("tool_use", probes.get("default")), call_format
         )
-        self._renderers = {name: ChatRenderer(p, self.tool_format) for name, p in probes.items()}
+        self._renderers = {
+            name: ChatRenderer(probe, self.tool_format, self.media.why_not)
+            for name, probe in probes.items()
+        }
         parser, found = self.tool_format.parser, detect_reasoning("".join(sources.values()))
         self._reasoning = found if reasoning == "auto" else REASONING_PARSERS[reasoning]
         self.embeddings = EmbeddingProcessor(sentence, self.tokenizer, templates.get("default"))

@@ -1,5 +1,6 @@
 """Builds a loaded model once more, with its weights in 4 bits, to draft for it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -50,7 +51,7 @@ class Int4Copier:
             shard=self.shard,
             rounding=_CopyQuantizer(backend, keep_free),
             kv_scales=kv_scales,
-            table=model.embedding,
+            original=model,
         )
         copy = type(model)(loader.config, weights, loader.max_model_len)
         source.finish()
@@ -61,7 +62,7 @@ class Int4Copier:
 
 @dataclass(frozen=True, kw_only=True)
 class _CopyWeights(Weights):
-    table: Embedding  # the original's, of which a token reads only one row
+    original: Model  # whose tables it takes, since a token reads only one row of each
 
     def whole(self) -> Weights:
         """Tensors that have no memory, since drafts come after all media."""
@@ -70,7 +71,15 @@ class _CopyWeights(Weights):
     def vocabulary(
         self, table: Weights, head: Weights | None, rows: int, size: int, is_exact: bool = False
     ) -> tuple[Embedding, Embedding]:
-        return self.table, super().vocabulary(head or table, None, rows, size)[0]
+        return self.original.embedding, super().vocabulary(head or table, None, rows, size)[0]
+
+    def layer_table(
+        self, layer: int, shape: tuple[int, int], width: int, stand_ins: Mapping[int, int]
+    ) -> Embedding:
+        first = self.shard.layers.start if self.shard.layers else 0
+        table = self.original.decoder.blocks[layer - first].table
+        assert table is not None
+        return table
 
 
 class _CopyQuantizer(Int4Quantizer):

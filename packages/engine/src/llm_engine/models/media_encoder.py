@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 from torch import Tensor
 
-from llm_proto.media import Media
+from llm_proto.media import MAX_MEDIA_TOKENS, Media
 
 
 class MediaEncoder(ABC):
@@ -17,6 +17,9 @@ class MediaEncoder(ABC):
     """
 
     has_grid = False  # whether its tokens have rotary positions in two dimensions (M-RoPE)
+    is_bidirectional = False  # whether an item's tokens see each other both ways in the model
+    most_tokens = MAX_MEDIA_TOKENS  # of an item. A step has room for so many more if they do.
+    deepstack = 0  # the model's first layers that each add more of its results: `Batch.deepstack`
 
     @property
     def patches_per_token(self) -> int:
@@ -25,7 +28,7 @@ class MediaEncoder(ABC):
 
     @abstractmethod
     def __call__(self, data: NDArray[Any], /) -> Tensor:
-        """Encode an item's data as [the item's tokens, hidden size]."""
+        """Encode an item's data as [the item's tokens, (1 + deepstack) * hidden size]."""
 
     @abstractmethod
     def check(self, item: Media) -> None:

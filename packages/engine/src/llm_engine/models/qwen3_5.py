@@ -1,4 +1,4 @@
-"""The text model of Qwen3.5 and later: Qwen3-Next with its projections stored apart."""
+"""Qwen3.5 and later: Qwen3-Next with its projections stored apart, and Qwen3-VL's images."""
 
 from typing import ClassVar
 
@@ -6,10 +6,17 @@ from llm_engine.layers.basic import Linears
 from llm_engine.layers.sharding import Split, side_by_side
 from llm_engine.models.base import Size
 from llm_engine.models.qwen3_next import Qwen3Next, Qwen3NextConfig
+from llm_engine.models.qwen3_vl import Qwen3Vl
+from llm_engine.models.qwen_vision import ClipColours, Qwen35VisionConfig
 from llm_engine.models.weights import Weights
 
 
-class Qwen35Config(Qwen3NextConfig, kw_only=True):
+class _Config(Qwen3NextConfig, kw_only=True):
+    vision_config: Qwen35VisionConfig | None = None
+    preprocessor: ClipColours = ClipColours()
+
+
+class Qwen35Config(_Config, kw_only=True):
     """The keys of a Qwen3.5 config.json, or of its `text_config`."""
 
     intermediate_size: Size = 12288
@@ -19,7 +26,7 @@ class Qwen35Config(Qwen3NextConfig, kw_only=True):
         return False
 
 
-class Qwen35MoeConfig(Qwen3NextConfig, kw_only=True):
+class Qwen35MoeConfig(_Config, kw_only=True):
     """The keys of a Qwen3.5-MoE config.json, or of its `text_config`."""
 
     num_experts: Size = 256
@@ -34,10 +41,11 @@ class Qwen35MoeConfig(Qwen3NextConfig, kw_only=True):
         return True
 
 
-class Qwen35(Qwen3Next):
-    """Qwen3.5 without experts. A checkpoint's image encoder is not read."""
+class Qwen35(Qwen3Vl, Qwen3Next):
+    """Qwen3.5 without experts."""
 
     config_type: ClassVar[type[Qwen3NextConfig]] = Qwen35Config
+    usual_sections = 11, 11, 10
 
     def delta_inputs(self, weights: Weights, heads: Split, key_heads: Split) -> Linears:
         config = self.config

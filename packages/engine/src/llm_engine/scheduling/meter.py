@@ -28,7 +28,8 @@ class StepMeter:
 
     def longest_prediction(self) -> float:
         """The longest predicted time of a step in flight, or 0. Any thread may ask."""
-        return max((plan.seconds for plan in self._in_flight.copy()), default=0.0)
+        plans = self._in_flight.copy()
+        return max((plan.seconds + plan.encoder_seconds for plan in plans), default=0.0)
 
     def planned(self, plan: SchedulerOutput) -> None:
         plan.planned_at, plan.seconds = self.clock(), self.cost.predict(plan.work)

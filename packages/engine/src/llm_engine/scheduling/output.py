@@ -109,6 +109,7 @@ class SchedulerOutput:
     work: StepWork = field(default_factory=StepWork)
     planned_at: float = 0.0
     seconds: float = 0.0  # as predicted
+    encoder_seconds: float = 0.0  # beside those; only a guess, by which to tell a stall
 
     def __len__(self) -> int:
         return len(self.slots)

@@ -1,7 +1,7 @@
 """Builds a scheduler with the policy and the plugins that its model and settings call for."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from llm_engine.scheduling.cache.manager import KVCacheManager
@@ -13,6 +13,7 @@ from llm_engine.scheduling.plugins.logprobs import LogprobsCollector
 from llm_engine.scheduling.plugins.lora import LoRASlotManager
 from llm_engine.scheduling.plugins.pipeline import PipelineMicrobatcher
 from llm_engine.scheduling.plugins.recurrent_state import RecurrentStateManager
+from llm_engine.scheduling.plugins.whole_media import WholeMedia
 from llm_engine.scheduling.policies.base import FcfsPolicy, PriorityPolicy, UnchunkedPolicy
 from llm_engine.scheduling.policies.slo import SloPolicy
 from llm_engine.scheduling.scheduler import Scheduler
@@ -41,6 +42,7 @@ class SchedulerConfig(NamedTuple):
     drafter: DrafterInfo | None = None
     token_patches: Mapping[str, int] = {}  # that make one token, for each modality that it takes
     needs_whole_prompt: bool = False
+    whole_media: Collection[str] = ()  # the modalities whose items no chunk may end inside
 
 
 def build_scheduler(
@@ -82,3 +84,5 @@ def _plugins(
         yield EncoderCacheManager(
             state, patches, config.token_patches, settings.encoder_cache_tokens
         )
+    if config.whole_media:
+        yield WholeMedia(config.whole_media)

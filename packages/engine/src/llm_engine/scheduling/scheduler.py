@@ -219,6 +219,9 @@ class Scheduler:
         if not count:
             return
         count = token_budget.take(sequence, start, count)
+        for plugin in self.plugins.admission:
+            if overrun := plugin.overrun(sequence, start + count):
+                count, token_budget.tokens = count + overrun, 0
         samples = self.running_queue.advance(slot, np.array([count]), plan)
         plan.slots, plan.counts = np.append(plan.slots, slot), np.append(plan.counts, count)
         plan.samples = np.append(plan.samples, samples)

@@ -11,6 +11,7 @@ from llm_gateway.dialects.places import Kept
 from llm_gateway.dialects.rules import unsupported
 from llm_proto.errors import InvalidRequest
 from llm_text import TextModel
+from llm_text.media.source import modality_of
 
 _TEXTS = ("text", "input_text", "output_text")
 _THOUGHTS = ("thinking", "reasoning", "redacted_thinking")
@@ -76,7 +77,7 @@ def _parts(message: Kept, model: TextModel, surplus: Counter[str]) -> Iterator[A
             case {"type": str()} if role == "tool" and (note := _note(part, model, surplus)):
                 yield text_part(note)
             case {"type": kind} if kind not in CHAT_MEDIA:
-                raise unsupported(f"{place}.type", OTHER_PARTS_REFUSED)
+                raise unsupported(f"{place}.type", f"It is {kind!s:.64}. {OTHER_PARTS_REFUSED}")
             case _:
                 yield Kept(part, place) if isinstance(part, dict) else part
 
@@ -91,7 +92,7 @@ def _note(part: Json, model: TextModel, surplus: Counter[str]) -> str | None:
             return None
         surplus[source.modality] -= 1
         return f"[The tool's {source.modality} is left out here: this model takes no more.]"
-    kind = next((word for word in ("image", "audio", "video") if word in part["type"]), "file")
+    kind = modality_of(part) or "file"
     return f"[The tool's {kind} is left out here: this model cannot read it.]"
 
 

@@ -53,6 +53,7 @@ class Layout(MediaProcessor):
     accepted = "images with a URL"
     options: ClassVar[tuple[str, ...]] = ()  # the keys that --mm-processor-kwargs may set
     built: Mapping[str, Any] = {}  # the processor's keys that can have only one value in this model
+    is_optional: ClassVar[bool] = False  # whether its family has checkpoints for text alone
 
     @abstractmethod
     def __init__(self, config: Mapping[str, Any], preprocessor: Mapping[str, Any]) -> None: ...
@@ -64,6 +65,11 @@ class Layout(MediaProcessor):
     @abstractmethod
     def cost(self, size: Size) -> Cost:
         """What `lay` would make of a picture of this size. Raises `ValueError` to refuse it."""
+
+    @classmethod
+    def applies_to(cls, files: ModelFiles) -> bool:
+        has_encoder = files.read_json("config.json").get("vision_config") is not None
+        return not cls.is_optional or (has_encoder and bool(files.preprocessor))
 
     @classmethod
     def load(cls, files: ModelFiles, settings: MediaSettings) -> Self:
@@ -103,3 +109,25 @@ class Layout(MediaProcessor):
     def process(self, source: MediaSource) -> ProcessedMedia:
         text, tiles = self.lay(decode(source))
         return ProcessedMedia(text, [EncoderInput(*tile) for tile in tiles])
+
+
+class OnePieceLayout(Layout):
+    """Resizes a picture to a grid of tokens, and does not cut it."""
+
+    around: ClassVar[tuple[str, str]] = "", ""  # the texts before and after its placeholders
+    unit: int  # pixels on a side of a token
+    filter: Image.Resampling
+
+    @abstractmethod
+    def grid(self, size: Size) -> Size:
+        """A picture's tokens, across and down. Raises `ValueError` to refuse it."""
+
+    def lay(self, picture: Image.Image) -> Laid:
+        (across, down), (before, after) = self.grid(picture.size), self.around
+        pixels = np.asarray(picture.resize((across * self.unit, down * self.unit), self.filter))
+        tokens = across * down
+        return Laid(before + self.placeholder * tokens + after, [Tile(pixels, tokens)])
+
+    def cost(self, size: Size) -> Cost:
+        across, down = self.grid(size)
+        return Cost(across * down, across * down * self.unit**2)

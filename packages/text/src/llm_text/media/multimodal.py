@@ -29,9 +29,10 @@ class MultiModalProcessor:
 
     def __init__(self, files: ModelFiles, tokenizer: Tokenizer, settings: MediaSettings) -> None:
         self.processors = load_processors(files, settings)
+        self._config = files.read_json("config.json")
         self._token_ids: dict[str, int] = {}
         for modality, processor in self.processors.items():
-            if (token_id := tokenizer.token_id(token := processor.token)) is None:
+            if (token_id := tokenizer.token_id(token := processor.placeholder)) is None:
                 raise SetupError(f"The tokenizer of {files.name!r} lacks the token {token}.")
             self._token_ids[modality] = token_id
         if self.processors:
@@ -55,6 +56,14 @@ class MultiModalProcessor:
         """The most items of a modality that a prompt may have."""
         most: int | None = getattr(self._limits, modality, None)
         return MediaCounts().image if most is None else most  # every modality has that default
+
+    def why_not(self, modality: str) -> str:
+        """The cause with which to refuse a modality that has no processor."""
+        cause = f"this model takes no {modality}{'s' * (modality != 'audio')}"
+        if not self._config.get("audio_config" if modality == "audio" else "vision_config"):
+            return cause
+        taken = " and ".join(["text", *(f"{name}s" for name in self.processors)])
+        return f"{cause} here: this {self._config.get('model_type')} is served for {taken} only"
 
     def expand(
         self, prompt: Any, sources: Sequence[MediaSource], max_model_len: int
@@ -102,7 +111,7 @@ class MultiModalProcessor:
 
     def _check_items(self, prompt: Any, modality: str, items: Sequence[MediaSource]) -> None:
         if modality not in self.processors:
-            raise items[0].refusal(f"this model takes no {modality}s")
+            raise items[0].refusal(self.why_not(modality))
         if not isinstance(prompt, str):
             raise InvalidRequest(
                 f"prompt: with {modality}s it must be text, not token ids.", "prompt"
@@ -111,13 +120,15 @@ class MultiModalProcessor:
             raise items[most].refusal(
                 f"there are {len(items):,} {modality}s, and --limit-mm-per-prompt allows {most}"
             )
-        if (count := prompt.count(token := self.processors[modality].token)) != len(items):
-            raise InvalidRequest(
-                f"prompt: it has {token} {count:,} times, for {len(items):,} {modality}(s). The "
-                f"model takes that text to mark {_one(modality)}'s place, so it may stand nowhere "
-                "else.",
-                "prompt",
-            )
+        processor = self.processors[modality]
+        for token, wanted in ({processor.placeholder: 0} | {processor.token: len(items)}).items():
+            if (count := prompt.count(token)) != wanted:
+                raise InvalidRequest(
+                    f"prompt: it has {token} {count:,} times, for {len(items):,} {modality}(s). "
+                    f"The model takes that text to mark {_one(modality)}'s place, so it may stand "
+                    "nowhere else.",
+                    "prompt",
+                )
 
     def _check_length(
         self, groups: Mapping[str, Sequence[MediaSource]], max_model_len: int

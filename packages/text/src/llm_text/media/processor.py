@@ -21,7 +21,7 @@ class EncoderInput(NamedTuple):
 class ProcessedMedia(NamedTuple):
     """What one item of a request becomes."""
 
-    text: str  # replaces the processor's `token`, and has it in one run for each input
+    text: str  # replaces the processor's `token`, and has a run of placeholders for each input
     inputs: Sequence[EncoderInput]
 
 
@@ -32,9 +32,19 @@ class MediaProcessor(ABC):
     Several threads use one processor at once.
     """
 
-    token: ClassVar[str]  # once for each item in a rendered prompt; then once for each embedding
+    token: ClassVar[str]  # once for each item in a rendered prompt
     written: ClassVar[str]  # stands for an item, if the chat template has no part of this modality
     accepted: ClassVar[str]  # for errors: the parts that `read_part` takes
+
+    @property
+    def placeholder(self) -> str:
+        """The token that an item's processed text has once for each embedding."""
+        return self.token
+
+    @classmethod
+    def applies_to(cls, files: ModelFiles) -> bool:
+        """Whether this checkpoint of its family takes the modality."""
+        return True
 
     @classmethod
     @abstractmethod

@@ -13,6 +13,6 @@ def load_processors(files: ModelFiles, settings: MediaSettings) -> dict[str, Med
     installed, processors = entry_points(group="llm_text.media"), {}
     for name in sorted(installed.names):
         owner, _, modality = name.rpartition(".")
-        if owner == model_type:
-            processors[modality] = installed[name].load().load(files, settings)
+        if owner == model_type and (kind := installed[name].load()).applies_to(files):
+            processors[modality] = kind.load(files, settings)
     return processors

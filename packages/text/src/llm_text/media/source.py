@@ -11,6 +11,12 @@ MAX_FILE_BYTES = 32 * 2**20
 PartReader = Callable[[Any], object]
 
 
+def modality_of(part: Any) -> str | None:
+    """The usual modality that a part's type names in any dialect, whether or not it is taken."""
+    kind = str(part.get("type")) if isinstance(part, Mapping) else ""
+    return next((name for name in ("image", "audio", "video") if name in kind), None)
+
+
 class MediaSource(NamedTuple):
     """One item of a request, before it is fetched or decoded."""
 

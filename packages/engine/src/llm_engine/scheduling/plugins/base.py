@@ -50,6 +50,13 @@ class AdmissionPlugin(SchedulerPlugin):
         """Cap the `count` of tokens that join the step. A step's first sequence must get some."""
         return count
 
+    def overrun(self, sequence: Sequence, end: int) -> int:
+        """The tokens that must follow a chunk up to `end` in its step, whatever the budget.
+
+        If there are any, the step takes nothing more. The model runner must have room for them.
+        """
+        return 0
+
 
 class DraftPlugin(SchedulerPlugin):
     """A plugin that adds tokens to a step, of which only the device knows how many will be kept."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from llm_engine.scheduling.cost import StepWork
 from llm_engine.scheduling.output import MediaChunk, SchedulerOutput
 from llm_engine.scheduling.plugins.base import AdmissionPlugin
 from llm_engine.scheduling.sequence import Sequence
@@ -27,7 +28,7 @@ class EncoderCacheManager(AdmissionPlugin):
     ) -> None:
         """A step may encode so many `patches`, and a token takes `token_patches` of them."""
         self.encoded = 0
-        self._table, self._token_patches = state.table, token_patches
+        self._table, self._cost, self._token_patches = state.table, state.cost, token_patches
         self._budget, self._size = patches, cache_tokens
         self._slots: set[int] = set()  # of the sequences that have media
         self._cached: OrderedDict[bytes, int] = OrderedDict()  # least recently used first
@@ -69,6 +70,8 @@ class EncoderCacheManager(AdmissionPlugin):
                 if item.position < end and item.end > start:
                     if self._cached.pop(item.digest, None) is None:
                         self.encoded, plan.is_typical = self.encoded + 1, False
+                        as_prompt = StepWork().plus(0, self._patches(item))
+                        plan.encoder_seconds += self._cost.predict(as_prompt)
                     self._cached[item.digest] = item.tokens
                     used.add(item.digest)
         while (

@@ -1,0 +1,23 @@
+"""Keeps a chunk from ending inside an item of media whose tokens see each other both ways."""
+
+from collections.abc import Collection
+
+from llm_engine.scheduling.plugins.base import AdmissionPlugin
+from llm_engine.scheduling.sequence import Sequence
+
+
+class WholeMedia(AdmissionPlugin):
+    """Takes such a chunk on to the item's end, so that no budget can split it or hold it up.
+
+    A prefix hit may end inside one. Its blocks were computed beside the rest of the item, and their
+    hashes cover all of that.
+    """
+
+    def __init__(self, modalities: Collection[str]) -> None:
+        self._modalities = modalities
+
+    def overrun(self, sequence: Sequence, end: int) -> int:
+        for item in sequence.request.media:
+            if item.position < end < item.end and item.modality in self._modalities:
+                return item.end - end
+        return 0
