@@ -65,7 +65,7 @@ def scan(
             else:
                 scores = tl.fma(tl.dot(rests, tl.trans(ends), None, "ieee"), 1.0, scores)
         values = _load(entry + T.values_at, held, queries, T.size, T) if T.values_at else keys
-        if T.soft_cap:
+        if T.soft_cap > 0:
             scores = soft_capped(scores * scale, T.soft_cap)
         # Where one product feeds another with no branch or fma between, Triton gives each warp
         # whole rows of it. Warps that share rows would then all compute the same scores.
@@ -79,7 +79,7 @@ def scan(
             if base == boundary:
                 folded, result = fold(folded, result), nothing(T.rows, T.columns)
                 boundary = boundary_from(boundary + 1, T)
-        result = weigh(result, scores, values, 1.0 if T.soft_cap else scale)
+        result = weigh(result, scores, values, 1.0 if T.soft_cap > 0 else scale)
     return result if T.folds_in_memory else fold(folded, result)  # type: ignore[no-any-return]
 
 
