@@ -231,6 +231,54 @@ ATTENTION_VARIANTS = {
         num_experts_per_tok=2,
     ),
 }
+_FEW_EXPERTS = {"moe_intermediate_size": 40, "num_experts_per_tok": 2}
+# The families that are a short step from an older one.
+RELATIVES = {
+    "ministral3": lambda: transformers.Ministral3Config(
+        **LLAMA | {"pad_token_id": None},
+        rope_parameters=_YARN
+        | {"original_max_position_embeddings": 32, "factor": 32.0, "llama_4_scaling_beta": 0.4}
+        | {"mscale": 1.0, "mscale_all_dim": 1.0},
+    ),
+    "llama4": lambda: transformers.Llama4TextConfig(
+        **LLAMA | {"intermediate_size": 40},
+        intermediate_size_mlp=100,
+        num_local_experts=5,
+        interleave_moe_layer_step=2,
+        no_rope_layer_interval=2,
+        attention_chunk_size=37,
+        floor_scale=23,
+        attn_scale=0.4,
+    ),
+    "glm4-moe": lambda: transformers.Glm4MoeConfig(
+        **LLAMA | {"head_dim": 32},
+        **_FEW_EXPERTS,
+        n_routed_experts=6,
+        routed_scaling_factor=1.5,
+        use_qk_norm=True,
+        attention_bias=True,
+    ),
+    "minimax-m2": lambda: transformers.MiniMaxM2Config(
+        **LLAMA | {"intermediate_size": 40},
+        num_local_experts=6,
+        num_experts_per_tok=2,
+        rope_parameters={"rope_type": "default", "rope_theta": 1e3, "partial_rotary_factor": 0.5},
+    ),
+    "laguna": lambda: transformers.LagunaConfig(
+        **LLAMA,
+        **_FEW_EXPERTS,
+        num_experts=6,
+        shared_expert_intermediate_size=68,
+        moe_routed_scaling_factor=1.5,
+        sliding_window=37,
+        layer_types=[_FULL, _SLIDING],
+        num_attention_heads_per_layer=[6, 8],
+        rope_parameters={
+            _FULL: _YARN | {"partial_rotary_factor": 0.5},
+            _SLIDING: {"rope_type": "default", "rope_theta": 1e4},
+        },
+    ),
+}
 FAMILIES = {
     "llama": lambda: transformers.LlamaConfig(**LLAMA, attention_bias=True, mlp_bias=True),
     "llama3": lambda: transformers.LlamaConfig(
@@ -298,6 +346,7 @@ FAMILIES = {
         rope_parameters=_YARN | {"mscale": 1.0, "mscale_all_dim": 0.7},
     ),
     "glm4-lite": lambda: transformers.Glm4MoeLiteConfig(**_DEEPSEEK, q_lora_rank=40),
+    **RELATIVES,
     **SPARSE,
     **HYBRIDS,
     **ATTENTION_VARIANTS,
@@ -348,6 +397,8 @@ def randomize(model):
         parameter.normal_(1.0 if is_around_one else 0.0, 0.15)
         for end in filter(name.endswith, _SPECIAL):
             parameter.normal_(*_SPECIAL[end])
+        if model.config.model_type.startswith("gemma4") and name.endswith("k_norm.weight"):
+            parameter *= len(parameter) ** -0.5  # it has no other scale on its attention scores
     for name, buffer in model.named_buffers():
         if name.endswith(("e_score_correction_bias", "expert_bias")):
             buffer.normal_(0.0, 0.15)

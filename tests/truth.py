@@ -77,12 +77,17 @@ def across_ties(name, text, runs=32):
     def choose(router, inputs, exact):
         x, *rest = inputs
         noisy = router.forward(x * (1 + 2**-8 * torch.randn(x.shape, generator=generator)), *rest)
-        moved = (noisy[2].sort().values != exact[2].sort().values).any(-1, keepdim=True)
+        moved = (_chosen(noisy) != _chosen(exact)).any(-1, keepdim=True)
         return tuple(torch.where(moved, *pair) for pair in zip(noisy, exact, strict=True))
 
     for router in routers:
         router.register_forward_hook(choose)
     return torch.stack([_score(model, text).logprobs for _ in range(runs if routers else 1)])
+
+
+def _chosen(routed):
+    """Llama 4's router gives no numbers of experts, but a weight of 0 for each of the others."""
+    return routed[2].sort().values if len(routed) > 2 else routed[0] > 0
 
 
 def _load(name):

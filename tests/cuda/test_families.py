@@ -7,7 +7,7 @@ from llm_engine import LLM, LoRARequest, SamplingParams
 from tests.cuda.test_engine import bits, load
 from tests.devices import ON_GPU
 from tests.families.checkpoints import asking, picture, save_adapter
-from tests.models import random_prompts
+from tests.models import RELATIVES, random_prompts
 
 GREEDY = SamplingParams(temperature=0, max_tokens=32 if ON_GPU else 3, ignore_eos=True, logprobs=0)
 PROMPTS = random_prompts([300, 41, 3] if ON_GPU else [41, 3])
@@ -27,6 +27,11 @@ def assert_equal_to_the_reference(folder, work, **settings):
     ["gemma3", "gemma4", "gemma4-moe", "gpt-oss", "mimo", "phi3", "granite-moe", "deepseek3"],
 )
 def test_decoders(tiny, family):
+    assert_equal_to_the_reference(tiny(family), lambda llm: llm.generate(PROMPTS, GREEDY))
+
+
+@pytest.mark.parametrize("family", RELATIVES if ON_GPU else ["llama4", "minimax-m2", "laguna"])
+def test_near_relatives(tiny, family):
     assert_equal_to_the_reference(tiny(family), lambda llm: llm.generate(PROMPTS, GREEDY))
 
 

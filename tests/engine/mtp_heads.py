@@ -12,6 +12,7 @@ from transformers.modeling_layers import MtpModel
 from tests.models import randomize
 
 _UPDATES = ("o_proj.", "out_proj.", "down_proj")
+_LIKE_DEEPSEEK = ("deepseek_v3", "glm4_moe")
 _FINAL_NORMS = ("model.norm.weight", "backbone.norm_f.weight")
 
 
@@ -27,10 +28,21 @@ class Published(NamedTuple):
 
 
 def published(config):
-    if config.model_type == "deepseek_v3":
+    if config.model_type in _LIKE_DEEPSEEK:
         layer = f"model.layers.{config.num_hidden_layers}."
         names = (layer + name for name in ("enorm", "hnorm", "eh_proj", "shared_head.norm"))
         return Published({"num_hidden_layers": 1, "first_k_dense_replace": 0}, layer, *names)
+    if config.model_type == "mimo_v2_flash":
+        layer, kinds = "model.mtp.layers.0.", {"layer_types": ["sliding_attention"]}
+        names = (layer + name for name in ("enorm", "hnorm", "eh_proj", "final_layernorm"))
+        changes = kinds | {"num_hidden_layers": 1, "mlp_layer_types": ["dense"]}
+        return Published(changes, layer, *names)
+    if config.model_type in ("deepseek_v32", "glm_moe_dsa", "glm4_moe_lite"):
+        layer, keys = f"model.layers.{config.num_hidden_layers}.", ("layer_types", "indexer_types")
+        names = (layer + name for name in ("enorm", "hnorm", "eh_proj", "shared_head.norm"))
+        first = {key: kinds[:1] for key in keys if (kinds := getattr(config, key, None))}
+        changes = first | {"num_hidden_layers": 1, "mlp_layer_types": ["sparse"]}
+        return Published(changes, layer, *names)
     if config.model_type == "nemotron_h":
         kinds = config.mtp_layers_block_type
         names = (f"mtp.layers.0.{name}" for name in ("enorm", "hnorm", "eh_proj"))
@@ -61,12 +73,14 @@ def save_with_head(plain, folder):
     for name, tensor in _tensors(folder / "layers").items():
         if ".layers." in name:
             index, rest = name.split(".", 3)[2:]
+            if config.model_type == "mimo_v2_flash":
+                rest = rest.replace("post_attention_layernorm", "pre_mlp_layernorm")
             tensors[names.layers.format(index) + rest] = tensor
     for name in (names.embedding_norm, names.hidden_norm, names.final_norm):
         tensors[f"{name}.weight"] = final + 0.05 * torch.randn(size)
     projection = 0.15 * torch.eye(size, 2 * size) + 0.002 * torch.randn(size, 2 * size)
     tensors[f"{names.projection}.weight"] = projection
-    if config.model_type == "deepseek_v3":
+    if config.model_type in _LIKE_DEEPSEEK:
         tensors[f"{names.layers}embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
         tensors[f"{names.layers}shared_head.head.weight"] = tensors["lm_head.weight"].clone()
     save_file(_damped(tensors), folder / "model.safetensors")
@@ -86,7 +100,7 @@ def _damped(tensors):
 def truth_of(folder):
     """Gives the logits of every token of a draft, for a history and the draft that was made."""
     target = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    is_deepseek = target.config.model_type == "deepseek_v3"
+    is_deepseek = target.config.model_type in _LIKE_DEEPSEEK
     head = _their_head(target) if is_deepseek else _head_of_layers(target, folder)
 
     def logits(history, draft):

@@ -16,7 +16,7 @@ from llm_proto.step import Finish
 from tests.effort import EFFORT
 from tests.engine.test_transfers import Manual
 from tests.families.checkpoints import save_adapter
-from tests.models import EOS, HYBRIDS
+from tests.models import ATTENTION_VARIANTS, EOS, HYBRIDS, RELATIVES
 
 SEEDS = 2 * EFFORT  # at the least, for each case
 REQUESTS, LONGEST = 36, 160
@@ -337,6 +337,31 @@ def test_a_recurrent_state_keeps_the_bits(tiny, with_head, config_of, compiler, 
     wanted = {(*source, fate) for source in sources for fate in ("accepted", "rejected")}
     # All pairs of features, for one with attention and one without.
     wanted |= WANTED if family in ("qwen3.5", "mamba2") else {*CROSSED}
+    cross(family, folder, drafters, wanted, compiler, tmp_path, seeds=EFFORT)
+
+
+@pytest.mark.parametrize("family", ATTENTION_VARIANTS)
+def test_sinks_caps_and_shared_kv_keep_the_bits(
+    tiny, with_head, config_of, compiler, tmp_path, family
+):
+    folder = with_head(family) if family == "mimo" else tiny(family)
+    drafters = [config_of("ngram"), config_of("mtp" if family == "mimo" else "self_draft")]
+    cross(family, folder, drafters, {*CROSSED}, compiler, tmp_path, seeds=EFFORT)
+
+
+@pytest.mark.parametrize("family", ["deepseek3.2", "glm5"])
+def test_sparse_attention_keeps_the_bits(with_head, config_of, compiler, tmp_path, family):
+    drafters = [config_of("self_draft"), config_of("mtp")]
+    wanted = {*CROSSED, ("mtp", "network", "accepted"), ("self_draft", "network", "rejected")}
+    cross(family, with_head(family), drafters, wanted, compiler, tmp_path, seeds=EFFORT)
+
+
+@pytest.mark.parametrize("family", RELATIVES)
+def test_near_relatives_keep_the_bits(tiny, with_head, config_of, compiler, tmp_path, family):
+    has_head = family == "glm4-moe"
+    folder = with_head(family) if has_head else tiny(family)
+    drafters = [config_of("ngram"), config_of("mtp" if has_head else "self_draft")]
+    wanted = {*CROSSED, *[("mtp", "network", "accepted")] * has_head}
     cross(family, folder, drafters, wanted, compiler, tmp_path, seeds=EFFORT)
 
 

@@ -30,7 +30,7 @@ from tests.families.checkpoints import save_adapter
 from tests.parallel.ranks import started
 from tests.quantization.writers import save_aligned, save_fp8
 
-FAMILIES = ["deepseek3", "qwen3-next", "qwen3.5", "nemotron-h-moe"]
+FAMILIES = ["deepseek3", "qwen3-next", "qwen3.5", "nemotron-h-moe", "mimo"]
 # No lookup matches so many tokens here, so every draft is the head's.
 HEAD = {"method": "mtp", "num_speculative_tokens": 3, "adaptive": False, "prompt_lookup_min": 64}
 LAYER = "model.layers.2."
@@ -64,7 +64,7 @@ def changed(with_head, tmp_path):
     return copy
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "qwen3.5-moe"])
+@pytest.mark.parametrize("family", [*FAMILIES, "glm5", "glm4-moe", "glm4-lite", "qwen3.5-moe"])
 def test_every_drafts_logits_are_those_of_transformers(with_head, family):
     folder = with_head(family)
     assert_true(drafts_of(folder, HEAD), truth_of(folder))

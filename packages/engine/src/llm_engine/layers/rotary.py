@@ -31,6 +31,7 @@ class Rope(msgspec.Struct):
     truncate: bool = True
     mscale: float | None = None
     mscale_all_dim: float | None = None
+    llama_4_scaling_beta: float | None = None  # Ministral 3's, for `query_scales`
     short_factor: tuple[float, ...] = ()  # longrope
     long_factor: tuple[float, ...] = ()
     mrope_section: tuple[int, ...] = ()  # the frequencies that go to each axis of an image

@@ -10,6 +10,7 @@ from llm_engine.layers.mixer import Mixer
 from llm_engine.layers.sharding import widened
 from llm_engine.models.base import Size
 from llm_engine.models.deepseek_moe import DeepseekMoe, DeepseekMoeConfig
+from llm_engine.models.llama import check_by_layer
 from llm_engine.models.mtp_layout import MtpLayout
 from llm_engine.models.weights import Weights
 
@@ -75,8 +76,7 @@ class MlpTypesConfig(DeepseekV3Config, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.mlp_layer_types and len(self.mlp_layer_types) != self.num_hidden_layers:
-            raise ValueError("mlp_layer_types must have one entry for each layer")
+        check_by_layer(self, "mlp_layer_types")
 
     def has_experts(self, layer: int) -> bool:
         types = self.mlp_layer_types or []  # they leave out the MTP head

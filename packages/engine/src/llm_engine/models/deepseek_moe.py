@@ -2,6 +2,8 @@
 
 from typing import ClassVar, Literal
 
+from torch import Tensor
+
 from llm_engine.backends.parameters import Routing
 from llm_engine.layers.mlp import Mixture, Mlp
 from llm_engine.models.base import Size
@@ -63,9 +65,12 @@ class DeepseekMoe(Llama):
             is_sigmoid=True,
             normalizes=bool(config.norm_topk_prob),
             factor=config.routed_scaling_factor,
-            bias=weights.on_device(
-                weights.read("e_score_correction_bias", config.n_routed_experts)
-            ),
+            bias=correction_bias(weights, config.n_routed_experts),
             groups=config.n_group or 1,
             chosen_groups=config.topk_group or 1,
         )
+
+
+def correction_bias(weights: Weights, experts: int) -> Tensor:
+    """Read `Routing.bias`."""
+    return weights.on_device(weights.read("e_score_correction_bias", experts))

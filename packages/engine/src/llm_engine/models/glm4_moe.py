@@ -20,6 +20,8 @@ class Glm4MoeConfig(DeepseekMoeConfig, kw_only=True):
     use_qk_norm: bool = False
     n_shared_experts: int | None = 1
     first_k_dense_replace: int = 1
+    n_group: Size | None = 1
+    topk_group: Size | None = 1
     norm_topk_prob: bool | None = True
 
 

@@ -102,14 +102,20 @@ class LlamaConfig(ModelConfig, kw_only=True):
         return AttentionShape(*sizes, self.attention_scale, self.window(layer))
 
 
+def check_by_layer(config: LlamaConfig, *keys: str) -> None:
+    """Raise `ValueError` unless each of these lists is absent or has an entry for each layer."""
+    for key in keys:
+        if (given := getattr(config, key)) and len(given) != config.num_hidden_layers:
+            raise ValueError(f"{key} must have one entry for each layer")
+
+
 class LayeredConfig(LlamaConfig, kw_only=True):
     """The config of a family that can say which layers have a sliding window."""
 
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
     def __post_init__(self) -> None:
-        if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
-            raise ValueError("layer_types must have one entry for each layer")
+        check_by_layer(self, "layer_types")
 
     def slides(self, layer: int, otherwise: bool) -> bool:
         return self.layer_types[layer] == "sliding_attention" if self.layer_types else otherwise

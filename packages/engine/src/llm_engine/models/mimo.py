@@ -10,6 +10,7 @@ from llm_engine.layers.rotary import Rope, RopeByLayerType, rotary_table
 from llm_engine.models.attention_parts import read_sinks
 from llm_engine.models.base import Size
 from llm_engine.models.deepseek_moe import DeepseekMoe, DeepseekMoeConfig
+from llm_engine.models.llama import check_by_layer
 from llm_engine.models.mtp_layout import MtpLayout
 from llm_engine.models.weights import Weights
 
@@ -56,9 +57,7 @@ class MimoV2FlashConfig(DeepseekMoeConfig, kw_only=True):
     topk_method: Literal["noaux_tc"] = "noaux_tc"
 
     def __post_init__(self) -> None:
-        for key in _BY_LAYER:
-            if (given := getattr(self, key)) and len(given) != self.num_hidden_layers:
-                raise ValueError(f"{key} must have one entry for each layer")
+        check_by_layer(self, *_BY_LAYER)
         self.routed_scaling_factor = self.routed_scaling_factor or 1.0
 
     @property
