@@ -69,7 +69,8 @@ class EngineSettings(Settings):
 
     revision: Annotated[str | None, "The hub branch, tag or commit of the model."] = None
     load_format: Annotated[
-        Literal["auto", "safetensors", "dummy"], "dummy makes random weights, for benchmarks."
+        Literal["auto", "safetensors", "gguf", "dummy"],
+        "dummy makes random weights, for benchmarks.",
     ] = "auto"
     model_impl: Annotated[
         Literal["auto", "transformers"], "auto uses transformers only for what we do not define."

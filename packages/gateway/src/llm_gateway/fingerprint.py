@@ -25,7 +25,6 @@ _FILES = (
     "processor_config.json",
     "sentence_*_config.json",
     "special_tokens_map.json",
-    "tokenizer.json",
     "tokenizer_config.json",
     "[0-9]_*/config.json",
 )
@@ -39,6 +38,7 @@ def text_digest(files: ModelFiles, template: str | None, settings: ModelSettings
             for pattern in _FILES
             for path in sorted(files.folder.glob(pattern))
         }
+        contents["tokenizer.json"] = hashlib.sha256(files.tokenizer_file().read_bytes()).digest()
     except OSError as error:
         raise SetupError(f"Cannot read the files of {files.name!r}: {error}.") from None
     parsers = settings.tool_call_parser, settings.reasoning_parser

@@ -39,12 +39,7 @@ class Tokenizer:
     """Encodes and decodes text as the model's tokenizer in transformers does."""
 
     def __init__(self, files: ModelFiles, lowers_case: bool = False) -> None:
-        path = files.folder / "tokenizer.json"
-        if not path.is_file():
-            raise SetupError(
-                f"{files.name!r} has no tokenizer.json. Load its tokenizer in transformers and "
-                "call save_pretrained to write one."
-            )
+        path = files.tokenizer_file()
         try:
             self._inner = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:  # the library raises nothing narrower

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import os
-from typing import NamedTuple, Self
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, Self
 
 from llm_proto.errors import SetupError
 from llm_proto.hub.model_files import ModelFiles
@@ -46,13 +47,21 @@ def _sample_weights(files: ModelFiles) -> bytes:
 
     A gateway should not have to read gigabytes, and a fine-tune differs nearly everywhere.
     """
-    paths, digest = [files.folder / name for name in files.weight_files()], hashlib.sha256()
+    paths, digest = files.weight_paths, hashlib.sha256()
     if not all(path.is_file() for path in paths):
         return b""
     for path in paths:
         with path.open("rb") as file:
-            start = 8 + int.from_bytes(file.read(8), "little")  # past the header's metadata
+            start = _data_start(files, path, file)
             size = path.stat().st_size - start
             for i in range(_SAMPLES if size > 0 else 0):
                 digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, start + size * i // _SAMPLES))
     return digest.digest()
+
+
+def _data_start(files: ModelFiles, path: Path, file: BinaryIO) -> int:
+    """Where a file's tensors begin, past the header's metadata."""
+    if files.gguf is None:
+        return 8 + int.from_bytes(file.read(8), "little")
+    own = (t.offset for t in files.gguf.tensors.values() if Path(t.file).name == path.name)
+    return min(own, default=path.stat().st_size)

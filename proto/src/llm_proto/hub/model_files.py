@@ -3,9 +3,15 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from llm_proto.errors import SetupError
+from llm_proto.hub.gguf.names import choose, models_among, parse_name
+from llm_proto.hub.repository import Repository
+from llm_proto.hub.tokenizer_conversion import OLDER_FILES, converted_tokenizer
+
+if TYPE_CHECKING:
+    from llm_proto.hub.gguf.model import GgufModel
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SMALL_FILES = (
@@ -32,15 +38,20 @@ _SMALL_FILES = (
 
 
 class ModelFiles:
-    """A model's folder. Its settings and tokenizer are there at once; weights come by `fetch`."""
+    """A model's folder. Its settings and tokenizer are there at once; weights come by `fetch`.
+
+    For a model in GGUF, `folder` is one in our cache that describes it in the same files.
+    """
 
     def __init__(self, name: str, revision: str | None = None, config: str = "config.json") -> None:
         self.name = name
-        self._is_local = Path(name).expanduser().is_dir()
-        if self._is_local:
-            self.folder = Path(name).expanduser()
-        else:
-            self.folder = self._download(_SMALL_FILES, revision)
+        self._repository, self.gguf = (
+            _locate(name, revision)
+            if config == "config.json"
+            else (Repository(name, revision, _SMALL_FILES), None)
+        )
+        self._is_local = self._repository.is_local
+        self.folder = (self.gguf or self._repository).folder
         if not (self.folder / config).is_file():
             kind = "transformers model" if config == "config.json" else "PEFT adapter"
             raise SetupError(f"{name!r} has no {config}, so it is not a {kind}.")
@@ -68,21 +79,30 @@ class ModelFiles:
     @property
     def has_weights(self) -> bool:
         """Whether the weights are at hand, with no download."""
-        return self._is_local or all((self.folder / n).is_file() for n in self.weight_files())
+        return self._is_local or all(path.is_file() for path in self.weight_paths)
+
+    @property
+    def weight_paths(self) -> list[Path]:
+        """Where the files of weights are, or will be once they are fetched."""
+        return [self._repository.folder / name for name in self.weight_files()]
+
+    def tokenizer_file(self) -> Path:
+        """tokenizer.json, which is made from the tokenizer's older files if there is none."""
+        if (path := self.folder / "tokenizer.json").is_file():
+            return path
+        self._repository.fetch(OLDER_FILES)
+        return converted_tokenizer(self.name, self.folder)
 
     def has(self, name: str) -> bool:
         """Tell whether the model has a file, and fetch it if so."""
-        if not self._is_local and not (self.folder / name).is_file():
-            self._download([name], self.folder.name)
-        return (self.folder / name).is_file()
+        return (self.folder / name if self.gguf else self._repository.fetch([name])[0]).is_file()
 
     def fetch(self, names: Sequence[str]) -> list[Path]:
-        paths = [self.folder / name for name in names]
-        if not self._is_local and not all(path.is_file() for path in paths):
-            self._download(names, self.folder.name)  # the snapshot's folder is named for its commit
+        paths = self._repository.fetch(names)
         if missing := [path.name for path in paths if not path.is_file()]:
             raise SetupError(
-                f"{self.name!r} has no {missing[0]}. Weights are read from safetensors files only."
+                f"{self.name!r} has no {missing[0]}. Weights are read from safetensors files only, "
+                "or from a GGUF file that is named as in REPO:Q4_K_M."
             )
         return paths
 
@@ -91,6 +111,8 @@ class ModelFiles:
 
         In a folder, as in transformers, one whole file wins over an index left beside it.
         """
+        if self.gguf:
+            return self.gguf.files
         is_whole = self._is_local and (self.folder / _WHOLE).is_file()
         name = self.read_json("config.json").get("transformers_weights")
         if name is None:
@@ -117,26 +139,25 @@ class ModelFiles:
             raise SetupError(f"Cannot read {path}: it is not a JSON object.")
         return content
 
-    def _download(self, names: Sequence[str], revision: str | None) -> Path:
-        # Slow to import, and folders do not need it.
-        from huggingface_hub import snapshot_download
-        from huggingface_hub.utils.tqdm import tqdm
 
-        class Silent(tqdm):
-            def __init__(self, *args: Any, **options: Any) -> None:
-                super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
+def _locate(name: str, revision: str | None) -> "tuple[Repository, GgufModel | None]":
+    """The repository of a model, and which GGUF model in it is meant, if one is."""
+    if named := parse_name(name):
+        repository, choice = Repository(named.repository, revision), named.choice
+    else:
+        repository, choice = Repository(name, revision, _SMALL_FILES), None
+        folder = repository.folder
+        # Listing the hub's files takes a request, which a usual model is spared.
+        looks_usual = all((folder / file).is_file() for file in ("config.json", "tokenizer.json"))
+        has_own = any(folder.glob("*.safetensors*")) and (folder / "config.json").is_file()
+        if has_own or (looks_usual and not repository.is_local):
+            return repository, None
+    if choice is None or not (repository.folder / choice).is_file():
+        names = repository.file_names()
+        has_own = "config.json" in names and (_WHOLE in names or _INDEX in names)
+        if choice is None and (has_own or not models_among(names)):
+            return repository, None
+        choice = choose(repository.name, names, choice)
+    from llm_proto.hub.gguf.model import GgufModel  # the gguf package is slow to import
 
-        try:
-            bars = Silent if names is _SMALL_FILES else None
-            return Path(
-                snapshot_download(
-                    self.name, revision=revision, allow_patterns=list(names), tqdm_class=bars
-                )
-            )
-        except Exception as error:  # the hub's client lets its HTTP library's errors through
-            cause = (str(error).strip() or repr(error)).splitlines()[0]
-            raise SetupError(
-                f"Cannot load the model {self.name!r}: it is not a folder, and the Hugging Face "
-                f"hub did not provide it. Check the name, and set HF_TOKEN if it is private or "
-                f"gated. ({cause})"
-            ) from None
+    return repository, GgufModel(repository, choice)

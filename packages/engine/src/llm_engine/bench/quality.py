@@ -136,7 +136,7 @@ def _windows(files: ModelFiles, bench: QualitySettings) -> NDArray[np.int32]:
         raise SetupError(f"--text: cannot read {bench.text}: {error.strerror}.") from None
     except UnicodeError as error:
         raise SetupError(f"--text: {bench.text} is not UTF-8 or UTF-16 ({error}).") from None
-    tokenizer = Tokenizer.from_file(str(files.fetch(["tokenizer.json"])[0]))
+    tokenizer = Tokenizer.from_file(str(files.tokenizer_file()))
     tokenizer.no_truncation()
     encoding = tokenizer.encode(text.replace("\r\n", "\n"))
     ids = np.array(encoding.ids, np.int32)

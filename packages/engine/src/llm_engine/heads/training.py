@@ -45,6 +45,8 @@ def train_heads(
     files, folder = ModelFiles(model, engine.revision), Path(settings.output_dir).expanduser()
     if is_quantized(files):
         raise SetupError(f"{model} is quantized. Train the heads on its original; they suit both.")
+    if files.gguf:
+        raise SetupError(f"{model} is in GGUF. Train the heads on its original; they suit both.")
     loader = ModelLoader(files, engine)
     if {*settings.method} - {"medusa"} and loader.is_ours and not loader.outline().model.caches:
         raise SetupError(

@@ -39,14 +39,7 @@ class Checkpoint(TensorSource):
 
     def __init__(self, files: ModelFiles, is_quiet: bool = False) -> None:
         self._is_quiet = is_quiet
-        self.entries: dict[str, TensorEntry] = {}
-        for path in files.fetch(files.weight_files()):
-            with _open(path) as shard:
-                for name in shard.offset_keys():
-                    found = shard.get_slice(name)
-                    self.entries[name] = TensorEntry(
-                        path, tuple(found.get_shape()), found.get_dtype()
-                    )
+        self.entries = self._list(files)
         self.names_read: set[str] = set()
         self._shards: dict[Path, Any] = {}
         self._resident = 0  # bytes that have been read from those
@@ -92,8 +85,22 @@ class Checkpoint(TensorSource):
         shard, is_cut = self._shard_of(self.entries[name]), part and self.shape(name) == shape
         tensor: Tensor = shard.get_slice(name)[part] if is_cut else shard.get_tensor(name)
         tensor = tensor.contiguous()
+        self._note(name, tensor, tensor.numel())
+        return tensor
+
+    def _list(self, files: ModelFiles) -> dict[str, TensorEntry]:
+        entries = {}
+        for path in files.fetch(files.weight_files()):
+            with _open(path) as shard:
+                for name in shard.offset_keys():
+                    found = shard.get_slice(name)
+                    entries[name] = TensorEntry(path, tuple(found.get_shape()), found.get_dtype())
+        return entries
+
+    def _note(self, name: str, data: Tensor, elements: int) -> None:
+        """Count the stored `data` of so many elements of a tensor as read."""
         self.names_read.add(name)
-        self._digest.update(tensor.view(-1).view(torch.uint8).numpy().data)
+        self._digest.update(data.view(-1).view(torch.uint8).numpy().data)
         if self._progress is None:
             self._progress = tqdm(
                 desc="Loading weights",
@@ -102,8 +109,7 @@ class Checkpoint(TensorSource):
                 unit_scale=True,
                 disable=self._is_quiet or None,
             )
-        self._progress.update(tensor.numel())
-        return tensor
+        self._progress.update(elements)
 
     def are_equal(self, one: str, other: str) -> bool:
         pairs = zip(self._pieces(one), self._pieces(other), strict=True)

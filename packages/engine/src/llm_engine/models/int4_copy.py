@@ -14,6 +14,7 @@ from llm_engine.layers.sharding import Shard
 from llm_engine.models.base import Model
 from llm_engine.models.checkpoint import Checkpoint
 from llm_engine.models.dummy import CountingCheckpoint, DummyCheckpoint, meta_backend
+from llm_engine.models.gguf.checkpoint import open_checkpoint
 from llm_engine.models.loading import LoadedModel, ModelLoader
 from llm_engine.models.quantization.kv_scales import KVScales
 from llm_engine.models.quantization.rounding import Int4Quantizer
@@ -43,7 +44,7 @@ class Int4Copier:
         if self.files is None:
             source, kv_scales = DummyCheckpoint(backend.device, backend.dtype), None
         else:
-            source = Checkpoint(self.files, is_quiet=self.shard.tensor.rank > 0)
+            source = open_checkpoint(self.files, is_quiet=self.shard.tensor.rank > 0)
             kv_scales = KVScales(source, backend, loader.quantization.kv_scheme)
         weights = _CopyWeights(
             source,

@@ -16,6 +16,7 @@ from llm_engine.models.calibration.calibration import Calibration
 from llm_engine.models.checkpoint import Checkpoint
 from llm_engine.models.dummy import DummyCheckpoint
 from llm_engine.models.footprint import WeightFootprint
+from llm_engine.models.gguf.checkpoint import open_checkpoint
 from llm_engine.models.leftovers import refuse_unread, with_stored_head
 from llm_engine.models.outline import ModelOutline
 from llm_engine.models.pooling import Pooling, saved_pooling
@@ -125,7 +126,7 @@ class ModelLoader:
             if not self._files.has_weights:
                 self._refuse_before_download(backend, check_memory, shard)
             is_quiet = shard is not None and (shard.tensor.rank > 0 or not shard.is_first)
-            source = quantization.source(checkpoint := Checkpoint(self._files, is_quiet))
+            source = quantization.source(checkpoint := open_checkpoint(self._files, is_quiet))
             self.config = with_stored_head(self.config, checkpoint)
             kv_scales = KVScales(checkpoint, backend, quantization.kv_scheme, is_quiet)
             is_counted = shard is None and quantization.format is None
@@ -215,6 +216,8 @@ class ModelLoader:
         files, embeds = self._files, bool(self.pooling)
         if is_ours:
             return find_model(raw | {"preprocessor": files.preprocessor, "embeds": embeds})
+        if files.gguf:
+            raise SetupError("--model-impl transformers does not work with a GGUF file. Drop it.")
         is_known = settings.model_impl == "auto" and installed_model(raw) is not None
         otherwise = " Or drop --trust-remote-code, to run its family's own code." * is_known
         if self.quantization.name:

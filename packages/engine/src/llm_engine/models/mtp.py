@@ -8,8 +8,8 @@ from torch import Tensor
 from llm_engine.backends.buffers import Batch
 from llm_engine.layers.sharding import Shard
 from llm_engine.models.base import Model
-from llm_engine.models.checkpoint import Checkpoint
 from llm_engine.models.eagle import EagleHead
+from llm_engine.models.gguf.checkpoint import open_checkpoint
 from llm_engine.models.leftovers import refuse_unread
 from llm_engine.models.mtp_layout import MtpLayout
 from llm_engine.models.quantization.kv_scales import KVScales
@@ -70,7 +70,7 @@ class MtpCheckpoint:
 
     def __init__(self, layout: MtpLayout, files: ModelFiles, quantization: Quantization) -> None:
         self._layout, self._quantization = layout, quantization
-        self._stored = stored = Checkpoint(files, is_quiet=True)
+        self._stored = stored = open_checkpoint(files, is_quiet=True)
         prefix = f"{layout.prefix}."
         stored.entries = {
             name: entry

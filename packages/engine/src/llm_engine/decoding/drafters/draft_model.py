@@ -13,8 +13,8 @@ from llm_engine.backends.quantized import Quantized
 from llm_engine.decoding.drafters.base import DrafterBuffers, DrafterFactory, TargetModel
 from llm_engine.decoding.drafters.network import NetworkDrafter
 from llm_engine.models.base import Model, find_model
-from llm_engine.models.checkpoint import Checkpoint
 from llm_engine.models.dummy import DummyCheckpoint
+from llm_engine.models.gguf.checkpoint import open_checkpoint
 from llm_engine.models.leftovers import with_stored_head
 from llm_engine.models.quantization.registry import Quantization, read_config
 from llm_engine.models.tensors import Stack, TensorSource
@@ -41,7 +41,7 @@ def load(target: TargetModel, files: ModelFiles) -> DrafterFactory:
     source: TensorSource = DummyCheckpoint(backend.device, backend.dtype)
     checkpoint = None
     if not target.is_dummy:
-        config = with_stored_head(config, stored := Checkpoint(files))
+        config = with_stored_head(config, stored := open_checkpoint(files))
         checkpoint = quantization.source(stored)
         source = _Resized(checkpoint, config.vocab_size, vocab)
         target.check_memory(checkpoint.weight_bytes(backend.dtype.itemsize))

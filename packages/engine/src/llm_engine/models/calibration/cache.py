@@ -15,6 +15,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor
 
+from llm_proto.hub.cache import cache_root
+
 log = structlog.get_logger()
 
 
@@ -37,7 +39,7 @@ class LayerFiles:
     """One calibration's folder, with a file for each layer. Whatever fails here is a cache miss."""
 
     def __init__(self, key: str) -> None:
-        self.folder, self._key = _cache_root() / "int4" / key, key
+        self.folder, self._key = cache_root() / "int4" / key, key
         self._is_writable = True
 
     def read(self, number: int) -> RoundedLayer | None:
@@ -98,11 +100,3 @@ class LayerFiles:
     def _seal(self, number: int, layer: RoundedLayer) -> list[int]:
         """A checksum, which also tells a file that belongs elsewhere."""
         return list(xxhash.xxh3_128_digest(f"{self._key} {number}".encode() + layer.digest))
-
-
-def _cache_root() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "throughline")
-    try:
-        return Path(os.environ.get("THROUGHLINE_CACHE_ROOT") or usual).expanduser()
-    except RuntimeError:  # this user has no home
-        return Path(os.devnull)

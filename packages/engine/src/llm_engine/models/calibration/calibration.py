@@ -23,6 +23,7 @@ from llm_engine.models.calibration.text import SEQUENCES_AT_ONCE, write_text
 from llm_engine.models.calibration.threads import invariant_pool
 from llm_engine.models.checkpoint import Checkpoint
 from llm_engine.models.dummy import CountingCheckpoint, meta_backend
+from llm_engine.models.gguf.checkpoint import open_checkpoint
 from llm_engine.models.outline import ModelOutline
 from llm_engine.models.quantization.registry import Quantization
 from llm_engine.models.weights import Weights
@@ -156,7 +157,7 @@ class Calibration:
         return create_backend(EngineSettings(backend="cpu", threads=self._threads), self._dtype)
 
     def _weights(self) -> Weights:
-        return TextWeights(Checkpoint(self._files, is_quiet=True), self._backend())
+        return TextWeights(open_checkpoint(self._files, is_quiet=True), self._backend())
 
     def _key(self, size: TextSize) -> str:
         """A digest of all that decides the result. torch's BLAS chooses its code by the CPU."""

@@ -34,6 +34,7 @@ class Quantization:
     is_published: bool = False  # even if its weights are random, and so are rounded
     kv_scheme: dict[str, Any] | None = None  # compressed-tensors' `kv_cache_scheme`
     coverage: Coverage | None = None  # of a published format
+    gguf_bits: tuple[float, float] | None = None  # a GGUF file's mean, in matrices and in tables
 
     @classmethod
     def of(cls, config: dict[str, Any], asked: str | None, is_dummy: bool) -> "Quantization":
@@ -46,6 +47,8 @@ class Quantization:
     def _of_weights(
         cls, config: dict[str, Any], asked: str | None, is_dummy: bool
     ) -> "Quantization":
+        if own := _gguf_config(config):
+            return cls._of_gguf(own, asked, is_dummy)
         methods = [method for method, kind in FORMATS.items() if asked in (method, *kind.aliases)]
         if asked and asked not in ONLINE_QUANTIZERS and not methods:
             raise SetupError(
@@ -73,6 +76,18 @@ class Quantization:
         )
 
     @classmethod
+    def _of_gguf(cls, own: dict[str, Any], asked: str | None, is_dummy: bool) -> "Quantization":
+        """Each tensor of a GGUF file has its own type, which `GgufCheckpoint` reads."""
+        if asked not in (None, "gguf"):
+            raise SetupError(
+                f"--quantization is {asked}, but this GGUF file is already quantized. Leave the "
+                "flag out, or use a file in F16 or BF16."
+            )
+        if is_dummy:
+            return replace(cls.online("int4" if own["bits"] < 6 else "int8"), is_published=True)
+        return cls("gguf", is_published=True, gguf_bits=(own["bits"], own["table_bits"]))
+
+    @classmethod
     def online(cls, name: str) -> "Quantization":
         """The quantization that rounds weights as they load, by its name."""
         return cls(name, quantizer=ONLINE_QUANTIZERS[name])
@@ -82,6 +97,8 @@ class Quantization:
 
     def widths(self, plain: int) -> WeightWidths:
         """The bytes of each kind of weight, given the `plain` bytes of an unquantized one."""
+        if self.gguf_bits is not None:
+            return WeightWidths(plain, *(bits / 8 for bits in self.gguf_bits))
         if self.quantizer is not None:
             tables = self.quantizer.for_tables
             return WeightWidths(
@@ -102,7 +119,13 @@ def read_config(files: ModelFiles) -> dict[str, Any]:
 
 
 def is_quantized(files: ModelFiles) -> bool:
-    return _format(read_config(files)) is not None
+    return bool(_gguf_config(config := read_config(files))) or _format(config) is not None
+
+
+def _gguf_config(config: dict[str, Any]) -> dict[str, Any] | None:
+    own = _own_config(config)
+    is_gguf = isinstance(own, dict) and own.get("quant_method") == "gguf" and "table_bits" in own
+    return own if is_gguf else None
 
 
 def _own_config(config: dict[str, Any]) -> Any:

@@ -1,0 +1,87 @@
+"""Has transformers make a tokenizer.json for a checkpoint that has only older files.
+
+It runs in a process of its own, since the gateway must not import transformers.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+from llm_proto.errors import SetupError
+from llm_proto.hub import splitting
+from llm_proto.hub.cache import cached_folder
+
+# One of these has the tokens.
+VOCABULARY_FILES = (
+    "tokenizer.model",
+    "tiktoken.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "vocab.json",
+    "vocab.txt",
+)
+OLDER_FILES = (*VOCABULARY_FILES, "merges.txt")
+_SETTINGS = "config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
+
+
+def converted_tokenizer(name: str, folder: Path) -> Path:
+    """The cached tokenizer.json for the files in `folder`, which are those of the model `name`."""
+    paths = [path for file in (*OLDER_FILES, *_SETTINGS) if (path := folder / file).is_file()]
+    found = [path.name for path in paths if path.name in VOCABULARY_FILES]
+    if not found:
+        raise SetupError(
+            f"{name!r} has no tokenizer.json, and none of {', '.join(VOCABULARY_FILES)}."
+        )
+    try:
+        sources = [version("transformers").encode(), version("tokenizers").encode()]
+        for path in (*paths, Path(__file__), Path(splitting.__file__)):
+            sources += [path.name.encode(), path.read_bytes()]
+    except PackageNotFoundError:
+        raise SetupError(
+            f"{name!r} has no tokenizer.json. To have one made from its {found[0]}, install "
+            "transformers, sentencepiece and tiktoken."
+        ) from None
+    except OSError as error:
+        raise SetupError(f"Cannot read the tokenizer of {name!r}: {error}.") from None
+
+    def write(target: Path) -> None:
+        # tiktoken would cache a file by its path alone.
+        env = os.environ | {"HF_HUB_OFFLINE": "1", "TIKTOKEN_CACHE_DIR": ""}
+        command = [sys.executable, "-P", "-m", __name__, str(folder), str(target)]
+        done = subprocess.run(
+            command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True
+        )
+        if done.returncode:
+            cause = (done.stderr.strip() or f"status {done.returncode}").splitlines()[-1]
+            raise SetupError(
+                f"{name!r} has no tokenizer.json, and transformers cannot make one from its "
+                f"{found[0]} without code from the checkpoint, which is never run ({cause[:300]})."
+            )
+
+    return cached_folder("tokenizers", sources, write) / "tokenizer.json"
+
+
+def _convert(folder: Path) -> str:
+    sys.modules["torch"] = None  # type: ignore[assignment]  # it would take most of the time
+    from transformers import AutoTokenizer, TokenizersBackend
+
+    if (folder / "tiktoken.model").is_file():
+        # Kimi's pattern is in its code alone, and transformers would split as Llama 3 does.
+        inner = TokenizersBackend.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
+        steps = {"pre_tokenizer": splitting.SPLITTINGS["kimi-k2"].pre_tokenizer}
+        return json.dumps(json.loads(inner.to_str()) | steps)
+    inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
+    # Given no file of its own kind, a tokenizer's class makes do with its special tokens.
+    if inner.get_vocab_size(with_added_tokens=False) <= len(inner.get_added_tokens_decoder()):
+        raise ValueError("its tokenizer_class finds no vocabulary in these files")
+    return str(inner.to_str())
+
+
+if __name__ == "__main__":
+    try:
+        Path(sys.argv[2], "tokenizer.json").write_text(_convert(Path(sys.argv[1])), "utf-8")
+    except Exception as error:  # transformers raises many kinds
+        sys.exit(" ".join(str(error).split()) or repr(error))
