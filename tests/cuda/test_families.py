@@ -24,7 +24,15 @@ def assert_equal_to_the_reference(folder, work, **settings):
 
 @pytest.mark.parametrize(
     "family",
-    ["gemma3", "gemma4", "gemma4-moe", "gpt-oss", "mimo", "phi3", "granite-moe", "deepseek3"],
+    [
+        "gemma3",
+        "gemma4",
+        "gpt-oss",
+        *["gemma2", "gemma4-moe", "gemma4-unified", "mimo"] * ON_GPU,
+        "phi3",
+        "granite-moe",
+        "deepseek3",
+    ],
 )
 def test_decoders(tiny, family):
     assert_equal_to_the_reference(tiny(family), lambda llm: llm.generate(PROMPTS, GREEDY))

@@ -340,7 +340,7 @@ def test_a_recurrent_state_keeps_the_bits(tiny, with_head, config_of, compiler, 
     cross(family, folder, drafters, wanted, compiler, tmp_path, seeds=EFFORT)
 
 
-@pytest.mark.parametrize("family", ATTENTION_VARIANTS)
+@pytest.mark.parametrize("family", [f for f in ATTENTION_VARIANTS if f != "gemma4-unified"])
 def test_sinks_caps_and_shared_kv_keep_the_bits(
     tiny, with_head, config_of, compiler, tmp_path, family
 ):

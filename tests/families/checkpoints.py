@@ -32,8 +32,10 @@ def save_adapter(model, folder, seed, rank=8):
     """For every `*_proj` of a model's blocks that can take one. It does without peft."""
     generator, tensors = torch.Generator().manual_seed(seed), {}
     for file in sorted(model.glob("*.safetensors")):
-        for name, weight in load_file(file).items():
-            is_fixed = name.startswith("mtp.") or ".experts." in name or "kv_b_proj" in name
+        stored = load_file(file)
+        heads = "mtp.", *(name.split("eh_proj")[0] for name in stored if "eh_proj" in name)
+        for name, weight in stored.items():
+            is_fixed = name.startswith(heads) or ".experts." in name or "kv_b_proj" in name
             if name.endswith("_proj.weight") and ".layers." in name and not is_fixed:
                 stem, (outputs, inputs) = f"base_model.model.{name[:-7]}", weight.shape
                 for factor, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):

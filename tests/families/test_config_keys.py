@@ -94,6 +94,8 @@ def test_the_exact_gelu_in_gpt2(tiny, edited):
     "model_type",
     [
         *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma3_text", "phi3"),
+        *("gpt_oss", "gemma2", "gemma4_text", "gemma4_unified_text", "mimo_v2_flash"),
+        *("deepseek_v32", "glm_moe_dsa", "glm4_moe_lite"),
         *("granite", "granitemoe", "gpt2", "bert", "roberta", "qwen2_5_vl_text"),
         *("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "kimi_linear"),
     ],

@@ -104,6 +104,10 @@ class Attention(Mixer):
         return (AttentionCache(self.backend, self.shape),) if self.kv_source is None else ()
 
     @property
+    def attended(self) -> tuple[AttentionShape, ...]:
+        return (self.shape,)
+
+    @property
     def parameters(self) -> int:
         return parameters_of(self.qkv, self.output, self.softplus_gate)
 

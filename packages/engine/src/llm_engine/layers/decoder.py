@@ -8,7 +8,7 @@ from torch import Tensor
 
 from llm_engine.backends.buffers import Batch
 from llm_engine.backends.groups import ALONE, Group
-from llm_engine.layers.basic import AddNorm
+from llm_engine.layers.basic import AddNorm, Embedding
 from llm_engine.layers.mixer import Mixer
 from llm_engine.layers.mlp import Mixture, Mlp
 
@@ -32,6 +32,11 @@ class Block:
     def parameters(self) -> int:
         """The weights that multiply each token."""
         return self.attention.parameters + (self.mlp.parameters if self.mlp else 0)
+
+    @property
+    def table(self) -> Embedding | None:
+        """Its own embedding of the tokens, if it has one."""
+        return None
 
     def __call__(self, residual: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
         """Returns its update unadded, so that the addition fuses with the next norm."""

@@ -74,6 +74,10 @@ class Gemma4Block(Block):
     def parameters(self) -> int:
         return super().parameters + (self.embedding.parameters if self.embedding else 0)
 
+    @property
+    def table(self) -> Embedding | None:
+        return self.embedding.table if self.embedding else None
+
     def __call__(self, residual: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
         backend, update = self.attention.backend, super().__call__(residual, update, batch)
         if self.embedding is not None:

@@ -101,7 +101,9 @@ class Gemma4(Gemma3):
         projection_norm = body.add_norm("per_layer_projection_norm", width, eps * size)
         projection_norm.norm.weight.div_(scale)
         return PerLayerEmbedding(
-            (body / "embed_tokens_per_layer").table(shape, own, borrowed=config.pad_stands_for),
+            (body / "embed_tokens_per_layer").layer_table(
+                index, shape, width, config.pad_stands_for
+            ),
             body.linear(size, {"per_layer_model_projection": total}, rows=[own]),
             projection_norm,
             block.linear(size, {"per_layer_input_gate": width}, Activation.GELU_TANH),

@@ -97,7 +97,7 @@ class Weights(Tensors):
         """
 
         def load(module: Weights) -> Embedding:
-            return module.table((rows, size), range(size), is_exact=is_exact)
+            return module._table((rows, size), range(size), {}, is_exact)
 
         absent = partial(AbsentEmbedding, self.backend, rows, size)
         first = load(table) if self.shard.is_first else absent()
@@ -105,20 +105,20 @@ class Weights(Tensors):
             return first, first
         return first, load(head) if self.shard.is_last else absent()
 
-    def table(
-        self,
-        shape: tuple[int, int],
-        columns: range,
-        *,
-        is_exact: bool = False,
-        borrowed: Mapping[int, int] | None = None,
+    def layer_table(
+        self, layer: int, shape: tuple[int, int], width: int, stand_ins: Mapping[int, int]
     ) -> Embedding:
-        """Build this rank's rows of some columns of the table that is under this prefix.
+        """Build a layer's columns of the table under this prefix, which has `width` for each.
 
-        `borrowed` gives the tokens that take another's row, each with that other.
+        `stand_ins` gives the tokens that take another's row, each with that other.
         """
+        return self._table(shape, widened(range(layer, layer + 1), width), stand_ins, False)
+
+    def _table(
+        self, shape: tuple[int, int], columns: range, stand_ins: Mapping[int, int], is_exact: bool
+    ) -> Embedding:
         parts, group = self.shard.parts(shape[0], "tokens"), self.shard.tensor
-        runs = _runs_of(parts[group.rank], borrowed or {})
+        runs = _runs_of(parts[group.rank], stand_ins)
         read = [self.read_matrix("", shape, run, columns) for run in runs]
         weight = read[0] if len(read) == 1 else self.fuse(read, ["weight"])
         table = self._quantized(weight, self.rounding and self.rounding.for_tables)
@@ -481,11 +481,11 @@ class Weights(Tensors):
         )
 
 
-def _runs_of(rows: range, borrowed: Mapping[int, int]) -> list[range]:
+def _runs_of(rows: range, stand_ins: Mapping[int, int]) -> list[range]:
     """The runs of a table to read for these rows, of which some stand for others."""
     runs, start = [], rows.start
-    for row in sorted(row for row in borrowed if row in rows):
-        runs += [range(start, row), range(borrowed[row], borrowed[row] + 1)]
+    for row in sorted(row for row in stand_ins if row in rows):
+        runs += [range(start, row), range(stand_ins[row], stand_ins[row] + 1)]
         start = row + 1
     return [run for run in (*runs, range(start, rows.stop)) if run]
 

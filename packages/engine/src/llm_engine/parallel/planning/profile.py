@@ -14,7 +14,7 @@ from llm_engine.backends.groups import Group
 from llm_engine.backends.parameters import Activation
 from llm_engine.execution.kv_layout import no_cache
 from llm_engine.layers.attention_cache import attended_shapes
-from llm_engine.layers.basic import AddNorm
+from llm_engine.layers.basic import AddNorm, parameters_of
 from llm_engine.layers.decoder import Block, Decoder
 from llm_engine.layers.mlp import Mixture, Mlp
 from llm_engine.layers.sharding import Shard, Split
@@ -52,14 +52,16 @@ class LayerProfile(NamedTuple):
     logged: int  # and those that it logs for each draft token
     sublayers: int  # each ends in a sum among the ranks
     work: int  # the parameters that multiply each token
+    table: int  # those of its own embedding, of which a token reads one row
 
     @property
     def dense(self) -> int:
         """The parameters that every token uses."""
-        return self.parameters - (self.experts.held * self.experts.size if self.experts else 0)
+        experts = self.experts.held * self.experts.size if self.experts else 0
+        return self.parameters - experts - self.table
 
     def dense_bytes(self, widths: WeightWidths) -> int:
-        return widths.of(self.dense, self.matrices - (self.parameters - self.dense))
+        return widths.of(self.dense, self.matrices - (self.parameters - self.table - self.dense))
 
 
 class StageProfile(NamedTuple):
@@ -72,7 +74,8 @@ class StageProfile(NamedTuple):
 
     def weight_bytes(self, widths: WeightWidths) -> int:
         matrices = sum(count * layer.matrices for layer, count in self.layers.items())
-        return widths.of(self.parameters, matrices, self.tables)
+        own = sum(count * layer.table for layer, count in self.layers.items())
+        return widths.of(self.parameters, matrices, self.tables + own)
 
     def kv_bytes(self, length: int) -> float:
         """The bytes of one sequence's KV."""
@@ -246,9 +249,18 @@ def _layer_profile(block: Block, parameters: int, matrices: int) -> LayerProfile
     state = sum(shape.size for shape in block.attention.states)
     logged = sum(shape.logged for shape in block.attention.states)
     sublayers = (block.attention_norm is not None) + (block.mlp is not None)
-    experts = _experts(block.mlp)
+    experts, table = _experts(block.mlp), parameters_of(block.table)
     return LayerProfile(
-        parameters, matrices, shapes, specs, experts, state, logged, sublayers, block.parameters
+        parameters,
+        matrices,
+        shapes,
+        specs,
+        experts,
+        state,
+        logged,
+        sublayers,
+        block.parameters,
+        table,
     )
 
 
