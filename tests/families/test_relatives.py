@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from llm_engine import LLM, SetupError
 from llm_engine.models.base import find_model
+from tests.engine.mtp_heads import save_with_head
 from tests.engine.test_same_tokens import run
 from tests.families.test_config_keys import assert_as_transformers, ours, theirs
 from tests.families.test_decoders import saved
@@ -54,8 +55,9 @@ def test_a_wrapper_serves_its_text_model(tiny, tmp_path, family, outer, inner):
     torch.testing.assert_close(got, theirs(tiny(family)), atol=1e-3, rtol=0)
 
 
-def test_a_wrapped_mtp_head_drafts(with_head, tmp_path):
-    folder = wrapped(with_head("deepseek3"), tmp_path / "model", KIMI, {"model_type": "kimi_k2"})
+def test_a_wrapped_mtp_head_drafts(tiny, tmp_path):
+    text = save_with_head(tiny("deepseek3"), tmp_path / "text")
+    folder = wrapped(text, tmp_path / "model", KIMI, {"model_type": "kimi_k2"})
     llm = LLM(folder, speculative_config={"method": "mtp", "adaptive": False})
     run(llm, params=GREEDY)
     assert sum(llm._engine.scheduler.stats.accepted_tokens) > 0
@@ -69,6 +71,11 @@ def test_a_wrapper_of_another_text_model_is_not_taken_for_mistral(tiny):
 # Llama 4 Scout's. Its two frequencies are equal, so nothing is blended.
 SCOUT = {"rope_type": "llama3", "factor": 16.0, "low_freq_factor": 1.0, "high_freq_factor": 1.0}
 SCOUT |= {"original_max_position_embeddings": 64}
+PUBLISHED_LAGUNA = {
+    "full_attention": {"rope_type": "yarn", "rope_theta": 5e5, "factor": 32.0, "beta_fast": 64.0}
+    | {"original_max_position_embeddings": 32, "attention_factor": 1.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 1.0},
+}
 PUBLISHED_MINIMAX = {"rope_parameters": None, "rope_theta": 1e4, "rotary_dim": 4}
 PUBLISHED_MINIMAX |= {"use_qk_norm": True, "qk_norm_type": "per_layer", "sliding_window": None}
 
@@ -86,6 +93,7 @@ PUBLISHED_MINIMAX |= {"use_qk_norm": True, "qk_norm_type": "per_layer", "sliding
         ("glm4-moe", {"norm_topk_prob": False, "n_group": 3, "topk_group": 2}),
         ("minimax-m2", PUBLISHED_MINIMAX),
         ("laguna", {"rope_parameters": None}),
+        ("laguna", {"rope_parameters": PUBLISHED_LAGUNA, "partial_rotary_factor": 0.5}),
         ("laguna", {"sliding_window": 9, "gating": "per-head", "partial_rotary_factor": 0.5}),
     ],
 )

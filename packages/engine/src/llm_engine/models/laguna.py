@@ -3,8 +3,6 @@
 from dataclasses import replace
 from typing import Literal
 
-import msgspec
-
 from llm_engine.backends.buffers import AttentionShape
 from llm_engine.backends.parameters import Norm, Routing
 from llm_engine.layers.attention import Attention
@@ -48,12 +46,12 @@ class LagunaConfig(LayeredConfig, kw_only=True):
     @property
     def rope(self) -> Rope:
         given = (self.rope_parameters or RopeByLayerType()).full_attention
-        return self._own(given or Rope(partial_rotary_factor=0.5), 5e5)
+        return self.completed(given or Rope(partial_rotary_factor=0.5), 5e5)
 
     @property
     def local_rope(self) -> Rope:
         given = (self.rope_parameters or RopeByLayerType()).sliding_attention
-        return self._own(given or Rope(), 1e4)
+        return self.completed(given or Rope(partial_rotary_factor=1), 1e4)
 
     def window(self, layer: int) -> int | None:
         return self.sliding_window if self.slides(layer, False) else None
@@ -64,11 +62,6 @@ class LagunaConfig(LayeredConfig, kw_only=True):
 
     def has_experts(self, layer: int) -> bool:
         return self.mlp_layer_types[layer] == "sparse" if self.mlp_layer_types else layer > 0
-
-    def _own(self, rope: Rope, theta: float) -> Rope:
-        """A partial_rotary_factor at the top of the config is not for a type of layer."""
-        whole = msgspec.structs.replace(rope, partial_rotary_factor=rope.partial_rotary_factor or 1)
-        return self.completed(whole, theta)
 
 
 class Laguna(Llama):
