@@ -9,7 +9,7 @@ from llm_engine.backends.contract import Latent
 from llm_engine.backends.cuda.kernels.lookup import sum_parts
 from llm_engine.backends.ops.gates import GatedNorm
 from llm_engine.backends.ops.sparse import Indexing
-from llm_engine.backends.parameters import Activation, Routing
+from llm_engine.backends.parameters import Activation, HeadOptions, Norm, Routing
 from llm_engine.backends.quantized import Coding, Quantized
 from tools.gpu_check.scan_steps import REAL_SCANS, Run, ScanPool
 
@@ -78,6 +78,27 @@ def attention(backend, heads, kv_heads, size, latent):
         backend.latent_attention(*parts, batch, cache, rows(size - latent, torch.float32))
     else:
         backend.attention(rows(heads * size, backend.query_dtype), batch, cache)
+
+
+def attention_variant(backend, shape, options, has_sinks):
+    """A mixed step of a layer with head norms, from its projection on."""
+
+    def ints(*shape):
+        return backend.zeros(*shape, dtype=torch.int32)
+
+    def floats(*shape):
+        return backend.zeros(*shape, dtype=torch.float32)
+
+    shape = AttentionShape(scale=0.1, **shape)
+    blocks, sinks = backend.allocate_kv(shape, 4, 16), floats(shape.heads) if has_sinks else None
+    cache = LayerCache(shape, 16, blocks, ints(256, 2048), sinks=sinks)
+    rows = map(ints, [4096] * 3)
+    batch = Batch(ints(2), ints(256), ints(257), ints(256), *rows, ints(256), last_seen=ints(4096))
+    qkv = backend.zeros(4096, shape.heads * shape.head_size + shape.width, dtype=backend.dtype)
+    rotary, norm = floats(8, shape.head_size), Norm(floats(shape.head_size), None, 1e-6)
+    options = HeadOptions(query_scales=floats(8), **options)
+    queries = backend.rotate_and_store(qkv, batch, cache, rotary, (norm, norm), options)
+    backend.attention(queries, batch, cache)
 
 
 def sparse(backend, heads, index_heads, is_interleaved, tokens):

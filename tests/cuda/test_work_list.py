@@ -104,6 +104,9 @@ def test_splits_stop_where_the_room_for_their_parts_does():
         AttentionShape(3, 1, 32, 0.2),
         AttentionShape(4, 2, 16, 0.3, window=600),
         AttentionShape(5, 1, 400 + 16, 0.05, latent=400),
+        AttentionShape(
+            3, 1, 48, 0.2, 700, v_head_size=32, soft_cap=2, is_chunked=True, sees_ahead=True
+        ),
     ],
 )
 def test_splitting_changes_no_bit(shape, monkeypatch):
@@ -118,8 +121,13 @@ def test_splitting_changes_no_bit(shape, monkeypatch):
         backend._driver.chip = dataclasses.replace(backend.chip, multiprocessors=12)
         backend.device_memory = 2**30
     assert {each.slot for each in work_of(backend, shape, sequences) if each.pieces > 1} == {0, 1}
-    split = (step := Step(backend, shape, sequences)).run()
-    assert step.error(split) < 1e-3
+    step = Step(backend, shape, sequences)
+    if not shape.is_plain:  # with sinks, and a picture that spans a boundary
+        ahead = (step.batch.token_slots == 1) * 650
+        step.batch = dataclasses.replace(step.batch, last_seen=ahead.int())
+        step.cache = dataclasses.replace(step.cache, sinks=torch.full((3,), 5.0).to(backend.device))
+    split = step.run()
+    assert step.error(split) < 1e-3 if shape.is_plain else split.isfinite().all()
 
     step.backend = h100(torch.float16, batch_invariant=True)
     step.backend._driver.chip = backend.chip

@@ -16,7 +16,11 @@ from llm_engine.execution.kv_pool import KVPool
 from llm_engine.layers.attention_cache import AttentionCache
 from llm_engine.scheduling.cache.block_pool import NULL_BLOCK, BlockPool
 from llm_engine.scheduling.cache.manager import KVCacheManager
-from llm_engine.scheduling.cache.specs import FullAttentionSpec, SlidingWindowSpec
+from llm_engine.scheduling.cache.specs import (
+    ChunkedAttentionSpec,
+    FullAttentionSpec,
+    SlidingWindowSpec,
+)
 from llm_engine.scheduling.sequence import Sequence
 from llm_proto.request import Request
 from llm_proto.settings import EngineSettings
@@ -25,7 +29,16 @@ SIZE = 4  # tokens in a block
 WINDOWS = [(None,), (1,), (4,), (5,), (None, 6), (6, None), (3, 9), (9, 3), (None, 2, 5, 13)]
 
 
+class Chunk(int):
+    """A window that does not slide."""
+
+
+WINDOWS += [(Chunk(8),), (None, Chunk(10)), (Chunk(6), 6)]
+
+
 def spec_of(window):
+    if isinstance(window, Chunk):
+        return ChunkedAttentionSpec(8, window=window)
     return FullAttentionSpec(8) if window is None else SlidingWindowSpec(8, window=window)
 
 
@@ -36,6 +49,8 @@ def sequence_of(length):
 
 def seen_from(position, window):
     """The blocks of the earlier tokens that the token at this position attends to."""
+    if isinstance(window, Chunk):
+        return {key // SIZE for key in range(position) if key // window == position // window}
     return {key // SIZE for key in range(position) if window is None or position - key < window}
 
 
@@ -71,7 +86,7 @@ def test_a_hit_is_the_longest_prefix_after_which_every_group_has_all_that_it_rea
     assert lengths >= set(range(6))
 
 
-@pytest.mark.parametrize("window", [None, 1, 2, 4, 5, 9])
+@pytest.mark.parametrize("window", [None, 1, 2, 4, 5, 9, Chunk(8), Chunk(10)])
 def test_only_blocks_that_no_later_token_reads_are_freed(window):
     manager = spec_of(window).manager(BlockPool(1, 1), 0, SIZE)
     firsts = [min(seen_from(position, window) | {position // SIZE}) for position in range(30)]

@@ -54,7 +54,7 @@ class PagedStep:
         table[is_used] = np.random.default_rng(0).permutation(blocks.sum())
         self._table, self._blocks = self._ints(table), int(blocks.sum())
         self.size = int(lengths.sum()) * shape.width * backend.kv_dtype.itemsize
-        per_pair = 2 * shape.heads * (shape.head_size + (shape.latent or shape.head_size))
+        per_pair = 2 * shape.heads * (shape.head_size + shape.value_size)
         self.flops = int((positions + 1).sum()) * per_pair
 
     def launch(self) -> partial[Tensor]:

@@ -14,7 +14,9 @@ from llm_engine.bench.limits import DeviceLimits, measure_limits
 from llm_engine.engine import Engine
 from llm_engine.execution.model_runner import ModelRunner
 from llm_engine.layers.attention_cache import attended_shapes, attention_shapes
-from llm_engine.layers.basic import AbsentEmbedding, Linear, Linears
+from llm_engine.layers.basic import AbsentEmbedding, Embedding, Linear, Linears
+from llm_engine.layers.decoder import Block
+from llm_engine.layers.gemma4 import PerLayerEmbedding
 from llm_engine.layers.mixer import Mixer
 from llm_engine.layers.mlp import Mixture, Mlp
 from llm_engine.models.base import Model
@@ -156,7 +158,7 @@ class EngineWorkload:
             keys = int(np.minimum(ends, window + counts - 1).sum())
             pairs = int((_pairs(ends, window) - _pairs(ends - counts, window)).sum())
             size += keys * shape.width * backend.kv_dtype.itemsize
-            flops += 4 * pairs * shape.heads * shape.head_size
+            flops += 2 * pairs * shape.heads * (shape.head_size + shape.value_size)
         return size, flops
 
 
@@ -184,7 +186,7 @@ def _sample_matrices(own: Model) -> list[Matrix]:
 
 
 def _body(own: Model) -> list[tuple[Matrix, float]]:
-    return [each for block in own.decoder.blocks for each in _used((block.attention, block.mlp))]
+    return [each for block in own.decoder.blocks for each in _used(block)]
 
 
 def _table(own: Model) -> Matrix:
@@ -193,14 +195,14 @@ def _table(own: Model) -> Matrix:
 
 def _used(layer: object, share: float = 1) -> Iterator[tuple[Matrix, float]]:
     """The matrices within a layer, and the share of each that one token uses."""
-    if isinstance(layer, Linear):
+    if isinstance(layer, Linear) and not isinstance(layer, Embedding):
         yield layer.matrix, share
     elif isinstance(layer, Mixture):
         yield from _used(tuple(part for part in vars(layer).values() if part is not layer.experts))
         yield from _used(layer.experts, layer.routing.chosen / layer.router.outputs)
     elif isinstance(layer, Linears):
         yield from _used(tuple(layer.layers), share)
-    elif isinstance(layer, tuple | Mixer | Mlp):
+    elif isinstance(layer, tuple | Block | Mixer | Mlp | PerLayerEmbedding):
         for part in layer if isinstance(layer, tuple) else vars(layer).values():
             yield from _used(part, share)
 

@@ -213,7 +213,7 @@ class DeploymentEstimator:
 
     def _attention(self, shape: AttentionShape, step: _Step, rates: DeviceRates) -> float:
         (prompt, output), parallel = self._lengths, self._parallel
-        value = shape.latent or shape.head_size
+        value = shape.value_size
         flops = 2 * shape.heads * (shape.head_size + value)  # for each query and key
         keys = step.streams * _keys(shape, prompt + output / 2)
         seconds = _roofline(keys * shape.width * self._kv_size, keys * flops, rates)
