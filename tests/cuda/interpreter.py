@@ -7,6 +7,7 @@ Triton 3.6, and goes outside of tensors without a word. This patches its private
 import dataclasses
 import os
 import sys
+from types import SimpleNamespace
 
 assert "triton" not in sys.modules or os.environ.get("TRITON_INTERPRET") == "1"
 os.environ["TRITON_INTERPRET"] = "1"
@@ -83,6 +84,14 @@ def _fma(original, builder, a, b, c):
     if a.dtype.scalar == tl.float32:
         return original(builder, a, b, c)
     return _narrow(_widen(a).astype(np.float64) * _widen(b) + _widen(c), a.dtype.scalar)
+
+
+@wraps(InterpreterBuilder, "create_inline_asm")
+def _fma_of_pairs(original, builder, text, constraints, values, *rest):
+    name = {tl.bfloat16: "bf16", tl.float16: "f16"}.get(values[0].dtype.scalar) if values else None
+    if text != f"fma.rn.{name}x2 $0, $1, $2, $3;":
+        return original(builder, text, constraints, values, *rest)
+    return SimpleNamespace(get_result=lambda _: builder.create_fma(*values))
 
 
 @wraps(InterpreterBuilder, "create_dot")

@@ -43,7 +43,11 @@ def describe(kernel):
         "matrix_instructions": sorted({*map(" ".join, MATRIX.findall(code))}),
         "atomics": len(re.findall(r"\b(?:ATOM[GS]?|RED[G]?)\.", code)),
         "main_loops": [
-            {"async_loads": _async_loads(loop), "spills": len(re.findall(r"\b(LDL|STL)", loop))}
+            {
+                "async_loads": _async_loads(loop),
+                "spills": len(re.findall(r"\b(LDL|STL)", loop)),
+                "bit_operations": len(re.findall(r"\b(LOP3|SHF|PRMT)\b", loop)),
+            }
             for loop in _main_loops(code.splitlines())
         ],
     }

@@ -32,12 +32,15 @@ LLAMA_8B = layer(4096, 4096, 1024, 14336)
 OTHER_MATRICES = layer(2048, 2048, 512, 8192) + layer(4096, 4096, 1024, 14336, ranks=8)
 *_, GATE_AND_UP, DOWN = LLAMA_8B
 QWEN3_30B, MIXTRAL = (128, 8, 2048, 768), (8, 2, 4096, 14336)
+GPT_OSS_20B = 32, 4, 2880, 2880
 # By the form and the shape, the tokens of each launch.
 PRODUCTS = {
     **{("bf16", *shape): (1,) for shape in OTHER_MATRICES},
     **{(form, *shape): (1, 4096) for form in ("bf16", "fp8") for shape in LLAMA_8B},
     **{(form, *DOWN): (1, 64, 128, 256, 512, 4096) for form in ("bf16", "fp8")},
     ("int4 with zeros", *LLAMA_8B[0]): (4096,),
+    **{(form, *DOWN): (1,) for form in ("nvfp4", "q8_0", "q4_k", "q5_0", "q6_k")},
+    **{(form, *GATE_AND_UP): (4096,) for form in ("nvfp4", "q6_k")},
     **{(form, 2048, 8192, False): (1, 128, 4096) for form in ("bf16", "fp8")},
     **{
         (form, *shape): (1, 4096)
@@ -50,6 +53,7 @@ EXPERTS = {
     ("bf16", *MIXTRAL): (1, 4096),
     ("fp8 in blocks", *QWEN3_30B): (1, 4096),
     ("int4 with zeros", *MIXTRAL): (1, 4096),
+    ("mxfp4", *GPT_OSS_20B): (1, 4096),
 }
 HEADS = [(32, 8, 64, 0), (32, 8, 128, 0), (16, 8, 256, 0), (16, 1, 576, 512)]
 ATTENTION = [
@@ -149,6 +153,17 @@ def test_fp8_products_use_fp8_tensor_cores_and_the_others_wgmma(launches):
     assert not offenders(launches, lambda x: x["matrix_instructions"] == ["QGMMA 32"], is_fp8)
     assert not offenders(launches, lambda x: x["matrix_instructions"] == ["HGMMA 16"], is_16_bits)
     assert not offenders(launches, lambda each: each["matrix_instructions"])
+
+
+def test_decoding_fp4_keeps_up_with_the_memory(launches):
+    """An H100 has time for five bit operations on each byte that it reads. Half must do."""
+
+    def is_lean(each):
+        read = each["T"]["rows"] * each["F"]["depth"] * each["F"]["bits"] / 8
+        work = 32 * each["warps"] * max(loop["bit_operations"] for loop in each["main_loops"])
+        return work <= 2.5 * read
+
+    assert not offenders(launches, is_lean, lambda case: "fp4" in str(case[1]) and case[-1] == 1)
 
 
 def test_all_tiles_of_an_invariant_op_sum_alike_and_without_atomics(launches):

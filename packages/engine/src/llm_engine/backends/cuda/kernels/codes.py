@@ -96,6 +96,24 @@ def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Multiplies in pairs. Left to pair them, ptxas swaps the halves of each word and back."""
+    if a.dtype == tl.float32:
+        product = a * b
+    else:
+        PAIRS: tl.constexpr = "bf16x2" if a.dtype == tl.bfloat16 else "f16x2"
+        product = tl.inline_asm_elementwise(
+            "fma.rn." + PAIRS + " $0, $1, $2, $3;",
+            "=r,r,r,r",
+            [a, b, tl.zeros_like(a)],
+            dtype=a.dtype,
+            is_pure=True,
+            pack=2,
+        )
+    return product
+
+
+@triton.jit
 def weights(
     codes: tl.tensor,
     scales: tl.tensor,
@@ -136,7 +154,7 @@ def weights(
     if F.coding == _E2M1:
         at = (turn * (PARTS // 4) + tl.arange(0, PARTS // 4)[None, :]) * F.rows + row
         own = _e2m1_scales(tl.load(scales + at, has_row, 0), NARROW).reshape(ROWS, PARTS)
-        values = tl.fma(values, _spread(own, values), tl.zeros_like(values))
+        values = _product(values, _spread(own, values))
     elif F.has_offsets:
         offsets = _of_groups(zeros + at, has_row, values)
         values = tl.fma(values, _of_groups(scales + at, has_row, values), offsets)
