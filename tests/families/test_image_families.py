@@ -27,6 +27,7 @@ from tests.families.towers import add_mtp_head
 from tests.parallel.ranks import assert_alike, started
 from tests.quantization.writers import save_fp8
 from tests.servers import Gateway
+from tests.text.test_tool_formats import REAL
 
 PLAIN = {"speculative_config": "none"}
 NEW = ["qwen3-vl", "qwen3.5-vl", "gemma3-vl", "gemma4-vl", "gemma4-unified-vl"]
@@ -112,6 +113,36 @@ def test_gemma_3_pans_and_scans(tiny):
     assert_equal_to_transformers(model, inputs, chat(llm, asking(*parts))[0])
     with pytest.raises(InvalidRequest, match="it has <image_soft_token> 1 times"):
         chat(llm, asking(picture(), "<image_soft_token>"))
+
+
+@pytest.mark.parametrize(
+    ("family", "template"),
+    [
+        ("qwen3-vl", "qwen3_vl"),
+        ("qwen3.5-vl", "qwen3_6"),
+        ("gemma3-vl", "gemma3"),
+        ("gemma4-vl", "gemma4"),
+        ("gemma4-vl", "gemma4_v10"),
+    ],
+)
+def test_published_templates_keep_a_users_pictures_and_a_tools(tiny, family, template):
+    source = (REAL / f"{template}.jinja").read_text()
+    text = TextModel(ModelFiles(str(tiny(family))), source)
+    theirs = transformers.AutoTokenizer.from_pretrained(tiny(family))
+    for messages in [QUESTION, asking("No picture.")]:
+        parts = [p if "text" in p else {"type": "image"} for p in messages[0]["content"]]
+        assert text.render_chat(messages) == theirs.apply_chat_template(
+            [{"role": "user", "content": parts}],
+            chat_template=source,
+            add_generation_prompt=True,
+            tokenize=False,
+        )
+    call = {"id": "a", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+    result = asking("Seen:", picture())[0] | {"role": "tool", "tool_call_id": "a"}
+    prompt = text.render_chat(
+        [*asking("Look."), {"role": "assistant", "tool_calls": [call]}, result]
+    )
+    assert (prompt.count(text.media.processors["image"].token), "Seen:" in prompt) == (1, True)
 
 
 def stored_as(folder, change):
@@ -230,12 +261,18 @@ def test_a_step_that_encodes_is_given_longer_before_it_counts_as_stalled(tiny):
         ("gemma4-vl-moe", "ngram"),
     ],
 )
-def test_drafts_beside_pictures_change_nothing(tiny, edited, nearly, family, method):
+def test_drafts_beside_pictures_change_nothing(tiny, edited, family, method):
     folder = add_mtp_head(edited(family=family)) if method == "mtp" else tiny(family)
     drafter = {"method": method, "adaptive": False, "num_speculative_tokens": 3}
-    drafter |= {"model": nearly(folder)} if method == "draft_model" else {}
+    if method == "draft_model":  # itself, less one layer's MLP
+        dropped = "layers.1.mlp.down_proj"
+        copy = stored_as(
+            edited(family=family), lambda own: {n: t * (dropped not in n) for n, t in own.items()}
+        )
+        drafter |= {"model": str(copy)}
     questions = [asking("a"), QUESTION, asking(picture(seed=2)), QUESTION]
-    params = SamplingParams(seed=1, max_tokens=40, logit_bias={5: 9, 6: 9}, logprobs=1)
+    few = {"logit_bias": dict.fromkeys([5, 6, 7, 8], 40), "frequency_penalty": 0.5}
+    params = SamplingParams(seed=1, max_tokens=40, logprobs=1, **few)
     expected = bits(LLM(folder, **PLAIN).chat(questions, params, use_tqdm=False))
     llm = LLM(folder, speculative_config=drafter, max_num_batched_tokens=24)
     assert bits(llm.chat(questions, params, use_tqdm=False)) == expected

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import itertools
 import struct
 import zlib
 
@@ -106,7 +107,23 @@ def test_the_same_tokens_whatever_happens(tiny, family):
     assert bits(chat(llm, [*others, QUESTION]))[-1:] == alone
     (cached,) = chat(llm, QUESTION)
     assert (bits([cached]), cached.num_cached_tokens > 32) == (alone, True)
-    blocks = 2 * llm._engine.scheduler.kv_cache.blocks_for(len(cached.prompt_token_ids)) + 1
+    llm = LLM(tiny(family), max_num_batched_tokens=20, enable_prefix_caching=False)
+    scheduler, steps = llm._engine.scheduler, itertools.count()
+    schedule = scheduler.schedule
+
+    def interrupted():
+        if next(steps) in (2, 12):  # among the pictures, and after them
+            scheduler.running_queue.preempt(*scheduler.table.sequences.values())
+        return schedule()
+
+    scheduler.schedule = interrupted
+    assert (bits(chat(llm, QUESTION)), scheduler.stats.preemptions) == (alone, 2)
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen2-vl"])
+def test_a_short_pool_preempts_prompts_with_pictures(tiny, family):
+    (result,) = chat(LLM(tiny(family), speculative_config="none"), QUESTION)
+    alone, blocks = bits([result]), -(-len(result.prompt_token_ids) // 16) * 2
     llm = LLM(tiny(family), num_gpu_blocks_override=blocks, enable_prefix_caching=False)
     longer = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True, logprobs=0)
     first, second = bits(llm.chat([QUESTION] * 2, longer, use_tqdm=False))

@@ -38,6 +38,7 @@ class TemplateProbe:
         self.template, self.media = template, media
         self.part_modalities = list(media)  # those that it takes as parts
         self._needs_parts = False  # for text too
+        self._dropped_from_results: list[str] = []  # of those, as Gemma 4's first does
         if media:
             self._needs_parts = "sample user" not in self._sample(_USER)
             self.part_modalities = [
@@ -53,6 +54,12 @@ class TemplateProbe:
         self.keeps_results = (self.lists_tools or writes_calls) and (
             "sample result" in self._sample(*one)
         )
+        self._dropped_from_results = [
+            modality
+            for modality in self.part_modalities
+            if media[modality].token
+            not in self._sample(*one[:2], one[2] | {"content": MEDIA.format(modality)})
+        ]
         self.answers_results = self.keeps_results and not self._sample(*one, _USER)
         self.writes_several_calls = self._sample(*self._exchange(2)).count("sample argument") > 1
         self.takes_broken_arguments = "{broken" in self._sample(*self._exchange(text="{broken"))
@@ -83,8 +90,7 @@ class TemplateProbe:
     ) -> str:
         if self.part_modalities:
             messages = [
-                m if m["content"] is None else {**m, "content": self._content(m["content"])}
-                for m in messages
+                m if m["content"] is None else {**m, "content": self._content(m)} for m in messages
             ]
         return self.template.render(messages, starts_reply, variables)
 
@@ -153,8 +159,11 @@ class TemplateProbe:
         keeps[2:], allows[2:] = [all(keeps[2:])], [all(allows[2:])]
         return SystemSupport(*keeps), SystemSupport(*allows)
 
-    def _content(self, text: str) -> str | list[Message]:
+    def _content(self, message: Mapping[str, Any]) -> str | list[Message]:
         """A message's text as the template takes it, which is as parts if it has media."""
+        text: str = message["content"]
+        for modality in self._dropped_from_results if message["role"] == "tool" else ():
+            text = text.replace(MEDIA.format(modality), self.media[modality].written)
         modalities = "|".join(map(re.escape, self.part_modalities))
         pieces = re.split(MEDIA.format(f"({modalities})"), text)  # every other one is a modality
         if len(pieces) == 1:
