@@ -28,6 +28,8 @@ COMMITTED = [
     "gptqmodel-v1",
     "gptqmodel-v2-act-order",
     "llmcompressor-act-order",
+    "modelopt-nvfp4",
+    "modelopt-mixed",
 ]
 EXACT = {"backend": "reference", "speculative_config": "none"}
 GREEDY = SamplingParams(temperature=0, max_tokens=16, ignore_eos=True, logprobs=1)
@@ -55,16 +57,16 @@ def scores(llm, prompt=PROMPT):
     return [row[token].logprob for row, token in zip(rows, prompt[1:], strict=True)]
 
 
-def assert_gives(folder, expected, prompt=PROMPT, layout=""):
+def assert_gives(folder, expected, prompt=PROMPT, layout="", layers=slice(None)):
     with started(folder, layout, **EXACT) as llm:
         assert scores(llm, prompt) == pytest.approx(expected, abs=1e-3)
-        assert_packed(llm)
+        assert_packed(llm, layers)
 
 
-def assert_packed(llm):
+def assert_packed(llm, layers=slice(None)):
     """With padding and scales, which weigh much in so small a model, it is under 16 bits."""
     executor = llm._engine.executor
-    for block in getattr(executor, "runner", executor).model.decoder.blocks:
+    for block in getattr(executor, "runner", executor).model.decoder.blocks[layers]:
         matrix = getattr(block.mlp, "experts", block.mlp).up.matrix
         assert matrix.nbytes < 1.7 * matrix.parameters
 
@@ -79,7 +81,7 @@ def config_of(folder):
 
 
 @pytest.mark.parametrize("name", COMMITTED)
-def test_awq_and_gptq_as_their_libraries_wrote_them(tmp_path, name):
+def test_checkpoints_as_their_libraries_wrote_them(tmp_path, name):
     prompt, expected = copy_published(name, tmp_path)
     assert_gives(tmp_path, expected, prompt)
     indices = [t for k, t in load_file(tmp_path / "model.safetensors").items() if "g_idx" in k]
@@ -184,13 +186,16 @@ def test_a_quantized_head_and_image_encoder(tiny, tmp_path):
     assert_alike(*results)
 
 
-@pytest.mark.parametrize(("name", "layout"), [("autogptq-act-order", "tp2"), ("awq-moe", "tp2")])
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [("autogptq-act-order", "tp2"), ("awq-moe", "tp2"), ("modelopt-mixed", "tp2")],
+)
 def test_ranks_read_their_own_parts(tmp_path, name, layout):
     prompt, expected = copy_published(name, tmp_path)
     assert_gives(tmp_path, expected, prompt, layout)
 
 
-@pytest.mark.parametrize("name", [*COMMITTED[:1], *COMMITTED[4:], "asymmetric", "blocks"])
+@pytest.mark.parametrize("name", [*COMMITTED[:1], *COMMITTED[4:8], "asymmetric", "blocks"])
 def test_a_part_may_begin_within_a_word_or_a_group(aligned, tmp_path, name):
     shape = 64, 128
     if name in COMMITTED:

@@ -1,7 +1,9 @@
 """Quantized checkpoints that their formats' own libraries write, and transformers' view of them."""
 
 import json
+import re
 import shutil
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,12 +14,22 @@ from compressed_tensors.quantization.utils import calculate_qparams, generate_gp
 from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.quantizers import AutoHfQuantizer
 
 from tests import models
 
 PUBLISHED = Path(__file__).parent / "published"
 (PROMPT,) = models.random_prompts([64])
+MXFP4_CONFIG = {
+    "quant_method": "mxfp4",
+    "modules_to_not_convert": [
+        "model.layers.*.self_attn",
+        "model.layers.*.mlp.router",
+        "model.embed_tokens",
+        "lm_head",
+    ],
+}
 
 # Most formats need sizes that their groups divide.
 _SIZES = {
@@ -76,13 +88,38 @@ def save_compressed(plain, folder, *schemes, ignore=("lm_head", r"re:.*\.gate$")
     return _save(plain, folder / "widened", unchanged | widened)
 
 
-def save_fp8(plain, folder, **options):
+def save_fp8(plain, folder, names="proj", **options):
     """With transformers' quantizer, whose files transformers widens when it has no GPU."""
     config = transformers.FineGrainedFP8Config(**options)
     quantize, tensors = Fp8Quantize(AutoHfQuantizer.from_config(config)), _tensors(plain)
-    chosen = {name: t for name, t in tensors.items() if "proj" in name and t.dim() == 2}
+    chosen = {name: t for name, t in tensors.items() if re.search(names, name) and t.dim() == 2}
     _save(plain, folder, tensors | quantize.convert(chosen))
     edit_config(folder, quantization_config=config.to_dict())
+    return folder
+
+
+def save_mxfp4(plain, folder):
+    """gpt-oss with random codes for its experts. Returns a folder as transformers widens them."""
+    tensors, generator = _tensors(plain), torch.Generator().manual_seed(0)
+    packed = {name: t for name, t in tensors.items() if not name.endswith("_proj")}
+    for name in sorted(tensors.keys() - packed.keys()):
+        count, inputs, outputs = tensors[name].shape
+        draw = partial(torch.randint, dtype=torch.uint8, generator=generator)
+        blocks = draw(256, (count, outputs, inputs // 32, 16))
+        scales = draw(120, 125, blocks.shape[:-1])
+        packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        tensors[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    edit_config(_save(plain, folder, packed), quantization_config=MXFP4_CONFIG)
+    return _save(plain, folder / "widened", tensors)
+
+
+def rewrite(folder, change):
+    """Replaces a folder's tensors with what `change` makes of them."""
+    tensors = {name: tensor.clone() for name, tensor in change(_tensors(folder)).items()}
+    for old in folder.glob("*.safetensors*"):
+        old.unlink()
+    contiguous = {name: tensor.contiguous() for name, tensor in tensors.items()}
+    save_file(contiguous, folder / "model.safetensors", {"format": "pt"})
     return folder
 
 

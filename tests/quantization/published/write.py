@@ -6,6 +6,7 @@ writes the folders beside it, each in an environment with the versions in its tr
 has the logprobs that transformers gives in float32, with the weights as the library widens them.
 """
 
+import copy
 import json
 import shutil
 import sys
@@ -36,6 +37,14 @@ MODELS = {
     "qwen2": partial(transformers.Qwen2Config, **SIZES),
     "mixtral": partial(
         transformers.MixtralConfig, **SIZES | {"intermediate_size": 64}, num_local_experts=3
+    ),
+    "gpt-oss": partial(
+        transformers.GptOssConfig,
+        **SIZES | {"intermediate_size": 64},
+        head_dim=16,
+        num_local_experts=3,
+        num_experts_per_tok=2,
+        sliding_window=16,
     ),
     "gpt2": partial(
         transformers.GPT2Config, 264, 80, 64, 1, 4, 128, bos_token_id=256, eos_token_id=256
@@ -120,6 +129,35 @@ def llmcompressor(plain, out, **weights):
     return ["llmcompressor", "compressed-tensors"], widened
 
 
+def modelopt(plain, out, recipe, *changes):
+    """`recipe` is a name in the library. Each change is another, or sets some quantizers to FP8."""
+    torch.jit.script = getattr(torch.jit, "script", lambda function: function)
+    from modelopt.torch import quantization
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
+
+    config = copy.deepcopy(getattr(quantization, recipe))
+    for change in changes:
+        fp8 = [{"quantizer_name": change, "cfg": {"num_bits": (4, 3), "axis": None}}]
+        config["quant_cfg"] += fp8 if "*" in change else getattr(quantization, change)["quant_cfg"]
+    model = transformers.AutoModelForCausalLM.from_pretrained(plain, dtype=torch.half)
+    quantization.quantize(model, config, lambda model: [model(**batch) for batch in BATCHES])
+    export_hf_checkpoint(model, export_dir=out)
+    tensors, widened = load_file(Path(out) / "model.safetensors"), {}
+    for name in [name for name in tensors if name.endswith("weight_scale")]:
+        module, scale = name[: -len(".weight_scale")], tensors[name]
+        codes = tensors.get(f"{module}.weight", tensors.get(module))
+        if codes.dtype != torch.uint8:
+            widened[module] = FP8QTensor(codes.shape, torch.float, codes).dequantize(scale=scale)
+            continue
+        turned = (lambda t: t.mT.contiguous()) if codes.dim() == 3 else (lambda t: t)
+        shape = torch.Size([*turned(codes).shape[:-1], 2 * turned(codes).shape[-1]])
+        scales = {"scale": turned(scale), "double_scale": tensors[f"{name}_2"]}
+        packed = NVFP4QTensor(shape, torch.float, turned(codes))
+        widened[module] = turned(packed.dequantize(**scales, block_sizes={-1: 16}))
+    return ["nvidia-modelopt"], widened
+
+
 _GPTQ = {"bits": 4, "group_size": 32, "desc_act": False}
 _DOWN = {r"+:.*\.down_proj": {"bits": 8, "group_size": 64}, r"-:.*\.o_proj": {}}
 CHECKPOINTS = {
@@ -140,6 +178,11 @@ CHECKPOINTS = {
     "llmcompressor-act-order": (
         "llama",
         partial(llmcompressor, num_bits=4, strategy="group", group_size=32),
+    ),
+    "modelopt-nvfp4": ("llama", lambda *at: modelopt(*at, "NVFP4_DEFAULT_CFG", "FP8_KV_CFG")),
+    "modelopt-mixed": (
+        "gpt-oss",
+        lambda *at: modelopt(*at, "NVFP4_EXPERTS_ONLY_CFG", "*self_attn*weight_quantizer"),
     ),
 }
 
@@ -167,13 +210,15 @@ def write(name):
         save_plain(family, plain, name.startswith("gptqmodel"))
         libraries, widened = quantize(plain, out)
         folder.mkdir(exist_ok=True)
-        for file in ("config.json", "model.safetensors"):
-            shutil.copyfile(Path(out) / file, folder / file)
+        for file in ("config.json", "hf_quant_config.json", "model.safetensors"):
+            if (Path(out) / file).exists():
+                shutil.copyfile(Path(out) / file, folder / file)
     config = json.loads((folder / "config.json").read_text())
     config.pop("_name_or_path", None)
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     stored = load_file(folder / "model.safetensors")  # AWQ changes the norms too
-    stored |= {f"{key}.weight": w.T if family == "gpt2" else w for key, w in widened.items()}
+    for key, weight in widened.items():  # a stack of experts is no module
+        stored[key if key in stored else f"{key}.weight"] = weight.T if family == "gpt2" else weight
     model = transformers.AutoModelForCausalLM.from_config(MODELS[family]()).eval()
     missing = model.load_state_dict(stored, strict=False).missing_keys
     assert len(missing) <= 1, missing  # one of the two tied tables

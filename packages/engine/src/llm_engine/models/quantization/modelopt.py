@@ -13,11 +13,12 @@ from llm_engine.models.quantization.fp8 import read_fp8
 from llm_engine.models.quantization.stored import QuantizedModule
 
 # By `quant_algo`: the coding, and the inputs that share a scale. What it says of activations goes
-# unused. The algorithms that are left out store integers, or scale each input first.
+# unused. The algorithms that are left out have integers, scales for inputs, or other groups.
 _ALGORITHMS = {
     "NVFP4": (Coding.NVFP4, 16),
     "W4A16_NVFP4": (Coding.NVFP4, 16),
     "MXFP4": (Coding.MXFP4, 32),
+    "W4A16_MXFP4": (Coding.MXFP4, 32),
     "W4A8_MXFP4_FP8": (Coding.MXFP4, 32),
     "FP8": (Coding.FP8, 0),
     "FP8_PER_CHANNEL_PER_TOKEN": (Coding.FP8, 0),
