@@ -8,7 +8,8 @@ RUN = $(UV) run --no-sync
 PARALLEL = --numprocesses=$(JOBS) --dist=loadgroup --no-loadscope-reorder
 OLDEST = 'torch==2.11.*' 'triton==3.6.*' 'transformers==5.17.*'
 KERNEL_TESTS = $(patsubst %,tests/engine/test_%.py,kernels fixed_point instruction_sets ops sampler) \
-  tests/engine/test_scan_kernels.py tests/engine/test_torch_internals.py \
+  tests/engine/test_scan_kernels.py tests/engine/test_sparse_kernels.py \
+  tests/engine/test_torch_internals.py \
   tests/engine/speculation/test_ops.py tests/families/test_kernels.py tests/parallel/test_kernels.py \
   tests/quantization/test_kernels.py
 SANITIZED_TESTS = $(KERNEL_TESTS) tests/engine/test_sanitizers.py tests/engine/test_capture.py \

@@ -274,7 +274,8 @@ def run_cases(driver, path):
                 | {"grid": grid, "stages": kernel.metadata.num_stages, "hash": kernel.hash}
                 | {key: dataclasses.asdict(value) for key, value in constants.items()}
                 for kernel, grid, constants in driver.launched
-                if kernel.name in {"_matmul", "_grouped", "attend"} or name in ("scan", "gate")
+                if kernel.name in {"_matmul", "_grouped", "attend"}
+                or name in ("sparse", "scan", "gate")
             ]
         )
     return reports

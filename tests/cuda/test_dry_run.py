@@ -189,6 +189,8 @@ MIXTRAL = {"architectures": ["MixtralForCausalLM"], "num_local_experts": 8}
 MIXTRAL |= {"num_experts_per_tok": 2}
 QWEN_VL = {"architectures": ["Qwen2_5_VLForConditionalGeneration"]}
 QWEN_VL |= {"vision_config": {"hidden_size": 1280, "depth": 2, "fullatt_block_indexes": [1]}}
+GPT_OSS = {"architectures": ["GptOssForCausalLM"], "num_local_experts": 32, "head_dim": 64}
+GPT_OSS |= {"hidden_size": 2880, "intermediate_size": 2880}
 EXPERTS = {"_route", "_list_pairs", "_grouped", "_combine"}
 
 
@@ -198,6 +200,7 @@ EXPERTS = {"_route", "_list_pairs", "_grouped", "_combine"}
         (90, DEEPSEEK, {}, EXPERTS | {"_store_latent", "attend"}),
         (89, DEEPSEEK, {}, EXPERTS | {"_store_latent", "attend"}),
         (80, MIXTRAL, {}, EXPERTS),
+        (90, GPT_OSS, {}, EXPERTS),
         (90, QWEN_VL, {"enable_lora": True}, {"_shrink", "_expand", "_put"}),
     ],
 )
@@ -214,6 +217,22 @@ def test_nor_do_experts_latents_adapters_and_images(start, capability, changes, 
     assert not any(step.get("compiles") or step.get("blocking copies") for step in found["steps"])
     assert found["memory_share"] <= 0.92
     assert (found["steps"][3]["replays"], found["steps"][3].get("waits")) == (1, None)
+
+
+def test_nor_does_sparse_attention_with_its_mtp_head_at_160k_tokens(start):
+    config = DEEPSEEK | {"architectures": ["GlmMoeDsaForCausalLM"], "num_attention_heads": 16}
+    config |= {"num_hidden_layers": 2, "indexer_types": ["full", "shared"]}
+    config |= {"first_k_dense_replace": 3, "max_position_embeddings": 163840}
+    drafts = {"method": "mtp", "adaptive": False, "num_speculative_tokens": 2}
+    done = start(90, config, speculative_config=drafts, max_num_seqs=8)
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    own = {"score_positions", "select_positions", "attend_chosen", "merge_chosen"}
+    assert own <= {kernel["name"] for kernel in found["kernels"]}
+    assert not any(kernel["stack"] for kernel in found["kernels"])
+    assert not any(step.get("compiles") or step.get("blocking copies") for step in found["steps"])
+    assert 0.90 < found["memory_share"] <= 0.92
+    assert (found["steps"][3]["replays"], found["steps"][3].get("waits")) == (4, None)
 
 
 def test_nor_does_a_hybrid_with_drafts(start, pytestconfig):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from llm_engine import LLM, SamplingParams
-from tests.models import FAMILIES, GPT2, SMOL
+from tests.models import FAMILIES, GPT2, SMOL, SPARSE
 from tests.truth import TOKENS, across_ties, output_length, prompts_for, scores
 
 GREEDY = SamplingParams(temperature=0, max_tokens=TOKENS, ignore_eos=True, logprobs=0)
@@ -57,7 +57,8 @@ def test_each_instruction_set(tiny, isa):
     assert_greedy_output_is_equal(tiny("qwen3"))
 
 
-@pytest.mark.parametrize("name", [SMOL, GPT2, *FAMILIES])
+# Rounding may choose other positions, so test_sparse_attention.py hands ours to transformers.
+@pytest.mark.parametrize("name", [SMOL, GPT2, *(name for name in FAMILIES if name not in SPARSE)])
 def test_logprobs_in_the_default_dtype(tiny, name):
     name = tiny(name) if name in FAMILIES else name
     whole = texts_of(shared_greedy(name, backend="cpu"))

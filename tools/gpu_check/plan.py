@@ -77,13 +77,22 @@ _TESTS = (
         _ENGINE,
         "not (graphs_replayed or transformers or test_invariant or gateway)",
     ),
-    _tests("other families", _FAMILIES, "decoders or fallback"),
-    _tests("adapters, images and embeddings", _FAMILIES, "not (decoders or fallback)"),
+    _tests("other families", _FAMILIES, "decoders and not gemma or fallback"),
+    _tests("Gemma", _FAMILIES, "decoders and gemma"),
+    _tests("near relatives", _FAMILIES, "relatives"),
+    _tests("images", _FAMILIES, "images"),
+    _tests(
+        "adapters and embeddings", _FAMILIES, "not (decoders or fallback or relatives or images)"
+    ),
+    _tests("sparse attention", "cuda/test_sparse.py", "not (h100 or small_card)"),
     _tests("hybrids", "cuda/test_hybrids.py"),
+    _tests("sparse attention", "cuda/test_sparse.py", "in_graphs or in_16_bits"),
+    _tests("sparse kernels", "engine/test_sparse_kernels.py"),
     _tests("scans", "cuda/test_scans.py"),
     _tests("drafters", _DRAFTS, "(other_backends or each_backend) and not reference"),
     _tests("KV loads and saves", "engine/test_transfers.py", "same_tokens and not cpu"),
     _tests("quantized tiles and models", "cuda/test_quantized.py", "", Need.SAFE_PTXAS),
+    _tests("block formats", "cuda/test_block_formats.py", "", Need.SAFE_PTXAS),
     _tests("real shapes", "cuda/test_real_shapes.py", "", Need.SAFE_PTXAS),
     _tests("every tile", "cuda/test_tiles.py", "", Need.SAFE_PTXAS),
     _tests("split contexts", "cuda/test_work_list.py", "no_bit"),
@@ -93,6 +102,8 @@ _TESTS = (
     _tests("linear kernels", _KERNELS, "test_linear"),
     _tests("attention", _KERNELS, "test_attention and not invariant"),
     _tests("invariant attention", _KERNELS, "test_attention and invariant"),
+    _tests("variants of attention", "engine/test_attention_variants.py", "cuda"),
+    _tests("sparse kernels", "engine/test_sparse_kernels.py", "cuda"),
     _tests("other kernels", _KERNELS, "not test_linear and not test_attention"),
     _tests("quantized kernels", "quantization/test_kernels.py", "", Need.SAFE_PTXAS),
     _tests("expert, adapter and latent kernels", "families/test_kernels.py"),
@@ -128,6 +139,10 @@ _LATENT = (
     _job("latent attention", 20, "attention", "latent"),
     _model("DeepSeek-V2-Lite", 80, 42),
 )
+_GPT_OSS = (
+    replace(_job("two layers of gpt-oss", 60, "smoke", "gpt-oss"), needs=(Need.SAFE_PTXAS,)),
+    _model("gpt-oss-20b", 140, 30, Need.SAFE_PTXAS),
+)
 _HYBRID = (
     _job("four layers of a hybrid", 100, "smoke", "hybrid"),
     _job("scans", 50, "scans"),
@@ -146,7 +161,7 @@ _VARIANTS = (
     replace(_model("8B, pp2 over NCCL", 110, 14, Need.TWO_GPUS), compiles_ahead=False),
 )
 
-_SHARES = 12
+_SHARES = 8  # each takes several GB of the GPU's memory
 _CANDIDATES = tuple(
     replace(_job(f"candidates {i + 1}", 200, "tune", f"{i}/{_SHARES}"), compiles_ahead=False)
     for i in range(_SHARES)
@@ -160,7 +175,7 @@ STAGES = (
     Stage("candidates", _CANDIDATES, side_by_side=True),
     Stage("tiles", (replace(_job("tiles", 240, "tune"), compiles_ahead=False),)),
     Stage("headline", (_model("8B", 120, 22),)),
-    Stage("promise", (_model("8B, invariant", 140, 22),)),
+    Stage("promise", (_model("8B, not invariant", 140, 22),)),
     Stage("race", _RACE),
     Stage("kernels", _KERNEL_TIMES),
     Stage("tests", _TESTS, side_by_side=True),
@@ -171,6 +186,7 @@ STAGES = (
     Stage("experts", _EXPERTS),
     Stage("latent", _LATENT),
     Stage("hybrid", _HYBRID),
+    Stage("gpt-oss", _GPT_OSS),
     Stage("variants", _VARIANTS),
 )
 GROUPS = {

@@ -4,6 +4,7 @@ import io
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from importlib import resources
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
@@ -102,6 +103,13 @@ def saved_templates(files: ModelFiles, tokenizer_config: Mapping[str, Any]) -> d
     except (OSError, UnicodeError, LookupError, TypeError) as error:
         raise SetupError(f"Cannot read the chat template of {files.name!r}: {error!r}.") from None
     return {name: saved[name] for name in paths if saved.get(name)}
+
+
+def built_in_templates(files: ModelFiles) -> dict[str, str]:
+    """Our own template, if the model's family is published with none."""
+    own = {path.name: path for path in resources.files("llm_text").joinpath("templates").iterdir()}
+    path = own.get(f"{files.text_config.get('model_type')}.jinja")
+    return {"default": path.read_text("utf-8")} if path else {}
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:

@@ -16,7 +16,7 @@ from llm_proto.request import CacheSalt, Priority, Request, Tokens, prompt_too_l
 from llm_proto.sampling import SamplingParams
 from llm_proto.settings import MediaSettings
 from llm_proto.validation.fields import checked
-from llm_text.chat import ChatTemplate, saved_templates
+from llm_text.chat import ChatTemplate, built_in_templates, saved_templates
 from llm_text.choice import ChoiceDecoder
 from llm_text.conversation import ChatRenderer
 from llm_text.embeddings import EmbeddingParams, EmbeddingProcessor
@@ -61,7 +61,7 @@ class TextModel:
         sources = (
             {"default": chat_template}
             if chat_template
-            else saved_templates(files, self.tokenizer.config)
+            else saved_templates(files, self.tokenizer.config) or built_in_templates(files)
         )
         templates = {name: ChatTemplate(source, named) for name, source in sources.items()}
         self.template = sources.get("default")

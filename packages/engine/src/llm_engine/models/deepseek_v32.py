@@ -19,6 +19,8 @@ class DeepseekV32Config(MlpTypesConfig, kw_only=True):
     """The keys of a DeepSeek-V3.2 config.json."""
 
     max_position_embeddings: Size = 163840
+    num_key_value_heads: Size | None = 128
+    head_dim: Size | None = 64
     q_lora_rank: Size = 1536
     index_topk: Size = 2048
     index_head_dim: Size = 128
@@ -51,6 +53,7 @@ class GlmMoeDsaConfig(DeepseekV32Config, kw_only=True):
 
     max_position_embeddings: Size = 202752
     rms_norm_eps: float = 1e-5
+    num_key_value_heads: Size | None = 64
     q_lora_rank: Size = 2048
     n_group: Size | None = 1
     topk_group: Size | None = 1

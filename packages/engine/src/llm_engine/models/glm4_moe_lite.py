@@ -9,6 +9,7 @@ class Glm4MoeLiteConfig(MlpTypesConfig, kw_only=True):
 
     max_position_embeddings: Size = 202752
     rms_norm_eps: float = 1e-5
+    num_key_value_heads: Size | None = 20
     first_k_dense_replace: int = 1
     n_group: Size | None = 1
     topk_group: Size | None = 1

@@ -1,4 +1,4 @@
-"""Sparse attention: an indexer chooses some positions for each token, which attends only to those."""
+"""Sparse attention: an indexer chooses the few positions that each token attends to."""
 
 from dataclasses import dataclass
 

@@ -27,6 +27,7 @@ class IndexerTiling:
     block: int
     block_stride: int
     keys: int  # that are scored in a turn
+    stages: int
     converts_fp8: bool
 
 
@@ -81,7 +82,7 @@ def score_positions(
     query = narrow(_turned(own, inside, rotary + (end - 1) * T.turned, T), TYPE)
     across = tl.arange(0, T.rows)[None, :]
     weight = tl.load(weights + token * STRIDES[1] + across, across < T.heads, 0.0)
-    for base in range(begin, end, tl.num_programs(1) * T.keys):
+    for base in tl.range(begin, end, tl.num_programs(1) * T.keys, num_stages=T.stages):
         key = base + tl.arange(0, T.keys)
         block = tl.load(table + slot * table_stride + key // T.block, key < end, 0).to(tl.int64)
         entry = cache + block * T.block_stride + key % T.block * T.size
@@ -121,7 +122,7 @@ def select_positions(
         above, ties = end * 0, end * 0  # in earlier tiles
         for base in range(0, end, TILE):
             key = base + lane
-            score = tl.load(scores + key, key < end, 0)
+            score = _scores(scores, key, end)
             # Both counts in one number, so that one scan gives both.
             marks = tl.where(score == least, 1 << 16, (score > least).to(tl.int32))
             marks = tl.where(key < end, marks, 0)
@@ -142,7 +143,7 @@ def _least_chosen(
         counts = tl.zeros((_DIGITS,), tl.int32)
         for base in range(0, end, TILE):
             key = base + tl.arange(0, TILE)
-            digit = (tl.load(scores + key, key < end, 0) >> 24 - 8 * byte) - least
+            digit = (_scores(scores, key, end) >> 24 - 8 * byte) - least
             agrees = (key < end) & (digit >= 0) & (digit < _DIGITS)  # in the higher bytes
             counts += tl.histogram(digit & _DIGITS - 1, _DIGITS, agrees)
         higher = tl.sum(counts, 0) - tl.cumsum(counts, 0)
@@ -150,6 +151,12 @@ def _least_chosen(
         wanted -= tl.max(tl.where(higher < wanted, higher, 0), 0)
         least = tl.where(byte < 3, least * _DIGITS, least)
     return least, wanted
+
+
+@triton.jit
+def _scores(scores: tl.tensor, key: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """Loads up to a multiple of 16, so that loads are wide. Beyond `end` there may be anything."""
+    return tl.load(scores + key, key < tl.cdiv(end, 16) * 16, 0)
 
 
 @triton.jit

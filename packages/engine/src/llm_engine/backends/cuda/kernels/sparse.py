@@ -29,6 +29,7 @@ class SparseTiling:
     keys: int  # in a turn of the loop
     segment: int
     segments: int
+    stages: int
     converts_fp8: bool
 
 
@@ -56,7 +57,7 @@ def attend_chosen(
     latents = tl.load(own + column, live[:, None] & (column < T.size), 0.0)
     rests = tl.load(own + T.size + rest, live[:, None] & (rest < T.rest), 0.0)
     result, folded = nothing(T.rows, T.columns), nothing(T.rows, T.columns)
-    for base in tl.range(begin, end, T.keys, disable_licm=True):
+    for base in tl.range(begin, end, T.keys, num_stages=T.stages, disable_licm=True):
         key = base + tl.arange(0, T.keys)
         position = tl.load(chosen + token * T.count + key, key < end, 0)
         block = tl.load(table + slot * table_stride + position // T.block, key < end, 0)

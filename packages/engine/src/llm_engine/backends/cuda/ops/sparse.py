@@ -24,7 +24,7 @@ from llm_engine.backends.ops import sparse as ops
 
 _SCORES_SHARE = 2**-7  # of the device's memory; the tokens of a larger step take turns in it
 _SCORING_PROGRAMS = 8  # for each multiprocessor
-_SELECTED = 4096  # scores in a turn
+_SELECTED, _SELECTED_BY_A_WARP = 8192, 512  # scores in a turn
 _HEADS, _SEGMENT = 16, 256
 
 
@@ -53,6 +53,7 @@ def choose_positions(
         block_stride=cache.blocks.stride(0),
         # From 64 keys the product is a wgmma, which takes 8-bit keys from registers.
         keys=32 if is_fp32 or chip.miscompiles_wgmma else 64,
+        stages=3 if is_fp32 else 5,  # half of them are for the table's loads
         converts_fp8=converts_fp8(chip),
     )
     places = batch.token_slots, batch.positions
@@ -70,12 +71,18 @@ def choose_positions(
             *(scores, queries, weights, *paged, longest, first),
             *((queries.stride(0), weights.stride(0)), tl.float32 if is_fp32 else tl.float16),
             tiling,
-            num_stages=3 if is_fp32 else 5,  # the table's loads take some of them
             **EXACT,
         )
-        tile = min(_SELECTED, _padded(longest))
+        tile = min(_SELECTED, _padded(max(longest, _SELECTED_BY_A_WARP)))
         select_positions[(rows,)](
-            chosen, scores, *places, longest, first, indexing.count, tile, num_warps=16
+            chosen,
+            scores,
+            *places,
+            longest,
+            first,
+            indexing.count,
+            tile,
+            num_warps=tile // _SELECTED_BY_A_WARP,
         )
     return chosen
 
@@ -106,6 +113,7 @@ def sparse_latent_attention(
         keys=16 if is_fp32 else 32,
         segment=_SEGMENT,
         segments=triton.cdiv(count, _SEGMENT),
+        stages=1 if is_fp32 else 7,  # two for each load: the position, its block, its entry
         converts_fp8=converts_fp8(backend.chip),
     )
     tiles = tokens * triton.cdiv(shape.heads, _HEADS)
@@ -117,7 +125,6 @@ def sparse_latent_attention(
     attend_chosen[tiles, sharers](
         *(*common, joined, chosen, cache.blocks, table, table.stride(0), tiling),
         num_warps=8,
-        num_stages=1 if is_fp32 else 4,  # a key's address takes two loads, and each a stage
         maxnreg=255,
         **EXACT,
     )
