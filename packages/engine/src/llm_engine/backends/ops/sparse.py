@@ -102,10 +102,10 @@ _SHAPE = AttentionShape(2, 1, 32 + 16, 0.15, latent=32)
 
 
 def _choose(given: ExampleInputs, indexing: Indexing, past: bool, cache: LayerCache) -> Tensor:
-    parts = [given.per_token(heads * indexing.key_size, past=past) for heads in (3, 1)]
-    parts.append(given.per_token(3, torch.float32, past))
+    queries, keys = (given.per_token(heads * indexing.key_size, past=past) for heads in (3, 1))
+    weights = given.per_token(3, torch.float32, past)
     rest = given.batch(past), cache, given.rotary(16), indexing
-    return choose_positions.bind(given.backend)(*parts, *rest)
+    return choose_positions.bind(given.backend)(queries, keys, weights, *rest)
 
 
 @choose_positions.example
