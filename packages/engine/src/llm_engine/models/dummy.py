@@ -36,6 +36,9 @@ class DummyCheckpoint(TensorSource):
             return self.read(f"{part} of {name}", _shape_of(part, shape))
         return self.read(name, shape)[part].contiguous()
 
+    def read_number(self, name: str) -> float:
+        return 0.9  # a factor of 1 would be skipped
+
     def finish(self) -> bytes:
         return f"dummy on {self._device.type}".encode()
 

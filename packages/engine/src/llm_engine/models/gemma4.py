@@ -42,8 +42,8 @@ class Gemma4(Gemma3):
         return rotary_table(self.config.rope, self.config.global_head_dim, positions)
 
     def block(self, weights: Weights, index: int) -> Block:
-        block, stored = super().block(weights, index), weights.read("layer_scalar", 1)
-        scalar, embedding = 1.0 if stored.is_meta else float(stored), None
+        block, embedding = super().block(weights, index), None
+        scalar = weights.checkpoint.read_number(f"{weights.prefix}layer_scalar")
         last_norm = block.after_mlp
         if width := self.config.hidden_size_per_layer_input:
             embedding = self.per_layer_embedding(weights, index, width)

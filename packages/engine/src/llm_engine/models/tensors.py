@@ -31,6 +31,10 @@ class TensorSource(Protocol):
     def read_part(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
         return self.read(name, shape)[part]
 
+    def read_number(self, name: str) -> float:
+        """Read a vector of one element."""
+        return float(self.read(name, (1,)))
+
     def stored_shape(self, name: str) -> tuple[int, ...] | None:
         """The shape of a tensor in the files, if there are any and they have it."""
         return None
