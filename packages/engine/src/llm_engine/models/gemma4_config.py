@@ -120,5 +120,5 @@ class Gemma4UnifiedConfig(Gemma4Config, kw_only=True):
 
     max_position_embeddings: Size = 262144
     sliding_window: Size = 1024
-    use_bidirectional_attention: Literal["all", "vision"] | None = "vision"  # type: ignore[assignment]
+    use_bidirectional_attention: Literal["all", "vision"] | None = "vision"
     hidden_size_per_layer_input: Literal[0] | None = 0
