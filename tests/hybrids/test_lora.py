@@ -60,6 +60,12 @@ def test_an_adapter_of_every_linear_layer(tiny, tmp_path, family, layout):
     assert output.cumulative_logprob != pytest.approx(plain.outputs[0].cumulative_logprob, abs=0.02)
 
 
+def test_an_adapter_of_a_module_that_rounding_cuts_in_two(tiny, tmp_path, monkeypatch):
+    """Mamba-2's time steps are a layer of their own. None is rounded, to compare closely."""
+    monkeypatch.setattr("llm_engine.models.weights.Weights.rounds", True)
+    test_an_adapter_of_every_linear_layer(tiny, tmp_path, "granite-hybrid", "")
+
+
 def test_an_adapter_of_a_convolution_is_refused_by_name(tiny, tmp_path):
     base = transformers.AutoModelForCausalLM.from_pretrained(tiny("granite-hybrid"))
     channels = base.model.layers[0].mamba.conv1d.groups  # peft wants a rank for each

@@ -124,9 +124,11 @@ def test_granites_experts_may_be_quantized_as_stacks(tiny, tmp_path):
         ("qwen3-next", {"quantization": "int4", "calibration_tokens": 1024}, 2 * 6),
         ("qwen3.5", {"quantization": "fp8"}, 2 * 6),
         ("kimi-linear", {"quantization": "int8"}, 2 * 20 + 3),
+        ("mamba2", {"quantization": "int4", "calibration_tokens": 1024}, 6),
+        ("granite-hybrid", {"quantization": "int8"}, 6),
     ],
 )
-def test_rounding_spares_the_gates_of_a_delta_net(tiny, family, settings, spared):
+def test_rounding_spares_a_delta_nets_gates_and_mamba_2s_time_steps(tiny, family, settings, spared):
     def inputs(llm):
         return llm._engine.executor.model.decoder.blocks[0].attention.inputs.layers
 

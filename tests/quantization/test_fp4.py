@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from llm_engine import LLM, SetupError
 from llm_engine.backends.quantized import Coding
 from llm_engine.models.quantization.rounding import QUANTIZERS
+from llm_engine.models.tensors import Stack
 from tests.devices import HOST
 from tests.models import random_prompts
 from tests.parallel.ranks import started
@@ -165,3 +166,27 @@ def test_random_weights_take_the_nearest_code(name):
     errors = torch.stack([(each.widened() - weight).abs() for each in [rounded, *others]])
     torch.testing.assert_close(errors[0], errors.amin(0))
     assert errors[0].norm() < 0.13 * weight.norm()
+
+
+def test_a_stacks_gates_and_values_may_each_have_a_second_scale(tmp_path):
+    """With its outputs before its inputs, as the stacks of newer models are."""
+    copy_published("modelopt-nvfp4", tmp_path)
+    halves, source = (
+        ["model.layers.0.mlp.gate_proj", "model.layers.0.mlp.up_proj"],
+        source_of(tmp_path),
+    )
+    gates, values = (source.read(f"{half}.weight", (128, 64)) for half in halves)
+
+    def stacks(tensors):
+        def stack(suffix):
+            parts = [tensors[f"{half}.weight{suffix}"] for half in halves]
+            return torch.cat([part.reshape(-1, *part.shape[1:]) for part in parts] * 2).unflatten(
+                0, (2, -1)
+            )
+
+        factors = stack("_scale_2") * torch.tensor([[1, 1], [2, 4]])
+        return {"up": stack(""), "up_weight_scale": stack("_scale"), "up_weight_scale_2": factors}
+
+    source = source_of(writers.rewrite(tmp_path, stacks))
+    got = source.read_stacked(Stack("up", (2, 256, 64)), 1, range(256), range(64))
+    assert torch.equal(got.widened(), torch.cat([2 * gates, 4 * values]))

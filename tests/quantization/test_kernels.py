@@ -164,7 +164,10 @@ def test_embed(backends, put, form):
     (weight, plain), ids = weight_in(form, 45), torch.randperm(45).int()
     for backend in backends(torch.float16):
         table = backend.pack_quantized(weight, None, Activation.NONE)
-        assert_near(fetch(backend, backend.embed(put(backend, ids), table))[0], plain[ids], 1e-6)
+        # The cuda backend keeps a K type's two levels of scales as one, in 16 bits.
+        tolerance = 2**-12 if "_k" in form and hasattr(table, "form") else 1e-6
+        (rows,) = fetch(backend, backend.embed(put(backend, ids), table))
+        assert_near(rows, plain[ids], tolerance)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from llm_engine.backends.ops.conv import Conv, causal_conv
 from llm_engine.backends.ops.gates import GatedNorm, gated_norm
 from llm_engine.backends.ops.state_space import SelectiveSsm, Ssd, selective_scan, ssd_scan
 from llm_engine.backends.states import StateShape
-from llm_engine.layers.basic import AddNorm, Linear, parameters_of
+from llm_engine.layers.basic import AddNorm, Linear, Linears, parameters_of
 from llm_engine.layers.mixer import Mixer
 
 
@@ -60,7 +60,7 @@ class MambaMixer(Mixer):
 class Mamba2Mixer(Mixer):
     """Mamba-2. Each rank has some of the heads, and the B and C of their groups."""
 
-    input: Linear  # to the gate, x, B, C and the time step
+    inputs: Linears  # to the gate, x, B, C and the time step
     conv: Conv  # of x, B and C
     ssd: Ssd
     norm: GatedNorm  # of each group
@@ -86,14 +86,14 @@ class Mamba2Mixer(Mixer):
 
     @property
     def parameters(self) -> int:
-        return parameters_of(self.input, self.output)
+        return parameters_of(*self.inputs.layers, self.output)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         inputs, state = batch.states[self.state_index : self.state_index + 2]
         ssd, inner = self.ssd, self.output.inputs
         shared = ssd.groups * ssd.state_size
         sizes = [inner, inner + 2 * shared, len(ssd.rates)]
-        gate, x, dt = self.input(x, batch).split_with_sizes(sizes, dim=1)
+        gate, x, dt = self.inputs(x, batch, sizes)
         x = self._convolve(x, batch, inputs, self.conv)
         x, b, c = x.split_with_sizes([inner, shared, shared], dim=1)
         mixed = self._scan(x, dt, b, c, batch, state, ssd)

@@ -8,6 +8,7 @@ import msgspec
 
 from llm_engine.backends.ops.gates import GatedNorm
 from llm_engine.backends.ops.state_space import SelectiveSsm, Ssd
+from llm_engine.layers.basic import Linears
 from llm_engine.layers.mamba import Mamba2Mixer, MambaMixer
 from llm_engine.layers.sharding import Split, side_by_side
 from llm_engine.models.weights import Weights
@@ -91,14 +92,18 @@ class Mamba2Shape(_Shape):
         sharers = range(shard.tensor.size if self.groups < shard.tensor.size else 0)
         parts = [shard.grouped(self.heads, self.groups, _HEADS, rank)[0] for rank in sharers]
         normed = Split(range(inner.total), inner.total) if parts else inner
+        in_proj = {"in_proj": inner.total + convolved + self.heads}
+        rows = side_by_side(inner, inner, shared, shared, heads)
+        # An error in a time step stays in the state, so --quantization spares those rows.
+        apart = [(weights, rows[:-1]), (weights.unrounded(), rows[-1:])]
         return Mamba2Mixer(
             weights.backend,
             0,
-            weights.linear(
-                self.hidden,
-                {"in_proj": inner.total + convolved + self.heads},
-                bias=self.bias,
-                rows=side_by_side(inner, inner, shared, shared, heads),
+            Linears(
+                [
+                    maker.linear(self.hidden, in_proj, bias=self.bias, rows=own)
+                    for maker, own in (apart if weights.rounds else [(weights, rows)])
+                ]
             ),
             weights.conv(
                 {"conv1d": convolved},

@@ -82,6 +82,11 @@ class Weights(Tensors):
         """The same tensors for small layers that --quantization is to leave as they are stored."""
         return replace(self, rounding=None, make_linear=Linear)
 
+    @property
+    def rounds(self) -> bool:
+        """Whether --quantization changes the linear layers that it builds."""
+        return self.rounding is not None or self.make_linear is not Linear
+
     def on_device(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.backend.device, torch.float32, copy=True)
 
@@ -185,12 +190,11 @@ class Weights(Tensors):
         sizes = {name: size for modules in outputs for name, size in modules.items()}
         kept, own = dict(_by_module(sizes, rows)), range(inputs)
         read = {n: self.read_rows(n, (size, inputs), kept[n], own) for n, size in sizes.items()}
-        rounds = self.rounding is not None or self.make_linear is not Linear
 
         def kind(modules: dict[str, int]) -> tuple[bool, object]:
             first = read[name := next(iter(modules))]
             form = first.form if isinstance(first, Quantized) else None
-            return rounds and name in unrounded, form
+            return self.rounds and name in unrounded, form
 
         layers = []
         for (is_spared, _), alike in groupby(outputs, kind):

@@ -84,7 +84,8 @@ class LayerRounder:
         tensors: dict[str, Tensor] = {}
         for each in weights.projections:
             if isinstance(each.layer, CalibratingLinear):
-                tensors |= stored_form(each.layer.rounded[_stored_order(each)], each.modules)
+                sizes = {name: sum(map(len, rows)) for name, rows in each.rows.items()}
+                tensors |= stored_form(each.layer.rounded[_stored_order(each)], sizes)
         return tensors
 
 

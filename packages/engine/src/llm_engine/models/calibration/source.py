@@ -51,9 +51,11 @@ class CalibratedCheckpoint(TensorSource):
     def read_quantized(
         self, module: str, shape: tuple[int, int], rows: range, columns: range
     ) -> Quantized | None:
-        if f"{module}.codes" not in self._tensors:
+        rounded = len(self._tensors.get(f"{module}.codes", ()))  # its last rows may be spared
+        if rows.start >= rounded:
             return None
-        self.read(f"{module}.weight", self._original.shape(f"{module}.weight"))
+        name, part = f"{module}.weight", () if rounded == shape[0] else (slice(rounded),)
+        self.read_part(name, self._original.shape(name), part)
         pairs, scales, zeros = (
             self._tensors[f"{module}.{name}"][as_slice(rows)]
             for name in ("codes", "scales", "zeros")
