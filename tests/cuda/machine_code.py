@@ -39,6 +39,7 @@ def describe(kernel):
         "async_loads": _async_loads(code),
         "wgmma": "GMMA" in code,
         "wgmma_of_registers": bool(re.search(r"GMMA\S* R\d+, R\d+,", code)),
+        "overwrites_operands": _overwrites_operands(code.splitlines()),
         "mma": bool(re.search(r"\b[HQ]MMA", code)),
         "matrix_instructions": sorted({*map(" ".join, MATRIX.findall(code))}),
         "atomics": len(re.findall(r"\b(?:ATOM[GS]?|RED[G]?)\.", code)),
@@ -51,6 +52,24 @@ def describe(kernel):
             for loop in _main_loops(code.splitlines())
         ],
     }
+
+
+def _overwrites_operands(lines):
+    """Whether a main loop writes a register that a wgmma may still be reading."""
+    for loop in _main_loops(lines):
+        groups = [set()]  # the operands of each group in flight, and of the one being issued
+        for line in 2 * loop.splitlines():
+            if found := re.search(r"GMMA\S* R\d+, (?:R(\d+),)?", line):
+                groups[-1] |= {int(found[1]) + i for i in range(4) if found[1]}
+                groups += [set()] * ("gsb0" in line)
+            elif found := re.search(r"WARPGROUP.DEPBAR.LE gsb0, (\w+)", line):
+                groups = groups[-1 - int(found[1], 16) :]
+            elif found := re.search(r"([A-Z]\S+) (?:P\w, )?R(\d+)", line):
+                width = 4 if re.search(r"\.(128|4)$", found[1]) else 1
+                width += bool(re.search(r"\.(64|2|WIDE)\b", found[1]))
+                if any(int(found[2]) + i in group for i in range(width) for group in groups):
+                    return True
+    return False
 
 
 def serializes_wgmma(kernel):

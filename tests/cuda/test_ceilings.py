@@ -143,6 +143,10 @@ def test_each_main_loop_loads_ahead_and_no_wgmma_is_serialized(launches):
     assert not offenders(launches, lambda each: not each["serialized"])
 
 
+def test_no_register_is_written_while_a_wgmma_reads_it(launches):
+    assert not offenders(launches, lambda each: not each["overwrites_operands"])
+
+
 def test_fp8_products_use_fp8_tensor_cores_and_the_others_wgmma(launches):
     def is_fp8(case):
         return str(case[1]).startswith("fp8")

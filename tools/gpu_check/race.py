@@ -21,7 +21,7 @@ from llm_engine.backends.quantized import BLOCK, Coding, Quantized
 
 def run(card: Card) -> None:
     report("assembler", version=str(find_ptxas(card.driver.chip.capability)))
-    for mode, is_invariant in {"default": False, "invariant": True}.items():
+    for mode, is_invariant in {"default": True, "not invariant": False}.items():
         for cache in ("auto", "fp8"):
             with attempt(name := f"prefill attention, {mode}, KV {cache}"):
                 settings = {"batch_invariant": is_invariant, "kv_cache_dtype": cache}
@@ -41,8 +41,10 @@ def check_products(card: Card, name: str, coding: Coding, shape: MatrixShape) ->
     matrix = backend.pack_quantized(weight, None, shape.activation)
     wrong, unsteady = {}, {}
     for rows in card.size((1, 64, 4096), (1, 17)):
-        # With a peak of 448, rounding a row to e4m3 changes nothing.
-        x = _integers(card, 1, rows, shape.inputs).to(DTYPE) * (448 if coding is Coding.FP8 else 1)
+        x = _integers(card, 1, rows, shape.inputs).to(DTYPE)
+        if coding is Coding.FP8:  # these are exact in e4m3, and their sums have under 14 bits
+            x *= 64
+            x[:, 0] = 448
         first = (launch := partial(backend.linear, x, matrix))()
         if card.only_compiles:
             continue

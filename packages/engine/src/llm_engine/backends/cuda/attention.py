@@ -11,9 +11,9 @@ from torch import Tensor
 
 from llm_engine.backends.buffers import Batch, LayerCache
 from llm_engine.backends.cuda.backend import CudaBackend
-from llm_engine.backends.cuda.kernels import EXACT
 from llm_engine.backends.cuda.kernels.attention import attend, merge
 from llm_engine.backends.cuda.kernels.entries import BlockLayout, converts_fp8
+from llm_engine.backends.cuda.kernels.overlap import overlapping
 from llm_engine.backends.cuda.kernels.segments import Tiling
 from llm_engine.backends.cuda.kernels.work_list import Share, find_spans, list_work
 from llm_engine.backends.cuda.tiles import Tile
@@ -86,10 +86,10 @@ class PagedAttention:
                 num_warps=tile.warps,
                 num_stages=tile.stages,
                 maxnreg=255,  # or ptxas may spill a little, to fit one more program
-                **EXACT,
+                **overlapping(),
             )
             rows = min(max(_MERGED_ELEMENTS // tiling.columns, 1), tiling.rows)
-            merge[(own.lanes * tiling.kv_heads,)](*common, tiling, rows, **EXACT)
+            merge[(own.lanes * tiling.kv_heads,)](*common, tiling, rows, **overlapping())
 
     @property
     def _persistent_programs(self) -> int:
@@ -118,7 +118,9 @@ class PagedAttention:
         kernel = "attention without wgmma" if chip.miscompiles_wgmma else kernel
         kernel = "fp32 attention" if dtype == torch.float32 else kernel
         tile = self._backend.tiles.choose(kernel, rows, columns)
-        keys = 16 if dtype == torch.float32 else 64 if columns <= 128 else 32
+        keys = (
+            16 if dtype == torch.float32 else 64 if (shape.latent or shape.head_size) <= 128 else 32
+        )
         query_bytes = (columns + rest_columns if rest else columns) * dtype.itemsize
         entry_bytes = query_bytes + (0 if shape.latent else columns * dtype.itemsize)
         if not shape.latent and columns > 256 and chip.shared_memory < _ROOM_FOR_WIDEST:

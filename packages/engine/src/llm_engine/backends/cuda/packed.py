@@ -55,6 +55,11 @@ class PackedLayout:
     def is_decoded(self) -> bool:
         return self.family == "packed"
 
+    @property
+    def has_block_scales(self) -> bool:
+        """Whether FP8 tensor cores multiply by it, and each turn's sums have their own scales."""
+        return self.family == "fp8" and self.groups > 1
+
 
 @dataclass(frozen=True, kw_only=True)
 class Packed(Matrix):

@@ -7,6 +7,7 @@ segment's result as a part, and a second kernel folds those.
 import triton
 import triton.language as tl
 
+from llm_engine.backends.cuda.kernels.overlap import wait_for_inputs
 from llm_engine.backends.cuda.kernels.segments import segment_of, segment_start
 from llm_engine.backends.cuda.kernels.softmax import (
     LOWEST,
@@ -55,6 +56,7 @@ def attend(
     room: tl.tensor,  # the rows of the parts; after them, each program may have two tiles
     T: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     results, parts = (out, log_sums, scales, sinks), (sums, statistics)
     tasks = tl.load(items) * T.kv_heads
     for task in tl.range(tl.program_id(0), tasks, tl.num_programs(0), disable_licm=True):
@@ -157,6 +159,7 @@ def merge(
     ROWS: tl.constexpr,
 ) -> None:
     """The pieces of a tile share its rows among them."""
+    wait_for_inputs()
     number, kv_head = tl.program_id(0) // T.kv_heads, tl.program_id(0) % T.kv_heads
     item = load_item(items, number)
     if number >= tl.load(items + 1):

@@ -12,8 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from llm_engine.backends.cuda.alignment import aligned
-from llm_engine.backends.cuda.kernels import EXACT
 from llm_engine.backends.cuda.kernels.activation import gated_value, nonlinearity
+from llm_engine.backends.cuda.kernels.overlap import overlapping, wait_for_inputs
 from llm_engine.backends.cuda.kernels.products import (
     choose_tile,
     launch_options,
@@ -49,10 +49,10 @@ def experts(
         *(routing.is_sigmoid, routing.normalizes, routing.groups, routing.chosen_groups, size),
         *map(triton.next_power_of_2, (routing.groups, size)),
         num_warps=1,
-        **EXACT,
+        **overlapping(),
     )
     members, counts = allocate(count * rows, dtype=torch.int32), allocate(count, dtype=torch.int32)
-    _list_pairs[(count,)](members, counts, ids, up.first, rows, chosen, _TILE, **EXACT)
+    _list_pairs[(count,)](members, counts, ids, up.first, rows, chosen, _TILE, **overlapping())
     # The load of an expert under even routing. Like every choice, it changes at powers of two.
     load = triton.cdiv(triton.next_power_of_2(rows) * chosen, logits.shape[1])
     before, after = (weights, None) if routing.weighs_inputs else (None, weights)
@@ -73,7 +73,17 @@ def experts(
         x = out
     out = allocate(rows, aligned(down.outputs), dtype=x.dtype)[:, : down.outputs]
     _combine[(rows, triton.cdiv(down.outputs, _TILE))](
-        out, x, after, ids, up.first, count, chosen, down.outputs, x.stride(0), _TILE, **EXACT
+        out,
+        x,
+        after,
+        ids,
+        up.first,
+        count,
+        chosen,
+        down.outputs,
+        x.stride(0),
+        _TILE,
+        **overlapping(),
     )
     return out
 
@@ -99,6 +109,7 @@ def _route(
     COLUMNS: tl.constexpr,
 ) -> None:
     """Chooses a row's experts. A row of the tile is a group of experts."""
+    wait_for_inputs()
     token = tl.program_id(0).to(tl.int64)
     group, member = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     expert, exists = group * SIZE + member, (group < GROUPS) & (member < SIZE)
@@ -158,6 +169,7 @@ def _list_pairs(
     CHOSEN: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     expert, total = tl.program_id(0), tl.full((), 0, tl.int32)
     for base in range(0, rows * CHOSEN, TILE):
         pair = base + tl.arange(0, TILE)
@@ -193,6 +205,7 @@ def _grouped(
     T: tl.constexpr,
 ) -> None:
     """The experts' tiles of pairs form one list, in which a program finds its own."""
+    wait_for_inputs()
     every = tl.arange(0, EXPERTS)
     tiles = tl.cdiv(tl.load(counts + every, every < experts, 0), T.tokens)
     if tl.program_id(0) >= tl.sum(tiles) * tl.cdiv(F.rows, T.rows):
@@ -235,6 +248,7 @@ def _combine(
     STRIDE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     total = tl.zeros((TILE,), tl.float32)
     for k in tl.static_range(CHOSEN):

@@ -15,8 +15,8 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from llm_engine.backends.cuda.driver import DeviceProperties
-from llm_engine.backends.cuda.kernels import EXACT
 from llm_engine.backends.cuda.kernels.activation import finish
+from llm_engine.backends.cuda.kernels.overlap import overlapping, wait_for_inputs
 from llm_engine.backends.cuda.kernels.products import (
     Operands,
     choose_tile,
@@ -88,7 +88,7 @@ def matmul(
     )
     if is_split:
         grid = triton.cdiv(tokens, _MERGED_TOKENS), triton.cdiv(form.rows, _MERGED_ROWS)
-        _add_segments[grid](*ending, _MERGED_TOKENS, _MERGED_ROWS, **EXACT)
+        _add_segments[grid](*ending, _MERGED_TOKENS, _MERGED_ROWS, **overlapping())
 
 
 def count_segments(matrix: Packed, chip: DeviceProperties) -> int:
@@ -132,6 +132,7 @@ def _matmul(
     S: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     operands = (weight, factors, scales, zeros)
     ending = (out + tl.program_id(2) * S.outputs, bias, addend, factors, token_scales)
     if T.persistent:
@@ -198,6 +199,7 @@ def _add_segments(
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     first_token, first_row = tl.program_id(0) * TOKENS, tl.program_id(1) * ROWS
     token = first_token + tl.arange(0, TOKENS)[:, None]
     row = first_row + tl.arange(0, ROWS)[None, :]

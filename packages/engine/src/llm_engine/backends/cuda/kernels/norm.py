@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llm_engine.backends.cuda.kernels import EXACT
+from llm_engine.backends.cuda.kernels.overlap import overlapping, wait_for_inputs
 from llm_engine.backends.parameters import Norm
 
 
@@ -26,7 +26,7 @@ def add_norm(out: Tensor, residual: Tensor, update: Tensor | None, norm: Norm) -
         height,
         columns,
         num_warps=min(height * columns // 256, 16),
-        **EXACT,
+        **overlapping(),
     )
 
 
@@ -45,6 +45,7 @@ def _add_norm(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
     inside = (row < rows) & (column < WIDTH)

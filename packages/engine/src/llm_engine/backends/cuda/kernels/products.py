@@ -10,8 +10,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from llm_engine.backends.cuda.kernels import EXACT
 from llm_engine.backends.cuda.kernels.codes import weights
+from llm_engine.backends.cuda.kernels.overlap import overlapping
 from llm_engine.backends.cuda.packed import TURN_BYTES, Packed
 from llm_engine.backends.cuda.tiles import Tile, Tiles
 
@@ -29,6 +29,8 @@ def choose_tile(tiles: Tiles, kind: str, tokens: int, matrix: Packed, item_size:
     """Returns the table's tile, within the matrix and the card. `item_size` is that of `x`."""
     form, chip = matrix.form, tiles.chip
     kernel = "fp32" if item_size == 4 else f"{form.family} {kind}".strip()
+    if kernel == "fp8" and form.has_block_scales:  # which leave no registers for the widest tiles
+        kernel = "fp8 in blocks"
     tile = tiles.choose(kernel, tokens, form.rows * matrix.count)
     rows, room = min(tile.rows, max(triton.next_power_of_2(form.rows), 64)), chip.shared_memory
     if form.is_decoded:
@@ -36,13 +38,13 @@ def choose_tile(tiles: Tiles, kind: str, tokens: int, matrix: Packed, item_size:
         stage = tile.tokens * form.depth * item_size + rows * (4 * form.words + groups)
         room = room * tile.warps // 8  # four warps leave room for a tile that decodes meanwhile
     else:
-        stage = ((tile.tokens + rows) * TURN_BYTES + 4 * rows * (form.groups > 1)) * tile.unroll
+        stage = ((tile.tokens + rows) * TURN_BYTES + 4 * rows * form.has_block_scales) * tile.unroll
         room -= tile.persistent * _EPILOGUE_BYTES
     return replace(tile, rows=rows, stages=max(2, min(tile.stages, room // stage)))
 
 
 def launch_options(tile: Tile) -> dict[str, Any]:
-    return {"num_warps": tile.warps, "num_stages": tile.stages, **EXACT}
+    return {"num_warps": tile.warps, "num_stages": tile.stages, **overlapping()}
 
 
 @triton.jit
@@ -69,18 +71,21 @@ def multiply(
 ) -> tl.tensor:
     """[tokens, rows]: the sums over the turns from `begin` to `end`, without the factors."""
     # On Hopper only the left operand can be in registers, and only the right one can be narrow.
-    SWAPS: tl.constexpr = F.is_decoded or T.tokens < 64
+    # A thread has only two rows of the left one, and so needs only two of their scales.
+    SWAPS: tl.constexpr = F.is_decoded or T.tokens < 64 or (F.has_block_scales and T.rows >= 64)
+    # Unless the loop itself has stages, Triton loads ahead only what goes into a product.
+    STAGES: tl.constexpr = T.stages if F.has_block_scales else None
     UNROLL: tl.constexpr = T.unroll
     sums = tl.full((T.rows if SWAPS else T.tokens, T.tokens if SWAPS else T.rows), 0, tl.float32)
-    for first in range(begin, end, T.unroll):
+    for first in tl.range(begin, end, T.unroll, num_stages=STAGES):
         for i in tl.static_range(UNROLL):
             x = _load_inputs(inputs, first + i, F, T)
             tile = _load_weights(operands, matrix, first_row, first + i, F, T, x.dtype)
             left, right = (tile, tl.trans(x)) if SWAPS else (x, tl.trans(tile))
-            if F.family != "fp8":
+            if F.is_decoded:
+                sums = _awaited(tl.dot(left, right, sums, "ieee"))
+            elif not F.has_block_scales:
                 sums = tl.dot(left, right, sums, "ieee")
-            elif F.groups == 1:  # FP8 tensor cores keep only 14 bits of a sum, so add it in fp32
-                sums = tl.fma(tl.dot(left, right), 1.0, sums)
             else:
                 row, group = first_row + tl.arange(0, T.rows), (first + i) * F.depth // F.group
                 at = operands[2] + (matrix * F.groups + group) * F.rows + row
@@ -109,6 +114,16 @@ def outputs(
     if GATED:
         sums, values = tl.split(sums.reshape(sums.shape[0], sums.shape[1] // 2, 2))
     return sums, values
+
+
+@triton.jit
+def _awaited(sums: tl.tensor) -> tl.tensor:
+    """Returns the same sums. Since they are used, their wgmma ends within its turn.
+
+    Otherwise the next turn's weights can be decoded into registers that it is still reading: with
+    Triton 3.6 that happens even with ptxas 13.4. Adding -0 leaves no instruction.
+    """
+    return tl.fma(sums, 1.0, tl.full((), -(2**31), tl.int32).to(tl.float32, bitcast=True))
 
 
 @triton.jit

@@ -5,8 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from llm_engine.backends.buffers import Batch, LayerCache
-from llm_engine.backends.cuda.kernels import EXACT
 from llm_engine.backends.cuda.kernels.entries import BlockLayout, narrow, store_entries
+from llm_engine.backends.cuda.kernels.overlap import overlapping, wait_for_inputs
 from llm_engine.backends.parameters import HeadOptions, Norm
 
 
@@ -55,7 +55,7 @@ def rotate_and_store(
         shape.shards,
         height,
         columns,
-        **EXACT,
+        **overlapping(),
     )
 
 
@@ -95,6 +95,7 @@ def _rotate_and_store(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     # A row of the tile is one head of one token: a query, a key or a value.
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     token, head = (row // (HEADS + 2 * KV_HEADS)).to(tl.int64), row % (HEADS + 2 * KV_HEADS)
@@ -114,11 +115,14 @@ def _rotate_and_store(
         size = tl.where(is_value, VALUE_SIZE, SIZE)
         has_a, has_b = inside & (column < size), inside & (other < size)
 
-    kv_head = head - tl.where(is_value, HEADS + KV_HEADS, HEADS)
-    start = (
-        (HEADS + KV_HEADS) * SIZE + kv_head * VALUE_SIZE if HAS_VALUES else (HEADS + kv_head) * SIZE
+    # Sizes multiply last, so that the compiler still knows the addresses to be aligned.
+    at = (
+        qkv
+        + token * STRIDE
+        + (head if HAS_VALUES else head - is_value.to(tl.int32) * KV_HEADS) * SIZE
     )
-    at = qkv + token * STRIDE + tl.where(is_value, start, head * SIZE)
+    if VALUE_SIZE < SIZE:
+        at -= tl.maximum(head - HEADS - KV_HEADS, 0) * (SIZE - VALUE_SIZE)
     a = tl.load(at + column, has_a, 0.0).to(tl.float32)
     b = tl.load(at + other, has_b, 0.0).to(tl.float32)
     if VALUE_EPS > 0 or VALUE_SCALE != 1:
@@ -153,8 +157,9 @@ def _rotate_and_store(
         a, b = tl.div_rn(a, unit), tl.div_rn(b, unit)
     local, is_kept = position // SHARDS, (slot >= 0) & (position % SHARDS == SHARD)
     block = tl.load(table + slot * table_stride + local // BLOCK, is_kept, 0).to(tl.int64)
-    entry = ((block * PLANES + kv_head) * BLOCK + local % BLOCK) * PITCH
-    entry += tl.where(is_value, VALUES_AT, 0)
+    entry = ((block * PLANES + head - HEADS) * BLOCK + local % BLOCK) * PITCH
+    if VALUE_SIZE < SIZE:  # a value then has no plane of its own
+        entry += is_value.to(tl.int32) * (VALUES_AT - KV_HEADS * BLOCK * PITCH)
     store_entries(cache + entry + column, a, is_kept & has_a & ~is_query)
     store_entries(cache + entry + other, b, is_kept & has_b & ~is_query)
 

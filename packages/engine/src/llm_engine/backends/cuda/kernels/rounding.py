@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from llm_engine.backends.cuda.alignment import aligned
-from llm_engine.backends.cuda.kernels import EXACT
+from llm_engine.backends.cuda.kernels.overlap import overlapping, wait_for_inputs
 
 _LARGEST = tl.constexpr(448.0)
 _LEAST_PEAK = tl.constexpr(2.0**-100)  # so that a row of zeros has a scale
@@ -23,7 +23,7 @@ def round_rows(allocate: Callable[..., Tensor], x: Tensor) -> tuple[Tensor, Tens
     _round_rows[(triton.cdiv(rows, height),)](
         *(codes, scales, x, rows, width, codes.stride(0), x.stride(0), height, columns),
         num_warps=min(height * columns // 512, 16),
-        **EXACT,
+        **overlapping(),
     )
     return codes, scales
 
@@ -40,6 +40,7 @@ def _round_rows(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
     inside = (row < rows) & (column < WIDTH)

@@ -51,7 +51,7 @@ def scan(
     # And what the compiler would hoist out of a wide head's loop does not fit in registers.
     stop = tl.maximum(end, first + 1)
     tl.assume(stop > first)
-    for base in tl.range(first, stop, T.keys, disable_licm=T.columns + T.rest > 128):
+    for base in tl.range(first, stop, T.keys, disable_licm=T.columns > 128):
         key = base + tl.arange(0, T.keys)
         held = (key >= begin) & (key < end)  # the rest of a block may hold anything
         entry = _entries(cache, upcoming, base, T)
