@@ -25,7 +25,6 @@ spec:
             - --role=decode
             - --kvstore=kvstore:50200
             - --scheduling-policy=slo
-            - --batch-invariant
           env:
             - name: THROUGHLINE_WORKER_TOKEN
               valueFrom:

@@ -41,7 +41,6 @@ spec:
             - --master-addr=leader-0.group
             - --master-port=29500
             - --join-timeout=900  # longer than the 300 s that Kubernetes may put between restarts
-            - --batch-invariant
           env:
             - name: NODE_RANK
               valueFrom:
@@ -108,7 +107,6 @@ spec:
             - --master-addr=leader-0.group
             - --master-port=29500
             - --join-timeout=900
-            - --batch-invariant
           env:
             - name: NODE_RANK
               valueFrom:

@@ -25,7 +25,6 @@ spec:
             - --role=prefill
             - --kvstore=kvstore:50200
             - --scheduling-policy=slo
-            - --batch-invariant
           env:
             - name: THROUGHLINE_WORKER_TOKEN
               valueFrom:

@@ -48,13 +48,14 @@ def test_greedy_output_equals_that_of_transformers(tiny, family, invariant):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "tolerance", "chunk"),
-    [("float16", 0.05, 0), ("bfloat16", 0.2, 0), ("bfloat16", 0.2, 1)],
+    ("dtype", "tolerance", "chunk", "invariant"),
+    [("float16", 0.05, 0, True), ("bfloat16", 0.2, 0, True), ("bfloat16", 0.2, 1, False)],
 )
-def test_logprobs_in_16_bits(tiny, dtype, tolerance, chunk):
+def test_logprobs_in_16_bits(tiny, dtype, tolerance, chunk, invariant):
     """In chunks of one token, a prompt goes through the graphs and kernels of decoding."""
     prompts, _, logprobs = cases(tiny("llama3"))
-    llm = load(tiny("llama3"), dtype=dtype, long_prefill_token_threshold=chunk)
+    settings = {"long_prefill_token_threshold": chunk, "batch_invariant": invariant}
+    llm = load(tiny("llama3"), dtype=dtype, **settings)
     results = run(llm, prompts, SamplingParams(max_tokens=1, prompt_logprobs=0))
     for result, prompt, expected in zip(results, prompts, logprobs, strict=True):
         got = [e[t].logprob for e, t in zip(result.prompt_logprobs[1:], prompt[1:], strict=True)]
@@ -87,12 +88,12 @@ def load_dummy(tmp_path_factory, pytestconfig):
 
 @pytest.fixture(scope="module")
 def alone(load_dummy):
-    llm = load_dummy(batch_invariant=True, enforce_eager=True, enable_prefix_caching=False)
+    llm = load_dummy(enforce_eager=True, enable_prefix_caching=False)
     return bits(run(llm, prompt, p)[0] for prompt, p in zip(PROMPTS, PARAMS, strict=True))
 
 
 def test_invariant_in_graphs_among_others_and_from_the_cache(load_dummy, alone):
-    llm, others = load_dummy(batch_invariant=True), random_prompts([9] * (250 if ON_GPU else 1), 1)
+    llm, others = load_dummy(), random_prompts([9] * (250 if ON_GPU else 1), 1)
     results = run(llm, others + PROMPTS, PARAMS[2:] * len(others) + PARAMS)
     assert bits(results[len(others) :]) == alone
     results = run(llm, PROMPTS, PARAMS)
@@ -100,7 +101,7 @@ def test_invariant_in_graphs_among_others_and_from_the_cache(load_dummy, alone):
 
 
 def test_invariant_on_fp8_tensor_cores_with_an_8_bit_cache(load_dummy, alone):
-    settings = {"quantization": "fp8", "kv_cache_dtype": "fp8", "batch_invariant": True}
+    settings = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
     llm = load_dummy(enforce_eager=not ON_GPU, enable_prefix_caching=False, **settings)
     if llm._engine.executor.backend.chip.capability < (8, 9):
         pytest.skip("this GPU has no FP8 tensor cores")
@@ -115,14 +116,14 @@ def test_invariant_on_fp8_tensor_cores_with_an_8_bit_cache(load_dummy, alone):
 
 @pytest.mark.parametrize("chunk", [1, 7])
 def test_invariant_in_chunks(load_dummy, alone, chunk):
-    llm = load_dummy(batch_invariant=True, long_prefill_token_threshold=chunk)
+    llm = load_dummy(long_prefill_token_threshold=chunk)
     assert bits(run(llm, PROMPTS, PARAMS)) == alone
     assert llm._engine.scheduler.stats.steps > len(PROMPTS[0]) / chunk
 
 
 def test_invariant_when_preempted(load_dummy, alone):
     blocks = sum(-(-len(prompt) // 16) for prompt in PROMPTS)
-    llm = load_dummy(batch_invariant=True, num_gpu_blocks_override=blocks)
+    llm = load_dummy(num_gpu_blocks_override=blocks)
     assert bits(run(llm, PROMPTS, PARAMS)) == alone
     assert llm._engine.scheduler.stats.preemptions > 0
 

@@ -82,5 +82,5 @@ def backends(request, monkeypatch, put):
 
 @pytest.fixture(params=INSTRUCTION_SETS + CUDA_MODES)
 def backends_in_each_mode(request, monkeypatch, put):
-    """The same, for the ops that --batch-invariant changes."""
+    """The same, for the ops that --no-batch-invariant changes."""
     return _backends(request.param, monkeypatch, put)

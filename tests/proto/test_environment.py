@@ -17,11 +17,11 @@ def warnings_of(variables):
 
 def test_each_is_honoured_or_named(monkeypatch):
     assert warnings_of(VllmVariables([EngineSettings])) == []
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "0")
     monkeypatch.setenv("VLLM_LOGGING_LEVEL", "WARNING")
     monkeypatch.setenv("VLLM_USE_V1", "1")
     worker = VllmVariables([EngineSettings, TelemetrySettings])
-    assert worker.defaults == {"batch_invariant": True, "log_level": "warning"}
+    assert worker.defaults == {"batch_invariant": False, "log_level": "warning"}
     assert warnings_of(worker) == ["VLLM_USE_V1"]
     no_engine = VllmVariables([TelemetrySettings])
     assert warnings_of(no_engine) == ["VLLM_BATCH_INVARIANT VLLM_USE_V1"]
@@ -34,10 +34,10 @@ def test_a_value_with_no_meaning_is_refused(monkeypatch):
 
 
 def test_a_gateway_passes_them_to_its_worker_and_warns_once(tiny):
-    env = {"VLLM_BATCH_INVARIANT": "1", "VLLM_API_KEY": "k", "VLLM_PORT": "hush", "VLLM_X": ""}
+    env = {"VLLM_BATCH_INVARIANT": "0", "VLLM_API_KEY": "k", "VLLM_PORT": "hush", "VLLM_X": ""}
     with Gateway(tiny(), env=env) as gateway:
         (worker,) = children_of(gateway.ready().process)
-        assert "--batch-invariant" in worker.cmdline()
+        assert "--no-batch-invariant" in worker.cmdline()
         assert gateway.call("/v1/models")[0] == 401
         (warning,) = gateway.events("ignoring variables of vLLM")
         assert warning["names"] == "VLLM_PORT VLLM_X"

@@ -243,7 +243,7 @@ class TestAWrongKernelIsNoticed:
 
         error = 0  # a layer binds its ops when it is built, so the op is replaced before that
         spoil("attention", lambda out: out.mul_(1 + error * (len(out) == 4)))
-        with started(card, "llama-8b", 1, batch_invariant=True, enforce_eager=True) as engine:
+        with started(card, "llama-8b", 1, enforce_eager=True) as engine:
             compare_bits(card, engine, is_promised=True)
             assert list(passed().values()) == [True]
             error = 2**-7

@@ -15,7 +15,7 @@ from llm_engine.backends.buffers import AttentionShape
 
 _MODES: dict[str, dict[str, Any]] = {
     "default": {},
-    "invariant": {"batch_invariant": True},
+    "not invariant": {"batch_invariant": False},
     "fp8 KV": {"kv_cache_dtype": "fp8"},
 }
 

@@ -68,7 +68,7 @@ def _time(card: Card, name: str, kind: str, shape: MatrixShape) -> None:
         scaled = partial(SCALED_MM, scale_a=one, scale_b=one, out_dtype=DTYPE)
         products = [partial(scaled, mat2=weight.to(_FP8).T) for _ in copies(card, size)]
     else:
-        backend = card.backend(trusts_ptxas=True, batch_invariant=kind == "invariant")
+        backend = card.backend(trusts_ptxas=True, batch_invariant=kind != "cuBLAS")
         make = partial(pack, backend, kind, weight, shape.activation)
         size, dtype = make().nbytes, DTYPE
         products = [partial(backend.linear, matrix=make()) for _ in copies(card, size)]

@@ -115,8 +115,8 @@ class EngineSettings(Settings):
     ] = None
     enforce_eager: Annotated[bool, "Launch each op by itself, not from a captured step."] = False
     batch_invariant: Annotated[
-        bool, "On a GPU, make a request's tokens independent of the batch. A CPU always does."
-    ] = False
+        bool, "On a GPU, keep a request's tokens independent of the batch. A CPU always does."
+    ] = True
 
     tensor_parallel_size: Annotated[Ranks, ("-tp",), "The ranks that share each layer."] = 1
     pipeline_parallel_size: Annotated[
