@@ -34,6 +34,7 @@ _TINY = {
     "head_dim": 16,
     "moe_intermediate_size": 32,
     "num_experts": 3,
+    "num_local_experts": 3,
     "n_routed_experts": 3,
     "num_experts_per_tok": 2,
     "kv_lora_rank": 32,

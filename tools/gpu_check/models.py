@@ -27,12 +27,16 @@ def _speeds(on: Workloads) -> None:
     on.batch(1000, 128, 128)
 
 
-def _headline(on: Workloads, is_promised: bool = False) -> None:
+def _bits(on: Workloads, is_promised: bool = True) -> None:
+    with attempt("alone and among others"):
+        compare_bits(on.card, on.engine, is_promised)
+
+
+def _headline(on: Workloads, is_promised: bool = True) -> None:
     _speeds(on)
     for count in (1, 32, 256):
         on.steps(count)
-    with attempt("alone and among others"):
-        compare_bits(on.card, on.engine, is_promised)
+    _bits(on, is_promised)
     for count in (1, 256):
         on.profile(count)
 
@@ -40,6 +44,7 @@ def _headline(on: Workloads, is_promised: bool = False) -> None:
 def _long_requests(on: Workloads) -> None:
     _speeds(on)
     on.batch(400, 1000, 1000)
+    _bits(on)
     for count in (1, 256):
         on.profile(count)
 
@@ -48,23 +53,32 @@ def _experts(on: Workloads) -> None:
     on.stream()
     on.batch(256, 128, 128)
     on.steps(1, 8192)
+    _bits(on)
     on.profile(1)
+
+
+def _gpt_oss(on: Workloads) -> None:
+    on.stream()
+    on.batch(1000, 128, 128)
+    on.batch(400, 1000, 1000)
+    _bits(on)
+    for count in (1, 256):
+        on.profile(count)
 
 
 def _hybrid(on: Workloads) -> None:
     on.stream()
     on.batch(256, 128, 128)
     on.batch(4, 8192, 1)
-    with attempt("alone and among others"):
-        compare_bits(on.card, on.engine, is_promised=True)
+    _bits(on)
     on.profile(1)
 
 
 _TP2, _PP2 = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
 MODEL_CASES = {
     "8B": ModelCase("llama-8b", _headline),
-    "8B, invariant": ModelCase(
-        "llama-8b", partial(_headline, is_promised=True), {"batch_invariant": True}
+    "8B, not invariant": ModelCase(
+        "llama-8b", partial(_headline, is_promised=False), {"batch_invariant": False}
     ),
     "8B, fp8 with fp8 KV": ModelCase(
         "llama-8b", _long_requests, {"quantization": "fp8", "kv_cache_dtype": "fp8"}
@@ -73,7 +87,8 @@ MODEL_CASES = {
     "8B, int4": ModelCase("llama-8b", Workloads.stream, {"quantization": "int4"}),
     "Qwen3-30B-A3B": ModelCase("qwen3-30b-a3b", _experts),
     "DeepSeek-V2-Lite": ModelCase("deepseek-v2-lite", _experts),
-    "Qwen3.5-9B": ModelCase("qwen3.5-9b", _hybrid, {"batch_invariant": True}),
+    "Qwen3.5-9B": ModelCase("qwen3.5-9b", _hybrid),
+    "gpt-oss-20b": ModelCase("gpt-oss-20b", _gpt_oss),
     "8B, ngram": ModelCase("llama-8b", _speeds, {"speculative_config": "ngram"}),
     "1B": ModelCase("llama-1b", Workloads.stream),
     "1B, tp2 over gloo": ModelCase(
