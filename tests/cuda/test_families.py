@@ -65,8 +65,9 @@ def test_adapters(tiny, tmp_path):
     ("family", "sizes"),
     [
         ("idefics3", {"do_image_splitting": False}),
-        *((family, None) for family in ["qwen2-vl", "qwen3-vl", "gemma3-vl"]),
-        *((f"gemma4-{kind}", None) for kind in ["vl", "vl-moe", "unified-vl"]),
+        *((family, None) for family in ["qwen2-vl", "gemma3-vl", "gemma4-unified-vl"]),
+        # The emulator takes minutes over these.
+        *((family, None) for family in ["qwen3-vl", "gemma4-vl", "gemma4-vl-moe"] if ON_GPU),
     ],
 )
 def test_images(tiny, family, sizes):
