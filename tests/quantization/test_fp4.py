@@ -1,6 +1,7 @@
 """Checkpoints in MXFP4 and NVFP4 give the logprobs of their weights, and stay packed."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -91,6 +92,13 @@ def test_modelopts_own_file_may_be_the_only_one_that_tells(tmp_path, has_config)
     prompt, expected = copy_published("modelopt-nvfp4", tmp_path)
     edit_config(tmp_path, quantization_config={"quant_method": "fp8"} if has_config else None)
     assert_gives(tmp_path, expected, prompt)
+
+
+def test_modelopts_file_may_say_that_nothing_is_quantized(tiny, tmp_path):
+    shutil.copytree(tiny(), tmp_path, dirs_exist_ok=True)
+    own = {"quant_algo": None, "kv_cache_quant_algo": None}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": own}))
+    assert load(tmp_path).digest == load(tiny()).digest
 
 
 def test_modelopt_needs_no_file_of_its_own_and_takes_vllms_name(tmp_path):

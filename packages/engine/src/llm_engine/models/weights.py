@@ -28,15 +28,13 @@ from llm_engine.layers.basic import (
 from llm_engine.layers.decoder import Block, Decoder
 from llm_engine.layers.mixer import Mixer
 from llm_engine.layers.mlp import Mlp, Router
-from llm_engine.layers.sharding import HeadShard, Shard, Split, divide, widened
+from llm_engine.layers.sharding import HeadShard, Shard, Split, widened
 from llm_engine.models.quantization.kv_scales import KVScales
-from llm_engine.models.tensors import Stack, Tensors, join, merged
+from llm_engine.models.stored_experts import Layer, StoredExperts
+from llm_engine.models.tensors import Tensors, join, merged
 
 _Layer = TypeVar("_Layer", bound=Linear)
 _Rounding = Callable[[Tensor, torch.device], Tensor | Quantized]
-_Stacked = tuple[
-    Tensor | Quantized, Tensor | None
-]  # experts' weights, and any [experts, rows] biases
 
 
 class Quantizer(Protocol):
@@ -126,7 +124,7 @@ class Weights(Tensors):
         runs = _runs_of(parts[group.rank], stand_ins)
         read = [self.read_matrix("", shape, run, columns) for run in runs]
         weight = read[0] if len(read) == 1 else self.fuse(read, ["weight"])
-        table = self._quantized(weight, self.rounding and self.rounding.for_tables)
+        table = self._quantized(weight, self.rounding.for_tables if self.rounding else None)
         if isinstance(table, Quantized):  # nothing would average that error out of the logits
             table = replace(table, rounds_to_fp8=False)
         return self._recorded(SplitEmbedding(self.backend, table, group, parts, is_exact))
@@ -325,30 +323,9 @@ class Weights(Tensors):
 
         They have a `gate` exactly if the activation is gated.
         """
-        held, own = self._experts_part(count, inner)
-
-        def layer(
-            names: list[str], shape: tuple[int, int], rows: range, columns: range, has_bias: bool
-        ) -> _Stacked:
-            modules = [f"{i}.{name}." for i in held for name in names]
-            parts = [self.read_matrix(module, shape, rows, columns) for module in modules]
-            for each in parts:
-                if isinstance(each, Quantized):
-                    each.check_stackable()
-            whole = self.fuse(parts, [f"*.{name}" for name in names])
-            offsets = [self.read(f"{m}bias", shape[0], part=[rows]) for m in modules if has_bias]
-            biases = join(offsets).view(len(held), -1) if has_bias else None
-            if isinstance(whole, Quantized):
-                return whole.stacked(len(held)), biases
-            return whole.view(len(held), -1, whole.shape[1]), biases
-
-        return self._experts(
-            held,
-            partial(layer, [gate, up] if gate else [up], (inner, size), own, range(size)),
-            partial(layer, [down], (size, inner), range(size), own),
-            activation,
-            bias,
-        )
+        stored = StoredExperts(self, self.shard, count, size, inner, bias)
+        layers = stored.from_modules([gate, up] if gate else [up], down)
+        return self._experts(layers, stored.held, activation)
 
     def stacked_experts(
         self,
@@ -367,31 +344,9 @@ class Weights(Tensors):
         The names are of modules, or of the tensors themselves. `up` has its gates first, or if it
         is `interleaved`, each before its value. The tensors' shapes tell if they are transposed.
         """
-        (held, own), width = self._experts_part(count, inner), inner * (1 + activation.is_gated)
-        suffix = ".weight" if up not in self or f"{up}.weight" in self else ""
-        shapes = [self.checkpoint.stored_shape(self.prefix + name + suffix) for name in (up, down)]
-        is_transposed = [shape and shape[2:] for shape in shapes] == [(width,), (size,)]
-        halves = [widened(own, 1, offset) for offset in range(0, width, inner)]
-        if interleaved:
-            halves = [range(2 * own.start + i, 2 * own.stop, 2) for i in (0, 1)]
-
-        def layer(
-            name: str, shape: tuple[int, int], rows: list[range], columns: range, has_bias: bool
-        ) -> _Stacked:
-            stack = Stack(name + suffix, (count, *shape), is_transposed)
-            weight = self.read_stack(stack, held, rows, columns)
-            if not has_bias:
-                return weight, None
-            biases = self.read(f"{name}_bias", count, shape[0], part=[held])
-            return weight, join([biases[:, r.start : r.stop : r.step] for r in rows], 1)
-
-        return self._experts(
-            held,
-            partial(layer, up, (width, size), halves, range(size)),
-            partial(layer, down, (size, inner), [range(size)], own),
-            activation,
-            bias,
-        )
+        stored = StoredExperts(self, self.shard, count, size, inner, bias)
+        layers = stored.from_stacks(up, down, activation.is_gated, interleaved)
+        return self._experts(layers, stored.held, activation)
 
     def fused_experts(
         self,
@@ -429,15 +384,8 @@ class Weights(Tensors):
     def add_norm(self, name: str, size: int, eps: float, *, layer_norm: bool = False) -> AddNorm:
         return AddNorm(self.backend, self.norm(name, size, eps, layer_norm=layer_norm))
 
-    def _experts_part(self, count: int, inner: int) -> tuple[range, range]:
-        """The experts that this rank has, and the units of each."""
-        group = self.shard.tensor
-        if self.shard.has_whole_experts:
-            return divide(count, group.size, "experts")[group.rank], range(inner)
-        return range(count), self.shard.part(inner, "units of an expert")
-
     def _rounded(self, weight: Tensor | Quantized, module: str) -> Tensor | Quantized:
-        by = self.rounding and self.rounding.for_module(self.prefix + module)
+        by = self.rounding.for_module(self.prefix + module) if self.rounding else None
         return self._quantized(weight, by)
 
     def _quantized(self, weight: Tensor | Quantized, by: _Rounding | None) -> Tensor | Quantized:
@@ -462,27 +410,13 @@ class Weights(Tensors):
         self.projections.append(Projections(layer, modules, inputs, kept, columns))
         return self._recorded(layer)
 
-    def _experts(
-        self,
-        held: range,
-        up: Callable[[bool], _Stacked],
-        down: Callable[[bool], _Stacked],
-        activation: Activation,
-        bias: bool,
-    ) -> Mlp:
-        """`up` and `down` read a layer, with biases or not. Each is packed as it is read."""
+    def _experts(self, layers: Iterator[Layer], held: range, activation: Activation) -> Mlp:
+        def packed(activation: Activation, group: Group) -> Linear:
+            weight, bias = next(layers)
+            weight = self._rounded(weight, "0.up_proj")  # a name that configs would match
+            return self._recorded(Linear(self.backend, weight, bias, activation, group, held.start))
 
-        def layer(stored: _Stacked, activation: Activation, group: Group) -> Linear:
-            weight = self._rounded(stored[0], "0.up_proj")  # a name that configs would match
-            made = Linear(self.backend, weight, stored[1], activation, group, held.start)
-            return self._recorded(made)
-
-        # Ranks that share an expert add up their results, so only one has the second bias.
-        adds_bias = bias and (self.shard.has_whole_experts or self.shard.tensor.rank == 0)
-        return Mlp(
-            layer(up(bias), activation, ALONE),
-            layer(down(adds_bias), Activation.NONE, self.shard.tensor),
-        )
+        return Mlp(packed(activation, ALONE), packed(Activation.NONE, self.shard.tensor))
 
 
 def _runs_of(rows: range, stand_ins: Mapping[int, int]) -> list[range]:

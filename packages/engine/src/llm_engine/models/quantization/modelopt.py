@@ -87,13 +87,14 @@ def as_modelopt(own: Any, beside: dict[str, Any]) -> dict[str, Any] | None:
     own = own if isinstance(own, dict) else {}
     method = str(own.get("quant_method") or "").lower()
     is_named = method.startswith("modelopt") or (not method and "quant_algo" in own)
-    if not is_named and not (beside and method in ("", "fp8")):
-        return None
     config: dict[str, Any] = {}
     for given in (own if is_named else {}, beside):
         nested = given.get("quantization")
         config |= nested if isinstance(nested, dict) else given
     cache = config.get("kv_cache_quant_algo") or config.get("kv_cache_scheme")
+    has_say = {"": config.get("quant_algo") or cache, "fp8": config.get("quant_algo")}.get(method)
+    if not is_named and not has_say:
+        return None
     if isinstance(cache, str):
         scheme = {"type": "float", "num_bits": 8} if cache.upper() == "FP8" else {"type": cache}
         config["kv_cache_scheme"] = scheme

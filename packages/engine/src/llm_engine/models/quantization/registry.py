@@ -47,8 +47,8 @@ class Quantization:
     def _of_weights(
         cls, config: dict[str, Any], asked: str | None, is_dummy: bool
     ) -> "Quantization":
-        if own := _gguf_config(config):
-            return cls._of_gguf(own, asked, is_dummy)
+        if gguf := _gguf_config(config):
+            return cls._of_gguf(gguf, asked, is_dummy)
         methods = [method for method, kind in FORMATS.items() if asked in (method, *kind.aliases)]
         if asked and asked not in ONLINE_QUANTIZERS and not methods:
             raise SetupError(
