@@ -23,8 +23,13 @@ def root_hash(fingerprint: bytes, **extras: str | None) -> bytes:
 
 def request_root(fingerprint: bytes, request: Request) -> bytes:
     adapter = request.adapter.digest if request.adapter else None
-    tenant = request.tenant or None
-    return root_hash(fingerprint, cache_salt=request.cache_salt, adapter=adapter, tenant=tenant)
+    return root_hash(
+        fingerprint,
+        cache_salt=request.cache_salt,
+        adapter=adapter,
+        tenant=request.tenant or None,
+        encoder_input=request.encoder_input.digest.hex() if request.encoder_input else None,
+    )
 
 
 def block_hashes(

@@ -13,7 +13,11 @@ MEDIA_DTYPES = {"uint8": "u1", "int16": "<i2", "int32": "<i4", "float32": "<f4"}
 
 @dataclass(frozen=True, eq=False)
 class Media:
-    """The input of one run of an encoder. A picture that is cut into tiles has an item for each."""
+    """The input of one run of an encoder. A picture that is cut into tiles has an item for each.
+
+    As `Request.encoder_input` it has no place in the prompt: its position is 0, and its `tokens`
+    are the encoder's results, to which the decoder attends.
+    """
 
     modality: str  # which of the model's encoders takes it
     data: NDArray[Any]  # of an "image": uint8 [height, width, RGB], at the size that it takes

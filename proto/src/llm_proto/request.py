@@ -56,6 +56,7 @@ class Request:
     tenant: str = ""  # whose prefix cache it uses; unlike `cache_salt`, not the caller's to choose
     pooling_start: int = 0  # the first position that an embedding's pooling counts
     normalize: bool | None = None  # an embedding, to length 1; by default the checkpoint decides
+    encoder_input: Media | None = None  # of an encoder-decoder model; `prompt` is the decoder's
 
     @property
     def tokens(self) -> Tokens:
@@ -142,13 +143,16 @@ class Limits:
             )
 
     def _check_ids(self, field: str, ids: Collection[int]) -> None:
-        for token_id in (min(ids), max(ids)) if ids else ():
-            if not 0 <= token_id < self.vocab_size:
-                raise InvalidRequest(
-                    f"{field}: token id {token_id} is outside the vocabulary, "
-                    f"0 to {self.vocab_size - 1}.",
-                    field,
-                )
+        check_token_ids(field, ids, self.vocab_size)
+
+
+def check_token_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
+    for token_id in (min(ids), max(ids)) if ids else ():
+        if not 0 <= token_id < vocab_size:
+            raise InvalidRequest(
+                f"{field}: token id {token_id} is outside the vocabulary, 0 to {vocab_size - 1}.",
+                field,
+            )
 
 
 def prompt_too_long(length: str, max_model_len: int) -> InvalidRequest:

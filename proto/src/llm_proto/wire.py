@@ -49,15 +49,18 @@ _SCALARS = [
 
 
 def encode_submit(requests: Sequence[Request]) -> messages.Submit:
-    """Encode requests that differ only in id, seed, prompt, output and whether they score it.
+    """Encode requests that differ only in id, seed, inputs, output and whether they score a prompt.
 
-    The rest is taken from the first. A shared prompt is sent once.
+    The rest is taken from the first. A shared prompt or encoder input is sent once.
     """
     first, prompts = requests[0], {id(request.prompt): request.prompt for request in requests}
     numbers, bias = {key: i for i, key in enumerate(prompts)}, first.params.logit_bias or {}
     widths = [request.params.prompt_logprobs for request in requests]
     scalars = {name: getattr(first.params, name) for name in _SCALARS}
     scalars["prompt_logprobs"] = next((width for width in widths if width is not None), None)
+    items = [request.encoder_input for request in requests if request.encoder_input]
+    inputs = {item.digest: item for item in items}
+    places = {digest: i for i, digest in enumerate(inputs)}
     return messages.Submit(
         request_ids=_pack([request.id for request in requests], "<u8"),
         seeds=_pack([request.params.seed or 0 for request in requests], "<i8"),
@@ -80,6 +83,8 @@ def encode_submit(requests: Sequence[Request]) -> messages.Submit:
         tpot=first.bounds.tpot if math.isfinite(first.bounds.tpot) else None,
         adapter=_encode_adapter(first.adapter) if first.adapter else None,
         media=[_encode_media(item) for item in first.media],
+        encoder_inputs=[_encode_media(item) for item in inputs.values()],
+        encoder_input_numbers=_pack([places[item.digest] for item in items], "<i4"),
         tenant=first.tenant,
         pooling_start=first.pooling_start,
         normalize=first.normalize,
@@ -96,7 +101,11 @@ def decode_submit(message: messages.Submit) -> list[Request]:
         ids, seeds = _list(message.request_ids, "<u8"), _list(message.seeds, "<i8")
         outputs = [_unpack(output, "<i4", -1) for output in message.outputs]
         scoring, nothing = message.scores_prompt or b"\1" * len(ids), [None] * len(ids)
-        rows = list(zip(ids, own, seeds, scoring, outputs or nothing, strict=True))
+        inputs = dict(enumerate(map(_decode_media, message.encoder_inputs)))
+        items = [inputs[number] for number in _list(message.encoder_input_numbers, "<i4")]
+        rows = list(
+            zip(ids, own, seeds, scoring, outputs or nothing, items or nothing, strict=True)
+        )
         biases = _list(sampling.bias_ids, "<i4"), _list(sampling.bias_values, "<f8")
         bias, stop_ids = dict(zip(*biases, strict=True)), _list(sampling.stop_token_ids, "<i4")
         eos = tuple(_list(message.eos_token_ids, "<i4"))
@@ -127,11 +136,12 @@ def decode_submit(message: messages.Submit) -> list[Request]:
             output,
             adapter=adapter,
             media=media,
+            encoder_input=item,
             tenant=tenant,
             pooling_start=message.pooling_start,
             normalize=normalize,
         )
-        for number, prompt, seed, scores_prompt, output in rows
+        for number, prompt, seed, scores_prompt, output, item in rows
     ]
 
 

@@ -11,6 +11,7 @@ from llm_engine.backends.contract import Backend
 from llm_engine.decoding.drafters.base import DrafterFactory, TargetModel
 from llm_engine.decoding.drafters.default import load_default_drafter, try_mtp_head
 from llm_engine.decoding.drafters.registry import load_drafter
+from llm_engine.execution.encoder_input import EncoderInput
 from llm_engine.execution.inputs import LoRAInput, StepInput
 from llm_engine.execution.kv_layout import KVLayout
 from llm_engine.execution.media import BidirectionalInput, MediaInput
@@ -19,6 +20,7 @@ from llm_engine.execution.model_runner import ModelRunner
 from llm_engine.execution.mrope import MRopeInput
 from llm_engine.execution.recurrent_state import StateLayout
 from llm_engine.execution.stage import PipelineStageOutput
+from llm_engine.layers.cross_attention import CrossAttentionBlock
 from llm_engine.layers.sharding import Shard
 from llm_engine.models.base import Model
 from llm_engine.models.footprint import WeightFootprint
@@ -79,6 +81,9 @@ def assemble(
             is_given = settings.kv_cache_memory_bytes is not None
             control.agree({"--kv-cache-memory-bytes": "a size" if is_given else "none"})
         backend.capacity = _with_overrun(budget, partition.whole, longest)
+        if encoder := partition.whole.input_encoder:  # the ranks exchange all of its rows at once
+            rows = max(backend.capacity.tokens, encoder.most_tokens, longest)
+            backend.capacity = backend.capacity._replace(tokens=rows)
         shard, whole = partition.connect(control, backend), partition.whole
     memory = MemoryBudget(backend, settings)
     try:
@@ -207,6 +212,9 @@ def _inputs(
     shard: Shard,
 ) -> list[StepInput]:
     inputs: list[StepInput] = [LoRAInput(backend, adapters)] if adapters.slots else []
+    if model.input_encoder is not None:
+        layers = [b.cross for b in model.decoder.blocks if isinstance(b, CrossAttentionBlock)]
+        inputs.append(EncoderInput(backend, model.input_encoder, layers))
     encoders, first = model.encoders, shard.layers[0] if shard.layers else 0
     # Later stages get hidden states, and encode too only if a layer of theirs adds to those.
     if any(first < max(encoder.deepstack, 1) for encoder in encoders.values()):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from llm_engine.commands.base import CommandContext, find_handler
 from llm_engine.decoding.structured_output import Matcher, StructuredOutputManager
 from llm_engine.execution.executor import Executor
+from llm_engine.models.input_encoder import InputEncoder
 from llm_engine.models.lora import AdapterLibrary
 from llm_engine.scheduling.cache.specs import FullAttentionSpec
 from llm_engine.scheduling.output import ModelRunnerOutput, SchedulerOutput
@@ -28,6 +29,7 @@ class Engine:
         weights_digest: bytes = b"",
         commands: CommandContext | None = None,
         checks: Sequence[Callable[[Request], None]] = (),
+        input_encoder: InputEncoder | None = None,
     ) -> None:
         """`checks` are those that the model's task and encoders make of each request.
 
@@ -35,6 +37,7 @@ class Engine:
         """
         self._commands, self._checks = commands, checks
         self.weights_digest = weights_digest
+        self.input_encoder = input_encoder
         self.scheduler = scheduler
         self.executor = executor
         self.limits = scheduler.limits

@@ -15,6 +15,7 @@ from llm_engine.backends.contract import Backend
 from llm_engine.backends.registry import backend_name, create_backend
 from llm_engine.commands.base import CommandContext
 from llm_engine.engine import Engine
+from llm_engine.execution.encoder_input import check_encoder_input
 from llm_engine.execution.executor import Executor
 from llm_engine.execution.host_block_pool import HostBlockPool
 from llm_engine.execution.media import check_media
@@ -121,11 +122,16 @@ def _engine(
     digests: list[bytes],
 ) -> Engine:
     """Build the scheduler and the engine on rank 0. `digests` are of each rank's weights."""
-    encoders = assembly.runner.model.encoders
+    encoders, input_encoder = assembly.runner.model.encoders, assembly.runner.model.input_encoder
     kv_layout, pool = assembly.kv_layout, _block_pool(settings, assembly, ranks=len(digests))
     caching = settings.enable_prefix_caching
     kv_cache = KVCacheManager(
-        pool, kv_layout.specs, kv_layout.block_size, caching, kv_layout.state_spec
+        pool,
+        kv_layout.specs,
+        kv_layout.block_size,
+        caching,
+        kv_layout.state_spec,
+        kv_layout.cross_specs,
     )
     lengths = loader.max_model_len, kv_layout.tokens_in(assembly.blocks)
     config = SchedulerConfig(
@@ -142,12 +148,16 @@ def _engine(
     digest = digests[0] if len(digests) == 1 else b""
     if digest and loader.quantization.quantizer:  # it is of the weights as they were read
         digest += loader.quantization.name.encode()
-    checks = assembly.task.check, partial(check_media, encoders)
+    checks = [
+        assembly.task.check,
+        partial(check_media, encoders),
+        partial(check_encoder_input, input_encoder),
+    ]
     scheduler = build_scheduler(settings, config, kv_cache)
     commands = CommandContext(0, assembly.runner, assembly.adapters, scheduler)
     if isinstance(executor, DistributedExecutor):
         commands = replace(commands, start_on_other_ranks=executor.start_command)
-    return Engine(scheduler, executor, digest, commands, checks)
+    return Engine(scheduler, executor, digest, commands, checks, input_encoder)
 
 
 def _fingerprint(

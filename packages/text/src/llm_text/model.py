@@ -166,10 +166,12 @@ class TextModel:
         adapter: Adapter | None = None,
         images: tuple[Media, ...] = (),
         max_model_len: int | None = None,
+        encoder_inputs: Sequence[Media] = (),
     ) -> list[ChoiceDecoder]:
         """Make a request for each prompt's `n` choices, inside the decoder of its tokens.
 
         With `max_model_len`, the checkpoint's bounds on length apply, as far as they fit into it.
+        An encoder-decoder model has one of `encoder_inputs` for each of its decoder's `prompts`.
         """
         if max_model_len is not None and prompts:
             # As in transformers, a batch goes by its longest prompt.
@@ -191,7 +193,8 @@ class TextModel:
         hidden = self._hidden_ids if form or grammar else self.tokenizer.special_ids
         hidden = hidden if params.skip_special_tokens else frozenset()
         decoders: list[ChoiceDecoder] = []
-        for prompt, guide in zip(prompts, sources, strict=True):
+        items = encoder_inputs or [None] * len(prompts)
+        for prompt, guide, item in zip(prompts, sources, items, strict=True):
             seed = secrets.randbits(62) if params.seed is None else params.seed
             for i in range(params.n):
                 own = params.for_choice(_choice_seed(seed, i), scores_prompt=i == 0)
@@ -204,6 +207,7 @@ class TextModel:
                     bad_words,
                     adapter=adapter,
                     media=images,
+                    encoder_input=item,
                 )
                 parser = None if form is None else ReplyParser(form)
                 decoder = ChoiceDecoder(self.tokenizer, request, len(decoders), hidden, parser)

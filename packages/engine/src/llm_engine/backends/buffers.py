@@ -98,6 +98,7 @@ class Batch:
     features: Tensor | None = None  # [tokens, taps * hidden size]
     singles: bool = False  # no entry ever has more than one token
     key_counts: Tensor | None = None  # [slots]: if given, every token sees so many keys
+    encoder_lengths: Tensor | None = None  # [slots]: the keys that cross-attention has
     adapters: Tensor | None = None  # [slots]: each one's LoRA adapter, or -1
     # Where `image_rows` has a token's own number and not -1, its row here replaces its embedding.
     # They carry media of every modality. Plugins read them under these names.

@@ -16,6 +16,9 @@ class StepInput(ABC):
 
     fields: dict[str, Any]
 
+    def attach(self, batch: Batch) -> None:  # noqa: B027
+        """Called once with the model runner's batch, which has every input's fields."""
+
     @abstractmethod
     def fill(self, plan: SchedulerOutput) -> None:
         """Write the input's fields for this step."""

@@ -17,7 +17,7 @@ from llm_engine.execution.recurrent_state import STATE_ALIGNMENT, StateLayout
 from llm_engine.layers.mixer import Cache
 from llm_engine.models.base import Model
 from llm_engine.scheduling.cache.recurrent import StateSpec
-from llm_engine.scheduling.cache.specs import CacheSpec
+from llm_engine.scheduling.cache.specs import CacheSpec, CrossAttentionSpec
 from llm_proto.errors import SetupError
 
 log = structlog.get_logger()
@@ -39,7 +39,8 @@ class KVLayout:
     Narrow caches share a page. Each sees the tensor as `packing` times more rows, from its own
     offset, and its group's table has the block numbers times that. So rows stay contiguous.
 
-    A sequence's recurrent states take whole blocks of the same pool, wherever those lie.
+    A sequence's recurrent states take whole blocks of the same pool, wherever those lie. The groups
+    of cross-attention come last, and their tables are as long as the encoder's input.
     """
 
     def __init__(
@@ -47,7 +48,10 @@ class KVLayout:
     ) -> None:
         """A page is a multiple of `alignment` bytes."""
         self.block_size = block_size
-        self.specs = [spec for spec, _ in groups]  # for the scheduler, which is on rank 0
+        # For the scheduler, which is on rank 0.
+        self.specs = [spec for spec, _ in groups if not isinstance(spec, CrossAttentionSpec)]
+        self.cross_specs = [spec for spec, _ in groups[len(self.specs) :]]
+        self.encoder_tokens = 0  # of the longest input
         self.drafter: KVLayout | None = None
         self.is_stored = True  # with a block, in a KV store
         self.states: StateLayout | None = None
@@ -74,9 +78,10 @@ class KVLayout:
             raise no_cache()
         groups = _group((whole or model).caches, block_size)
         if whole is not None and layers is not None and len(caches) < len(whole.caches):
-            first = sum(len(b.attention.caches) for b in whole.decoder.blocks[: layers.start])
+            first = sum(len(b.caches) for b in whole.decoder.blocks[: layers.start])
             groups = _deal(whole.caches[first : first + len(caches)], groups)
         layout = cls(caches, block_size, groups, STATE_ALIGNMENT if has_states else 1)
+        layout.encoder_tokens = model.input_encoder.most_tokens if model.input_encoder else 0
         needed = sum(cache.spec.block_bytes(block_size) for cache in caches)
         if layout.block_bytes * len(groups) > 2 * needed and max(layout.packing) > 1:
             log.warning(
@@ -86,7 +91,10 @@ class KVLayout:
         return layout
 
     def add_drafter(self, caches: Sequence[Cache], is_stored: bool) -> None:
-        """Deal a drafter's caches out among the groups, which makes each block larger."""
+        """Deal a drafter's caches out among the groups, which makes each block larger.
+
+        A group that gets one must keep every block. Those that do so anyway come first.
+        """
         if len({cache.spec.block_bytes(self.block_size) for cache in caches}) > 1:
             raise SetupError("A draft model's layers must all keep KV of one size.")
         if not (count := len(self.specs)):
@@ -94,7 +102,7 @@ class KVLayout:
                 "--speculative-config: this model has no attention, and so no block tables for a "
                 "drafter that keeps KV. Use the method ngram."
             )
-        self.specs = [spec.keeping_all() for spec in self.specs]  # the drafter needs every block
+        self.specs[: len(caches)] = [spec.keeping_all() for spec in self.specs[: len(caches)]]
         groups = [(s, list(range(i, len(caches), count))) for i, s in enumerate(self.specs)]
         self.drafter = KVLayout(caches, self.block_size, groups)
         self.drafter.is_stored = is_stored
@@ -128,9 +136,15 @@ class KVLayout:
             return self.depth + drafter.depth
         return self.depth
 
+    def table_lengths(self, tokens: int) -> list[int]:
+        """Each group's blocks for a sequence of that length, with the longest encoder input."""
+        size, encoded = self.block_size, self.encoder_tokens
+        own = [spec.blocks_for(tokens, size) for spec in self.specs]
+        return own + [spec.blocks_for(encoded, size) for spec in self.cross_specs]
+
     def blocks_for(self, tokens: int) -> int:
         """The blocks that a sequence of that length needs, in all groups and for its state."""
-        kv = sum(spec.blocks_for(tokens, self.block_size) for spec in self.specs)
+        kv = sum(self.table_lengths(tokens))
         return kv + (self.state_spec.blocks if self.state_spec else 0)
 
     def tokens_in(self, blocks: int) -> int:
@@ -181,10 +195,12 @@ def _group(caches: Sequence[Cache], block_size: int) -> Groups:
         kinds[cache.spec].append(number)
     page = math.lcm(*(spec.block_bytes(block_size) for spec in kinds))
     packing = {spec: page // spec.block_bytes(block_size) for spec in kinds}
-    depth = _group_depth([-(-len(kinds[spec]) // packing[spec]) for spec in kinds])
+    depth = _group_depth({spec: -(-len(kinds[spec]) // packing[spec]) for spec in kinds})
     groups = []
     # Those that keep all come first, since the first group stands for all when a gateway routes.
-    for spec in sorted(kinds, key=lambda spec: spec != spec.keeping_all()):
+    for spec in sorted(
+        kinds, key=lambda s: (isinstance(s, CrossAttentionSpec), s != s.keeping_all())
+    ):
         numbers, size = kinds[spec], depth * packing[spec]
         groups += [(spec, numbers[i : i + size]) for i in range(0, len(numbers), size)]
     return groups
@@ -198,10 +214,17 @@ def _deal(caches: Sequence[Cache], whole: Groups) -> Groups:
     return groups
 
 
-def _group_depth(counts: list[int]) -> int:
-    """The deepest groups, and so the fewest tables, that waste little on unfilled groups."""
+def _group_depth(pages: dict[CacheSpec, int]) -> int:
+    """The deepest groups, and so the fewest tables, that waste little on unfilled groups.
+
+    That must hold for a long sequence too, whose blocks are mostly of the groups that keep all.
+    """
+    kept = [count for spec, count in pages.items() if spec == spec.keeping_all()]
     return max(
         depth
-        for depth in range(1, max(counts) + 1)
-        if sum(-count % depth for count in counts) <= _MOST_PADDING * sum(counts)
+        for depth in range(1, max(pages.values()) + 1)
+        if all(
+            sum(-count % depth for count in counts) <= _MOST_PADDING * sum(counts)
+            for counts in (list(pages.values()), kept)
+        )
     )

@@ -19,7 +19,7 @@ class KVPool:
 
     def __init__(self, backend: Backend, layout: KVLayout, blocks: int, max_model_len: int) -> None:
         self._backend = backend
-        widths = [spec.blocks_for(max_model_len, layout.block_size) for spec in layout.specs]
+        widths = layout.table_lengths(max_model_len)
         self._shape = len(widths), backend.capacity.sequences, max(widths, default=0)
         self._tables: dict[tuple[int, ...], Tensor] = {}  # by their groups' packing
         self.tensors: list[Tensor] = []  # each uint8 [blocks, page]

@@ -64,6 +64,8 @@ class ModelRunner:
             **{name: field for each in self._inputs for name, field in each.fields.items()},
         )
         self.batch = self._input_buffers.batch
+        for each in self._inputs:
+            each.attach(self.batch)
         self._captured = CapturedForward(backend, self._forward, self.batch)
         self._verifier = DraftVerifier(
             DrafterBuffers(backend, self.state, self.batch, pool.draft_caches, head.outputs),

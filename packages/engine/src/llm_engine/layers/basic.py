@@ -128,6 +128,18 @@ class AddNorm:
         return self._add_norm(residual, update, self.norm)
 
 
+class PostNorm(AddNorm):
+    """The norm of a family that has it after each addition: the stream goes on from its result.
+
+    So such a family's blocks are pre-norm ones, each with the norm of the sublayer before.
+    """
+
+    def __call__(self, residual: Tensor, update: Tensor | None = None) -> Tensor:
+        x = super().__call__(residual, update)
+        self.backend.put(residual, x)
+        return x
+
+
 def scaled(backend: Backend, factor: float, x: Tensor) -> Tensor:
     """Multiplies `x` in place, and returns it."""
     if factor != 1:

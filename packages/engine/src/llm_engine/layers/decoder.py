@@ -9,7 +9,7 @@ from torch import Tensor
 from llm_engine.backends.buffers import Batch
 from llm_engine.backends.groups import ALONE, Group
 from llm_engine.layers.basic import AddNorm, Embedding
-from llm_engine.layers.mixer import Mixer
+from llm_engine.layers.mixer import Cache, Mixer
 from llm_engine.layers.mlp import Mixture, Mlp
 
 
@@ -27,6 +27,10 @@ class Block:
     # Some families scale or normalize the two updates.
     after_attention: Callable[[Tensor], Tensor] = lambda x: x
     after_mlp: Callable[[Tensor], Tensor] = lambda x: x
+
+    @property
+    def caches(self) -> tuple[Cache, ...]:
+        return self.attention.caches
 
     @property
     def parameters(self) -> int:

@@ -6,6 +6,7 @@ from llm_proto.errors import SetupError
 
 # transformers goes by `model_type`, whatever `architectures` says. The values are entry points.
 _BY_MODEL_TYPE = {
+    "bart": "BartForConditionalGeneration",
     "bert": "BertModel",
     "camembert": "RobertaModel",
     "deepseek_v2": "DeepseekV2ForCausalLM",

@@ -16,6 +16,7 @@ from llm_engine.layers.basic import Embedding, Linear
 from llm_engine.layers.decoder import Decoder
 from llm_engine.layers.mixer import Cache
 from llm_engine.models.architectures import family_of
+from llm_engine.models.input_encoder import InputEncoder
 from llm_engine.models.media_encoder import MediaEncoder
 from llm_engine.models.mtp_layout import MtpLayout
 from llm_engine.models.weights import Weights
@@ -118,6 +119,7 @@ class Model(ABC):
     decoder: Decoder
     head: Linear  # from hidden states to logits
     images: ImageEncoder | None = None
+    input_encoder: InputEncoder | None = None  # of an encoder-decoder model
     variant = ""  # whatever decides its results, beside its config and its weights
     unused_modules: tuple[str, ...] = ()  # the prefixes of tensors that checkpoints have in vain
 
@@ -141,7 +143,7 @@ class Model(ABC):
     @property
     def caches(self) -> list[Cache]:
         """The caches that its layers keep between steps, in the order of `Batch.caches`."""
-        return [cache for block in self.decoder.blocks for cache in block.attention.caches]
+        return [cache for block in self.decoder.blocks for cache in block.caches]
 
     @property
     def states(self) -> list[StateShape]:

@@ -140,7 +140,7 @@ class Weights(Tensors):
             mixer = replace(built.attention, index=caches, state_index=states)
             mixers[layer] = mixer = mixer.linked(mixers)
             blocks.append(replace(built, attention=mixer))
-            caches, states = caches + len(mixer.caches), states + len(mixer.states)
+            caches, states = caches + len(blocks[-1].caches), states + len(mixer.states)
         return Decoder(blocks, norm(), self.shard.pipeline)
 
     def linear(
@@ -149,7 +149,7 @@ class Weights(Tensors):
         outputs: dict[str, int],
         activation: Activation = Activation.NONE,
         *,
-        bias: bool = False,
+        bias: bool | Collection[str] = False,
         transposed: bool = False,
         rows: Sequence[range] | None = None,
         columns: range | None = None,
@@ -158,6 +158,7 @@ class Weights(Tensors):
 
         It computes only the `rows` of those, which may be in any order within a module. With
         `columns`, it takes only these inputs, and adds its results to those of the other ranks.
+        `bias` may name the modules that have one.
         """
         kept, own = dict(_by_module(outputs, rows)), columns or range(inputs)
         group = ALONE if columns is None else self.shard.tensor
@@ -168,7 +169,13 @@ class Weights(Tensors):
         ]
         offsets = None
         if bias and group.rank == 0:
-            offsets = join([self.read(f"{n}.bias", size, part=[part]) for n, size, part in parts])
+            read = {
+                (n, part): self.read(f"{n}.bias", size, part=[part])
+                for n, size, part in parts
+                if isinstance(bias, bool) or n in bias
+            }
+            zeros = next(iter(read.values())).new_zeros
+            offsets = join([read.get((n, part), zeros(len(part))) for n, _, part in parts])
         weight = self._rounded(self.fuse(weights, list(outputs)), next(iter(outputs)))
         layer = self.make_linear(self.backend, weight, offsets, activation, group)
         return self._adaptable(layer, inputs, outputs, kept, own)
@@ -244,7 +251,7 @@ class Weights(Tensors):
         qkv: dict[str, int],
         output: dict[str, int],
         *,
-        biases: tuple[bool, bool],
+        biases: tuple[bool | Collection[str], bool],
         transposed: bool = False,
         is_gated: bool = False,
         kv_source: int | None = None,

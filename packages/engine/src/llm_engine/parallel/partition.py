@@ -36,6 +36,11 @@ class ModelPartition:
         self._config, blocks = config, self.whole.decoder.blocks
         if config.experts and not any(isinstance(block.mlp, Mixture) for block in blocks):
             raise SetupError("--enable-expert-parallel needs a mixture of experts; this is dense.")
+        if self.whole.input_encoder and max(config.pipeline, config.context) > 1:
+            raise SetupError(
+                "An encoder-decoder model takes neither --pipeline-parallel-size nor "
+                "--decode-context-parallel-size. Use --tensor-parallel-size."
+            )
         if self.whole.states:
             config.check_states()
         work = [block.parameters for block in blocks]

@@ -104,6 +104,7 @@ class SchedulerOutput:
     adapter_places: dict[int, int] = field(default_factory=dict)  # of the arrivals, by slot
     media_chunks: list[MediaChunk] = field(default_factory=list)  # up to the end of a last item
     dropped_media: list[bytes] = field(default_factory=list)  # from the encoder's cache
+    to_encode: list[int] = field(default_factory=list)  # arrivals' slots, whose input is not cached
     progress: PipelineProgress | None = None  # in a pipeline
     is_typical: bool = True  # whether `work` is all that it does
     work: StepWork = field(default_factory=StepWork)

@@ -8,6 +8,7 @@ from llm_engine.scheduling.cache.manager import KVCacheManager
 from llm_engine.scheduling.meter import StepMeter
 from llm_engine.scheduling.plugins.base import Plugins, SchedulerPlugin
 from llm_engine.scheduling.plugins.encoder_cache import EncoderCacheManager
+from llm_engine.scheduling.plugins.encoder_input import EncoderInputManager
 from llm_engine.scheduling.plugins.free_behind import FreeBehind
 from llm_engine.scheduling.plugins.logprobs import LogprobsCollector
 from llm_engine.scheduling.plugins.lora import LoRASlotManager
@@ -79,8 +80,10 @@ def _plugins(
         yield RecurrentStateManager(state, checkpoints, longest_draft)
     if settings.enable_lora:
         yield LoRASlotManager(state, settings.max_loras)
+    patches = settings.max_num_encoder_patches or 2 * state.budget
+    if state.kv_cache.cross is not None:
+        yield EncoderInputManager(state, state.kv_cache.cross, patches)
     if config.token_patches:
-        patches = settings.max_num_encoder_patches or 2 * state.budget
         yield EncoderCacheManager(
             state, patches, config.token_patches, settings.encoder_cache_tokens
         )

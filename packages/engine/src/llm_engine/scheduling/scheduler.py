@@ -197,7 +197,7 @@ class Scheduler:
 
         False if it must wait, and so all others in the queue.
         """
-        if not token_budget.admits(sequence):
+        if not all(each.admits(sequence) for each in (token_budget, *self.plugins.admission)):
             return False
         if self.running_queue.has_vacancy:
             if not all(plugin.ready(sequence) for plugin in self.plugins.admission):

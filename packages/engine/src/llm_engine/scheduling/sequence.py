@@ -29,6 +29,7 @@ class Sequence:
     slot: int | None = None
     blocks: list[list[int]] = field(default_factory=list)  # a block table for each group of layers
     resumed: int | None = None  # the checkpoint that it holds, until a step reads that
+    encoded: int | None = None  # the run of blocks that it holds for cross-attention
 
     def __lt__(self, other: "Sequence") -> bool:
         return self.rank < other.rank

@@ -32,7 +32,8 @@ class CostCalibrator:
         """Queue `count` requests, each with `length` tokens in and `output` out."""
         limits = self._engine.limits
         length = min(length, limits.max_model_len - 1, limits.pool_tokens - 1)
+        item = encoder.blank(1) if (encoder := self._engine.input_encoder) else None
         for number in itertools.islice(self._ids, count):
             prompt = np.random.default_rng(number).integers(limits.vocab_size, size=length)
             params = SamplingParams(max_tokens=output, seed=0)
-            self._engine.add(Request(number, prompt.astype(np.int32), params))
+            self._engine.add(Request(number, prompt.astype(np.int32), params, encoder_input=item))

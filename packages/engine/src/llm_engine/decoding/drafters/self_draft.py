@@ -29,6 +29,8 @@ def obstacle(target: TargetModel) -> str | None:
         return f"needs unquantized weights, and these are {name}: a copy would be little faster"
     if model.decoder.pipeline.size > 1:
         return "does not work with --pipeline-parallel-size: no stage has all of the model's KV"
+    if model.input_encoder:
+        return "does not work with an encoder-decoder model"
     if model.states:
         return "does not work with a hybrid model: the copy cannot share its recurrent states"
     if len(attention_shapes(model.caches)) < len(model.caches):

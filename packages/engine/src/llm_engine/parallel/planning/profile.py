@@ -243,7 +243,7 @@ class ModelProfile:
 
 
 def _layer_profile(block: Block, parameters: int, matrices: int) -> LayerProfile:
-    caches = block.attention.caches
+    caches = block.caches
     shapes = tuple(replace(shape, scale=1) for shape in attended_shapes(block.attention))
     specs = tuple(cache.spec for cache in caches)
     state = sum(shape.size for shape in block.attention.states)

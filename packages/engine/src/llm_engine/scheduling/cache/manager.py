@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from llm_engine.scheduling.cache.block_pool import NULL_BLOCK, BlockPool
+from llm_engine.scheduling.cache.cross_attention import CrossAttentionRuns
 from llm_engine.scheduling.cache.group_managers import CacheManager
 from llm_engine.scheduling.cache.recurrent import Checkpoints, StateSpec
 from llm_engine.scheduling.cache.specs import CacheSpec
@@ -51,8 +52,12 @@ class KVCacheManager:
         block_size: int,
         caching: bool,
         state: StateSpec | None = None,
+        cross_specs: abc.Sequence[CacheSpec] = (),
     ) -> None:
-        """`specs` has one spec for each group, and `caching` turns on prefix caching."""
+        """`specs` has one spec for each group, and `caching` turns on prefix caching.
+
+        The groups of `cross_specs` follow those. They are in no sequence's `blocks`.
+        """
         self.pool = pool
         self.block_size = block_size
         self.caching = caching
@@ -61,6 +66,9 @@ class KVCacheManager:
         self.transfers: BlockTransfers | None = None
         self.specs = specs
         self.checkpoints = state and Checkpoints(pool, state)
+        self.cross: CrossAttentionRuns | None = None
+        if cross_specs:
+            self.cross = CrossAttentionRuns(pool, cross_specs, len(specs), block_size, caching)
         # Those that wait for a checkpoint. A slot and a live state are kept for each.
         self.state_waiters: set[Sequence] = set()
 
@@ -97,6 +105,12 @@ class KVCacheManager:
     def kv_blocks_for(self, tokens: int) -> int:
         return sum(spec.blocks_for(tokens, self.block_size) for spec in self.specs)
 
+    def cross_blocks_for(self, sequences: abc.Iterable[Sequence]) -> int:
+        """The blocks that these sequences' encoder inputs need. Equal ones count once."""
+        if self.cross is None:
+            return 0
+        return sum(map(self.cross.blocks_for, {s.hashes[0]: s for s in sequences}.values()))
+
     def state_blocks_for(self, sequences: int) -> int:
         """The blocks that the states of so many sequences need, for the last to be admitted."""
         if self.checkpoints is None:
@@ -120,13 +134,14 @@ class KVCacheManager:
         """Get blocks for all of a waiting sequence's tokens, or none.
 
         Returns how many of the tokens are cached, or None if there is no room. It holds the
-        checkpoint that a hit ends at, and leaves room for a live state.
+        checkpoint that a hit ends at, and leaves room for a live state and an encoded input.
         """
         hit, length = self._longest_hit(sequence), len(sequence.tokens)
         tables = [manager.hit_blocks(hit) for manager in self.managers]
         shared = [block for table in tables for block in table if block != NULL_BLOCK]
         missing = self.kv_blocks_for(length) - sum(map(len, tables))
         missing += self.state_blocks_for(len(self.state_waiters) + 1)
+        missing += self.cross.claim(sequence) if self.cross else 0
         if missing + self.pool.count_idle(shared) > self.pool.free:
             return None
         self.share(shared)
@@ -175,6 +190,8 @@ class KVCacheManager:
             self.pool.unpublish(block)
         if self.checkpoints:
             self.checkpoints.discard(sequence.hashes)
+        if sequence.encoded is not None:
+            self.pool.unpublish(sequence.encoded)
 
     def hashes(
         self, sequence: Sequence, begin: int, end: int, tokens: Tokens | None = None

@@ -84,3 +84,11 @@ class ChunkedAttentionSpec(SlidingWindowSpec):
 
     def manager(self, pool: BlockPool, group: int, block_size: int) -> CacheManager:
         return ChunkedAttentionManager(pool, group, block_size, self.window)
+
+
+@dataclass(frozen=True)
+class CrossAttentionSpec(FullAttentionSpec):
+    """The keys and values of an encoder's results. They are written once, and never grow.
+
+    Its tokens are those of the encoder's input, and `CrossAttentionRuns` has its blocks.
+    """

@@ -38,6 +38,13 @@ class AdmissionPlugin(SchedulerPlugin):
         """About how many tokens' worth of work this feature adds to a new sequence's prompt."""
         return 0
 
+    def admits(self, sequence: Sequence) -> bool:
+        """Whether this step has room to start `sequence`. If not, the whole queue waits a step.
+
+        A step's first arrival must be admitted.
+        """
+        return True
+
     def ready(self, sequence: Sequence) -> bool:
         """Whether `sequence` may be admitted. If not, hold it, and queue it again later."""
         return True

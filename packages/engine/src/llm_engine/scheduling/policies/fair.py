@@ -115,8 +115,11 @@ class FairPolicy(FcfsPolicy):
         need. So it gets in once those before it have ended.
         """
         table, kv_cache = self.state.table, self.state.kv_cache
-        passed = [sum(map(len, s.blocks)) for s in table.sequences.values() if older < s]
+        running = [other for other in table.sequences.values() if older < other]
+        passed = [sum(map(len, other.blocks)) for other in running]
         passed.append(kv_cache.kv_blocks_for(len(sequence.tokens)))
         held = sum(passed) + kv_cache.state_blocks_for(len(passed))
+        held += kv_cache.cross_blocks_for([sequence, *running])
         spare = kv_cache.pool.size - kv_cache.blocks_for(len(older.tokens))
+        spare -= kv_cache.cross_blocks_for([older])
         return 2 * len(passed) <= len(table.known) and 2 * held <= spare

@@ -188,7 +188,7 @@ class SloPolicy(FcfsPolicy):
         prompts = {id(sequence.tokens): len(sequence.tokens) for sequence in ahead}.values()
         full = sum(prompts) // kv_cache.block_size * kv_cache.block_size
         needed = kv_cache.kv_blocks_for(full) + len(ahead) * kv_cache.kv_blocks_for(1)
-        needed += kv_cache.state_blocks_for(len(ahead))
+        needed += kv_cache.state_blocks_for(len(ahead)) + kv_cache.cross_blocks_for(ahead)
         slots = np.fromiter(table.sequences, np.int64)
         if not len(slots) or (len(ahead) <= len(table.vacant) and needed <= kv_cache.pool.free):
             return 0.0
