@@ -8,9 +8,6 @@ from pathlib import Path
 
 import torch
 import transformers
-from compressed_tensors.compressors import ModelCompressor
-from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
-from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
@@ -61,6 +58,10 @@ def copy_published(name, folder):
 
 def save_compressed(plain, folder, *schemes, ignore=("lm_head", r"re:.*\.gate$")):
     """With compressed-tensors. Returns a folder that has the weights as it widens them again."""
+    # Imported here, since the machine that runs tools/gpu-check need not have it.
+    from compressed_tensors.compressors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+
     tensors, tree = _tensors(plain), nn.Module()
     # transformers fuses experts in memory, so these modules have the names that the files have.
     for name, weight in tensors.items():
@@ -137,6 +138,8 @@ def edit_config(folder, **changes):
 
 def _observe(layer, args):
     """Each scale covers the range of its weights, as llm-compressor's plainest observer has it."""
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
     weight, (outputs, inputs) = layer.weight.data, layer.weight.shape
     rows, columns = args.block_structure or (
         outputs if args.strategy == "tensor" else 1,
