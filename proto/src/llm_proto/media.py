@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 MAX_MEDIA_TOKENS = 16384  # of one item; as many as Qwen's published processors allow
+TEXT = "text"  # the modality of an encoder input that is token ids
 MEDIA_DTYPES = {"uint8": "u1", "int16": "<i2", "int32": "<i4", "float32": "<f4"}  # as they are sent
 
 

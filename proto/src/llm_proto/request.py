@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from llm_proto.adapters import Adapter
 from llm_proto.errors import InvalidRequest
 from llm_proto.grammar import has_end
-from llm_proto.media import Media
+from llm_proto.media import TEXT, Media
 from llm_proto.sampling import INT32_MAX, MAX_STOP_TOKEN_IDS, SamplingParams
 from llm_proto.tasks import TASKS, Task, longest_sequence
 
@@ -65,6 +65,17 @@ class Request:
             return self.prompt
         return np.concatenate([self.prompt, self.output])
 
+    @property
+    def input_length(self) -> int:
+        """The tokens that usage counts: the prompt's, and those of the encoder's input."""
+        return len(self.prompt) + (self.encoder_input.tokens if self.encoder_input else 0)
+
+    @property
+    def input_ids(self) -> Tokens:
+        """The tokens of the caller's text: the encoder's if it reads text, or else the prompt."""
+        item = self.encoder_input
+        return item.data if item and item.modality == TEXT else self.prompt
+
     def for_tenant(self, tenant: str) -> "Request":
         """Copy the request so that it finds nothing that another tenant has left in a cache."""
         media = tuple(item.salted(tenant) for item in self.media)
@@ -106,7 +117,7 @@ class Limits:
         """Raise `InvalidRequest` unless the model can serve the request."""
         params, length = request.params, len(request.prompt)
         if length == 0:
-            raise InvalidRequest("prompt: it has no tokens; at least one is needed.", "prompt")
+            raise no_tokens()
         if length >= longest_sequence(self.task, self.max_model_len):
             too_long = prompt_too_long if self.generates else input_too_long
             raise too_long(f"{length:,}", self.max_model_len)
@@ -153,6 +164,10 @@ def check_token_ids(field: str, ids: Collection[int], vocab_size: int) -> None:
                 f"{field}: token id {token_id} is outside the vocabulary, 0 to {vocab_size - 1}.",
                 field,
             )
+
+
+def no_tokens() -> InvalidRequest:
+    return InvalidRequest("prompt: it has no tokens; at least one is needed.", "prompt")
 
 
 def prompt_too_long(length: str, max_model_len: int) -> InvalidRequest:

@@ -79,7 +79,7 @@ class SamplingParams:
     bad_words: Annotated[list[Word], Meta(max_length=128)] | None = None
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1, le=INT32_MAX)] | None = None
     thinking_token_budget: ThinkingBudget | None = None
-    truncation_side: Literal["left", "right"] = "left"
+    truncation_side: Literal["left", "right"] | None = None  # left; an encoder has its own default
 
     def __post_init__(self) -> None:
         check_fields(self)

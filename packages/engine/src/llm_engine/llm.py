@@ -204,7 +204,7 @@ class LLM:
         ]
         replies = self._run([decoder for group in groups for decoder in group], use_tqdm)
         return [
-            request_output(given.content, lora, group, [replies[d.request.id] for d in group])
+            request_output(given, lora, group, [replies[d.request.id] for d in group])
             for given, lora, group in zip(inputs, loras, groups, strict=True)
         ]
 
@@ -216,6 +216,14 @@ class LLM:
         tokens, media = self._text.encode_with_images(
             given.content, given.media, given.add_special_tokens, params, longest
         )
+        encoder_inputs = []
+        if given.decoder is not None:
+            if (sides := self._text.encoder_decoder) is None:
+                raise InvalidRequest(
+                    "prompt: encoder_prompt is only for an encoder-decoder model.", "prompt"
+                )
+            encoder_inputs.append(sides.encoder_input(tokens))
+            tokens = sides.decoder_prompt(given.decoder)
         return self._text.lower(
             [tokens],
             params,
@@ -224,6 +232,7 @@ class LLM:
             adapter=None if lora is None else self._adapter(lora),
             images=media,
             max_model_len=longest,
+            encoder_inputs=encoder_inputs,
         )
 
     def _lower_embedding(

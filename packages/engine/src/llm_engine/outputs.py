@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 
+from llm_engine.prompts import PromptInput
 from llm_text import ChoiceDecoder, Delta, TokenLogprob
 
 
@@ -50,6 +51,9 @@ class RequestOutput:
     finished: bool = True
     metrics: None = None
     lora_request: LoRARequest | None = None
+    # An encoder-decoder model has these, and `prompt` is then its decoder's.
+    encoder_prompt: str | None = None
+    encoder_prompt_token_ids: list[int] | None = None
 
 
 @dataclass(frozen=True)
@@ -71,10 +75,15 @@ class EmbeddingRequestOutput:
 
 
 def request_output(
-    prompt: object, lora: LoRARequest | None, decoders: list[ChoiceDecoder], replies: list[Delta]
+    given: PromptInput,
+    lora: LoRARequest | None,
+    decoders: list[ChoiceDecoder],
+    replies: list[Delta],
 ) -> RequestOutput:
     first, prompt_logprobs = decoders[0], replies[0].prompt_logprobs
     scored = first.request.params.logprobs is not None
+    item, text = first.request.encoder_input, given.content
+    prompt = (given.decoder or None) if item else text
     return RequestOutput(
         request_id=str(first.request.id),
         prompt=prompt if isinstance(prompt, str) else None,
@@ -94,6 +103,8 @@ def request_output(
         ],
         num_cached_tokens=first.cached_tokens,
         lora_request=lora,
+        encoder_prompt=text if item and isinstance(text, str) else None,
+        encoder_prompt_token_ids=item.data.tolist() if item else None,
     )
 
 

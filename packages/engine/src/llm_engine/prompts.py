@@ -1,7 +1,7 @@
 """Reads the forms in which the offline API takes its prompts, and their options."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, TypeVar
 
@@ -12,7 +12,8 @@ from llm_text import MediaSource
 
 T = TypeVar("T")
 # Text, token ids, or a mapping with "prompt" or "prompt_token_ids", and perhaps "cache_salt" and
-# "multi_modal_data".
+# "multi_modal_data". For an encoder-decoder model also a mapping with two of those, as
+# "encoder_prompt" and "decoder_prompt".
 Prompt = str | list[int] | Mapping[str, Any]
 _MANY = (list, tuple, np.ndarray)
 
@@ -25,6 +26,7 @@ class PromptInput:
     cache_salt: str | None = None
     add_special_tokens: bool = True
     media: Sequence[MediaSource] = ()
+    decoder: Any = None  # the decoder's text or token ids, if `content` is the encoder's
 
 
 def read_prompts(prompts: Any, modalities: Collection[str]) -> list[PromptInput]:
@@ -35,6 +37,8 @@ def read_prompts(prompts: Any, modalities: Collection[str]) -> list[PromptInput]
 
 def _read(prompt: Prompt, modalities: Collection[str]) -> PromptInput:
     fields: Mapping[str, Any] = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
+    if "encoder_prompt" in fields:
+        return _read_both(fields, modalities)
     media = fields.get("multi_modal_data") or {}
     if not isinstance(media, Mapping):
         raise InvalidRequest('prompt: multi_modal_data must be as in {"image": picture}.', "prompt")
@@ -49,6 +53,15 @@ def _read(prompt: Prompt, modalities: Collection[str]) -> PromptInput:
     ]
     content = fields.get("prompt_token_ids", fields.get("prompt"))
     return PromptInput(content, fields.get("cache_salt"), media=sources)
+
+
+def _read_both(fields: Mapping[str, Any], modalities: Collection[str]) -> PromptInput:
+    if unknown := fields.keys() - {"encoder_prompt", "decoder_prompt"}:
+        raise InvalidRequest(f"prompt: {min(unknown)!r} cannot be beside encoder_prompt.", "prompt")
+    decoder = _read(fields.get("decoder_prompt") or "", ())
+    if decoder != PromptInput(decoder.content):
+        raise InvalidRequest("prompt: decoder_prompt takes only text or token ids.", "prompt")
+    return replace(_read(fields["encoder_prompt"], modalities), decoder=decoder.content)
 
 
 def one_each(name: str, values: T | Sequence[T], count: int) -> Sequence[T]:

@@ -146,6 +146,8 @@ class ChoiceDecoder:
         self.cached_tokens = 0
         self.finished = False
         self.unenforced: tuple[str, ...] = ()  # the keywords that its grammar leaves out
+        self.drops_space = False  # whether the text is without the space that it begins with
+        self._has_begun = False
         self._tokenizer = tokenizer
         self._hidden_ids = hidden_ids
         self._parser = parser
@@ -208,7 +210,10 @@ class ChoiceDecoder:
     def _shown_bytes(self, token: Token) -> bytes:
         is_stop = token.finish == Finish.STOP and not self.request.params.include_stop_str_in_output
         hidden = is_stop or token.id in self._hidden_ids
-        return b"" if hidden else self._tokenizer.token_bytes(token.id)
+        data = b"" if hidden else self._tokenizer.token_bytes(token.id)
+        if self.drops_space and data and not self._has_begun:
+            data, self._has_begun = data.removeprefix(b" "), True
+        return data
 
     def _hidden_stop(self, token: Token) -> str:
         """The text of a special token that is not shown, if a stop string has it."""

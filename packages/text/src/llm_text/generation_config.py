@@ -4,12 +4,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
+import structlog
 from msgspec import Meta
 
 from llm_proto.errors import InvalidRequest, SetupError
 from llm_proto.hub.model_files import ModelFiles
 from llm_proto.sampling import Count, SamplingParams, TokenId
 from llm_proto.validation.fields import checked
+
+log = structlog.get_logger()
 
 DefaultsSource = Literal["auto", "vllm"]  # "vllm" takes only the EOS tokens from the checkpoint
 
@@ -50,6 +53,14 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 _UNSUPPORTED_SAMPLING = {"epsilon_cutoff": (0,), "eta_cutoff": (0,), "top_h": (), "typical_p": (1,)}
 _UNSUPPORTED_GREEDY = {"penalty_alpha": (0,)}
+# Most encoder-decoder checkpoints come with some of these, and are of use without them.
+_NOT_APPLIED = {
+    "encoder_no_repeat_ngram_size",
+    "forced_eos_token_id",
+    "no_repeat_ngram_size",
+    "num_beams",
+}
+_DECODER_START = {"force_bos_token_to_be_generated", "forced_bos_token_id"}
 _MOST_PROMPT = 0.75
 _STOCK_MAX_LENGTH = 20  # old releases of transformers wrote their own default into every config
 
@@ -59,7 +70,8 @@ _Ids = Annotated[list[TokenId], Meta(min_length=1)]
 class GenerationConfig:
     """A checkpoint's sampling defaults, EOS tokens, banned tokens and bounds on length.
 
-    Each key that would change transformers' output is honoured, or refused by name.
+    Each key that would change transformers' output is honoured, or refused by name. For an
+    encoder-decoder model a few only get a warning.
     """
 
     def __init__(
@@ -74,7 +86,11 @@ class GenerationConfig:
         saved = {key: value for key, value in saved.items() if value is not None}
         eos = (model | saved).get("eos_token_id")
         self.eos_token_ids: list[int | None] = eos if isinstance(eos, list) else [eos]
+        self.decoder_start: list[int] = []  # the first tokens of an encoder-decoder's decoder
         try:
+            if model.get("is_encoder_decoder"):
+                self.decoder_start = _decoder_start(model, saved)
+                saved = _applicable(saved if source == "auto" else {})
             self._read(saved if source == "auto" else {}, model.get("vocab_size"))
         except InvalidRequest as error:
             self._refusal = (
@@ -138,6 +154,26 @@ class GenerationConfig:
         if (least, most) == (params.min_tokens, params.max_tokens):
             return params
         return replace(params, min_tokens=least, max_tokens=most)
+
+
+def _decoder_start(model: Mapping[str, Any], saved: Mapping[str, Any]) -> list[int]:
+    known = {key: value for key, value in model.items() if value is not None} | dict(saved)
+    first = next((k for k in ("decoder_start_token_id", "bos_token_id") if k in known), None)
+    if first is None:
+        raise SetupError("This encoder-decoder model's config.json has no decoder_start_token_id.")
+    keys = [first]
+    if "forced_bos_token_id" in saved:
+        keys.append("forced_bos_token_id")
+    elif saved.get("force_bos_token_to_be_generated") and "bos_token_id" in known:
+        keys.append("bos_token_id")
+    return [checked(key, known[key], TokenId) for key in keys]
+
+
+def _applicable(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """An encoder-decoder's keys, less those that are not applied, or are its decoder's start."""
+    if names := sorted(k for k in _NOT_APPLIED & saved.keys() if saved[k] not in _UNSUPPORTED[k]):
+        log.warning("some of the model's settings for generating are not applied", keys=names)
+    return {key: saved[key] for key in saved.keys() - _NOT_APPLIED - _DECODER_START}
 
 
 def _refuse_unsupported(saved: Mapping[str, Any], samples: bool | None) -> None:

@@ -20,6 +20,7 @@ from llm_text.chat import ChatTemplate, built_in_templates, saved_templates
 from llm_text.choice import ChoiceDecoder
 from llm_text.conversation import ChatRenderer
 from llm_text.embeddings import EmbeddingParams, EmbeddingProcessor
+from llm_text.encoder_decoder import EncoderDecoderPrompts, default_template
 from llm_text.generation_config import DefaultsSource, GenerationConfig
 from llm_text.grammar import formats
 from llm_text.grammar.lowering import GrammarCache
@@ -56,13 +57,18 @@ class TextModel:
         """
         sentence = SentenceConfig.of(files)
         self.tokenizer = Tokenizer(files, bool(sentence.transformer.get("do_lower_case")))
-        self.encode_within = self.tokenizer.encode_within
+        self._generation = GenerationConfig(files, generation_config, bool(sentence.modules))
+        start = self._generation.decoder_start
+        self.encoder_decoder = EncoderDecoderPrompts(self.tokenizer, start) if start else None
+        self.encode_within = (self.encoder_decoder or self.tokenizer).encode_within
         named = self.tokenizer.named_tokens
         sources = (
             {"default": chat_template}
             if chat_template
             else saved_templates(files, self.tokenizer.config) or built_in_templates(files)
         )
+        if self.encoder_decoder and not sources:
+            sources = {"default": default_template(self.tokenizer)}
         templates = {name: ChatTemplate(source, named) for name, source in sources.items()}
         self.template = sources.get("default")
         self.media = MultiModalProcessor(files, self.tokenizer, media or MediaSettings())
@@ -80,7 +86,6 @@ class TextModel:
         # A parser must see the markers, even where they are special tokens.
         markers = (*parser.markers, *(self._reasoning or THINK_TAGS).markers)
         self._hidden_ids = self.tokenizer.special_ids - set(map(self.tokenizer.token_id, markers))
-        self._generation = GenerationConfig(files, generation_config, bool(sentence.modules))
         self.defaults = self._generation.defaults
         stops = named.get("eos_token", ""), *parser.stop_markers
         ids = *self._generation.eos_token_ids, *map(self.tokenizer.token_id, stops)
@@ -104,6 +109,12 @@ class TextModel:
                 "messages: this model has no chat template. Use completions, or give it one with "
                 "--chat-template.",
                 "messages",
+            )
+        if continue_final_message and self.encoder_decoder:
+            raise InvalidRequest(
+                "continue_final_message: an encoder-decoder model reads all messages as its input, "
+                "and cannot go on with one.",
+                "continue_final_message",
             )
         return self._renderers[name].render(
             messages, tools, options or {}, add_generation_prompt, continue_final_message
@@ -172,13 +183,26 @@ class TextModel:
 
         With `max_model_len`, the checkpoint's bounds on length apply, as far as they fit into it.
         An encoder-decoder model has one of `encoder_inputs` for each of its decoder's `prompts`.
+        Without those, the `prompts` are its encoder's.
         """
+        if (sides := self.encoder_decoder) and not encoder_inputs:
+            if params.prompt_logprobs is not None:
+                raise InvalidRequest(
+                    "prompt_logprobs: this model's prompt goes to its encoder, which predicts no "
+                    "tokens. So it has no logprobs, nor can echo come with them.",
+                    "prompt_logprobs",
+                )
+            encoder_inputs = [sides.encoder_input(prompt) for prompt in prompts]
+            prompts = [sides.decoder_prompt() for _ in prompts]
+        drops_space = sides is not None and all(map(sides.begins_with_space, prompts))
         if max_model_len is not None and prompts:
             # As in transformers, a batch goes by its longest prompt.
             params = self._generation.with_lengths(params, max(map(len, prompts)), max_model_len)
         given = params.structured_outputs
         grammar = None if given is None else formats.constraint(given)
         grammar = form.grammar(grammar, params.thinking_token_budget) if form else grammar
+        if grammar and drops_space:
+            grammar = formats.sequence(formats.text(" "), grammar)
         lowered = self._grammars.lower(grammar) if grammar else None
         source = None if lowered is None else lowered.source
         sources = [self._with_budget(source, params, form, prompt) for prompt in prompts]
@@ -212,6 +236,7 @@ class TextModel:
                 parser = None if form is None else ReplyParser(form)
                 decoder = ChoiceDecoder(self.tokenizer, request, len(decoders), hidden, parser)
                 decoder.unenforced = lowered.unenforced if lowered else ()
+                decoder.drops_space = drops_space
                 decoders.append(decoder)
         return decoders
 

@@ -78,6 +78,12 @@ class Tokenizer:
         own = [i for i, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
         return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
 
+    @cached_property
+    def drops_first_space(self) -> bool:
+        """Whether a text's first token has a space that decoding drops, as in SentencePiece."""
+        ids = self.encode("a", False)
+        return self.token_bytes(ids[0]).startswith(b" ") and not self.decode(ids).startswith(" ")
+
     def token_id(self, token: str) -> int | None:
         token_id: int | None = self._inner.token_to_id(token)
         return token_id
@@ -120,7 +126,7 @@ class Tokenizer:
         Tokenizing takes hundreds of bytes a character, so it tries ever longer parts first.
         Conversations of one `cache_scope` reuse the tokens of the turns that they share.
         """
-        keep, from_end = params.truncate_prompt_tokens, params.truncation_side == "left"
+        keep, from_end = params.truncate_prompt_tokens, params.truncation_side != "right"
         ample = 6 * max_model_len  # characters, for most text
         size = min(ample, 2**16)
         enough = max_model_len + min(max_model_len, 1024)  # the tokens next to a cut may differ

@@ -75,6 +75,9 @@ def adjust_steps(inner: Tokenizer, config: Config) -> None:
     if isinstance(normalizer := inner.normalizer, normalizers.BertNormalizer):
         for key in _BERT_OPTIONS.keys() & config.keys():
             setattr(normalizer, _BERT_OPTIONS[key], config[key])
+    if kind == "T5":  # some of its files keep a space at the end of a text
+        steps = pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()
+        inner.pre_tokenizer = pre_tokenizers.Sequence(list(steps))
     wanted = config.get("add_prefix_space")
     if not isinstance(wanted, bool) or wanted == _adds_prefix_space(inner):
         return

@@ -13,6 +13,7 @@ from llm_engine.models.base import Model, ModelConfig, Size
 from llm_engine.models.encoder_decoder import cross_attention
 from llm_engine.models.input_encoder import TextEncoder
 from llm_engine.models.weights import Weights
+from llm_proto.errors import SetupError
 
 _MODULES = "q_proj", "k_proj", "v_proj", "out_proj"
 _FIRST_POSITION = 2  # the row of position 0
@@ -53,6 +54,9 @@ class Bart(Model):
         shared = body.find("weight", "shared", "decoder.embed_tokens", "encoder.embed_tokens")
         table, head = body.tables(shared, weights / "lm_head", config.tie_word_embeddings)
         self.embedding, self.head = body.vocabulary(table, head, config.vocab_size, config.d_model)
+        stored = weights.checkpoint.stored_shape("final_logits_bias")
+        if stored and weights.read("final_logits_bias", *stored).any():  # training leaves it zero
+            raise SetupError("A BART model whose final_logits_bias is not zero is not supported.")
         heads, inner = config.encoder_attention_heads, config.encoder_ffn_dim
         stack = Decoder(
             [self._block(encoder, i, heads, inner) for i in range(config.encoder_layers)],

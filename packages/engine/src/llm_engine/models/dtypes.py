@@ -8,6 +8,7 @@ from llm_proto.errors import SetupError
 
 # By `model_type`: their activations pass float16's largest number, 65,504.
 _OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
+_OVERFLOW_IF_ROUNDED = ("mt5", "t5")  # the same, but their weights need float16's precision
 
 
 def choose_dtype(asked: str, config: dict[str, Any], rounds_activations: bool) -> torch.dtype:
@@ -19,7 +20,8 @@ def choose_dtype(asked: str, config: dict[str, Any], rounds_activations: bool) -
     unless the checkpoint's makers have run it in float16.
     """
     levels = [level for level in (config, config.get("text_config")) if isinstance(level, dict)]
-    kinds = [kind for level in levels if (kind := level.get("model_type")) in _OVERFLOW_FLOAT16]
+    overflowing = _OVERFLOW_FLOAT16 + _OVERFLOW_IF_ROUNDED * rounds_activations
+    kinds = [kind for level in levels if (kind := level.get("model_type")) in overflowing]
     if asked != "auto":
         dtype: torch.dtype = getattr(torch, asked)
         if kinds and dtype == torch.float16:

@@ -12,8 +12,8 @@ from torch import Tensor
 from llm_engine.backends.buffers import AttentionShape, Batch
 from llm_engine.layers.decoder import Decoder
 from llm_proto.errors import InvalidRequest
-from llm_proto.media import Media
-from llm_proto.request import check_token_ids, input_too_long
+from llm_proto.media import TEXT, Media
+from llm_proto.request import check_token_ids, input_too_long, no_tokens
 
 
 class InputEncoder(ABC):
@@ -46,7 +46,7 @@ class InputEncoder(ABC):
 class TextEncoder(InputEncoder):
     """An encoder of token ids, which has a result for each."""
 
-    modality: ClassVar[str] = "text"
+    modality: ClassVar[str] = TEXT
 
     stack: Decoder
     # From ids and their positions to the stack's residual stream and its first update.
@@ -60,8 +60,10 @@ class TextEncoder(InputEncoder):
         return self.stack(*self.embed(ids, batch.positions), batch)
 
     def check(self, item: Media) -> None:
-        if item.data.dtype != np.int32 or item.data.shape != (item.tokens,) or not item.tokens:
+        if item.data.dtype != np.int32 or item.data.shape != (item.tokens,):
             raise InvalidRequest("prompt: the encoder needs a list of token ids.", "prompt")
+        if not item.tokens:
+            raise no_tokens()
         if item.tokens > self.most_tokens:
             raise input_too_long(f"{item.tokens:,}", self.most_tokens)
         check_token_ids("prompt", (int(item.data.min()), int(item.data.max())), self.vocab_size)

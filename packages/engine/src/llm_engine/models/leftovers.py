@@ -9,7 +9,7 @@ from llm_engine.models.checkpoint import Checkpoint
 from llm_proto.errors import SetupError
 
 _HEAD = re.compile(r"(language_model\.)?lm_head\.\w+")
-_TABLE = re.compile(r"((.+\.)?(embed_tokens|wte)|(backbone|model)\.embeddings?)\.weight")
+_TABLE = re.compile(r"((.+\.)?(embed_tokens|shared|wte)|(backbone|model)\.embeddings?)\.weight")
 _IN_LAYER = re.compile(r"((?:.+?\.)?(?:(?:layers?|h|blocks)\.\d+|lm_head)\.).*(?:weight|bias)")
 # GPT-2's masks, and its attention to an encoder, which is skipped when there is none.
 _IDLE = re.compile(r"\.attn\.(masked_)?bias$|\.(crossattention|ln_cross_attn)\.")

@@ -21,7 +21,8 @@ from llm_proto.hub.adapter_files import AdapterFiles, LoraConfig, refusal
 from llm_proto.settings import EngineSettings
 
 # A module's name from its layer on, since the prefixes differ with how a model is wrapped.
-_IN_LAYER = re.compile(r"(?:^|\.)((?:layers|layer|h)\.\d+\..+)")
+# An encoder-decoder model's also says which of the two has it.
+_IN_LAYER = re.compile(r"(?:^|\.)((?:(?:en|de)coder\.(?:layers|block)|layers|layer|h)\.\d+\..+)")
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 # transformers gives some modules other names in memory, which PEFT saves, than in a checkpoint.
 _SAME_MODULES = {".block_sparse_moe.": ".mlp.", ".forget_gate.": "."}

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from llm_engine.decoding.grammar.compiler import GrammarCompiler
 from llm_engine.decoding.structured_output import Matcher
 from llm_engine.scheduling.cache.block_pool import BlockKey
+from llm_engine.scheduling.cache.cross_attention import ENCODED
 from llm_engine.scheduling.cache.recurrent import CHECKPOINTS
 from llm_engine.worker.connector import StoreConnector
 from llm_engine.worker.loop import EngineLoop
@@ -156,11 +157,14 @@ class GatewaySession:
         self.send(messages.WorkerMessage(step=wire.encode_step(part)))
 
     def send_cache_changes(self, changes: dict[BlockKey, bool]) -> None:
-        """Report changes to the prefix cache: its checkpoints, or else its first group's blocks."""
+        """Report changes to the prefix cache: its checkpoints, or else its first group's blocks.
+
+        Encoded inputs are among them.
+        """
         self.watches_cache = True
         is_sparse = self.loop.engine.scheduler.kv_cache.checkpoints is not None
-        shown = CHECKPOINTS if is_sparse else 0
-        found = [(digest, there) for (group, digest), there in changes.items() if group == shown]
+        shown = CHECKPOINTS if is_sparse else 0, ENCODED
+        found = [(digest, there) for (group, digest), there in changes.items() if group in shown]
         for start in range(0, len(found), _CHANGES_A_MESSAGE):
             part = found[start : start + _CHANGES_A_MESSAGE]
             message = messages.CacheChanges(

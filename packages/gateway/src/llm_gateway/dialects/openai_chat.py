@@ -225,7 +225,7 @@ class ChatCompletionRequest(OpenAIRequest):
             {"prompt_text": self._rendered.prompt} if self._chat.return_prompt_text else {}
         )
         if self._chat.return_token_ids:
-            fields["prompt_token_ids"] = self.choices[0].request.prompt.tolist()
+            fields["prompt_token_ids"] = self.choices[0].request.input_ids.tolist()
         return fields
 
     def logprobs_json(self, entries: Iterable[TokenLogprob]) -> JsonArray:

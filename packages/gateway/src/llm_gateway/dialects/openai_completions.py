@@ -37,13 +37,16 @@ class CompletionOptions(CommonOptions):
 class _Offsets:
     """Finds where each token begins in a choice's text. A character may span tokens."""
 
-    def __init__(self, hides: Callable[[int], bool]) -> None:
-        self._hides = hides
+    def __init__(self, hides: Callable[[int], bool], drops_space: bool) -> None:
+        self._hides, self._drops_space = hides, drops_space
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._count = 0
 
     def in_output(self, token: Candidate) -> int:
-        return self._pass(b"" if self._hides(token.token_id) else token.data)
+        data = b"" if self._hides(token.token_id) else token.data
+        if self._drops_space and data:
+            data, self._drops_space = data.removeprefix(b" "), False
+        return self._pass(data)
 
     def in_prompt(self, tokens: list[Candidate], text: str, special: frozenset[int]) -> list[int]:
         """The offsets in a prompt, which lacks what the tokenizer added: BOS, or a first space."""
@@ -59,7 +62,7 @@ class _Offsets:
         return offsets
 
     def fork(self) -> "_Offsets":
-        other = _Offsets(self._hides)
+        other = _Offsets(self._hides, self._drops_space)
         other._utf8.setstate(self._utf8.getstate())
         other._count = self._count
         return other
@@ -120,6 +123,7 @@ class CompletionRequest(OpenAIRequest):
         if self._echo and params.truncate_prompt_tokens is not None:  # echo only what is kept
             self._prompts = [tokens.tolist() for tokens in encoded]
         for choice in self.choices if self._echo else ():
+            choice.drops_space = False  # it parts the reply from the prompt
             choice.resume_character(self._open_character(choice.index))
 
     def _open_character(self, choice: int) -> bytes:
@@ -167,9 +171,9 @@ class CompletionRequest(OpenAIRequest):
         number = first.index // self.choices_per_prompt
         if (known := self._echoes.get(number)) is not None:
             return known
-        tokenizer, ids = self._model.text.tokenizer, self.choices[first.index].request.prompt
+        tokenizer, ids = self._model.text.tokenizer, self.choices[first.index].request.input_ids
         text, logprobs, scores = "", {}, first.prompt_logprobs
-        offsets = _Offsets(self.choices[first.index].hides)
+        offsets = _Offsets(self.choices[first.index].hides, self.choices[first.index].drops_space)
         if self._echo:
             prompt = self._prompts[number]
             text = prompt if isinstance(prompt, str) else tokenizer.decode(prompt)

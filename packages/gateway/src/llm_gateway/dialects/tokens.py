@@ -87,7 +87,7 @@ def count_tokens(body: Json, model: ServedModel) -> Json:
 def input_tokens(body: Json, model: ServedModel, history: History | None = None) -> Json:
     """The length of the prompt that a request to /v1/responses would have."""
     if body.get("truncation") == "auto" or body.get("truncate_prompt_tokens") is not None:
-        count = len(ResponsesRequest(body, model, history).choices[0].request.prompt)
+        count = len(ResponsesRequest(body, model, history).choices[0].request.input_ids)
     else:  # so that one over the context is counted too
         ResponsesRequest.rules.check(body)
         with naming(ResponsesRequest.renamed):

@@ -57,7 +57,7 @@ def check_token(token: Token, request: Request, before: int, limits: Limits) -> 
 def _check_first(token: Token, request: Request, limits: Limits) -> None:
     step = token.step
     queued = 0 if step.queued is None else step.queued[token.row]
-    if not (0 <= token.cached_tokens <= len(request.prompt) and math.isfinite(queued)):
+    if not (0 <= token.cached_tokens <= request.input_length and math.isfinite(queued)):
         raise ProtocolError("a request's cached tokens or time in the queue are out of range")
     if (width := request.params.prompt_logprobs) is not None:
         scores = step.prompt_logprobs.get(token.request_id)

@@ -98,8 +98,9 @@ def _by_prefix(workers: Sequence[WorkerT], request: Request) -> WorkerT:
             continue
         if (hashes := by_fingerprint.get(worker_load.fingerprint)) is None:
             hashes = by_fingerprint[worker_load.fingerprint] = _PromptHashes(request, worker_load)
-        if hashes.may_have(worker_load.prefixes, (worker_load.load - lowest[0]) * _TOKENS):
-            cached = hashes.tokens_in(worker_load.prefixes)
+        prefixes, needed = worker_load.prefixes, (worker_load.load - lowest[0]) * _TOKENS
+        if (encoded := hashes.encoded_in(prefixes)) or hashes.may_have(prefixes, needed):
+            cached = encoded + hashes.tokens_in(prefixes)
             cost = worker_load.load - cached / _TOKENS, worker_load.turn
             if cost < lowest:
                 best, lowest = worker, cost
@@ -112,11 +113,16 @@ class _PromptHashes:
     def __init__(self, request: Request, worker_load: WorkerLoad) -> None:
         self._prompt = request.prompt[:-1]  # the last token is always computed
         self._size, self._is_sparse = worker_load.block_size, worker_load.is_sparse
-        root = request_root(worker_load.fingerprint, request)
+        self._root = root = request_root(worker_load.fingerprint, request)
+        self._encoded = request.input_length - len(request.prompt)
         self._media = request.media
         self._hashes = block_hashes(root, self._prompt[: 8 * self._size], self._size, self._media)
         self._backwards: list[bytes] = self._hashes[::-1]
         self._is_whole = len(self._hashes) < 8
+
+    def encoded_in(self, prefixes: set[bytes]) -> int:
+        """The tokens of the encoder's input, if that is cached. It lies under the root."""
+        return self._encoded if self._encoded and self._root in prefixes else 0
 
     def may_have(self, prefixes: set[bytes], tokens: float) -> bool:
         """Tell whether so many tokens may be cached. This one lookup rules most workers out."""

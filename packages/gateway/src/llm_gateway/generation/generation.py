@@ -87,7 +87,7 @@ class Generation:
     def usage(self, choices_per_prompt: int) -> Usage:
         firsts = self._choices[::choices_per_prompt]
         return Usage(
-            sum(len(choice.request.prompt) for choice in firsts),
+            sum(choice.request.input_length for choice in firsts),
             sum(choice.cached_tokens for choice in firsts),
             sum(choice.output_tokens for choice in self._choices),
             sum(choice.reasoning_tokens for choice in self._choices),

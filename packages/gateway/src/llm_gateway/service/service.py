@@ -243,7 +243,7 @@ class InferenceService:
         if unenforced := api_request.unenforced:
             log.warning("a schema that is not strict is enforced in part", unenforced=unenforced)
         if self.settings.enable_log_requests:
-            prompt = api_request.choices[0].request.prompt[:_LOGGED_TOKENS].tolist()
+            prompt = api_request.choices[0].request.input_ids[:_LOGGED_TOKENS].tolist()
             log.info("prompt", text=model.text.tokenizer.decode(prompt))
         return index, api_request
 

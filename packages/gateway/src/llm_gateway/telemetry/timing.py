@@ -47,7 +47,7 @@ class ChoiceTiming:
             self.queued = 0.0 if token.step.queued is None else float(token.step.queued[token.row])
             row.observe(series.TTFT, self.ttft)
             for counter in (series.PROMPT_TOKENS, series.CACHE_QUERIES):
-                row.add(counter, len(self.choice.request.prompt))
+                row.add(counter, self.choice.request.input_length)
             for counter in (series.CACHED_TOKENS, series.CACHE_HITS):
                 row.add(counter, token.cached_tokens)
         self.last = now
@@ -61,8 +61,8 @@ class ChoiceTiming:
             (series.PREFILL, self.prefill),
             (series.DECODE, decode),
             (series.INFERENCE, self.prefill + decode),
-            (series.PROMPT_LENGTH, len(choice.request.prompt)),
-            (series.COMPUTED, len(choice.request.prompt) - choice.cached_tokens),
+            (series.PROMPT_LENGTH, choice.request.input_length),
+            (series.COMPUTED, choice.request.input_length - choice.cached_tokens),
             (series.OUTPUT_LENGTH, choice.output_tokens),
             (series.MAX_TOKENS, choice.request.params.max_tokens),
             (series.TPOT, self.tpot if choice.output_tokens > 1 else None),

@@ -17,7 +17,7 @@ class EncoderInputManager(AdmissionPlugin):
     def __init__(self, state: SchedulerState, runs: CrossAttentionRuns, budget: int) -> None:
         """A step may encode `budget` tokens, or one input of any length."""
         self.encoded = 0  # inputs
-        self._runs, self._cost, self._budget = runs, state.cost, budget
+        self._table, self._cost, self._runs, self._budget = state.table, state.cost, runs, budget
         # Of the step that is being planned.
         self._granted: dict[int, int] = {}  # tokens, by slot
         self._new_blocks: list[NewBlock] = []
@@ -31,9 +31,12 @@ class EncoderInputManager(AdmissionPlugin):
         return not (spent and tokens) or spent + tokens <= self._budget
 
     def reserve(self, sequence: Sequence, slot: int) -> None:
-        tokens = self.extra_tokens(sequence)
+        assert sequence.request.encoder_input is not None
+        tokens = sequence.request.encoder_input.tokens
         if self._runs.hold(sequence):
             self._granted[slot] = tokens
+        elif not sequence.preemptions:
+            self._table.cached_tokens[slot] += tokens
         assert sequence.encoded is not None
         self._new_blocks += self._runs.tables(sequence.encoded, slot)
 
