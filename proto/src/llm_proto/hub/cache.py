@@ -21,17 +21,18 @@ def cache_root() -> Path:
 def cached_folder(kind: str, sources: Iterable[bytes], write: Callable[[Path], None]) -> Path:
     """The folder that `write` fills from `sources`, which must cover all that it depends on.
 
-    It appears whole or not at all, and is made again if a file in it has changed. Where the cache
-    cannot be written, it lasts as long as this process.
+    It appears whole or not at all, and is made again if a file in it has changed. Another user's is
+    not taken. Where the cache cannot be written, it lasts as long as this process.
     """
-    key = hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in sources)).hexdigest()
+    digests = b"".join(hashlib.sha256(part).digest() for part in sources)
+    key = hashlib.sha256(b"%d %b" % (os.getuid(), digests)).hexdigest()
     folder = cache_root() / kind / key[:32]
     if _is_whole(folder):
         return folder
     with suppress(OSError):
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
-            (own := Path(scratch, "new")).mkdir()
+            (own := Path(scratch, "new")).mkdir(0o700)
             write(own)
             (own / "checksum").write_bytes(_checksum(own))
             if folder.exists() and not _is_whole(folder):
@@ -47,7 +48,8 @@ def cached_folder(kind: str, sources: Iterable[bytes], write: Callable[[Path], N
 
 def _is_whole(folder: Path) -> bool:
     try:
-        return (folder / "checksum").read_bytes() == _checksum(folder)
+        is_own = folder.stat().st_uid == os.getuid()
+        return is_own and (folder / "checksum").read_bytes() == _checksum(folder)
     except OSError:
         return False
 

@@ -35,10 +35,10 @@ class Repository:
         if self.is_local:
             paths = [*self.folder.glob("*"), *self.folder.glob("[!.]*/*")]
         else:
-            from huggingface_hub import list_repo_files
+            from huggingface_hub import HfApi
 
             try:
-                return sorted(list_repo_files(self.name, revision=self.folder.name))
+                return sorted(HfApi().list_repo_files(self.name, revision=self.folder.name))
             except Exception:  # as in `_download`
                 paths = list(self.folder.rglob("*"))
         return sorted(path.relative_to(self.folder).as_posix() for path in paths if path.is_file())

@@ -12,6 +12,7 @@ from llm_proto.errors import SetupError
 
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 LONG_ROPE = "long rope"  # as a model's variant
+_PIECE = 2048  # positions at a time; all of a long context at once would take gigabytes in float64
 
 
 class Rope(msgspec.Struct):
@@ -126,6 +127,7 @@ def _proportional(frequencies: Tensor, rope: Rope, positions: int) -> tuple[Tens
 
 _SCALINGS: dict[str, Scaling] = {
     "default": _plain,
+    "divided": lambda frequencies, rope, _: (_longrope(frequencies, rope, 0)[0], 1),  # GGUF's
     "dynamic": _plain,  # it scales only beyond the context length
     "linear": lambda frequencies, rope, _: (frequencies / rope.stretch, 1),
     "llama3": _llama3,
@@ -147,9 +149,12 @@ def rotary_table(rope: Rope, head_size: int, positions: int) -> Tensor:
     size = head_size if is_whole else int(head_size * (rope.partial_rotary_factor or 1))
     exponents = torch.arange(0, size, 2, dtype=torch.float32) / size
     frequencies, scale = _SCALINGS[rope.kind](1.0 / rope.theta**exponents, rope, positions)
-    # The angles are rounded to fp32, as they were in training.
-    angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies).double()
-    return torch.cat([(scale * angles.cos()).float(), (scale * angles.sin()).float()], dim=1)
+    table = torch.empty(positions, 2, len(frequencies), dtype=torch.float32)
+    numbers = torch.arange(positions, dtype=torch.float32)
+    for rows, own in zip(table.split(_PIECE), numbers.split(_PIECE), strict=True):
+        angles = torch.outer(own, frequencies).double()  # rounded to fp32, as in training
+        rows[:, 0], rows[:, 1] = scale * angles.cos(), scale * angles.sin()
+    return table.flatten(1)
 
 
 def query_scales(beta: float, period: int, positions: int, first: int = 0) -> Tensor:

@@ -172,12 +172,13 @@ def _granite(m: Metadata) -> Family:
 
 
 def _deepseek_experts(m: Metadata) -> Keys:
+    groups = m.get("expert_group_count") or 1
     return {
         "n_routed_experts": m["expert_count"],
         "n_shared_experts": m.get("expert_shared_count", 0),
         "first_k_dense_replace": m.get("leading_dense_block_count", 0),
-        "n_group": m.get("expert_group_count") or 1,
-        "topk_group": m.get("expert_group_used_count") or 1,
+        "n_group": groups,
+        "topk_group": min(m.get("expert_group_used_count") or groups, groups),
         "norm_topk_prob": m.get("expert_weights_norm", False),
         "routed_scaling_factor": m.get("expert_weights_scale") or 1.0,
     }

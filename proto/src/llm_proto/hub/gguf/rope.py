@@ -24,7 +24,7 @@ def rope_parameters(metadata: Metadata) -> dict[str, Any]:
         rope |= metadata.pick({"attention_factor": "rope.scaling.attn_factor"})
     elif factors := metadata.vector("rope_freqs.weight"):
         # Llama 3's scaling is stored as its result: a divisor for each frequency, at any length.
-        rope = {"rope_type": "longrope", "short_factor": factors, "attention_factor": 1.0}
+        rope = {"rope_type": "divided", "short_factor": factors}
     elif kind != "none" and rope.get("factor"):
         rope["rope_type"] = kind
     else:

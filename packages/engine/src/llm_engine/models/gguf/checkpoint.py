@@ -91,6 +91,9 @@ class GgufCheckpoint(Checkpoint):
                 f"In {self._name}, the tensor for {name!r} is {list(own)}, but the file's metadata "
                 f"calls for {list(shape)}."
             )
+        orders = zip((view.rows, view.columns), view.matrix, strict=True)
+        if any(order is not None and len(order) != size for order, size in orders):
+            raise SetupError(f"In {self._name}, {name!r} is not made of the heads that it states.")
         return view
 
     def _packed(self, name: str, view: View, rows: range, columns: range) -> Quantized | None:

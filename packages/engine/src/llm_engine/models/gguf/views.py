@@ -72,7 +72,10 @@ class Mapper:
         if keys and values and "attn_kv_b.weight" not in stored:
             # llama.cpp keeps each head's two matrices apart, with that of the keys transposed.
             yield "self_attn.kv_b_proj.weight", _latent_view(keys, values)
-        yield from self._named(stored, self._layout.layer)
+        names = self._layout.layer
+        if "attn_output.weight" in stored:  # a delta net's attn_qkv is another thing
+            names = {theirs: ours for theirs, ours in names.items() if "linear_attn" not in ours}
+        yield from self._named(stored, names)
 
     def _named(self, stored: Tensors, names: Names) -> Iterator[tuple[str, View]]:
         """The views of a layer's tensors, or of those outside the layers."""
