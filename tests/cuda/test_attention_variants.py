@@ -33,12 +33,16 @@ LAYERS = {
 }
 WITH_SINKS = "gpt-oss", "mimo"
 WIDEST = "gemma 4 full", "mimo"
-MODES = {"plain": {}, "invariant": {"batch_invariant": True}, "fp8": {"kv_cache_dtype": "fp8"}}
+MODES = {
+    "plain": {"batch_invariant": False},
+    "invariant": {"batch_invariant": True},
+    "fp8": {"batch_invariant": True, "kv_cache_dtype": "fp8"},
+}
 CASES = {
-    90: [(name, "plain") for name in LAYERS]
-    + [(name, mode) for name in WIDEST for mode in ("invariant", "fp8")],
-    80: [("gemma 4 full", "plain")],
-    89: [(name, "plain") for name in WIDEST],
+    90: [(name, "invariant") for name in LAYERS]
+    + [(name, mode) for name in WIDEST for mode in ("plain", "fp8")],
+    80: [("gemma 4 full", "invariant")],
+    89: [(name, "invariant") for name in WIDEST],
 }
 
 
