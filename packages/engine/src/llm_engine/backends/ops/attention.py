@@ -51,7 +51,7 @@ def rotate_and_store(
         angles = rotary[batch.positions]
 
     def turned(columns: Tensor, which: int) -> Tensor:
-        heads = columns.unflatten(1, (-1, shape.head_size))
+        heads: Tensor = columns.unflatten(1, (-1, shape.head_size))
         if norms is not None:
             heads = norm.bind(backend)(heads, None, norms[which])
         if angles is None:
@@ -172,7 +172,7 @@ def _keys_and_values(cache: LayerCache, slot: int, positions: Tensor) -> tuple[T
     keys, values = (entries * _units(cache)).tensor_split([shape.kv_heads * shape.head_size], 1)
 
     def by_head(part: Tensor, size: int) -> Tensor:
-        heads = part.unflatten(1, (shape.kv_heads, size))
+        heads: Tensor = part.unflatten(1, (shape.kv_heads, size))
         return heads.repeat_interleave(shape.heads // shape.kv_heads, 1)
 
     values = keys[:, : shape.latent] if shape.latent else values
