@@ -7,10 +7,13 @@ from llm_engine.backends.parameters import Activation, Routing
 from llm_engine.backends.quantized import E2M1, Coding, Quantized, concatenate
 from llm_engine.backends.registry import create_backend
 from llm_proto.settings import EngineSettings
+from tests.cuda.test_families import GREEDY, assert_equal_to_the_reference
 from tests.cuda.test_quantized import backend, product
+from tests.devices import ON_GPU
 from tests.engine.conftest import put
 from tests.engine.test_kernels import DTYPES, fetch, ints, randn
 from tests.quantization.blocks import FORMATS, block_weight
+from tests.quantization.writers import copy_published
 
 __all__ = ["backend", "put"]
 
@@ -114,3 +117,11 @@ def test_experts_with_biases(backend, exact, put, coding):
     expected = exact.experts(x, logits, Routing(2), *(exact.pack_quantized(*x) for x in layers))
     assert_near(whole := result(slice(20)), expected, torch.float16, 2)
     assert torch.equal(result(slice(7, 8)), whole[7:8])
+
+
+def test_the_engine_equals_the_reference_on_a_checkpoint_in_nvfp4(tmp_path):
+    prompt, _ = copy_published("modelopt-mixed", tmp_path)
+    settings = {} if ON_GPU else {"max_num_batched_tokens": 8, "max_num_seqs": 2}
+    settings |= {"enforce_eager": not ON_GPU}  # capturing is slow there
+    prompts = [prompt[:9], prompt[9:12]]
+    assert_equal_to_the_reference(tmp_path, lambda m: m.generate(prompts, GREEDY), **settings)
