@@ -59,7 +59,13 @@ def signs(rows, inputs=INPUTS):
 
 
 def as_multiplied(matrix, x):
-    """`x` as a product takes it: FP8 tensor cores get e4m3, with a scale for each row."""
+    """`x` as a product takes it, where that is coarser than int8 with a scale for every 32.
+
+    FP8 tensor cores get e4m3, with a scale for each row. The CPU's K types have one for every 256.
+    """
+    if getattr(matrix, "format", "").endswith("_k"):
+        steps = x.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127  # these rows are shorter
+        return (x / steps).round() * steps
     if matrix.weight.dtype != torch.float8_e4m3fn:
         return x
     peaks = x.abs().amax(1, keepdim=True).clamp(min=1e-30)
@@ -157,6 +163,25 @@ def test_block_formats_take_the_bits_of_their_files(backends, form, bits):
         pytest.skip("tests/cuda has the sizes of its layout")
     size = ours.pack_quantized(weight_in(form, 64, 1024)[0], None, Activation.NONE).nbytes
     assert 8 * size / (64 * 1024) == pytest.approx(bits, abs=0.04)
+
+
+@pytest.mark.parametrize("form", BLOCK_FORMS)
+def test_a_block_format_keeps_an_outlier_to_its_super_block_and_passes_on_a_nan(
+    backends, put, form
+):
+    ours, _ = backends(torch.float16)
+    weight, plain = weight_in(form, 40, 768)
+    (weight.scales if weight.super_group != 256 else weight.super_scales)[:, 0] = 0
+    if weight.minimums is not None:
+        weight.super_minimums[:, 0] = 0
+    x, matrix = randn(ours, 6, 768), ours.pack_quantized(weight, None, Activation.NONE)
+    x[:, :256], x[4], x[5, 300] = 0, 0, torch.nan
+    expected = x[:4] @ plain.T
+    x[:4, 5] = 4096
+    (got,) = fetch(ours, ours.linear(put(ours, x, ours.activation_dtype), matrix))
+    assert error(got[:4], expected) < 0.01
+    assert not got[4].any()
+    assert got[5].isnan().all()
 
 
 @pytest.mark.parametrize("form", [*FORMS, *BLOCK_FORMS, "q4_k and q6_k", "q5_k and q4_0"])

@@ -1,7 +1,9 @@
-// Weights in a block format, by activations that are rounded to int8 with a scale for every 32.
+// Weights in a block format, by activations that are rounded to int8.
 //
-// A group's sum is an exact integer. An output is one chain of FMAs over the blocks of each span,
-// and one over the spans.
+// Where the scales are integers, activations have a scale for each span, whose sum is an exact
+// integer. Otherwise they have one for each block, and a span's sum is one chain of FMAs. An output
+// is one chain over its spans.
+#include "fixed_point.h"
 #include "formats/block_types.h"
 #include "formats/format.h"
 
@@ -35,7 +37,10 @@ struct PackedQuads {
     return kOffset == Type::kOffset ? own : own ^ 0x80808080;
   }
 
-  INLINE void next() { at += kBytes; }
+  INLINE void next() {
+    at += kBytes;
+    Prefetch{at + kStreamAhead / kPlanes, 0}.step<kBytes, kPlanes>(gap);
+  }
 };
 
 // The same, once unpacked.
@@ -48,97 +53,122 @@ struct PlainQuads {
   INLINE void next() { ++at; }
 };
 
+// Packed quads that leave a plain copy as they are read.
+template <class Packed>
+struct CopiedQuads {
+  Packed packed;
+  typename PlainQuads<Packed::kDigits>::Block* copy;
+
+  INLINE Bits operator()(int quad, int digit, int half) const {
+    return (*copy)[digit][quad][half] = packed(quad, digit, half);
+  }
+  INLINE void next() { packed.next(), ++copy; }
+};
+
 template <class Type>
 struct Blocks : Format {
   using Packed = PackedQuads<Type>;
   using Plain = PlainQuads<Packed::kDigits>;
-  using Scales = typename Type::Scales;
+  static constexpr bool kIsWhole = Type::kHasIntegerScales;
+  using Sum = std::conditional_t<kIsWhole, Ints, Vec>;
   static constexpr int kGroups = Type::kGroups, kGroupQuads = kBlock / 4 / kGroups;
   static constexpr int kDigits = Packed::kDigits;
   // So many quads' products fit 16 bits, once the offset is taken away. Until then they may wrap.
   static constexpr int kRunQuads = !kHasDot && Type::kBits == 5 && !Type::kOffset ? 4 : kGroupQuads;
-  static constexpr int kTileRows = kRegisters == 32 ? 6 : 4, kFewRows = 4;
+  static constexpr int kTileRows = kRegisters == 32 ? 6 : 4;
 
-  // A block of one row of activations. With 16-bit sums, a start is two of those.
+  // A block of one row of activations.
   struct Inputs {
     int8_t codes[kBlock];
     float scale;
-    int32_t extras[(!!Type::kOffset + Type::kHasOffsets) * kGroups];
+    int32_t extras[(!!Type::kOffset + Type::kHasMinimums) * kGroups];
 
-    // Minus the weights' offset times the sum of a group's codes.
+    // Minus the weights' offset times the sum of a group's codes. Sums of 16 bits have two.
     INLINE int32_t start(int group) const { return extras[group]; }
-    INLINE float sum(int group) const { return read_as<float>(std::end(extras) - kGroups + group); }
+    // What multiplies a minimum: a float, or the sums of this block's codes and the next one's.
+    INLINE int32_t* sums() { return std::end(extras) - kGroups; }
+    INLINE const int32_t* sums() const { return std::end(extras) - kGroups; }
   };
 
-  int span_blocks, blocks = depth / kBlock;
+  int span_blocks = group / kBlock, blocks = depth / kBlock;
 
-  explicit Blocks(const Arguments& args) : Format(args), span_blocks(group / kBlock) {}
+  using Format::Format;
 
   void encode(uint8_t* out, const float* x) const override {
-    Inputs* own = reinterpret_cast<Inputs*>(out);
-    for (int i = 0; i < depth; i += kBlock, ++own) {
-      float spare[kBlock];
-      own->scale = round_block(own->codes, gather(spare, x, i, kBlock));
-      for (int g = 0; g < kGroups; ++g) {
-        uint32_t pairs = 0;  // the sums of each quad's first two and last two, each plus 128
-        for (int quad = g * kGroupQuads; quad < (g + 1) * kGroupQuads; ++quad) {
-          const uint32_t four = read_as<uint32_t>(own->codes + 4 * quad) ^ 0x80808080;
-          pairs += (four & 0x00ff00ff) + (four >> 8 & 0x00ff00ff);
-        }
-        const int low = int(pairs & 0xffff) - 256 * kGroupQuads;
-        const int high = int(pairs >> 16) - 256 * kGroupQuads;
-        auto start = [](int sum) { return uint32_t(-Packed::kOffset * sum); };
-        if (Type::kOffset) {
-          own->extras[g] = kHasDot ? start(low + high) : (start(low) & 0xffff) | start(high) << 16;
-        }
-        const float sum = (low + high) * own->scale;
-        if (Type::kHasOffsets) std::memcpy(std::end(own->extras) - kGroups + g, &sum, sizeof sum);
+    for (int first = 0; first < depth; first += group) {
+      Inputs* own = reinterpret_cast<Inputs*>(out) + first / kBlock;
+      const int size = std::min(group, depth - first);
+      float spare[kSpanBlocks * kBlock];
+      const float* span = gather(spare, x, first, size);
+      const float peak = kIsWhole ? peak_of(span, size) : 0;
+      for (int b = 0; b < size / kBlock; ++b, span += kBlock) {
+        own[b].scale = round_block(own[b].codes, span, kIsWhole ? peak : peak_of(span, kBlock));
+        UNROLL for (int g = 0; g < kGroups; ++g) add_extras(own, b, g);
       }
     }
   }
 
   void multiply(PanelRow* sums, Rows rows, int panel) const override {
     std::fill_n(sums, rows.count, PanelRow{});
-    const int tiles = rows.count > kFewRows ? ceil_div(rows.count, kTileRows) : 1;
-    for_spans(panel, [&](int first, int count, const Scales& scales, Packed codes) INLINED {
-      // The tiles share the prefetching of a later span, so that memory is busy during all of them.
-      Prefetch ahead{codes.at + kStreamAhead / Packed::kPlanes, ceil_div(Packed::kBytes, tiles)};
-      const Rows own{rows.first + first * sizeof(Inputs), rows.stride, rows.count};
-      if (rows.count <= kFewRows) {
-        return with_constant<kFewRows>(rows.count, [&](auto height) {
-          add<height()>(sums, own.first, own.stride, scales, codes, count, ahead);
-        });
+    for_spans(panel, [&](int first, int count, const Type& span, Packed codes) INLINED {
+      auto tile = [&](int row, auto height, auto quads) INLINED {
+        const uint8_t* x = rows.row<uint8_t>(row) + first * sizeof(Inputs);
+        add<height()>(sums + row, x, rows.stride, span, quads, count);
+      };
+      if (rows.count <= kTileRows) {
+        return with_constant<kTileRows>(rows.count, [&](auto height) { tile(0, height, codes); });
       }
       typename Plain::Block plain[kSpanBlocks];
-      unpack(plain, codes, count);
-      for_tiles<kTileRows>(rows.count, [&](int row, auto height) {
-        add<height()>(sums + row, own.row<uint8_t>(row), own.stride, scales, Plain{plain}, count,
-                      ahead);
-        ahead.at += ahead.pace * count;
-      });
+      tile(0, std::integral_constant<int, kTileRows>{}, CopiedQuads<Packed>{codes, plain});
+      for (int row = kTileRows; row < rows.count; row += kTileRows) {
+        with_constant<kTileRows>(rows.count - row,
+                                 [&](auto height) { tile(row, height, Plain{plain}); });
+      }
     });
   }
 
   void widen(float* out, int output) const override {
-    const int column = output % kPanel, half = column / kLanes, lane = column % kLanes;
-    for_spans(output / kPanel, [&](int first, int count, const Scales& scales, Packed codes) {
+    const int column = output % kPanel;
+    for_spans(output / kPanel, [&](int first, int count, const Type& span, Packed codes) {
       for (int b = 0; b < count; ++b, codes.next()) {
-        uint32_t quads[kBlock / 4];
-        UNROLL for (int q = 0; q < kBlock / 4; ++q) quads[q] = codes.codes(q, half)[lane];
-        for (int i = 0; i < kBlock; ++i) {
-          const int input = input_of((first + b) * kBlock + i);
-          const int g = (b * kBlock + i) * kGroups / kBlock;
-          float scale = scales.scales[g][half][lane];
-          if constexpr (Type::kHasIntegerScales) scale = int16_t(scales.scales[g][half][lane]);
-          const int code = int(quads[i / 4] >> i % 4 * 8 & 255) - Type::kOffset;
-          const float offset = Type::kHasOffsets ? scales.offsets[g][column] : 0;
-          if (input >= 0) out[input] = code * (scale * scales.super[column]) + offset;
+        UNROLL for (int quad = 0; quad < kBlock / 4; ++quad) {
+          const uint32_t four = codes.codes(quad, column / kLanes)[column % kLanes];
+          const auto [scale, minimum] =
+              span.levels(b * kGroups + quad / kGroupQuads, column, Type::kHasMinimums);
+          ROLLED for (int i = 0; i < 4; ++i) {
+            const int input = input_of((first + b) * kBlock + 4 * quad + i);
+            if (input >= 0)
+              out[input] = (int(four >> 8 * i & 255) - Type::kOffset) * scale - minimum;
+          }
         }
       }
     });
   }
 
  private:
+  INLINE static void add_extras(Inputs* span, int block, int group) {
+    Inputs& own = span[block];
+    uint32_t pairs = 0;  // the sums of each quad's first two codes and last two, each plus 128
+    ROLLED for (int quad = 0; quad < kGroupQuads; ++quad) {
+      const uint32_t four =
+          read_as<uint32_t>(own.codes + 4 * (group * kGroupQuads + quad)) ^ 0x80808080;
+      pairs += (four & 0x00ff00ff) + (four >> 8 & 0x00ff00ff);
+    }
+    const int low = int(pairs & 0xffff) - 256 * kGroupQuads;
+    const int high = int(pairs >> 16) - 256 * kGroupQuads, sum = low + high;
+    auto start = [](int part) { return uint32_t(-Packed::kOffset * part); };
+    if (Type::kOffset) {
+      own.extras[group] = kHasDot ? start(sum) : (start(low) & 0xffff) | start(high) << 16;
+    }
+    if (Type::kHasMinimums && kIsWhole) {
+      *own.sums() = sum & 0xffff;
+      if (block % 2) *span[block - 1].sums() |= uint32_t(sum) << 16;
+    } else if (Type::kHasMinimums) {
+      const float scaled = sum * own.scale;
+      own.sums()[group] = read_as<int32_t>(&scaled);
+    }
+  }
+
   // Calls `body` with each span's first block, its number of blocks, its scales and its codes.
   template <class Body>
   INLINE void for_spans(int panel, Body body) const {
@@ -148,103 +178,106 @@ struct Blocks : Format {
       UNROLL for (int i = 0; i < Type::kSpanBytes; i += kCacheLine) {
         __builtin_prefetch(header + 3 * Type::kSpanBytes + i);
       }
-      Scales scales;
-      Type::read(scales, headers[panel], header, count);
-      body(first, count, scales, Packed{panels[panel] + first * Packed::kBytes, panels.gap()});
+      const Type span(headers[panel], header, count);
+      body(first, count, span, Packed{panels[panel] + first * Packed::kBytes, panels.gap()});
     }
   }
 
-  INLINE static void unpack(typename Plain::Block* out, Packed codes, int count) {
-    ROLLED for (int b = 0; b < count; ++b, codes.next()) {
-      UNROLL for (int i = 0; i < 2 * kBlock / 4; ++i) {
-        UNROLL for (int digit = 0; digit < kDigits; ++digit) {
-          out[b][digit][i / 2][i % 2] = codes(i / 2, digit, i % 2);
-        }
-      }
+  // One block of a tile's rows.
+  template <int Height>
+  struct Tile {
+    RowStarts<Height> starts;
+
+    INLINE Tile(const uint8_t* x, int64_t stride, int block)
+        : starts(reinterpret_cast<const int16_t*>(x + block * sizeof(Inputs)), stride / 2) {}
+    INLINE const Inputs& operator[](int r) const {
+      return *reinterpret_cast<const Inputs*>(starts[r]);
     }
-  }
+  };
 
   // Adds the products of one span.
   template <int Height, class Quads>
-  NOINLINE void add(PanelRow* out, const uint8_t* x, int64_t stride, const Scales& scales,
-                    Quads codes, int count, Prefetch ahead) const {
-    const int64_t gap = panels.gap();
-    const Inputs* rows[Height];
-    auto aim = [&](int block) INLINED {
-      const uint8_t* at = x + block * sizeof(Inputs);
-      UNROLL for (int r = 0; r < Height; ++r, at += stride) {
-        asm("" : "+r"(at));  // or the compiler would keep every row's every offset in a register
-        rows[r] = reinterpret_cast<const Inputs*>(at);
-      }
-    };
-    Vec sums[Height][2] = {};
+  NOINLINE static void add(PanelRow* out, const uint8_t* x, int64_t stride, const Type& span,
+                           Quads codes, int count) {
+    Sum sums[Height][2], minimums[Height][2];
+    UNROLL for (int r = 0; r < Height; ++r) sums[r][0] = sums[r][1] = Sum{};
     ROLLED for (int b = 0; b < count; ++b, codes.next()) {
-      ahead.step<Packed::kBytes, Packed::kPlanes>(gap);
-      aim(b);
-      add_block(sums, rows, codes, scales.scales + b * kGroups);
+      add_block(sums, Tile<Height>(x, stride, b), codes, span.scales + b * kGroups);
     }
-    PanelRow totals[Height];
+    UNROLL for (int r = 0; r < Height; ++r) minimums[r][0] = minimums[r][1] = Sum{};
+    ROLLED for (int b = 0; Type::kHasMinimums && b < count; b += kIsWhole ? 2 : 1) {
+      add_minimums(minimums, Tile<Height>(x, stride, b),
+                   span.minimums + (kIsWhole ? b / 2 : b * kGroups));
+    }
+    const Tile<Height> rows(x, stride, 0);
     UNROLL for (int r = 0; r < Height; ++r) {
-      totals[r] = {fma(sums[r][0], scales.super.low, out[r].low),
-                   fma(sums[r][1], scales.super.high, out[r].high)};
+      auto total = [&](int half, Vec super, Vec super_minimum, Vec before) INLINED {
+        const Vec own = __builtin_convertvector(sums[r][half], Vec);
+        const Vec least = __builtin_convertvector(minimums[r][half], Vec);
+        if (!kIsWhole) return fma(own, super, Type::kHasMinimums ? before - least : before);
+        const Vec scaled =
+            Type::kHasMinimums ? fma(least, -super_minimum, own * super) : own * super;
+        return fma(scaled, splat(rows[r].scale), before);
+      };
+      out[r] = {total(0, span.super.low, span.super_minimum.low, out[r].low),
+                total(1, span.super.high, span.super_minimum.high, out[r].high)};
     }
-    ROLLED for (int b = 0; Type::kHasOffsets && b < count; ++b) {
-      aim(b);
+  }
+
+  template <int Height>
+  INLINE static void add_minimums(Sum (&sums)[Height][2], const Tile<Height>& rows,
+                                  const Sum (*minimums)[2]) {
+    UNROLL for (int i = 0; i < 2 * Height; ++i) {
       UNROLL for (int g = 0; g < kGroups; ++g) {
-        const PanelRow offsets = scales.offsets[b * kGroups + g];
-        UNROLL for (int r = 0; r < Height; ++r) {
-          const Vec sum = splat(rows[r]->sum(g));
-          totals[r] = {fma(sum, offsets.low, totals[r].low),
-                       fma(sum, offsets.high, totals[r].high)};
+        Sum& sum = sums[i / 2][i % 2];
+        const int32_t* own = rows[i / 2].sums() + g;
+        if constexpr (kIsWhole) {
+          sum = dot_pairs(sum, minimums[g][i % 2], *own);
+        } else {
+          sum = fma(minimums[g][i % 2], splat(read_as<float>(own)), sum);
         }
       }
     }
-    UNROLL for (int r = 0; r < Height; ++r) out[r] = totals[r];
   }
 
-  template <int Height, class Quads, class Scale>
-  INLINE static void add_block(Vec (&sums)[Height][2], const Inputs* const (&rows)[Height],
-                               const Quads& codes, const Scale (*scales)[2]) {
+  template <int Height, class Quads>
+  INLINE static void add_block(Sum (&sums)[Height][2], const Tile<Height>& rows, const Quads& codes,
+                               const Sum (*scales)[2]) {
     constexpr int kRuns = kGroupQuads / kRunQuads * kDigits;  // in a group
-    Ints whole[Height][2];
-    Vec scaled[Height][2];
+    [[maybe_unused]] Ints whole[Height][2];
     UNROLL for (int step = 0; step < kGroups * kRuns; ++step) {
-      const int g = step / kRuns, run = step % kRuns, digit = run % kDigits;
+      const int run = step % kRuns, digit = run % kDigits;
       Ints own[Height][2];
       add_run(own, rows, codes, step / kDigits * kRunQuads, digit);
       UNROLL for (int i = 0; i < 2 * Height; ++i) {
         const int r = i / 2, half = i % 2;
-        const Scale scale = scales[g][half];
+        const Sum scale = scales[step / kRuns][half];
         Ints sum = own[r][half];
-        if constexpr (Type::kHasIntegerScales) {
+        if constexpr (kIsWhole) {
           sum = kHasDot ? sum * scale : add_pairs((Words)sum, (Words)scale);
-          whole[r][half] = step ? whole[r][half] + sum : sum;
-          scaled[r][half] = to_float(whole[r][half]);
+          sums[r][half] = in_register(sums[r][half] + sum);
         } else {
           if (!kHasDot) sum = add_pairs((Words)sum, (Words{} + 1) << 4 * digit);
           whole[r][half] = run ? whole[r][half] + sum : sum;
           if (run < kRuns - 1) continue;
-          const Vec total = to_float(whole[r][half]);
-          scaled[r][half] = g ? fma(total, scale, scaled[r][half]) : total * scale;
+          sums[r][half] = fma(to_float(whole[r][half]), scale * rows[r].scale, sums[r][half]);
         }
-        if (step < kGroups * kRuns - 1) continue;
-        sums[r][half] = fma(scaled[r][half], splat(rows[r]->scale), sums[r][half]);
       }
     }
   }
 
   // The sums of one digit's products in a run of quads.
   template <int Height, class Quads>
-  INLINE static void add_run(Ints (&sums)[Height][2], const Inputs* const (&rows)[Height],
-                             const Quads& codes, int first, int digit) {
+  INLINE static void add_run(Ints (&sums)[Height][2], const Tile<Height>& rows, const Quads& codes,
+                             int first, int digit) {
     using Wrapping = uint16_t __attribute__((vector_size(sizeof(Ints))));
     const bool has_start = Packed::kOffset && digit == kDigits - 1;
     UNROLL for (int quad = first; quad < first + kRunQuads; ++quad) {
       const Ints held[] = {in_register((Ints)codes(quad, digit, 0)),
                            in_register((Ints)codes(quad, digit, 1))};
       UNROLL for (int r = 0; r < Height; ++r) {
-        const Ints inputs = load_inputs(rows[r]->codes + 4 * quad);
-        const Ints start = Ints{} + (has_start ? rows[r]->start(first / kGroupQuads) : 0);
+        const Ints inputs = load_inputs(rows[r].codes + 4 * quad);
+        const Ints start = Ints{} + (has_start ? rows[r].start(first / kGroupQuads) : 0);
         UNROLL for (int half = 0; half < 2; ++half) {
           const Ints sum = quad == first ? start : sums[r][half];
           sums[r][half] = in_register(

@@ -5,15 +5,20 @@
 
 #include "vec.h"
 
-constexpr int kBlock = 32;  // activations that share a scale
+constexpr int kBlock = 32;  // inputs
 
-// Rounds a block of activations to int8, and returns their scale.
-INLINE float round_block(int8_t* __restrict codes, const float* __restrict x) {
+// The greatest size among some blocks of activations.
+INLINE float peak_of(const float* x, int count) {
   int32_t bits = 0;
   // As integers, sizes keep their order, and a NaN is the greatest. It then spoils the scale.
-  ROLLED for (int i = 0; i < kBlock; ++i) bits =
+  ROLLED for (int i = 0; i < count; ++i) bits =
       std::max(bits, read_as<int32_t>(x + i) & 0x7fffffff);
-  const float peak = read_as<float>(&bits), factor = peak > 0x1p-100f ? 127 / peak : 0;
+  return read_as<float>(&bits);
+}
+
+// Rounds a block of activations to int8, and returns their scale.
+INLINE float round_block(int8_t* __restrict codes, const float* __restrict x, float peak) {
+  const float factor = peak > 0x1p-100f ? 127 / peak : 0;
   ROLLED for (int i = 0; i < kBlock; ++i) {
     const float shifted = x[i] * factor + 0x1.8p23f;  // the nearest integer is in its low bits
     codes[i] = read_as<int32_t>(&shifted);

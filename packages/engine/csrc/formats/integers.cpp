@@ -35,7 +35,7 @@ struct Integers : Tiled<Integers<Codes, kHeader>> {
   INLINE static Block rounded(const float* x) {
     Block block;
     int32_t sum = 0;
-    block.scale = round_block(block.codes, x);
+    block.scale = round_block(block.codes, x, peak_of(x, kBlock));
     ROLLED for (int i = 0; i < kBlock; ++i) sum += block.codes[i];
     block.start = -sum * (kHeader == kScalesAndZeros ? 1 : Codes::kOffset);
     return block;

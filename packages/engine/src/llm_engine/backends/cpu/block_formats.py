@@ -10,6 +10,7 @@ from llm_engine.backends.quantized import BLOCK, SUPER_BLOCK, Coding, Quantized
 _ENCODED_BLOCK_BYTES = BLOCK + 20  # at most
 _SIGNED = Coding.Q4_0, Coding.Q5_0, Coding.Q8_0, Coding.Q6_K, Coding.MIXED
 _K_TYPES = Coding.Q4_K, Coding.Q5_K, Coding.Q6_K
+_PAIRED = [0, 2, 1, 3, 4, 6, 5, 7]  # so that one mask leaves neighbours in the halves of a word
 
 
 class BlockPanels(PanelFormat):
@@ -50,7 +51,7 @@ class BlockPanels(PanelFormat):
             return torch.cat([as_bytes(own.super_scales), as_bytes(paired)], dim=1)
         if self._coding is Coding.MIXED:
             assert own.minimums is not None
-            return as_bytes(torch.stack([scales, -own.minimums.mT], dim=2))
+            return as_bytes(torch.stack([scales, own.minimums.mT], dim=2))
         return as_bytes(scales.half())
 
     def _super_blocks(self, own: Quantized) -> Tensor:
@@ -63,9 +64,9 @@ class BlockPanels(PanelFormat):
 
         supers = [t.mT.half() for t in (own.super_scales, own.super_minimums) if t is not None]
         if own.minimums is None:
-            groups = by_span(own.scales).mT
+            groups = by_span(own.scales).contiguous().view(torch.int32).mT
         else:
-            words = torch.cat([by_span(own.scales), by_span(own.minimums)], dim=3)
+            words = torch.cat([by_span(own.scales), by_span(own.minimums)[..., _PAIRED]], dim=3)
             fields = words.contiguous().view(torch.int32).movedim(3, 0)
             groups = _bit_fields(fields.contiguous(), 6).movedim(0, 2)
         return torch.cat([as_bytes(part, 2) for part in (*supers, groups)], dim=2).flatten(1)
