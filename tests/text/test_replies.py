@@ -38,6 +38,9 @@ CASES = [
         f"<think>\nHm, <tool_call>.\n</think>\n\n<tool_call>{ADD}",
         ("Hm, <tool_call>.", "", BOTH[:1]),
     ),
+    ("llama3_json", f"<|python_start|>{ADD}<|python_end|>", ("", "", BOTH[:1])),
+    ("llama3_json", f'{{"type": "function", {ADD[1:]}', ("", "", BOTH[:1])),
+    ("llama3_json", '{"type": "cat", "name": "Tom"}', ("", '{"type": "cat", "name": "Tom"}', [])),
     ("hermes", "<think>cut </thi", ("cut </thi", "", [])),
     ("hermes", "Not <think>here</think>", ("", "Not <think>here</think>", [])),
     (

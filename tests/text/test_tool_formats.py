@@ -402,6 +402,43 @@ def test_a_reply_that_continues_reasoning_is_reasoning(model_of):
     assert parse_with(form, " this.</think>Yes") == (" this.", "Yes")
 
 
+def writing(call, before=""):
+    """A template that writes each call `c` so, whose function is `f`."""
+    calls = "{% for c in m.tool_calls %}{% set f = c.function %}" + call + "{% endfor %}"
+    turn = "{{ m.content }}{% if m.tool_calls %}" + before + calls + "{% endif %}"
+    return "{{ tools | tojson }}{% for m in messages %}" + turn + "{% endfor %}"
+
+
+JSON_ARGUMENTS = "{{ f.arguments | tojson }}"
+BARE_PARAMETERS = (
+    "{% for k, v in f.arguments.items() %}<parameter={{ k }}>"
+    "{{ v if v is string else v | tojson }}</parameter>\n{% endfor %}"
+)
+RELATIVES = {
+    "mimo": writing(
+        "<tool_call>\n<function={{ f.name }}>\n" + BARE_PARAMETERS + "</function>\n</tool_call>"
+    ),
+    "llama3_json": writing(  # Llama 4's
+        '{"name": "{{ f.name }}", "parameters": ' + JSON_ARGUMENTS + "}",
+        before="<|python_start|><|python_end|>",
+    ),
+    "mistral": writing("[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ c.id }}[ARGS]" + JSON_ARGUMENTS),
+}
+
+
+@pytest.mark.parametrize("name", RELATIVES)
+def test_the_calls_of_a_formats_relative_are_read_back_whole(model_of, name):
+    model, calls = model_of(name, RELATIVES[name]), [("run", ARGUMENTS), ("now", {})]
+    assert (model.tool_format.name, model.tool_format.warning) == (name, None)
+    prompt, turn = (
+        model.render_chat([ASK, *more], tools=Toolbox.parse(TOOLS))
+        for more in ([], calling(*calls))
+    )
+    whole, _ = decoded(model, prompt, turn.removeprefix(prompt).partition("result 0")[0])
+    assert [(call.name, json.loads(call.arguments)) for call in whole.calls] == calls
+    assert whole.text == ""
+
+
 KIMI = """{{ tools | tojson }}{% for m in messages %}<{{ m.role }}>
 {{- m.tool_call_id }}{{ m.content }}
 {%- if m.tool_calls %}<|tool_calls_section_begin|>{% for c in m.tool_calls %}<|tool_call_begin|>

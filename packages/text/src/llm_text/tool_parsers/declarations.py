@@ -21,6 +21,10 @@ QWEN_XML = TaggedToolParser(
     ending="</function>\n</tool_call>",
     separator="\n",
 )
+# With no line breaks around a value, so that one at its start or end is its own.
+MIMO = replace(
+    QWEN_XML, signs=(), arguments=TagArguments("<parameter=", ">", "</parameter>\n"), separator=""
+)
 
 _GLM_MARKERS = ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
 GLM47 = TaggedToolParser(

@@ -15,7 +15,7 @@ from llm_text.tool_parsers.reply import ReplyBuilder
 from llm_text.tool_parsers.scanner import Scan, Scanner
 from llm_text.tools import Toolbox
 
-_ARGS = "[ARGS]"
+_ARGS, _CALL_ID = "[ARGS]", "[CALL_ID]"
 _SHORT_ID = 9  # letters and digits
 _NOT_A_BARE_CALL = r"[ \n]{0,2}([!-;=-z|-~]|[^\x00-\x7f]|<[^|])"  # how other text may start
 
@@ -28,7 +28,7 @@ class JsonToolParser(InlineToolParser):
     call but has no name is passed on as text.
     """
 
-    inner_markers: tuple[str, ...] = (_ARGS,)
+    inner_markers: tuple[str, ...] = (_ARGS, _CALL_ID)
     end_markers: tuple[str, ...] = ("</tool_call>",)
     opening: str = ""
     before: str = ""
@@ -86,6 +86,7 @@ class JsonToolParser(InlineToolParser):
         scanner.mark()
         marked = bool((yield from scanner.take(*self.start_markers)))
         if marked:
+            yield from scanner.take(*self.end_markers if self.bare else ())  # as Llama 4's template
             yield from scanner.spaces()
         listed = marked and (yield from scanner.take("["))
         may_follow = marked or (at_start and self.bare)
@@ -96,7 +97,8 @@ class JsonToolParser(InlineToolParser):
         while True:
             yield from scanner.spaces()
             scanner.mark()
-            has_more = yield from scanner.take(",", ";")
+            is_next = self.bare and (yield from scanner.peek()) == "{"
+            has_more = is_next or (yield from scanner.take(",", ";"))
             if not (has_more and (yield from _call(scanner, reply, known_only=not marked))):
                 if not scanner.drop_if_cut():
                     scanner.rewind()
@@ -135,7 +137,7 @@ def _call(scanner: Scanner, reply: ReplyBuilder, known_only: bool) -> Scan[bool]
                 (emit or early.append)(inner or ("{}" if are_whole else ""))
             else:
                 are_whole = yield from scanner.json_value(emit or early.append)
-        elif known_only and emit is None:
+        elif known_only and emit is None and key != "type":
             return False
         else:
             yield from scanner.json_value(len)
@@ -150,8 +152,10 @@ def _call(scanner: Scanner, reply: ReplyBuilder, known_only: bool) -> Scan[bool]
 
 
 def _named_call(scanner: Scanner, reply: ReplyBuilder) -> Scan[bool]:
-    """Read Mistral's newer form: the name, perhaps [ARGS], and the arguments."""
+    """Read Mistral's newer form: the name, perhaps an id and [ARGS], and the arguments."""
     name = yield from scanner.take_while(lambda char: char.isalnum() or char in "_-.")
+    if (yield from scanner.take(_CALL_ID)):
+        yield from scanner.take_while(str.isalnum)
     yield from scanner.take(_ARGS)
     if name not in reply.functions or (yield from scanner.peek()) != "{":
         return False
@@ -183,7 +187,8 @@ HERMES = JsonToolParser(
 )
 LLAMA3_JSON = JsonToolParser(
     signs=("ipython",),
-    start_markers=("<|python_tag|>",),
+    start_markers=("<|python_tag|>", "<|python_start|>"),
+    end_markers=("</tool_call>", "<|python_end|>"),
     separator="; ",
     arguments_key="parameters",
     bare=True,

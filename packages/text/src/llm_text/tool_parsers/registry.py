@@ -16,6 +16,7 @@ TOOL_PARSERS = {
     "mistral:args": f"{_TAGGED}:MISTRAL_ARGS",
     "granite": f"{_JSON}:GRANITE",
     "qwen3_coder": f"{_TAGGED}:QWEN_XML",
+    "mimo": f"{_TAGGED}:MIMO",
     "glm47": f"{_TAGGED}:GLM47",
     "glm45": f"{_TAGGED}:GLM45",
     "deepseek_v3": f"{_TAGGED}:DEEPSEEK_V3",
@@ -30,7 +31,7 @@ TOOL_PARSERS = {
     "minimax_m2": f"{_TAGGED}:MINIMAX_M2",
     "openai": "llm_text.tool_parsers.harmony:HARMONY",
 }
-ALIASES = dict.fromkeys(["qwen3_xml", "mimo", "step3p5"], "qwen3_coder")
+ALIASES = dict.fromkeys(["qwen3_xml", "step3p5"], "qwen3_coder")
 ALIASES |= {"llama4_json": "llama3_json", "granite4": "hermes", "poolside_v1": "glm47"}
 ALIASES |= {"deepseek_v41": "deepseek_v4:1"}
 
