@@ -122,6 +122,8 @@ def test_the_checkpoints_have_the_published_names(tiny):
     ("family", "key", "value"),
     [
         ("laguna", "moe_router_logit_softcapping", 30.0),
+        ("laguna", "norm_topk_prob", False),
+        ("laguna", "swa_attention_sink_enabled", True),
         ("laguna", "moe_apply_router_weight_on_input", True),
         ("laguna", "num_attention_heads_per_layer", [6]),
         ("minimax-m2", "qk_norm_type", "per_head"),

@@ -224,6 +224,11 @@ def test_a_quantized_draft_model_drafts_as_its_widened_weights_do(aligned, tmp_p
         assert sum(stats.accepted_tokens) == stats.draft_tokens > 8
 
 
+def transforms(*locations):
+    places = [{"targets": ["Linear"], "location": location} for location in locations]
+    return {"config_groups": {"R1": {"type": "hadamard", "apply": places}}}
+
+
 def compressed(layout="pack-quantized", weights=GROUPS, **more):
     groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
     return {"quant_method": "compressed-tensors", "format": layout, "config_groups": groups} | more
@@ -278,13 +283,21 @@ MIXED = MODELOPT | {"quant_algo": "MIXED_PRECISION"}
         (compressed(weights=None), "no quantized weights"),
         (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
         (compressed(moe_sparsity_config={"method": "prune"}), "pruned experts"),
-        (compressed(transform_config={"config_groups": {"R1": {}}}), "transforms"),
+        (compressed(transform_config=transforms("weight_input", "input")), r"\(at input\)"),
+        (compressed(transform_config=transforms("q_attn")), "transforms of activations"),
     ],
 )
 def test_a_variant_is_refused_by_name_from_its_config_alone(tmp_path, config, message):
     (tmp_path / "config.json").write_text(json.dumps({"quantization_config": config}))
     with pytest.raises(SetupError, match=message):
         ModelLoader(ModelFiles(str(tmp_path)), EngineSettings())
+
+
+def test_rotations_that_are_folded_into_the_weights_need_nothing(tmp_path):
+    prompt, expected = copy_published("llmcompressor-act-order", tmp_path)
+    folded = {"transform_config": transforms("weight_output", "weight_input")}
+    edit_config(tmp_path, quantization_config=config_of(tmp_path) | folded)
+    assert_gives(tmp_path, expected, prompt)
 
 
 def test_older_places_of_the_config_are_read(tmp_path):

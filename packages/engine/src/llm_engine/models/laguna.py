@@ -33,6 +33,9 @@ class LagunaConfig(LayeredConfig, kw_only=True):
     moe_routed_scaling_factor: float = 1.0
     moe_apply_router_weight_on_input: bool = False
     moe_router_logit_softcapping: float | None = 0.0
+    # The published code reads these, and transformers does not.
+    norm_topk_prob: bool = True
+    swa_attention_sink_enabled: bool = False
 
     def __post_init__(self) -> None:
         check_by_layer(self, "layer_types", "mlp_layer_types", "num_attention_heads_per_layer")
@@ -40,6 +43,10 @@ class LagunaConfig(LayeredConfig, kw_only=True):
             raise ValueError("moe_router_logit_softcapping must be 0")
         if self.moe_apply_router_weight_on_input:
             raise ValueError("moe_apply_router_weight_on_input cannot be true")
+        if not self.norm_topk_prob:
+            raise ValueError("norm_topk_prob cannot be false")
+        if self.swa_attention_sink_enabled:
+            raise ValueError("swa_attention_sink_enabled cannot be true")
         if self.rope_parameters and not self.rope_parameters.full_attention:
             raise ValueError("rope_parameters must have an entry for full_attention")
 

@@ -74,12 +74,30 @@ class _Group(msgspec.Struct):
         return Target.of(modules, weights.coding, weights.group, not weights.symmetric)
 
 
+class _TransformPlace(msgspec.Struct):
+    location: str
+
+
+class _Transform(msgspec.Struct):
+    apply: list[_TransformPlace] = []
+
+
+class _Transforms(msgspec.Struct):
+    config_groups: dict[str, _Transform] = {}
+
+    @property
+    def online(self) -> list[str]:
+        """Where they act on activations. The others are already folded into the stored weights."""
+        places = {place.location for each in self.config_groups.values() for place in each.apply}
+        return sorted(places - {"weight_input", "weight_output"})
+
+
 class _Config(msgspec.Struct):
     config_groups: dict[str, _Group] | None = None
     format: str = "dense"
     sparsity_config: dict[str, Any] | None = None
     moe_sparsity_config: Any = None
-    transform_config: Any = None
+    transform_config: _Transforms | None = None
     kv_cache_scheme: dict[str, Any] | None = None
 
 
@@ -96,8 +114,8 @@ class CompressedTensors(QuantizationConfig):
             raise self.refusal(f"sparsity ({sparse})", "a dense one")
         if own.moe_sparsity_config:
             raise self.refusal("pruned experts (moe_sparsity_config)", "one that has them all")
-        if own.transform_config:
-            raise self.refusal("transforms, such as SpinQuant's or QuIP's,", "one without")
+        if own.transform_config and (online := own.transform_config.online):
+            raise self.refusal(f"transforms of activations (at {online[0]})", "one without")
         groups = (own.config_groups or {}).values()
         self._schemes = [
             self._checked(g.weights, g.format or own.format) for g in groups if g.weights
