@@ -117,6 +117,16 @@ def test_growth_takes_a_block_for_every_group_or_none():
     assert (pool.free, [*map(len, sequence.blocks)]) == (1, [2, 2])
 
 
+@pytest.mark.parametrize(("full", "sliding"), [(12, 36), (5, 39), (10, 52), (0, 8)])
+def test_a_long_sequence_pays_for_little_more_than_its_full_layers_even_with_a_head(full, sliding):
+    caches = [SimpleNamespace(spec=spec_of(window)) for window in [None] * full + [5] * sliding]
+    layout = KVLayout.of(SimpleNamespace(caches=caches, states=[]), SIZE)
+    layout.add_drafter(caches[-1:], is_stored=True)
+    kept = layout.specs.count(spec_of(None))
+    assert layout.specs[0] == spec_of(None)
+    assert not full or kept * layout.depth <= full * 9 / 8
+
+
 @pytest.mark.parametrize("kv_heads", [[2] * 4, [6, 3, 2, 3, 2, 2], [4, 1, 1, 1, 1, 1], [2, 3]])
 def test_caches_of_any_widths_never_overlap_and_leave_the_pool_with_their_blocks(kv_heads):
     backend = create_backend(EngineSettings(backend="reference", max_num_seqs=1), torch.float32)

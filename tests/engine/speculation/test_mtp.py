@@ -92,6 +92,25 @@ def test_it_is_the_default_and_changes_no_bit(with_head, family):
     assert min(stats(alone).accepted_tokens) > 0
 
 
+def test_sliding_layers_free_their_blocks_beside_a_head(with_head):
+    def served(config):
+        llm = LLM(with_head("mimo"), speculative_config=config)
+        scheduler, held = llm._engine.scheduler, []
+        update, pool = scheduler.update, scheduler.state.kv_cache.pool
+
+        def noted(plan, result):
+            held.append(pool.size - pool.free)
+            return update(plan, result)
+
+        scheduler.update = noted
+        params = SamplingParams(temperature=0, max_tokens=150, ignore_eos=True)
+        return run(llm, PROMPTS[:1], params), max(held)
+
+    (expected, alone), (found, beside) = served("none"), served(HEAD)
+    assert found == expected
+    assert beside <= alone + 2  # drafts may take the next block of each group
+
+
 def test_a_lookup_drafts_where_it_matches_and_the_head_elsewhere(with_head):
     llm = LLM(with_head("deepseek3"), speculative_config={"method": "mtp", "adaptive": False})
     scheduler, accepted = llm._engine.scheduler, set()

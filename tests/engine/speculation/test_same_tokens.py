@@ -205,6 +205,18 @@ def test_other_families_as_target_and_draft(tiny, nearly, family):
     assert_drafts_were_kept_and_rejected(llm)
 
 
+def test_a_draft_model_with_few_layers_leaves_sliding_groups_their_window(tiny, tmp_path):
+    folder, cut = tiny("gpt-oss"), {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
+    transformers.AutoModelForCausalLM.from_pretrained(folder, **cut).save_pretrained(tmp_path)
+    config = {"method": "draft_model", "model": str(tmp_path), "adaptive": False}
+    llm = LLM(folder, speculative_config=config)
+    expected = run(LLM(folder, speculative_config="none"), PROMPTS[:3], PARAMS[:3])
+    for _ in range(2):  # the second time, from the prefix cache
+        assert run(llm, PROMPTS[:3], PARAMS[:3]) == expected
+    assert stats(llm).draft_tokens
+    assert [m.frees_behind for m in llm._engine.scheduler.kv_cache.managers] == [False, True]
+
+
 def test_a_draft_model_with_a_shorter_context_and_another_padding(tiny, plain, expected, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny("deep"))
     model.resize_token_embeddings(290)

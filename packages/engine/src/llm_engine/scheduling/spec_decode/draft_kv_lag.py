@@ -21,6 +21,8 @@ class DraftKVLag:
 
     def __init__(self, state: SchedulerState) -> None:
         self._table, self._block_size = state.table, state.kv_cache.block_size
+        # A group that frees blocks has none of the draft model's caches.
+        self._groups = [m.group for m in state.kv_cache.managers if not m.frees_behind]
         self._lags = np.zeros(len(state.table.known), np.int64)
         self._marked = np.zeros_like(self._lags)  # leading blocks
         self._shared = np.zeros_like(self._lags)  # leading blocks, from the prefix cache
@@ -61,7 +63,7 @@ class DraftKVLag:
         """Shorten a lag by the shared blocks in which another sequence left the drafter's KV."""
         sequence, position = self._table.sequences[slot], int(self._table.computed[slot]) - 1
         index = (position - self._lags[slot]) // self._block_size
-        tables = (table[index:] for table in sequence.blocks)
+        tables = (sequence.blocks[group][index:] for group in self._groups)
         for digest, *blocks in zip(sequence.hashes[index + 1 :], *tables, strict=False):
             # The groups' blocks of one prefix may come from different sequences.
             if any(self._contents.get(block) != digest for block in blocks):
@@ -73,5 +75,5 @@ class DraftKVLag:
         """Record that the draft model's KV is in the sequence's published blocks."""
         sequence, begin = self._table.sequences[slot], self._marked[slot]
         self._marked[slot] = end = self._table.published[slot]
-        for table in sequence.blocks:
+        for table in (sequence.blocks[group] for group in self._groups):
             self._contents.update(zip(table[begin:end], sequence.hashes[begin + 1 :], strict=False))
