@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-Task = Literal["generate", "embed"]
+Task = Literal["generate", "embed", "score", "classify", "transcribe"]
 
 
 class TaskInfo(NamedTuple):
@@ -20,6 +20,9 @@ TASKS: dict[Task, TaskInfo] = {
         does="gives only embeddings",
         remedy="To get embeddings from it, start it with --runner pooling",
     ),
+    "score": TaskInfo(generates=False, does="scores pairs of texts"),
+    "classify": TaskInfo(generates=False, does="sorts texts into several classes"),
+    "transcribe": TaskInfo(generates=True, does="transcribes speech"),
 }
 
 
