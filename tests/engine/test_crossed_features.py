@@ -67,6 +67,7 @@ def pool_blocks(rng, engine, longest_draft):
     """The smallest pool holds just one of the longest requests."""
     kv_cache, runner = engine.scheduler.kv_cache, engine.executor
     blocks = rng.choice([10, 10, 13, 40]) * kv_cache.groups
+    blocks += rng.choice([10, 10, 20]) * len(kv_cache.cross.specs) if kv_cache.cross else 0
     if kv_cache.checkpoints:
         live = StateLayout(runner.model.states, longest_draft).live_bytes // runner.block_bytes + 1
         blocks += rng.choice([1, 2, 2, 6]) * live + kv_cache.checkpoints.spec.checkpoint
@@ -144,6 +145,7 @@ class Replica(Manual):
         self.scheduler.meter.clock = itertools.count(0, tick).__next__
         self.scheduler.enable_fairness()  # as in a worker
         self.drafter, self.fates = settings["speculative_config"], set()
+        self.encoded = {}  # each request's encoder tokens, which count as cached too
         self.scheduler.update = functools.partial(self.note_drafts, self.scheduler.update)
 
     def note_drafts(self, update, plan, result):
@@ -166,7 +168,7 @@ class Replica(Manual):
                 self.features[request_id].add("chunked")
         for token in step or ():
             signs = {
-                "prefix hit": token.cached_tokens,
+                "prefix hit": token.cached_tokens > self.encoded.get(token.request_id, 0),
                 "preempted": step.preemptions[token.row],
                 "accepted draft": (step.request_ids == token.request_id).sum() > 1,
             }
@@ -220,9 +222,11 @@ class Scenario:
         prompt = history[: rng.choice([0, 15, 31, 47, 64, 100])] + rng.choices(LETTERS, k=1)
         # A salt that is an adapter's digest must not stand for that adapter.
         salt = self.adapters[0].digest if rng.random() < 0.1 else None
-        (decoder,) = self.plain.text.lower(
-            [np.int32(prompt)], params, priority=rng.randint(0, 2), cache_salt=salt, adapter=adapter
-        )
+        options = {"priority": rng.randint(0, 2), "cache_salt": salt, "adapter": adapter}
+        if sides := self.plain.text.encoder_decoder:  # one prompt comes with several inputs
+            tokens = np.int32(self.histories[0][0][: rng.choice([1, 32, 32, 32, 90])])
+            options["encoder_inputs"] = [sides.encoder_input(tokens)]
+        (decoder,) = self.plain.text.lower([np.int32(prompt)], params, **options)
         request = dataclasses.replace(decoder.request, id=next(self.ids))
         rows = self.plain.run(request)
         self.histories.append((prompt + [max(row[0], 0) for row in rows], adapter))
@@ -248,6 +252,7 @@ class Scenario:
 
     def place(self, request, replicas):
         replica = self.places[request.id] = self.rng.choice(replicas)
+        replica.encoded[request.id] = request.input_length - len(request.prompt)
         submit(replica.engine, self.plain.compiler, replica.with_stored_blocks(request))
 
     def hand_off(self, request_id):
@@ -363,6 +368,13 @@ def test_near_relatives_keep_the_bits(tiny, with_head, config_of, compiler, tmp_
     drafters = [config_of("ngram"), config_of("mtp" if has_head else "self_draft")]
     wanted = {*CROSSED, *[("mtp", "network", "accepted")] * has_head}
     cross(family, folder, drafters, wanted, compiler, tmp_path, seeds=EFFORT)
+
+
+@pytest.mark.parametrize("family", ["bart", "flan-t5"])
+def test_cross_attention_keeps_the_bits(tiny, config_of, compiler, tmp_path, family):
+    """Evicted inputs are encoded again, under prefixes that are still cached or stored."""
+    wanted = WANTED if family == "flan-t5" else {*CROSSED}
+    cross(family, tiny(family), [config_of("ngram")] * 2, wanted, compiler, tmp_path, seeds=EFFORT)
 
 
 def cross(family, folder, drafters, wanted, compiler, tmp_path, seeds=SEEDS):

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import re
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
+from tests.families.encoder_decoders import ENCODER_DECODERS, save_encoder_decoder
 from tests.families.towers import TOWERS, save_vision
 from tests.models import VOCAB, randomize, save_tokenizer
 
@@ -25,6 +27,7 @@ def save_encoder(family, folder):
 
 
 SAVERS = dict.fromkeys(TOWERS, save_vision)
+SAVERS |= dict.fromkeys(ENCODER_DECODERS, save_encoder_decoder)
 SAVERS |= {"bert": save_encoder, "roberta": save_encoder}
 
 
@@ -36,7 +39,8 @@ def save_adapter(model, folder, seed, rank=8):
         heads = "mtp.", *(name.split("eh_proj")[0] for name in stored if "eh_proj" in name)
         for name, weight in stored.items():
             is_fixed = name.startswith(heads) or ".experts." in name or "kv_b_proj" in name
-            if name.endswith("_proj.weight") and ".layers." in name and not is_fixed:
+            is_projection = name.endswith("_proj.weight") and ".layers." in name
+            if (is_projection and not is_fixed) or re.search(r"Attention\.[qkvo]\.weight", name):
                 stem, (outputs, inputs) = f"base_model.model.{name[:-7]}", weight.shape
                 for factor, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
                     values = torch.randn(shape, generator=generator) * 0.15

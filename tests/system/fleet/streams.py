@@ -68,10 +68,10 @@ class Streams:
         return reply
 
 
-def warm_up(gateway):
+def warm_up(gateway, bodies=KINDS):
     """Compiles the grammars on a worker, so that all kinds of stream then start together."""
     Streams(
-        gateway, {n: b | {"max_tokens": 1, "min_tokens": 0} for n, b in KINDS.items()}
+        gateway, {n: b | {"max_tokens": 1, "min_tokens": 0} for n, b in bodies.items()}
     ).replies()
     return gateway
 

@@ -1,10 +1,14 @@
 """What the offline API takes and returns, in the shapes that vLLM gives them."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from llm_engine.prompts import PromptInput
 from llm_text import ChoiceDecoder, Delta, TokenLogprob
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,54 @@ class EmbeddingRequestOutput:
     finished: bool = True
 
 
+@dataclass(frozen=True)
+class ScoringOutput:
+    """A pair's score."""
+
+    score: float
+
+
+@dataclass(frozen=True)
+class ScoringRequestOutput:
+    """The result of `score` for one pair. From an embedder, the ids are those of both texts."""
+
+    request_id: str
+    prompt_token_ids: list[int]
+    outputs: ScoringOutput
+    num_cached_tokens: int
+    finished: bool = True
+
+
+@dataclass(frozen=True)
+class ClassificationOutput:
+    """The likeliest label, and a probability for each class."""
+
+    label: str
+    probs: list[float]
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass(frozen=True)
+class ClassificationRequestOutput:
+    """The result of `classify` for one prompt."""
+
+    request_id: str
+    prompt_token_ids: list[int]
+    outputs: ClassificationOutput
+    num_cached_tokens: int
+    finished: bool = True
+
+
+def pooled_output(kind: Callable[..., T], outputs: object, *decoders: ChoiceDecoder) -> T:
+    """A result of this kind, which the requests of these decoders have made."""
+    name = "_".join(str(decoder.request.id) for decoder in decoders)
+    ids = [token for decoder in decoders for token in decoder.request.prompt.tolist()]
+    return kind(name, ids, outputs, sum(decoder.cached_tokens for decoder in decoders))
+
+
 def request_output(
     given: PromptInput,
     lora: LoRARequest | None,
@@ -83,7 +135,7 @@ def request_output(
     first, prompt_logprobs = decoders[0], replies[0].prompt_logprobs
     scored = first.request.params.logprobs is not None
     item, text = first.request.encoder_input, given.content
-    prompt = (given.decoder or None) if item else text
+    prompt = given.decoder if item else text
     return RequestOutput(
         request_id=str(first.request.id),
         prompt=prompt if isinstance(prompt, str) else None,

@@ -9,6 +9,7 @@ import numpy as np
 
 from llm_proto.errors import InvalidRequest
 from llm_text import MediaSource
+from llm_text.scoring import classified_input
 
 T = TypeVar("T")
 # Text, token ids, or a mapping with "prompt" or "prompt_token_ids", and perhaps "cache_salt" and
@@ -31,8 +32,23 @@ class PromptInput:
 
 def read_prompts(prompts: Any, modalities: Collection[str]) -> list[PromptInput]:
     """Read one prompt or several, for a model that takes those modalities."""
+    return [_read(prompt, modalities) for prompt in _each(prompts)]
+
+
+def read_classified(prompts: Any) -> list[tuple[Any, str | None]]:
+    """Read each input of a classifier, which may be a pair of texts, and its cache salt."""
+    inputs = [
+        PromptInput(one) if isinstance(one, Mapping) and "text" in one else _read(one, ())
+        for one in _each(prompts)
+    ]
+    if any(given.media or given.decoder is not None for given in inputs):
+        raise InvalidRequest("prompt: only text can be classified.", "prompt")
+    return [(classified_input(given.content), given.cache_salt) for given in inputs]
+
+
+def _each(prompts: Any) -> Any:
     is_one = not isinstance(prompts, _MANY) or (len(prompts) and isinstance(prompts[0], Integral))
-    return [_read(prompt, modalities) for prompt in ([prompts] if is_one else prompts)]
+    return [prompts] if is_one else prompts
 
 
 def _read(prompt: Prompt, modalities: Collection[str]) -> PromptInput:
@@ -58,10 +74,11 @@ def _read(prompt: Prompt, modalities: Collection[str]) -> PromptInput:
 def _read_both(fields: Mapping[str, Any], modalities: Collection[str]) -> PromptInput:
     if unknown := fields.keys() - {"encoder_prompt", "decoder_prompt"}:
         raise InvalidRequest(f"prompt: {min(unknown)!r} cannot be beside encoder_prompt.", "prompt")
-    decoder = _read(fields.get("decoder_prompt") or "", ())
-    if decoder != PromptInput(decoder.content):
+    decoder = _read(fields.get("decoder_prompt"), ())
+    if decoder.media or decoder.cache_salt:
         raise InvalidRequest("prompt: decoder_prompt takes only text or token ids.", "prompt")
-    return replace(_read(fields["encoder_prompt"], modalities), decoder=decoder.content)
+    content = "" if decoder.content is None else decoder.content
+    return replace(_read(fields["encoder_prompt"], modalities), decoder=content)
 
 
 def one_each(name: str, values: T | Sequence[T], count: int) -> Sequence[T]:

@@ -52,6 +52,8 @@ class WindowScorer:
             gpu_memory_utilization=min(settings.gpu_memory_utilization, 0.45),  # there are two
         )
         self._engine = start_engine(files, settings)
+        if self._engine.input_encoder:
+            raise SetupError("quality scores plain text, which an encoder-decoder model cannot do.")
         assert isinstance(self._engine.executor, ModelRunner)
         self._runner = self._engine.executor
         self.vocab_size = self._engine.limits.vocab_size

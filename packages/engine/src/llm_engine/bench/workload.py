@@ -137,6 +137,8 @@ class EngineWorkload:
 
     def _request(self, input_len: int, params: SamplingParams) -> Request:
         limits = self._engine.limits
+        if self._engine.input_encoder:
+            raise InvalidRequest("This is an encoder-decoder model. Time it with `gateway bench`.")
         prompt = self._random.integers(limits.vocab_size, size=input_len, dtype=np.int32)
         request = Request(next(self._ids), prompt, params)
         if limits.max_length(request) < (wanted := input_len + (params.max_tokens or 0)):

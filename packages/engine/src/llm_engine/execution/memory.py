@@ -89,6 +89,8 @@ class MemoryBudget:
             )
         blocks = max(size, 0) // layout.block_bytes
         if size < needed:
+            if layout.encoder_tokens:
+                advice = f"That includes the encoder's longest input. {advice}"
             raise SetupError(
                 f"There is too little memory: the KV pool would hold {layout.tokens_in(blocks)} "
                 f"tokens, and needs {needed:,} bytes to hold {least}. {advice}"
