@@ -31,8 +31,7 @@ _SMALL_FILES = (
     "modules.json",
     "config_sentence_transformers.json",
     "sentence_*_config.json",
-    "?_Pooling/config.json",
-    "?_Normalize/config.json",
+    "?_*/config.json",
     "adapter_config.json",
 )
 

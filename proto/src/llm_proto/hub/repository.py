@@ -106,7 +106,7 @@ class _HubFile(io.RawIOBase):
     def _get(self, start: int, stop: int) -> tuple[bytes, int]:
         """Some bytes, and the size of the whole file."""
         from huggingface_hub import constants, get_session
-        from huggingface_hub.utils import build_hf_headers
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
         wanted = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
         try:

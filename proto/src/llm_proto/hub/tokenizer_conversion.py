@@ -3,7 +3,6 @@
 It runs in a process of its own, since the gateway must not import transformers.
 """
 
-import json
 import os
 import subprocess
 import sys
@@ -24,6 +23,7 @@ VOCABULARY_FILES = (
     "vocab.txt",
 )
 OLDER_FILES = (*VOCABULARY_FILES, "merges.txt")
+_PROGRAM = Path(__file__).with_name("run_transformers.py")
 _SETTINGS = "config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
 
 
@@ -37,7 +37,7 @@ def converted_tokenizer(name: str, folder: Path) -> Path:
         )
     try:
         sources = [version("transformers").encode(), version("tokenizers").encode()]
-        for path in (*paths, Path(__file__), Path(splitting.__file__)):
+        for path in (*paths, _PROGRAM, Path(splitting.__file__)):
             sources += [path.name.encode(), path.read_bytes()]
     except PackageNotFoundError:
         raise SetupError(
@@ -50,7 +50,14 @@ def converted_tokenizer(name: str, folder: Path) -> Path:
     def write(target: Path) -> None:
         # tiktoken would cache a file by its path alone.
         env = os.environ | {"HF_HUB_OFFLINE": "1", "TIKTOKEN_CACHE_DIR": ""}
-        command = [sys.executable, "-P", "-m", __name__, str(folder), str(target)]
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            f"{__package__}.{_PROGRAM.stem}",
+            str(folder),
+            str(target),
+        ]
         done = subprocess.run(
             command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True
         )
@@ -62,26 +69,3 @@ def converted_tokenizer(name: str, folder: Path) -> Path:
             )
 
     return cached_folder("tokenizers", sources, write) / "tokenizer.json"
-
-
-def _convert(folder: Path) -> str:
-    sys.modules["torch"] = None  # type: ignore[assignment]  # it would take most of the time
-    from transformers import AutoTokenizer, TokenizersBackend
-
-    if (folder / "tiktoken.model").is_file():
-        # Kimi's pattern is in its code alone, and transformers would split as Llama 3 does.
-        inner = TokenizersBackend.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
-        steps = {"pre_tokenizer": splitting.SPLITTINGS["kimi-k2"].pre_tokenizer}
-        return json.dumps(json.loads(inner.to_str()) | steps)
-    inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
-    # Given no file of its own kind, a tokenizer's class makes do with its special tokens.
-    if inner.get_vocab_size(with_added_tokens=False) <= len(inner.get_added_tokens_decoder()):
-        raise ValueError("its tokenizer_class finds no vocabulary in these files")
-    return str(inner.to_str())
-
-
-if __name__ == "__main__":
-    try:
-        Path(sys.argv[2], "tokenizer.json").write_text(_convert(Path(sys.argv[1])), "utf-8")
-    except Exception as error:  # transformers raises many kinds
-        sys.exit(" ".join(str(error).split()) or repr(error))

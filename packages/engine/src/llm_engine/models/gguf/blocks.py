@@ -15,8 +15,9 @@ def decode(kind: str, blocks: Tensor) -> Tensor | Quantized:
     """The matrix in `blocks`, which is uint8 [rows, blocks, bytes] of the named type."""
     if kind in _FLOATS:
         return blocks.flatten(1).view(_FLOATS[kind])
-    coding, *parts = _DECODERS[kind](blocks)
-    return Quantized.of_blocks(coding, *(p if p is None else p.flatten(1) for p in parts))
+    coding, codes, scales, *others = _DECODERS[kind](blocks)
+    rest = (part if part is None else part.flatten(1) for part in others)
+    return Quantized.of_blocks(coding, codes.flatten(1), scales.flatten(1), *rest)
 
 
 # Each gives the arguments of `Quantized.of_blocks`, with an axis for a row's blocks.

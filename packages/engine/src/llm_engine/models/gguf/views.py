@@ -94,11 +94,11 @@ class Mapper:
                 found[ours].append((expert, places[key], theirs, part))
                 kinds[_fusion(theirs)].add(_kind(part))
         for ours, parts in found.items():
-            experts, _, theirs, sources = zip(*sorted(parts), strict=True)
+            experts, _, origins, sources = zip(*sorted(parts), strict=True)
             view = _joined(sources, len(set(experts)))
-            together = {kind for name in theirs for kind in kinds[_fusion(name)]}
+            together = {kind for name in origins for kind in kinds[_fusion(name)]}
             is_packed = len(together) == 1 and "plain" not in together
-            yield ours, self._restored(replace(view, stays_packed=is_packed), theirs, ours)
+            yield ours, self._restored(replace(view, stays_packed=is_packed), origins, ours)
 
     def _apart(
         self, name: str, tensor: StoredTensor, names: Names
