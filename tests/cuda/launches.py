@@ -80,7 +80,7 @@ def attention(backend, heads, kv_heads, size, latent):
         backend.attention(rows(heads * size, backend.query_dtype), batch, cache)
 
 
-def attention_variant(backend, shape, options, has_sinks):
+def attention_variant(backend, shape, options, has_sinks, reach):
     """A mixed step of a layer with head norms, from its projection on."""
 
     def ints(*shape):
@@ -91,7 +91,8 @@ def attention_variant(backend, shape, options, has_sinks):
 
     shape = AttentionShape(scale=0.1, **shape)
     blocks, sinks = backend.allocate_kv(shape, 4, 16), floats(shape.heads) if has_sinks else None
-    cache = LayerCache(shape, 16, blocks, ints(256, 2048), sinks=sinks)
+    bias = floats(shape.heads, 2 * reach + 1) if reach else None
+    cache = LayerCache(shape, 16, blocks, ints(256, 2048), None, sinks, bias)
     rows = map(ints, [4096] * 3)
     batch = Batch(ints(2), ints(256), ints(257), ints(256), *rows, ints(256), last_seen=ints(4096))
     qkv = backend.zeros(4096, shape.heads * shape.head_size + shape.width, dtype=backend.dtype)

@@ -30,7 +30,9 @@ LAYERS = {
         {"heads": 40, "kv_heads": 8, "head_size": 128, "window": 8192, "is_chunked": True},
         {"is_interleaved": True},
     ),
+    "t5": ({"heads": 16, "kv_heads": 16, "head_size": 64}, {}),
 }
+REACHES = {"t5": 128}  # of position biases
 WITH_SINKS = "gpt-oss", "mimo"
 WIDEST = "gemma 4 full", "mimo"
 MODES = {
@@ -51,7 +53,7 @@ def compiled(tmp_path_factory, pytestconfig):
     @functools.cache
     def launches(capability):
         cases = [
-            [MODES[mode], "attention_variant", *LAYERS[name], name in WITH_SINKS]
+            [MODES[mode], "attention_variant", *LAYERS[name], name in WITH_SINKS, REACHES.get(name)]
             for name, mode in CASES[capability]
         ]
         (path := tmp_path_factory.mktemp("cases") / "cases.json").write_text(json.dumps(cases))

@@ -33,6 +33,8 @@ class Variant:
     turned: int = 0  # the elements of a head that rotate
     has_sinks: bool = False
     has_norms: bool = False
+    reach: int = 0  # of a position bias
+    both_ways: bool = False
 
 
 VARIANTS = {
@@ -60,6 +62,9 @@ VARIANTS = {
         turned=128,
         has_norms=True,
     ),
+    "t5 encoder": Variant(AttentionShape(2, 2, 64, 0.1), reach=128, both_ways=True),
+    "t5 decoder": Variant(AttentionShape(2, 1, 32, 0.2), reach=21),
+    "modernbert": Variant(AttentionShape(1, 1, 64, 0.125, 65), turned=64, both_ways=True),
 }
 variants = pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
 
@@ -76,6 +81,7 @@ class Layer:
         self.angles = torch.rand(LENGTH, variant.turned // 2) * 6
         self.norms = torch.rand(2, shape.head_size) + 0.5 if variant.has_norms else None
         self.sinks = torch.randn(shape.heads) + 3 if variant.has_sinks else None
+        self.bias = torch.randn(shape.heads, 2 * variant.reach + 1) if variant.reach else None
         self.last_seen = torch.zeros(LENGTH, dtype=torch.int32)
         for picture in PICTURES:
             self.last_seen[picture] = picture[-1]
@@ -93,6 +99,9 @@ class Layer:
         scores = torch.einsum("qhd,khd->hqk", queries, keys[:, owners]) * shape.scale
         if shape.soft_cap:
             scores = (scores / shape.soft_cap).tanh() * shape.soft_cap
+        if reach := self.variant.reach:
+            ahead = torch.arange(LENGTH) - torch.arange(LENGTH)[:, None]
+            scores = scores + self.bias[:, ahead.clamp(-reach, reach) + reach]
         weights = scores.exp() * self._mask()
         totals = weights.sum(2) + (0 if self.sinks is None else self.sinks.exp()[:, None])
         mixed = torch.einsum("hqk,khd->qhd", weights / totals[..., None], values[:, owners])
@@ -122,6 +131,8 @@ class Layer:
     def _mask(self):
         shape, key = self.variant.shape, torch.arange(LENGTH)
         seen = key <= (query := key[:, None])
+        if self.variant.both_ways:
+            return (key - query).abs() < (shape.window or LENGTH)
         for picture in PICTURES if shape.sees_ahead else ():
             seen[picture.start : picture.stop, picture.start : picture.stop] = True
         if shape.is_chunked:
@@ -138,7 +149,8 @@ class Layer:
         blocks = backend.allocate_kv(shape, width, BLOCK)
         blocks.view(torch.uint8).fill_(255)
         table = put(torch.randperm(width).int()[None])
-        cache = LayerCache(shape, BLOCK, put(blocks), table, put(self.scales), put(self.sinks))
+        tables = map(put, (self.scales, self.sinks, self.bias))
+        cache = LayerCache(shape, BLOCK, put(blocks), table, *tables)
         manager = AttentionCache(backend, shape).spec.manager(None, 0, BLOCK * shape.shards)
         rotary = (
             put(torch.cat([self.angles.cos(), self.angles.sin()], 1))
@@ -148,14 +160,22 @@ class Layer:
         norms = None if self.norms is None else tuple(Norm(put(w), None, 1e-6) for w in self.norms)
         options = replace(self.variant.options, query_scales=put(self.variant.options.query_scales))
         attend = backend.attention if shape.shards == 1 else backend.partial_attention
-        results = []
-        for start, end in itertools.pairwise(edges):
-            table[0, : int(manager.first_needed(torch.tensor(start).numpy()))] = NO_BLOCK
+        key_counts, results = put(ints([LENGTH])) if self.variant.both_ways else None, []
+
+        def stored(start, end):
             positions = torch.arange(start, end, dtype=torch.int32)
             columns = None, ints([0]), ints([0, end - start]), None, None, positions, positions * 0
-            batch = Batch(*map(put, columns), None, last_seen=put(self.last_seen[start:end]))
+            last_seen = put(self.last_seen[start:end])
+            batch = Batch(*map(put, columns), None, key_counts=key_counts, last_seen=last_seen)
             rows = put(self.qkv[start:end], backend.activation_dtype)
-            queries = backend.rotate_and_store(rows, batch, cache, rotary, norms, options)
+            return backend.rotate_and_store(rows, batch, cache, rotary, norms, options), batch
+
+        if self.variant.both_ways:
+            stored(0, LENGTH)
+        for start, end in itertools.pairwise(edges):
+            backend.synchronize()
+            table[0, : int(manager.first_needed(torch.tensor(start).numpy()))] = NO_BLOCK
+            queries, batch = stored(start, end)
             if start % 2:  # as a later layer does, which shares this one's cache
                 rows = put(self.qkv[start:end, : self.widths[0]], backend.activation_dtype)
                 reader = replace(options, has_keys=False)
@@ -184,7 +204,7 @@ def test_a_kernel_is_near_and_gives_the_same_bits_in_any_chunks(backends, put, v
     assert torch.equal(layer.run([0, LENGTH]), got)
 
 
-@pytest.mark.parametrize("name", ["gpt-oss", "gemma 4 sliding", "llama 4"])
+@pytest.mark.parametrize("name", ["gpt-oss", "gemma 4 sliding", "llama 4", "t5 decoder"])
 def test_shards_add_up(backends_in_each_mode, put, name):
     layer = Layer(backends_in_each_mode(torch.float16)[0], put, VARIANTS[name])
     assert error(layer.run([0, 1, 97, 98, LENGTH], shards=2), layer.expected()) < 3e-3

@@ -56,10 +56,11 @@ struct Attention : Op {
   Matrix<float> log_sums = args["log_sums"];  // may be null
   Matrix<const float> qkv = args["qkv"];
   const int32_t *slots = args["slots"], *starts = args["starts"], *positions = args["positions"];
-  const int32_t* key_counts = args["key_counts"];      // by slot; null if attention is causal
-  const int32_t* last_seen = args["last_seen"];        // by row; may be null
-  const float* sinks = args["sinks"];                  // by head; may be null
-  int heads = args["heads"], window = args["window"];  // 0 is no window
+  const int32_t* key_counts = args["key_counts"];  // by slot; null if attention is causal
+  const int32_t* last_seen = args["last_seen"];    // by row; may be null
+  const float* sinks = args["sinks"];              // by head; may be null
+  Matrix<const float> position_bias = args["position_bias"];  // may be null
+  int heads = args["heads"], window = args["window"];         // 0 is no window
   int is_chunked = args["is_chunked"], sees_ahead = args["sees_ahead"];
   int threads = args["threads"];
   float scale = args["scale"], soft_cap = args["soft_cap"];
@@ -132,8 +133,15 @@ struct Attention : Op {
     const int position = positions[row];
     const int behind = is_chunked ? position % window : window ? window - 1 : position;
     const int last = sees_ahead && last_seen ? std::max(position, last_seen[row]) : position;
-    return {shard.kept_before(std::max(0, position - behind)),
-            shard.kept_before(key_counts ? key_counts[slot] : last + 1)};
+    int end = key_counts ? key_counts[slot] : last + 1;
+    if (key_counts && window) end = std::min(end, position - (is_chunked ? behind : 0) + window);
+    return {shard.kept_before(std::max(0, position - behind)), shard.kept_before(end)};
+  }
+
+  PositionBias bias_of(const Work& work, int query) const {
+    const int reach = position_bias.columns / 2, position = positions[work.row + query / group];
+    return {position_bias[head_of(work, query)] + reach, reach, shard.index - position,
+            shard.count};
   }
 
   Work work_of(int index, int sequences) const {
@@ -180,12 +188,15 @@ struct Attention : Op {
       const Segment segment(cache, at);
       for (int t = 0, q = 0; t < tiles; ++t) {
         const int rows = work.queries * (t + 1) / tiles - q;
+        PositionBias biases[kTileQueries];
+        for (int r = 0; position_bias.data && r < rows; ++r) biases[r] = bias_of(work, q + r);
         const QueryTile tile{std::max(at.base, softmax[q].first_key),
                              std::min(at.end, softmax[q + rows - 1].last_key + 1),
                              queries + q * query_size,
                              outputs + q * size,
                              softmax + q,
                              soft_cap,
+                             position_bias.data ? biases : nullptr,
                              ahead};
         q += rows;
         if (tile.begin >= tile.end) continue;

@@ -44,7 +44,9 @@ class FixedSegment {
     for (int key = first; key < end; key += kTileVectors * kLanes) score(scores, tile, key, end);
     for (int r = 0; r < Rows; ++r) {
       float scale = tile.queries[r * size_ + size_ / 2];
-      if (tile.soft_cap) tile.cap(scores[r] + first, end - first, std::exchange(scale, 1));
+      if (tile.adjusts()) {
+        tile.adjust(r, scores[r] + first, base_ + first, end - first, std::exchange(scale, 1));
+      }
       scales[r] = weigh(weights[r], scores[r], scale, first, end, tile.softmax[r]);
     }
     int column = 0;

@@ -22,7 +22,7 @@ class FloatSegment {
     for (int key = first; key < tile.end; key += kTileVectors * kLanes) score(scores, tile, key);
     for (int r = 0; r < Rows; ++r) {
       float* own = scores[r] + first - at_.base;
-      if (tile.soft_cap) tile.cap(own, tile.end - first, 1);
+      if (tile.adjusts()) tile.adjust(r, own, first, tile.end - first, 1);
       weigh(own, first, tile.end, tile.softmax[r]);
     }
     int column = 0;

@@ -16,7 +16,9 @@ enum Activation {
   kGatedGelu,
   kGelu,
   kSquaredRelu,
-  kGatedClamped
+  kGatedClamped,
+  kRelu,
+  kGatedExactGelu
 };
 
 struct Product : Op {
@@ -32,8 +34,8 @@ struct Product : Op {
   int panels = format->panel_count();  // of `count` matrices, one after the other
   int width = panels / count;
   // Such a panel holds a vector of gates and its vector of values.
-  bool is_gated =
-      activation == kGatedSilu || activation == kGatedGelu || activation == kGatedClamped;
+  bool is_gated = activation == kGatedSilu || activation == kGatedGelu ||
+                  activation == kGatedClamped || activation == kGatedExactGelu;
 
   static constexpr int kSums = kBlockRows * kPanel;
 
@@ -61,7 +63,9 @@ struct Product : Op {
     };
     auto with = [&](auto activate) { with_both(activate, [](Vec sum) { return sum; }); };
     if (activation == kNone) return with([](Vec sum) { return sum; });
-    if (activation == kGelu) return with([](Vec sum) { return gelu(sum); });
+    if (activation == kRelu) return with([](Vec sum) { return max(Vec{}, sum); });
+    if (activation == kGelu || activation == kGatedExactGelu)
+      return with([](Vec sum) { return gelu(sum); });
     if (activation == kSquaredRelu) return with([](Vec sum) { return squared_relu(sum); });
     if (activation == kSilu || activation == kGatedSilu)
       return with([](Vec sum) { return silu(sum); });

@@ -92,19 +92,40 @@ class Lookahead {
   int count_ = 0, next_ = 0, offset_ = 0, due_ = 0;
 };
 
+// What one query adds to its scores, by how far their keys are from it.
+struct PositionBias {
+  const float* centre;  // of its head's row of the table, which has `reach` more on each side
+  int reach;
+  int offset, step;  // a key of the shard is at key * step + offset from the query
+
+  INLINE Vec of_keys(int key) const {
+    const int first = key * step + offset, last = first + (kLanes - 1) * step;
+    if (last <= -reach || first >= reach) return splat(centre[first < 0 ? -reach : reach]);
+    if (step == 1 && first >= -reach && last <= reach) return load(centre + first);
+    Vec own;
+    for (int i = 0; i < kLanes; ++i) own[i] = centre[std::clamp(first + i * step, -reach, reach)];
+    return own;
+  }
+};
+
 // Up to kTileQueries queries, and the keys of the segment that any of them sees.
 struct QueryTile {
   int begin, end;
-  const float* queries;  // [rows][head_size], as the segment's class has encoded them
-  float* outputs;        // [rows][value_size]
-  Softmax* softmax;      // [rows]
-  float soft_cap;        // 0 is none
+  const float* queries;        // [rows][head_size], as the segment's class has encoded them
+  float* outputs;              // [rows][value_size]
+  Softmax* softmax;            // [rows]
+  float soft_cap;              // 0 is none
+  const PositionBias* biases;  // [rows]; may be null
   Lookahead& ahead;
 
-  // Multiplies a run of one query's scores by `scale`, and caps them.
-  INLINE void cap(float* scores, int count, float scale) const {
+  bool adjusts() const { return soft_cap || biases; }
+
+  // Multiplies one query's scores from the key `first` on by `scale`, caps them, and adds its bias.
+  INLINE void adjust(int row, float* scores, int first, int count, float scale) const {
     for (int i = 0; i < count; i += kLanes) {
-      store(scores + i, soft_capped(load(scores + i) * scale, soft_cap));
+      Vec score = load(scores + i) * scale;
+      if (soft_cap) score = soft_capped(score, soft_cap);
+      store(scores + i, biases ? score + biases[row].of_keys(first + i) : score);
     }
   }
 };

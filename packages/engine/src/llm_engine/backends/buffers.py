@@ -9,7 +9,7 @@ from llm_engine.backends.states import LayerState
 
 _BY_TOKEN = (
     *("token_ids", "positions", "token_slots", "features", "embeddings"),
-    *("image_states", "image_rows", "deepstack", "offsets", "angles", "last_seen"),
+    *("image_states", "image_rows", "deepstack", "offsets", "angles", "last_seen", "position_ids"),
 )
 
 
@@ -21,7 +21,8 @@ class AttentionShape:
     kv_heads: int
     head_size: int
     scale: float
-    window: int | None = None  # a query sees this many keys, its own included
+    # A query sees this many keys, its own included. With `Batch.key_counts` it sees as far ahead.
+    window: int | None = None
     latent: int = 0  # if set, all heads share one key, whose first so many elements are the value
     # Its cache keeps position p only if p % shards == shard, and then as position p // shards.
     shards: int = 1
@@ -60,6 +61,9 @@ class LayerCache:
     # float32 [heads]: the score of one more key that every query sees, and whose value is zeros.
     # It is neither scaled nor capped. Shard 0 has that key.
     sinks: Tensor | None = None
+    # float32 [heads, 2 * reach + 1]: added to a score after its scale and any cap. The column is
+    # reach plus the key's position less the query's. Keys that are farther take the nearest column.
+    position_bias: Tensor | None = None
 
 
 class Latent(NamedTuple):
@@ -97,7 +101,7 @@ class Batch:
     taps: tuple[int, ...] = ()
     features: Tensor | None = None  # [tokens, taps * hidden size]
     singles: bool = False  # no entry ever has more than one token
-    key_counts: Tensor | None = None  # [slots]: if given, every token sees so many keys
+    key_counts: Tensor | None = None  # [slots]: if given, tokens see both ways, among so many keys
     encoder_lengths: Tensor | None = None  # [slots]: the keys that cross-attention has
     adapters: Tensor | None = None  # [slots]: each one's LoRA adapter, or -1
     # Where `image_rows` has a token's own number and not -1, its row here replaces its embedding.
@@ -115,6 +119,8 @@ class Batch:
     last_seen: Tensor | None = None
     # [tokens, layers * hidden size]: what the first layers add after themselves; zeros for text.
     deepstack: Tensor | None = None
+    position_ids: Tensor | None = None  # [tokens]: as `Model.position_ids` gives them
+    first_rows: Tensor | None = None  # [entries]: if given, only these rows' results are read
 
     @property
     def by_token(self) -> dict[str, Tensor]:
@@ -130,6 +136,7 @@ class Batch:
             starts=self.starts[: entries + 1],
             ends=self.ends[:entries],
             last_rows=self.last_rows[:entries],
+            first_rows=None if self.first_rows is None else self.first_rows[:entries],
             **views,
         )
 

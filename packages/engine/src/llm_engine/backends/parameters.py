@@ -17,10 +17,12 @@ class Activation(IntEnum):
     GELU = 5
     SQUARED_RELU = 6
     GATED_CLAMPED = 7  # g * sigmoid(1.702 g) * (v + 1), with g at most 7 and v within 7 of 0
+    RELU = 8
+    GATED_EXACT_GELU = 9
 
     @property
     def is_gated(self) -> bool:
-        return self in (Activation.GATED_SILU, Activation.GATED_GELU, Activation.GATED_CLAMPED)
+        return self.name.startswith("GATED")
 
 
 @dataclass(frozen=True)

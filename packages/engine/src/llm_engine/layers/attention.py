@@ -80,6 +80,7 @@ class Attention(Mixer):
     qk_norm: QKNorm | None = None
     softplus_gate: Linear | None = None  # gives a gate for each head, or for each input of `output`
     kv_source: int | None = None  # the earlier layer whose cache it reads, if it has no keys
+    position_bias: Tensor | None = None  # `LayerCache.position_bias`
     _gate: Callable[..., Any] = field(init=False, repr=False, compare=False)
     _store: Callable[..., Any] = field(init=False, repr=False, compare=False)
     _attend: Callable[..., Any] = field(init=False, repr=False, compare=False)
@@ -87,7 +88,8 @@ class Attention(Mixer):
     def __post_init__(self) -> None:
         attend = attention if self.context is None else partial_attention
         store, has_options = rotate_and_store.bind(self.backend), self.options is not PLAIN_HEADS
-        is_plain = self.shape.is_plain and self.sinks is None and not has_options
+        has_tables = self.sinks is not None or self.position_bias is not None
+        is_plain = self.shape.is_plain and not has_tables and not has_options
         if not (is_plain or self.backend.has_attention_variants):
             raise SetupError(
                 f"The backend {self.backend.identity!r} has only plain attention, and this model "
@@ -127,6 +129,10 @@ class Attention(Mixer):
         return replace(self, index=source.index, kv_scales=source.kv_scales)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.output(self.mix(x, batch), batch)
+
+    def mix(self, x: Tensor, batch: Batch) -> Tensor:
+        """Returns the heads' results, which are the input of `output`."""
         qkv, cache = self.qkv(x, batch), batch.caches[self.index]
         backend, context = self.backend, self.context
         gate = None
@@ -136,6 +142,8 @@ class Attention(Mixer):
             self.qk_norm(qkv)
         if self.kv_scales is not None or self.sinks is not None:
             cache = replace(cache, scales=self.kv_scales, sinks=self.sinks)
+        if self.position_bias is not None:
+            cache = replace(cache, position_bias=self.position_bias)
         if context is not None:
             own = context.heads[context.group.rank] * self.shape.head_size
             queries = context.gather(qkv[:, :own])
@@ -147,7 +155,7 @@ class Attention(Mixer):
             self._gate(mixed, gate)
         if self.softplus_gate is not None:
             self._gate(mixed, self.softplus_gate(x, batch), True)
-        return self.output(mixed, batch)
+        return mixed
 
 
 @dataclass(frozen=True)

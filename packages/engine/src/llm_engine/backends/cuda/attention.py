@@ -69,7 +69,7 @@ class PagedAttention:
     def __call__(
         self, out: Tensor, log_sums: Tensor | None, queries: Tensor, batch: Batch, cache: LayerCache
     ) -> None:
-        backend, table = self._backend, cache.block_table
+        backend, table, bias = self._backend, cache.block_table, cache.position_bias
         is_mixed = len(queries) > len(batch.slots)
         sinks = cache.sinks if cache.shape.shard == 0 else None
         for own in (self._narrow, self._wide) if is_mixed else (self._narrow,):
@@ -81,8 +81,12 @@ class PagedAttention:
                 programs = min(programs, self._persistent_programs)
             common = out, log_sums, cache.scales, sinks, _ahead(batch, tiling), items, *self._parts
             attend[(programs,)](
-                *(*common, queries, cache.blocks, table, table.stride(0)),
-                *(self._room * cache.shape.heads, tiling),
+                *(*common, queries, cache.blocks, table, table.stride(0), bias),
+                *(
+                    self._room * cache.shape.heads,
+                    tiling,
+                    0 if bias is None else bias.shape[1] // 2,
+                ),
                 num_warps=tile.warps,
                 num_stages=tile.stages,
                 maxnreg=255,  # or ptxas may spill a little, to fit one more program

@@ -183,10 +183,13 @@ class CudaBackend(Backend, name="cuda"):
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def of_step(self, batch: Batch, key: Hashable, make: Callable[[], T]) -> T:
-        """Returns what the layers of one step share. The first that asks for it makes it."""
-        if batch is not self._step[0]:
+        """Returns what the layers of one step share. The first that asks for it makes it.
+
+        Cross-attention's batch differs from the step's only in its `key_counts`, and has its own.
+        """
+        if batch is not (known := self._step[0]) and not (known and _is_same_step(batch, known)):
             self._step = batch, {}
-        return _kept(self._step[1], key, make)
+        return _kept(self._step[1], (key, batch.key_counts), make)
 
     def forget_step(self) -> None:
         self._step = None, {}
@@ -213,6 +216,10 @@ class CudaBackend(Backend, name="cuda"):
             work()
         else:
             self._capturing.interrupt(work)
+
+
+def _is_same_step(batch: Batch, other: Batch) -> bool:
+    return all(v is getattr(other, name) or name == "key_counts" for name, v in vars(batch).items())
 
 
 def _kept(values: dict[Hashable, Any], key: Hashable, make: Callable[[], T]) -> T:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from llm_engine.backends.buffers import AttentionShape, Batch, LayerCache
-from llm_engine.backends.ops.examples import POSITIONS, ExampleInputs
+from llm_engine.backends.ops.examples import POSITIONS, SEQUENCES, ExampleInputs
 from llm_engine.backends.ops.norm import norm
 from llm_engine.backends.ops.registry import op
 from llm_engine.backends.ops.step import entries_of
@@ -95,10 +95,10 @@ def partial_attention(
     outputs = queries.new_zeros(len(queries), shape.heads, shape.value_size)
     log_sums = queries.new_zeros(len(queries), shape.heads)
     for slot, rows in entries_of(batch):
-        lasts = batch.positions[rows]
+        lasts = own = batch.positions[rows]
         if batch.key_counts is not None:
-            lasts = torch.full_like(lasts, int(batch.key_counts[slot]) - 1)
-        firsts = _first_seen(shape, lasts)  # the blocks before may be gone
+            lasts = _last_seen(shape, own, int(batch.key_counts[slot]))
+        firsts = _first_seen(shape, own)  # the blocks before may be gone
         if shape.sees_ahead and batch.last_seen is not None:
             lasts = lasts.maximum(batch.last_seen[rows])
         positions = torch.arange(int(firsts[0]), int(lasts[-1]) + 1, device=queries.device)
@@ -107,6 +107,9 @@ def partial_attention(
         scores = torch.einsum("qhd,khd->hqk", queries[rows], keys) * shape.scale
         if shape.soft_cap:
             scores = shape.soft_cap * torch.tanh(scores / shape.soft_cap)
+        if (bias := cache.position_bias) is not None:
+            reach = bias.shape[1] // 2
+            scores += bias[:, (positions - own[:, None]).clamp(-reach, reach) + reach]
         seen = (positions >= firsts[:, None]) & (positions <= lasts[:, None])
         scores = scores.masked_fill(~seen, -torch.inf)
         if cache.sinks is not None and shape.shard == 0:
@@ -163,6 +166,14 @@ def _first_seen(shape: AttentionShape, positions: Tensor) -> Tensor:
     if shape.is_chunked:
         return positions - positions % shape.window
     return (positions - shape.window + 1).clamp(min=0)
+
+
+def _last_seen(shape: AttentionShape, positions: Tensor, keys: int) -> Tensor:
+    """The last key of each query that attends both ways."""
+    if not shape.window:
+        return torch.full_like(positions, keys - 1)
+    origins = _first_seen(shape, positions) if shape.is_chunked else positions
+    return (origins + shape.window).clamp(max=keys) - 1
 
 
 def _keys_and_values(cache: LayerCache, slot: int, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -233,6 +244,14 @@ def _(given: ExampleInputs) -> list[Tensor]:
     options = HeadOptions(value_eps=1e-6, value_scale=0.7, query_scales=scales, is_interleaved=True)
     queries, batch, cache = _stored(given, shape, options)
     cache = replace(cache, sinks=given.put(given.random(2)))
+    return [attention.bind(given.backend)(queries, batch, cache)]
+
+
+@attention.example
+def _(given: ExampleInputs) -> list[Tensor]:
+    queries, batch, cache = _stored(given, AttentionShape(2, 1, 32, 0.1, 3))
+    cache = replace(cache, position_bias=given.put(given.random(2, 3)))
+    batch = replace(batch, key_counts=given.ints(each.length for each in SEQUENCES))
     return [attention.bind(given.backend)(queries, batch, cache)]
 
 

@@ -56,6 +56,8 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activati
 def _activate(y: Tensor, activation: Activation) -> Tensor:
     if activation is Activation.NONE:
         return y
+    if activation is Activation.RELU:
+        return y.relu()
     if activation is Activation.SQUARED_RELU:
         return y.relu().square()
     gates, values = y.chunk(2, dim=1) if activation.is_gated else (y, 1)
@@ -64,7 +66,7 @@ def _activate(y: Tensor, activation: Activation) -> Tensor:
         return gates * (1.702 * gates).sigmoid() * (values + 1)
     if activation in (Activation.SILU, Activation.GATED_SILU):
         return functional.silu(gates) * values
-    form = "none" if activation is Activation.GELU else "tanh"
+    form = "none" if activation in (Activation.GELU, Activation.GATED_EXACT_GELU) else "tanh"
     return functional.gelu(gates, approximate=form) * values
 
 

@@ -13,6 +13,8 @@ _SILU = tl.constexpr(Activation.SILU.value)
 _GATED_SILU = tl.constexpr(Activation.GATED_SILU.value)
 _GATED_GELU = tl.constexpr(Activation.GATED_GELU.value)
 _SQUARED_RELU = tl.constexpr(Activation.SQUARED_RELU.value)
+_RELU = tl.constexpr(Activation.RELU.value)
+_GATED_EXACT_GELU = tl.constexpr(Activation.GATED_EXACT_GELU.value)
 _GATED_CLAMPED = tl.constexpr(Activation.GATED_CLAMPED.value)
 
 
@@ -69,8 +71,10 @@ def nonlinearity(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         x *= tl.sigmoid(x)
     if (ACTIVATION == _GATED_GELU) | (ACTIVATION == _GELU_TANH):  # (1 + tanh(z)) / 2 is sigmoid(2z)
         x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
-    if ACTIVATION == _GELU:
+    if (ACTIVATION == _GATED_EXACT_GELU) | (ACTIVATION == _GELU):
         x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    if ACTIVATION == _RELU:
+        x = tl.where(x < 0, 0.0, x)
     if ACTIVATION == _SQUARED_RELU:
         x = tl.where(x < 0, 0.0, x * x)  # a maximum would hide NaN
     if ACTIVATION == _GATED_CLAMPED:

@@ -25,7 +25,6 @@ from llm_engine.backends.cuda.kernels.work_list import (
     keys_of_tile,
     last_seen,
     load_item,
-    position_of,
 )
 
 # The parts' weighted values [parts, heads, size], and their peaks and totals [parts, heads, 2].
@@ -53,10 +52,12 @@ def attend(
     cache: tl.tensor,
     table: tl.tensor,
     table_stride: tl.tensor,
+    bias: tl.tensor,  # `LayerCache.position_bias`, or None
     room: tl.tensor,  # the rows of the parts; after them, each program may have two tiles
     T: tl.constexpr,
+    REACH: tl.constexpr,  # of the bias
 ) -> None:
-    wait_for_inputs()
+    wait_for_inputs(ADMITS_NEXT=False)
     results, parts = (out, log_sums, scales, sinks), (sums, statistics)
     tasks = tl.load(items) * T.kv_heads
     for task in tl.range(tl.program_id(0), tasks, tl.num_programs(0), disable_licm=True):
@@ -66,7 +67,8 @@ def attend(
         at = queries + _place(batch_row(item.span, token), head, T) * (T.size + T.rest)
         tile = _load_rows(at, live, T.size, T.columns)
         rests = _load_rows(at + T.size, live, T.rest, T.rest_columns) if T.rest else tile
-        positions, lasts = position_of(item.span, token), last_seen(item.span, token, ahead)
+        positions, lasts = item.span.position + token, last_seen(item.span, token, ahead, T)
+        centres = None if bias is None else bias + head * (2 * REACH + 1) + REACH
         scale = tl.full((), T.scale, tl.float32)
         if scales is not None:
             scale *= tl.load(scales + kv_head)
@@ -82,7 +84,20 @@ def attend(
         for i in tl.range(0, scans, disable_licm=True):
             low = tl.maximum(segment_start(first + i, T), item.low)
             high = tl.where(i + 1 < scans, segment_start(first + i + 1, T), item.high)
-            result = scan(tile, rests, positions, lasts, own_cache, scale, blocks, low, high, T)
+            result = scan(
+                tile,
+                rests,
+                positions,
+                lasts,
+                own_cache,
+                scale,
+                centres,
+                blocks,
+                low,
+                high,
+                T,
+                REACH,
+            )
             # Anew, or the compiler would keep the addresses of the stores in registers all along.
             _keep(results, parts, load_item(items, number), kv_head, low, high, room, result, T)
 

@@ -55,6 +55,12 @@ def before_window(position: tl.tensor, T: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def last_in_window(position: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    """The last position in the window of a query that attends both ways."""
+    return (before_window(position, T) if T.is_chunked else position - 1) + T.window
+
+
+@triton.jit
 def first_key(position: tl.tensor, T: tl.constexpr) -> tl.tensor:
     return (
         kept_before(tl.maximum(before_window(position, T) + 1, 0), T) if T.window else position * 0

@@ -29,14 +29,16 @@ def nothing(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> "Partial":
 def scan(
     queries: tl.tensor,  # [rows, columns]
     rests: tl.tensor,  # [rows, rest columns], if keys are wider than values
-    positions: tl.tensor,  # [rows]: by which their windows go
+    positions: tl.tensor,  # [rows]: by which their windows and biases go
     lasts: tl.tensor,  # [rows]: the last position that each sees
     cache: tl.tensor,  # this head's keys in block 0
     scale: tl.tensor,
+    centres: tl.tensor,  # [rows]: the middle of each one's row of the position bias; or None
     table: tl.tensor,  # this sequence's blocks
     begin: tl.tensor,
     end: tl.tensor,
     T: tl.constexpr,
+    REACH: tl.constexpr,  # of that bias
 ) -> "Partial":
     """The result for the keys from `begin` to `end`, taken in turns at absolute positions.
 
@@ -67,6 +69,10 @@ def scan(
         values = _load(entry + T.values_at, held, queries, T.size, T) if T.values_at else keys
         if T.soft_cap > 0:
             scores = soft_capped(scores * scale, T.soft_cap)
+        if REACH:
+            offsets = (key * T.shards + T.shard)[None, :] - positions[:, None]
+            bias = tl.load(centres[:, None] + tl.minimum(tl.maximum(offsets, -REACH), REACH))
+            scores = tl.fma(scores, 1.0 if T.soft_cap > 0 else scale, bias * _LOG2_E)
         # Where one product feeds another with no branch or fma between, Triton gives each warp
         # whole rows of it. Warps that share rows would then all compute the same scores.
         if T.shares_rows:
@@ -79,7 +85,7 @@ def scan(
             if base == boundary:
                 folded, result = fold(folded, result), nothing(T.rows, T.columns)
                 boundary = boundary_from(boundary + 1, T)
-        result = weigh(result, scores, values, 1.0 if T.soft_cap > 0 else scale)
+        result = weigh(result, scores, values, 1.0 if T.soft_cap > 0 or REACH else scale)
     return result if T.folds_in_memory else fold(folded, result)  # type: ignore[no-any-return]
 
 

@@ -20,6 +20,7 @@ from llm_engine.backends.cuda.kernels.segments import (
     boundary_from,
     first_key,
     kept_before,
+    last_in_window,
     segment_of,
 )
 
@@ -29,7 +30,7 @@ class Span(NamedTuple):
 
     slot: tl.tensor
     position: tl.tensor  # of the first
-    key_count: tl.tensor  # if every token sees the same keys; else 0
+    key_count: tl.tensor  # if its tokens attend both ways; else 0
     tokens: tl.tensor  # 0 for a spare entry, and for that of a draft
     own: tl.tensor
     start: tl.tensor  # the batch's row of the first
@@ -105,15 +106,12 @@ def batch_row(span: "Span", token: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def position_of(span: "Span", token: tl.tensor) -> tl.tensor:
-    """A token's position; or where all see the same keys, that of the last of them."""
-    return tl.where(span.key_count > 0, span.key_count - 1, span.position + token)
-
-
-@triton.jit
-def last_seen(span: "Span", token: tl.tensor, ahead: tl.tensor) -> tl.tensor:
+def last_seen(span: "Span", token: tl.tensor, ahead: tl.tensor, T: tl.constexpr) -> tl.tensor:
     """The last position that a token of the span sees. `ahead` is `Batch.last_seen`, or None."""
-    last = position_of(span, token)
+    position, last = span.position + token, span.key_count - 1
+    if T.window:
+        last = tl.minimum(last, last_in_window(position, T))
+    last = tl.where(span.key_count > 0, last, position)
     if ahead is not None:
         is_own = (token >= 0) & (token < span.own)
         last = tl.maximum(last, tl.load(ahead + span.start + token, is_own, 0))
@@ -134,7 +132,7 @@ def _keys(
     span: "Span", first: tl.tensor, last: tl.tensor, ahead: tl.tensor, T: tl.constexpr
 ) -> "tuple[tl.tensor, tl.tensor]":
     """The range of keys that the tokens from `first` to `last` see."""
-    return first_key(position_of(span, first), T), kept_before(last_seen(span, last, ahead) + 1, T)
+    return first_key(span.position + first, T), kept_before(last_seen(span, last, ahead, T) + 1, T)
 
 
 @triton.jit
@@ -199,7 +197,9 @@ def _sizes(
     rows = span.tokens * T.group
     is_taken = ((span.own == 1) | (rows <= narrow_rows)) == (is_narrow != 0)
     begin, end = _keys(span, 0, span.tokens - 1, None, T)  # the last token never sees ahead
-    keys = tl.minimum(end - begin, T.window + T.rows) if T.window else end - begin
+    keys = end - begin
+    if T.window:
+        keys = tl.minimum(keys, tl.where(span.key_count > 0, 2 * T.window, T.window) + T.rows)
     segments = segment_of(tl.maximum(end - 1, 0), T) - segment_of(begin, T) + 1
     return tl.where(is_taken, tl.cdiv(rows, T.rows), 0), keys, span.tokens.to(tl.int64) * segments
 
