@@ -11,6 +11,7 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
+from tests.families.classifiers import CLASSIFIERS, save_classifier
 from tests.families.encoder_decoders import ENCODER_DECODERS, save_encoder_decoder
 from tests.families.towers import TOWERS, save_vision
 from tests.models import VOCAB, randomize, save_tokenizer
@@ -27,6 +28,7 @@ def save_encoder(family, folder):
 
 
 SAVERS = dict.fromkeys(TOWERS, save_vision)
+SAVERS |= dict.fromkeys(CLASSIFIERS, save_classifier)
 SAVERS |= dict.fromkeys(ENCODER_DECODERS, save_encoder_decoder)
 SAVERS |= {"bert": save_encoder, "roberta": save_encoder}
 

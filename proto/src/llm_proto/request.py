@@ -56,6 +56,7 @@ class Request:
     tenant: str = ""  # whose prefix cache it uses; unlike `cache_salt`, not the caller's to choose
     pooling_start: int = 0  # the first position that an embedding's pooling counts
     normalize: bool | None = None  # an embedding, to length 1; by default the checkpoint decides
+    second_segment: int = 0  # in a pair of texts, the first position whose token type is 1
     encoder_input: Media | None = None  # of an encoder-decoder model; `prompt` is the decoder's
 
     @property

@@ -61,6 +61,7 @@ def encode_submit(requests: Sequence[Request]) -> messages.Submit:
     items = [request.encoder_input for request in requests if request.encoder_input]
     inputs = {item.digest: item for item in items}
     places = {digest: i for i, digest in enumerate(inputs)}
+    segments = [request.second_segment for request in requests]
     return messages.Submit(
         request_ids=_pack([request.id for request in requests], "<u8"),
         seeds=_pack([request.params.seed or 0 for request in requests], "<i8"),
@@ -88,6 +89,7 @@ def encode_submit(requests: Sequence[Request]) -> messages.Submit:
         tenant=first.tenant,
         pooling_start=first.pooling_start,
         normalize=first.normalize,
+        second_segments=_pack(segments, "<i4") if any(segments) else b"",
         scores_prompt=bytes(width is not None for width in widths),
     )
 
@@ -103,9 +105,9 @@ def decode_submit(message: messages.Submit) -> list[Request]:
         scoring, nothing = message.scores_prompt or b"\1" * len(ids), [None] * len(ids)
         inputs = dict(enumerate(map(_decode_media, message.encoder_inputs)))
         items = [inputs[number] for number in _list(message.encoder_input_numbers, "<i4")]
-        rows = list(
-            zip(ids, own, seeds, scoring, outputs or nothing, items or nothing, strict=True)
-        )
+        segments = _list(message.second_segments, "<i4") or [0] * len(ids)
+        columns = ids, own, seeds, scoring, outputs or nothing, items or nothing, segments
+        rows = list(zip(*columns, strict=True))
         biases = _list(sampling.bias_ids, "<i4"), _list(sampling.bias_values, "<f8")
         bias, stop_ids = dict(zip(*biases, strict=True)), _list(sampling.stop_token_ids, "<i4")
         eos = tuple(_list(message.eos_token_ids, "<i4"))
@@ -140,8 +142,9 @@ def decode_submit(message: messages.Submit) -> list[Request]:
             tenant=tenant,
             pooling_start=message.pooling_start,
             normalize=normalize,
+            second_segment=segment,
         )
-        for number, prompt, seed, scores_prompt, output, item in rows
+        for number, prompt, seed, scores_prompt, output, item, segment in rows
     ]
 
 

@@ -8,16 +8,22 @@ from llm_proto import InvalidRequest, SamplingParams, SetupError, StructuredOutp
 if TYPE_CHECKING:
     from llm_engine.llm import LLM
     from llm_engine.outputs import (
+        ClassificationOutput,
+        ClassificationRequestOutput,
         CompletionOutput,
         EmbeddingOutput,
         EmbeddingRequestOutput,
         Logprob,
         LoRARequest,
         RequestOutput,
+        ScoringOutput,
+        ScoringRequestOutput,
     )
 
 __all__ = [
     "LLM",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompletionOutput",
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
@@ -26,6 +32,8 @@ __all__ = [
     "Logprob",
     "RequestOutput",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "SetupError",
     "StructuredOutputsParams",
 ]

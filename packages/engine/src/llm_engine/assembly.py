@@ -20,6 +20,7 @@ from llm_engine.execution.model_runner import ModelRunner
 from llm_engine.execution.mrope import MRopeInput
 from llm_engine.execution.recurrent_state import StateLayout
 from llm_engine.execution.stage import PipelineStageOutput
+from llm_engine.execution.whole_prompts import FirstRowsInput, PositionIdsInput
 from llm_engine.layers.cross_attention import CrossAttentionBlock
 from llm_engine.layers.sharding import Shard
 from llm_engine.models.base import Model
@@ -97,7 +98,7 @@ def assemble(
         copier = Int4Copier(
             loader, loaded, shard, None if settings.load_format == "dummy" else files
         )
-        inputs = partial(_inputs, backend, model, adapters, settings, longest, shard)
+        inputs = partial(_inputs, backend, model, adapters, settings, longest, shard, task)
         output = task.output if shard.is_last else PipelineStageOutput
         length = longest_sequence(loader.task, longest)
         if control is not None and settings.load_format != "dummy":
@@ -210,6 +211,7 @@ def _inputs(
     settings: EngineSettings,
     longest: int,
     shard: Shard,
+    task: TaskSpec,
 ) -> list[StepInput]:
     inputs: list[StepInput] = [LoRAInput(backend, adapters)] if adapters.slots else []
     if model.input_encoder is not None:
@@ -224,4 +226,8 @@ def _inputs(
         inputs.append(MRopeInput(backend, encoders))
     if any(encoder.is_bidirectional for encoder in encoders.values()):
         inputs.append(BidirectionalInput(backend, encoders))
+    if model.has_position_ids:
+        inputs.append(PositionIdsInput(backend, model))
+    if model.takes_first_rows and task.reads_first_row:
+        inputs.append(FirstRowsInput(backend))
     return inputs

@@ -14,13 +14,18 @@ from llm_engine.decoding.grammar.compiler import GrammarCompiler
 from llm_engine.decoding.structured_output import Matcher
 from llm_engine.exhaustion import out_of_memory_explained
 from llm_engine.outputs import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
     EmbeddingOutput,
     EmbeddingRequestOutput,
     LoRARequest,
     RequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+    pooled_output,
     request_output,
 )
-from llm_engine.prompts import Prompt, PromptInput, one_each, read_prompts
+from llm_engine.prompts import Prompt, PromptInput, one_each, read_classified, read_prompts
 from llm_engine.startup import start_engine
 from llm_proto.adapters import Adapter
 from llm_proto.cli.environment import VllmVariables
@@ -31,6 +36,7 @@ from llm_proto.hub.model_files import ModelFiles
 from llm_proto.request import Request
 from llm_proto.sampling import SamplingParams
 from llm_proto.settings import EngineSettings, MediaSettings
+from llm_proto.tasks import TASKS, Task
 from llm_proto.validation.fields import check_fields, checked, field_types
 from llm_text import (
     ChoiceDecoder,
@@ -41,6 +47,8 @@ from llm_text import (
     Tokenizer,
     Toolbox,
 )
+from llm_text.embeddings import Vector
+from llm_text.scoring import Classifying, ClassifyParams, ScoreParams, Scoring, paired
 
 Conversation = Sequence[Mapping[str, Any]]
 Loras = LoRARequest | Sequence[LoRARequest | None] | None  # one for all prompts, or one for each
@@ -152,8 +160,7 @@ class LLM:
 
         `prompt`, or the checkpoint's own of that `prompt_name`, goes before each text.
         """
-        if self._engine.limits.task != "embed":
-            raise InvalidRequest('This model generates text. Load it with runner="pooling".')
+        self._check_task("embed")
         params = EmbeddingParams(
             dimensions=dimensions,
             normalize=normalize,
@@ -169,15 +176,91 @@ class LLM:
             self._thread.submit(self._lower_embedding, given, params, lora).result()
             for given, lora in zip(inputs, loras, strict=True)
         ]
-        replies, outputs = self._run(decoders, use_tqdm), []
-        for decoder in decoders:
-            request = decoder.request
-            if (vector := replies[request.id].embedding) is None:
-                raise FloatingPointError('An embedding is not finite. Try dtype="float32".')
-            output = EmbeddingOutput(self._text.embeddings.shortened(vector, params).tolist())
-            ids = str(request.id), request.prompt.tolist()
-            outputs.append(EmbeddingRequestOutput(*ids, output, decoder.cached_tokens))
-        return outputs
+        vectors = (
+            self._text.embeddings.shortened(v, params) for v in self._pool(decoders, use_tqdm)
+        )
+        return [
+            pooled_output(EmbeddingRequestOutput, EmbeddingOutput(vector.tolist()), decoder)
+            for vector, decoder in zip(vectors, decoders, strict=True)
+        ]
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        /,
+        *,
+        use_tqdm: bool = True,
+        lora_request: LoRARequest | None = None,
+        **options: Any,
+    ) -> list[ScoringRequestOutput]:
+        """A score for each document, with the one query or with its own.
+
+        It is a cross-encoder's, or the cosine of two embeddings. `options` are `ScoreParams`.
+        """
+        self._check_task("score", "embed")
+        check_fields(params := ScoreParams(**options))
+        first, second = (
+            checked(name, [given] if isinstance(given, str) else given, list[str])
+            for name, given in (("queries", queries), ("documents", documents))
+        )
+        if not (pairs := paired(first, second, "queries")):
+            return []
+        longest, adapter = self._engine.limits.max_model_len, self._adapter_of(lora_request)
+        scoring = Scoring(self._text, pairs, params, longest, adapter=adapter)
+        choices = scoring.choices
+        return [
+            pooled_output(ScoringRequestOutput, ScoringOutput(score), *(choices[i] for i in own))
+            for score, own in zip(
+                scoring.scores(self._pool(choices, use_tqdm)), scoring.sources, strict=True
+            )
+        ]
+
+    def classify(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        use_tqdm: bool = True,
+        lora_request: LoRARequest | None = None,
+        **options: Any,
+    ) -> list[ClassificationRequestOutput]:
+        """Each prompt's label and probabilities. `options` are `ClassifyParams`.
+
+        A pair of texts is a mapping with "text" and "text_pair".
+        """
+        self._check_task("classify", "score")
+        check_fields(params := ClassifyParams(**options))
+        longest, adapter = self._engine.limits.max_model_len, self._adapter_of(lora_request)
+        calls = [
+            Classifying(self._text, [one], params, longest, cache_salt=salt, adapter=adapter)
+            for one, salt in read_classified(prompts)
+        ]
+        results = self._pool([call.choices[0] for call in calls], use_tqdm)
+        return [
+            pooled_output(
+                ClassificationRequestOutput,
+                ClassificationOutput(*call.classes([logits])[0]),
+                *call.choices,
+            )
+            for call, logits in zip(calls, results, strict=True)
+        ]
+
+    def _check_task(self, *wanted: Task) -> None:
+        if (task := self._engine.limits.task) not in wanted:
+            can_pool = task == "generate" and wanted[0] == "embed"
+            remedy = 'Load it with runner="pooling"' if can_pool else f"Call {task}"
+            raise InvalidRequest(f"This model {TASKS[task].does}. {remedy}.")
+
+    def _pool(self, decoders: list[ChoiceDecoder], use_tqdm: bool) -> list[Vector]:
+        """Run requests that each give one vector."""
+        replies = self._run(decoders, use_tqdm)
+        results = [replies[decoder.request.id].embedding for decoder in decoders]
+        if len(vectors := [vector for vector in results if vector is not None]) < len(results):
+            raise FloatingPointError('A result is not finite. Try dtype="float32".')
+        return vectors
+
+    def _adapter_of(self, lora: LoRARequest | None) -> Adapter | None:
+        return None if lora is None else self._thread.submit(self._adapter, lora).result()
 
     def _generate(
         self,
@@ -188,7 +271,7 @@ class LLM:
         lora_request: Loras,
     ) -> list[RequestOutput]:
         if not self._engine.limits.generates:
-            raise InvalidRequest("This model gives only embeddings. Call embed.")
+            self._check_task("generate")
         params = self.get_default_sampling_params() if params is None else params
         loras = one_each("lora_request", lora_request, len(inputs))
         groups = [

@@ -1,8 +1,7 @@
 """Prepares the inputs of embeddings, and shortens their vectors, as the checkpoint says."""
 
-import itertools
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -16,6 +15,7 @@ from llm_proto.sampling import SamplingParams
 from llm_proto.settings import Positive
 from llm_proto.validation.fields import checked
 from llm_text.chat import ChatTemplate
+from llm_text.pooled_inputs import encode_input, shared_ending
 from llm_text.tokenizer import Tokenizer
 from llm_text.tokenizer_config import special_tokens
 
@@ -48,7 +48,7 @@ class EmbeddingProcessor:
             self._width = checked("truncate_dim", config.model.get("truncate_dim"), Positive | None)
         except InvalidRequest as error:
             raise SetupError(f"In the model's config_sentence_transformers.json, {error}") from None
-        self._pools_prompt = config.pooling.get("include_prompt", True)
+        self._pools_prompt = config.config_of("Pooling").get("include_prompt", True)
         # A special token that follows a prompt is not counted as a part of it.
         listed = {tokenizer.token_id(token) for token in special_tokens(tokenizer.config)}
         self._end_marks = listed or tokenizer.special_ids
@@ -97,23 +97,12 @@ class EmbeddingProcessor:
         max_model_len: int,
     ) -> Tokens:
         """Tokenize an input. Truncation spares special tokens at its ends: pooling may use them."""
-        is_text, keep = isinstance(given, str), params.truncate_prompt_tokens
+        is_text, is_cut = isinstance(given, str), params.truncate_prompt_tokens is not None
         is_chat = is_text and self._template is not None
-        is_framed = is_text and add_special_tokens and not is_chat
-        before, after = self._tokenizer.frame if is_framed else ([], [])
-        ending = self._chat_ending(prompt) if is_chat and keep is not None else []
-        if keep is not None:
-            keep = (keep if 0 <= keep < max_model_len else max_model_len) - len(before + after)
-            if keep <= len(ending):
-                raise InvalidRequest(
-                    "truncate_prompt_tokens: it leaves no room for text.", "truncate_prompt_tokens"
-                )
-            params = replace(params, truncate_prompt_tokens=keep)
+        ending = self._chat_ending(prompt) if is_chat and is_cut else []
         text = self._text(prompt, given) if is_text else given
-        inner = self._tokenizer.encode_within(text, False, params, max_model_len, input_too_long)
-        if ending and len(inner) == keep:
-            inner[-len(ending) :] = ending
-        return np.concatenate([before, inner, after]).astype(np.int32)
+        is_framed = add_special_tokens and not is_chat
+        return encode_input(self._tokenizer, text, is_framed, params, max_model_len, ending)
 
     def shortened(self, vector: Vector, params: EmbeddingParams) -> Vector:
         """Keep a vector's first dimensions. A unit vector that the request cuts stays one."""
@@ -127,6 +116,11 @@ class EmbeddingProcessor:
             start = start / np.maximum(np.linalg.norm(start), np.float32(1e-12))
         return start
 
+    def messages(self, turns: Sequence[tuple[str, str]]) -> list[dict[str, Any]]:
+        """Messages of these roles and texts, in the form that the model's template takes."""
+        content: Callable[[str], Any] = _one_part if self._needs_parts else str
+        return [{"role": role, "content": content(text)} for role, text in turns]
+
     def _named(self, key: str, values: dict[str, Any]) -> str:
         if (name := checked(key, values.get(key), str | None)) is None:
             return ""
@@ -139,15 +133,12 @@ class EmbeddingProcessor:
         if self._template is None:
             return prompt + text
         turns = [("system", prompt), ("user", text)][not prompt :]
-        content: Callable[[str], Any] = _one_part if self._needs_parts else str
-        return self._template.render([{"role": r, "content": content(t)} for r, t in turns], False)
+        return self._template.render(self.messages(turns), False)
 
     def _chat_ending(self, prompt: str) -> list[int]:
         """The tokens that the chat template puts after any text."""
         samples = (self._text(prompt and "a", text) for text in ("x", "y z"))
-        backwards = [self._tokenizer.encode(sample, False)[::-1] for sample in samples]
-        same = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(*backwards, strict=False))
-        return [token for token, _ in same][::-1]
+        return shared_ending(self._tokenizer, *samples)
 
 
 def _one_part(text: str) -> list[dict[str, str]]:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from llm_proto.adapters import Adapter
 from llm_proto.errors import InvalidRequest
 from llm_proto.grammar import encode as encode_grammar
+from llm_proto.hub.head_config import HeadConfig
 from llm_proto.hub.model_files import ModelFiles
 from llm_proto.hub.sentence_config import SentenceConfig
 from llm_proto.media import Media
@@ -24,8 +25,10 @@ from llm_text.encoder_decoder import EncoderDecoderPrompts, default_template
 from llm_text.generation_config import DefaultsSource, GenerationConfig
 from llm_text.grammar import formats
 from llm_text.grammar.lowering import GrammarCache
+from llm_text.head import HeadProcessor
 from llm_text.media.multimodal import MultiModalProcessor
 from llm_text.media.source import MediaSource
+from llm_text.pairs import PairEncoder
 from llm_text.reasoning import REASONING_PARSERS, THINK_TAGS, detect_reasoning
 from llm_text.reply_parser import ReplyForm, ReplyParser
 from llm_text.template_probe import TemplateProbe
@@ -83,6 +86,11 @@ class TextModel:
         parser, found = self.tool_format.parser, detect_reasoning("".join(sources.values()))
         self._reasoning = found if reasoning == "auto" else REASONING_PARSERS[reasoning]
         self.embeddings = EmbeddingProcessor(sentence, self.tokenizer, templates.get("default"))
+        head = HeadConfig.of(files, sentence)
+        self.head = None if head is None else HeadProcessor(head, files)
+        self.pairs = PairEncoder(
+            sentence, self.tokenizer, self.embeddings, templates.get("default"), bool(chat_template)
+        )
         # A parser must see the markers, even where they are special tokens.
         markers = (*parser.markers, *(self._reasoning or THINK_TAGS).markers)
         self._hidden_ids = self.tokenizer.special_ids - set(map(self.tokenizer.token_id, markers))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import tokenizers
@@ -16,6 +16,7 @@ from llm_proto.validation.fields import checked
 from llm_text import tokenizer_config
 from llm_text.token_cache import TokenCache
 
+Side = Literal["left", "right"]
 TooLong = Callable[[str, int], InvalidRequest]  # given a prompt's length in words, and the limit
 
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
@@ -35,6 +36,23 @@ def _byte_level_alphabet() -> dict[str, int]:
 _BYTE_LEVEL = _byte_level_alphabet()
 
 
+def _check_unicode(texts: Sequence[str]) -> None:
+    try:
+        for text in texts:
+            text.encode()
+    except UnicodeError as error:
+        raise InvalidRequest(f"prompt: it is not valid Unicode ({error}).", "prompt") from None
+
+
+class PairFrame(NamedTuple):
+    """The special tokens that are added before, between and after a pair of texts."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+    typed: int | None  # how many of those between are of type 0, if the second text's type is 1
+
+
 class Tokenizer:
     """Encodes and decodes text as the model's tokenizer in transformers does."""
 
@@ -46,7 +64,7 @@ class Tokenizer:
             raise SetupError(f"Cannot read {path}: {error}.") from None
         self.config = config = tokenizer_config.read_config(files)
         side = config.get("truncation_side") or (self._inner.truncation or {}).get("direction")
-        self.truncation_side: Literal["left", "right"] = "left" if side == "left" else "right"
+        self.truncation_side: Side = "left" if side == "left" else "right"
         self._inner.no_truncation()
         self._inner.no_padding()
         try:
@@ -79,6 +97,19 @@ class Tokenizer:
         return encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]
 
     @cached_property
+    def pair_frame(self) -> PairFrame:
+        encoding = self._inner.encode("a", "a")
+        ids, types = encoding.ids, encoding.type_ids
+        first, second = (
+            [i for i, sequence in enumerate(encoding.sequence_ids) if sequence == own]
+            for own in (0, 1)
+        )
+        between = slice(first[-1] + 1, second[0])
+        has_types = types[second[0]] and tokenizer_config.gives_token_types(self.config)
+        typed = types[between].count(0) if has_types else None
+        return PairFrame(ids[: first[0]], ids[between], ids[second[-1] + 1 :], typed)
+
+    @cached_property
     def drops_first_space(self) -> bool:
         """Whether a text's first token has a space that decoding drops, as in SentencePiece."""
         ids = self.encode("a", False)
@@ -97,11 +128,7 @@ class Tokenizer:
         return self._encode_each([text], add_special_tokens)[0]
 
     def _encode_each(self, texts: list[str], add_special_tokens: bool = False) -> list[list[int]]:
-        try:
-            for text in texts:
-                text.encode()
-        except UnicodeError as error:
-            raise InvalidRequest(f"prompt: it is not valid Unicode ({error}).", "prompt") from None
+        _check_unicode(texts)
         # Only the batch form lets go of the GIL.
         encodings = self._inner.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
         return [encoding.ids for encoding in encodings]
@@ -152,6 +179,30 @@ class Tokenizer:
             return tokens
         keep = max_model_len - 1 if keep == -1 else keep
         return tokens[max(len(tokens) - keep, 0) :] if from_end else tokens[:keep]
+
+    def encode_ends(self, texts: Sequence[str], most: int, side: Side) -> list[list[int]]:
+        """Tokenize texts at once, with nothing added.
+
+        Of a very long one it gives over `most` tokens, but leaves out the rest on that `side`.
+        """
+        params = SamplingParams(truncate_prompt_tokens=2 * most, truncation_side=side)
+        short = iter(self._encode_each([text for text in texts if len(text) <= 6 * most]))
+        return [
+            next(short)
+            if len(text) <= 6 * most
+            else self.encode_within(text, False, params, most).tolist()
+            for text in texts
+        ]
+
+    def start_of(self, text: str, tokens: int) -> str:
+        """The part of a text that its first `tokens` tokens stand for."""
+        _check_unicode([text])
+        size = 8 * (tokens + 64)  # characters. The tokens next to a cut may differ.
+        while True:
+            (encoding,) = self._inner.encode_batch([text[:size]], add_special_tokens=False)
+            if size >= len(text) or len(encoding) > tokens + 64:
+                return text if len(encoding) <= tokens else text[: encoding.offsets[tokens - 1][1]]
+            size *= 2
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         text = str(self._inner.decode(list(token_ids), skip_special_tokens=skip_special_tokens))

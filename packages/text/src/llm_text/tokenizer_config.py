@@ -9,6 +9,7 @@ from llm_proto.hub.model_files import ModelFiles
 
 Config = dict[str, Any]
 
+_GENERIC = ("PreTrained", "TokenizersBackend")  # classes that take tokenizer.json as it is
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # From the keys of a config to the attributes of BERT's normalizer.
 _BERT_OPTIONS = {
@@ -69,8 +70,7 @@ def add_tokens(inner: Tokenizer, config: Config, files: ModelFiles) -> None:
 def adjust_steps(inner: Tokenizer, config: Config) -> None:
     """Make the tokenizer split text as the config says, where tokenizer.json disagrees."""
     inner.encode_special_tokens = bool(config.get("split_special_tokens"))
-    kind = str(config.get("tokenizer_class")).removesuffix("Fast").removesuffix("Tokenizer")
-    if kind in ("PreTrained", "TokenizersBackend"):  # these take the file as it is
+    if (kind := _kind(config)) in _GENERIC:
         return
     if isinstance(normalizer := inner.normalizer, normalizers.BertNormalizer):
         for key in _BERT_OPTIONS.keys() & config.keys():
@@ -94,6 +94,13 @@ def adjust_steps(inner: Tokenizer, config: Config) -> None:
         )
 
 
+def gives_token_types(config: Config) -> bool:
+    """Whether a model gets the token types that tokenizer.json gives a pair of texts."""
+    if (names := config.get("model_input_names")) is not None:
+        return "token_type_ids" in names
+    return _kind(config) not in (*_GENERIC, "DistilBert", "Roberta", "XLMRoberta", "Camembert")
+
+
 def has_decoder(inner: Tokenizer, kind: str) -> bool:
     """Whether the tokenizer's decoder is of this kind, or is a sequence that has one.
 
@@ -106,6 +113,10 @@ def lower_case(inner: Tokenizer) -> None:
     """Lower the case as sentence-transformers does, so that special tokens keep theirs."""
     steps = [] if inner.normalizer is None else [inner.normalizer]
     inner.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps])
+
+
+def _kind(config: Config) -> str:
+    return str(config.get("tokenizer_class")).removesuffix("Fast").removesuffix("Tokenizer")
 
 
 def _adds_prefix_space(inner: Tokenizer) -> bool:

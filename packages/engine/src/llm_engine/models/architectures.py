@@ -45,6 +45,7 @@ _BY_MODEL_TYPE = {
     "ministral3": "Ministral3ForCausalLM",
     "mistral": "MistralForCausalLM",
     "mixtral": "MixtralForCausalLM",
+    "mt5": "MT5ForConditionalGeneration",
     "nemotron_h": "NemotronHForCausalLM",
     "phi3": "Phi3ForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
@@ -60,6 +61,8 @@ _BY_MODEL_TYPE = {
     "qwen3_vl_moe": "Qwen3VLMoeForConditionalGeneration",
     "roberta": "RobertaModel",
     "smolvlm": "SmolVLMForConditionalGeneration",
+    "t5": "T5ForConditionalGeneration",
+    "whisper": "WhisperForConditionalGeneration",
     "xlm-roberta": "XLMRobertaModel",
 }
 # They hold a text model that its own `model_type` names, and this one by default.
@@ -84,7 +87,12 @@ _COME_WITH_CODE = (
     "nemotron_h",
     "phi3",
 )
-_MODEL_CLASSES = ("AutoModel", "AutoModelForCausalLM", "AutoModelForImageTextToText")
+_MODEL_CLASSES = (
+    *("AutoModel", "AutoModelForCausalLM", "AutoModelForImageTextToText"),
+    "AutoModelForSequenceClassification",
+)
+# A family's body under one of these heads needs no entry point of its own.
+_HEADS = ("ForSequenceClassification", "ForMaskedLM")
 
 
 def family_of(config: dict[str, Any], architecture: str) -> str | None:
@@ -93,6 +101,12 @@ def family_of(config: dict[str, Any], architecture: str) -> str | None:
     if str(model_type) in _WRAPPERS and isinstance(text, dict):
         model_type = text.get("model_type") or _WRAPPERS[str(model_type)]
     return _BY_MODEL_TYPE.get(str(model_type)) if model_type else architecture
+
+
+def family_under_head(config: dict[str, Any]) -> str | None:
+    """The entry point for the body of a classifier or a masked language model, if it is ours."""
+    has_head = any(str(name).endswith(_HEADS) for name in config.get("architectures") or ())
+    return family_of(config, "") or None if has_head else None
 
 
 def refuse_lacking(config: dict[str, Any]) -> None:

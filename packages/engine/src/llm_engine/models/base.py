@@ -15,13 +15,15 @@ from llm_engine.backends.states import StateShape
 from llm_engine.layers.basic import Embedding, Linear
 from llm_engine.layers.decoder import Decoder
 from llm_engine.layers.mixer import Cache
-from llm_engine.models.architectures import family_of
+from llm_engine.models.architectures import family_of, family_under_head
 from llm_engine.models.input_encoder import InputEncoder
 from llm_engine.models.media_encoder import MediaEncoder
 from llm_engine.models.mtp_layout import MtpLayout
+from llm_engine.models.pooled_layers import VectorFunction
 from llm_engine.models.weights import Weights
 from llm_proto.errors import InvalidRequest, SetupError
 from llm_proto.media import Media
+from llm_proto.request import Request, Tokens
 from llm_proto.tasks import Task
 
 Size = Annotated[int, msgspec.Meta(ge=1)]
@@ -115,11 +117,15 @@ class Model(ABC):
     is_capturable: ClassVar[bool] = True  # it uses nothing but the backend's ops
     is_parallel: ClassVar[bool] = False  # it is built with `Weights.vocabulary` and `.decoder`
     task: ClassVar[Task | None] = None  # if it is made for just one; otherwise its files decide
+    # Whether `forward` heeds `Batch.first_rows`, and then returns one row for each entry.
+    takes_first_rows: ClassVar[bool] = False
+    has_position_ids: ClassVar[bool] = False  # it takes prompts whole, and `Batch.position_ids`
     embedding: Embedding
     decoder: Decoder
     head: Linear  # from hidden states to logits
     images: ImageEncoder | None = None
     input_encoder: InputEncoder | None = None  # of an encoder-decoder model
+    pooled_layers: VectorFunction | None = None  # the loader sets it, if its pooling has any
     variant = ""  # whatever decides its results, beside its config and its weights
     unused_modules: tuple[str, ...] = ()  # the prefixes of tensors that checkpoints have in vain
 
@@ -129,6 +135,10 @@ class Model(ABC):
     @abstractmethod
     def forward(self, batch: Batch) -> Tensor:
         """The final hidden state of each token."""
+
+    def position_ids(self, request: Request) -> Tokens:
+        """Each prompt token's row in the model's table of positions, if it `has_position_ids`."""
+        raise NotImplementedError
 
     @property
     def encoders(self) -> Mapping[str, MediaEncoder]:
@@ -195,5 +205,6 @@ def installed_model(config: dict[str, Any]) -> type[Model] | None:
     name = names[0] if names else None
     if name and installed[name].module.startswith(f"{_GROUP}."):  # and not a plugin's
         name = family_of(config, name)
+    name = name if names else family_under_head(config)
     model: type[Model] | None = installed[name].load() if name else None
     return model

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,7 @@ from llm_engine.layers.mlp import Mlp
 from llm_engine.models.activations import Gelu, gelu
 from llm_engine.models.base import Model, ModelConfig, Size
 from llm_engine.models.weights import Weights
+from llm_proto.request import Request, Tokens
 
 
 class BertConfig(ModelConfig, kw_only=True):
@@ -56,6 +58,7 @@ class Bert(Model):
 
     config_type = BertConfig
     is_causal = False
+    takes_first_rows = has_position_ids = True
 
     def __init__(self, config: BertConfig, weights: Weights, max_model_len: int) -> None:
         self.config, size = config, config.hidden_size
@@ -64,8 +67,10 @@ class Bert(Model):
         self.head = self.embedding = tables.embedding("word_embeddings", config.vocab_size, size)
         positions = tables.read("position_embeddings.weight", config.max_position_embeddings, size)
         kinds = tables.read("token_type_embeddings.weight", config.type_vocab_size, size)
-        # Every token is of the first type.
-        self.positions = Embedding(weights.backend, positions[-config.context_length :] + kinds[0])
+        # For each type, the positions of text and then any before them, which end with padding's.
+        positions = positions.roll(config.context_length, 0)
+        table = torch.cat([positions + kind for kind in kinds[:2]])
+        self.positions = Embedding(weights.backend, table)
         first = tables.add_norm("LayerNorm", size, config.layer_norm_eps, layer_norm=True)
         layers = range(config.num_hidden_layers)
         self.decoder = Decoder([self.block(body / f"encoder.layer.{i}") for i in layers], first)
@@ -75,17 +80,33 @@ class Bert(Model):
         """The one cache that the layers use in turn, since a prompt is taken whole."""
         return super().caches[:1]
 
+    def position_ids(self, request: Request) -> Tokens:
+        ids = self._positions(request.prompt)
+        if request.second_segment and self.config.type_vocab_size > 1:
+            ids[request.second_segment :] += self.config.max_position_embeddings
+        return ids
+
+    def _positions(self, prompt: Tokens) -> Tokens:
+        return np.arange(len(prompt), dtype=np.int32)
+
     def forward(self, batch: Batch) -> Tensor:
         tokens = self.embedding.lookup(batch.token_ids)
-        positions = self.positions.lookup(batch.positions)
+        assert batch.position_ids is not None
+        positions = self.positions.lookup(batch.position_ids)
+        gather, wanted = self.head.backend.gather, batch.first_rows
         x = self.decoder.final_norm(tokens, positions)  # here it comes first
         for block in self.decoder.blocks:
             assert block.attention_norm
             assert block.mlp_norm
             assert block.mlp
-            x = block.attention_norm(self._residual(x), block.attention(x, batch))
+            assert isinstance(block.attention, Attention)
+            mixed = block.attention.mix(x, batch)
+            # Adapters go by the rows of tokens, so with any, all rows go on to the end.
+            if wanted is not None and block is self.decoder.blocks[-1] and batch.adapters is None:
+                x, mixed, wanted = gather(x, wanted), gather(mixed, wanted), None
+            x = block.attention_norm(self._residual(x), block.attention.output(mixed, batch))
             x = block.mlp_norm(self._residual(x), block.mlp(x, batch))
-        return x
+        return x if wanted is None else gather(x, wanted)
 
     def _residual(self, x: Tensor) -> Tensor:
         """Returns `x` in float32. The norm adds to it only once the sublayer has read it."""
@@ -120,3 +141,9 @@ class Roberta(Bert):
     """BERT whose positions begin after the padding token's id."""
 
     config_type = RobertaConfig
+    config: RobertaConfig
+
+    def _positions(self, prompt: Tokens) -> Tokens:
+        """A padding token within a text has a row of its own, and is not counted."""
+        is_text, padding = prompt != self.config.pad_token_id, self.config.max_position_embeddings
+        return np.where(is_text, is_text.cumsum() - 1, padding - 1).astype(np.int32)

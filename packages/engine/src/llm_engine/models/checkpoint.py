@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,8 +37,11 @@ class TensorEntry(NamedTuple):
 class Checkpoint(TensorSource):
     """A model's safetensors files. It hashes the tensors that are read, and notes their names."""
 
-    def __init__(self, files: ModelFiles, is_quiet: bool = False) -> None:
-        self._is_quiet = is_quiet
+    def __init__(
+        self, files: ModelFiles, is_quiet: bool = False, names: Sequence[str] = ()
+    ) -> None:
+        """`names` are files to read in place of the model's own."""
+        self._is_quiet, self._names = is_quiet, names
         self.entries = self._list(files)
         self.names_read: set[str] = set()
         self._shards: dict[Path, Any] = {}
@@ -90,7 +93,7 @@ class Checkpoint(TensorSource):
 
     def _list(self, files: ModelFiles) -> dict[str, TensorEntry]:
         entries = {}
-        for path in files.fetch(files.weight_files()):
+        for path in files.fetch(self._names or files.weight_files()):
             with _open(path) as shard:
                 for name in shard.offset_keys():
                     found = shard.get_slice(name)

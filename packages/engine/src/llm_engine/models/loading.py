@@ -19,13 +19,16 @@ from llm_engine.models.footprint import WeightFootprint
 from llm_engine.models.gguf.checkpoint import open_checkpoint
 from llm_engine.models.leftovers import refuse_unread, with_stored_head
 from llm_engine.models.outline import ModelOutline
+from llm_engine.models.pooled_layers import load_layers
 from llm_engine.models.pooling import Pooling, saved_pooling
 from llm_engine.models.quantization.kv_scales import KVScales
 from llm_engine.models.quantization.published import QuantizedCheckpoint
 from llm_engine.models.quantization.registry import Quantization, read_config
 from llm_engine.models.quantization.rounding import ONLINE_QUANTIZERS
+from llm_engine.models.tensors import TensorSource
 from llm_engine.models.weights import Projections, Weights
 from llm_proto.errors import SetupError
+from llm_proto.hub.head_config import CLASSIFIER
 from llm_proto.hub.model_files import ModelFiles
 from llm_proto.settings import EngineSettings
 from llm_proto.tasks import TASKS, Task
@@ -53,7 +56,7 @@ class ModelLoader:
     """
 
     def __init__(self, files: ModelFiles, settings: EngineSettings) -> None:
-        self._files, self._is_dummy = files, settings.load_format == "dummy"
+        self.files, self._is_dummy = files, settings.load_format == "dummy"
         self._settings = settings
         raw = read_config(files)
         if (ours := _ours(raw, settings)) is None:
@@ -68,7 +71,7 @@ class ModelLoader:
         is_encoder = ours is not None and not ours.is_causal
         own_task = ours.task if ours else None
         runner = _runner_for(own_task, settings.runner)
-        self.pooling = _pooling(files, runner, is_encoder)  # None exactly if its task generates
+        self.pooling = _pooling(files, runner, ours)  # None exactly if its task generates
         self._code, self.config = self._define(raw, settings, ours is not None)
         if self.config.attends_both_ways and not self.pooling:
             if runner == "generate":
@@ -79,7 +82,7 @@ class ModelLoader:
             self.pooling = Pooling("lasttoken")
             self._code, self.config = self._define(raw, settings, ours is not None)
         self.is_causal = not is_encoder and not self.config.attends_both_ways
-        self.task: Task = own_task or ("embed" if self.pooling else "generate")
+        self.task: Task = own_task or (self.pooling.task if self.pooling else "generate")
         context = self.config.context_length
         if (settings.max_model_len or 0) > context:
             raise SetupError(
@@ -123,10 +126,10 @@ class ModelLoader:
             source = DummyCheckpoint(backend.device, backend.dtype)
             parameters = outline().parameters if isinstance(code, type) else 0
         else:
-            if not self._files.has_weights:
+            if not self.files.has_weights:
                 self._refuse_before_download(backend, check_memory, shard)
             is_quiet = shard is not None and (shard.tensor.rank > 0 or not shard.is_first)
-            source = quantization.source(checkpoint := open_checkpoint(self._files, is_quiet))
+            source = quantization.source(checkpoint := open_checkpoint(self.files, is_quiet))
             self.config = with_stored_head(self.config, checkpoint)
             kv_scales = KVScales(checkpoint, backend, quantization.kv_scheme, is_quiet)
             is_counted = shard is None and quantization.format is None
@@ -144,14 +147,14 @@ class ModelLoader:
 
             if kv_scales is not None:
                 kv_scales.finish()
-            model = self._directed(Fallback(code, backend))
+            model = self._with_layers(self._directed(Fallback(code, backend)), source)
             parameters = parameters or model.parameters
             return LoadedModel(model, parameters, parameters * plain, code.digest(), [])
         calibrated = None
         if checkpoint is not None and self._can_calibrate:
             whole = self.outline() if shard else outline()
             calibration = Calibration(
-                self._files, self.config, whole, self._settings, backend.dtype
+                self.files, self.config, whole, self._settings, backend.dtype
             )
             calibrated = calibration.applied_to(checkpoint)
         elif quantization.name == "int4" and self._settings.calibration_tokens:
@@ -164,6 +167,7 @@ class ModelLoader:
             kv_scales=kv_scales,
         )
         built = self._directed(code(self.config, weights, self.max_model_len))
+        built = self._with_layers(built, source)
         if kv_scales is not None:
             kv_scales.finish()
         if checkpoint is not None and weights.shard.tensor.rank == 0:  # it alone reads some biases
@@ -213,7 +217,7 @@ class ModelLoader:
     def _define(
         self, raw: dict[str, Any], settings: EngineSettings, is_ours: bool
     ) -> "tuple[type[Model] | TransformersDefinition, ModelConfig]":
-        files, embeds = self._files, bool(self.pooling)
+        files, embeds = self.files, self.pooling is not None and not self.pooling.tokens
         if is_ours:
             return find_model(raw | {"preprocessor": files.preprocessor, "embeds": embeds})
         if files.gguf:
@@ -234,6 +238,14 @@ class ModelLoader:
                 f"Drop it.{otherwise}"
             )
         return definition, definition.config
+
+    def _with_layers(self, model: Model, source: TensorSource) -> Model:
+        """The model with the layers that follow its pooling."""
+        if self.pooling and self.pooling.layers:
+            layers, width = self.pooling.layers, model.head.inputs
+            model.pooled_layers, digest = load_layers(layers, source, self.files, width)
+            model.variant += digest
+        return model
 
     def _directed(self, model: Model) -> Model:
         """The model, set to attend both ways if its config says so. Only full attention can."""
@@ -276,15 +288,25 @@ def _runner_for(task: Task | None, asked: str) -> str:
     return runner
 
 
-def _pooling(files: ModelFiles, runner: str, is_encoder: bool) -> Pooling | None:
+def _pooling(files: ModelFiles, runner: str, ours: type[Model] | None) -> Pooling | None:
     """How the model's hidden states are pooled, or None if it generates."""
+    config, is_encoder = files.read_json("config.json"), ours is not None and not ours.is_causal
+    names = config.get("architectures") or ()
+    is_classifier = any(str(name).endswith(CLASSIFIER) for name in names)
     if runner == "generate":
         if is_encoder:
             raise SetupError("--runner generate needs a decoder, and this model is an encoder.")
+        if is_classifier:
+            raise SetupError("--runner generate needs an output head, and this is a classifier.")
         return None
-    if saved := saved_pooling(files):
+    is_decoder = ours is not None and not is_encoder and not config.get("is_encoder_decoder")
+    if saved := saved_pooling(files, is_decoder):
+        if ours is None and any(not layer.folder for layer in saved.layers):
+            raise SetupError(
+                "A classifier's head does not work with a model that transformers runs. Drop "
+                "--model-impl transformers and --trust-remote-code."
+            )
         return saved
-    names = files.read_json("config.json").get("architectures") or ()
     is_headless = any(str(n).endswith("Model") and "Head" not in str(n) for n in names)
     if runner == "pooling" or is_headless or is_encoder:
         return Pooling("cls" if is_encoder else "lasttoken")

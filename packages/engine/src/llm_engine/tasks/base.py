@@ -17,6 +17,7 @@ class TaskSpec(NamedTuple):
     output: Callable[[Model, DraftVerifier], StepOutput]
     check: Callable[[Request], None] = lambda request: None  # raises `InvalidRequest`
     needs_whole_prompt: bool = False  # in one step, and so with no prefix caching
+    reads_first_row: bool = False  # of each sequence's hidden states, and no other
 
 
 def task_spec(loader: ModelLoader) -> TaskSpec:

@@ -23,13 +23,14 @@ def create_spec(loader: ModelLoader) -> TaskSpec:
     pooling = loader.pooling
     assert pooling is not None
     needs_whole_prompt = pooling.mode != "lasttoken" or not loader.is_causal
-    return TaskSpec(partial(PoolingOutput, pooling), _check, needs_whole_prompt)
+    output = partial(PoolingOutput, pooling)
+    return TaskSpec(output, _check, needs_whole_prompt, pooling.reads_first_row)
 
 
 def _check(request: Request) -> None:
     params = request.params
     if params.logprobs is not None or params.prompt_logprobs is not None or request.is_guided:
-        raise InvalidRequest("model: it embeds, and has no logprobs or constraints.", "model")
+        raise InvalidRequest("model: it only pools, and has no logprobs or constraints.", "model")
 
 
 class PoolingOutput(StepOutput):
@@ -38,6 +39,8 @@ class PoolingOutput(StepOutput):
     def __init__(self, pooling: Pooling, model: Model, verifier: DraftVerifier) -> None:
         super().__init__(model, verifier)
         self._pooling, self._is_last = pooling, pooling.mode == "lasttoken"
+        # Whether the forward pass leaves one row for each sequence.
+        self._is_by_entry = bool(pooling.tokens) or self.batch.first_rows is not None
         self._options: dict[int, tuple[int, bool | None]] = {}  # by slot, what pooling takes
 
     def prepare(self, plan: SchedulerOutput) -> None:
@@ -45,18 +48,22 @@ class PoolingOutput(StepOutput):
             self._options[slot] = request.pooling_start, request.normalize
 
     def project(self, hidden: Tensor, batch: Batch) -> tuple[Tensor, ...]:
-        return (hidden,)
+        if not (tokens := self._pooling.tokens):
+            return (hidden,)
+        logits = self.model.head(self.backend.gather(hidden, batch.last_rows))
+        return (self.backend.join([logits[:, i : i + 1] for i in tokens], is_residual=True),)
 
     def finish(
         self, forward: ForwardOutput, plan: SchedulerOutput, masks: GrammarBitmask | None
     ) -> Callable[[], ModelRunnerOutput]:
         wait = self._states(forward, len(plan))
-        counts = np.ones_like(plan.counts) if self._is_last else plan.counts
+        counts = np.ones_like(plan.counts) if self._is_last or self._is_by_entry else plan.counts
         options = [self._options[slot] for slot in plan.slots.tolist()]
+        layers = self.model.pooled_layers
 
         def result() -> ModelRunnerOutput:
             each = zip(np.split(wait()[0], counts.cumsum()[:-1]), options, strict=True)
-            vectors = np.stack([self._pooling(states, *own) for states, own in each])
+            vectors = np.stack([self._pooling(states, *own, layers) for states, own in each])
             token_ids = np.where(np.isfinite(vectors).all(axis=1), 0, -1).astype(np.int32)
             return ModelRunnerOutput(token_ids, embeddings=vectors)
 
@@ -67,7 +74,9 @@ class PoolingOutput(StepOutput):
 
     def _states(self, forward: ForwardOutput, sequences: int) -> Download:
         backend, rows = self.backend, forward.tensors[0][: forward.tokens]
-        if self._is_last:
+        if self._is_by_entry:
+            rows = forward.tensors[0][:sequences]
+        elif self._is_last:
             rows = backend.gather(rows, self.batch.last_rows[:sequences])
         backend.commit(
             backend.upload(np.zeros(sequences, np.int32)), self.batch, sequences, self.state

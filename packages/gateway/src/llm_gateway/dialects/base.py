@@ -34,6 +34,7 @@ class ApiRequest(ABC):
     fields: ClassVar[tuple[type, ...]]  # the dataclasses that describe its body
     named_events: ClassVar[bool] = False  # each event is named for its type, and none says [DONE]
     task: ClassVar[Task] = "generate"  # that a model must be served for
+    other_tasks: ClassVar[tuple[Task, ...]] = ()  # that also do, if less well
     summary: ClassVar[str] = "Generate a reply, whole or as server-sent events."
     operation: ClassVar[str] = "chat"  # as traces name it
     choices: list[ChoiceDecoder]
@@ -43,6 +44,10 @@ class ApiRequest(ABC):
 
     @abstractmethod
     def __init__(self, body: Json, model: ServedModel) -> None: ...
+
+    @classmethod
+    def is_served_by(cls, task: Task) -> bool:
+        return task == cls.task or task in cls.other_tasks
 
     @property
     def unenforced(self) -> str:

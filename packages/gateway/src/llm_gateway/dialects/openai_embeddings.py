@@ -1,8 +1,6 @@
 """OpenAI's POST /v1/embeddings."""
 
 import base64
-import time
-import uuid
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -10,8 +8,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from llm_gateway.dialects.base import ApiRequest, Json, Prompts, each_prompt, naming
+from llm_gateway.dialects.base import Json, Prompts, each_prompt, naming
 from llm_gateway.dialects.json_text import JsonArray
+from llm_gateway.dialects.pooling import POOLING_RULES, PoolingOptions, PoolingRequest, check_count
 from llm_gateway.dialects.rules import FieldRules, refused
 from llm_gateway.generation.generation import Generation
 from llm_gateway.models import ServedModel
@@ -19,30 +18,25 @@ from llm_proto.errors import InvalidRequest
 from llm_proto.validation.fields import parse_fields
 from llm_text import Delta, EmbeddingParams
 
-MAX_INPUTS = 2048
-
 Format = Literal["float", "base64"]
 Dtype = Literal["float32", "float16", "bfloat16"]
 # The fields of vLLM and llama.cpp that are not built.
 _RULES = FieldRules(
     {
+        **POOLING_RULES,
         "content": refused(remedy="Use input."),
         "embd_normalize": refused(-1, 2, remedy="Use 2 for length 1, or -1 for none."),
         "embed_dtype": refused(*get_args(Dtype), remedy="Use float32, float16 or bfloat16."),
         "encoding_format": refused(*get_args(Format), remedy="Use float or base64."),
-        "media_io_kwargs": refused({}),
         "messages": refused(remedy="Send the text as input."),
-        "mm_processor_kwargs": refused({}),
-        "padding": refused("do_not_pad"),
     }
 )
 
 
 @dataclass(kw_only=True)
-class EmbeddingOptions(EmbeddingParams):
+class EmbeddingOptions(EmbeddingParams, PoolingOptions):
     """The fields of an embeddings request."""
 
-    model: str = ""
     input: Prompts
     encoding_format: Format = "float"
     embed_dtype: Dtype = "float32"
@@ -50,8 +44,6 @@ class EmbeddingOptions(EmbeddingParams):
     use_activation: bool | None = None  # vLLM's name for `normalize`
     embd_normalize: Literal[-1, 2] | None = None  # and llama.cpp's: none, or Euclidean
     add_special_tokens: bool = True
-    priority: int = 0
-    cache_salt: str | None = None
 
     def normalizes(self) -> bool | None:
         euclidean = None if self.embd_normalize is None else self.embd_normalize == 2
@@ -63,53 +55,36 @@ class EmbeddingOptions(EmbeddingParams):
         return given.pop() if given else None
 
 
-class EmbeddingRequest(ApiRequest):
+class EmbeddingRequest(PoolingRequest):
     """An embeddings request. Each input runs as a choice of its own."""
 
     fields = (EmbeddingOptions,)
     operation = "embeddings"
     task = "embed"
     summary = "Embed each input."
-    stream = False
 
     def __init__(self, body: Json, model: ServedModel) -> None:
         self.names = {"prompt": "input"}
         _RULES.check(body)
         self._options = options = parse_fields(EmbeddingOptions, body)
         options.normalize, self._text = options.normalizes(), model.text.embeddings
-        self._model_name = options.model or model.names[0]
-        inputs = each_prompt(options.input)
-        if len(inputs) > MAX_INPUTS:
-            raise InvalidRequest(
-                f"input: there are {len(inputs):,}, and the limit is {MAX_INPUTS:,}. Split the "
-                "request.",
-                "input",
-            )
+        self.model_name = options.model or model.names[0]
+        check_count("input", inputs := each_prompt(options.input))
         with naming(self.names):
             self.choices = model.text.lower_embeddings(
                 inputs,
                 options,
                 model.max_model_len,
                 add_special_tokens=options.add_special_tokens,
-                priority=options.priority,
-                cache_salt=options.cache_salt,
-                adapter=model.adapter,
+                **options.for_requests(model),
             )
 
     def whole(self, replies: list[Delta], generation: Generation) -> Json:
-        tokens = generation.usage(1).prompt_tokens
-        return {
-            "id": f"embd-{uuid.uuid4().hex}",
-            "object": "list",
-            "created": int(time.time()),
-            "model": self._model_name,
-            "system_fingerprint": generation.system_fingerprint,
-            "data": JsonArray.of(
-                {"object": "embedding", "index": reply.index, "embedding": self._written(reply)}
-                for reply in replies
-            ),
-            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
-        }
+        data = JsonArray.of(
+            {"object": "embedding", "index": reply.index, "embedding": self._written(reply)}
+            for reply in replies
+        )
+        return self.listed("embd", generation, data=data)
 
     def vector(self, reply: Delta) -> NDArray[np.float32]:
         assert reply.embedding is not None

@@ -226,9 +226,9 @@ class InferenceService:
             self._metrics[index],
             self._model(index, adapter, caller.cache_tenant),
         )
-        if (task := self.fleet.pools[index].task) != dialect.task:
+        if not dialect.is_served_by(task := self.fleet.pools[index].task):
             routes = " or ".join(path for path, other in DIALECTS.items() if other.task == task)
-            remedy = TASKS[dialect.task].remedy or f"Use {routes}"
+            remedy = (TASKS[task].generates and TASKS[dialect.task].remedy) or f"Use {routes}"
             raise InvalidRequest(
                 f"model: {model.names[0]!r} {TASKS[task].does}. {remedy}.", "model"
             )

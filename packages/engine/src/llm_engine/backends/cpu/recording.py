@@ -45,9 +45,10 @@ class Recording(TorchFunctionMode):
         self._intermediates: set[int] = set()
         # By address: the number that says how many of a tensor's rows are in use.
         tokens, entries = batch.sizes.split(1)
+        by_entry = batch.slots, batch.last_rows, batch.first_rows
         self._counts: dict[int, Tensor] = {
             **{t.data_ptr(): tokens for t in batch.by_token.values()},
-            **{t.data_ptr(): entries for t in (batch.slots, batch.last_rows)},
+            **{t.data_ptr(): entries for t in by_entry if t is not None},
         }
 
     def allocate(self, elements: int, dtype: torch.dtype, rows_of: Tensor) -> Tensor:

@@ -1,0 +1,48 @@
+"""Fits the input of a model that pools into its context, and spares the tokens at its ends."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from llm_proto.errors import InvalidRequest
+from llm_proto.request import Tokens, input_too_long
+from llm_proto.sampling import SamplingParams
+from llm_text.tokenizer import Tokenizer
+
+
+def room_for_text(keep: int, max_model_len: int, added: int, ending: int = 0) -> int:
+    """The tokens that `truncate_prompt_tokens` leaves, beside those that are `added`."""
+    room = (keep if 0 <= keep < max_model_len else max_model_len) - added
+    if room <= ending:
+        raise InvalidRequest(
+            "truncate_prompt_tokens: it leaves no room for text.", "truncate_prompt_tokens"
+        )
+    return room
+
+
+def encode_input(
+    tokenizer: Tokenizer,
+    given: Any,
+    add_special_tokens: bool,
+    params: SamplingParams,
+    max_model_len: int,
+    ending: Sequence[int] = (),
+) -> Tokens:
+    """Tokenize a text, or take token ids. Truncation spares special tokens, and this `ending`."""
+    before, after = tokenizer.frame if add_special_tokens and isinstance(given, str) else ([], [])
+    if (keep := params.truncate_prompt_tokens) is not None:
+        keep = room_for_text(keep, max_model_len, len(before + after), len(ending))
+        params = replace(params, truncate_prompt_tokens=keep)
+    inner = tokenizer.encode_within(given, False, params, max_model_len, input_too_long)
+    if ending and len(inner) == keep:
+        inner[-len(ending) :] = ending
+    return np.concatenate([before, inner, after]).astype(np.int32)
+
+
+def shared_ending(tokenizer: Tokenizer, one: str, other: str) -> list[int]:
+    """The last tokens of two texts, as far as they are the same: what a template puts there."""
+    pairs = zip(*(tokenizer.encode(text, False)[::-1] for text in (one, other)), strict=False)
+    return [token for token, _ in itertools.takewhile(lambda p: p[0] == p[1], pairs)][::-1]
