@@ -153,9 +153,7 @@ class ModelLoader:
         calibrated = None
         if checkpoint is not None and self._can_calibrate:
             whole = self.outline() if shard else outline()
-            calibration = Calibration(
-                self.files, self.config, whole, self._settings, backend.dtype
-            )
+            calibration = Calibration(self.files, self.config, whole, self._settings, backend.dtype)
             calibrated = calibration.applied_to(checkpoint)
         elif quantization.name == "int4" and self._settings.calibration_tokens:
             log.warning("--calibration-tokens is only for real weights of a built-in text model")
@@ -299,7 +297,8 @@ def _pooling(files: ModelFiles, runner: str, ours: type[Model] | None) -> Poolin
         if is_classifier:
             raise SetupError("--runner generate needs an output head, and this is a classifier.")
         return None
-    is_decoder = ours is not None and not is_encoder and not config.get("is_encoder_decoder")
+    family = ours or installed_model(config)
+    is_decoder = family is not None and family.is_causal and not config.get("is_encoder_decoder")
     if saved := saved_pooling(files, is_decoder):
         if ours is None and any(not layer.folder for layer in saved.layers):
             raise SetupError(
