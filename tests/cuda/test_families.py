@@ -78,7 +78,7 @@ def test_images(tiny, family, sizes):
     assert_equal_to_the_reference(tiny(family), work, mm_processor_kwargs=sizes, **small)
 
 
-@pytest.mark.parametrize("family", ["bert", "qwen3"])
+@pytest.mark.parametrize("family", ["bert", "modernbert", "qwen3"] + ["mpnet"] * ON_GPU)
 def test_embeddings(tiny, family):
     settings = {"dtype": "float32", "runner": "pooling", "max_model_len": 512 if ON_GPU else 48}
     reference = LLM(tiny(family), backend="reference", device="cpu", **settings)

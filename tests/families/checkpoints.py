@@ -16,13 +16,33 @@ from tests.families.encoder_decoders import ENCODER_DECODERS, save_encoder_decod
 from tests.families.towers import TOWERS, save_vision
 from tests.models import VOCAB, randomize, save_tokenizer
 
+_SIZES = {"vocab_size": VOCAB, "hidden_size": 48, "intermediate_size": 70, "pad_token_id": 1}
+_SIZES |= {"num_hidden_layers": 2, "num_attention_heads": 3, "max_position_embeddings": 600}
+_MODERN = dict.fromkeys(["bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"], 257)
+_MODERN |= _SIZES | {"num_hidden_layers": 3, "local_attention": 12, "global_attn_every_n_layers": 2}
+_ENCODERS = {
+    "bert": lambda: transformers.BertConfig(**_SIZES),
+    "roberta": lambda: transformers.XLMRobertaConfig(**_SIZES),
+    "mpnet": lambda: transformers.MPNetConfig(**_SIZES),
+    "distilbert": lambda: transformers.DistilBertConfig(
+        vocab_size=VOCAB,
+        dim=48,
+        hidden_dim=70,
+        n_layers=2,
+        n_heads=3,
+        max_position_embeddings=600,
+        activation="relu",
+    ),
+    "modernbert": lambda: transformers.ModernBertConfig(**_MODERN),
+    "modernbert-biased": lambda: transformers.ModernBertConfig(
+        **_MODERN, attention_bias=True, mlp_bias=True, norm_bias=True, hidden_activation="silu"
+    ),
+}
+
 
 def save_encoder(family, folder):
-    sizes = {"vocab_size": VOCAB, "hidden_size": 48, "intermediate_size": 70}
-    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 3, "max_position_embeddings": 600}
-    config = {"bert": transformers.BertConfig, "roberta": transformers.XLMRobertaConfig}[family]
     torch.manual_seed(0)
-    model = transformers.AutoModel.from_config(config(**sizes, pad_token_id=1))
+    model = transformers.AutoModel.from_config(_ENCODERS[family]())
     randomize(model).save_pretrained(folder)
     save_tokenizer(folder, None, ["[CLS]", "[SEP]"], frame="[CLS] $A [SEP]")
 
@@ -30,7 +50,7 @@ def save_encoder(family, folder):
 SAVERS = dict.fromkeys(TOWERS, save_vision)
 SAVERS |= dict.fromkeys(CLASSIFIERS, save_classifier)
 SAVERS |= dict.fromkeys(ENCODER_DECODERS, save_encoder_decoder)
-SAVERS |= {"bert": save_encoder, "roberta": save_encoder}
+SAVERS |= dict.fromkeys(_ENCODERS, save_encoder)
 
 
 def save_adapter(model, folder, seed, rank=8):

@@ -124,7 +124,8 @@ def test_absent_keys_have_the_defaults_of_transformers(model_type):
         ("llama", {"mlp_bias": False}, r"tensor 'model.layers.0.mlp.down_proj.bias', for which"),
         ("qwen3", {"model_type": "llama"}, r"tensor 'model.layers.0.self_attn.k_norm.weight'"),
         ("deepseek2", {"is_causal": False}, "is_causal.*latent"),
-        ("mistral", {"is_causal": False}, "sliding_window. Use --max-model-len 37"),
+        ("mpnet", {"relative_attention_num_buckets": 64}, "relative_attention_num_buckets"),
+        ("modernbert", {"layer_types": ["full_attention"]}, "layer_types"),
     ],
 )
 def test_the_rest_is_refused_by_name(edited, family, changes, message):
@@ -203,12 +204,8 @@ def test_a_head_that_is_the_embedding_is_kept_once(edited, family, keeps_table):
         ("qwen2", {"is_causal": False}, {"max_num_batched_tokens": 16}),
         ("qwen3", {"is_causal": False}, {"backend": "reference"}),
         ("qwen3", {"is_causal": False}, {"model_impl": "transformers"}),
-        ("mistral", {"is_causal": False, "sliding_window": 60}, {"max_model_len": 60}),
-        (
-            "gemma3",
-            {"use_bidirectional_attention": True, "sliding_window": 118},
-            {"max_model_len": 60},
-        ),
+        ("mistral", {"is_causal": False, "sliding_window": 9}, {}),
+        ("gemma3", {"use_bidirectional_attention": True, "sliding_window": 18}, {}),
     ],
 )
 def test_a_decoder_that_attends_both_ways_only_embeds(tiny, edited, family, changes, settings):
@@ -227,6 +224,11 @@ def test_a_decoder_that_attends_both_ways_only_embeds(tiny, edited, family, chan
         llm.generate("a")
     with pytest.raises(SetupError, match=r"--runner generate .*is_causal"):
         LLM(folder, runner="generate")
+
+
+def test_transformers_path_needs_each_input_to_fit_in_a_window_that_goes_both_ways(edited):
+    with pytest.raises(SetupError, match=r"sliding_window.*Use --max-model-len 37"):
+        LLM(edited(family="mistral", is_causal=False), model_impl="transformers")
 
 
 def test_trusted_code_wins_over_the_family_that_it_redefines(tiny, edited, tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
@@ -13,6 +14,8 @@ from llm_engine.models.pooling import saved_pooling
 from llm_proto.hub.model_files import ModelFiles
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MPNET = "sentence-transformers/all-mpnet-base-v2"
+DISTILBERT = "distilbert/distilbert-base-uncased"
 TEXTS = ["A cat sits on the mat.", "a", "Die Straße ist naß. " * 4, "words " * 400]
 
 
@@ -45,6 +48,11 @@ def change(path, **changes):
         ("bert", "mean", True, "cpu"),
         ("bert", "cls", False, "reference"),
         ("roberta", "max", False, "cpu"),
+        ("distilbert", "max", False, "cpu"),
+        ("mpnet", "max", False, "cpu"),
+        ("mpnet", "cls", False, "reference"),
+        ("modernbert", "max", False, "cpu"),
+        ("modernbert-biased", "max", False, "reference"),
         ("qwen3", "lasttoken", True, "cpu"),
         ("mistral", "lasttoken", False, "reference"),
         ("qwen2", "weightedmean", True, "cpu"),
@@ -96,6 +104,33 @@ def test_the_saved_width_case_and_side_of_truncation(tiny, tmp_path):
     np.testing.assert_allclose(embed(llm, texts, normalize=False), expected, atol=1e-4)
 
 
+def test_dense_modules(tiny, tmp_path):
+    body, pooling, normalize = save(tiny("bert"), tmp_path / "plain", "mean")
+    steps = [
+        modules.Dense(48, 30),
+        modules.Dropout(),
+        modules.Dense(30, 20, bias=False, activation_function=None, use_residual=True),
+        modules.Dense(20, 20, activation_function=torch.nn.ReLU(), use_residual=True),
+    ]
+    theirs = SentenceTransformer(modules=[body, pooling, *steps, normalize])
+    theirs.save(str(tmp_path), create_model_card=False)
+    llm = LLM(tmp_path, dtype="float32")
+    np.testing.assert_allclose(embed(llm), theirs.encode(TEXTS, batch_size=1), atol=1e-4)
+    torch.nn.init.normal_(steps[0].linear.bias)
+    steps[0].save(str(tmp_path / "2_Dense"))
+    changed = LLM(tmp_path, dtype="float32")
+    assert changed._engine.scheduler.fingerprint != llm._engine.scheduler.fingerprint
+
+
+def test_the_older_keys_of_modernbert(tiny, tmp_path):
+    before = save(tiny("modernbert"), tmp_path, "max", False).encode(TEXTS, batch_size=1)
+    older = {"global_rope_theta": 900.0, "local_rope_theta": 20.0, "global_attn_every_n_layers": 3}
+    change(tmp_path / "config.json", layer_types=None, rope_parameters=None, **older)
+    expected = SentenceTransformer(str(tmp_path)).encode(TEXTS, batch_size=1)
+    assert np.abs(expected - before).max() > 0.1
+    np.testing.assert_allclose(embed(LLM(tmp_path, dtype="float32")), expected, atol=1e-4)
+
+
 def test_a_tokenizers_keyword_sets_the_longest_input(tiny, tmp_path):
     save(tiny("bert"), tmp_path, "mean")
     keys = {"max_seq_length": 20, "model_args": {"add_pooling_layer": False}}
@@ -108,15 +143,18 @@ def test_what_is_not_built_is_refused_by_name(tiny, tmp_path):
     save(tiny("bert"), tmp_path, "mean")
     body, pooling, normalize = json.loads((tmp_path / "modules.json").read_text())
     dense = {"type": "sentence_transformers.models.Dense", "path": "2_Dense"}
+    lstm = {"type": "sentence_transformers.models.LSTM", "path": "2_LSTM"}
     pooled = {"text": {"method": "forward", "method_output_name": "pooler_output"}}
     for name, content, message in [
-        ("modules.json", [body, pooling, dense, normalize], "module Dense"),
+        ("modules.json", [body, pooling, lstm, normalize], "module LSTM"),
+        ("modules.json", [body, pooling, dense, normalize], "out_features"),
+        ("modules.json", [body, pooling, dense | {"path": "../2_Dense"}], "outside"),
         ("modules.json", [body | {"type": "own.Transformer"}, pooling], "own.Transformer"),
         ("modules.json", [body, normalize, pooling], "in that order"),
         ("modules.json", [body | {"path": "0_Body"}, pooling], "0_Body"),
         ("1_Pooling/config.json", {"pooling_mode": ["cls", "mean"]}, "one of these poolings"),
         ("2_Normalize/config.json", {"module_input_name": "token_embeddings"}, "module_input"),
-        ("config_sentence_transformers.json", {"model_type": "CrossEncoder"}, "model_type"),
+        ("config_sentence_transformers.json", {"model_type": "SparseEncoder"}, "model_type"),
         ("sentence_bert_config.json", {"transformer_task": "fill-mask"}, "transformer_task"),
         ("sentence_bert_config.json", {"modality_config": pooled}, "pooler_output"),
         ("sentence_bert_config.json", {"config_args": {"is_causal": False}}, "is_causal"),
@@ -129,13 +167,27 @@ def test_what_is_not_built_is_refused_by_name(tiny, tmp_path):
         (tmp_path / name).write_text(before)
 
 
+@pytest.mark.large
+def test_the_real_mpnet():
+    expected = SentenceTransformer(MPNET).encode(texts := [*TEXTS, "A <pad> in a text"])
+    np.testing.assert_allclose(embed(LLM(MPNET, dtype="float32"), texts), expected, atol=1e-5)
+
+
+@pytest.mark.large
+def test_the_real_distilbert(tmp_path):
+    body = modules.Transformer(DISTILBERT)
+    theirs = SentenceTransformer(modules=[body, modules.Pooling(768), modules.Normalize()])
+    theirs.save(str(tmp_path), create_model_card=False)
+    np.testing.assert_allclose(embed(LLM(tmp_path)), theirs.encode(TEXTS), atol=1e-3)
+
+
 def test_the_real_minilm():
     expected = SentenceTransformer(MINILM).encode(TEXTS)
     np.testing.assert_allclose(embed(LLM(MINILM, dtype="float32")), expected, atol=1e-5)
     np.testing.assert_allclose(embed(LLM(MINILM)), expected, atol=1e-3)
 
 
-@pytest.mark.parametrize("family", ["bert", "qwen3"])
+@pytest.mark.parametrize("family", ["bert", "mpnet", "modernbert", "qwen3"])
 def test_the_same_bits_alone_and_among_others(tiny, family):
     llm = LLM(tiny(family), runner="pooling", enforce_eager=True)
     alone = np.concatenate([embed(llm, [text]) for text in TEXTS])

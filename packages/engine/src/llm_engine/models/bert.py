@@ -1,45 +1,32 @@
 """BERT and RoBERTa: encoders, with each norm after its residual addition."""
 
 from functools import partial
-from typing import Literal
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from llm_engine.backends.buffers import AttentionShape, Batch
+from llm_engine.backends.buffers import Batch
+from llm_engine.backends.parameters import Activation
 from llm_engine.layers.attention import Attention
 from llm_engine.layers.basic import Embedding
 from llm_engine.layers.decoder import Block, Decoder
-from llm_engine.layers.mixer import Cache
 from llm_engine.layers.mlp import Mlp
 from llm_engine.models.activations import Gelu, gelu
-from llm_engine.models.base import Model, ModelConfig, Size
+from llm_engine.models.base import Size
+from llm_engine.models.encoder import Encoder, EncoderConfig
 from llm_engine.models.weights import Weights
 from llm_proto.request import Request, Tokens
 
 
-class BertConfig(ModelConfig, kw_only=True):
+class BertConfig(EncoderConfig, kw_only=True):
     """The keys of a BERT config.json."""
 
-    hidden_size: Size
-    intermediate_size: Size
-    num_hidden_layers: Size
-    num_attention_heads: Size
-    max_position_embeddings: Size = 512
     type_vocab_size: Size = 2
     layer_norm_eps: float = 1e-12
-    hidden_act: Gelu = "gelu"
+    hidden_act: Gelu | Literal["relu"] = "gelu"
     position_embedding_type: Literal["absolute"] = "absolute"
-    is_decoder: bool = False
-
-    def __post_init__(self) -> None:
-        if self.is_decoder or self.is_causal:
-            raise ValueError("is_decoder and is_causal cannot be true")
-
-    @property
-    def context_length(self) -> int:
-        return self.max_position_embeddings
 
 
 class RobertaConfig(BertConfig, kw_only=True):
@@ -53,36 +40,51 @@ class RobertaConfig(BertConfig, kw_only=True):
         return self.max_position_embeddings - self.pad_token_id - 1
 
 
-class Bert(Model):
-    """The BERT encoder, which has no output head."""
+class BertModules(NamedTuple):
+    """What a family calls the parts of BERT."""
 
-    config_type = BertConfig
-    is_causal = False
+    bodies: tuple[str, ...] = ("bert", "roberta")  # under a head
+    token_types: str | None = "token_type_embeddings"
+    layers: str = "encoder.layer"
+    qkv: tuple[str, ...] = ("attention.self.query", "attention.self.key", "attention.self.value")
+    output: str = "attention.output.dense"
+    attention_norm: str = "attention.output.LayerNorm"
+    up: str = "intermediate.dense"
+    down: str = "output.dense"
+    mlp_norm: str = "output.LayerNorm"
+
+
+class Bert(Encoder):
+    """The BERT encoder."""
+
+    config_type: ClassVar[type[BertConfig]] = BertConfig
+    modules: ClassVar[BertModules] = BertModules()
     takes_first_rows = has_position_ids = True
 
     def __init__(self, config: BertConfig, weights: Weights, max_model_len: int) -> None:
-        self.config, size = config, config.hidden_size
-        body = weights.find("embeddings.word_embeddings.weight", "", "bert", "roberta")
+        self.config, size, names = config, config.hidden_size, self.modules
+        body = weights.find("embeddings.word_embeddings.weight", "", *names.bodies)
         tables = body / "embeddings"
         self.head = self.embedding = tables.embedding("word_embeddings", config.vocab_size, size)
-        positions = tables.read("position_embeddings.weight", config.max_position_embeddings, size)
-        kinds = tables.read("token_type_embeddings.weight", config.type_vocab_size, size)
+        table = tables.read("position_embeddings.weight", config.max_position_embeddings, size)
         # For each type, the positions of text and then any before them, which end with padding's.
-        positions = positions.roll(config.context_length, 0)
-        table = torch.cat([positions + kind for kind in kinds[:2]])
+        table = table.roll(config.context_length, 0)
+        if names.token_types:
+            kinds = tables.read(f"{names.token_types}.weight", config.type_vocab_size, size)
+            table = torch.cat([table + kind for kind in kinds[:2]])
         self.positions = Embedding(weights.backend, table)
         first = tables.add_norm("LayerNorm", size, config.layer_norm_eps, layer_norm=True)
-        layers = range(config.num_hidden_layers)
-        self.decoder = Decoder([self.block(body / f"encoder.layer.{i}") for i in layers], first)
+        layers, bias = range(config.num_hidden_layers), self.position_bias(body)
+        blocks = [self.block(body / f"{names.layers}.{i}", bias) for i in layers]
+        self.decoder = Decoder(blocks, first)
 
-    @property
-    def caches(self) -> list[Cache]:
-        """The one cache that the layers use in turn, since a prompt is taken whole."""
-        return super().caches[:1]
+    def position_bias(self, body: Weights) -> Tensor | None:
+        """The `LayerCache.position_bias` of all layers."""
+        return None
 
     def position_ids(self, request: Request) -> Tokens:
         ids = self._positions(request.prompt)
-        if request.second_segment and self.config.type_vocab_size > 1:
+        if request.second_segment and self.modules.token_types and self.config.type_vocab_size > 1:
             ids[request.second_segment :] += self.config.max_position_embeddings
         return ids
 
@@ -112,35 +114,31 @@ class Bert(Model):
         """Returns `x` in float32. The norm adds to it only once the sublayer has read it."""
         return x if x.dtype == torch.float32 else self.head.backend.join([x], is_residual=True)
 
-    def block(self, weights: Weights) -> Block:
-        config = self.config
+    def block(self, weights: Weights, position_bias: Tensor | None) -> Block:
+        config, names = self.config, self.modules
         size, inner = config.hidden_size, config.intermediate_size
-        heads = config.num_attention_heads
         linear = partial(weights.linear, bias=True)
         norm = partial(weights.add_norm, size=size, eps=config.layer_norm_eps, layer_norm=True)
+        activation = Activation.RELU if config.hidden_act == "relu" else gelu(config.hidden_act)
         return Block(
-            norm("attention.output.LayerNorm"),
+            norm(names.attention_norm),
             Attention(
                 weights.backend,
                 0,
-                AttentionShape(heads, heads, size // heads, (size // heads) ** -0.5),
-                linear(
-                    size, {f"attention.self.{name}": size for name in ("query", "key", "value")}
-                ),
-                linear(size, {"attention.output.dense": size}),
+                config.attention_shape(),
+                linear(size, dict.fromkeys(names.qkv, size)),
+                linear(size, {names.output: size}),
+                position_bias=position_bias,
             ),
-            norm("output.LayerNorm"),
-            Mlp(
-                linear(size, {"intermediate.dense": inner}, gelu(config.hidden_act)),
-                linear(inner, {"output.dense": size}),
-            ),
+            norm(names.mlp_norm),
+            Mlp(linear(size, {names.up: inner}, activation), linear(inner, {names.down: size})),
         )
 
 
 class Roberta(Bert):
     """BERT whose positions begin after the padding token's id."""
 
-    config_type = RobertaConfig
+    config_type: ClassVar[type[RobertaConfig]] = RobertaConfig
     config: RobertaConfig
 
     def _positions(self, prompt: Tokens) -> Tokens:

@@ -37,7 +37,7 @@ class Gemma3Config(Gemma2Config, kw_only=True):
     def window(self, layer: int) -> int | None:
         size = self.sliding_window
         if size and self.use_bidirectional_attention in (True, "all"):  # half lies on each side
-            size = size // 2 + 1
+            size //= 2
         return size if self.slides(layer, (layer + 1) % self.sliding_window_pattern > 0) else None
 
 

@@ -99,7 +99,9 @@ class LlamaConfig(ModelConfig, kw_only=True):
         """The layer's heads and its window, before ranks divide it."""
         heads = self.num_attention_heads
         sizes = heads, self.num_key_value_heads or heads, self.head_size
-        return AttentionShape(*sizes, self.attention_scale, self.window(layer))
+        if (window := self.window(layer)) and self.attends_both_ways:
+            window += 1  # transformers then counts the keys on each side, without the query's own
+        return AttentionShape(*sizes, self.attention_scale, window)
 
 
 def check_by_layer(config: LlamaConfig, *keys: str) -> None:

@@ -58,8 +58,8 @@ class Llama4Config(LlamaConfig, kw_only=True):
         return self.attention_chunk_size if is_chunked else None
 
     def attention_shape(self, layer: int) -> AttentionShape:
-        shape = super().attention_shape(layer)
-        return replace(shape, is_chunked=bool(shape.window))
+        chunk = self.window(layer)
+        return replace(super().attention_shape(layer), window=chunk, is_chunked=bool(chunk))
 
     def has_experts(self, layer: int) -> bool:
         if self.moe_layers is None:

@@ -147,7 +147,7 @@ class ModelLoader:
 
             if kv_scales is not None:
                 kv_scales.finish()
-            model = self._with_layers(self._directed(Fallback(code, backend)), source)
+            model = self._with_layers(self._directed(Fallback(code, backend), backend), source)
             parameters = parameters or model.parameters
             return LoadedModel(model, parameters, parameters * plain, code.digest(), [])
         calibrated = None
@@ -164,7 +164,7 @@ class ModelLoader:
             rounding=quantization.quantizer,
             kv_scales=kv_scales,
         )
-        built = self._directed(code(self.config, weights, self.max_model_len))
+        built = self._directed(code(self.config, weights, self.max_model_len), backend)
         built = self._with_layers(built, source)
         if kv_scales is not None:
             kv_scales.finish()
@@ -192,7 +192,7 @@ class ModelLoader:
         if getattr(config, "tie_word_embeddings", False) is None:  # the smaller of what it may be
             config = msgspec.structs.replace(config, tie_word_embeddings=True)
         outline = ModelOutline.of(code, config, shard or Shard(), self.quantization)
-        for shape in set(attention_shapes(self._directed(outline.model).caches)):
+        for shape in set(attention_shapes(self._directed(outline.model, backend).caches)):
             backend.allocate_kv(shape, 1, self._settings.block_size)
         size = outline.weight_bytes(self.quantization.widths(plain))
         check_memory(self._footprint(size, outline.parameters, lambda: outline, plain))
@@ -245,19 +245,20 @@ class ModelLoader:
             model.variant += digest
         return model
 
-    def _directed(self, model: Model) -> Model:
-        """The model, set to attend both ways if its config says so. Only full attention can."""
+    def _directed(self, model: Model, backend: Backend) -> Model:
+        """The model, set to attend both ways if its config says so."""
         model.is_causal = self.is_causal
         if not self.is_causal and self.is_ours and model.states:
             raise SetupError("is_causal: false is not supported with recurrent layers.")
         for shape in () if self.is_causal else attention_shapes(model.caches):
             if shape.latent:
                 raise SetupError("is_causal: false is not supported with latent attention.")
-            if shape.window and shape.window < self.max_model_len:
+            slides = self.is_ours and not shape.is_chunked and backend.has_attention_variants
+            if shape.window and shape.window < self.max_model_len and not slides:
                 raise SetupError(
                     "Attention both ways (is_causal or use_bidirectional_attention) is not "
-                    f"supported with a sliding_window. Use --max-model-len {shape.window}, so that "
-                    "every input fits in it."
+                    "supported with a sliding_window on this backend or --model-impl, or with "
+                    f"fixed chunks. Use --max-model-len {shape.window}, so that every input fits."
                 )
         return model
 
