@@ -88,7 +88,7 @@ def test_real_models_write_what_transformers_does(name):
         most = len(result.prompt_token_ids) + 70
         (theirs,) = model.generate(**given, **plain, max_length=most).tolist()
         assert result.prompt_token_ids + ours.token_ids == theirs
-        assert ours.text == tokenizer.decode(theirs, skip_special_tokens=True)
+        assert ours.text == tokenizer.decode(theirs, True, clean_up_tokenization_spaces=False)
 
 
 def test_a_constraint_lets_t5_begin_with_a_whole_word():
@@ -112,6 +112,15 @@ def test_an_input_is_encoded_once_for_all_that_may_share_it(tiny):
     llm.reset_prefix_cache()
     assert bits(run(llm, prompt)) == bits([first])
     assert encoded(llm) == 4
+
+
+@pytest.mark.parametrize("family", ["bart", "t5"])
+def test_inputs_that_are_encoded_together_keep_their_bits(tiny, family):
+    llm, passes = LLM(tiny(family), enable_prefix_caching=False), []
+    embed = (encoder := llm._engine.input_encoder).embed
+    encoder.embed = lambda ids, positions: passes.append(len(ids)) or embed(ids, positions)
+    assert bits(run(llm)) == [bits(run(llm, prompt))[0] for prompt in PROMPTS]
+    assert passes[0] >= sum(map(len, PROMPTS[:4]))
 
 
 def test_without_prefix_caching_only_running_sequences_share(tiny):

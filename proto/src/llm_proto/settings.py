@@ -205,8 +205,8 @@ class EngineSettings(Settings):
 
     max_num_encoder_patches: Annotated[
         Positive | None,
-        "The most patches of images to encode in one step, but always one image. "
-        "Default: twice --max-num-batched-tokens.",
+        "The most patches of images, or tokens of an encoder's inputs, to encode in one step, but "
+        "always one. Default: twice --max-num-batched-tokens.",
     ] = None
     encoder_cache_tokens: Annotated[
         Annotated[int, Meta(ge=0, le=2**30)], "Tokens' worth of encoded images to keep."

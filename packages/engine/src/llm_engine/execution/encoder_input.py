@@ -1,6 +1,6 @@
 """An encoder-decoder model's input: encoded once, and kept as cross-attention's KV."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +16,8 @@ from llm_engine.scheduling.output import SchedulerOutput
 from llm_proto.errors import InvalidRequest
 from llm_proto.media import Media
 from llm_proto.request import Request
+
+_Input = tuple[int, Media]  # with the slot whose tables name its blocks
 
 
 class EncoderInput(StepInput):
@@ -37,12 +39,14 @@ class EncoderInput(StepInput):
         self._batch = batch
 
     def warm_up(self) -> None:
-        most = self._encoder.most_tokens
+        """Until a request comes, every table names one block, and that takes the results."""
+        encoder, most = self._encoder, self._encoder.most_tokens
         for tokens in sorted({min(2**i, most) for i in range(most.bit_length() + 1)}, reverse=True):
-            item = self._encoder.blank(tokens)
-            self._encode(item, 0)  # until a request comes, every table names one block
+            self._encode([(0, item := encoder.blank(tokens))], {})
             if item.tokens > tokens:  # it has only one size
                 break
+            if encoder.takes_several:
+                self._encode([(0, encoder.blank(1))] * min(tokens, len(self._lengths)), {})
 
     def fill(self, plan: SchedulerOutput) -> None:
         if not plan.arrivals:
@@ -50,19 +54,32 @@ class EncoderInput(StepInput):
         items = {new.slot: item for new in plan.arrivals if (item := new.request.encoder_input)}
         lengths = np.array([item.tokens for item in items.values()], np.int32)
         self._backend.write(self._lengths, lengths, np.array(list(items)))
-        for slot in plan.to_encode:
-            self._encode(items[slot], slot)
+        for inputs in self._passes((slot, items[slot]) for slot in plan.to_encode):
+            self._encode(inputs, plan.adapter_places)
 
-    def _encode(self, item: Media, slot: int) -> None:
+    def _passes(self, inputs: Iterable[_Input]) -> list[list[_Input]]:
+        """Group short inputs, so that the weights are read once for them all."""
+        encoder, passes, room = self._encoder, list[list[_Input]](), 0
+        for slot, item in inputs:
+            if item.tokens > room or not encoder.takes_several:
+                passes.append([])
+                room = encoder.most_tokens
+            passes[-1].append((slot, item))
+            room -= item.tokens
+        return passes
+
+    def _encode(self, inputs: list[_Input], adapter_places: Mapping[int, int]) -> None:
         backend, step = self._backend, self._batch
-        own = spans(backend, self._encoder.shape, [item.tokens])
+        slots, sizes = np.array([(slot, item.tokens) for slot, item in inputs], np.int32).T
+        own = spans(backend, self._encoder.shape, sizes)
         if step.adapters is not None:
-            own = replace(own, adapters=step.adapters[slot : slot + 1])
-        states = self._encoder(item.data, own)
+            places = [adapter_places.get(slot, -1) for slot, _ in inputs]
+            own = replace(own, adapters=backend.upload(np.array(places, np.int32)))
+        states = self._encoder(np.concatenate([item.data for _, item in inputs]), own)
         stored = replace(
             own,
-            slots=backend.upload(np.array([slot], np.int32)),
-            token_slots=backend.upload(np.full(item.tokens, slot, np.int32)),
+            slots=backend.upload(slots),
+            token_slots=backend.upload(slots.repeat(sizes)),
             caches=step.caches,
             adapters=step.adapters,
         )

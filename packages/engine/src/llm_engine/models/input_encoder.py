@@ -19,18 +19,19 @@ from llm_proto.request import check_token_ids, input_too_long, no_tokens
 class InputEncoder(ABC):
     """Turns a request's `encoder_input` into the states that the decoder attends to.
 
-    Each input is encoded alone, so that its bits never depend on the batch.
+    An input attends only to itself, so its bits never depend on the batch.
     """
 
     modality: ClassVar[str]
-    most_tokens: int  # of its results for one input
+    takes_several: ClassVar[bool] = False  # inputs in one pass, with their data end to end
+    most_tokens: int  # of its results in one pass
     shape: AttentionShape  # of this rank's part of its attention
 
     @abstractmethod
     def __call__(self, data: NDArray[Any], batch: Batch, /) -> Tensor:
         """Encode an input as [its tokens, hidden size].
 
-        `batch` is one span of so many rows, with the request's adapter and one cache of `shape`.
+        `batch` has a span of rows for each input, its request's adapter, and one cache of `shape`.
         """
 
     @abstractmethod
@@ -47,6 +48,7 @@ class TextEncoder(InputEncoder):
     """An encoder of token ids, which has a result for each."""
 
     modality: ClassVar[str] = TEXT
+    takes_several: ClassVar[bool] = True
 
     stack: Decoder
     # From ids and their positions to the stack's residual stream and its first update.
