@@ -22,6 +22,7 @@ from tests.families.checkpoints import picture, save_adapter
 from tests.servers import PATIENCE, Gateway, program, wait_for
 
 ENCODER, VISION = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolVLM-256M-Instruct"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 ADMIN_KEY = "root"
 _ADDRESS = re.compile(r"(?:\d+\.\d+\.\d+\.\d+|localhost):(\d+)")
 
@@ -41,9 +42,9 @@ def each_block(language):
 
 @pytest.fixture(scope="module")
 def other_gateway(tiny):
-    """What the shared one lacks: small models that embed and see, and the admin routes."""
-    flags = "--served-model-name", ENCODER, VISION, f"--admin-key={ADMIN_KEY}"
-    with Gateway(tiny("bert"), *flags, others=[tiny("idefics3")]) as gateway:
+    """What the shared one lacks: small models that embed, see and rank, and the admin routes."""
+    flags = "--served-model-name", ENCODER, VISION, RERANKER, f"--admin-key={ADMIN_KEY}"
+    with Gateway(tiny("bert"), *flags, others=[tiny("idefics3"), tiny("bert-1")]) as gateway:
         yield gateway.ready()
 
 
@@ -55,7 +56,7 @@ def local(request):
         def address(found):
             if found[1] not in ("8000", "50051"):
                 return f"127.0.0.1:{unused.getsockname()[1]}"
-            is_special = any(name in block.text for name in (ENCODER, VISION, "/admin/"))
+            is_special = any(name in block.text for name in (ENCODER, VISION, RERANKER, "/admin/"))
             gateway = request.getfixturevalue("other_gateway" if is_special else "gateway")
             return str(gateway.address if found[1] == "8000" else gateway.grpc_address)
 

@@ -5,8 +5,10 @@ import json
 from tests.families.checkpoints import data_url, picture
 
 CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
+RERANK, SCORE = "/v1/rerank", "/v1/score"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 ASK = [{"role": "user", "content": "Hi"}]
+_PAIR = {"model": "rank", "documents": ["Ho"]}
 
 PLAIN = {
     CHAT: {"messages": ASK},
@@ -17,6 +19,9 @@ PLAIN = {
     "/v1/conversations": {"items": ASK},
     MESSAGES: {"messages": ASK},
     EMBEDDINGS: {"model": "bert", "input": "Hi"},
+    **dict.fromkeys(["/rerank", RERANK, "/v2/rerank"], _PAIR | {"query": "Hi"}),
+    **dict.fromkeys(["/score", SCORE], _PAIR | {"queries": "Hi"}),
+    "/classify": {"model": "rank", "input": "Hi"},
     "/v1/messages/count_tokens": {"messages": ASK},
     "/tokenize": {"prompt": "Hi"},
     "/detokenize": {"tokens": [1, 2]},
@@ -131,6 +136,11 @@ FULL = [
     (MESSAGES, {"messages": ASK, "output_config": {"format": {"schema": _SCHEMA}}, "stream": True}),
     (EMBEDDINGS, {"model": "bert", "input": ["a", [1]], "dimensions": 4, "priority": 1}),
     (EMBEDDINGS, {"model": "bert", "input": "a", "truncate_prompt_tokens": 5}),
+    (RERANK, _PAIR | {"query": "a", "documents": [{"text": "b"}], "rank_fields": ["text"]}),
+    (RERANK, _PAIR | {"query": {"content": _TEXT}, "top_n": 1, "max_tokens_per_doc": 1}),
+    (SCORE, _PAIR | {"text_1": ["a"], "instruction": "b", "truncate_prompt_tokens": 5}),
+    (SCORE, _PAIR | {"model": "bert", "queries": "a", "max_tokens_per_query": 1}),
+    ("/classify", {"model": "rank", "input": ["a", [1], {"text": "b", "text_pair": "c"}]}),
     ("/v1/messages/count_tokens", _BLOCKS),
     ("/tokenize", _HISTORY | {"return_token_strs": True}),
     ("/detokenize", {"model": "text", "tokens": [1, 2]}),

@@ -11,14 +11,15 @@ def shared_small(tiny, tmp_path_factory):
     folder = shutil.copytree(tiny(), tmp_path_factory.mktemp("brief") / "model")
     defaults = folder / "generation_config.json"
     defaults.write_text(json.dumps(json.loads(defaults.read_text()) | {"max_new_tokens": 4}))
-    flags = ADMIN, "--enable-lora", "--served-model-name", "text", "bert"
-    with Gateway(folder, *flags, others=[tiny("bert")], env={"HF_HUB_OFFLINE": "1"}) as gateway:
+    flags = ADMIN, "--enable-lora", "--served-model-name", "text", "bert", "rank"
+    others = [tiny("bert"), tiny("bert-1")]
+    with Gateway(folder, *flags, others=others, env={"HF_HUB_OFFLINE": "1"}) as gateway:
         yield gateway.ready()
 
 
 @pytest.fixture
 def small(shared_small):
-    """A gateway with real workers for two small models: `text`, which is brief, and `bert`.
+    """A gateway with real workers for small models: `text`, which is brief, `bert` and `rank`.
 
     A test must leave the same workers, every block free, no traceback, and the same answer.
     """
@@ -26,7 +27,7 @@ def small(shared_small):
 
     def state():
         _, reply = gateway.call("/v1/completions", plain)
-        return reply["choices"], [worker["pid"] for worker in gateway.workers_when_idle(2)]
+        return reply["choices"], [worker["pid"] for worker in gateway.workers_when_idle(3)]
 
     start, before = len(gateway.log), state()
     yield gateway
