@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from llm_engine.backends.parameters import Activation, Routing
+from llm_engine.models.quantization.rounding import ONLINE_QUANTIZERS
 from tests.cuda.steps import h100
 from tests.devices import ON_GPU
 from tests.quantization.test_kernels import as_multiplied, weight_in
 
-FORM_OF = {"fp8": "fp8 in blocks", "packed": "int4 with zeros"}
+FORM_OF = {"fp8 in blocks": "fp8 in blocks", "packed": "int4 with zeros"}
 
 
 @pytest.fixture(scope="module")
@@ -43,10 +44,14 @@ def packed(backend, family, rows, inputs, activation, count=1):
         plain = (torch.randn(count * rows, inputs) / inputs**0.5).half().float()
         stack = plain.view(count, rows, inputs) if count > 1 else plain
         return backend.pack(stack, None, activation), plain
-    weight, plain = weight_in(FORM_OF[family], count * rows, inputs)
+    if family == "fp8":
+        weight = ONLINE_QUANTIZERS[family](torch.randn(count * rows, inputs) / inputs**0.5, "cpu")
+        plain = weight.widened()
+    else:
+        weight, plain = weight_in(FORM_OF[family], count * rows, inputs)
     stack = weight.stacked(count) if count > 1 else weight
     matrix = backend.pack_quantized(stack, None, activation)
-    assert matrix.form.family == family
+    assert matrix.form.family == family.split()[0]
     return matrix, plain
 
 
@@ -64,7 +69,7 @@ def with_each_tile(backend, table, kernel, run):
     return results[0].float()
 
 
-@pytest.mark.parametrize("family", ["dense", "fp8", "packed"])
+@pytest.mark.parametrize("family", ["dense", "fp8", *FORM_OF])
 @pytest.mark.parametrize(("kind", "rows", "inputs"), [("", 270, 376), (" in segments", 70, 2168)])
 def test_every_tile_of_a_product_gives_the_same_bits(table, family, kind, rows, inputs):
     from llm_engine.backends.cuda.kernels.linear import count_segments
@@ -76,20 +81,23 @@ def test_every_tile_of_a_product_gives_the_same_bits(table, family, kind, rows, 
     assert (count_segments(matrix, backend.chip) > 1) == bool(kind)
     x = torch.randn(70 if kind else 130, inputs).half()
     given = x.to(backend.device)
-    got = with_each_tile(backend, table, family + kind, lambda: backend.linear(given, matrix))
+    kernel = family.split()[0] + kind if kind else family
+    got = with_each_tile(backend, table, kernel, lambda: backend.linear(given, matrix))
     gates, values = (as_multiplied(matrix, x.float()) @ plain.T).chunk(2, dim=1)
     expected = torch.nn.functional.silu(gates) * values
-    assert (got - expected).norm() < 1e-3 * expected.norm()
+    # With a scale for each row, the whole sum is in tensor cores, which keep 14 bits of it.
+    assert (got - expected).norm() < (2e-3 if family == "fp8" else 1e-3) * expected.norm()
 
 
-@pytest.mark.parametrize("family", ["dense", "fp8", "packed"])
+@pytest.mark.parametrize("family", ["dense", "fp8 in blocks", "packed"])
 def test_every_tile_of_experts_gives_the_same_bits_however_uneven_their_loads(table, family):
     backend = h100(torch.float16)
     up, ups = packed(backend, family, 2 * 40, 248, Activation.GATED_SILU, count=5)
     down, downs = packed(backend, family, 70, 40, Activation.NONE, count=5)
     x, logits = torch.randn(140, 248).half(), torch.randn(140, 5) + torch.tensor([0, 9, -9, 0, -2])
     given = x.to(backend.device), logits.to(backend.device), Routing(2), up, down
-    got = with_each_tile(backend, table, f"{family} experts", lambda: backend.experts(*given))
+    kernel = f"{family.split()[0]} experts"
+    got = with_each_tile(backend, table, kernel, lambda: backend.experts(*given))
     weights, chosen = logits.softmax(1).topk(2)
     expected = torch.zeros_like(got)
     for expert, (first, second) in enumerate(zip(ups.chunk(5), downs.chunk(5), strict=True)):

@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -43,16 +43,18 @@ class Reply:
 
 
 @contextmanager
-def started(card: Card, model: str, layers: int = 0, **settings: Any) -> Iterator[Engine]:
+def started(
+    card: Card, model: str, layers: int = 0, changes: Mapping[str, Any] = {}, **settings: Any
+) -> Iterator[Engine]:
     """Runs an engine on `model`, a folder in configs/. With `layers`, it has only so many.
 
-    A hybrid keeps enough for one of them to have attention.
+    A hybrid keeps enough for one of them to have attention. `changes` replace keys of its config.
     """
     if card.only_compiles:  # two layers have every kernel, and graphs add none
         layers, settings = 2, settings | {"enforce_eager": True, "num_gpu_blocks_override": 512}
     usual = {"backend": card.backend_name, "load_format": "dummy", "dtype": "bfloat16"}
     chosen: dict[str, Any] = {**usual, **card.size({}, _TINY), **settings}
-    config = card.config(model)
+    config = {**card.config(model), **changes}
     if layers:
         config["num_hidden_layers"] = max(layers, config.get("full_attention_interval", 1))
     with tempfile.TemporaryDirectory() as folder:

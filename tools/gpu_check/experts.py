@@ -1,4 +1,4 @@
-"""Times a layer of the experts of Qwen3-30B-A3B, with an even router and a skewed one."""
+"""Times a layer of experts, with an even router and a skewed one."""
 
 from functools import partial
 
@@ -13,16 +13,16 @@ from llm_engine.backends.parameters import Activation, Matrix, Routing
 
 
 def run(card: Card) -> None:
-    for kind in ("bf16", "fp8 in blocks"):
+    for kind in ("bf16", "fp8 in blocks", "mxfp4"):
         with attempt(kind):
             _time(card, kind)
 
 
-def experts_of_qwen(card: Card, backend: Backend, kind: str) -> tuple[Routing, Matrix, Matrix]:
-    config = card.config("qwen3-30b-a3b")
-    count, hidden, inner = (
-        config[k] for k in ("num_experts", "hidden_size", "moe_intermediate_size")
-    )
+def real_experts(card: Card, backend: Backend, kind: str) -> tuple[Routing, Matrix, Matrix]:
+    """Makes those of gpt-oss-20b in MXFP4, and otherwise those of Qwen3-30B-A3B."""
+    config = card.config("gpt-oss-20b" if kind == "mxfp4" else "qwen3-30b-a3b")
+    count, hidden = config.get("num_experts") or config["num_local_experts"], config["hidden_size"]
+    inner = config.get("moe_intermediate_size") or config["intermediate_size"]
     gated = card.random(count, 2 * inner, hidden) * hidden**-0.5
     up = pack(backend, kind, gated, Activation.GATED_SILU)
     down = pack(backend, kind, card.random(count, hidden, inner) * inner**-0.5, Activation.NONE)
@@ -31,7 +31,7 @@ def experts_of_qwen(card: Card, backend: Backend, kind: str) -> tuple[Routing, M
 
 def _time(card: Card, kind: str) -> None:
     backend = card.backend(trusts_ptxas=True)
-    routing, up, down = experts_of_qwen(card, backend, kind)
+    routing, up, down = real_experts(card, backend, kind)
     count, chosen, hidden, inner = up.count, routing.chosen, up.inputs, down.inputs
     each, random = (up.nbytes + down.nbytes) / count, np.random.default_rng(0)
     for rows in card.size((1, 32, 256, 4096), (3,)):

@@ -41,10 +41,10 @@ def _headline(on: Workloads, is_promised: bool = True) -> None:
         on.profile(count)
 
 
-def _long_requests(on: Workloads) -> None:
+def _long_requests(on: Workloads, is_promised: bool = True) -> None:
     _speeds(on)
     on.batch(400, 1000, 1000)
-    _bits(on)
+    _bits(on, is_promised)
     for count in (1, 256):
         on.profile(count)
 
@@ -57,15 +57,6 @@ def _experts(on: Workloads) -> None:
     on.profile(1)
 
 
-def _gpt_oss(on: Workloads) -> None:
-    on.stream()
-    on.batch(1000, 128, 128)
-    on.batch(400, 1000, 1000)
-    _bits(on)
-    for count in (1, 256):
-        on.profile(count)
-
-
 def _hybrid(on: Workloads) -> None:
     on.stream()
     on.batch(256, 128, 128)
@@ -74,21 +65,23 @@ def _hybrid(on: Workloads) -> None:
     on.profile(1)
 
 
+_FP8: dict[str, Any] = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
 _TP2, _PP2 = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
 MODEL_CASES = {
     "8B": ModelCase("llama-8b", _headline),
     "8B, not invariant": ModelCase(
         "llama-8b", partial(_headline, is_promised=False), {"batch_invariant": False}
     ),
-    "8B, fp8 with fp8 KV": ModelCase(
-        "llama-8b", _long_requests, {"quantization": "fp8", "kv_cache_dtype": "fp8"}
+    "8B, fp8 with fp8 KV": ModelCase("llama-8b", _long_requests, _FP8),
+    "8B, fp8, not invariant": ModelCase(
+        "llama-8b", partial(_long_requests, is_promised=False), _FP8 | {"batch_invariant": False}
     ),
     "8B, long contexts": ModelCase("llama-8b", Workloads.long_context),
     "8B, int4": ModelCase("llama-8b", Workloads.stream, {"quantization": "int4"}),
     "Qwen3-30B-A3B": ModelCase("qwen3-30b-a3b", _experts),
     "DeepSeek-V2-Lite": ModelCase("deepseek-v2-lite", _experts),
     "Qwen3.5-9B": ModelCase("qwen3.5-9b", _hybrid),
-    "gpt-oss-20b": ModelCase("gpt-oss-20b", _gpt_oss),
+    "gpt-oss-20b": ModelCase("gpt-oss-20b", _long_requests),
     "8B, ngram": ModelCase("llama-8b", _speeds, {"speculative_config": "ngram"}),
     "1B": ModelCase("llama-1b", Workloads.stream),
     "1B, tp2 over gloo": ModelCase(

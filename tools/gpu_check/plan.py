@@ -84,7 +84,6 @@ _TESTS = (
     _tests(
         "adapters and embeddings", _FAMILIES, "not (decoders or fallback or relatives or images)"
     ),
-    _tests("sparse attention", "cuda/test_sparse.py", "not (h100 or small_card)"),
     _tests("hybrids", "cuda/test_hybrids.py"),
     _tests("sparse attention", "cuda/test_sparse.py", "in_graphs or in_16_bits"),
     _tests("sparse kernels", "engine/test_sparse_kernels.py"),
@@ -103,7 +102,6 @@ _TESTS = (
     _tests("attention", _KERNELS, "test_attention and not invariant"),
     _tests("invariant attention", _KERNELS, "test_attention and invariant"),
     _tests("variants of attention", "engine/test_attention_variants.py", "cuda"),
-    _tests("sparse kernels", "engine/test_sparse_kernels.py", "cuda"),
     _tests("other kernels", _KERNELS, "not test_linear and not test_attention"),
     _tests("quantized kernels", "quantization/test_kernels.py", "", Need.SAFE_PTXAS),
     _tests("expert, adapter and latent kernels", "families/test_kernels.py"),
@@ -154,6 +152,7 @@ _MEMCHECK = replace(
     variables={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
 )
 _VARIANTS = (
+    _model("8B, fp8, not invariant", 130, 16, Need.SAFE_PTXAS),
     _model("8B, ngram", 100, 22),
     _model("1B", 60, 6),
     replace(_model("1B, tp2 over gloo", 70, 10), sees_one_gpu=True, compiles_ahead=False),

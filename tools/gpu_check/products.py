@@ -13,6 +13,7 @@ from gpu_check.figures import attempt, report
 from gpu_check.timing import copies, measure
 from llm_engine.backends.contract import Backend
 from llm_engine.backends.parameters import Activation, Matrix
+from llm_engine.backends.quantized import Coding, Quantized
 from llm_engine.models.quantization.rounding import ONLINE_QUANTIZERS
 
 _FP8, _TORCH_FP8, _FP8_BLOCKS = torch.float8_e4m3fn, "torch fp8", "fp8 in blocks"
@@ -44,6 +45,11 @@ def pack(backend: Backend, kind: str, weight: Tensor, activation: Activation) ->
         by_row = ONLINE_QUANTIZERS["fp8"](weight, backend.device)
         scales = by_row.scales.repeat_interleave(max(weight.shape[-1] // 128, 1), -1)
         return backend.pack_quantized(replace(by_row, scales=scales), None, activation)
+    if kind == "mxfp4":  # with random codes
+        codes = torch.randint_like(weight, 16, dtype=torch.int8)
+        scales = torch.full_like(weight[..., ::32], 2**-7, dtype=torch.float32)
+        blocks = Quantized.of_blocks(Coding.MXFP4, codes, scales)
+        return backend.pack_quantized(blocks, None, activation)
     if quantizer := ONLINE_QUANTIZERS.get(kind):
         return backend.pack_quantized(quantizer(weight, backend.device), None, activation)
     return backend.pack(weight, None, activation)

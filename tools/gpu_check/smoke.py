@@ -33,7 +33,10 @@ CASES = {
     "fp8": SmokeCase("llama-8b", {"quantization": "fp8", "kv_cache_dtype": "fp8"}, 0.2, 1),
     "experts": SmokeCase("qwen3-30b-a3b", {}, 0.1, 1),
     "latent": SmokeCase("deepseek-v2-lite", {}, 0.1, 1),
-    "gpt-oss": SmokeCase("gpt-oss-20b", {}, 0.1, 1, pool_scale=2),
+    # Another expert would replace a quarter of a layer's output, so each token takes them all.
+    "gpt-oss": SmokeCase(
+        "gpt-oss-20b", {"changes": {"num_local_experts": 4, "num_experts_per_tok": 4}}, pool_scale=2
+    ),
     # The reference scans token by token in torch, which is slow.
     "hybrid": SmokeCase(
         "qwen3.5-9b", {"long_prefill_token_threshold": 768}, longest=1100, pool_scale=8

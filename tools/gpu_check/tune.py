@@ -13,7 +13,7 @@ from triton.runtime.errors import OutOfResources
 
 from gpu_check import candidates
 from gpu_check.card import Card
-from gpu_check.experts import experts_of_qwen
+from gpu_check.experts import real_experts
 from gpu_check.figures import report
 from gpu_check.paged import PagedStep, SequenceSpan, attention_of_8b
 from gpu_check.products import MatrixShape, pack, shapes_of_8b
@@ -23,8 +23,15 @@ from llm_engine.backends.cuda.kernels.linear import count_segments
 from llm_engine.backends.cuda.packed import Packed
 from llm_engine.backends.cuda.tiles import TILES_PATH, Cell, Table, Tile, card_name, read_table
 
-_KINDS = {"dense": "bf16", "fp8": "fp8", "packed": "int4"}
-_TOKENS, _LOADS = (16, 64, 128, 256, 512, 1024, None), (16, 32, 64, None)
+# The form in which each kernel is timed. Where forms share one, it is the hungriest for registers.
+_FORMS = {
+    **dict.fromkeys(["dense", "dense in segments", "dense experts"], "bf16"),
+    "fp8": "fp8",
+    **dict.fromkeys(["fp8 in blocks", "fp8 in segments", "fp8 experts"], "fp8 in blocks"),
+    **dict.fromkeys(["packed", "packed in segments"], "int4"),
+    "packed experts": "mxfp4",
+}
+_TOKENS, _LOADS = (16, 64, 128, 256, 512, 1024, None), (1, 16, 32, 64, 128, None)
 _MOST_TOKENS = 4096  # what stands for no limit
 _ROUND_SECONDS = 0.001
 
@@ -59,7 +66,10 @@ def run(card: Card, share: str = "") -> None:
                     _results(trial, tile)
         else:
             cell = Cell(trial.tokens, trial.width, fastest(card, trial))
-            chosen.setdefault(trial.kernel, []).append(cell)
+            cells = chosen.setdefault(trial.kernel, [])
+            if cells and (cells[-1].width, cells[-1].tile) == (cell.width, cell.tile):
+                cells.pop()
+            cells.append(cell)
             card.driver.trim()  # each timing has left a pool of graph memory
     if not share and not card.is_emulated:
         name, table = card_name(card.driver.chip), read_table()
@@ -127,17 +137,22 @@ def _results(trial: Trial, tile: Tile) -> list[Tensor]:
 def _trials(card: Card, is_timed: bool) -> Iterator[Trial]:
     chip, shapes = card.driver.chip, shapes_of_8b(card)
     families = ["dense"] + ["fp8"] * (chip.capability >= (8, 9))
-    narrow = MatrixShape(*card.size((1024, 8192), (32, 2048)))
-    for family in families + ["packed"] * (not chip.miscompiles_wgmma):
-        cases: dict[tuple[str, int | None], MatrixShape] = {(family, None): shapes["gate and up"]}
-        if family == "packed":
-            cases["packed in segments", None] = shapes["down"]
-        else:
-            cases = {(family, 4096): shapes["down"], (family, 8192): shapes["qkv"]} | cases
-            cases[f"{family} in segments", None] = narrow
-        for (kernel, width), shape in cases.items():
+    families += ["packed"] * (not chip.miscompiles_wgmma)
+    whole = {4096: shapes["down"], 8192: shapes["qkv"], None: shapes["gate and up"]}
+    narrow = {
+        width: MatrixShape(*card.size((width or 2048, 8192), (32, 2048))) for width in (1024, None)
+    }
+    by_width: dict[str, Mapping[int | None, MatrixShape]] = {
+        **dict.fromkeys(["dense", "fp8", "fp8 in blocks"], whole),
+        **dict.fromkeys(["dense in segments", "fp8 in segments"], narrow),
+        "packed": {None: shapes["gate and up"]},
+        "packed in segments": {None: shapes["down"]},
+    }
+    for kernel, cases in by_width.items():
+        for width, shape in cases.items() if kernel.split()[0] in families else ():
             yield from _products(card, kernel, width, shape, is_timed)
-        yield from _experts(card, family, is_timed)
+    for family in families:
+        yield from _experts(card, f"{family} experts", is_timed)
     if chip.capability[0] >= 9 and not chip.miscompiles_wgmma:
         yield from _attention(card, is_timed)
 
@@ -145,9 +160,9 @@ def _trials(card: Card, is_timed: bool) -> Iterator[Trial]:
 def _products(
     card: Card, kernel: str, width: int | None, shape: MatrixShape, is_timed: bool
 ) -> Iterator[Trial]:
-    backend = card.backend(batch_invariant=True)
+    backend = card.backend()
     weight = card.random(shape.rows, shape.inputs) * shape.inputs**-0.5
-    make = partial(pack, backend, _KINDS[kernel.split()[0]], weight, shape.activation)
+    make = partial(pack, backend, _FORMS[kernel], weight, shape.activation)
     matrices = [first := make()]
     assert isinstance(first, Packed)
     if (count_segments(first, backend.chip) > 1) != kernel.endswith("in segments"):
@@ -161,15 +176,16 @@ def _products(
         yield Trial(kernel, tokens, width, card.size(tiles, tiles[:2]), backend, [launches])
 
 
-def _experts(card: Card, family: str, is_timed: bool) -> Iterator[Trial]:
-    backend, kernel = card.backend(), f"{family} experts"
-    routing, up, down = experts_of_qwen(card, backend, _KINDS[family])
+def _experts(card: Card, kernel: str, is_timed: bool) -> Iterator[Trial]:
+    routing, up, down = real_experts(card, backend := card.backend(), _FORMS[kernel])
     for load in card.size(_LOADS, (None,)):
-        tiles = candidates.of_products(kernel, 2 * (load or 256), False)
-        rows = card.size((load or 256) * up.count // routing.chosen, 3) if is_timed else 1
-        x, logits = card.random(rows, up.inputs), card.random(rows, up.count, dtype=torch.float32)
-        launch = partial(backend.experts, x, logits, routing, up, down)
-        yield Trial(kernel, load, None, card.size(tiles, tiles[:2]), backend, [[launch]])
+        tiles = candidates.of_products(kernel, 2 * (load or 512), False)
+        rows = card.size((load or 512) * up.count // routing.chosen, 3)
+        x = card.random(rows if is_timed and load != 1 else 1, up.inputs)
+        # One token's experts fit in the cache, so each launch has its own.
+        routes = card.random(8 if load == 1 else 1, len(x), up.count, dtype=torch.float32)
+        launches = [partial(backend.experts, x, logits, routing, up, down) for logits in routes]
+        yield Trial(kernel, load, None, card.size(tiles, tiles[:2]), backend, [launches])
 
 
 def _attention(card: Card, is_timed: bool) -> Iterator[Trial]:

@@ -205,7 +205,7 @@ def _grouped(
     T: tl.constexpr,
 ) -> None:
     """The experts' tiles of pairs form one list, in which a program finds its own."""
-    wait_for_inputs()
+    wait_for_inputs(ADMITS_NEXT=False)
     every = tl.arange(0, EXPERTS)
     tiles = tl.cdiv(tl.load(counts + every, every < experts, 0), T.tokens)
     if tl.program_id(0) >= tl.sum(tiles) * tl.cdiv(F.rows, T.rows):

@@ -33,6 +33,7 @@ MOST_UNROLL = 4  # a segment is a multiple of so many turns
 _UNIT = tl.constexpr(MOST_UNROLL)
 _FEWEST_TURNS = 8  # in a segment; fewer would not fill the pipeline of loads
 _MOST_SEGMENTS = 8
+_MOST_TOKENS_WITHOUT_TMA = 128  # the addresses of more would spill
 _MERGED_TOKENS, _MERGED_ROWS = 4, 256
 
 # `out`, the bias, the addend, the matrix's factors and the tokens' scales.
@@ -66,7 +67,8 @@ def matmul(
         x, scales = round_rows(allocate, x)
     segments = count_segments(matrix, tiles.chip)
     tile = choose_tile(tiles, "in segments" * (segments > 1), tokens, matrix, x.element_size())
-    tile = replace(tile, tma=tile.tma and matrix.count == 1 and _is_aligned(x))
+    if tile.tma and not (matrix.count == 1 and _is_aligned(x)):
+        tile = replace(tile, tma=False, tokens=min(tile.tokens, _MOST_TOKENS_WITHOUT_TMA))
     shape = _Shape(
         *(segments, matrix.outputs, out.stride(0), 0 if addend is None else addend.stride(0)),
         *(x.stride(0), x.shape[1] // matrix.count),
@@ -78,6 +80,7 @@ def matmul(
     weight: object = matrix.weight
     if tile.tma:
         inputs = TensorDescriptor.from_tensor(x, [tile.tokens, form.depth])
+    if tile.tma and not form.is_decoded:
         weight = TensorDescriptor.from_tensor(matrix.weight, [tile.rows, form.depth])
     programs = triton.cdiv(tokens, tile.tokens) * triton.cdiv(form.rows, tile.rows)
     if tile.persistent:
@@ -132,7 +135,7 @@ def _matmul(
     S: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
-    wait_for_inputs()
+    wait_for_inputs(ADMITS_NEXT=not F.is_decoded)
     operands = (weight, factors, scales, zeros)
     ending = (out + tl.program_id(2) * S.outputs, bias, addend, factors, token_scales)
     if T.persistent:

@@ -23,9 +23,14 @@ def overlapping() -> dict[str, bool]:
 
 
 @triton.jit
-def wait_for_inputs() -> None:
-    """Lets the next kernel start, and waits until all the earlier ones have ended."""
+def wait_for_inputs(ADMITS_NEXT: tl.constexpr = True) -> None:
+    """Waits until all the earlier kernels have ended, and first lets the next one start.
+
+    A kernel that leaves room on only some multiprocessors should not admit the next: those would
+    get most of its programs. That then starts as this one's programs end.
+    """
     if _COMPILES:  # noqa: SIM102  # Triton decides each as it compiles
         if cuda_capability_geq(9):
-            gdc_launch_dependents()
+            if ADMITS_NEXT:
+                gdc_launch_dependents()
             gdc_wait()
