@@ -261,7 +261,7 @@ class ImageSizes(Struct, frozen=True, forbid_unknown_fields=True):
 
 @dataclass(frozen=True, kw_only=True)
 class MediaSettings(Settings):
-    """Which images a prompt may have, and how they are sized."""
+    """Which images and recordings a request may have, and how images are sized."""
 
     allowed_media_domains: Annotated[
         tuple[str, ...],
@@ -274,6 +274,10 @@ class MediaSettings(Settings):
     mm_processor_kwargs: Annotated[
         ImageSizes | None, 'How images are sized, as in {"size": {"longest_edge": 1024}}.'
     ] = None
+    max_audio_bytes: Annotated[
+        Annotated[int, Meta(ge=1)], "The largest file that may be transcribed."
+    ] = 2**30
+    max_audio_seconds: Annotated[Seconds, "The longest recording."] = 14400.0
 
     def __post_init__(self) -> None:
         for name in ("limit_mm_per_prompt", "mm_processor_kwargs"):

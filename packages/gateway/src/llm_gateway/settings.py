@@ -81,7 +81,7 @@ class ModelSettings(MediaSettings):
         'LoRA adapters, each as NAME=PATH or {"name": …, "path": …, "base_model_name": …}.',
     ] = ()
     max_image_memory_bytes: Annotated[
-        Annotated[int, Meta(ge=1)], "With so many pixels' bytes under way, more images get a 503."
+        Annotated[int, Meta(ge=1)], "With so many decoded bytes under way, more media get a 503."
     ] = 2**31
     chat_template: Annotated[str | None, "A Jinja file or text, in place of the model's."] = None
     generation_config: Annotated[

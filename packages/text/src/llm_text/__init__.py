@@ -11,6 +11,9 @@ if TYPE_CHECKING:
     from llm_text.media.source import MediaSource
     from llm_text.model import TextModel
     from llm_text.reply_parser import ReplyForm
+    from llm_text.speech.params import TranscriptionParams
+    from llm_text.speech.segments import Segment
+    from llm_text.speech.transcription import Transcription
     from llm_text.tokenizer import Tokenizer
     from llm_text.tool_parsers.reply import CallDelta
     from llm_text.tools import Toolbox
@@ -25,10 +28,13 @@ __all__ = [
     "ImageSource",
     "MediaSource",
     "ReplyForm",
+    "Segment",
     "TextModel",
     "TokenLogprob",
     "Tokenizer",
     "Toolbox",
+    "Transcription",
+    "TranscriptionParams",
     "find_images",
 ]
 _MODULES = {
@@ -39,9 +45,12 @@ _MODULES = {
     "EmbeddingParams": "embeddings",
     "MediaSource": "media.source",
     "ReplyForm": "reply_parser",
+    "Segment": "speech.segments",
     "TextModel": "model",
     "Tokenizer": "tokenizer",
     "Toolbox": "tools",
+    "Transcription": "speech.transcription",
+    "TranscriptionParams": "speech.params",
 }
 
 

@@ -91,6 +91,8 @@ class GenerationConfig:
             if model.get("is_encoder_decoder"):
                 self.decoder_start = _decoder_start(model, saved)
                 saved = _applicable(saved if source == "auto" else {})
+            if model.get("model_type") == "whisper":  # the engine applies its rules for tokens
+                saved = {}
             self._read(saved if source == "auto" else {}, model.get("vocab_size"))
         except InvalidRequest as error:
             self._refusal = (

@@ -31,6 +31,7 @@ from llm_text.media.source import MediaSource
 from llm_text.pairs import PairEncoder
 from llm_text.reasoning import REASONING_PARSERS, THINK_TAGS, detect_reasoning
 from llm_text.reply_parser import ReplyForm, ReplyParser
+from llm_text.speech.processor import SpeechProcessor
 from llm_text.template_probe import TemplateProbe
 from llm_text.tokenizer import Tokenizer, TooLong
 from llm_text.tool_format import choose_tool_format
@@ -100,6 +101,10 @@ class TextModel:
         self.eos_token_ids = tuple(dict.fromkeys(i for i in ids if i is not None))
         self._grammars = GrammarCache()
         self._request_ids = itertools.count(1)
+        self.speech: SpeechProcessor | None = None
+        if files.text_config.get("model_type") == "whisper":
+            limits = media or MediaSettings()
+            self.speech = SpeechProcessor(files, self.tokenizer, limits, self._request_ids)
 
     def render_chat(
         self,

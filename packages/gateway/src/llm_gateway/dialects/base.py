@@ -37,7 +37,9 @@ class ApiRequest(ABC):
     other_tasks: ClassVar[tuple[Task, ...]] = ()  # that also do, if less well
     summary: ClassVar[str] = "Generate a reply, whole or as server-sent events."
     operation: ClassVar[str] = "chat"  # as traces name it
-    choices: list[ChoiceDecoder]
+    is_form: ClassVar[bool] = False  # over HTTP its body is a multipart form, with an upload
+    text_type: str | None = None  # if set, an HTTP reply is only its `text`, of this media type
+    choices: list[ChoiceDecoder]  # none, if it makes its requests as it goes
     choices_per_prompt: int = 1
     stream: bool
     names: dict[str, str]  # what this request calls the fields that errors name
@@ -52,7 +54,7 @@ class ApiRequest(ABC):
     @property
     def unenforced(self) -> str:
         """The keywords that its grammar leaves out, as a header's value of bounded length."""
-        places = self.choices[0].unenforced
+        places = self.choices[0].unenforced if self.choices else ()
         lengths = itertools.accumulate(len(place) + 2 for place in places)
         shown = list(places[: max(sum(n <= _HEADER_CHARS for n in lengths), 1)])
         hidden = len(places) - len(shown)

@@ -3,6 +3,7 @@
 from llm_gateway.dialects.anthropic import MessagesRequest
 from llm_gateway.dialects.base import ApiRequest
 from llm_gateway.dialects.classify import ClassifyRequest
+from llm_gateway.dialects.openai_audio import TranscriptionRequest, TranslationRequest
 from llm_gateway.dialects.openai_chat import ChatCompletionRequest
 from llm_gateway.dialects.openai_compact import CompactRequest
 from llm_gateway.dialects.openai_completions import CompletionRequest
@@ -20,4 +21,6 @@ DIALECTS: dict[str, type[ApiRequest]] = {
     **dict.fromkeys(["/rerank", "/v1/rerank", "/v2/rerank"], RerankRequest),
     **dict.fromkeys(["/score", "/v1/score"], ScoreRequest),
     "/classify": ClassifyRequest,
+    "/v1/audio/transcriptions": TranscriptionRequest,
+    "/v1/audio/translations": TranslationRequest,
 }

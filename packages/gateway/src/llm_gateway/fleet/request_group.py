@@ -89,6 +89,7 @@ class RequestGroup:
         self.system_fingerprint = ""  # of its tokens from there
         self.loss: WorkerLoss | None = None  # from when it comes off that until it is placed again
         self.is_resumed = False
+        self.is_sequel = False  # its API call is under way, so it waits where a new one is refused
         # Called once each request has a token.
         self.on_prefilled: Callable[[RequestGroup], None] | None = None
         self.kv_is_coming = False  # from a prefill worker, to the store

@@ -175,7 +175,7 @@ class WorkerPool:
 
     async def _wait(self, group: RequestGroup, refusal: Exception, deadline: float) -> None:
         """Wait until another round is worth it, or raise if the group should wait no more."""
-        if not group.is_resumed:
+        if not group.is_resumed and not group.is_sequel:
             if self.links or not self.is_restarting or self._parked >= _MOST_PARKED:
                 raise refusal
             deadline = min(self._empty_since + self._timeout, group.deadline)

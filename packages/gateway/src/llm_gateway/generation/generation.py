@@ -1,6 +1,7 @@
 """Runs one API request's choices, from submission to the last delta, for every dialect."""
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -43,11 +44,60 @@ class Usage:
     reasoning_tokens: int
 
 
-class Generation:
-    """One API request under way: places it on a worker, hands it off and decodes its tokens.
+class Generation(ABC):
+    """One API request under way.
 
     Iterating gives the deltas that have arrived since the last time, until all choices end.
     """
+
+    def __init__(self, choices: int) -> None:
+        self.timings: list[ChoiceTiming] = []
+        self.failure: Exception | None = None
+        self.handoffs = 0
+        self._choice_count = choices
+
+    @abstractmethod
+    async def start(self) -> None:
+        """Wait for a worker to accept it. `close` must always follow."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Abort the choices that are left, and count the request in the metrics."""
+
+    @property
+    @abstractmethod
+    def is_complete(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def system_fingerprint(self) -> str:
+        """The fingerprint of the worker that is writing the reply. A handoff may change it."""
+
+    @property
+    @abstractmethod
+    def generated_tokens(self) -> int:
+        """The output so far, with the tokens that a slow client has not read."""
+
+    @abstractmethod
+    def usage(self, choices_per_prompt: int) -> Usage: ...
+
+    def __aiter__(self) -> "Generation":
+        return self
+
+    @abstractmethod
+    async def __anext__(self) -> list[Delta]: ...
+
+    async def whole(self) -> list[Delta]:
+        """Wait for the end, and return one merged delta for each choice."""
+        replies = [Delta(index) for index in range(self._choice_count)]
+        async for deltas in self:
+            for delta in deltas:
+                replies[delta.index].merge(delta)
+        return replies
+
+
+class GroupGeneration(Generation):
+    """Choices that run as one group: places it on a worker, hands it off and decodes its tokens."""
 
     def __init__(
         self,
@@ -57,9 +107,8 @@ class Generation:
         metrics: ModelMetrics,
         tracer: Tracer,
     ) -> None:
+        super().__init__(len(choices))
         self.timings = [ChoiceTiming(choice, group.arrived, time.monotonic()) for choice in choices]
-        self.failure: Exception | None = None
-        self.handoffs = 0
         self._choices = choices
         self._group = group
         self._pool = pool
@@ -71,7 +120,6 @@ class Generation:
         self._scores = PromptScores(choices) if is_scored else None
 
     async def start(self) -> None:
-        """Submit the choices, and wait for a worker to accept them. `close` must always follow."""
         await self._place()
         self._open = dict(enumerate(self.timings))
 
@@ -81,8 +129,16 @@ class Generation:
 
     @property
     def system_fingerprint(self) -> str:
-        """The fingerprint of the worker that is writing the reply. A handoff may change it."""
         return self._group.system_fingerprint
+
+    @property
+    def generated_tokens(self) -> int:
+        return sum(map(len, self._group.outputs))
+
+    @property
+    def has_all_tokens(self) -> bool:
+        """Whether reading it to its end would not wait for a worker."""
+        return not self._group.open
 
     def usage(self, choices_per_prompt: int) -> Usage:
         firsts = self._choices[::choices_per_prompt]
@@ -92,9 +148,6 @@ class Generation:
             sum(choice.output_tokens for choice in self._choices),
             sum(choice.reasoning_tokens for choice in self._choices),
         )
-
-    def __aiter__(self) -> "Generation":
-        return self
 
     async def __anext__(self) -> list[Delta]:
         if self._scores is not None and self._scores.ready:
@@ -170,18 +223,9 @@ class Generation:
         return deltas
 
     def close(self) -> None:
-        """Abort the choices that are left, and count the request in the metrics."""
         self._group.stop()
         if all(timing.reason for timing in self.timings):
             observe_request(self._row, self.timings)
-            self._pool.load_estimator.ended(len(self._choices), sum(map(len, self._group.outputs)))
+            self._pool.load_estimator.ended(len(self._choices), self.generated_tokens)
         for timing in self._open.values():
             timing.end(self._row, "abort" if self.failure is None else "error")
-
-    async def whole(self) -> list[Delta]:
-        """Wait for the end, and return one merged delta for each choice."""
-        replies = [Delta(choice.index) for choice in self._choices]
-        async for deltas in self:
-            for delta in deltas:
-                replies[delta.index].merge(delta)
-        return replies

@@ -5,6 +5,7 @@ from functools import partial
 from importlib.metadata import version
 
 from starlette.applications import Starlette
+from starlette.datastructures import FormData
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -26,6 +27,7 @@ from llm_gateway.http.bodies import (
     read_body,
 )
 from llm_gateway.http.engine_commands import EngineCommandRoutes
+from llm_gateway.http.forms import read_form
 from llm_gateway.http.generation_response import GenerationResponse
 from llm_gateway.http.middleware import AuthenticationMiddleware, OriginMiddleware
 from llm_gateway.http.openapi import Access, Endpoint, document
@@ -90,6 +92,7 @@ class HttpApi:
                     dialect.summary,
                     partial(self._generate, dialect),
                     dialect.fields,
+                    is_form=dialect.is_form,
                 )
                 for path, dialect in DIALECTS.items()
             ),
@@ -149,7 +152,13 @@ class HttpApi:
         return json_response(tokens.tokenizer_info(self._service.models[index]))
 
     async def _generate(self, dialect: type[ApiRequest], request: Request) -> Response:
-        body = await read_body(request, self._service.max_request_bytes)
+        body: bytearray | FormData
+        if not dialect.is_form:
+            body = await read_body(request, self._service.max_request_bytes)
+        elif self._service.max_upload_bytes:
+            body = await read_form(request, self._service.max_upload_bytes)
+        else:
+            raise InvalidRequest("model: none here transcribes speech. Serve a Whisper.", "model")
         # Only now, since a slow upload is not the server's latency.
         caller = self._keys.caller(request.headers.items())
         context = RequestContext(request.scope["path"], request.headers, caller)

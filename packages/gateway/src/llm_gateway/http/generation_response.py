@@ -1,9 +1,11 @@
 """Answers one HTTP request with a generation, and owns that generation until the very end."""
 
 from collections.abc import Iterable
+from contextlib import AsyncExitStack
 
 import anyio
 import anyio.lowlevel
+from starlette.datastructures import FormData
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -12,6 +14,7 @@ from llm_gateway.dialects.json_text import encode_json, gathered, json_pieces
 from llm_gateway.generation.generation import Generation
 from llm_gateway.http.bodies import decode_json, json_response
 from llm_gateway.http.connection import HttpClient
+from llm_gateway.http.forms import close_form, form_json
 from llm_gateway.service.request_context import RequestContext
 from llm_gateway.service.service import InferenceService
 from llm_gateway.service.stalls import ClientStalled
@@ -45,7 +48,7 @@ class GenerationResponse(Response):
     def __init__(
         self,
         dialect: type[ApiRequest],
-        body: bytearray,
+        body: bytearray | FormData,
         context: RequestContext,
         service: InferenceService,
     ) -> None:
@@ -62,7 +65,9 @@ class GenerationResponse(Response):
                 pass
             tasks.cancel_scope.cancel()
 
-        async with anyio.create_task_group() as tasks:
+        async with anyio.create_task_group() as tasks, AsyncExitStack() as stack:
+            if isinstance(self._request, FormData):
+                stack.push_async_callback(close_form, self._request)
             tasks.start_soon(watch_client)
             response = await self._run(HttpClient.of(scope), send)
             if response is not None:
@@ -78,10 +83,8 @@ class GenerationResponse(Response):
         try:
             async with generating as (api_request, generation):
                 if not api_request.stream:
-                    return PiecewiseJsonResponse(
-                        await self._service.whole(api_request, generation),
-                        _headers(api_request, generation),
-                    )
+                    reply = await self._service.whole(api_request, generation)
+                    return _whole_response(api_request, reply, _headers(api_request, generation))
                 await self._stream(api_request, generation, client, send)
                 return None
         except ClientStalled:
@@ -94,6 +97,8 @@ class GenerationResponse(Response):
 
     def _read(self) -> Json:
         body, self._request = self._request, bytearray()  # a stream should not hold on to it
+        if isinstance(body, FormData):
+            return form_json(body, self._dialect.fields)
         return decode_json(body)
 
     async def _stream(
@@ -142,6 +147,14 @@ class GenerationResponse(Response):
             name = b"event: %s\n" % event["type"].encode() if self._dialect.named_events else b""
             pieces += name, b"data: ", *json_pieces(event), b"\n\n"
         return pieces
+
+
+def _whole_response(api_request: ApiRequest, reply: Json, headers: Headers) -> Response:
+    if api_request.text_type is None:
+        return PiecewiseJsonResponse(reply, headers)
+    response = Response(reply["text"], media_type=api_request.text_type)
+    response.raw_headers += headers
+    return response
 
 
 def _headers(api_request: ApiRequest, generation: Generation) -> Headers:

@@ -22,6 +22,7 @@ class Endpoint(NamedTuple):
     fields: tuple[type, ...] = ()  # of its body; later ones win
     access: Access = "api_key"  # the key that a caller needs
     query: tuple[str, ...] = ()  # the names of its optional parameters
+    is_form: bool = False  # its body is a multipart form, and not JSON
 
 
 def document(endpoints: Sequence[Endpoint]) -> Json:
@@ -62,8 +63,6 @@ def _operation(endpoint: Endpoint, schemas: Json) -> Json:
             for name, schema in part["properties"].items()
         }
         body = {"type": "object", "properties": properties, "required": parts[-1]["required"]}
-        operation["requestBody"] = {
-            "required": True,
-            "content": {"application/json": {"schema": body}},
-        }
+        media_type = "multipart/form-data" if endpoint.is_form else "application/json"
+        operation["requestBody"] = {"required": True, "content": {media_type: {"schema": body}}}
     return operation

@@ -27,7 +27,8 @@ class MediaLimiter:
 
         def checked() -> T:
             if self._held >= self._most_bytes:
-                raise Unavailable("Too many images are under way. Try again later.", "queue_full")
+                cause = "Too many images or recordings are under way. Try again later."
+                raise Unavailable(cause, "queue_full")
             return work()
 
         return await anyio.to_thread.run_sync(checked, limiter=self._threads)

@@ -9,7 +9,6 @@ import structlog
 from grpclib.exceptions import StreamTerminatedError
 
 from llm_gateway.dialects.base import ApiRequest
-from llm_gateway.fleet.request_group import RequestGroup
 from llm_gateway.generation.generation import Generation, Usage
 from llm_gateway.models import UnknownModel
 from llm_gateway.service.rate_limits import RateLimited
@@ -20,6 +19,7 @@ from llm_gateway.telemetry.metrics import KeyMetrics, ModelMetrics
 from llm_proto.errors import InvalidRequest, Unavailable
 from llm_proto.observability.traces import Tracer
 from llm_proto.request import UNBOUNDED
+from llm_proto.tasks import TASKS
 
 log = structlog.get_logger()
 
@@ -37,7 +37,6 @@ class RequestRecord:
         self.bounds = UNBOUNDED
         self.api_request: ApiRequest | None = None
         self.generation: Generation | None = None  # once a worker has accepted it
-        self.group: RequestGroup | None = None
         self._key_row = keys.key(context.caller.name) if context.caller.name else None
         self.span = tracer.start("llm_request", context.trace, context.arrived, is_server=True)
         self._context = context
@@ -87,14 +86,13 @@ class RequestRecord:
 
     def _usage(self, generation: Generation) -> Usage:
         assert self.api_request is not None
-        assert self.group is not None
         usage = generation.usage(self.api_request.choices_per_prompt)
-        if self.api_request.task != "generate":  # its one token only carries the result
+        if not TASKS[self.api_request.task].generates:  # its one token only carries the result
             return replace(usage, output_tokens=0)
         if generation.is_complete:
             return usage
         # Tokens that a slow client has not read were generated all the same.
-        return replace(usage, output_tokens=sum(map(len, self.group.outputs)))
+        return replace(usage, output_tokens=generation.generated_tokens)
 
     def _outcome(self, error: BaseException | None) -> tuple[str, str]:
         generation = self.generation
@@ -127,13 +125,12 @@ class RequestRecord:
             "usage.cache_read.input_tokens": line.get("cached_tokens"),
         }
         if self.api_request is not None:
-            params = self.api_request.choices[0].request.params
             found["operation.name"] = self.api_request.operation
             found["request.n"] = self.api_request.choices_per_prompt
-            for name in ("max_tokens", "temperature", "top_p"):
-                found[f"request.{name}"] = getattr(params, name)
-        if self.generation is not None:
-            timings = self.generation.timings
+            for choice in self.api_request.choices[:1]:
+                for name in ("max_tokens", "temperature", "top_p"):
+                    found[f"request.{name}"] = getattr(choice.request.params, name)
+        if self.generation is not None and (timings := self.generation.timings):
             found["response.finish_reasons"] = [timing.reason or "abort" for timing in timings]
             if (timing := timings[0]).first:
                 decode = timing.last - timing.first

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
-from contextlib import asynccontextmanager, closing, contextmanager
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -13,13 +13,15 @@ import structlog
 from llm_gateway.dialects.base import ApiRequest, Json, naming
 from llm_gateway.dialects.constraints import may_have_schemas
 from llm_gateway.dialects.media_parts import has_media
+from llm_gateway.dialects.openai_audio import TranscriptionRequest
 from llm_gateway.dialects.openai_responses import ResponsesRequest
 from llm_gateway.dialects.registry import DIALECTS
 from llm_gateway.dialects.responses.history import History
 from llm_gateway.fleet.fleet import Fleet
 from llm_gateway.fleet.request_group import RequestGroup
 from llm_gateway.fleet.worker_pool import NO_WORKER
-from llm_gateway.generation.generation import Generation
+from llm_gateway.generation.generation import Generation, GroupGeneration
+from llm_gateway.generation.transcribing import SpeechGeneration
 from llm_gateway.models import ServedModel, UnknownModel, match_pattern
 from llm_gateway.service.adapters import LoRARegistry
 from llm_gateway.service.callers import Caller
@@ -36,8 +38,9 @@ from llm_proto.adapters import Adapter
 from llm_proto.commands import Command, ReplyT
 from llm_proto.errors import InvalidRequest, Unavailable
 from llm_proto.observability.traces import Tracer
+from llm_proto.request import UNBOUNDED
 from llm_proto.tasks import TASKS
-from llm_text import Delta
+from llm_text import ChoiceDecoder, Delta
 
 log = structlog.get_logger()
 T = TypeVar("T")
@@ -74,6 +77,10 @@ class InferenceService:
         self.adapters = LoRARegistry(models, fleet)
         takes_media = any(model.text.media.processors for model in models)
         self.max_request_bytes = _MAX_BYTES_WITH_MEDIA if takes_media else MAX_REQUEST_BYTES
+        uploads = [
+            model.text.speech.limits.max_audio_bytes for model in models if model.text.speech
+        ]
+        self.max_upload_bytes = max(uploads, default=0)
         self.store = ResponseStore(stored_in, self.max_request_bytes) if stored_in else None
         self.active = 0  # generations under way
         self.settings = settings
@@ -85,6 +92,7 @@ class InferenceService:
         # Large requests have threads of their own, so that a few cannot hold up all the others.
         self._threads, self._threads_for_large = anyio.CapacityLimiter(4), anyio.CapacityLimiter(4)
         self._media_limiter = MediaLimiter(settings.max_image_memory_bytes)
+        self._threads_for_audio = anyio.CapacityLimiter(4)
         self._scraper = anyio.CapacityLimiter(1)
 
     @property
@@ -136,22 +144,19 @@ class InferenceService:
                 raise Unavailable(SHUTTING_DOWN)
             record.bounds = context.bounds(self.settings.bounds)
             index, api_request = await self._parse(size, read, dialect, record, context.caller)
-            requests = [choice.request for choice in api_request.choices]
-            if tenant := context.caller.cache_tenant:
-                requests = [request.for_tenant(tenant) for request in requests]
-            digest = self.models[index].text_digest
-            record.group = group = RequestGroup(
-                requests, context.arrived, record.bounds, record.span.context, digest
-            )
-            pool = self.fleet.pools[index]
-            generation = Generation(api_request.choices, group, pool, record.metrics, self._tracer)
-            prompt_tokens = generation.usage(api_request.choices_per_prompt).prompt_tokens
-            with (
-                self._rate_limiter.holding(context.caller, prompt_tokens, record.used_tokens),
-                naming(api_request.names),
-                closing(generation),
-                self._media_limiter.holding(requests[0].media),
-            ):
+            open_group = partial(self._open_group, context, record, index)
+            with ExitStack() as stack:
+                generation: Generation
+                if isinstance(api_request, TranscriptionRequest):
+                    audio = stack.enter_context(closing(api_request.transcription))
+                    generation = SpeechGeneration(audio, open_group, self._threads_for_audio)
+                    stack.callback(generation.close)
+                else:
+                    generation = stack.enter_context(open_group(api_request.choices, False))
+                tokens = generation.usage(api_request.choices_per_prompt).prompt_tokens
+                limits = self._rate_limiter.holding(context.caller, tokens, record.used_tokens)
+                stack.enter_context(limits)
+                stack.enter_context(naming(api_request.names))
                 await generation.start()
                 record.generation = generation
                 yield api_request, generation
@@ -212,6 +217,28 @@ class InferenceService:
             "max_model_len": model.max_model_len,
         }
 
+    @contextmanager
+    def _open_group(
+        self,
+        context: RequestContext,
+        record: RequestRecord,
+        index: int,
+        choices: Sequence[ChoiceDecoder],
+        is_sequel: bool,
+    ) -> Iterator[GroupGeneration]:
+        """Get choices ready to start. Only an API call's first group has its bounds on latency."""
+        requests = [choice.request for choice in choices]
+        if tenant := context.caller.cache_tenant:
+            requests = [request.for_tenant(tenant) for request in requests]
+        timing = (time.monotonic(), UNBOUNDED) if is_sequel else (context.arrived, record.bounds)
+        group = RequestGroup(requests, *timing, record.span.context, self.models[index].text_digest)
+        group.is_sequel = is_sequel
+        pool, first = self.fleet.pools[index], requests[0]
+        generation = GroupGeneration(choices, group, pool, record.metrics, self._tracer)
+        media = [*first.media, *filter(None, [first.encoder_input])]
+        with closing(generation), self._media_limiter.holding(media):
+            yield generation
+
     async def _parse(
         self,
         size: int,
@@ -237,12 +264,16 @@ class InferenceService:
             api_request = await self._process_with_history(
                 caller.tenant, size, dialect, body, model
             )
+        elif issubclass(dialect, TranscriptionRequest):
+            api_request = await self._media_limiter.run(partial(dialect, body, model))
         else:
             api_request = await self._process(size, dialect, body, model)
         record.api_request = api_request
         if unenforced := api_request.unenforced:
             log.warning("a schema that is not strict is enforced in part", unenforced=unenforced)
-        if self.settings.enable_log_requests:
+        if self.settings.enable_log_requests and isinstance(api_request, TranscriptionRequest):
+            log.info("prompt", text=api_request.prompt)
+        elif self.settings.enable_log_requests:
             prompt = api_request.choices[0].request.input_ids[:_LOGGED_TOKENS].tolist()
             log.info("prompt", text=model.text.tokenizer.decode(prompt))
         return index, api_request

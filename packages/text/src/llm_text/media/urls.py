@@ -31,7 +31,7 @@ class UrlReader:
 
     def read(self, sources: Sequence[MediaSource]) -> list[MediaSource]:
         """Replace URLs with their bytes. It blocks, so call it where no event loop runs."""
-        local = [_without_data_url(source) for source in sources]
+        local = [without_data_url(source) for source in sources]
         if not any(isinstance(source.content, str) for source in local):
             return local
         return asyncio.run(self._fetch_all(local))
@@ -101,12 +101,13 @@ async def _body(response: httpx2.Response, source: MediaSource) -> bytes:
     return bytes(body)
 
 
-def _without_data_url(source: MediaSource) -> MediaSource:
+def without_data_url(source: MediaSource) -> MediaSource:
     if not isinstance(url := source.content, str) or url[:5].lower() != "data:":
         return source
     header, comma, payload = url.partition(",")
+    example = "audio/wav" if source.modality == "audio" else "image/png"
     if not comma or not header.lower().endswith(";base64"):
-        raise source.refusal("a data URL must begin as in data:image/png;base64,")
+        raise source.refusal(f"a data URL must begin as in data:{example};base64,")
     source.check_file_size(_least_bytes(payload))  # sooner than by decoding it
     try:
         # As encoders write it: in lines, in either alphabet, and with or without its padding.

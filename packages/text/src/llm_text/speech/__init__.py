@@ -1,0 +1,1 @@
+"""Speech to text: reading recordings, cutting them into pieces, and transcribing those."""
