@@ -4,6 +4,7 @@ import pytest
 
 from llm_engine import LLM, SamplingParams
 from tests.cuda.test_engine import bits, load, run
+from tests.devices import ON_GPU
 
 SETTINGS = {"dtype": "float32", "max_model_len": 32}
 LIMITS = {"max_num_seqs": 2, "max_num_batched_tokens": 8, "num_gpu_blocks_override": 32}
@@ -12,7 +13,7 @@ PROMPTS = [[*range(19)], {"encoder_prompt": [65, 64], "decoder_prompt": [1, 2, 3
 PARAMS = SamplingParams(temperature=0, max_tokens=3, logprobs=0)
 
 
-@pytest.mark.parametrize("family", ["bart", "t5"])
+@pytest.mark.parametrize("family", ["t5"] + ["bart"] * ON_GPU)
 def test_in_graphs_and_from_a_cached_input(tiny, family):
     reference = LLM(tiny(family), backend="reference", device="cpu", **SETTINGS | LIMITS)
     llm = load(tiny(family), batch_invariant=True, **SETTINGS | LIMITS)

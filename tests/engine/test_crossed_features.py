@@ -373,8 +373,8 @@ def test_near_relatives_keep_the_bits(tiny, with_head, config_of, compiler, tmp_
 @pytest.mark.parametrize("family", ["bart", "flan-t5"])
 def test_cross_attention_keeps_the_bits(tiny, config_of, compiler, tmp_path, family):
     """Evicted inputs are encoded again, under prefixes that are still cached or stored."""
-    wanted = WANTED if family == "flan-t5" else {*CROSSED}
-    cross(family, tiny(family), [config_of("ngram")] * 2, wanted, compiler, tmp_path, seeds=EFFORT)
+    drafters = [config_of("ngram")] * 2
+    cross(family, tiny(family), drafters, {*CROSSED}, compiler, tmp_path, seeds=EFFORT)
 
 
 def cross(family, folder, drafters, wanted, compiler, tmp_path, seeds=SEEDS):

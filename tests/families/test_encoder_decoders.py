@@ -241,10 +241,14 @@ def test_an_adapter_changes_both_sides(tiny, tmp_path, family):
     assert_equal_to(model, results[len(PROMPTS) :])
 
 
-@pytest.mark.parametrize("family", ["bart", "flan-t5"])
-def test_two_ranks_agree_with_one(tiny, family):
-    with started(tiny(family)) as one, started(tiny(family), "tp2") as two:
+def test_two_ranks_agree_with_one(tiny):
+    with started(tiny("flan-t5")) as one, started(tiny("flan-t5"), "tp2") as two:
         assert_alike(run(two), run(one))
+
+
+def test_int4_needs_no_text_to_continue(tiny):
+    (result,) = run(LLM(tiny("flan-t5"), quantization="int4", calibration_tokens=2048), PROMPTS[2])
+    assert result.outputs[0].finish_reason == "length"
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,8 @@ def train_heads(
     if files.gguf:
         raise SetupError(f"{model} is in GGUF. Train the heads on its original; they suit both.")
     loader = ModelLoader(files, engine)
+    if loader.is_encoder_decoder:
+        raise SetupError(f"{model} is an encoder-decoder model, which drafts only with ngram.")
     if {*settings.method} - {"medusa"} and loader.is_ours and not loader.outline().model.caches:
         raise SetupError(
             f"{model} has no attention, and so no block tables for the KV of an EAGLE head. Use "

@@ -103,6 +103,10 @@ class ModelLoader:
     def is_parallel(self) -> bool:
         return isinstance(self._code, type) and self._code.is_parallel
 
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return self.is_ours and bool(self.files.text_config.get("is_encoder_decoder"))
+
     def outline(self, shard: Shard | None = None) -> ModelOutline:
         """Build the model or one rank's part with no weights. It must be one of ours."""
         assert isinstance(self._code, type)
@@ -156,7 +160,7 @@ class ModelLoader:
             calibration = Calibration(self.files, self.config, whole, self._settings, backend.dtype)
             calibrated = calibration.applied_to(checkpoint)
         elif quantization.name == "int4" and self._settings.calibration_tokens:
-            log.warning("--calibration-tokens is only for real weights of a built-in text model")
+            log.warning("--calibration-tokens is only for real weights of a built-in text decoder")
         weights = Weights(
             calibrated or source,
             backend,
@@ -208,9 +212,10 @@ class ModelLoader:
 
     @property
     def _can_calibrate(self) -> bool:
-        """Whether it is int4, writes text, and is not a plugin's, whose layers may do anything."""
+        """Whether it is int4, continues text, and is no plugin's, whose layers may do anything."""
         is_own = isinstance(self._code, type) and self.is_parallel and is_built_in(self._code)
-        return self.quantization.name == "int4" and self.task == "generate" and is_own
+        is_wanted = self.quantization.name == "int4" and self.task == "generate" and is_own
+        return is_wanted and not self.is_encoder_decoder
 
     def _define(
         self, raw: dict[str, Any], settings: EngineSettings, is_ours: bool

@@ -182,11 +182,11 @@ def _parallel_configs(
     profile: ModelProfile, settings: EngineSettings, most: int
 ) -> Iterator[ParallelConfig]:
     drafts = settings.speculative_config
-    is_flat = drafts is not None and drafts.method in _NEED_ONE_STAGE
+    is_flat = profile.has_encoder or (drafts is not None and drafts.method in _NEED_ONE_STAGE)
     for tensor in range(1, most + 1):
         experts = [False, True] if profile.has_experts and tensor > 1 else [False]
         contexts = [size for size in range(1, tensor + 1) if tensor % size == 0]
-        contexts = [1] if profile.has_states else contexts
+        contexts = [1] if profile.has_states or profile.has_encoder else contexts
         stages = range(1, 1 + (1 if is_flat else most // tensor))
         for pipeline, context, has_whole in product(stages, contexts, experts):
             is_asked = context in (1, settings.decode_context_parallel_size)

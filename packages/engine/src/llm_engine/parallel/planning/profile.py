@@ -170,6 +170,7 @@ class ModelProfile:
         self._kinds = {layer: index for index, layer in enumerate(whole.layers)}
         self._shapes = {shape for layer in whole.layers for shape in layer.shapes}
         self._parts = {ParallelConfig(): whole}
+        self.has_encoder = loader.is_encoder_decoder
         self.has_experts = any(layer.experts for layer in whole.layers)
         self.has_states = any(layer.state for layer in whole.layers)
 
