@@ -17,11 +17,13 @@ INLINE Ints dot_pairs(Ints sums, Ints pairs, int32_t other) {
   const int16x4_t both = vreinterpret_s16_s32(vdup_n_s32(other));
   const int32x4_t firsts = vmlal_lane_s16((int32x4_t)sums, vmovn_s32((int32x4_t)pairs), both, 0);
   return (Ints)vmlal_lane_s16(firsts, vshrn_n_s32((int32x4_t)pairs, 16), both, 1);
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+  // In place, or the compiler would move a tile's sums among the registers, and spill some.
+  asm("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16((__m256i)pairs, (__m256i)others)));
+  return sums;
 #elif defined(__SSE2__)
 #if defined(__AVX512F__)
   const auto products = _mm512_madd_epi16((__m512i)pairs, (__m512i)others);
-#elif defined(__AVX2__)
-  const auto products = _mm256_madd_epi16((__m256i)pairs, (__m256i)others);
 #else
   const auto products = _mm_madd_epi16((__m128i)pairs, (__m128i)others);
 #endif
@@ -67,6 +69,21 @@ INLINE void store_rounded(int16_t* to, Vec x, float factor) {
   const Vec shifted = fma(x, splat(factor), splat(0x1.8p23f));  // has the integer in its low bits
   const Shorts codes = __builtin_convertvector((Bits)shifted, Shorts);
   std::memcpy(to, &codes, sizeof codes);
+}
+
+// The same for a run of floats, whose count is a multiple of 16.
+INLINE void store_rounded(int16_t* to, const float* x, int count, float factor) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  for (int i = 0; i < count; i += 2 * kLanes) {
+    auto low_bits = [&](const float* at) INLINED {
+      return (__m256i)((Bits)fma(load(at), splat(factor), splat(0x1.8p23f)) & 0xffff);
+    };
+    const __m256i codes = _mm256_packus_epi32(low_bits(x + i), low_bits(x + i + kLanes));
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + i), _mm256_permute4x64_epi64(codes, 0xd8));
+  }
+#else
+  for (int i = 0; i < count; i += kLanes) store_rounded(to + i, load(x + i), factor);
+#endif
 }
 
 // The least scale at which some numbers fit 16 bits, and a norm of theirs is within `most_norm`.

@@ -55,8 +55,14 @@ INLINE T read_as(const void* from) {
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec to_float(Ints x) { return __builtin_convertvector(x, Vec); }
 INLINE Vec select(Ints mask, Vec yes, Vec no) { return mask ? yes : no; }
-INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }  // b if either is NaN
+// Both give b if either is NaN. Given a constant, GCC would compare and blend.
+#if defined(__AVX2__) && !defined(__AVX512F__)
+INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+INLINE Vec min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+#else
+INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+#endif
 INLINE Vec abs(Vec x) { return (Vec)((Bits)x & 0x7fffffff); }
 
 INLINE Ints lane_numbers() {
@@ -106,6 +112,19 @@ INLINE float max_lanes(Vec x) {
 
 INLINE Vec load(const float* from) { return read_as<Vec>(from); }
 INLINE void store(float* to, Vec x) { std::memcpy(to, &x, sizeof x); }
+
+// For a whole number of vectors. `to` may be `x`.
+INLINE void scale_to(float* to, const float* x, int size, float factor) {
+  for (int i = 0; i < size; i += kLanes) store(to + i, load(x + i) * factor);
+}
+
+// Fetches some floats into the second-level cache.
+template <int IsToWrite>
+INLINE void prefetch(const float* first, int count) {
+  for (int i = 0; i < count; i += kCacheLine / sizeof(float)) {
+    __builtin_prefetch(first + i, IsToWrite, 2);
+  }
+}
 
 // For the end of a row: loads at most `count` lanes, and sets the others to `fill`.
 INLINE Vec load_some(const float* from, int count, float fill = 0) {

@@ -92,9 +92,7 @@ struct Fixed : Format {
         totals += a + b;
       }
       const float scale = *scales++ = fixed_scale(max_lanes(peaks), sum_lanes(totals), kMostTotal);
-      for (int i = 0; i < size; i += kLanes) {
-        store_rounded(codes + first + i, load(own + i), 1 / scale);
-      }
+      store_rounded(codes + first, own, size, 1 / scale);
     }
   }
 

@@ -104,11 +104,14 @@ struct Attention : Op {
     }
 
     float* queries = task.scratch;
-    for (int q = 0; q < work.queries; ++q) {
-      const float* query = qkv[work.row + q / group] + head_of(work, q) * query_size;
-      Segment::encode(queries + q * query_size, query, query_size,
-                      scale * cache.key_scale(work.head));
-    }
+    const float factor = scale * cache.key_scale(work.head);
+    for_queries(work, [&](int q, int row, int head) INLINED {
+      const float* query = qkv[row] + head * query_size;
+      Segment::encode(queries + q * query_size, query, query_size, factor);
+      // Rows are too far apart for the hardware to fetch the next task's queries, or the results.
+      prefetch<0>(query + group * query_size, query_size);
+      prefetch<1>(out[row] + head * size, size);
+    });
     const Results whole = results_at(queries + work.queries * query_size, work);
     if (is_shared) {
       attend(work, work.first_stripe, queries, shared_results(work, work.first_stripe), later);
@@ -127,6 +130,14 @@ struct Attention : Op {
 
  private:
   int head_of(const Work& work, int query) const { return work.head * group + query % group; }
+
+  // Calls `body` with each query's number, row and head.
+  template <class Body>
+  INLINE void for_queries(const Work& work, Body body) const {
+    for (int q = 0, row = work.row; q < work.queries; ++row) {
+      for (int i = 0; i < group; ++i) body(q++, row, work.head * group + i);
+    }
+  }
 
   // As the shard numbers them.
   std::pair<int, int> keys_seen(int slot, int row) const {
@@ -176,8 +187,8 @@ struct Attention : Op {
               const SegmentPlace& later) const {
     const auto [outputs, softmax] = results;
     std::fill_n(outputs, work.queries * size, 0.f);
-    for (int q = 0; q < work.queries; q += group) {
-      const auto [first, end] = keys_seen(work.slot, work.row + q / group);
+    for (int q = 0, row = work.row; q < work.queries; q += group) {
+      const auto [first, end] = keys_seen(work.slot, row++);
       std::uninitialized_fill_n(softmax + q, group, Softmax{first, end - 1});
     }
     const int tiles = ceil_div(work.queries, kTileQueries);
@@ -209,8 +220,11 @@ struct Attention : Op {
   void fold(const Work& work, Results whole, Results stripe) const {
     for (int q = 0; q < work.queries; ++q) {
       whole.softmax[q].fold(stripe.softmax[q].peak, stripe.softmax[q].total);
-      for (int i = q * size; i < (q + 1) * size; i += kLanes) {
-        whole.softmax[q].mix(whole.outputs + i, load(stripe.outputs + i));
+    }
+    for (int q = 0; q < work.queries; ++q) {
+      const Softmax state = whole.softmax[q];
+      for (int i = q * size, end = i + size; i < end; i += kLanes) {
+        state.mix(whole.outputs + i, load(stripe.outputs + i));
       }
     }
   }
@@ -231,18 +245,15 @@ struct Attention : Op {
   }
 
   void finish(const Work& work, Results results) const {
-    for (int q = 0; q < work.queries; ++q) {
+    for_queries(work, [&](int q, int row, int head) INLINED {
       Softmax state = results.softmax[q];
-      const int row = work.row + q / group, head = head_of(work, q);
       const bool has_sink = sinks && shard.index == 0;
       if (has_sink) state.fold(sinks[head], 1);
       const float total = state.first_key > state.last_key ? 1 : state.total;
       const float factor = cache.value_scale(work.head) / total * (has_sink ? state.old_share : 1);
-      for (int i = 0; i < size; i += kLanes) {
-        store(out[row] + head * size + i, load(results.outputs + q * size + i) * factor);
-      }
+      scale_to(out[row] + head * size, results.outputs + q * size, size, factor);
       if (log_sums.data) log_sums[row][head] = state.peak + log(splat(total))[0];
-    }
+    });
   }
 };
 

@@ -30,7 +30,7 @@ class FixedSegment {
     const HeadSize own(query, size);
     const float scale = fixed_scale(own.peak, own.norm, kMostNorm);
     int16_t* codes = reinterpret_cast<int16_t*>(out);
-    for (int i = 0; i < size; i += kLanes) store_rounded(codes + i, load(query + i), 1 / scale);
+    store_rounded(codes, query, size, 1 / scale);
     out[size / 2] = scale * factor;
   }
 
@@ -38,16 +38,21 @@ class FixedSegment {
   NOINLINE void attend(const QueryTile& tile) const {
     alignas(kCacheLine) float scores[Rows][kSegment + kTileVectors * kLanes];
     alignas(kCacheLine) int16_t weights[Rows][kSegment];
-    float scales[Rows];
+    float peaks[Rows], scales[Rows];
     const int first = tile.begin / kChunk * kChunk - base_;
     const int end = round_up(tile.end, kChunk) - base_;
     for (int key = first; key < end; key += kTileVectors * kLanes) score(scores, tile, key, end);
+    // Each pass ends in a long chain of scalars, which the next row's pass overlaps.
     for (int r = 0; r < Rows; ++r) {
-      float scale = tile.queries[r * size_ + size_ / 2];
-      if (tile.adjusts()) {
-        tile.adjust(r, scores[r] + first, base_ + first, end - first, std::exchange(scale, 1));
-      }
-      scales[r] = weigh(weights[r], scores[r], scale, first, end, tile.softmax[r]);
+      float *own = scores[r] + first, &scale = scales[r] = tile.queries[r * size_ + size_ / 2];
+      if (tile.adjusts()) tile.adjust(r, own, base_ + first, end - first, std::exchange(scale, 1));
+      peaks[r] = tile.softmax[r].mask(own, base_ + first, base_ + end);
+    }
+    for (int r = 0; r < Rows; ++r) {
+      scales[r] = weigh(scores[r], peaks[r], scales[r], first, end, tile.softmax[r]);
+    }
+    for (int r = 0; r < Rows; ++r) {
+      store_rounded(weights[r] + first, scores[r] + first, end - first, 1 / scales[r]);
     }
     int column = 0;
     for (; column + kTileVectors * kLanes <= value_size_; column += kTileVectors * kLanes) {
@@ -97,10 +102,9 @@ class FixedSegment {
     }
   }
 
-  // Turns one query's scores, which lack its `scale`, into weights. Returns the scale of those.
-  INLINE float weigh(int16_t* weights, float* scores, float scale, int first, int end,
+  // Turns one query's scores, which lack its `scale`, into weights. Returns a scale for those.
+  INLINE float weigh(float* scores, float peak, float scale, int first, int end,
                      Softmax& state) const {
-    const float peak = state.mask(scores + first, base_ + first, base_ + end);
     const float origin = peak == -kInfinity ? 0 : peak, to_binary = scale * 1.44269504f;
     Vec totals{}, scaled_totals{}, scaled_peaks{};
     for (int key = first; key < end; key += kLanes) {
@@ -112,11 +116,7 @@ class FixedSegment {
       scaled_peaks = max(scaled_peaks, scaled);
     }
     state.fold(peak * scale, sum_lanes(totals));
-    const float own = fixed_scale(max_lanes(scaled_peaks), sum_lanes(scaled_totals), kMostTotal);
-    for (int key = first; key < end; key += kLanes) {
-      store_rounded(weights + key, load(scores + key), 1 / own);
-    }
-    return own;
+    return fixed_scale(max_lanes(scaled_peaks), sum_lanes(scaled_totals), kMostTotal);
   }
 
   // Adds the weighted values to `Vectors` vectors of every output.

@@ -12,7 +12,7 @@ class FloatSegment {
   FloatSegment(const Cache& cache, const SegmentPlace& place) : cache_(cache), at_(place) {}
 
   static void encode(float* out, const float* query, int size, float factor) {
-    for (int i = 0; i < size; i += kLanes) store(out + i, load(query + i) * factor);
+    scale_to(out, query, size, factor);
   }
 
   template <int Rows>

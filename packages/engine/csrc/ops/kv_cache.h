@@ -13,7 +13,9 @@ struct Shard {
 
   bool keeps(int position) const { return position % count == index; }
   // Also the cache's own number for a position that it keeps.
-  int kept_before(int position) const { return ceil_div(position - index, count); }
+  int kept_before(int position) const {
+    return count == 1 ? position : ceil_div(position - index, count);
+  }
 };
 
 // Blocks are [kv head][keys, values]. Keys are [head_size][block_size], so that the scores of

@@ -34,7 +34,7 @@ struct RotateAndStore : Op {
     if (slot < 0) return;
     const float* turn = angles.data ? angles[row] : rotary.data ? rotary[position] : nullptr;
     for (int head = 0; head < heads; ++head) rotate(qkv[row] + head * size, query_norm, turn);
-    if (query_scales) multiply(qkv[row], heads * size, query_scales[position]);
+    if (query_scales) scale_to(qkv[row], qkv[row], heads * size, query_scales[position]);
     if (!has_keys || !shard.keeps(position)) return;
     const int local = shard.kept_before(position);
     float *keys = qkv[row] + heads * size, *values = keys + cache.kv_heads * size;
@@ -43,14 +43,10 @@ struct RotateAndStore : Op {
             *value = has_values ? values + head * cache.value_size : scratch;
       if (!has_values) std::copy_n(key, cache.value_size, value);
       if (value_eps) normalize(value, value, cache.value_size, nullptr, nullptr, value_eps);
-      if (value_scale != 1) multiply(value, cache.value_size, value_scale);
+      if (value_scale != 1) scale_to(value, value, cache.value_size, value_scale);
       rotate(key, key_norm, turn);
       cache.put(slot, head, local, key, value);
     }
-  }
-
-  static void multiply(float* x, int size, float factor) {
-    for (int i = 0; i < size; i += kLanes) store(x + i, load(x + i) * factor);
   }
 
   void rotate(float* head, const float* norm, const float* turn) const {

@@ -18,17 +18,19 @@ struct Softmax {
 
   // Gives the keys that it does not see a score of minus infinity. Returns the highest score.
   INLINE float mask(float* scores, int first, int end) const {
-    Vec peaks = splat(-kInfinity);
-    for (int key = first; key < end; key += kLanes, scores += kLanes) {
-      Vec score = load(scores);
-      if (__builtin_expect(key < first_key || key + kLanes - 1 > last_key, 0)) {
-        const Ints keys = key + lane_numbers();
-        score = select((keys >= first_key) & (keys <= last_key), score, splat(-kInfinity));
-        store(scores, score);
-      }
-      peaks = max(peaks, score);
+    const int count = round_up(end - first, kLanes);
+    auto hide = [&, lowest = first_key, highest = last_key](int i) INLINED {
+      const Ints keys = first + i + lane_numbers();
+      const Ints is_seen = (keys >= lowest) & (keys <= highest);
+      store(scores + i, select(is_seen, load(scores + i), splat(-kInfinity)));
+    };
+    for (int i = 0; i < count && first + i < first_key; i += kLanes) hide(i);
+    for (int i = count; i > 0 && first + i - 1 > last_key; i -= kLanes) hide(i - kLanes);
+    Vec early = load(scores), late = load(scores + count - kLanes);
+    for (int i = kLanes; i + kLanes < count; i += 2 * kLanes) {
+      early = max(early, load(scores + i)), late = max(late, load(scores + i + kLanes));
     }
-    return max_lanes(peaks);
+    return max_lanes(max(early, late));
   }
 
   // Takes in a segment, by its highest score and the sum of exp(score - that).
