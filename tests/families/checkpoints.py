@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.families.classifiers import CLASSIFIERS, save_classifier
 from tests.families.encoder_decoders import ENCODER_DECODERS, save_encoder_decoder
+from tests.families.speech import WHISPERS, save_whisper
 from tests.families.towers import TOWERS, save_vision
 from tests.models import VOCAB, randomize, save_tokenizer
 
@@ -50,6 +51,7 @@ def save_encoder(family, folder):
 SAVERS = dict.fromkeys(TOWERS, save_vision)
 SAVERS |= dict.fromkeys(CLASSIFIERS, save_classifier)
 SAVERS |= dict.fromkeys(ENCODER_DECODERS, save_encoder_decoder)
+SAVERS |= dict.fromkeys(WHISPERS, save_whisper)
 SAVERS |= dict.fromkeys(_ENCODERS, save_encoder)
 
 

@@ -32,9 +32,9 @@ class Reply(NamedTuple):
     output_tokens: int
 
 
-def send(url: str, body: Json | None, headers: Mapping[str, str] = {}) -> HTTPResponse:
+def send(url: str, body: Json | bytes | None, headers: Mapping[str, str] = {}) -> HTTPResponse:
     """POSTs the body, or GETs if there is none."""
-    data = None if body is None else json.dumps(body).encode()
+    data = json.dumps(body).encode() if isinstance(body, dict) else body
     request = urllib.request.Request(url, data, {"content-type": "application/json", **headers})
     try:
         response: HTTPResponse = _DIRECT.open(request)

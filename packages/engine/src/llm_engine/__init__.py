@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         RequestOutput,
         ScoringOutput,
         ScoringRequestOutput,
+        TranscriptionOutput,
     )
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "ScoringRequestOutput",
     "SetupError",
     "StructuredOutputsParams",
+    "TranscriptionOutput",
 ]
 
 

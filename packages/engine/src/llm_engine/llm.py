@@ -5,7 +5,8 @@ import os
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from contextlib import ExitStack, closing
+from functools import cached_property, partial
 from typing import Any, Literal
 
 from tqdm import tqdm
@@ -22,6 +23,7 @@ from llm_engine.outputs import (
     RequestOutput,
     ScoringOutput,
     ScoringRequestOutput,
+    TranscriptionOutput,
     pooled_output,
     request_output,
 )
@@ -46,12 +48,16 @@ from llm_text import (
     TextModel,
     Tokenizer,
     Toolbox,
+    Transcription,
+    TranscriptionParams,
 )
 from llm_text.embeddings import Vector
 from llm_text.scoring import Classifying, ClassifyParams, ScoreParams, Scoring, paired
 
 Conversation = Sequence[Mapping[str, Any]]
 Loras = LoRARequest | Sequence[LoRARequest | None] | None  # one for all prompts, or one for each
+
+_OPEN_RECORDINGS = 32  # at once; each holds a file, and up to 16 MB of samples
 
 
 class LLM:
@@ -245,6 +251,54 @@ class LLM:
             for call, logits in zip(calls, results, strict=True)
         ]
 
+    def transcribe(
+        self,
+        audio: Any,
+        *,
+        translate: bool = False,
+        timestamps: bool = True,
+        use_tqdm: bool = True,
+        lora_request: LoRARequest | None = None,
+        **options: Any,
+    ) -> list[TranscriptionOutput]:
+        """The text of one recording, or of each in a list. `options` are `TranscriptionParams`.
+
+        A recording is a path, bytes, a binary file, samples at 16 kHz, or (samples, rate).
+        """
+        self._check_task("transcribe")
+        assert self._text.speech is not None
+        begin = partial(
+            self._text.speech.transcription,
+            params=TranscriptionParams(**options),
+            max_model_len=self._engine.limits.max_model_len,
+            translates=checked("translate", translate, bool),
+            timestamps=checked("timestamps", timestamps, bool),
+            adapter=self._adapter_of(lora_request),
+        )
+        recordings, outputs = audio if isinstance(audio, list) else [audio], []
+        with tqdm(total=len(recordings), desc="Transcribing", disable=not use_tqdm) as bar:
+            for start in range(0, len(recordings), _OPEN_RECORDINGS):
+                with ExitStack() as stack:
+                    some = recordings[start : start + _OPEN_RECORDINGS]
+                    opened = [stack.enter_context(closing(begin(each))) for each in some]
+                    while unfinished := [each for each in opened if not each.is_done]:
+                        self._advance(unfinished)
+                for each in opened:
+                    found = each.text, each.language, each.duration, each.segments
+                    outputs.append(TranscriptionOutput(*found))
+                bar.update(len(opened))
+        return outputs
+
+    def _advance(self, transcriptions: list[Transcription]) -> None:
+        """Read on in each recording, and run together all the passes that can start."""
+        for each in transcriptions:
+            while each.wants_audio:
+                each.read()
+        passes = [(each, one) for each in transcriptions for one in each.take_passes()]
+        replies = self._run([choice for _, one in passes for choice in one.choices], False)
+        for each, one in passes:
+            each.finish(one, [replies[choice.request.id] for choice in one.choices])
+
     def _check_task(self, *wanted: Task) -> None:
         if (task := self._engine.limits.task) not in wanted:
             can_pool = task == "generate" and wanted[0] == "embed"
@@ -270,8 +324,7 @@ class LLM:
         priorities: Sequence[int] | None,
         lora_request: Loras,
     ) -> list[RequestOutput]:
-        if not self._engine.limits.generates:
-            self._check_task("generate")
+        self._check_task("generate")
         params = self.get_default_sampling_params() if params is None else params
         loras = one_each("lora_request", lora_request, len(inputs))
         groups = [

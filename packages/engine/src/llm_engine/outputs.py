@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from llm_engine.prompts import PromptInput
-from llm_text import ChoiceDecoder, Delta, TokenLogprob
+from llm_text import ChoiceDecoder, Delta, Segment, TokenLogprob
 
 T = TypeVar("T")
 
@@ -117,6 +117,16 @@ class ClassificationRequestOutput:
     outputs: ClassificationOutput
     num_cached_tokens: int
     finished: bool = True
+
+
+@dataclass(frozen=True)
+class TranscriptionOutput:
+    """The result of `transcribe` for one recording."""
+
+    text: str
+    language: str  # the code of the one that is spoken
+    duration: float  # in seconds
+    segments: list[Segment]
 
 
 def pooled_output(kind: Callable[..., T], outputs: object, *decoders: ChoiceDecoder) -> T:
