@@ -14,18 +14,25 @@ from llm_client._errors import (
     Unavailable,
 )
 from llm_client._stream import Stream
+from llm_client._transcripts import TranscriptStream
 from llm_client._types import (
     ChatOptions,
     Choice,
+    Classification,
     Image,
     Logprob,
     Message,
     Model,
     Options,
+    Ranked,
     Reply,
+    ScoreOptions,
+    Segment,
     StructuredOutputs,
     Tool,
     ToolCall,
+    TranscribeOptions,
+    Transcript,
     Usage,
 )
 
@@ -34,6 +41,7 @@ __all__ = [
     "AuthenticationFailed",
     "ChatOptions",
     "Choice",
+    "Classification",
     "ClientError",
     "ContextLengthExceeded",
     "DeadlineExceeded",
@@ -45,13 +53,19 @@ __all__ = [
     "Model",
     "ModelNotFound",
     "Options",
+    "Ranked",
     "RateLimited",
     "Reply",
+    "ScoreOptions",
+    "Segment",
     "ServerError",
     "Stream",
     "StructuredOutputs",
     "Tool",
     "ToolCall",
+    "TranscribeOptions",
+    "Transcript",
+    "TranscriptStream",
     "Unavailable",
     "Usage",
 ]

@@ -4,6 +4,7 @@ import os
 import ssl
 import struct
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol, Self, TypeVar, Unpack
 
 import betterproto2
@@ -12,8 +13,21 @@ from llm_client import _convert
 from llm_client._errors import IncompleteOutput, ServerError
 from llm_client._generated.llm.gateway import v1 as pb
 from llm_client._stream import Stream
+from llm_client._transcripts import TranscriptStream, whole_transcript
 from llm_client._transport import Transport
-from llm_client._types import ChatOptions, Message, Model, Options, Reply
+from llm_client._types import (
+    Audio,
+    ChatOptions,
+    Classification,
+    Message,
+    Model,
+    Options,
+    Ranked,
+    Reply,
+    ScoreOptions,
+    TranscribeOptions,
+    Transcript,
+)
 
 Build = Callable[[], betterproto2.Message]
 
@@ -104,14 +118,75 @@ class AsyncClient:
         """Get a vector for each text. `prompt_name` or `prompt` replaces the default prompt."""
 
         def request() -> pb.EmbedRequest:
-            made = _convert.embed_request(
-                texts, model, dimensions=dimensions, truncate_prompt_tokens=truncate_prompt_tokens
-            )
+            given = {"dimensions": dimensions, "truncate_prompt_tokens": truncate_prompt_tokens}
+            made = pb.EmbedRequest(model, _convert.texts("texts", texts), **_convert.fields(given))
             made.prompt_name, made.prompt, made.normalize = prompt_name, prompt, normalize
             return made
 
         vectors = _convert.decode(pb.Embeddings, await self._one("Embed", request, {})).vectors
         return [list(struct.unpack(f"<{len(data) // 4}f", data)) for data in vectors]
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        top_n: int | None = None,
+        **options: Unpack[ScoreOptions],
+    ) -> list[Ranked]:
+        """Get the documents that are most relevant to the query, best first."""
+
+        def request() -> pb.RerankRequest:
+            given = _convert.score_fields(documents, options) | _convert.fields({"top_n": top_n})
+            return pb.RerankRequest(query=query, **given)
+
+        results = _convert.decode(pb.Scores, await self._one("Rerank", request, options)).results
+        return [Ranked(each.index, each.score, documents[each.index]) for each in results]
+
+    async def score(
+        self,
+        queries: str | Sequence[str],
+        documents: Sequence[str],
+        **options: Unpack[ScoreOptions],
+    ) -> list[float]:
+        """Get each document's score: against one query, or against its own."""
+
+        def request() -> pb.ScoreRequest:
+            listed = [queries] if isinstance(queries, str) else list(queries)
+            return pb.ScoreRequest(queries=listed, **_convert.score_fields(documents, options))
+
+        results = _convert.decode(pb.Scores, await self._one("Score", request, options)).results
+        return [each.score for each in results]
+
+    async def classify(
+        self,
+        texts: Sequence[str],
+        *,
+        model: str = "",
+        use_activation: bool | None = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[Classification]:
+        """Get each text's label, and its probabilities, or with no activation its logits."""
+
+        def request() -> pb.ClassifyRequest:
+            given = _convert.fields({"truncate_prompt_tokens": truncate_prompt_tokens})
+            return pb.ClassifyRequest(
+                model, _convert.texts("texts", texts), use_activation, **given
+            )
+
+        results = _convert.decode(pb.Classes, await self._one("Classify", request, {})).results
+        return [Classification(each.label, each.probs) for each in results]
+
+    async def transcribe(self, audio: Audio, **options: Unpack[TranscribeOptions]) -> Transcript:
+        """Get what is said in an audio file."""
+        request = partial(_convert.transcribe_request, audio, options)
+        return whole_transcript(await self._one("Transcribe", request, options))
+
+    def transcribe_stream(
+        self, audio: Audio, **options: Unpack[TranscribeOptions]
+    ) -> TranscriptStream:
+        request = partial(_convert.transcribe_request, audio, options)
+        return TranscriptStream(self._call("TranscribeStream", request, options))
 
     async def tokenize(
         self,

@@ -2,16 +2,18 @@
 
 import json
 import operator
+import os
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any, TypeVar
 
 import betterproto2
 
 from llm_client._errors import InvalidRequest, ServerError
 from llm_client._generated.llm.gateway import v1 as pb
-from llm_client._types import Choice, Image, Logprob, Message, Tool, ToolCall, Usage
+from llm_client._types import Audio, Choice, Image, Logprob, Message, Tool, ToolCall, Usage
 
 M = TypeVar("M", bound=betterproto2.Message)
 
@@ -81,15 +83,33 @@ def message(given: Message) -> pb.Message:
     return pb.Message(**fields, tool_calls=calls)
 
 
-def embed_request(texts: Sequence[str], model: str, **numbers: int | None) -> pb.EmbedRequest:
-    if isinstance(texts, str):
-        raise TypeError("texts must be a list, even of one")
-    given: dict[str, Any] = {
-        name: _in_range(name, [value], -(2**63), 2**63)[0]
-        for name, value in numbers.items()
-        if value is not None
+def texts(name: str, given: Iterable[str]) -> list[str]:
+    if isinstance(given, str):
+        raise TypeError(f"{name} must be a list, even of one")
+    return list(given)
+
+
+def fields(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that are set and are fields of a message. Its whole numbers have 64 bits."""
+    return {
+        name: _in_range(name, [value], -(2**63), 2**63)[0] if type(value) is int else value
+        for name, value in given.items()
+        if value is not None and name != "timeout"
     }
-    return pb.EmbedRequest(model=model, input=list(texts), **given)
+
+
+def score_fields(documents: Iterable[str], given: Mapping[str, Any]) -> dict[str, Any]:
+    """What the requests of `rerank` and `score` share."""
+    rest = fields(given)
+    model, listed = rest.pop("model", ""), texts("documents", documents)
+    return {"model": model, "documents": listed, "options": pb.ScoreOptions(**rest)}
+
+
+def transcribe_request(audio: Audio, given: Mapping[str, Any]) -> pb.TranscribeRequest:
+    if isinstance(audio, str | os.PathLike):
+        audio = Path(audio).expanduser().read_bytes()
+    data = audio if isinstance(audio, bytes | bytearray | memoryview) else audio.read()
+    return pb.TranscribeRequest(file=bytes(memoryview(data)), **fields(given))
 
 
 def choice(got: pb.Choice) -> Choice:

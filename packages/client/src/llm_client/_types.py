@@ -1,9 +1,10 @@
 """What calls take and return."""
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, BinaryIO, Literal, NotRequired, TypedDict
 
 
 @dataclass
@@ -175,3 +176,73 @@ class Model:
 
     id: str
     max_model_len: int
+
+
+class ScoreOptions(TypedDict, total=False):
+    """The options of `rerank` and `score`."""
+
+    model: str
+    use_activation: bool  # false gives logits
+    truncate_prompt_tokens: int
+    max_tokens_per_query: int
+    max_tokens_per_doc: int
+    instruction: str
+    timeout: float | None
+
+
+@dataclass(frozen=True)
+class Ranked:
+    """A document, with its place in the request and its relevance to the query."""
+
+    index: int
+    score: float
+    document: str
+
+
+@dataclass(frozen=True)
+class Classification:
+    """An input's likeliest class, and the probability of each class."""
+
+    label: str
+    probs: list[float]
+
+
+Audio = str | os.PathLike[str] | bytes | BinaryIO  # an audio file: its path, its bytes, or open
+
+
+class TranscribeOptions(TypedDict, total=False):
+    """The options of `transcribe` and `transcribe_stream`."""
+
+    model: str
+    language: str  # that is spoken; by default it is detected
+    prompt: str
+    temperature: float
+    seed: int
+    translate: bool  # into English
+    timestamps: bool  # of phrases; otherwise a segment is a piece of up to 30 seconds
+    timeout: float | None
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A part of a transcript. Its times are in seconds."""
+
+    start: float
+    end: float
+    text: str  # with the space that parts it from the one before
+    avg_logprob: float
+    no_speech_prob: float
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """What is said in a recording."""
+
+    segments: list[Segment]
+    language: str  # the code of the one that is spoken
+    duration: float  # seconds
+    system_fingerprint: str = ""
+
+    @property
+    def text(self) -> str:
+        return "".join(segment.text for segment in self.segments)

@@ -13,6 +13,7 @@ from llm_gateway.bench.bounds import Latencies
 from llm_gateway.bench.outcome import Outcome
 from llm_gateway.bench.settings import RequestSettings, WorkloadSettings
 from llm_gateway.bench.stream import BadStream, StreamReader, error_message
+from llm_gateway.bench.tasks import TASK_ROUTES, as_form, read_reply
 from llm_gateway.bench.workloads import BenchTurn
 from llm_proto.errors import SetupError
 
@@ -27,7 +28,7 @@ class BenchTarget(NamedTuple):
 
 
 class BenchClient:
-    """Sends the streamed completions or chats of a benchmark."""
+    """Sends the requests of a benchmark. Completions and chats are streamed."""
 
     def __init__(
         self, settings: RequestSettings, workload: WorkloadSettings, backend: str | None = None
@@ -36,9 +37,13 @@ class BenchClient:
         self.is_chat = chat_route or backend == "openai-chat"
         self.backend = "openai-chat" if self.is_chat else backend or "openai"
         default = "/v1/chat/completions" if self.is_chat else "/v1/completions"
+        if task_backend := _task_backend(settings, workload, backend):
+            self.backend, default = task_backend, TASK_ROUTES[task_backend].endpoint
+        self._route = TASK_ROUTES.get(self.backend)
         self._endpoint = "/" + (settings.endpoint or default).lstrip("/")
         self._settings = settings
         self._headers = _headers(settings)
+        self._content_type = self._headers.pop("content-type")  # a form has its own
         ignore_eos = settings.ignore_eos
         if ignore_eos is None:
             ignore_eos = workload.dataset_name != "sharegpt"
@@ -49,6 +54,8 @@ class BenchClient:
             "top_p": settings.top_p,
             "ignore_eos": ignore_eos or None,
         }
+        if self._route:
+            options = {"temperature": settings.temperature}
         self._options = {k: v for k, v in options.items() if v is not None} | _extra_body(settings)
 
     def connect(self) -> aiohttp.ClientSession:
@@ -67,7 +74,7 @@ class BenchClient:
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise SetupError(f"Cannot reach {url}: {self._cause(error)}.") from None
         try:
-            return BenchTarget(url, model or str(json.loads(body)["data"][0]["id"]))
+            return BenchTarget(url, model or self._first_model(json.loads(body)["data"]))
         except (ValueError, LookupError, TypeError):
             raise SetupError(
                 f"{url}/v1/models names no model (status {reply.status}: {error_message(body)}). "
@@ -89,12 +96,18 @@ class BenchClient:
         body, reader = self._body(target, [*history, turn.text], turn), StreamReader(outcome)
         sent = bounds.keys() & {"ttft", "tpot"} if self._settings.send_slo_headers else ()
         headers = {f"x-slo-{name}-ms": str(bounds[name]) for name in sent}
+        if isinstance(body, bytes):
+            headers["content-type"] = self._content_type
         outcome.sent = clock()
         try:
             async with http.post(target.url + self._endpoint, data=body, headers=headers) as reply:
                 if reply.status != 200:
                     outcome.refused = reply.status in _REFUSALS
                     raise BadStream(f"status {reply.status}: {error_message(await reply.read())}")
+                if self._route:
+                    read_reply(self._route, await reply.read(), turn, outcome)
+                    outcome.chunks.append(clock())
+                    return
                 async for data in reply.content.iter_any():
                     reader.feed(data, clock())
             reader.finish(clock())
@@ -114,9 +127,20 @@ class BenchClient:
         elif self._options.get("ignore_eos") and said:
             outcome.is_short = said < turn.output_len
 
-    def _body(self, target: BenchTarget, texts: list[str], turn: BenchTurn) -> bytes:
+    def _first_model(self, cards: list[dict[str, Any]]) -> str:
+        task = self._route.task if self._route else "generate"
+        able = (card for card in cards if "task" in card and card["task"] == task)
+        return str(next(able, cards[0])["id"])
+
+    def _body(
+        self, target: BenchTarget, texts: list[str], turn: BenchTurn
+    ) -> bytes | aiohttp.FormData:
         body: dict[str, Any] = {"model": target.model}
-        if self.is_chat:
+        if self._route:
+            body |= self._route.fields(turn)
+            if turn.recording:
+                return as_form(body | self._options, turn.recording)
+        elif self.is_chat:
             roles = "user", "assistant"
             body["messages"] = [{"role": roles[i % 2], "content": t} for i, t in enumerate(texts)]
             body["max_completion_tokens"] = turn.output_len
@@ -133,6 +157,24 @@ class BenchClient:
             case aiohttp.InvalidURL() | aiohttp.NonHttpUrlClientError():
                 return "it is not an HTTP URL"
         return str(error) or type(error).__name__
+
+
+def _task_backend(
+    settings: RequestSettings, workload: WorkloadSettings, backend: str | None
+) -> str | None:
+    """The backend, if it is one of `TASK_ROUTES`. Refuses a workload that is not for it."""
+    endpoint, name = (settings.endpoint or "").rstrip("/"), workload.dataset_name
+    named = (key for key, route in TASK_ROUTES.items() if endpoint.endswith(route.endings))
+    found = backend if backend in TASK_ROUTES else next(named, None)
+    if name == "audio" and not (backend or endpoint):
+        return "openai-audio"
+    if (name == "audio") != (found == "openai-audio"):
+        raise SetupError("--dataset-name audio and the routes under /v1/audio need each other.")
+    if found and name == "multi-turn":
+        raise SetupError("--dataset-name multi-turn is for completions and chats.")
+    if workload.random_batch_size > 1 and not (found and name in ("random", "mixed")):
+        raise SetupError("--random-batch-size is for random texts to embed, score or classify.")
+    return found
 
 
 def _headers(settings: RequestSettings) -> dict[str, str]:

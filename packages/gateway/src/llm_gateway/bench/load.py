@@ -8,7 +8,7 @@ import secrets
 import statistics
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from llm_gateway.bench.client import BenchClient, BenchTarget
 from llm_gateway.bench.outcome import Outcome
 from llm_gateway.bench.prompts import PromptWriter
 from llm_gateway.bench.settings import GoalSettings, WorkloadSettings
-from llm_gateway.bench.workloads import WORKLOADS, Conversation, arrivals
+from llm_gateway.bench.workloads import WORKLOADS, Conversation, Recordings, Workload, arrivals
 from llm_proto.errors import SetupError
 from llm_proto.hub.model_files import ModelFiles
 from llm_text import Tokenizer
@@ -71,13 +71,16 @@ class LoadGenerator:
         revision: str | None = None,
         quiet: bool = False,
     ) -> None:
-        if settings.dataset_path and settings.dataset_name != "sharegpt":
-            raise SetupError("--dataset-path needs --dataset-name sharegpt.")
-        try:
-            self._writer = PromptWriter(Tokenizer(ModelFiles(tokenizer, revision)))
-        except SetupError as error:
-            raise SetupError(f"Prompts need the model's --tokenizer. {error}") from None
-        self._workload = WORKLOADS[settings.dataset_name](settings, self._writer, client.is_chat)
+        if settings.dataset_path and settings.dataset_name not in ("sharegpt", "audio"):
+            raise SetupError("--dataset-path needs --dataset-name sharegpt or audio.")
+        self._workload: Workload
+        self._count: Callable[[str], int]
+        if settings.dataset_name == "audio":
+            self._workload, self._count = Recordings(settings), lambda text: 0
+        else:
+            writer = _writer(tokenizer, revision)
+            self._workload = WORKLOADS[settings.dataset_name](settings, writer, client.is_chat)
+            self._count = writer.count
         self._wanted = [Bound.parse(text, self._workload.kinds) for text in goal.goodput]
         self._client, self._settings, self._goal, self._quiet = client, settings, goal, quiet
         seed = settings.prompt_seed
@@ -159,7 +162,7 @@ class LoadGenerator:
                 if has_failed:
                     outcome.error = "an earlier turn was not served"
                 else:
-                    limits, count = bounds.get(turn.kind, {}), self._writer.count
+                    limits, count = bounds.get(turn.kind, {}), self._count
                     await self._client.ask(
                         http, target, history, turn, limits, outcome, clock, count
                     )
@@ -193,3 +196,10 @@ class LoadGenerator:
                 return LoadRun(outcomes, anyio.run(send_all, backend_options={"use_uvloop": True}))
             finally:
                 gc.unfreeze()
+
+
+def _writer(tokenizer: str, revision: str | None) -> PromptWriter:
+    try:
+        return PromptWriter(Tokenizer(ModelFiles(tokenizer, revision)))
+    except SetupError as error:
+        raise SetupError(f"Prompts need the model's --tokenizer. {error}") from None

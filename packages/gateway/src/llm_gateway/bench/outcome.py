@@ -17,6 +17,8 @@ class Outcome:
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int | None = None
+    inputs: int = 0  # texts that were embedded, scored or classified
+    audio_seconds: float = 0
     error: str = ""
     refused: bool = False  # an error too
     is_short: bool = False  # served, but with fewer tokens than `ignore_eos` should have forced

@@ -110,6 +110,8 @@ def _figures(
         "prefix_cache_hit_share": sum(cached) / read if cached else None,
         "request_throughput": len(served) / seconds,
         "request_goodput": good / seconds if any(bounds.values()) else None,
+        "input_throughput": sum(o.inputs for o in served) / seconds or None,
+        "audio_throughput": sum(o.audio_seconds for o in served) / seconds or None,
         "output_throughput": written / seconds,
         "total_token_throughput": (read + written) / seconds,
     }

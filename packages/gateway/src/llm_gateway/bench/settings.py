@@ -16,7 +16,10 @@ Rate = Annotated[float, Meta(gt=0)]
 class RequestSettings(Settings):
     """The route, fields and headers of each request."""
 
-    endpoint: Annotated[str | None, "/v1/completions, the default, or /v1/chat/completions."] = None
+    endpoint: Annotated[
+        str | None,
+        "Such as /v1/chat/completions or /v1/rerank. Default: by --backend.",
+    ] = None
     tokenizer: Annotated[str | None, "A hub name or a folder. Default: the model."] = None
     ignore_eos: Annotated[
         bool | None, "Make every reply its full length. Default: on, but for sharegpt."
@@ -36,11 +39,15 @@ class WorkloadSettings(Settings):
     """The prompts, their lengths and their arrivals."""
 
     dataset_name: Annotated[
-        Literal["random", "shared-prefix", "multi-turn", "sharegpt", "mixed"], "The workload."
+        Literal["random", "shared-prefix", "multi-turn", "sharegpt", "mixed", "audio"],
+        "The workload.",
     ] = "random"
-    dataset_path: Annotated[str | None, "The file for sharegpt: JSON or JSON lines."] = None
+    dataset_path: Annotated[
+        str | None, "For sharegpt, JSON or JSON lines; for audio, a recording or a folder."
+    ] = None
     random_input_len: Annotated[Positive, "New tokens in each prompt or turn."] = 1024
     random_output_len: Annotated[Positive, "Tokens in each reply."] = 128
+    random_batch_size: Annotated[Positive, "Texts in a request to embed, score or classify."] = 1
     prefix_len: Annotated[Positive, "For shared-prefix: tokens before the new ones."] = 512
     num_prefixes: Annotated[Positive, "For shared-prefix: how many differ."] = 4
     num_turns: Annotated[Positive, "For multi-turn: requests in a conversation."] = 4
@@ -79,10 +86,20 @@ class BenchSettings(Settings):
 
     base_url: Annotated[str, "Of the server."] = "http://127.0.0.1:8000"
     compare_url: Annotated[str | None, "A second server, which takes turns with the first."] = None
-    model: Annotated[str | None, "Default: the first that each server lists."] = None
+    model: Annotated[str | None, "Default: the first that each server lists for the task."] = None
     backend: Annotated[
-        Literal["openai", "vllm", "openai-chat"] | None,
-        "openai-chat sends chats; the others, completions. Default: by --endpoint.",
+        Literal[
+            "openai",
+            "vllm",
+            "openai-chat",
+            "openai-embeddings",
+            "vllm-rerank",
+            "vllm-score",
+            "vllm-classify",
+            "openai-audio",
+        ]
+        | None,
+        "The kind of request; openai and vllm send completions. Default: by --endpoint.",
     ] = None
     request_rate: Annotated[tuple[Rate, ...], "Requests a second. Several make a sweep."] = (
         math.inf,

@@ -18,6 +18,8 @@ _TOTALS = {
     "attainment": ("Attainment", ".1%"),
     "request_goodput": ("Goodput, requests/s", ",.3f"),
     "request_throughput": ("Requests/s", ",.3f"),
+    "input_throughput": ("Texts/s", ",.1f"),
+    "audio_throughput": ("Audio seconds/s", ",.1f"),
     "output_throughput": ("Output tokens/s", ",.1f"),
     "total_token_throughput": ("All tokens/s", ",.1f"),
     "prefix_cache_hit_share": ("Prefix cache hits", ".1%"),
@@ -64,6 +66,7 @@ def show_run(title: str, figures: Figures) -> None:
     rows = [
         [label, *(_cell(column[key], form) for column in columns.values())]
         for key, (label, form) in labels.items()
+        if figures[key] is not None or key not in ("input_throughput", "audio_throughput")
     ]
     show(f"{title}: {figures['duration']:,.1f} s", ["", *columns], rows)
     if figures.get("spec_decode_num_drafts"):

@@ -22,6 +22,8 @@ class BenchTurn(NamedTuple):
     text: str
     input_len: int
     output_len: int
+    more: tuple[str, ...] = ()  # further texts of that length, for a route that takes a list
+    recording: bytes = b""
 
 
 Conversation = list[BenchTurn]  # each turn is sent when the last one's reply has come
@@ -136,7 +138,8 @@ class Mixed(Workload):
 
     def _ask(self, chosen: Sequence[RequestClass], words: random.Random) -> Iterator[Conversation]:
         for name, _, input_len, output_len in chosen:
-            yield [BenchTurn(name, self._write(input_len, words), input_len, output_len)]
+            texts = (self._write(input_len, words) for _ in range(self._settings.random_batch_size))
+            yield [BenchTurn(name, next(texts), input_len, output_len, tuple(texts))]
 
 
 class ShareGPT(Workload):
@@ -175,6 +178,36 @@ class ShareGPT(Workload):
         answered = given or self._writer.count(reply)
         fits = self._SHORTEST <= asked <= min(self._LONGEST_PROMPT, self._LONGEST - answered)
         return answered if fits and (given or answered >= self._SHORTEST) else None
+
+
+class Recordings(Workload):
+    """An audio file, or those under a folder, in turn. It writes no prompts."""
+
+    _ENDINGS = ".wav", ".mp3", ".m4a", ".mp4", ".aac", ".ogg", ".oga", ".opus", ".flac", ".webm"
+
+    def __init__(self, settings: WorkloadSettings) -> None:
+        self.kinds = [settings.dataset_name]
+        if not settings.dataset_path:
+            raise SetupError("--dataset-name audio needs --dataset-path.")
+        given = Path(settings.dataset_path).expanduser()
+        inside = (
+            path for path in sorted(given.rglob("[!.]*")) if path.suffix.lower() in self._ENDINGS
+        )
+        try:
+            self._recordings = [
+                path.read_bytes() for path in (inside if given.is_dir() else [given])
+            ]
+        except OSError as error:
+            raise SetupError(f"Cannot read the recordings: {error}.") from None
+        if not self._recordings or not all(self._recordings):
+            raise SetupError(f"{given} has no audio file, or an empty one.")
+
+    def conversations(
+        self, requests: int, order: random.Random, words: random.Random
+    ) -> Iterator[Conversation]:
+        shuffled = itertools.cycle(order.sample(self._recordings, len(self._recordings)))
+        for recording in itertools.islice(shuffled, requests):
+            yield [BenchTurn(self.kinds[0], "", 0, 0, recording=recording)]
 
 
 WORKLOADS: dict[str, type[Workload]] = {

@@ -52,6 +52,11 @@ class ApiRequest(ABC):
         return task == cls.task or task in cls.other_tasks
 
     @property
+    def audio_seconds(self) -> float:
+        """The length of the audio that has been read for it."""
+        return 0
+
+    @property
     def unenforced(self) -> str:
         """The keywords that its grammar leaves out, as a header's value of bounded length."""
         places = self.choices[0].unenforced if self.choices else ()

@@ -102,6 +102,10 @@ class TranscriptionRequest(ApiRequest):
     def prompt(self) -> str:
         return self._options.prompt
 
+    @property
+    def audio_seconds(self) -> float:
+        return self.transcription.duration
+
     def events(self, deltas: list[Delta], generation: Generation) -> list[Json]:
         segments = self.transcription.segments[self._told : self._told + len(deltas)]
         self._told += len(deltas)

@@ -1,5 +1,6 @@
 """The methods of the public gRPC service."""
 
+import itertools
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
@@ -13,11 +14,14 @@ from grpclib.server import Stream
 
 from llm_gateway.dialects import tokens
 from llm_gateway.dialects.base import ApiRequest, Json
+from llm_gateway.dialects.classify import ClassifyRequest
+from llm_gateway.dialects.openai_audio import TranscriptionRequest, TranslationRequest
 from llm_gateway.dialects.openai_chat import ChatCompletionRequest
 from llm_gateway.dialects.openai_completions import CompletionRequest
 from llm_gateway.dialects.openai_embeddings import EmbeddingRequest
+from llm_gateway.dialects.scoring import RerankRequest, ScoreRequest
 from llm_gateway.generation.generation import Generation
-from llm_gateway.rpc import translate
+from llm_gateway.rpc import task_replies, translate
 from llm_gateway.rpc.generated import gateway_pb2 as pb
 from llm_gateway.service.request_context import RequestContext
 from llm_gateway.service.service import InferenceService
@@ -51,12 +55,18 @@ class GatewayHandlers:
     def __mapping__(self) -> dict[str, Handler]:
         chat = ChatCompletionRequest, translate.chat_body
         complete = CompletionRequest, translate.completion_body
+        result, inputs = self._result, translate.input_body
         methods: dict[str, Method] = {
             "Chat": partial(self._whole, *chat),
             "ChatStream": partial(self._streamed, *chat),
             "Complete": partial(self._whole, *complete),
             "CompleteStream": partial(self._streamed, *complete),
-            "Embed": self._embed,
+            "Embed": partial(result, EmbeddingRequest, inputs, task_replies.embeddings),
+            "Rerank": partial(result, RerankRequest, translate.rerank_body, task_replies.ranking),
+            "Score": partial(result, ScoreRequest, translate.score_body, task_replies.scores),
+            "Classify": partial(result, ClassifyRequest, inputs, task_replies.classes),
+            "Transcribe": self._transcribe,
+            "TranscribeStream": self._segments,
             "Tokenize": self._tokenize,
             "Detokenize": self._detokenize,
             "ListModels": self._models,
@@ -114,15 +124,36 @@ class GatewayHandlers:
             with watch:
                 await stream.send_message(_last_reply(generation, len(api_request.choices), []))
 
-    async def _embed(self, request: pb.EmbedRequest, stream: AnyStream) -> None:
-        generating = self._generate(EmbeddingRequest, translate.embed_body, request, stream)
-        async with generating as (api_request, generation):
-            assert isinstance(api_request, EmbeddingRequest)
-            vectors = [api_request.vector(reply).tobytes() for reply in await generation.whole()]
-        usage = translate.usage(generation.usage(1))
-        embeddings = pb.Embeddings(vectors=vectors, usage=usage)
-        embeddings.system_fingerprint = generation.system_fingerprint
-        await stream.send_message(embeddings)
+    async def _result(
+        self,
+        dialect: type[ApiRequest],
+        body: Callable[[Any], Json],
+        write: Callable[[Any, list[Delta]], Any],
+        request: Any,
+        stream: AnyStream,
+    ) -> None:
+        async with self._generate(dialect, body, request, stream) as (api_request, generation):
+            reply = await self._service.written(generation, partial(write, api_request))
+        await stream.send_message(_with_usage(reply, generation))
+
+    async def _transcribe(self, request: pb.TranscribeRequest, stream: AnyStream) -> None:
+        dialect, body = _audio_dialect(request), translate.transcription_body
+        await self._result(dialect, body, task_replies.transcript, request, stream)
+
+    async def _segments(self, request: pb.TranscribeRequest, stream: AnyStream) -> None:
+        dialect, body = _audio_dialect(request), translate.transcription_body
+        generating, told = self._generate(dialect, body, request, stream), itertools.count()
+        watch = StallWatch(self._service.settings.client_write_timeout)
+        async with generating as (api_request, generation), watch.guarding():
+            assert isinstance(api_request, TranscriptionRequest)
+            write = partial(task_replies.transcript_of, api_request)
+            async for deltas in generation:
+                for _ in deltas:  # one for each segment
+                    segment = api_request.transcription.segments[next(told)]
+                    with watch:
+                        await stream.send_message(write([segment]))
+            with watch:
+                await stream.send_message(_with_usage(write([]), generation))
 
     async def _tokenize(self, request: pb.TokenizeRequest, stream: AnyStream) -> None:
         read = partial(translate.tokenize_body, request)
@@ -141,8 +172,18 @@ class GatewayHandlers:
 
 
 def _last_reply(generation: Generation, n: int, choices: list[pb.Choice]) -> pb.Reply:
-    usage = translate.usage(generation.usage(n))
-    return pb.Reply(choices=choices, usage=usage, system_fingerprint=generation.system_fingerprint)
+    reply: pb.Reply = _with_usage(pb.Reply(choices=choices), generation, n)
+    return reply
+
+
+def _with_usage(reply: Any, generation: Generation, n: int = 1) -> Any:
+    reply.usage.CopyFrom(translate.usage(generation.usage(n)))
+    reply.system_fingerprint = generation.system_fingerprint
+    return reply
+
+
+def _audio_dialect(request: pb.TranscribeRequest) -> type[TranscriptionRequest]:
+    return TranslationRequest if request.translate else TranscriptionRequest
 
 
 async def _handle(method: Method, stream: AnyStream) -> None:

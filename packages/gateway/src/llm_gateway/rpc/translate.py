@@ -55,8 +55,21 @@ def messages(given: Iterable[pb.Message]) -> list[Json]:
     ]
 
 
-def embed_body(request: pb.EmbedRequest) -> Json:
-    return _given(request)
+def input_body(request: pb.EmbedRequest | pb.ClassifyRequest) -> Json:
+    return _given(request) | {"input": list(request.input)}
+
+
+def rerank_body(request: pb.RerankRequest) -> Json:
+    return {"query": "", "documents": []} | _given(request) | _given(request.options)
+
+
+def score_body(request: pb.ScoreRequest) -> Json:
+    return {"queries": [], "documents": []} | _given(request) | _given(request.options)
+
+
+def transcription_body(request: pb.TranscribeRequest) -> Json:
+    form = "verbose_json" if request.timestamps else "json"
+    return {"file": b"", "response_format": form} | _given(request)
 
 
 def _content(message: pb.Message) -> str | list[Json]:

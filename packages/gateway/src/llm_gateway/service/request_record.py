@@ -60,6 +60,11 @@ class RequestRecord:
             usage = self._usage(self.generation)
             line |= {name: getattr(usage, name) for name in series.KEY_TOKENS}
             line["handoffs"] = self.generation.handoffs or ""
+        if outcome == "served" and (served := self.api_request) is not None:
+            if not TASKS[served.task].generates:
+                row.add(series.POOLED_INPUTS, len(served.choices), served.task)
+            row.add(series.AUDIO_SECONDS, served.audio_seconds)
+            line["audio_seconds"] = round(served.audio_seconds, 2) or ""
         if self._key_row is not None:
             self._key_row.add(series.KEY_REQUESTS, value=outcome)
             if outcome == "limited":

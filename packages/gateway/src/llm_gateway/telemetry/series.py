@@ -1,6 +1,7 @@
 """The metrics that the gateway counts. Those named `vllm:` have vLLM's labels and buckets."""
 
 from llm_gateway.telemetry.shared_counters import CounterLayout
+from llm_proto.tasks import TASKS
 
 _FIRST = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560)  # fmt: skip  # noqa: E501
 _NEXT = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)  # fmt: skip  # noqa: E501
@@ -50,6 +51,13 @@ GOODPUT = BY_MODEL.counter("throughline_goodput_requests", "Those served within 
 REFUSALS = BY_MODEL.counter(
     "vllm:admission_rejections", "Refused requests.", "reason", "queue_full", "slo", "no_worker"
 )
+POOLED_INPUTS = BY_MODEL.counter(
+    "throughline_pooled_inputs",
+    "The texts and pairs of served requests that do not generate, by the task of their route.",
+    "task",
+    *(task for task, info in TASKS.items() if not info.generates),
+)
+AUDIO_SECONDS = BY_MODEL.counter("throughline_audio_seconds", "The audio of served requests.")
 HANDOFFS = BY_MODEL.counter("throughline_handoffs", "Times that a request went on elsewhere.")
 SPLITS = BY_MODEL.counter("throughline_split_requests", "Those passed on by a prefill worker.")
 

@@ -6,6 +6,9 @@
 __all__ = (
     "ChatRequest",
     "Choice",
+    "Classes",
+    "Classification",
+    "ClassifyRequest",
     "CompleteRequest",
     "DetokenizeRequest",
     "EmbedRequest",
@@ -18,12 +21,20 @@ __all__ = (
     "Options",
     "Part",
     "Reply",
+    "RerankRequest",
+    "ScoreOptions",
+    "ScoreRequest",
+    "Scored",
+    "Scores",
+    "Segment",
     "StructuredOutputs",
     "Text",
     "TokenizeRequest",
     "Tokens",
     "Tool",
     "ToolCall",
+    "TranscribeRequest",
+    "Transcript",
     "Usage",
 )
 
@@ -105,6 +116,65 @@ class Choice(betterproto2.Message):
 
 
 default_message_pool.register_message("llm.gateway.v1", "Choice", Choice)
+
+
+@dataclass(eq=False, repr=False)
+class Classes(betterproto2.Message):
+    results: "list[Classification]" = betterproto2.field(
+        1, betterproto2.TYPE_MESSAGE, repeated=True
+    )
+    """
+    For each input.
+    """
+
+    usage: "Usage | None" = betterproto2.field(
+        2, betterproto2.TYPE_MESSAGE, optional=True
+    )
+
+    system_fingerprint: "str" = betterproto2.field(3, betterproto2.TYPE_STRING)
+
+
+default_message_pool.register_message("llm.gateway.v1", "Classes", Classes)
+
+
+@dataclass(eq=False, repr=False)
+class Classification(betterproto2.Message):
+    label: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+    """
+    Of the likeliest class.
+    """
+
+    probs: "list[float]" = betterproto2.field(
+        2, betterproto2.TYPE_DOUBLE, repeated=True
+    )
+
+
+default_message_pool.register_message(
+    "llm.gateway.v1", "Classification", Classification
+)
+
+
+@dataclass(eq=False, repr=False)
+class ClassifyRequest(betterproto2.Message):
+    model: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+
+    input: "list[str]" = betterproto2.field(2, betterproto2.TYPE_STRING, repeated=True)
+
+    use_activation: "bool | None" = betterproto2.field(
+        3, betterproto2.TYPE_BOOL, optional=True
+    )
+    """
+    False gives logits.
+    """
+
+    truncate_prompt_tokens: "int | None" = betterproto2.field(
+        4, betterproto2.TYPE_SINT64, optional=True
+    )
+
+
+default_message_pool.register_message(
+    "llm.gateway.v1", "ClassifyRequest", ClassifyRequest
+)
 
 
 @dataclass(eq=False, repr=False)
@@ -434,6 +504,126 @@ default_message_pool.register_message("llm.gateway.v1", "Reply", Reply)
 
 
 @dataclass(eq=False, repr=False)
+class RerankRequest(betterproto2.Message):
+    model: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+
+    query: "str" = betterproto2.field(2, betterproto2.TYPE_STRING)
+
+    documents: "list[str]" = betterproto2.field(
+        3, betterproto2.TYPE_STRING, repeated=True
+    )
+
+    top_n: "int | None" = betterproto2.field(4, betterproto2.TYPE_SINT64, optional=True)
+    """
+    Without it, all.
+    """
+
+    options: "ScoreOptions | None" = betterproto2.field(
+        5, betterproto2.TYPE_MESSAGE, optional=True
+    )
+
+
+default_message_pool.register_message("llm.gateway.v1", "RerankRequest", RerankRequest)
+
+
+@dataclass(eq=False, repr=False)
+class Scored(betterproto2.Message):
+    index: "int" = betterproto2.field(1, betterproto2.TYPE_UINT32)
+    """
+    Of the document.
+    """
+
+    score: "float" = betterproto2.field(2, betterproto2.TYPE_DOUBLE)
+
+
+default_message_pool.register_message("llm.gateway.v1", "Scored", Scored)
+
+
+@dataclass(eq=False, repr=False)
+class ScoreOptions(betterproto2.Message):
+    use_activation: "bool | None" = betterproto2.field(
+        1, betterproto2.TYPE_BOOL, optional=True
+    )
+    """
+    False gives logits.
+    """
+
+    truncate_prompt_tokens: "int | None" = betterproto2.field(
+        2, betterproto2.TYPE_SINT64, optional=True
+    )
+
+    max_tokens_per_query: "int | None" = betterproto2.field(
+        3, betterproto2.TYPE_SINT64, optional=True
+    )
+
+    max_tokens_per_doc: "int | None" = betterproto2.field(
+        4, betterproto2.TYPE_SINT64, optional=True
+    )
+
+    instruction: "str | None" = betterproto2.field(
+        5, betterproto2.TYPE_STRING, optional=True
+    )
+
+
+default_message_pool.register_message("llm.gateway.v1", "ScoreOptions", ScoreOptions)
+
+
+@dataclass(eq=False, repr=False)
+class ScoreRequest(betterproto2.Message):
+    model: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+
+    queries: "list[str]" = betterproto2.field(
+        2, betterproto2.TYPE_STRING, repeated=True
+    )
+    """
+    One for all documents, or one for each.
+    """
+
+    documents: "list[str]" = betterproto2.field(
+        3, betterproto2.TYPE_STRING, repeated=True
+    )
+
+    options: "ScoreOptions | None" = betterproto2.field(
+        4, betterproto2.TYPE_MESSAGE, optional=True
+    )
+
+
+default_message_pool.register_message("llm.gateway.v1", "ScoreRequest", ScoreRequest)
+
+
+@dataclass(eq=False, repr=False)
+class Scores(betterproto2.Message):
+    results: "list[Scored]" = betterproto2.field(
+        1, betterproto2.TYPE_MESSAGE, repeated=True
+    )
+
+    usage: "Usage | None" = betterproto2.field(
+        2, betterproto2.TYPE_MESSAGE, optional=True
+    )
+
+    system_fingerprint: "str" = betterproto2.field(3, betterproto2.TYPE_STRING)
+
+
+default_message_pool.register_message("llm.gateway.v1", "Scores", Scores)
+
+
+@dataclass(eq=False, repr=False)
+class Segment(betterproto2.Message):
+    start: "float" = betterproto2.field(1, betterproto2.TYPE_DOUBLE)
+
+    end: "float" = betterproto2.field(2, betterproto2.TYPE_DOUBLE)
+
+    text: "str" = betterproto2.field(3, betterproto2.TYPE_STRING)
+
+    avg_logprob: "float" = betterproto2.field(4, betterproto2.TYPE_DOUBLE)
+
+    no_speech_prob: "float" = betterproto2.field(5, betterproto2.TYPE_DOUBLE)
+
+
+default_message_pool.register_message("llm.gateway.v1", "Segment", Segment)
+
+
+@dataclass(eq=False, repr=False)
 class StructuredOutputs(betterproto2.Message):
     """
     Exactly one of the first six.
@@ -547,6 +737,75 @@ class ToolCall(betterproto2.Message):
 
 
 default_message_pool.register_message("llm.gateway.v1", "ToolCall", ToolCall)
+
+
+@dataclass(eq=False, repr=False)
+class TranscribeRequest(betterproto2.Message):
+    model: "str" = betterproto2.field(1, betterproto2.TYPE_STRING)
+
+    file: "bytes" = betterproto2.field(2, betterproto2.TYPE_BYTES)
+    """
+    The bytes of an audio file, in any format.
+    """
+
+    language: "str | None" = betterproto2.field(
+        3, betterproto2.TYPE_STRING, optional=True
+    )
+    """
+    Without it, the language is detected.
+    """
+
+    prompt: "str" = betterproto2.field(4, betterproto2.TYPE_STRING)
+
+    temperature: "float | None" = betterproto2.field(
+        5, betterproto2.TYPE_DOUBLE, optional=True
+    )
+
+    seed: "int | None" = betterproto2.field(6, betterproto2.TYPE_SINT64, optional=True)
+
+    translate: "bool" = betterproto2.field(7, betterproto2.TYPE_BOOL)
+    """
+    Whether to write it down in English.
+    """
+
+    timestamps: "bool" = betterproto2.field(8, betterproto2.TYPE_BOOL)
+    """
+    Whether a segment is a phrase. Otherwise it is a piece of up to 30 seconds.
+    """
+
+
+default_message_pool.register_message(
+    "llm.gateway.v1", "TranscribeRequest", TranscribeRequest
+)
+
+
+@dataclass(eq=False, repr=False)
+class Transcript(betterproto2.Message):
+    segments: "list[Segment]" = betterproto2.field(
+        1, betterproto2.TYPE_MESSAGE, repeated=True
+    )
+    """
+    Their texts, joined with nothing between them, are the whole text.
+    """
+
+    language: "str" = betterproto2.field(2, betterproto2.TYPE_STRING)
+    """
+    The code of the one that is spoken.
+    """
+
+    duration: "float" = betterproto2.field(3, betterproto2.TYPE_DOUBLE)
+    """
+    In seconds, like a segment's times.
+    """
+
+    usage: "Usage | None" = betterproto2.field(
+        4, betterproto2.TYPE_MESSAGE, optional=True
+    )
+
+    system_fingerprint: "str" = betterproto2.field(5, betterproto2.TYPE_STRING)
+
+
+default_message_pool.register_message("llm.gateway.v1", "Transcript", Transcript)
 
 
 @dataclass(eq=False, repr=False)
