@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 import psutil
 from harness.cli import Args, Script
-from harness.client import send
+from harness.client import Json, send
 from harness.rounds import alternate, compare
 from harness.servers import serving
 from numpy.typing import NDArray
@@ -44,9 +44,14 @@ _PAUSE = 0.2  # seconds, for the last side's threads to stop spinning
 def export(model: str, path: Path) -> None:
     """Saves the model for ONNX, with attention in the plain form that both peers can fuse."""
     import torch
-    from transformers import AutoModelForSequenceClassification
+    from transformers import AttentionInterface, AutoModelForSequenceClassification
 
-    theirs = AutoModelForSequenceClassification.from_pretrained(model, attn_implementation="eager")
+    def attend(_: Any, q: Any, k: Any, v: Any, mask: Any, scaling: float, **rest: Any) -> Any:
+        weights = (q @ k.transpose(2, 3) / (1 / scaling) + mask).softmax(-1)
+        return (weights @ v).transpose(1, 2), None
+
+    AttentionInterface.register("plain", attend)
+    theirs = AutoModelForSequenceClassification.from_pretrained(model, attn_implementation="plain")
 
     class Logits(torch.nn.Module):
         def __init__(self) -> None:
@@ -84,7 +89,7 @@ def openvino_runners(path: Path) -> Iterator[tuple[str, Runner]]:
         yield name, partial(run, openvino.AsyncInferQueue(compiled, streams))
 
 
-def onnxruntime_runners(path: Path) -> Iterator[tuple[str, Runner]]:
+def onnxruntime_runners(path: Path, config: Json) -> Iterator[tuple[str, Runner]]:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
     from onnxruntime.transformers.optimizer import optimize_model
@@ -94,7 +99,8 @@ def onnxruntime_runners(path: Path) -> Iterator[tuple[str, Runner]]:
             return list(pool.map(lambda batch: session.run(None, batch)[0], batches))
 
     onnxruntime.disable_telemetry_events()
-    optimized = optimize_model(str(path), "bert", opt_level=0)
+    sizes = config["num_attention_heads"], config["hidden_size"]
+    optimized = optimize_model(str(path), "bert", *sizes, opt_level=0)
     optimized.save_model_to_file(fused := str(path.with_stem("fused")))
     counts = {op: n for op, n in optimized.get_fused_operator_statistics().items() if n}
     print(f"ONNX Runtime has fused {counts}")
@@ -133,34 +139,33 @@ def rate(rerank: Rerank, passages: list[str]) -> float:
     return len(passages) / (time.perf_counter() - start)
 
 
-def fastest(set_ups: dict[str, Rerank], passages: list[str]) -> str:
-    """The set-up with the best of two runs, of which the first also warms it up."""
-    return max(set_ups, key=lambda name: max(rate(set_ups[name], passages) for _ in range(2)))
+def tuned_peers(model: str, passages: list[str]) -> Iterator[tuple[str, Rerank]]:
+    """Each peer's set-up with the best of two runs, of which the first also warms it up."""
+    files = ModelFiles(model)
+    tokenizer = Tokenizer.from_file(str(files.tokenizer_file()))
+    tokenizer.no_padding()
+    with tempfile.TemporaryDirectory() as folder:
+        export(model, path := Path(folder, "model.onnx"))
+        peers = {
+            "OpenVINO": openvino_runners(path),
+            "ONNX Runtime": onnxruntime_runners(path, files.text_config),
+        }
+        for peer, runners in peers.items():
+            set_ups = {
+                f"{peer} ({name}, batches of {size})": partial(peer_scores, tokenizer, run, size)
+                for name, run in runners
+                for size in _BATCHES
+            }
+            rates = {name: max(rate(s, passages) for _ in range(2)) for name, s in set_ups.items()}
+            best = max(rates, key=rates.__getitem__)
+            yield best, set_ups[best]
 
 
 def measure(args: Args) -> None:
     draw = random.Random(0)
     lengths = [draw.randint(30, 120) for _ in range(args.passages)]
     passages = [" ".join(draw.choices(_WORDS, k=length)) for length in lengths]
-    peers: dict[str, Rerank] = {}
-    if not args.alone:
-        tokenizer = Tokenizer.from_file(str(ModelFiles(args.model).tokenizer_file()))
-        tokenizer.no_padding()
-        with tempfile.TemporaryDirectory() as folder:
-            export(args.model, path := Path(folder, "model.onnx"))
-            for peer, runners in (
-                ("OpenVINO", openvino_runners),
-                ("ONNX Runtime", onnxruntime_runners),
-            ):
-                set_ups: dict[str, Rerank] = {
-                    f"{peer} ({name}, batches of {size})": partial(
-                        peer_scores, tokenizer, run, size
-                    )
-                    for name, run in runners(path)
-                    for size in _BATCHES
-                }
-                best = fastest(set_ups, passages)
-                peers[best] = set_ups[best]
+    peers = {} if args.alone else dict(tuned_peers(args.model, passages))
     with serving(args.model, *args.flags.split()) as gateway:
         sides = [partial(own_scores, gateway.url), *peers.values()]
         ours, *theirs = (np.array(side(passages)) for side in sides)

@@ -8,7 +8,7 @@ import torch
 from llm_engine.backends.buffers import SlotState
 from llm_engine.backends.contract import Backend
 from llm_engine.scheduling.output import NewRequestData
-from llm_proto.request import MAX_STOP_IDS
+from llm_proto.request import MAX_STOP_IDS, Request
 from llm_proto.sampling import MAX_LOGIT_BIAS
 
 # The fields of `SlotState` that are copies of those of `SamplingParams`.
@@ -37,17 +37,29 @@ def allocate_state(backend: Backend, slots: int, max_model_len: int) -> SlotStat
     )
 
 
-def load_arrivals(backend: Backend, state: SlotState, arrivals: Sequence[NewRequestData]) -> None:
+def load_arrivals(
+    backend: Backend, state: SlotState, arrivals: Sequence[NewRequestData], samples: bool = True
+) -> None:
     """Write the slots of sequences that arrive, with one upload for each column."""
-    requests = [arrival.request for arrival in arrivals]
+    columns = {
+        "lengths": np.array([len(arrival.tokens) for arrival in arrivals], np.int32),
+        "computed": np.array([arrival.computed for arrival in arrivals], np.int32),
+        **(_sampling_columns([arrival.request for arrival in arrivals]) if samples else {}),
+    }
+    slots = np.array([arrival.slot for arrival in arrivals])
+    for name, values in columns.items():
+        backend.write(getattr(state, name), values, slots)
+    for arrival in arrivals:
+        backend.write(state.tokens[arrival.slot, : len(arrival.tokens)], arrival.tokens)
+
+
+def _sampling_columns(requests: Sequence[Request]) -> dict[str, np.ndarray]:
     params = [request.params for request in requests]
     biases = [p.logit_bias or {} for p in params]
     prompt_lengths = np.array([len(request.prompt) for request in requests], np.int32)
     # A `GrammarState` has its own rule for a minimum that its constraint cannot meet.
     least = [0 if request.is_guided else request.params.min_tokens for request in requests]
-    columns: dict[str, np.ndarray] = {
-        "lengths": np.array([len(arrival.tokens) for arrival in arrivals], np.int32),
-        "computed": np.array([arrival.computed for arrival in arrivals], np.int32),
+    return {
         "prompt_lengths": prompt_lengths,
         "min_lengths": prompt_lengths + np.array(least, np.int32),
         "seed": np.array([p.seed or 0 for p in params], np.int64),
@@ -57,11 +69,6 @@ def load_arrivals(backend: Backend, state: SlotState, arrivals: Sequence[NewRequ
         "bias_values": _padded([list(b.values()) for b in biases], MAX_LOGIT_BIAS, np.float32),
         **{name: np.array([getattr(p, name) for p in params], np.float32) for name in _FLOATS},
     }
-    slots = np.array([arrival.slot for arrival in arrivals])
-    for name, values in columns.items():
-        backend.write(getattr(state, name), values, slots)
-    for arrival in arrivals:
-        backend.write(state.tokens[arrival.slot, : len(arrival.tokens)], arrival.tokens)
 
 
 def _padded(rows: Sequence[Sequence[float]], width: int, dtype: type) -> np.ndarray:

@@ -103,7 +103,7 @@ class ModelRunner:
         self.backend.activate()
         self._output.prepare(plan)
         if plan.arrivals:
-            load_arrivals(self.backend, self.state, plan.arrivals)
+            load_arrivals(self.backend, self.state, plan.arrivals, self._output.samples)
         if plan.new_blocks:
             self.kv_pool.map_blocks(np.array(plan.new_blocks, np.int64))
         for each in self._inputs:

@@ -23,6 +23,8 @@ class ForwardOutput(NamedTuple):
 class StepOutput(ABC):
     """Turns a forward pass into its task's result. Like the model runner, it only queues work."""
 
+    samples = True  # otherwise the device needs no sampling parameters
+
     def __init__(self, model: Model, verifier: DraftVerifier) -> None:
         self.model, self.verifier, buffers = model, verifier, verifier.buffers
         self.backend, self.state, self.batch = buffers.backend, buffers.state, buffers.batch

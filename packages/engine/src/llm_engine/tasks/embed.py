@@ -36,6 +36,8 @@ def _check(request: Request) -> None:
 class PoolingOutput(StepOutput):
     """Pools each sequence's hidden states on the host, into one vector."""
 
+    samples = False
+
     def __init__(self, pooling: Pooling, model: Model, verifier: DraftVerifier) -> None:
         super().__init__(model, verifier)
         self._pooling, self._is_last = pooling, pooling.mode == "lasttoken"
