@@ -14,12 +14,12 @@ from llm_engine.decoding.grammar.with_xgrammar import protocol
 from llm_gateway.dialects import tokens
 from llm_gateway.dialects.registry import DIALECTS
 from llm_gateway.fleet import worker_pool as pool
-from llm_gateway.http import bodies
+from llm_gateway.http import bodies, forms
 from llm_gateway.http.admin import WorkerAddress
 from llm_gateway.models import MAX_MATCHED_NAME, ServedModel
 from llm_gateway.service import adapters, service
 from llm_gateway.service.media_limiter import MediaLimiter
-from llm_gateway.settings import MAX_KEY_NAME, ModelSettings
+from llm_gateway.settings import MAX_KEY_NAME, ServiceSettings
 from llm_gateway.telemetry.metrics import MAX_KEY_NAMES
 from llm_gateway.transport.key_file import MAX_KEYS
 from llm_proto import InvalidRequest, SamplingParams
@@ -35,6 +35,7 @@ from llm_text.grammar.schema import rules
 from llm_text.images import decoding, layouts
 from llm_text.media import urls
 from llm_text.media.source import MAX_FILE_BYTES
+from llm_text.speech import decoding as audio
 from tests.families.checkpoints import picture
 from tests.gateway.bodies import ASK, CHAT, COMPLETIONS, EMBEDDINGS, PLAIN
 from tests.models import TEMPLATE
@@ -84,7 +85,9 @@ TRIED = {
     "Messages": [lambda n: chat(messages=ASK * n)],
     "Choices for one prompt, `n`": [lambda n: completion(n=n)],
     "Choices over all prompts": [lambda n: completion(prompt=[[1]] * n)],
-    "Inputs to embed": [lambda n: (EMBEDDINGS, {"input": [[1]] * n})],
+    "Inputs to embed or classify; documents to score": [
+        lambda n: (EMBEDDINGS, {"input": [[1]] * n})
+    ],
     "Tokens in `/tokenize`, `/detokenize` and `count_tokens`": [
         lambda n: ("/tokenize", {"prompt": "a" * n}),
         lambda n: ("/detokenize", {"tokens": [1] * n}),
@@ -157,10 +160,17 @@ COMPARED = {
     "Time to fetch an image": [urls.FETCH_SECONDS],
     "Redirects of its URL": [urls.MAX_REDIRECTS],
     "Tokens of one image": [MAX_MEDIA_TOKENS],
+    "A [recording's](speech.md) file": [ServiceSettings().max_audio_bytes],
+    "Its length": [ServiceSettings().max_audio_seconds],
+    "Its samples a second": [audio._RATES[0], audio._RATES[-1]],
+    "Packets of it that cannot be decoded": [audio._MOST_BAD_PACKETS],
+    "Time for its upload": [bodies.BODY_SECONDS, forms._SLOWEST],
     "Choices that wait in a worker's queue": [EngineSettings().max_num_queued_reqs],
     "Requests that wait in a gateway process while a worker restarts": [pool._MOST_PARKED],
     "Grammars that wait to be compiled in a worker": [compiler._MOST_PENDING],
-    "Sized images under way in a gateway process": [ModelSettings().max_image_memory_bytes],
+    "Sized images and pieces of recordings under way in a gateway process": [
+        ServiceSettings().max_image_memory_bytes
+    ],
     "Characters of a model's name that [a wildcard](serving.md#model-names) matches": [
         MAX_MATCHED_NAME
     ],

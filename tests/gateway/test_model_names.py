@@ -2,13 +2,14 @@
 
 import pytest
 
+from llm_gateway.model_config import model_configs
 from llm_gateway.models import MAX_MATCHED_NAME, ServedModel, match_pattern
-from llm_gateway.settings import ModelSettings
 from llm_proto.errors import SetupError
 
 
 def names(models, *given):
-    return ModelSettings(served_model_name=given).names(models)
+    values = {"models": [{"model": model} for model in models], "served_model_name": given}
+    return [config.names for config in model_configs(values)]
 
 
 def test_a_model_is_listed_under_its_exact_names_or_else_its_own():

@@ -9,7 +9,7 @@ STOP_AT_THE_WORKERS = """
 import json, sys
 from llm_gateway import cli
 
-def stop(models, settings, *rest):
+def stop(worker_sets, settings, *rest):
     print(json.dumps([settings.tool_call_parser, list(sys.modules)]))
     sys.exit()
 

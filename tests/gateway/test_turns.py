@@ -34,13 +34,13 @@ def anyio_backend():
 @pytest.fixture(scope="module")
 def serving(tiny):
     """Starts a service in this process. Its model says 100 tokens."""
-    worker, roots = ScriptedWorker(models.VOCAB), [str(tiny())]
+    worker, root = ScriptedWorker(models.VOCAB), str(tiny())
     worker.script = [5] * 100
     settings = GatewaySettings(worker=(str(worker.address),))
 
     @asynccontextmanager
     async def started():
-        shared = SharedState(load_models(roots, None, settings), settings, local)
+        shared = SharedState(load_models(local.configs), settings, local)
         service = shared.service(Tracer("gateway", None))
         async with anyio.create_task_group() as tasks:
             service.fleet.start(tasks)
@@ -49,7 +49,7 @@ def serving(tiny):
             yield service
             tasks.cancel_scope.cancel()
 
-    with cli._start_workers(roots, {}, settings) as local:
+    with cli._start_workers({"model": root}, settings) as local:
         yield started
 
 

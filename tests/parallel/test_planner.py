@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -15,6 +16,7 @@ from llm_engine.parallel.partition import ModelPartition
 from llm_engine.parallel.planning import machine
 from llm_engine.parallel.planning.planner import best_parallel_config
 from llm_engine.parallel.planning.profile import ModelProfile
+from llm_engine.worker.survey import survey
 from llm_gateway import cli as gateway_cli
 from llm_gateway.fleet import planning
 from llm_gateway.fleet.local import LocalProcess
@@ -306,8 +308,8 @@ def commands(monkeypatch):
     monkeypatch.setattr(LocalProcess, "start", lambda self: None)
 
     def start(models, **values):
-        values["parallel"] = "auto"
-        local = gateway_cli._start_workers(models, values, flags.build(GatewaySettings, values))
+        values |= {"parallel": "auto", "models": [{"model": model} for model in models]}
+        local = gateway_cli._start_workers(values, flags.build(GatewaySettings, values))
         wanted = "parallel", "--device"
         return [
             " ".join(
@@ -327,14 +329,19 @@ def test_a_gateway_takes_the_best_plan(commands, planned, folder_of, with_gpus, 
         size = f"--data-parallel-size={count}"
         return [f"{size} {more}{' ' * bool(more)}--data-parallel-rank={i}" for i in range(count)]
 
+    def ask_engine(configs):
+        return [survey(each.root, replace(each.engine, backend="cuda")) for each in configs]
+
     with_gpus(8)
     monkeypatch.setattr(planning, "ask_planner", ask)
+    monkeypatch.setattr("llm_gateway.fleet.survey.ask_engine", ask_engine)
     large, small, tp = folder_of(LLAMA_70B), folder_of(LLAMA_8B), "--tensor-parallel-size"
     assert commands([large]) == workers(2, f"{tp}=4")
     assert commands([large], data_parallel_size=1) == workers(1, f"{tp}=8")
     assert commands([large], slo_tpot_ms=12) == workers(1, f"{tp}=8")
     assert commands([large], prefill_workers=2, decode_workers=2) == workers(4, f"{tp}=2")
-    assert commands([large, small]) == workers(1, f"{tp}=4") + workers(4, "--device=cuda:4")
+    halves = workers(1, f"--device=cuda:0 {tp}=4") + workers(4, "--device=cuda:4")
+    assert commands([large, small]) == halves
     assert commands([folder_of(BERT)]) == workers(8)
     with pytest.raises(SetupError, match="chooses --tensor-parallel-size itself"):
         commands([large], tensor_parallel_size=1)

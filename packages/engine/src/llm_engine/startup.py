@@ -186,6 +186,7 @@ def _log_loaded(loader: ModelLoader, settings: EngineSettings, assembly: Assembl
         pool["kv_pool_states"] = assembly.blocks // layout.state_spec.live
     log.info(
         "model loaded",
+        model=loader.files.name,
         backend=backend.identity,
         dtype=str(backend.dtype).removeprefix("torch."),
         quantization=loader.quantization.name or "none",

@@ -5,16 +5,24 @@ import ssl
 import sys
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import replace
 from typing import Any
 
 import structlog
 
 from llm_gateway.bench.cli import COMMANDS as BENCH_COMMANDS
-from llm_gateway.fleet.local import LocalWorkers
-from llm_gateway.fleet.local_config import worker_sets
-from llm_gateway.fleet.planning import planned_worker_sets
-from llm_gateway.settings import BatchSettings, ChatSettings, GatewaySettings, ModelSettings
+from llm_gateway.fleet.gpus import on_gpus
+from llm_gateway.fleet.local import LocalWorkers, require_engine
+from llm_gateway.fleet.local_config import worker_set
+from llm_gateway.fleet.planning import planned
+from llm_gateway.fleet.survey import surveyed
+from llm_gateway.model_config import model_configs
+from llm_gateway.settings import (
+    BatchSettings,
+    ChatSettings,
+    GatewaySettings,
+    ModelSettings,
+    ServiceSettings,
+)
 from llm_gateway.transport.access import ApiKeys
 from llm_gateway.transport.ports import allow_many_sockets, is_on_loopback, listen
 from llm_proto.cli import flags
@@ -42,7 +50,7 @@ def main() -> None:
         command = commands.add_parser(
             name, help=run.__doc__, description=run.__doc__, allow_abbrev=False
         )
-        flags.add_flags(command, groups, several_models=run is _serve)
+        flags.add_flags(command, groups, [ModelSettings, EngineSettings] if run is _serve else [])
         command.set_defaults(run=run, groups=list(groups.values()))
     args = parser.parse_args()
     allow_many_sockets()
@@ -70,14 +78,14 @@ def _serve(values: dict[str, Any]) -> None:
     listeners = listen(settings)
     if not is_guarded and not is_on_loopback(listeners[0].http):
         log.warning("there is no API key, so anyone who reaches the port can use it")
-    with _start_workers(values["models"], values, settings) as workers:
+    with _start_workers(values, settings) as workers:
         from llm_gateway.commands.lifecycle import SharedState
         from llm_gateway.commands.serve import serve
         from llm_gateway.models import load_models
         from llm_gateway.service.storage.location import find_backend
 
         open_store = find_backend(settings, len(listeners))
-        models = load_models(values["models"], values.get("revision"), settings)
+        models = load_models(workers.configs)
         shared = SharedState(models, settings, workers, len(listeners), open_store)
         serve(shared, settings, keys, listeners, collector)
 
@@ -93,10 +101,10 @@ def _batch(values: dict[str, Any]) -> None:
     values.setdefault("log_level", "warning")  # a line for each request would bury the progress bar
     configure_logs(telemetry := flags.build(TelemetrySettings, values))
     with (
-        _start_workers([values["model"]], values, settings) as workers,
+        _start_workers(values, settings) as workers,
         closing(Tracer("gateway", telemetry.otlp_traces_endpoint)) as tracer,
     ):
-        models = load_models([values["model"]], values.get("revision"), settings)
+        models = load_models(workers.configs)
         batch.run(SharedState(models, settings, workers), tracer)
 
 
@@ -107,20 +115,19 @@ def _chat(values: dict[str, Any]) -> None:
     chat(flags.build(ChatSettings, values))
 
 
-def _start_workers(
-    models: list[str], values: dict[str, Any], settings: ModelSettings
-) -> LocalWorkers:
+def _start_workers(values: dict[str, Any], settings: ServiceSettings) -> LocalWorkers:
     """Start the local workers; none, if --worker names others to use."""
-    engine, telemetry = flags.build(EngineSettings, values), flags.build(TelemetrySettings, values)
-    settings.names(models)
+    configs = model_configs(values)
     for address in settings.worker:
         Address.parse(address)
-    unused = [flag for flag in flags.to_flags(engine) if not flag.startswith("--revision")]
-    if settings.worker and unused:
-        raise SetupError(f"{unused[0]} has no effect with --worker. Give it to engine-worker.")
-    engine = replace(engine, enable_lora=engine.enable_lora or bool(settings.lora_modules))
-    if engine.parallel == "auto":
-        each = planned_worker_sets(models, settings, engine, values.keys())
-    else:
-        each = worker_sets(len(models), settings, engine)
-    return LocalWorkers(models, settings, each, telemetry)
+    if len(configs) > 1 and not settings.worker:
+        require_engine()
+        configs = surveyed(configs)
+    worker_sets = []
+    for config in configs:
+        with config.named_in_errors():
+            workers = worker_set(config, settings)
+            if config.engine.parallel == "auto":
+                workers = planned(workers, settings, len(configs))
+        worker_sets.append(workers)
+    return LocalWorkers(on_gpus(worker_sets), settings, flags.build(TelemetrySettings, values))

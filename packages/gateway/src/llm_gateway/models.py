@@ -1,18 +1,22 @@
 """The models that a gateway serves, and the loading of their text side."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 import structlog
 
 from llm_gateway.fingerprint import text_digest
+from llm_gateway.model_config import ModelConfig
 from llm_gateway.settings import ModelSettings
 from llm_proto.adapters import Adapter
 from llm_proto.errors import SetupError
+from llm_proto.hub.head_config import HeadConfig
 from llm_proto.hub.identity import ModelIdentity
 from llm_proto.hub.model_files import ModelFiles
+from llm_proto.hub.sentence_config import SentenceConfig
+from llm_proto.tasks import Task
 from llm_text import TextModel
 
 log = structlog.get_logger()
@@ -38,6 +42,8 @@ class ServedModel:
     max_length: int = 0  # of a sequence: the context, or the KV pool if that is less
     patterns: Sequence[str] = ()  # for further names, which are not listed
     tenant: str = ""  # of the request's key, for whatever is cached
+    settings: ModelSettings = field(default_factory=ModelSettings)
+    tasks: Sequence[Task] = ("generate", "embed")  # what it may be for, until a worker says
     unused_hints: set[str] = field(default_factory=set)  # those that have been logged
 
     def note_unused(self, hints: Iterable[str]) -> None:
@@ -60,25 +66,39 @@ def match_pattern(models: Sequence[ServedModel], name: str) -> int | None:
     return min(matches)[1] if matches else None
 
 
-def load_models(
-    roots: Sequence[str], revision: str | None, settings: ModelSettings
-) -> list[ServedModel]:
-    template, models = _read_template(settings.chat_template), []
-    for root, (names, patterns) in zip(roots, settings.names(roots), strict=True):
-        files = ModelFiles(root, revision)
-        text = TextModel(
-            files,
-            template,
-            call_format=settings.tool_call_parser,
-            reasoning=settings.reasoning_parser,
-            media=settings,
-            generation_config=settings.generation_config,
-        )
-
-        digest = text_digest(files, template, settings)
-        identity = ModelIdentity.of(files)
-        models.append(ServedModel(names, root, text, identity, digest, patterns=patterns))
+def load_models(configs: Sequence[ModelConfig]) -> list[ServedModel]:
+    """Load each model's text side. Beside other models, a shared template is not a reranker's."""
+    found = []
+    for config in configs:
+        with config.named_in_errors():
+            files = ModelFiles(config.root, config.engine.revision)
+            head = HeadConfig.of(files, SentenceConfig.of(files))
+            found.append((config, files, head))
+    models, has_others = [], any(head is None for _, _, head in found)
+    for config, files, head in found:
+        if head is not None and has_others and "chat_template" in config.shared:
+            config = config.skipping("chat_template")
+        with config.named_in_errors():
+            models.append(_load(config, files, head))
     return models
+
+
+def _load(config: ModelConfig, files: ModelFiles, head: HeadConfig | None) -> ServedModel:
+    settings, (names, patterns) = config.settings, config.names
+    template = _read_template(settings.chat_template)
+    text = TextModel(
+        files,
+        template,
+        call_format=settings.tool_call_parser,
+        reasoning=settings.reasoning_parser,
+        media=settings,
+        generation_config=settings.generation_config,
+    )
+    digest, identity = text_digest(files, template, settings), ModelIdentity.of(files)
+    model = ServedModel(names, config.root, text, identity, digest, patterns=patterns)
+    known = config.survey or head
+    tasks = (known.task,) if known else ("transcribe",) if text.speech else model.tasks
+    return replace(model, settings=settings, tasks=tasks)
 
 
 def _read_template(path: str | None) -> str | None:

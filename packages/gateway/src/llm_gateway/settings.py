@@ -1,13 +1,11 @@
 """The settings of the gateway's commands."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from llm_proto.errors import SetupError
 from llm_proto.request import LatencySLO
 from llm_proto.settings import MediaSettings, Port, Positive, Seconds, Settings
 from llm_text.reasoning import ReasoningParserChoice
@@ -18,30 +16,13 @@ Workers = Annotated[int, Meta(ge=0, le=256)]
 Milliseconds = Annotated[float, Meta(gt=0)]
 
 
-class ModelNames(NamedTuple):
-    """What requests may call one model."""
-
-    exact: Sequence[str]  # these are listed; the first is in the log and the metrics
-    patterns: Sequence[str]  # * stands for any text
-
-
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings(MediaSettings):
-    """The settings that `serve` and `batch` share: the workers, and the models' text side."""
+    """One model's settings beside its engine's: its workers, its names and its text side."""
 
-    worker: Annotated[
-        tuple[str, ...],
-        "The HOST:PORT of running workers to use, in place of local ones. A name may stand for "
-        "many, and is looked up again every few seconds.",
-    ] = ()
     data_parallel_size: Annotated[
         Annotated[int, Meta(ge=1, le=256)], ("-dp",), "Local workers for each model."
     ] = 1
-    kvstore: Annotated[
-        str | None, "For local workers: a KV store's HOST:PORT, or local to start one."
-    ] = None
-    kvstore_memory: Annotated[str | None, "The --memory of a local store."] = None
-    kvstore_dir: Annotated[str | None, "The --dir of a local store."] = None
     prefill_workers: Annotated[Workers, "Local workers for long prompts, for each model."] = 0
     decode_workers: Annotated[Workers, "And for all the rest."] = 0
     max_prefill_workers: Annotated[Workers, "Start up to so many, as the load calls for."] = 0
@@ -58,31 +39,15 @@ class ModelSettings(MediaSettings):
     handoff_timeout: Annotated[
         Seconds, "Seconds that a request may wait for another worker, when its own is lost."
     ] = 120.0
-    client_write_timeout: Annotated[
-        Seconds, "A client that takes no data for once to twice these seconds is dropped."
-    ] = 60.0
-    worker_token: Annotated[
-        str | None, "A secret that the workers have too. Default: THROUGHLINE_WORKER_TOKEN."
-    ] = None
-    worker_ca_certs: Annotated[
-        str | None, "The authorities that sign workers' certificates; it turns TLS to them on."
-    ] = None
-    worker_certfile: Annotated[str | None, "A PEM certificate chain to show to workers."] = None
-    worker_keyfile: Annotated[str | None, "Its private key, if that is not in the same file."] = (
-        None
-    )
     served_model_name: Annotated[
         tuple[str, ...],
         "The names that requests may give as their model; * is a wildcard. Default: MODEL. "
-        "With several models, one for each.",
+        "If several models share it, one for each.",
     ] = ()
     lora_modules: Annotated[
         tuple[str | dict[str, str | None], ...],
         'LoRA adapters, each as NAME=PATH or {"name": …, "path": …, "base_model_name": …}.',
     ] = ()
-    max_image_memory_bytes: Annotated[
-        Annotated[int, Meta(ge=1)], "With so many decoded bytes under way, more media get a 503."
-    ] = 2**31
     chat_template: Annotated[str | None, "A Jinja file or text, in place of the model's."] = None
     generation_config: Annotated[
         Literal["auto", "vllm"],
@@ -96,33 +61,47 @@ class ModelSettings(MediaSettings):
         ReasoningParserChoice, "How the model marks its reasoning. auto goes by its chat template."
     ] = "auto"
     enable_auto_tool_choice: Annotated[bool, "Accepted, as in vLLM; it is always on."] = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServiceSettings(ModelSettings):
+    """The settings that `serve` and `batch` share. Those of a model are defaults for all."""
+
+    worker: Annotated[
+        tuple[str, ...],
+        "The HOST:PORT of running workers to use, in place of local ones. A name may stand for "
+        "many, and is looked up again every few seconds.",
+    ] = ()
+    kvstore: Annotated[
+        str | None, "For local workers: a KV store's HOST:PORT, or local to start one."
+    ] = None
+    kvstore_memory: Annotated[str | None, "The --memory of a local store."] = None
+    kvstore_dir: Annotated[str | None, "The --dir of a local store."] = None
+    client_write_timeout: Annotated[
+        Seconds, "A client that takes no data for once to twice these seconds is dropped."
+    ] = 60.0
+    worker_token: Annotated[
+        str | None, "A secret that the workers have too. Default: THROUGHLINE_WORKER_TOKEN."
+    ] = None
+    worker_ca_certs: Annotated[
+        str | None, "The authorities that sign workers' certificates; it turns TLS to them on."
+    ] = None
+    worker_certfile: Annotated[str | None, "A PEM certificate chain to show to workers."] = None
+    worker_keyfile: Annotated[str | None, "Its private key, if that is not in the same file."] = (
+        None
+    )
+    max_image_memory_bytes: Annotated[
+        Annotated[int, Meta(ge=1)], "With so many decoded bytes under way, more media get a 503."
+    ] = 2**31
     enable_log_requests: Annotated[bool, "Put each request's prompt into the log."] = False
 
     @property
     def bounds(self) -> LatencySLO:
         return LatencySLO()
 
-    def names(self, models: Sequence[str]) -> list[ModelNames]:
-        """The names that each model is served under. One that has only patterns keeps its own."""
-        given = self.served_model_name
-        each = [[name] for name in given] if given and len(models) > 1 else [[*given]] * len(models)
-        found = [
-            ModelNames(
-                [n for n in names if "*" not in n] or [model], [n for n in names if "*" in n]
-            )
-            for model, names in zip(models, each, strict=False)
-        ]
-        every = [name for names in found for name in {*names.exact, *names.patterns}]
-        if len(each) != len(models) or len(set(every)) != len(every):
-            raise SetupError(
-                f"Each of the {len(models)} models needs a name of its own. Give "
-                "--served-model-name one for each, in their order."
-            )
-        return found
-
 
 @dataclass(frozen=True, kw_only=True)
-class GatewaySettings(ModelSettings):
+class GatewaySettings(ServiceSettings):
     """The settings of `gateway serve`."""
 
     host: Annotated[str, "The address to listen on."] = "127.0.0.1"
@@ -192,7 +171,7 @@ class GatewaySettings(ModelSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BatchSettings(ModelSettings):
+class BatchSettings(ServiceSettings):
     """The settings of `gateway batch`."""
 
     input_file: Annotated[str | None, ("-i",), "Requests, as a JSON object a line."] = None
@@ -205,7 +184,7 @@ class ChatSettings(Settings):
     """The settings of `gateway chat`."""
 
     url: Annotated[str, "Of the gateway."] = "http://127.0.0.1:8000/v1"
-    model_name: Annotated[str | None, "Default: the one that it serves."] = None
+    model_name: Annotated[str | None, "Default: the first that generates text."] = None
     api_key: Annotated[str | None, "Default: THROUGHLINE_API_KEY or VLLM_API_KEY."] = None
     system_prompt: Annotated[str | None, "The system message."] = None
     max_tokens: Annotated[Positive | None, "The longest reply."] = None

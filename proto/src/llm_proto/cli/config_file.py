@@ -3,7 +3,7 @@
 import difflib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,14 +16,20 @@ _NULL = "tag:yaml.org,2002:null"
 _QUOTED_NAME = re.compile(r"(?<=alias) .*|(?<=tag) .*")
 
 
-def read_config(path: Path, types: Mapping[str, type | None]) -> dict[str, Any]:
-    """Read values by field name. `types` gives each field's type of single value, if it has one."""
+def read_config(
+    path: Path, types: Mapping[str, type | None], of_a_model: Collection[str] = ()
+) -> dict[str, Any]:
+    """Read values by field name. `types` gives each field's type of single value, if it has one.
+
+    If some fields are `of_a_model`, the file may list `models`, each with its own values of those.
+    """
     try:
         data = path.expanduser().read_bytes()
         with suppress(ValueError):  # YAML would misread JSON's tabs, exponents and escapes
             data = yaml.safe_dump(json.loads(data)).encode()
         loader = yaml.SafeLoader(data)
-        return _values(loader, loader.get_single_node(), types)
+        types = {**types, "models": None} if of_a_model else types
+        return _values(loader, loader.get_single_node(), types, of_a_model)
     except (yaml.YAMLError, RecursionError) as error:
         raise SetupError(f"Cannot read the config file {path}: {yaml_problem(error)}") from None
     except (OSError, ValueError) as error:
@@ -54,7 +60,10 @@ def is_null(node: yaml.Node) -> bool:
 
 
 def _values(
-    loader: yaml.SafeLoader, root: yaml.Node | None, types: Mapping[str, type | None]
+    loader: yaml.SafeLoader,
+    root: yaml.Node | None,
+    types: Mapping[str, type | None],
+    of_a_model: Collection[str] = (),
 ) -> dict[str, Any]:
     if root is None or is_null(root):
         return {}
@@ -66,7 +75,9 @@ def _values(
     loader.flatten_mapping(root)
     values, unknown = {}, []
     for key, node in root.value:
-        if (name := field_name(key)) in types:
+        if (name := field_name(key)) == "models" and of_a_model:
+            values[name] = _models(loader, node, types, of_a_model)
+        elif name in types:
             values[name] = typed_value(loader, node, types[name])
         elif name.startswith("no_") and name[3:] in types:
             negated = typed_value(loader, node, bool)
@@ -77,7 +88,43 @@ def _values(
             unknown.append(f"{key.value}{hint}")
     if unknown:
         raise SetupError(f"has unknown keys: {', '.join(unknown)}.")
+    if values.get("model") and values.get("models"):
+        raise SetupError("has both model and models. List them all under models.")
     return values
+
+
+def _models(
+    loader: yaml.SafeLoader,
+    listing: yaml.Node,
+    types: Mapping[str, type | None],
+    of_a_model: Collection[str],
+) -> list[dict[str, Any]]:
+    """Read the entries of `models`. Each is a model's name, or maps `model` and its own flags."""
+    if is_null(listing):
+        return []
+    entries = []
+    nodes = listing.value if isinstance(listing, yaml.SequenceNode) else [listing]
+    for number, node in enumerate(nodes, 1):
+        keys = {}
+        if isinstance(node, yaml.MappingNode):
+            keys = {field_name(key): value for key, value in node.value}
+        name = typed_value(loader, keys.get("model", node), str)
+        name = name.get("model") if isinstance(name, dict) else name  # as from a merged anchor
+        if not name or not isinstance(name, str):
+            raise SetupError(
+                f"names no model in entry {number} of models. Begin each with: - model: NAME"
+            )
+        try:
+            entry = _values(loader, node, types) if keys else {"model": name}
+        except SetupError as error:
+            raise SetupError(f"has an entry for {name} that {error}") from None
+        if others := [key for key in entry if key != "model" and key not in of_a_model]:
+            raise SetupError(
+                f"gives {others[0].replace('_', '-')} to {name}, but that is a setting of the "
+                "whole gateway. Move it to the top level."
+            )
+        entries.append(entry)
+    return entries
 
 
 def field_name(key: yaml.Node) -> str:

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -21,19 +21,35 @@ from llm_proto.validation.fields import field_types, pick_fields
 S = TypeVar("S", bound=Settings)
 
 
+class _AddModel(argparse.Action):
+    """`--add-model`. It puts by the settings of a model that came before it, to start afresh."""
+
+    def __call__(self, parser: Any, args: argparse.Namespace, model: Any, flag: Any = None) -> None:
+        args.added = [*args.added, (_given(args, args.of_a_model), model)]
+        for name in args.of_a_model:
+            setattr(args, name, None)
+
+
 def add_flags(
-    parser: argparse.ArgumentParser, groups: dict[str, type], several_models: bool = False
+    parser: argparse.ArgumentParser, groups: dict[str, type], of_a_model: Sequence[type] = ()
 ) -> None:
-    """Add `--config`, a flag for each setting under its group's title, and an engine's model."""
-    parser.set_defaults(several_models=several_models)
+    """Add `--config`, a flag for each setting under its group's title, and an engine's model.
+
+    With groups `of_a_model`, the command takes several models, and each may have its own of those.
+    """
+    names = [name for group in of_a_model for name in field_types(group)]
+    parser.set_defaults(of_a_model=names, added=[])
     if EngineSettings in groups.values():
         parser.add_argument(
             "model",
-            nargs="*" if several_models else "?",
+            nargs="*" if of_a_model else "?",
             default=argparse.SUPPRESS,
             help="A Hugging Face hub name, or a folder.",
         )
         parser.add_argument("--model", dest="model", default=argparse.SUPPRESS, help="The same.")
+    if of_a_model:
+        text = "One more model. The flags after it, up to the next --add-model, are its own."
+        parser.add_argument("--add-model", action=_AddModel, metavar="MODEL", help=text)
     parser.add_argument(
         "--config", type=Path, metavar="FILE", help="A YAML or JSON file of flags; flags win."
     )
@@ -55,18 +71,29 @@ def add_version(parser: argparse.ArgumentParser, package: str) -> None:
 
 
 def read_values(args: argparse.Namespace, groups: Sequence[type]) -> dict[str, Any]:
-    """Collect the settings that the user gave by field name, with `model` or several `models`."""
+    """Collect the settings that the user gave, by field name.
+
+    A command of several models gets `models`: for each, its `model` and its own settings.
+    """
     known: dict[str, type | None] = {"model": str}
     known |= {name: _value_type(kind) for g in groups for name, kind in field_types(g).items()}
-    values = read_config(args.config, known) if args.config else {}
-    values |= {k: v for k, v in vars(args).items() if k in known and v is not None}
-    if EngineSettings in groups:
-        given = values.get("model")
-        models = given if args.several_models and isinstance(given, list) else [given]
-        if not models or not all(isinstance(model, str) for model in models):
-            raise SetupError("Name a model, such as HuggingFaceTB/SmolLM2-135M-Instruct.")
-        values |= {"models": models} if args.several_models else {}
+    values = read_config(args.config, known, args.of_a_model) if args.config else {}
+    shared, *own = [*(before for before, _ in args.added), _given(args, args.of_a_model)]
+    values |= _given(args, known.keys() - args.of_a_model) | shared
+    models = [values.get("model")]
+    if args.of_a_model:
+        named = values.get("model") or []
+        listed = [{"model": each} for each in (named if isinstance(named, list) else [named])]
+        added = [its | {"model": model} for (_, model), its in zip(args.added, own, strict=True)]
+        values["models"] = [*(listed or values.get("models", [])), *added]
+        models = [entry["model"] for entry in values["models"]]
+    if EngineSettings in groups and not (models and all(isinstance(m, str) for m in models)):
+        raise SetupError("Name a model, such as HuggingFaceTB/SmolLM2-135M-Instruct.")
     return values
+
+
+def _given(args: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:
+    return {k: v for k, v in vars(args).items() if k in names and v is not None}
 
 
 def build(settings: type[S], values: dict[str, Any]) -> S:

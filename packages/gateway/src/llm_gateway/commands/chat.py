@@ -40,8 +40,10 @@ def chat(settings: ChatSettings) -> None:
 
 def _model(settings: ChatSettings) -> str:
     with _open(settings, "models") as listing, suppress(ValueError, LookupError, TypeError):
-        return settings.model_name or str(json.load(listing)["data"][0]["id"])
-    raise SetupError(f"{settings.url} lists no model. Is it a gateway's URL?")
+        cards = json.load(listing)["data"]
+        able = [card for card in cards if "task" not in card or card["task"] == "generate"]
+        return settings.model_name or str(able[0]["id"])
+    raise SetupError(f"{settings.url} lists no model to chat with. Is it a gateway's URL?")
 
 
 def _reply(settings: ChatSettings, messages: list[dict[str, str]]) -> str:

@@ -20,7 +20,7 @@ from llm_gateway.service.adapters import read_modules
 from llm_gateway.service.rate_limits import RateLimiter
 from llm_gateway.service.service import SHUTTING_DOWN, InferenceService
 from llm_gateway.service.storage.location import OpenBackend
-from llm_gateway.settings import ModelSettings
+from llm_gateway.settings import ServiceSettings
 from llm_gateway.telemetry.metrics import MAX_WORKERS, KeyMetrics, ModelMetrics
 from llm_proto.errors import SetupError
 from llm_proto.observability.traces import Tracer
@@ -47,7 +47,7 @@ class SharedState:
     def __init__(
         self,
         models: Sequence[ServedModel],
-        settings: ModelSettings,
+        settings: ServiceSettings,
         local: LocalWorkers,
         processes: int = 1,
         open_store: OpenBackend | None = None,
@@ -60,13 +60,17 @@ class SharedState:
         self._open_store = open_store
         self._metrics = [ModelMetrics(model.names[0], processes) for model in models]
         self._rate_limiter = RateLimiter(KeyMetrics(processes))
-        scaling = settings.scaling_window, settings.prefill_threshold, processes
-        self._load_estimators = [LoadEstimator(*scaling) for _ in models]
+        self._load_estimators = [
+            LoadEstimator(
+                model.settings.scaling_window, model.settings.prefill_threshold, processes
+            )
+            for model in models
+        ]
         members = [
             RegisteredWorker(engine, "", model=worker.model, is_off=not worker.slot.is_fixed)
             for engine, worker in enumerate(local.workers)
         ]
-        adapters = read_modules(settings.lora_modules, models)
+        adapters = read_modules(settings, local.configs, models)
         state = RegistryState([*dict.fromkeys(settings.worker)], members, adapters=adapters)
         state.reached = [set() for _ in range(processes)]
         self._registry = WorkerRegistry(state)
@@ -127,7 +131,7 @@ async def run_with_fleet(
             if local.store is not None:
                 tasks.start_soon(end_after, keep_running, local.store)
             for engine, worker in enumerate(local.workers):
-                tasks.start_soon(end_after, supervise, fleet, engine, worker, local.step_timeout)
+                tasks.start_soon(end_after, supervise, fleet, engine, worker)
     return errors[0] if errors else None
 
 

@@ -12,7 +12,7 @@ import grpclib.client
 from grpclib.const import Cardinality
 
 from llm_gateway.fleet.checks import check_welcome
-from llm_gateway.settings import ModelSettings
+from llm_gateway.settings import ServiceSettings
 from llm_proto import wire
 from llm_proto.errors import SetupError
 from llm_proto.transport import channel, trust
@@ -95,7 +95,7 @@ async def _ask(stream: WorkerStream, message: messages.GatewayMessage) -> messag
     return reply
 
 
-def worker_tls(settings: ModelSettings) -> ssl.SSLContext | None:
+def worker_tls(settings: ServiceSettings) -> ssl.SSLContext | None:
     if settings.worker_ca_certs is None:
         if settings.worker_certfile or settings.worker_keyfile:
             raise SetupError("--worker-certfile and --worker-keyfile need --worker-ca-certs.")

@@ -13,7 +13,7 @@ from llm_gateway.fleet.link import WorkerLink
 from llm_gateway.fleet.registry import RegisteredWorker, WorkerRegistry
 from llm_gateway.fleet.worker_pool import WorkerPool
 from llm_gateway.models import ServedModel
-from llm_gateway.settings import ModelSettings
+from llm_gateway.settings import ServiceSettings
 from llm_gateway.telemetry.metrics import WorkerReport
 from llm_proto.hub.identity import ModelIdentity
 from llm_proto.transport import trust
@@ -29,14 +29,15 @@ class Fleet:
     def __init__(
         self,
         models: Sequence[ServedModel],
-        settings: ModelSettings,
+        settings: ServiceSettings,
         registry: WorkerRegistry,
         local_token: str,
         load_estimators: Sequence[LoadEstimator],
         process: int,
     ) -> None:
         self.registry = registry
-        self.pools = [WorkerPool(settings, load_estimator) for load_estimator in load_estimators]
+        each = zip(models, load_estimators, strict=True)
+        self.pools = [WorkerPool(model.settings, estimator) for model, estimator in each]
         self.members: dict[int, RegisteredWorker] = {}  # these three, by engine
         self.links: dict[int, WorkerLink] = {}
         self._scopes: dict[int, anyio.CancelScope] = {}

@@ -13,7 +13,8 @@ from contextlib import suppress
 from typing import NamedTuple, Self
 
 from llm_gateway.fleet.local_config import LocalWorkerSet, WorkerSlot, store_of
-from llm_gateway.settings import ModelSettings
+from llm_gateway.model_config import ModelConfig
+from llm_gateway.settings import ServiceSettings
 from llm_proto.cli import environment, flags
 from llm_proto.cli.extras import require_extra
 from llm_proto.errors import SetupError
@@ -81,51 +82,54 @@ class LocalProcess:
 
 
 class LocalWorker(NamedTuple):
-    """A local worker's process, with its model's index and its slot."""
+    """A local worker's process, with its model's index and settings, and its slot."""
 
     model: int
+    config: ModelConfig
     slot: WorkerSlot
     process: LocalProcess
 
 
 class LocalWorkers:
-    """Starts the local store and the workers of the fixed slots, and ends all on leaving."""
+    """Starts the local store and the workers of the fixed slots, and ends all on leaving.
+
+    Workers that share a GPU are left to `supervise`, which starts them in turn.
+    """
 
     def __init__(
         self,
-        models: Sequence[str],
-        settings: ModelSettings,
         worker_sets: Sequence[LocalWorkerSet],
+        settings: ServiceSettings,
         telemetry: TelemetrySettings,
     ) -> None:
         fleet_token = find_token(settings.worker_token)
         if worker_sets[0].slots:
             require_engine()
         self.token = secrets.token_hex(32)
-        self.step_timeout = worker_sets[0].engine.step_timeout
+        self.configs = [each.config for each in worker_sets]
         self.store: LocalProcess | None = None
         self.workers: list[LocalWorker] = []
         tokens = {TOKEN_VARIABLE: self.token}
         options = ["--listen=127.0.0.1:0", *flags.to_flags(telemetry)]
-        if (store := store_of(settings)) == "local":
+        if (store := store_of(settings, worker_sets)) == "local":
             # The fleet's, since stores share through Valkey only with those of the same token.
             tokens[STORE_TOKEN_VARIABLE] = fleet_token or self.token
             store = self._start_store(settings, telemetry, tokens[STORE_TOKEN_VARIABLE])
         elif store and STORE_TOKEN_VARIABLE not in os.environ:
             tokens[STORE_TOKEN_VARIABLE] = fleet_token or ""
-        options += [f"--kvstore={Address.parse(store)}"] if store else []
-        for index, (model, worker_set) in enumerate(zip(models, worker_sets, strict=True)):
-            alike = [*options, f"--data-parallel-size={len(worker_set.slots)}"]
-            alike += flags.to_flags(worker_set.engine)
-            for rank, slot in enumerate(worker_set.slots, worker_set.first_rank):
-                own = [f"--data-parallel-rank={rank}", f"--role={slot.role}", "--", model]
+        to_store = [f"--kvstore={Address.parse(store)}"] if store else []
+        for index, (config, slots, uses_store, shares_gpu) in enumerate(worker_sets):
+            alike = [*options, *to_store * uses_store, f"--data-parallel-size={len(slots)}"]
+            alike += flags.to_flags(config.engine)
+            for rank, slot in enumerate(slots):
+                own = [f"--data-parallel-rank={rank}", f"--role={slot.role}", "--", config.root]
                 process = LocalProcess("engine worker", "llm_engine.worker", alike + own, tokens)
-                self.workers.append(LocalWorker(index, slot, process))
-                if slot.is_fixed:
+                self.workers.append(LocalWorker(index, config, slot, process))
+                if slot.is_fixed and not shares_gpu:
                     process.start()
 
     def _start_store(
-        self, settings: ModelSettings, telemetry: TelemetrySettings, token: str
+        self, settings: ServiceSettings, telemetry: TelemetrySettings, token: str
     ) -> str:
         with socket.create_server(("127.0.0.1", 0)) as free:
             address = str(Address.of(free))  # it keeps this over restarts

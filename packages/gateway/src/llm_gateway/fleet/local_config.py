@@ -1,16 +1,17 @@
 """Works out which local workers a gateway's flags ask for."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from llm_gateway.settings import ModelSettings
+from llm_gateway.model_config import ModelConfig
+from llm_gateway.settings import ModelSettings, ServiceSettings
+from llm_proto.cli import flags
 from llm_proto.errors import SetupError
-from llm_proto.settings import EngineSettings, Role
+from llm_proto.settings import Role
 
-_LOCAL_ONLY = (
+_OF_A_STORE = "kvstore", "kvstore_memory", "kvstore_dir"
+_OF_WORKERS = (
     "data_parallel_size",
-    "kvstore",
-    "kvstore_memory",
-    "kvstore_dir",
     "prefill_workers",
     "decode_workers",
     "max_prefill_workers",
@@ -29,30 +30,30 @@ class WorkerSlot(NamedTuple):
 class LocalWorkerSet(NamedTuple):
     """One model's local workers."""
 
+    config: ModelConfig
     slots: list[WorkerSlot]
-    engine: EngineSettings
-    first_rank: int  # its first worker's --data-parallel-rank
+    uses_store: bool = False  # if there is one
+    shares_gpu: bool = False  # with another model
 
 
-def worker_sets(
-    models: int, settings: ModelSettings, engine: EngineSettings
-) -> list[LocalWorkerSet]:
-    """Give every model the same slots, on one GPU after another."""
-    slots = worker_slots(settings)
-    return [LocalWorkerSet(slots, engine, index * len(slots)) for index in range(models)]
+def worker_set(config: ModelConfig, service: ServiceSettings) -> LocalWorkerSet:
+    """Return a model's local workers. With --worker it has none."""
+    if service.worker:
+        engine = config.without("revision", *{"enable_lora"} - config.given).engine
+        if unused := [*flags.to_flags(engine)]:
+            raise SetupError(f"{unused[0]} has no effect with --worker. Give it to engine-worker.")
+        if given := _changed(config.settings, _OF_WORKERS) + _changed(service, _OF_A_STORE):
+            raise SetupError(f"--{given[0].replace('_', '-')} has no effect with --worker.")
+        return LocalWorkerSet(config, [])
+    uses_store = True
+    if (survey := config.survey) is not None and not config.settings.prefill_workers:
+        is_decoder = not (survey.needs_whole_prompt or survey.is_encoder_decoder)
+        uses_store = is_decoder and config.engine.enable_prefix_caching
+    return LocalWorkerSet(config, worker_slots(config.settings), uses_store)
 
 
 def worker_slots(settings: ModelSettings) -> list[WorkerSlot]:
-    """Return the slots that each model gets."""
-    given = [
-        name for name in _LOCAL_ONLY if getattr(settings, name) != getattr(ModelSettings, name)
-    ]
-    if settings.worker:
-        if given:
-            raise SetupError(f"--{given[0].replace('_', '-')} has no effect with --worker.")
-        return []
-    if store_of(settings) != "local" and (settings.kvstore_memory or settings.kvstore_dir):
-        raise SetupError("--kvstore-memory and --kvstore-dir need --kvstore local.")
+    given = _changed(settings, _OF_WORKERS)
     if not any(name.endswith("_workers") for name in given):
         return [WorkerSlot("both", number, True) for number in range(settings.data_parallel_size)]
     if not (settings.prefill_workers and settings.decode_workers) or "data_parallel_size" in given:
@@ -73,5 +74,16 @@ def worker_slots(settings: ModelSettings) -> list[WorkerSlot]:
     ]
 
 
-def store_of(settings: ModelSettings) -> str | None:
-    return settings.kvstore or ("local" if settings.prefill_workers else None)
+def store_of(service: ServiceSettings, worker_sets: Sequence[LocalWorkerSet]) -> str | None:
+    """The KV store's address, or "local", if there is to be one."""
+    has_roles = any(each.config.settings.prefill_workers for each in worker_sets)
+    store = service.kvstore or ("local" if has_roles else None)
+    if store != "local" and (service.kvstore_memory or service.kvstore_dir):
+        raise SetupError("--kvstore-memory and --kvstore-dir need --kvstore local.")
+    if store and not any(each.uses_store for each in worker_sets):
+        raise SetupError("--kvstore is for decoders that cache prefixes, and no model here is one.")
+    return store
+
+
+def _changed(settings: ModelSettings, names: Sequence[str]) -> list[str]:
+    return [name for name in names if getattr(settings, name) != getattr(ServiceSettings, name)]

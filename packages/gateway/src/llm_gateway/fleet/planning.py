@@ -5,7 +5,6 @@ import math
 import subprocess
 import sys
 import tempfile
-from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,10 +13,9 @@ import structlog
 
 from llm_gateway.fleet.local import require_engine
 from llm_gateway.fleet.local_config import LocalWorkerSet, worker_slots
-from llm_gateway.settings import ModelSettings
+from llm_gateway.settings import ServiceSettings
 from llm_proto.cli import flags
 from llm_proto.errors import SetupError
-from llm_proto.settings import EngineSettings
 
 log = structlog.get_logger()
 
@@ -29,40 +27,34 @@ _SIZES = (
 )
 
 
-def planned_worker_sets(
-    models: Sequence[str], settings: ModelSettings, engine: EngineSettings, given: Collection[str]
-) -> list[LocalWorkerSet]:
-    """Ask the planner for each model's workers. `given` names the flags that the user gave.
+def planned(workers: LocalWorkerSet, service: ServiceSettings, models: int) -> LocalWorkerSet:
+    """Ask the planner for the workers of one of so many models.
 
     A model's workers all get the same sizes, since those decide the bits of its tokens.
     """
-    if sizes := [name for name in _SIZES if name in given]:
+    config, slots = workers.config, workers.slots
+    if sizes := [name for name in _SIZES if name in config.given]:
         raise SetupError(
             f"--parallel auto chooses --{sizes[0].replace('_', '-')} itself. Give only one of them."
         )
-    slots = worker_slots(settings)
     require_engine()
-    is_counted = "data_parallel_size" in given or any(slot.role != "both" for slot in slots)
-    options = [f"--num-models={len(models)}", *flags.to_flags(engine)]
+    is_counted = "data_parallel_size" in config.given or any(slot.role != "both" for slot in slots)
+    if config.survey is not None and config.survey.gpus:
+        models = min(models, len(config.survey.gpus))  # beyond that, they share
+    options = [f"--num-models={models}", *flags.to_flags(config.engine)]
     options += [f"--data-parallel-size={len(slots)}"] * is_counted
-    for name, seconds in (("ttft", settings.bounds.ttft), ("tpot", settings.bounds.tpot)):
+    for name, seconds in (("ttft", service.bounds.ttft), ("tpot", service.bounds.tpot)):
         options += [f"--slo-{name}-ms={1000 * seconds}"] * math.isfinite(seconds)
-    worker_sets = []
-    for index, model in enumerate(models):
-        plan = ask_planner(model, options)
-        best, machine = plan["best"], plan["machine"]
-        log.info("layout chosen", model=model, **best)
-        for note in plan["notes"]:
-            log.warning("the planner has a reservation", model=model, note=note)
-        own = replace(engine, parallel="manual", **{name: best[name] for name in _SIZES})
-        if machine["is_gpu"] and index:
-            # Workers find their GPUs by their ranks and their width, and models differ in that.
-            first = machine["first_gpu"] + index * machine["units_per_node"]
-            own = replace(own, device=f"cuda:{first}")
-        if not is_counted:
-            slots = worker_slots(replace(settings, data_parallel_size=best["data_parallel_size"]))
-        worker_sets.append(LocalWorkerSet(slots, own, 0))
-    return worker_sets
+    plan = ask_planner(config.root, options)
+    best = plan["best"]
+    log.info("layout chosen", model=config.root, **best)
+    for note in plan["notes"]:
+        log.warning("the planner has a reservation", model=config.root, note=note)
+    engine = replace(config.engine, parallel="manual", **{name: best[name] for name in _SIZES})
+    if not is_counted:
+        replicas = best["data_parallel_size"]
+        slots = worker_slots(replace(config.settings, data_parallel_size=replicas))
+    return workers._replace(config=replace(config, engine=engine), slots=slots)
 
 
 def ask_planner(model: str, options: list[str]) -> dict[str, Any]:

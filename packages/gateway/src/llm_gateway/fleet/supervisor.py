@@ -19,14 +19,16 @@ T = TypeVar("T")
 
 _PAUSES = (0.0, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 30.0)  # seconds before each restart in a row
 _STABLE_SECONDS = 60.0  # a worker that lasted so long starts that row anew
+_TURN_POLL_SECONDS = 0.1
 
 
-async def supervise(fleet: Fleet, engine: int, worker: LocalWorker, grace_seconds: float) -> None:
+async def supervise(fleet: Fleet, engine: int, worker: LocalWorker) -> None:
     """Run a local worker: always if its slot is fixed, and otherwise while the load calls for it.
 
     Raises `SetupError` if the first start of a fixed worker fails.
     """
     process, load_estimator = worker.process, fleet.pools[worker.model].load_estimator
+    grace_seconds = worker.config.engine.step_timeout
 
     def publish(address: str | None) -> None:
         with fleet.registry.edit() as state:
@@ -53,8 +55,18 @@ async def supervise(fleet: Fleet, engine: int, worker: LocalWorker, grace_second
             wanted = load_estimator.wanted.get(worker.slot.role, 0) > worker.slot.number
             ticks = ticks + 1 if wanted == is_wanted else 0
 
+    def is_its_turn() -> bool:
+        members = fleet.registry.read().members
+        return all(each.address or each.is_off for each in members if each.engine < engine)
+
     if worker.slot.is_fixed:
-        await keep_running(process, monitor, engine=engine)
+        if not process.is_started:
+            # It sizes its pool by the GPU's free memory, which nothing else may change meanwhile.
+            while not is_its_turn():  # noqa: ASYNC110
+                await anyio.sleep(_TURN_POLL_SECONDS)
+            process.start()
+        with worker.config.named_in_errors():
+            await keep_running(process, monitor, engine=engine)
     while True:
         await until_wanted(True, 0)
         log.info("starting a worker for the load", engine=engine, role=worker.slot.role)

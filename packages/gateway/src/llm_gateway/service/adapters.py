@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 import anyio
@@ -11,8 +11,10 @@ from msgspec import Meta
 
 from llm_gateway.fleet.fleet import Fleet
 from llm_gateway.fleet.registry import RegisteredAdapter
+from llm_gateway.model_config import ModelConfig
 from llm_gateway.models import ServedModel, UnknownModel
 from llm_gateway.service.engine_commands import broadcast
+from llm_gateway.settings import ModelSettings
 from llm_proto.commands import LoadLora
 from llm_proto.errors import InvalidRequest, SetupError, Unavailable
 from llm_proto.hub.adapter_files import AdapterFiles
@@ -36,7 +38,7 @@ class AdapterSource(AdapterName):
     """A LoRA adapter to serve, and where its files are."""
 
     lora_path: _Text  # a folder that the workers have too, or a hub name
-    base_model_name: str | None = None  # needed only beside other models
+    base_model_name: str | None = None  # needed only if several models generate text
     load_inplace: bool = False  # it replaces one of that name
 
 
@@ -80,7 +82,8 @@ class LoRARegistry:
             try:
                 await self._load_on_workers(registered)
             except InvalidRequest as error:
-                raise SetupError(f"--lora-modules {name}: {error}") from None
+                of = f", of {self._models[registered.model].names[0]}" * (len(self._models) > 1)
+                raise SetupError(f"--lora-modules {name}{of}: {error}") from None
             except Unavailable:
                 continue
 
@@ -90,16 +93,24 @@ class LoRARegistry:
 
 
 def read_modules(
-    modules: Sequence[str | dict[str, str | None]], models: Sequence[ServedModel]
+    shared: ModelSettings, configs: Sequence[ModelConfig], models: Sequence[ServedModel]
 ) -> dict[str, RegisteredAdapter]:
-    """Read the adapters of --lora-modules, by name."""
+    """Read the adapters of --lora-modules, by name: the shared flag's, and each model's own."""
     adapters: dict[str, RegisteredAdapter] = {}
-    for module in modules:
+
+    def read(settings: ModelSettings, base: str | None) -> None:
         try:
-            source = _source(module)
-            _add(adapters, source, _read(source, models))
+            for source in map(_source, settings.lora_modules):
+                source = replace(source, base_model_name=source.base_model_name or base)
+                _add(adapters, source, _read(source, models))
         except InvalidRequest as error:
             raise SetupError(f"--lora-modules: {error}") from None
+
+    read(shared, None)
+    for config in configs:
+        if "lora_modules" in config.own:
+            with config.named_in_errors():
+                read(config.settings, config.names.exact[0])
     return adapters
 
 
@@ -124,6 +135,9 @@ def _read(source: AdapterSource, models: Sequence[ServedModel]) -> RegisteredAda
         raise InvalidRequest(f"lora_name: {source.lora_name!r} is a model's name.", "lora_name")
     base = source.base_model_name
     found = [i for i, model in enumerate(models) if base in (None, model.root, *model.names)]
+    if len(found) > 1:
+        named = [index for index in found if base in models[index].names]
+        found = named or [index for index in found if "generate" in models[index].tasks]
     if len(found) != 1:
         known = " or ".join(repr(model.names[0]) for model in models)
         raise InvalidRequest(f"base_model_name: it must be {known}.", "base_model_name")

@@ -15,31 +15,30 @@ from llm_gateway.dialects.constraints import may_have_schemas
 from llm_gateway.dialects.media_parts import has_media
 from llm_gateway.dialects.openai_audio import TranscriptionRequest
 from llm_gateway.dialects.openai_responses import ResponsesRequest
-from llm_gateway.dialects.registry import DIALECTS
 from llm_gateway.dialects.responses.history import History
 from llm_gateway.fleet.fleet import Fleet
 from llm_gateway.fleet.request_group import RequestGroup
 from llm_gateway.fleet.worker_pool import NO_WORKER
 from llm_gateway.generation.generation import Generation, GroupGeneration
 from llm_gateway.generation.transcribing import SpeechGeneration
-from llm_gateway.models import ServedModel, UnknownModel, match_pattern
+from llm_gateway.models import ServedModel
 from llm_gateway.service.adapters import LoRARegistry
 from llm_gateway.service.callers import Caller
 from llm_gateway.service.engine_commands import broadcast
 from llm_gateway.service.media_limiter import MediaLimiter
+from llm_gateway.service.model_choice import ModelChooser
 from llm_gateway.service.rate_limits import RateLimiter
 from llm_gateway.service.request_context import RequestContext
 from llm_gateway.service.request_record import RequestRecord
 from llm_gateway.service.storage.backend import Backend
 from llm_gateway.service.storage.store import ResponseStore
-from llm_gateway.settings import ModelSettings
+from llm_gateway.settings import ServiceSettings
 from llm_gateway.telemetry.metrics import MetricsCollector, ModelMetrics
 from llm_proto.adapters import Adapter
 from llm_proto.commands import Command, ReplyT
-from llm_proto.errors import InvalidRequest, Unavailable
+from llm_proto.errors import Unavailable
 from llm_proto.observability.traces import Tracer
 from llm_proto.request import UNBOUNDED
-from llm_proto.tasks import TASKS
 from llm_text import ChoiceDecoder, Delta
 
 log = structlog.get_logger()
@@ -59,13 +58,13 @@ _LOGGED_TOKENS = 4096
 class InferenceService:
     """Parses a request in its dialect, and runs it on the workers of its model.
 
-    A request's `model` chooses among the models. With none, it gets the first.
+    A request's `model` chooses among the models. With none, it gets the first of its task.
     """
 
     def __init__(
         self,
         models: Sequence[ServedModel],
-        settings: ModelSettings,
+        settings: ServiceSettings,
         fleet: Fleet,
         metrics: Sequence[ModelMetrics],
         tracer: Tracer,
@@ -87,7 +86,7 @@ class InferenceService:
         self._metrics = metrics
         self._tracer = tracer
         self._rate_limiter = rate_limiter
-        self._indices = {name: i for i, model in enumerate(models) for name in model.names}
+        self._chooser = ModelChooser(models, fleet.pools)
         self._created = int(time.time())
         # Large requests have threads of their own, so that a few cannot hold up all the others.
         self._threads, self._threads_for_large = anyio.CapacityLimiter(4), anyio.CapacityLimiter(4)
@@ -103,21 +102,11 @@ class InferenceService:
         if not self.is_ready:
             raise Unavailable(SHUTTING_DOWN if self.fleet.is_closing else NO_WORKER)
 
-    def find(self, name: object) -> tuple[int, Adapter | None]:
-        """The model's index and the adapter for a name. The dialect refuses a non-string."""
-        if not name or not isinstance(name, str):
-            return 0, None
-        if name in self._indices:
-            return self._indices[name], None
-        if (registered := self.adapters.by_name.get(name)) is not None:
-            return registered.model, registered.adapter
-        if (index := match_pattern(self.models, name)) is not None:
-            return index, None
-        known = " or ".join(repr(model.names[0]) for model in self.models)
-        raise UnknownModel(
-            f"model: {name[:200]!r} is not served here. Use {known}. To serve other names, give "
-            "them to --served-model-name, where * is a wildcard."
-        )
+    def find(
+        self, name: object, dialect: type[ApiRequest] | None = None
+    ) -> tuple[int, Adapter | None]:
+        """The model's index and the adapter for a request's `model`."""
+        return self._chooser.find(name, self.adapters.by_name, dialect)
 
     async def compute(self, size: int, read: ReadBody, work: Callable[[Json, ServedModel], T]) -> T:
         """Reads a request of `size` bytes, and does the work on it."""
@@ -194,19 +183,20 @@ class InferenceService:
 
     def cards(self) -> list[Json]:
         """The model cards of the models that have had a worker, and of their adapters."""
-        pools = self.fleet.pools
-        names = [name for name, index in self._indices.items() if pools[index].max_model_len]
-        cards = [self.card(name) for name in names or self._indices]
+        pools, indices = self.fleet.pools, self._chooser.indices
+        names = [name for name, index in indices.items() if pools[index].max_model_len]
+        cards = [self.card(name) for name in names or indices]
         return cards + [
-            self._card(name, self._model(registered.model, registered.adapter))
+            self._card(name, registered.model, registered.adapter)
             for name, registered in self.adapters.by_name.items()
             if pools[registered.model].max_model_len
         ]
 
     def card(self, name: str) -> Json:
-        return self._card(name, self._model(*self.find(name or " ")))
+        return self._card(name, *self.find(name or " "))
 
-    def _card(self, name: str, model: ServedModel) -> Json:
+    def _card(self, name: str, index: int, adapter: Adapter | None) -> Json:
+        model = self._model(index, adapter)
         return {
             "id": name,
             "object": "model",
@@ -215,6 +205,7 @@ class InferenceService:
             "root": model.adapter.source if model.adapter else model.root,
             "parent": model.names[0] if model.adapter else None,
             "max_model_len": model.max_model_len,
+            "task": self.fleet.pools[index].task,
         }
 
     @contextmanager
@@ -248,17 +239,12 @@ class InferenceService:
         caller: Caller,
     ) -> tuple[int, ApiRequest]:
         body = await self._run(size, read)
-        index, adapter = self.find(body.get("model"))
+        index, adapter = self.find(body.get("model"), dialect)
         record.metrics, model = (
             self._metrics[index],
             self._model(index, adapter, caller.cache_tenant),
         )
-        if not dialect.is_served_by(task := self.fleet.pools[index].task):
-            routes = " or ".join(path for path, other in DIALECTS.items() if other.task == task)
-            remedy = (TASKS[task].generates and TASKS[dialect.task].remedy) or f"Use {routes}"
-            raise InvalidRequest(
-                f"model: {model.names[0]!r} {TASKS[task].does}. {remedy}.", "model"
-            )
+        self._chooser.check(index, dialect)
         api_request: ApiRequest
         if issubclass(dialect, ResponsesRequest):
             api_request = await self._process_with_history(

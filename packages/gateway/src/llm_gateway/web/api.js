@@ -12,9 +12,11 @@ export class ApiError extends Error {
 export class Api {
   key = ""; // in memory only, so that nothing else on this origin can read it later
 
+  /** The names of the models that can chat. */
   async models() {
     const response = await this.#request("v1/models");
-    return (await response.json()).data.map((card) => card.id);
+    const { data } = await response.json();
+    return data.filter((card) => card.task === "generate").map((card) => card.id);
   }
 
   /** Yields each chunk of a reply, with the second at which it arrived. */

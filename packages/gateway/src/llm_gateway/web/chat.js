@@ -40,7 +40,7 @@ export class Chat {
       try {
         const [names, chosen] = [await this.#api.models(), picker.value];
         picker.replaceChildren(...names.map((n) => new Option(n, n, false, n === chosen)));
-        this.#notice.textContent = "";
+        this.#notice.textContent = names.length ? "" : "No model here can chat.";
         return;
       } catch (error) {
         if (error.status === 401) return this.#askForKey();
