@@ -78,6 +78,16 @@ def test_images(tiny, family, sizes):
     assert_equal_to_the_reference(tiny(family), work, mm_processor_kwargs=sizes, **small)
 
 
+def test_scores(tiny):
+    settings = {"dtype": "float32", "max_model_len": 96 if ON_GPU else 24}
+    reference = LLM(tiny("bert-1"), backend="reference", device="cpu", **settings)
+    got, expected = (
+        [result.outputs.score for result in llm.score("Why?", ["So.", "", "It is not known."])]
+        for llm in (load(tiny("bert-1"), **settings), reference)
+    )
+    np.testing.assert_allclose(got, expected, atol=1e-4)
+
+
 @pytest.mark.parametrize("family", ["bert", "modernbert", "qwen3"] + ["mpnet"] * ON_GPU)
 def test_embeddings(tiny, family):
     settings = {"dtype": "float32", "runner": "pooling", "max_model_len": 512 if ON_GPU else 48}

@@ -18,6 +18,7 @@ from llm_proto.hub.model_files import ModelFiles
 from llm_proto.settings import EngineSettings
 from tests.families.classifiers import LONGEST
 from tests.families.test_embeddings import change
+from tests.parallel.ranks import started
 
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -135,6 +136,12 @@ def test_a_language_model_scores_by_two_tokens_logits(tiny, tmp_path, family, se
     again = llm.score(QUERY, DOCUMENTS[-1], use_tqdm=False)[0]
     assert again.num_cached_tokens > 0
     assert llm.get_tokenizer().decode(again.prompt_token_ids).endswith("relevant? Answer:")
+
+
+def test_a_decoders_head_on_several_ranks(tiny):
+    expected = score(load(folder := tiny("qwen3-1")))
+    with started(folder, "tp2 pp2", num_gpu_blocks_override=128) as llm:
+        np.testing.assert_allclose(score(llm), expected, atol=1e-5)
 
 
 def test_a_head_of_dense_modules(tiny, tmp_path):

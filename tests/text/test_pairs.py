@@ -59,4 +59,6 @@ def test_what_cannot_be_encoded_is_refused(text):
     ]:
         with pytest.raises(InvalidRequest, match=message):
             encoded(text, [("a", document)], **options)
+    with pytest.raises(InvalidRequest, match="over 5,000 tokens in all"):
+        Scoring(text, [(words(600), "a")] * 10, ScoreParams(), 512, most_tokens=5000)
     assert len(encoded(text, [("a", words(508))], truncation=False)[0][0]) == 512

@@ -1,6 +1,6 @@
 """Makes one input of a query and a document, as a cross-encoder was trained to read them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, NamedTuple
@@ -60,7 +60,7 @@ class PairEncoder:
 
     def encode(
         self, pairs: Sequence[Pair], params: PairParams, cut: SamplingParams, max_model_len: int
-    ) -> list[EncodedPair]:
+    ) -> Iterator[EncodedPair]:
         """Tokenize each pair, and truncate it as `cut` says."""
         if params.instruction is not None and params.prompt_name is not None:
             raise InvalidRequest("prompt_name: give it or instruction, not both.", "prompt_name")
@@ -79,11 +79,7 @@ class PairEncoder:
                 "chat_template_kwargs: this model has no score template.", "chat_template_kwargs"
             )
         pairs = self.shortened(pairs, params, max_model_len)
-        return [
-            encoded
-            for start in range(0, len(pairs), _TEXTS_A_CALL)
-            for encoded in self._framed(pairs[start:][:_TEXTS_A_CALL], prompt, cut, max_model_len)
-        ]
+        return self._framed(pairs, prompt, cut, max_model_len)
 
     def shortened(self, pairs: Sequence[Pair], params: PairParams, longest: int) -> list[Pair]:
         """The pairs, with each text cut to its own limit of tokens."""
@@ -98,26 +94,30 @@ class PairEncoder:
 
     def _framed(
         self, pairs: Sequence[Pair], prompt: str, cut: SamplingParams, max_model_len: int
-    ) -> list[EncodedPair]:
+    ) -> Iterator[EncodedPair]:
         before, between, after, typed = self._tokenizer.pair_frame
         added, keep = len(before + between + after), cut.truncate_prompt_tokens
         room = room_for_text(-1 if keep is None else keep, max_model_len, added)
         side: Side = "left" if cut.truncation_side == "left" else "right"
-        pairs = [(prompt + query, document) for query, document in pairs]
-        texts = list(dict.fromkeys(text for pair in pairs for text in pair))
-        ids = dict(zip(texts, self._tokenizer.encode_ends(texts, max_model_len, side), strict=True))
-        encoded = []
-        for query, document in pairs:
-            first, second = ids[query], ids[document]
-            if len(first) + len(second) > room:
+
+        def tokenized(texts: list[str], prefix: str = "") -> Iterator[list[int]]:
+            for start in range(0, len(texts), _TEXTS_A_CALL):
+                some = texts[start : start + _TEXTS_A_CALL]
+                whole = {text: prefix + text for text in set(some)}
+                ids = self._tokenizer.encode_ends(list(whole.values()), max_model_len, side)
+                yield from map(dict(zip(whole, ids, strict=True)).__getitem__, some)
+
+        queries, documents = [query for query, _ in pairs], [document for _, document in pairs]
+        for query, document in zip(tokenized(queries, prompt), tokenized(documents), strict=True):
+            first, second = query, document
+            if len(query) + len(document) > room:
                 if keep is None:
                     raise input_too_long(f"over {max_model_len:,}", max_model_len)
-                one, other = _longest_first(len(first), len(second), room)
-                first, second = _kept(first, one, side), _kept(second, other, side)
+                one, other = _longest_first(len(query), len(document), room)
+                first, second = _kept(query, one, side), _kept(document, other, side)
             tokens = np.array([*before, *first, *between, *second, *after], np.int32)
             segment = 0 if typed is None else len(before) + len(first) + typed
-            encoded.append(EncodedPair(tokens, segment))
-        return encoded
+            yield EncodedPair(tokens, segment)
 
     def _rendered(
         self,
@@ -126,14 +126,13 @@ class PairEncoder:
         params: PairParams,
         cut: SamplingParams,
         max_model_len: int,
-    ) -> list[EncodedPair]:
+    ) -> Iterator[EncodedPair]:
         options = (params.chat_template_kwargs or {}) | ({"instruction": prompt} if prompt else {})
         samples = (self._render(pair, prompt and "a", options) for pair in _SAMPLES[::3])
         how = False, cut, max_model_len, shared_ending(self._tokenizer, *samples)
-        return [
-            EncodedPair(encode_input(self._tokenizer, self._render(pair, prompt, options), *how))
-            for pair in self.shortened(pairs, params, max_model_len)
-        ]
+        for pair in self.shortened(pairs, params, max_model_len):
+            text = self._render(pair, prompt, options)
+            yield EncodedPair(encode_input(self._tokenizer, text, *how))
 
     def _render(self, pair: Pair, prompt: str, options: Mapping[str, Any]) -> str:
         assert self._template is not None

@@ -1,5 +1,6 @@
 """Lowers the inputs of scores and classes to requests, and reads their results."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypedDict, Unpack
@@ -74,8 +75,10 @@ class Scoring:
         pairs: Sequence[Pair],
         params: ScoreParams,
         max_model_len: int,
+        most_tokens: float = math.inf,
         **options: Unpack[RequestOptions],
     ) -> None:
+        """`most_tokens` bounds a cross-encoder's pairs together, since each repeats its query."""
         self._text, self._params = text, params
         keep = params.truncate_prompt_tokens
         keep = -1 if keep is None and params.truncation else keep
@@ -84,7 +87,15 @@ class Scoring:
         self.sources: list[tuple[int, ...]] = [(i,) for i in range(len(pairs))]
         if text.head is not None:
             sampling = text.embeddings.sampling(cut)
-            encoded = text.pairs.encode(pairs, params, sampling, max_model_len)
+            encoded, count = [], 0
+            for pair in text.pairs.encode(pairs, params, sampling, max_model_len):
+                encoded.append(pair)
+                if (count := count + len(pair.tokens)) > most_tokens:
+                    raise InvalidRequest(
+                        f"prompt: the pairs have over {most_tokens:,} tokens in all. Split the "
+                        "request.",
+                        "prompt",
+                    )
             self.choices = _lower(text, encoded, sampling, options)
             return
         for name in ("instruction", "prompt_name", "chat_template_kwargs"):
@@ -126,7 +137,7 @@ class Classifying:
         )
         how = (sampling := text.embeddings.sampling(cut)), max_model_len
         encoded = [
-            text.pairs.encode([one], PairParams(), *how)[0]
+            next(text.pairs.encode([one], PairParams(), *how))
             if isinstance(one, tuple)
             else EncodedPair(encode_input(text.tokenizer, one, add_special_tokens, *how))
             for one in inputs

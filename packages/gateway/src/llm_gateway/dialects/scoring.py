@@ -21,6 +21,8 @@ from llm_text import Delta
 from llm_text.pairs import Count
 from llm_text.scoring import ScoreParams, Scoring, paired
 
+MAX_PAIR_TOKENS = 2**22  # of all of a request's pairs
+
 Text = str | dict[str, Any]  # or an object with `text`, or with `content` in parts of text
 Texts = Text | list[Text]
 
@@ -84,7 +86,8 @@ class PairRequest(PoolingRequest):
         self.model_name = options.model or model.names[0]
         pairs, shared = paired(queries, documents, first), options.for_requests(model)
         with naming(self.names):
-            self._scoring = Scoring(model.text, pairs, options, model.max_model_len, **shared)
+            limits = model.max_model_len, MAX_PAIR_TOKENS
+            self._scoring = Scoring(model.text, pairs, options, *limits, **shared)
         self.choices = self._scoring.choices
 
     def scores(self, replies: list[Delta]) -> list[float]:
