@@ -120,7 +120,7 @@ def test_growth_takes_a_block_for_every_group_or_none():
 @pytest.mark.parametrize(("full", "sliding"), [(12, 36), (5, 39), (10, 52), (0, 8)])
 def test_a_long_sequence_pays_for_little_more_than_its_full_layers_even_with_a_head(full, sliding):
     caches = [SimpleNamespace(spec=spec_of(window)) for window in [None] * full + [5] * sliding]
-    layout = KVLayout.of(SimpleNamespace(caches=caches, states=[]), SIZE)
+    layout = KVLayout.of(SimpleNamespace(caches=caches, states=[], input_encoder=None), SIZE)
     layout.add_drafter(caches[-1:], is_stored=True)
     kept = layout.specs.count(spec_of(None))
     assert layout.specs[0] == spec_of(None)
@@ -132,7 +132,7 @@ def test_caches_of_any_widths_never_overlap_and_leave_the_pool_with_their_blocks
     backend = create_backend(EngineSettings(backend="reference", max_num_seqs=1), torch.float32)
     shapes = [AttentionShape(12, n, 2, 1.0, 5 if i % 3 else None) for i, n in enumerate(kv_heads)]
     caches = [AttentionCache(backend, shape) for shape in shapes]
-    layout = KVLayout.of(SimpleNamespace(caches=caches, states=[]), SIZE)
+    layout = KVLayout.of(SimpleNamespace(caches=caches, states=[], input_encoder=None), SIZE)
     blocks = layout.blocks_for(3 * SIZE)
     assert [layout.tokens_in(blocks), layout.tokens_in(blocks - 1)] == [3 * SIZE, 2 * SIZE]
     places = itertools.product(range(len(layout.specs)), [0], range(3))

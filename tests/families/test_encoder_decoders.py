@@ -97,6 +97,8 @@ def test_a_constraint_lets_t5_begin_with_a_whole_word():
     results = run(llm, prompts, SamplingParams(temperature=0, structured_outputs=choice))
     assert [result.outputs[0].text for result in results] == ["positive", "negative"]
     assert [len(result.outputs[0].token_ids) for result in results] == [2, 2]  # with the EOS
+    with pytest.raises(InvalidRequest, match="cannot write a JSON object"):
+        run(llm, "a", SamplingParams(structured_outputs=Structured(json_object=True)))
 
 
 def test_an_input_is_encoded_once_for_all_that_may_share_it(tiny):
@@ -279,6 +281,11 @@ def test_other_formats_keep_the_bits(tiny, family, settings):
 def test_what_cannot_work_is_refused_by_name(tiny, settings, cause):
     with pytest.raises(SetupError, match=cause):
         LLM(tiny("bart"), **settings)
+
+
+def test_a_classifier_is_not_taken_for_a_writer(edited):
+    with pytest.raises(SetupError, match="BartForSequenceClassification is not supported"):
+        LLM(edited(family="bart", architectures=["BartForSequenceClassification"]))
 
 
 def test_a_bias_on_barts_logits_is_not_dropped_in_silence(edited):

@@ -340,7 +340,9 @@ class LLM:
         ]
         replies = self._run([decoder for group in groups for decoder in group], use_tqdm)
         return [
-            request_output(given, lora, group, [replies[d.request.id] for d in group])
+            request_output(
+                given.content, given.decoder, lora, group, [replies[d.request.id] for d in group]
+            )
             for given, lora, group in zip(inputs, loras, groups, strict=True)
         ]
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from llm_engine.prompts import PromptInput
 from llm_text import ChoiceDecoder, Delta, Segment, TokenLogprob
 
 T = TypeVar("T")
@@ -137,15 +136,16 @@ def pooled_output(kind: Callable[..., T], outputs: object, *decoders: ChoiceDeco
 
 
 def request_output(
-    given: PromptInput,
+    text: object,
+    decoder_prompt: object,
     lora: LoRARequest | None,
     decoders: list[ChoiceDecoder],
     replies: list[Delta],
 ) -> RequestOutput:
     first, prompt_logprobs = decoders[0], replies[0].prompt_logprobs
     scored = first.request.params.logprobs is not None
-    item, text = first.request.encoder_input, given.content
-    prompt = given.decoder if item else text
+    item = first.request.encoder_input
+    prompt = decoder_prompt if item else text
     return RequestOutput(
         request_id=str(first.request.id),
         prompt=prompt if isinstance(prompt, str) else None,

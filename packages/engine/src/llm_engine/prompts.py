@@ -74,11 +74,10 @@ def _read(prompt: Prompt, modalities: Collection[str]) -> PromptInput:
 def _read_both(fields: Mapping[str, Any], modalities: Collection[str]) -> PromptInput:
     if unknown := fields.keys() - {"encoder_prompt", "decoder_prompt"}:
         raise InvalidRequest(f"prompt: {min(unknown)!r} cannot be beside encoder_prompt.", "prompt")
-    decoder = _read(fields.get("decoder_prompt"), ())
+    decoder = _read("" if (given := fields.get("decoder_prompt")) is None else given, ())
     if decoder.media or decoder.cache_salt:
         raise InvalidRequest("prompt: decoder_prompt takes only text or token ids.", "prompt")
-    content = "" if decoder.content is None else decoder.content
-    return replace(_read(fields["encoder_prompt"], modalities), decoder=content)
+    return replace(_read(fields["encoder_prompt"], modalities), decoder=decoder.content)
 
 
 def one_each(name: str, values: T | Sequence[T], count: int) -> Sequence[T]:

@@ -38,7 +38,7 @@ from llm_engine.scheduling.cache.block_pool import BlockPool
 from llm_engine.scheduling.cache.manager import KVCacheManager
 from llm_engine.scheduling.registry import SchedulerConfig, build_scheduler
 from llm_proto.hub.model_files import ModelFiles
-from llm_proto.request import Limits
+from llm_proto.request import Limits, Request
 from llm_proto.settings import EngineSettings
 
 log = structlog.get_logger()
@@ -148,7 +148,7 @@ def _engine(
     digest = digests[0] if len(digests) == 1 else b""
     if digest and loader.quantization.quantizer:  # it is of the weights as they were read
         digest += loader.quantization.name.encode()
-    checks = [
+    checks: list[Callable[[Request], None]] = [
         assembly.task.check,
         partial(check_media, encoders),
         partial(check_encoder_input, input_encoder),

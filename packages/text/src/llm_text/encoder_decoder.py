@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from llm_proto.errors import InvalidRequest
 from llm_proto.media import TEXT, Media
 from llm_proto.request import Tokens, input_too_long, prompt_too_long
 from llm_proto.sampling import SamplingParams
+from llm_text.grammar.formats import FIELD, Format
 from llm_text.tokenizer import Tokenizer, TooLong
 
 _CONTENTS = "messages | map(attribute='content') | select | join('\\n\\n')"
@@ -64,6 +66,17 @@ class EncoderDecoderPrompts:
         ids = self._tokenizer.encode_prompt(given).tolist()
         rest = ids[1:] if ids[:1] == self._start[:1] else ids
         return np.array([self._start[0], *(rest or self._start[1:])], np.int32)
+
+    def check_constraint(self, constraint: Format) -> None:
+        """Raise `InvalidRequest` if it asks for a JSON object, and no token can open one."""
+        schema, tokenizer = constraint.get("json_schema"), self._tokenizer
+        is_object = isinstance(schema, dict) and schema.get("type") == "object"
+        if is_object and "{" not in tokenizer.decode(tokenizer.encode("{", False)):
+            raise InvalidRequest(
+                f"{FIELD}: this model's vocabulary has no '{{', so it cannot write a JSON object. "
+                "Ask for a choice or a regular expression.",
+                FIELD,
+            )
 
     def begins_with_space(self, decoder_prompt: Tokens) -> bool:
         """Whether the reply's first token brings a space that is no part of its text."""

@@ -163,7 +163,7 @@ def _decoder_start(model: Mapping[str, Any], saved: Mapping[str, Any]) -> list[i
     first = next((k for k in ("decoder_start_token_id", "bos_token_id") if k in known), None)
     if first is None:
         raise SetupError("This encoder-decoder model's config.json has no decoder_start_token_id.")
-    keys = [first]
+    keys: list[str] = [first]
     if "forced_bos_token_id" in saved:
         keys.append("forced_bos_token_id")
     elif saved.get("force_bos_token_to_be_generated") and "bos_token_id" in known:

@@ -71,15 +71,14 @@ class TextModel:
             if chat_template
             else saved_templates(files, self.tokenizer.config) or built_in_templates(files)
         )
-        if self.encoder_decoder and not sources:
+        if is_makeshift := self.encoder_decoder is not None and not sources:
             sources = {"default": default_template(self.tokenizer)}
         templates = {name: ChatTemplate(source, named) for name, source in sources.items()}
         self.template = sources.get("default")
         self.media = MultiModalProcessor(files, self.tokenizer, media or MediaSettings())
         probes = {name: TemplateProbe(t, self.media.processors) for name, t in templates.items()}
-        self.tool_format = choose_tool_format(
-            probes.get("tool_use", probes.get("default")), call_format
-        )
+        probe = None if is_makeshift else probes.get("tool_use", probes.get("default"))
+        self.tool_format = choose_tool_format(probe, call_format)
         self._renderers = {
             name: ChatRenderer(probe, self.tool_format, self.media.why_not)
             for name, probe in probes.items()
@@ -213,6 +212,8 @@ class TextModel:
             params = self._generation.with_lengths(params, max(map(len, prompts)), max_model_len)
         given = params.structured_outputs
         grammar = None if given is None else formats.constraint(given)
+        if sides and grammar:
+            sides.check_constraint(grammar)
         grammar = form.grammar(grammar, params.thinking_token_budget) if form else grammar
         if grammar and drops_space:
             grammar = formats.sequence(formats.text(" "), grammar)
@@ -230,7 +231,7 @@ class TextModel:
         hidden = self._hidden_ids if form or grammar else self.tokenizer.special_ids
         hidden = hidden if params.skip_special_tokens else frozenset()
         decoders: list[ChoiceDecoder] = []
-        items = encoder_inputs or [None] * len(prompts)
+        items: Sequence[Media | None] = encoder_inputs or [None] * len(prompts)
         for prompt, guide, item in zip(prompts, sources, items, strict=True):
             seed = secrets.randbits(62) if params.seed is None else params.seed
             for i in range(params.n):

@@ -109,7 +109,9 @@ def family_of(config: dict[str, Any], architecture: str) -> str | None:
 def family_under_head(config: dict[str, Any]) -> str | None:
     """The entry point for the body of a classifier or a masked language model, if it is ours."""
     has_head = any(str(name).endswith(_HEADS) for name in config.get("architectures") or ())
-    return family_of(config, "") or None if has_head else None
+    if not has_head or config.get("is_encoder_decoder"):
+        return None
+    return family_of(config, "") or None
 
 
 def refuse_lacking(config: dict[str, Any]) -> None:

@@ -92,7 +92,9 @@ class TransformersDefinition:
             files.has("*.py")
         self._theirs = self._call(transformers.AutoConfig.from_pretrained, files.folder)
         if self._theirs.is_encoder_decoder:
-            raise self.refusal("it is an encoder-decoder model")
+            raise self.refusal(
+                "it is an encoder-decoder model, and none of those that are built in"
+            )
         self._text = text = self._theirs.get_text_config()
         kinds = set(getattr(text, "layer_types", None) or ())
         if odd := kinds - {"full_attention", "sliding_attention"}:

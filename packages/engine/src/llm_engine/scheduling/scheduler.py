@@ -197,7 +197,8 @@ class Scheduler:
 
         False if it must wait, and so all others in the queue.
         """
-        if not all(each.admits(sequence) for each in (token_budget, *self.plugins.admission)):
+        has_room = all(plugin.admits(sequence) for plugin in self.plugins.admission)
+        if not (has_room and token_budget.admits(sequence)):
             return False
         if self.running_queue.has_vacancy:
             if not all(plugin.ready(sequence) for plugin in self.plugins.admission):
