@@ -39,8 +39,8 @@ enable-prefix-caching: false
 served-model-name: [smol]
 ```
 
-`gateway serve` takes [several models](several-models.md). Each may have flags of its own, after
-`--add-model MODEL` or under `models` in the file.
+`gateway serve` and `batch` take [several models](several-models.md). Each may have its own flags,
+after `--add-model MODEL` or under `models` in the file.
 
 A gateway passes the engine's flags on to the workers that it starts; with `--worker`, give them to
 `engine-worker`. The offline `LLM` takes them as keywords, such as `max_model_len=4096`.

@@ -154,6 +154,7 @@ def test_models_on_one_gpu_divide_it_and_start_in_turn(start):
     shares = [each.config.engine.gpu_memory_utilization for each in own]
     assert shares == pytest.approx([0.62, 0.3], abs=0.01)
     (alone, _) = start("chat --add-model embed --device cpu", gpus=1)
-    assert alone.process.is_started and alone.config.engine.gpu_memory_utilization == 0.92
+    assert alone.process.is_started
+    assert alone.config.engine.gpu_memory_utilization == 0.92
     with pytest.raises(SetupError, match="too little memory on cuda:0 for chat, whisper"):
         start("chat whisper --gpu-memory-utilization 0.25", gpus=1)

@@ -49,7 +49,7 @@ def serving(tiny):
             yield service
             tasks.cancel_scope.cancel()
 
-    with cli._start_workers({"model": root}, settings) as local:
+    with cli._start_workers({"models": [{"model": root}]}, settings) as local:
         yield started
 
 

@@ -46,11 +46,12 @@ def main() -> None:
         ("batch", _batch, {"batch": BatchSettings, **local}),
         ("chat", _chat, {"chat": ChatSettings}),
     ]
+    of_a_model = ModelSettings, EngineSettings
     for name, run, groups in own + BENCH_COMMANDS:
         command = commands.add_parser(
             name, help=run.__doc__, description=run.__doc__, allow_abbrev=False
         )
-        flags.add_flags(command, groups, [ModelSettings, EngineSettings] if run is _serve else [])
+        flags.add_flags(command, groups, of_a_model if run in (_serve, _batch) else ())
         command.set_defaults(run=run, groups=list(groups.values()))
     args = parser.parse_args()
     allow_many_sockets()
@@ -97,7 +98,7 @@ def _batch(values: dict[str, Any]) -> None:
     from llm_gateway.models import load_models
 
     settings = flags.build(BatchSettings, values)
-    batch = BatchRunner(values["model"], settings)
+    batch = BatchRunner(" ".join(entry["model"] for entry in values["models"]), settings)
     values.setdefault("log_level", "warning")  # a line for each request would bury the progress bar
     configure_logs(telemetry := flags.build(TelemetrySettings, values))
     with (

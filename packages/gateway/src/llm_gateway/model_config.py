@@ -87,7 +87,7 @@ class ModelConfig:
 
 def model_configs(values: Mapping[str, Any]) -> list[ModelConfig]:
     """The models of a command, from what `flags.read_values` gives."""
-    entries = values.get("models") or [{"model": values["model"]}]
+    entries = values["models"]
     shared = pick_fields(ModelSettings, values) | pick_fields(EngineSettings, values)
     flags.build(EngineSettings, shared)  # a mistake in these is no model's
     names = flags.build(ModelSettings, shared).served_model_name

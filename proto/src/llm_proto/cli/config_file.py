@@ -73,7 +73,8 @@ def _values(
     if twice := [name for name in own if own.count(name) > 1 or f"no_{name}" in own]:
         raise SetupError(f"sets {twice[0].replace('_', '-')} twice.")
     loader.flatten_mapping(root)
-    values, unknown = {}, []
+    values: dict[str, Any] = {}
+    unknown = []
     for key, node in root.value:
         if (name := field_name(key)) == "models" and of_a_model:
             values[name] = _models(loader, node, types, of_a_model)
