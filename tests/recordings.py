@@ -56,8 +56,8 @@ def talk(seconds, pauses=(0.0, 0.1, 0.3, 0.6, 1.0, 2.0, 5.0), seed=0):
 
 def recorded(samples, container="wav", codec="pcm_s16le", rate=RATE, layout="mono", **how):
     """Samples as a file. With `video`, they begin so many seconds after its first picture."""
-    file, video = io.BytesIO(), how.pop("video", None)
-    with av.open(file, "w", container, options=how) as output:
+    file, video, path = io.BytesIO(), how.pop("video", None), how.pop("path", None)
+    with av.open(str(path) if path else file, "w", container, options=how) as output:
         pictures = None if video is None else output.add_stream("mpeg4", 5, width=32, height=32)
         track = output.add_stream(codec, rate, layout=layout) if len(samples) else None
         for second in range(10 if pictures else 0):
@@ -69,7 +69,7 @@ def recorded(samples, container="wav", codec="pcm_s16le", rate=RATE, layout="mon
             output.mux(track.encode(frame))
         for stream in output.streams:
             output.mux(stream.encode(None))
-    return file.getvalue()
+    return path.read_bytes() if path else file.getvalue()
 
 
 def words(text):

@@ -19,6 +19,7 @@ from tests import models
 from tests.docs import commands
 from tests.docs.markdown import BLOCKS, PAGES, ROOT, blocks_in
 from tests.families.checkpoints import picture, save_adapter
+from tests.recordings import WHISPER, clips, recorded
 from tests.servers import PATIENCE, Gateway, program, wait_for
 
 ENCODER, VISION = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -48,6 +49,17 @@ def other_gateway(tiny):
         yield gateway.ready()
 
 
+@pytest.fixture(scope="module")
+def speech_gateway():
+    with Gateway(WHISPER) as gateway:
+        yield gateway.ready()
+
+
+def save_recording(block, folder):
+    if "talk.m4a" in block.text:
+        (folder / "talk.m4a").write_bytes(recorded(clips()[1].samples, "ipod", "aac"))
+
+
 @pytest.fixture
 def local(request):
     """Points every address in a part of an example at a server of this test's."""
@@ -57,7 +69,8 @@ def local(request):
             if found[1] not in ("8000", "50051"):
                 return f"127.0.0.1:{unused.getsockname()[1]}"
             is_special = any(name in block.text for name in (ENCODER, VISION, RERANKER, "/admin/"))
-            gateway = request.getfixturevalue("other_gateway" if is_special else "gateway")
+            usual = "speech_gateway" if WHISPER in block.text else "gateway"
+            gateway = request.getfixturevalue("other_gateway" if is_special else usual)
             return str(gateway.address if found[1] == "8000" else gateway.grpc_address)
 
         text = _ADDRESS.sub(address, text)
@@ -81,6 +94,7 @@ def test_python_runs(block, local, tiny, tmp_path, monkeypatch, capsys):
     shutil.copytree(tiny(), "my-model")
     save_adapter(tiny(), tmp_path / "sql-adapter", seed=0)
     picture().save("cat.png")
+    save_recording(block, tmp_path)
     exec(compile(local(block.text, block), block.page, "exec"), {"__name__": "__main__"})
     printed = capsys.readouterr().out
     assert "print(" not in block.text or (printed.strip() and "None" not in printed)
@@ -106,10 +120,12 @@ def test_cpp_compiles_among_the_kernels(block):
 
 
 @pytest.mark.parametrize(("block", "words"), CURLS)
-def test_curl_succeeds(block, words, local):
+def test_curl_succeeds(block, words, local, tmp_path):
+    save_recording(block, tmp_path)
     words = [local(word, block).replace("$THROUGHLINE_ADMIN_KEY", ADMIN_KEY) for word in words[1:]]
     ran = subprocess.run(
         [program("curl"), *words, "--silent", "--write-out", "\n%{http_code}"],
+        cwd=tmp_path,
         env=os.environ | {"no_proxy": "*"},
         capture_output=True,
         text=True,

@@ -73,6 +73,8 @@ def test_the_document_has_every_route(small, monkeypatch):
 def test_requests_from_the_openapi_document(small, pinned):
     """Few whole bodies have every field right, so each field is also tried in a valid body."""
     document = small.call("/openapi.json")[1]
+    forms = {route for route, dialect in DIALECTS.items() if dialect.is_form}  # see test_speech.py
+    document["paths"] = {path: one for path, one in document["paths"].items() if path not in forms}
     valid = PLAIN | {
         "/v1/load_lora_adapter": {"lora_name": "a", "base_model_name": "text"},
         "/v1/unload_lora_adapter": {"lora_name": "a"},
@@ -120,7 +122,7 @@ def test_requests_from_the_openapi_document(small, pinned):
             seeded(4, phases=[Phase.generate])(check)()
     assert {route for route, status in statuses if status == 200} == document["paths"].keys()
     assert {route for route, status in statuses if status == 400} >= valid.keys()
-    for route in DIALECTS:
+    for route in DIALECTS.keys() - forms:
         assert statuses[route, 200] > statuses[route, 400] / 4, route
     reached = sum(statuses[route, 200] for route in DIALECTS)
     assert small.metrics()["vllm:request_success_total"] - served > reached * 0.9

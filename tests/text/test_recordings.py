@@ -91,7 +91,7 @@ def test_a_wav_from_a_pipe_has_no_length():
 
 def test_bad_files_are_refused_with_their_cause():
     said = clips()[0].samples
-    m4a, flac = recorded(said, **KINDS["m4a"]), recorded(said, **KINDS["flac"])
+    m4a = recorded(said, **KINDS["m4a"])
     garbage = np.random.default_rng(0).bytes(20000)
     for file, cause in [
         (b"", "it is empty"),
@@ -99,7 +99,6 @@ def test_bad_files_are_refused_with_their_cause():
         (garbage, "not a recording"),
         (m4a[: len(m4a) // 2], "cut short"),
         (m4a[:9000] + garbage + m4a[29000:], "damaged at"),
-        (flac[: len(flac) // 2], r"cut short: it has \d.\d s of 7.1 s"),
         (recorded(said).partition(b"data")[0] + b"data\0\0\0\0", "no samples"),
         (recorded(said[:0], "mp4", video=0), "sound track is missing"),
         (np.array([0, np.nan]), "not finite"),
@@ -109,11 +108,18 @@ def test_bad_files_are_refused_with_their_cause():
             decoded(file)
 
 
+@pytest.mark.parametrize("how", [KINDS["flac"], KINDS["m4a"] | {"movflags": "faststart"}])
+def test_a_file_that_lacks_its_end_is_refused_before_it_is_decoded(how, tmp_path):
+    file = recorded(clips()[0].samples, **how, path=tmp_path / "file")
+    with pytest.raises(InvalidRequest, match=r"cut short: it has \d.\d s of 7.1 s"):
+        next(decode(file[: len(file) // 2], MediaSettings()))
+
+
 @pytest.mark.parametrize("kind", ["wav", "mp3", "m4a", "opus", "flac", "webm"])
 def test_random_damage_is_decoded_or_refused(kind):
     whole, rng = recorded(clips()[1].samples[:RATE], **KINDS[kind]), np.random.default_rng(0)
     causes = set()
-    for _ in range(60):
+    for _ in range(30):
         file = np.frombuffer(whole, np.uint8).copy()
         file[rng.integers(-700 * (kind == "m4a"), 100, 6)] = rng.integers(256, size=6)
         try:

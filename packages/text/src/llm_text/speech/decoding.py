@@ -103,7 +103,8 @@ def _file_frames(file: IO[bytes], limits: MediaSettings) -> Iterator[Iterator[av
     try:
         with ExitStack() as stack:
             container = stack.enter_context(_open(file))
-            if not 0 < (container.duration or 0) <= limits.max_audio_seconds * av.time_base:
+            fits = 0 < (container.duration or 0) <= limits.max_audio_seconds * av.time_base
+            if not fits or _kind(container) in _STATE_THEIR_LENGTH:
                 _check_length(container, limits)
                 container = stack.enter_context(_open(file))
             yield _frames(container)
@@ -157,14 +158,21 @@ def _sound_track(container: InputContainer) -> av.AudioStream:
 def _check_length(container: InputContainer, limits: MediaSettings) -> None:
     """Add up the packets, without decoding them. A header's length may be missing, or a guess."""
     track, ticks = _sound_track(container), 0
-    most = limits.max_audio_seconds / float(track.time_base or 1)
+    tick = float(track.time_base or 1)
+    stated, most = (track.duration or 0) * tick, limits.max_audio_seconds / tick
     for packet in container.demux(track):
         if (ticks := ticks + (packet.duration or 0)) > most:
             raise _too_long(limits)
+    if _kind(container) in _STATE_THEIR_LENGTH and (found := ticks * tick) < 0.99 * stated - 1:
+        raise _invalid(f"it is damaged or cut short: it has {found:,.1f} s of {stated:,.1f} s")
+
+
+def _kind(container: InputContainer) -> str:
+    return container.format.name.partition(",")[0]
 
 
 def _frames(container: InputContainer) -> Iterator[av.AudioFrame]:
-    track, kind = _sound_track(container), container.format.name.partition(",")[0]
+    track, has_gaps = _sound_track(container), _kind(container) in _HAVE_GAPS
     origin = (container.start_time or 0) / av.time_base
     seconds, bad_packets = 0.0, 0
     for packet in container.demux(track):
@@ -175,16 +183,13 @@ def _frames(container: InputContainer) -> Iterator[av.AudioFrame]:
                 raise _invalid(f"it is damaged at {seconds:,.1f} s") from None
             continue
         for frame in frames:
-            gap = (frame.time or 0) - origin - seconds if kind in _HAVE_GAPS else 0
+            gap = (frame.time or 0) - origin - seconds if has_gaps else 0
             if gap > _LEAST_GAP:
                 yield from _silence(gap)
                 seconds += gap
             _check_rate(frame.sample_rate)
             seconds += frame.samples / frame.sample_rate
             yield frame
-    stated = float((track.duration or 0) * (track.time_base or 0))
-    if kind in _STATE_THEIR_LENGTH and seconds < 0.99 * stated - 1:
-        raise _invalid(f"it is damaged or cut short: it has {seconds:,.1f} s of {stated:,.1f} s")
 
 
 def _silence(seconds: float) -> Iterator[av.AudioFrame]:

@@ -17,6 +17,7 @@ tl tagalog, tr turkish, tt tatar, uk ukrainian, ur urdu, uz uzbek, vi vietnamese
 yo yoruba, yue cantonese, zh chinese
 """
 LANGUAGE_NAMES = dict(entry.strip().split(" ", 1) for entry in _CODES_AND_NAMES.split(","))
+WITHOUT_SPACES = frozenset(["bo", "ja", "km", "lo", "my", "th", "yue", "zh"])  # between words
 _CODES = {name: code for code, name in LANGUAGE_NAMES.items()}
 # Where the standards, or browsers, have another code than Whisper's.
 _CODES |= {"fil": "tl", "iw": "he", "jv": "jw", "nb": "no", "mandarin": "zh"}

@@ -37,7 +37,7 @@ class PieceRequests:
         self.vocabulary, self.window = vocabulary, window
         self.language = vocabulary.language(params.language, translates)
         self._context = vocabulary.context(params.prompt, max_model_len)
-        self._translates, self._make = translates, make
+        self.translates, self._make = translates, make
         self._sampling = sampling = params.sampling()
         self.temperature = sampling.temperature
         # At temperature 0 the text must not vary, even where a loop has to be sampled away.
@@ -70,7 +70,7 @@ class PieceRequests:
         seed = int.from_bytes(digest[:7])
         prompts = [(self.vocabulary.probe, True)] if probes else []
         if language is not None:
-            task = self.vocabulary.task(language, self._translates, timestamps)
+            task = self.vocabulary.task(language, self.translates, timestamps)
             prompts.append(([*self._context, *task], False))
         tokenizer = self.vocabulary.tokenizer
         requests = (

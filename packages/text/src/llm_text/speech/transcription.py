@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from llm_proto.media import Media
 from llm_proto.speech import SAMPLE_RATE
 from llm_text.choice import ChoiceDecoder, Delta
+from llm_text.speech.languages import WITHOUT_SPACES
 from llm_text.speech.pieces import Cutter, Piece, Samples
 from llm_text.speech.requests import PieceRequests
 from llm_text.speech.segments import NO_SPEECH, Hypothesis, Segment
@@ -133,9 +134,16 @@ class Transcription:
             place = self._parts.index(work)
             self._parts[place : place + 1] = self._judge(work, hypothesis)
         while self._parts and isinstance(settled := self._parts[0], list):
-            self.segments += [replace(s, id=i) for i, s in enumerate(settled, len(self.segments))]
             self._guess = (work.language if settled else None) or self._guess
+            self._append(settled)
             del self._parts[0]
+
+    def _append(self, segments: list[Segment]) -> None:
+        """Number a piece's segments, and keep its first word apart from the last one before it."""
+        has_spaces = self._requests.translates or self.language not in WITHOUT_SPACES
+        for segment in segments:
+            text = f" {segment.text.lstrip()}" if has_spaces else segment.text
+            self.segments.append(replace(segment, id=len(self.segments), text=text))
 
     def _judge(self, work: _Work, found: Hypothesis) -> Sequence[_Work | list[Segment]]:
         """What takes a piece's place: its segments, its halves, itself again, or nothing."""
