@@ -45,7 +45,7 @@ def packed(backend, family, rows, inputs, activation, count=1):
         stack = plain.view(count, rows, inputs) if count > 1 else plain
         return backend.pack(stack, None, activation), plain
     if family == "fp8":
-        weight = ONLINE_QUANTIZERS[family](torch.randn(count * rows, inputs) / inputs**0.5, "cpu")
+        weight = ONLINE_QUANTIZERS[family](torch.randn(count * rows, inputs) / inputs**0.5, torch.device("cpu"))
         plain = weight.widened()
     else:
         weight, plain = weight_in(FORM_OF[family], count * rows, inputs)

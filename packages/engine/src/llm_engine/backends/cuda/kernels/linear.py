@@ -12,6 +12,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.runtime.errors import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from llm_engine.backends.cuda.driver import DeviceProperties
@@ -82,13 +83,19 @@ def matmul(
         inputs = TensorDescriptor.from_tensor(x, [tile.tokens, form.depth])
     if tile.tma and not form.is_decoded:
         weight = TensorDescriptor.from_tensor(matrix.weight, [tile.rows, form.depth])
-    programs = triton.cdiv(tokens, tile.tokens) * triton.cdiv(form.rows, tile.rows)
-    if tile.persistent:
-        programs = min(programs, tiles.chip.multiprocessors)
+    count = triton.cdiv(tokens, tile.tokens) * triton.cdiv(form.rows, tile.rows)
     ending = out, matrix.bias, addend, matrix.factors, scales, parts, tokens, form, shape
-    _matmul[(programs, segments if is_split else 1, matrix.count)](
-        inputs, weight, matrix.scales, matrix.zeros, *ending, tile, **launch_options(tile)
-    )
+
+    def launch(tile: Tile) -> None:
+        programs = min(count, tiles.chip.multiprocessors) if tile.persistent else count
+        _matmul[(programs, segments if is_split else 1, matrix.count)](
+            inputs, weight, matrix.scales, matrix.zeros, *ending, tile, **launch_options(tile)
+        )
+
+    try:
+        launch(tile)
+    except OutOfResources:  # an odd width's epilogue may not fit beside a persistent pipeline
+        launch(replace(tile, persistent=False))
     if is_split:
         grid = triton.cdiv(tokens, _MERGED_TOKENS), triton.cdiv(form.rows, _MERGED_ROWS)
         _add_segments[grid](*ending, _MERGED_TOKENS, _MERGED_ROWS, **overlapping())
@@ -174,6 +181,7 @@ def _tile(
         for i in tl.range(S.segments if parts is None else 1, disable_licm=True):
             segment = tl.program_id(1) + i
             begin, end = _first_turn(segment, F, S), _first_turn(segment + 1, F, S)
+            tl.assume(begin < end)  # or ptxas may make each wgmma wait for the one before
             sums += multiply(inputs, operands, matrix, first_row, begin, end, F, T)
     if parts is None:
         _end(ending, sums, matrix, first_token, first_row, tokens, F, S)
