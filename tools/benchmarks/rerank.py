@@ -167,7 +167,7 @@ def measure(args: Args) -> None:
     passages = [" ".join(draw.choices(_WORDS, k=length)) for length in lengths]
     peers = {} if args.alone else dict(tuned_peers(args.model, passages))
     with serving(args.model, *args.flags.split()) as gateway:
-        sides = [partial(own_scores, gateway.url), *peers.values()]
+        sides: list[Rerank] = [partial(own_scores, gateway.url), *peers.values()]
         ours, *theirs = (np.array(side(passages)) for side in sides)
         own, *rates = alternate([partial(rate, s, passages) for s in sides], args.rounds, swap=True)
     print(f"Passages a second: {statistics.median(own):.1f} ({min(own):.1f}-{max(own):.1f})")

@@ -42,17 +42,21 @@ from llm_proto.tasks import TASKS, Task
 from llm_proto.validation.fields import check_fields, checked, field_types
 from llm_text import (
     ChoiceDecoder,
+    Classifying,
+    ClassifyParams,
     DefaultsSource,
     Delta,
     EmbeddingParams,
+    ScoreParams,
+    Scoring,
     TextModel,
     Tokenizer,
     Toolbox,
     Transcription,
     TranscriptionParams,
+    Vector,
+    paired,
 )
-from llm_text.embeddings import Vector
-from llm_text.scoring import Classifying, ClassifyParams, ScoreParams, Scoring, paired
 
 Conversation = Sequence[Mapping[str, Any]]
 Loras = LoRARequest | Sequence[LoRARequest | None] | None  # one for all prompts, or one for each

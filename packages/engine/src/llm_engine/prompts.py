@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from llm_proto.errors import InvalidRequest
-from llm_text import MediaSource
-from llm_text.scoring import classified_input
+from llm_text import MediaSource, classified_input
 
 T = TypeVar("T")
 # Text, token ids, or a mapping with "prompt" or "prompt_token_ids", and perhaps "cache_salt" and

@@ -5,12 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from llm_text.choice import Candidate, ChoiceDecoder, Delta, TokenLogprob
-    from llm_text.embeddings import EmbeddingParams
+    from llm_text.embeddings import EmbeddingParams, Vector
     from llm_text.generation_config import DefaultsSource
     from llm_text.images.parts import ImageSource, find_images
     from llm_text.media.source import MediaSource
     from llm_text.model import TextModel
     from llm_text.reply_parser import ReplyForm
+    from llm_text.scoring import (
+        Classifying,
+        ClassifyParams,
+        ScoreParams,
+        Scoring,
+        classified_input,
+        paired,
+    )
     from llm_text.speech.params import TranscriptionParams
     from llm_text.speech.segments import Segment
     from llm_text.speech.transcription import Transcription
@@ -22,12 +30,16 @@ __all__ = [
     "CallDelta",
     "Candidate",
     "ChoiceDecoder",
+    "ClassifyParams",
+    "Classifying",
     "DefaultsSource",
     "Delta",
     "EmbeddingParams",
     "ImageSource",
     "MediaSource",
     "ReplyForm",
+    "ScoreParams",
+    "Scoring",
     "Segment",
     "TextModel",
     "TokenLogprob",
@@ -35,14 +47,19 @@ __all__ = [
     "Toolbox",
     "Transcription",
     "TranscriptionParams",
+    "Vector",
+    "classified_input",
     "find_images",
+    "paired",
 ]
 _MODULES = {
+    **dict.fromkeys(["EmbeddingParams", "Vector"], "embeddings"),
+    **dict.fromkeys(["Classifying", "ClassifyParams", "classified_input"], "scoring"),
+    **dict.fromkeys(["ScoreParams", "Scoring", "paired"], "scoring"),
     **dict.fromkeys(["Candidate", "ChoiceDecoder", "Delta", "TokenLogprob"], "choice"),
     **dict.fromkeys(["ImageSource", "find_images"], "images.parts"),
     "CallDelta": "tool_parsers.reply",
     "DefaultsSource": "generation_config",
-    "EmbeddingParams": "embeddings",
     "MediaSource": "media.source",
     "ReplyForm": "reply_parser",
     "Segment": "speech.segments",

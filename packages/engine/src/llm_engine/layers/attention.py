@@ -148,9 +148,8 @@ class Attention(Mixer):
             own = context.heads[context.group.rank] * self.shape.head_size
             queries = context.gather(qkv[:, :own])
             qkv = backend.join([queries, qkv[:, own:]]) if self.options.has_keys else queries
-        mixed = self._attend(self._store(qkv, batch, cache, self.rotary, self.norms), batch, cache)
-        if context is not None:
-            mixed = context.merge(*mixed)
+        parts = self._attend(self._store(qkv, batch, cache, self.rotary, self.norms), batch, cache)
+        mixed: Tensor = parts if context is None else context.merge(*parts)
         if gate is not None:
             self._gate(mixed, gate)
         if self.softplus_gate is not None:

@@ -87,7 +87,7 @@ class Pooling:
         `layers` is what `load_layers` makes of this pooling's.
         """
         if self.tokens:
-            return states[-1, :1] - states[-1, 1:].sum()
+            return np.asarray(states[-1, :1] - states[-1, 1:].sum())
         states = states if self.mode == "lasttoken" or self.reads_first_row else states[start:]
         count = len(states)
         if self.mode in ("cls", "lasttoken"):
