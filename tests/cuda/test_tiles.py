@@ -45,7 +45,8 @@ def packed(backend, family, rows, inputs, activation, count=1):
         stack = plain.view(count, rows, inputs) if count > 1 else plain
         return backend.pack(stack, None, activation), plain
     if family == "fp8":
-        weight = ONLINE_QUANTIZERS[family](torch.randn(count * rows, inputs) / inputs**0.5, torch.device("cpu"))
+        values = torch.randn(count * rows, inputs) / inputs**0.5
+        weight = ONLINE_QUANTIZERS[family](values, values.device)
         plain = weight.widened()
     else:
         weight, plain = weight_in(FORM_OF[family], count * rows, inputs)

@@ -28,7 +28,7 @@ from llm_engine.backends.cuda.kernels.products import (
 )
 from llm_engine.backends.cuda.kernels.rounding import round_rows
 from llm_engine.backends.cuda.packed import Packed
-from llm_engine.backends.cuda.tiles import Tiles
+from llm_engine.backends.cuda.tiles import Tile, Tiles
 
 MOST_UNROLL = 4  # a segment is a multiple of so many turns
 _UNIT = tl.constexpr(MOST_UNROLL)
