@@ -19,5 +19,5 @@ def test_a_command_has_each_of_its_flags_once_in_the_sections_that_it_links_to()
         listed = re.findall(r"^\| `(--[\w-]+)`", rows, re.MULTILINE)
         offered = {flag for flag in parser._option_string_actions if re.match("--(?!no-)", flag)}
         assert len(listed) == len(set(listed)), name
-        some = {"--model", "--version"}  # the page's introduction has these
+        some = {"--model", "--add-model", "--version"}  # the page's introduction has these
         assert {*listed, "--config", "--help", *some} == offered | some, name

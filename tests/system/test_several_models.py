@@ -6,6 +6,7 @@ import wave
 
 import pytest
 
+from tests.families.checkpoints import save_adapter
 from tests.servers import Gateway
 
 TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
@@ -14,14 +15,15 @@ RERANK = {"query": "a", "documents": ["b", "c"]}
 
 
 @pytest.fixture(scope="module")
-def mixed(tiny):
+def mixed(tiny, tmp_path_factory):
     def added(family, name, *flags):
         return "--add-model", tiny(family), "--served-model-name", name, *flags
 
     flags = "--served-model-name=speech", f"--chat-template={TEMPLATE}", "--max-num-seqs=4"
     flags += "--speculative-config=ngram", "--enable-lora", "--kvstore=local"
     flags += *added("bert", "embed"), *added("bert-1", "rank")
-    flags += added("llama", "chat", "--max-model-len=48", "-q=int8")
+    adapter = f"--lora-modules=tuned={save_adapter(tiny('llama'), tmp_path_factory.mktemp('a'), 0)}"
+    flags += added("llama", "chat", "--max-model-len=48", "-q=int8", adapter)
     with Gateway(tiny("whisper"), *flags) as gateway:
         yield gateway.ready()
 
@@ -29,8 +31,8 @@ def mixed(tiny):
 def test_each_model_has_its_own_settings_and_is_listed_with_its_task(mixed, tiny):
     cards = mixed.call("/v1/models")[1]["data"]
     tasks = {"speech": "transcribe", "embed": "embed", "rank": "score", "chat": "generate"}
-    assert {card["id"]: card["task"] for card in cards} == tasks
-    assert [card["id"] for card in cards if card["max_model_len"] == 48] == ["chat"]
+    assert {card["id"]: card["task"] for card in cards} == tasks | {"tuned": "generate"}
+    assert [card["id"] for card in cards if card["max_model_len"] == 48] == ["chat", "tuned"]
     loaded = [each for each in mixed.events("model loaded") if each["quantization"] == "int8"]
     assert [(each["model"], each["drafter"]) for each in loaded] == [(str(tiny("llama")), "ngram")]
 
