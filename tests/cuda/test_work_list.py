@@ -91,6 +91,38 @@ def test_drafts_read_their_context_once_with_their_sequence():
     assert {(each.slot, each.tokens) for each in work} == {(0, 5), (1, 1), (2, 3)}
 
 
+def test_a_window_that_reaches_both_ways_gives_the_same_bits_split(monkeypatch):
+    from llm_engine.backends.cuda import attention
+
+    monkeypatch.setattr(attention, "_SEGMENT", 64)
+    shape, results = AttentionShape(1, 1, 16, 0.3, window=150), []
+    for parts in 256, 1:
+        monkeypatch.setattr(attention, "_FEWEST_PARTS", parts)
+        torch.manual_seed(0)
+        step = Step(h100(torch.float16, batch_invariant=True), shape, [Sequence(1, 400)])
+        step.backend.device_memory, counts = 1, step.batch.positions + 1
+        step.batch = dataclasses.replace(step.batch, positions=counts // 2, key_counts=counts)
+        results.append(step.run())
+        (items,) = (t for t in step.backend._step[1].values() if t.shape[1] == 16)
+        assert (items[0, 1] > 0) == (parts > 1)
+    assert torch.equal(*results)
+
+
+def test_self_attention_and_cross_attention_each_list_their_work_once():
+    from llm_engine.backends.cuda import attention
+
+    step = Step(h100(), AttentionShape(1, 1, 16, 0.3), [Sequence(1, 20)])
+    own, results = dataclasses.replace(step.batch, encoder_lengths=step.batch.positions // 2), []
+    with mock.patch.object(attention, "list_work", wraps=attention.list_work) as listed:
+        for is_cross in False, True, False, True:
+            crossed = dataclasses.replace(own, key_counts=own.encoder_lengths)
+            step.batch = crossed if is_cross else own
+            results.append(step.run())
+    assert listed.call_count == 2
+    assert torch.equal(torch.cat(results[:2]), torch.cat(results[2:]))
+    assert not torch.equal(*results[:2])
+
+
 def test_splits_stop_where_the_room_for_their_parts_does():
     backend = h100()
     backend.device_memory = 2**27  # 64 parts; the first context needs more, and the others 24

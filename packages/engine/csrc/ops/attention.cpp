@@ -5,6 +5,7 @@
 // in order, and then the stripes are folded in order. A masked key adds an exact zero. So its bits
 // depend neither on which other queries share its task, nor on whether threads share its stripes.
 #include <atomic>
+#include <climits>
 
 #include "op.h"
 #include "ops/fixed_segment.h"
@@ -58,6 +59,7 @@ struct Attention : Op {
   const int32_t *slots = args["slots"], *starts = args["starts"], *positions = args["positions"];
   const int32_t* key_counts = args["key_counts"];  // by slot; null if attention is causal
   const int32_t* last_seen = args["last_seen"];    // by row; may be null
+  const int32_t* first_rows = args["first_rows"];  // if not null, no other row is read
   const float* sinks = args["sinks"];              // by head; may be null
   Matrix<const float> position_bias = args["position_bias"];  // may be null
   int heads = args["heads"], window = args["window"];         // 0 is no window
@@ -164,7 +166,8 @@ struct Attention : Op {
       (spans_before(middle) <= number ? sequence : after) = middle;
     }
     const int row = starts[sequence] + (number - spans_before(sequence)) * span;
-    const int tokens = std::min(span, starts[sequence + 1] - row), slot = slots[sequence];
+    const int end_row = std::min(starts[sequence + 1], first_rows ? starts[sequence] + 1 : INT_MAX);
+    const int tokens = std::min(span, end_row - row), slot = slots[sequence];
     if (tokens <= 0) return {};
     const int first = keys_seen(slot, row).first, end = keys_seen(slot, row + tokens - 1).second;
     return {slot, head, row, tokens * group, first, end, stripe, stripe + kStripes / parts};

@@ -1,5 +1,6 @@
 """BERT and RoBERTa: encoders, with each norm after its residual addition."""
 
+from dataclasses import replace
 from functools import partial
 from typing import ClassVar, Literal, NamedTuple
 
@@ -96,16 +97,19 @@ class Bert(Encoder):
         assert batch.position_ids is not None
         positions = self.positions.lookup(batch.position_ids)
         gather, wanted = self.head.backend.gather, batch.first_rows
+        of_all_rows = batch if wanted is None else replace(batch, first_rows=None)
         x = self.decoder.final_norm(tokens, positions)  # here it comes first
         for block in self.decoder.blocks:
             assert block.attention_norm
             assert block.mlp_norm
             assert block.mlp
             assert isinstance(block.attention, Attention)
-            mixed = block.attention.mix(x, batch)
             # Adapters go by the rows of tokens, so with any, all rows go on to the end.
             if wanted is not None and block is self.decoder.blocks[-1] and batch.adapters is None:
-                x, mixed, wanted = gather(x, wanted), gather(mixed, wanted), None
+                mixed = gather(block.attention.mix(x, batch), wanted)
+                x, wanted = gather(x, wanted), None
+            else:
+                mixed = block.attention.mix(x, of_all_rows)
             x = block.attention_norm(self._residual(x), block.attention.output(mixed, batch))
             x = block.mlp_norm(self._residual(x), block.mlp(x, batch))
         return x if wanted is None else gather(x, wanted)

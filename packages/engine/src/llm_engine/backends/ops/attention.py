@@ -77,7 +77,8 @@ def rotate_and_store(
 def attention(backend: object, queries: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
     """Attends over the cache: causally, unless the batch has `key_counts` or `last_seen`.
 
-    The result holds until the next call.
+    If it has `first_rows`, the other rows of the result may hold anything. The result holds until
+    the next call.
     """
     return partial_attention.bind(backend)(queries, batch, cache)[0]
 
