@@ -2,6 +2,7 @@
 
 import io
 import socket
+import wave
 
 import numpy as np
 import pytest
@@ -73,6 +74,15 @@ def test_sound_that_begins_after_the_picture_keeps_its_time(container):
     said = clips()[1].samples
     lag, _ = lag_and_likeness(decoded(recorded(said, container, "aac", video=1.5)), said)
     assert lag == pytest.approx(1.5, abs=0.1)
+
+
+@pytest.mark.parametrize("channels", [3, 9, 32])
+def test_channels_with_no_layout_are_mixed(channels):
+    said, file = clips()[1].samples, io.BytesIO()
+    with wave.open(file, "wb") as output:
+        output.setparams((channels, 2, RATE, 0, "NONE", ""))
+        output.writeframes(said.repeat(channels).tobytes())
+    assert abs(decoded(file) - said).max() <= 1
 
 
 def test_joined_files_may_change_their_rate():

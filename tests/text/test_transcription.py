@@ -47,6 +47,7 @@ def run(text, samples, say, hear=lambda request: ("en", 0.0), order=1, **params)
                 else [FIRST_TIMESTAMP + int(part * 50)]
             )
         reason = "length" if None in parts else "stop"
+        ids += [END] * (reason == "stop")
         return Delta(0, "", ids, [scored(-0.7)] * len(ids), finish_reason=reason)
 
     while not transcription.is_done:
@@ -81,6 +82,20 @@ def test_a_piece_in_which_speech_is_skipped_is_halved(text):
     whole, first, second = (request.encoder_input.data for request in done.asked)
     assert done.text == "All. All."
     assert np.array_equal(np.concatenate([first, second]), whole)
+
+
+def test_words_that_are_left_to_a_next_window_are_not_lost(text):
+    def say(request, seconds):
+        if request.prompt[-1] == FIRST_TIMESTAMP - 1:
+            return [" All."]
+        return [0, " Most.", seconds - 1.2, seconds - 1.2]
+
+    done = run(text, talk(1, [0.0])[0], say)
+    assert set(done.text.split()) == {"All."}
+    assert 3 <= len(done.segments) < len(done.asked) / 2
+    assert (done.segments[0].start, done.segments[-1].end) == pytest.approx(
+        (0, done.duration), abs=0.1
+    )
 
 
 def test_a_loop_is_sampled_again_and_at_last_cut_off(text):

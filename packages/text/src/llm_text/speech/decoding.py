@@ -27,6 +27,7 @@ _STATE_THEIR_LENGTH = {"flac", "mov"}  # exactly; others have an estimate, or no
 _HAVE_GAPS = {"matroska", "mov"}  # the sound may begin after the picture, or pause
 _LEAST_GAP = 0.2  # seconds
 _RATES = range(1_000, 768_001)
+_MOST_SPEAKERS = 8
 _MOST_BAD_PACKETS = 8  # a few are usual: a tag at the end, or a stream that was joined midway
 
 
@@ -189,7 +190,16 @@ def _frames(container: InputContainer) -> Iterator[av.AudioFrame]:
                 seconds += gap
             _check_rate(frame.sample_rate)
             seconds += frame.samples / frame.sample_rate
-            yield frame
+            yield from [frame] if frame.layout.nb_channels <= _MOST_SPEAKERS else _averaged(frame)
+
+
+def _averaged(frame: av.AudioFrame) -> Iterator[av.AudioFrame]:
+    """Mix the channels of a multitrack recorder. FFmpeg mixes only layouts of loudspeakers."""
+    for packed in av.AudioResampler("s16").resample(frame):
+        count = packed.samples * frame.layout.nb_channels
+        samples = np.frombuffer(bytes(packed.planes[0]), np.int16, count)
+        mono = samples.reshape(packed.samples, -1).mean(1) / 2**15
+        yield from _array_frames(mono, frame.sample_rate)
 
 
 def _silence(seconds: float) -> Iterator[av.AudioFrame]:

@@ -83,6 +83,13 @@ class Hypothesis:
         return self._is_cut_off or (self.may_loop and is_too_fast)
 
     @property
+    def is_unfinished(self) -> bool:
+        """Whether it leaves its last segment to a next window, though there is sound in it."""
+        frames = [token - self._vocabulary.first_timestamp for token in self._tokens[-3:-1]]
+        has_opened = len(frames) == 2 and min(frames) >= 0
+        return has_opened and bool(self._piece.is_active[frames[0] :].any())
+
+    @property
     def skipped_seconds(self) -> float:
         """How much of the sound that may be speech is in no segment."""
         left = self._piece.is_active.copy()

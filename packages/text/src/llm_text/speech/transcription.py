@@ -30,6 +30,7 @@ class _Work:
     no_speech_prob: float | None = None  # once it was probed
     language: str | None = None  # the likeliest, by that probe
     first: Hypothesis | None = None  # if that looped
+    timestamps: bool = True
     is_running: bool = False
 
 
@@ -110,7 +111,7 @@ class Transcription:
                     work.temperature,
                     probes=work.no_speech_prob is None,
                     language=language,
-                    timestamps=self._timestamps,
+                    timestamps=self._timestamps and work.timestamps,
                 )
                 tokens = 0 if language is None else len(choices[-1].request.prompt)
                 tokens += work.audio.tokens if work.no_speech_prob is None else 0
@@ -124,7 +125,8 @@ class Transcription:
         work, vocabulary = done.work, self._requests.vocabulary
         work.is_running = False
         if work.no_speech_prob is None:
-            (scores,) = replies[0].prompt_logprobs or ()
+            assert replies[0].prompt_logprobs is not None
+            (scores,) = replies[0].prompt_logprobs
             work.no_speech_prob = math.exp(scores.chosen.logprob)
             work.language = vocabulary.likeliest_language(scores.top_ids)
             if self._language is None and work.no_speech_prob <= NO_SPEECH:
@@ -150,9 +152,14 @@ class Transcription:
         assert work.no_speech_prob is not None
         if found.is_invented(work.no_speech_prob):
             return []
-        is_faulty = found.may_loop or found.skipped_seconds > _SKIPPED_SECONDS
+        is_faulty = (
+            found.may_loop or found.is_unfinished or found.skipped_seconds > _SKIPPED_SECONDS
+        )
         if is_faulty and work.piece.seconds > _SHORT_SECONDS:
             return [self._work(half) for half in work.piece.halves()]
+        if found.is_unfinished and work.timestamps:
+            work.timestamps = False  # then it has no way to leave a part out
+            return [work]
         if found.loops and work.no_speech_prob > NO_SPEECH:
             return []
         if found.loops or (work.first and found.is_unsure):
