@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
@@ -16,9 +17,12 @@ import torch
 from huggingface_hub import constants
 
 from llm_engine import LLM, SetupError
-from llm_proto.hub.gguf.names import choose
+from llm_engine.models.loading import ModelLoader
+from llm_proto.errors import InvalidRequest
+from llm_proto.hub.gguf.names import choose, parse_name
 from llm_proto.hub.identity import ModelIdentity
 from llm_proto.hub.model_files import ModelFiles
+from llm_proto.settings import EngineSettings
 from llm_text import TextModel
 from tests.gguf_files.scores import prompt_scores
 from tests.gguf_files.writer import Conversion, Type, random_blocks
@@ -28,6 +32,9 @@ COMMIT = "c" * 40
 PUBLISHED = [
     "mmproj-F16.gguf",
     "mtp-m-Q8_0.gguf",
+    "._m-Q4_K_M.gguf",
+    "m.Q5_K_M.gguf.part1of2",
+    "m.Q5_K_M.gguf.part2of2",
     "m-BF16.gguf",
     "m.f16.GGUF",
     "m-Q4_0.gguf",
@@ -124,6 +131,16 @@ def test_a_type_of_no_model_or_of_several_lists_the_files():
         choose("repo", PUBLISHED, "Q4_K")
     with pytest.raises(SetupError, match=r"several .*: m-Q5_0.gguf, other-Q5_0.gguf.$"):
         choose("repo", PUBLISHED, "Q5_0")
+
+
+def test_pieces_and_addresses_are_told_from_models(tmp_path):
+    with pytest.raises(SetupError, match=r"only a piece.* m.Q5_K_M.gguf.$"):
+        choose("repo", PUBLISHED, "Q5_K_M")
+    (piece := tmp_path / "m.gguf-split-a").write_bytes(b"GGUF")
+    with pytest.raises(SetupError, match="only a piece"):
+        ModelFiles(str(piece))
+    with pytest.raises(SetupError, match="is an address"):
+        parse_name("hf.co/some/model:Q4_K_M")
 
 
 def test_a_local_model_has_many_names(model, tmp_path, monkeypatch):
@@ -237,6 +254,26 @@ def test_a_tensor_that_is_absent_or_of_another_shape_is_named(model, tmp_path):
         LLM(model.write(tmp_path / "less.gguf"))
 
 
+@pytest.mark.parametrize("key", ["expert_count", "embedding_length", "nextn_predict_layers"])
+def test_a_huge_count_is_refused_from_the_header(tiny, tmp_path, key):
+    model = Conversion(tiny("mixtral"))
+    model.keys[f"llama.{key}"] = 2**30
+    with pytest.raises(SetupError, match=r"Cannot serve m.gguf: .*1,?073,?741,?824"):
+        ModelFiles(str(model.write(tmp_path / "m.gguf")))
+
+
+def test_vllms_flag_fits_a_file_of_floats(model, tmp_path):
+    files = ModelFiles(str(model.write(tmp_path / "m.gguf")))
+    assert ModelLoader(files, EngineSettings(quantization="gguf")).quantization.quantizer is None
+
+
+def test_the_refusal_of_a_picture_blames_the_file(model, tmp_path):
+    text = TextModel(ModelFiles(str(model.write(tmp_path / "m.gguf"))))
+    part = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
+    with pytest.raises(InvalidRequest, match="a GGUF file is served for text only"):
+        text.render_chat([{"role": "user", "content": [part]}])
+
+
 def test_any_damaged_byte_of_a_header_is_borne_or_explained(model, tmp_path):
     data, random, refusals = (
         model.write(tmp_path / "m.gguf").read_bytes(),
@@ -264,6 +301,9 @@ def test_the_cache_is_used_repaired_or_done_without(model, tmp_path, monkeypatch
     assert (ModelFiles(name).folder, config.read_text()) == (config.parent, text)
     monkeypatch.setenv("THROUGHLINE_CACHE_ROOT", os.devnull)
     assert (ModelFiles(name).folder / "config.json").read_text() == text
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    with pytest.raises(SetupError, match="Set THROUGHLINE_CACHE_ROOT"):
+        ModelFiles(name)
 
 
 def test_a_model_is_known_by_its_content(model, tmp_path):

@@ -126,6 +126,30 @@ def test_stops_templates_and_defaults_come_from_the_file(tiny, with_keys):
     assert model.defaults(100) == {"temperature": 0.6}
 
 
+@pytest.mark.parametrize(
+    ("start", "keys", "first"),
+    [
+        ("  {% if true %}\n{% endif %}", {"add_bos_token": True}, [258]),
+        ("{{ bos_token }}", {"add_bos_token": True}, [258]),
+        ("<s>", {"add_bos_token": True}, [258]),
+        ("", {"pre": "llama-bpe"}, [258]),
+        ("", {"model": "gemma4", "add_bos_token": False}, [258]),
+        ("", {}, []),
+    ],
+    ids=["cut", "named", "spelled", "usual", "gemma4", "none"],
+)
+def test_a_chat_has_one_bos_if_a_prompt_does(tiny, with_keys, start, keys, first):
+    own = vocabulary_keys(tiny()) | {f"tokenizer.ggml.{key}": v for key, v in keys.items()}
+    own["tokenizer.ggml.tokens"] += ["<s>", "<start_of_turn>"]
+    own["tokenizer.ggml.token_type"] += [3, 1]  # as some files of Gemma 3 have it
+    own["tokenizer.ggml.bos_token_id"] = 258
+    own["tokenizer.chat_template"] = start + "<start_of_turn>{{ messages[0].content }}"
+    model = TextModel(with_keys(own))
+    chat, prompt = model.render_chat([{"role": "user", "content": "H"}]), "<start_of_turn>H"
+    ids = model.tokenizer.encode(chat, add_special_tokens=False)
+    assert ids == model.tokenizer.encode(prompt) == [*first, 259, model.tokenizer.token_id("H")]
+
+
 def test_a_checkpoint_with_a_sentencepiece_model_is_converted_once(bare, pieces, monkeypatch):
     shutil.copy(pieces, bare)
     config = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}

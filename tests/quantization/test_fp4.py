@@ -6,12 +6,15 @@ import shutil
 import pytest
 import torch
 from compressed_tensors.quantization.quant_scheme import PRESET_SCHEMES
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from llm_engine import LLM, SetupError
+from llm_engine.backends.groups import Group
 from llm_engine.backends.quantized import Coding
+from llm_engine.layers.sharding import Shard
 from llm_engine.models.quantization.rounding import QUANTIZERS
-from llm_engine.models.tensors import Stack
+from llm_engine.models.stored_experts import StoredExperts
+from llm_engine.models.tensors import Stack, Tensors
 from tests.devices import HOST
 from tests.models import random_prompts
 from tests.parallel.ranks import started
@@ -43,6 +46,25 @@ def gpt_oss(aligned, tmp_path_factory):
 @pytest.mark.parametrize("layout", ["", "tp2", "tp2 ep"])
 def test_gpt_oss_as_transformers_widens_it(gpt_oss, layout):
     assert_gives(*gpt_oss, layout=layout)
+
+
+@pytest.mark.parametrize("ranks", [4, 8])
+def test_ranks_slice_experts_as_wide_as_gpt_osss_between_blocks(tmp_path, ranks):
+    tensors, inner = {}, 2880  # a quarter of it is 22.5 blocks
+    for name, rows, groups in (("gate_up_proj", 2 * inner, 1), ("down_proj", 32, inner // 32)):
+        tensors[f"{name}_blocks"] = torch.randint(256, (2, rows, groups, 16), dtype=torch.uint8)
+        tensors[f"{name}_scales"] = torch.randint(120, 128, (2, rows, groups), dtype=torch.uint8)
+    save_file(tensors, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "mxfp4"}}')
+
+    def down(group):
+        stored = StoredExperts(Tensors(source_of(tmp_path)), Shard(group), 2, 32, inner, False)
+        _, (weight, _) = stored.from_stacks("gate_up_proj", "down_proj", True, True)
+        assert (weight.coding, weight.order) == (Coding.MXFP4, None)
+        return weight.widened()
+
+    parts = [down(Group(rank, ranks)) for rank in range(ranks)]
+    assert torch.equal(torch.cat(parts, -1), down(Group()))
 
 
 def test_gpt_oss_keeps_the_promise_with_four_bits_for_each_weight(gpt_oss):

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from llm_proto.errors import SetupError
+
 
 def cache_root() -> Path:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "throughline")
@@ -40,7 +42,13 @@ def cached_folder(kind: str, sources: Iterable[bytes], write: Callable[[Path], N
             own.rename(folder)  # this fails if another process was first
     if _is_whole(folder):
         return folder
-    own = Path(tempfile.mkdtemp(prefix="throughline-"))
+    try:
+        own = Path(tempfile.mkdtemp(prefix="throughline-"))
+    except OSError:
+        raise SetupError(
+            f"This model needs a few files to be made, and neither {cache_root()} nor a temporary "
+            "folder can be written. Set THROUGHLINE_CACHE_ROOT to a folder that can."
+        ) from None
     atexit.register(shutil.rmtree, own, ignore_errors=True)
     write(own)
     return own

@@ -61,7 +61,9 @@ class ModelLoader:
         raw = read_config(files)
         if (ours := _ours(raw, settings)) is None:
             refuse_lacking(raw)
-        self.quantization = Quantization.of(raw, settings.quantization, self._is_dummy)
+        # vLLM's name for any GGUF file, even one of floats.
+        asked = None if files.gguf and settings.quantization == "gguf" else settings.quantization
+        self.quantization = Quantization.of(raw, asked, self._is_dummy)
         if (files.folder / "adapter_config.json").is_file() and not settings.enable_lora:
             raise SetupError(
                 f"{files.name!r} has an adapter_config.json beside its config.json, and "

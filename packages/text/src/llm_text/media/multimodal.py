@@ -29,7 +29,7 @@ class MultiModalProcessor:
 
     def __init__(self, files: ModelFiles, tokenizer: Tokenizer, settings: MediaSettings) -> None:
         self.processors = load_processors(files, settings)
-        self._config = files.read_json("config.json")
+        self._config, self._is_gguf = files.read_json("config.json"), files.gguf is not None
         self._token_ids: dict[str, int] = {}
         for modality, processor in self.processors.items():
             if (token_id := tokenizer.token_id(token := processor.placeholder)) is None:
@@ -60,6 +60,8 @@ class MultiModalProcessor:
     def why_not(self, modality: str) -> str:
         """The cause with which to refuse a modality that has no processor."""
         cause = f"this model takes no {modality}{'s' * (modality != 'audio')}"
+        if self._is_gguf:
+            return f"{cause} here: a GGUF file is served for text only, with no mmproj"
         if not self._config.get("audio_config" if modality == "audio" else "vision_config"):
             return cause
         taken = " and ".join(["text", *(f"{name}s" for name in self.processors)])

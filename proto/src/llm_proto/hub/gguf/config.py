@@ -44,8 +44,20 @@ def config_of(metadata: Metadata) -> dict[str, Any]:
         )
     if not metadata.has("token_embd.weight"):
         raise metadata.refusal("it lacks the tensor token_embd.weight")
+    _check_counts(metadata)
     name, model_type, own = FAMILIES[architecture](metadata)
     return _common(metadata) | own | {"architectures": [name], "model_type": model_type}
+
+
+def _check_counts(metadata: Metadata) -> None:
+    """Refuse counts that its tensors belie, since a model is laid out before those are read."""
+    shown = {
+        "embedding_length": metadata.shape("token_embd.weight")[-1:],
+        "expert_count": metadata.shape("ffn_gate_inp.weight")[:-1],
+    }
+    for key, sizes in shown.items():
+        if sizes and (count := metadata[key]) != sizes[0]:
+            raise metadata.refusal(f"its {key} is {count}, and that of its tensors {sizes[0]}")
 
 
 def _common(metadata: Metadata) -> dict[str, Any]:

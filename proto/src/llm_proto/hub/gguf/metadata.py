@@ -55,7 +55,9 @@ class Metadata:
         """The number of its layers, less those of an MTP head."""
         if not 0 < (count := self["block_count"]) <= len(self.tensors):
             raise self.refusal(f"it has {count:,} layers and {len(self.tensors):,} tensors")
-        return int(count - self.get("nextn_predict_layers", 0))
+        if not 0 <= (of_head := self.get("nextn_predict_layers", 0)) < count:
+            raise self.refusal(f"{of_head:,} of its {count:,} layers are an MTP head's")
+        return int(count - of_head)
 
     def layers_with(self, *tensors: str) -> list[bool]:
         """Whether each layer has one of the tensors."""

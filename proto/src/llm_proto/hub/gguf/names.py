@@ -8,8 +8,10 @@ from typing import NamedTuple
 from llm_proto.errors import SetupError
 
 _PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
-# Image encoders, importance matrices and draft heads are published beside the models.
-_BESIDE = re.compile(r"mmproj|imatrix\.gguf$|^(imatrix|mtp|dflash|dspark|eagle3)-", re.IGNORECASE)
+# Image encoders, importance matrices, draft heads and macOS's notes lie beside the models.
+_BESIDE = re.compile(r"(?i)mmproj|imatrix\.gguf$|^(imatrix|mtp|dflash|dspark|eagle3)-|^\._")
+# A file that was cut into plain runs of bytes, to fit the hub's limit.
+_PIECE = re.compile(r"(?i)(.+\.gguf)(\.part\d+of\d+|-split-[a-z])")
 _USUAL_TYPES = ("Q4_K_M", "Q8_0")
 _MOST_LISTED = 40
 
@@ -26,8 +28,14 @@ def parse_name(name: str) -> GgufName | None:
     path = Path(name).expanduser()
     if path.is_dir():
         return None
+    _refuse_pieces([name])
     if path.is_file():
         return GgufName(str(path.parent), path.name)
+    if "://" in name or name.startswith(("hf.co/", "huggingface.co/")):
+        raise SetupError(
+            f"{name!r} is an address. Name a model on the hub as OWNER/REPO, and one in GGUF as "
+            "OWNER/REPO:Q4_K_M or OWNER/REPO/FILE.gguf."
+        )
     repository, _, choice = name.rpartition(":")
     if repository and choice:
         return GgufName(repository, choice)
@@ -50,14 +58,19 @@ def models_among(names: Sequence[str]) -> list[str]:
 
 def choose(repository: str, names: Sequence[str], choice: str | None) -> str:
     """The one of a repository's files that `choice` names. None asks for a usual type."""
-    if not (models := models_among(names)):
+    if choice in names:
+        return choice
+    models = models_among(names)
+    if choice and not _of_type(models, choice):
+        _refuse_pieces(_of_type(names, choice))
+    if not models:
         raise SetupError(
             f"{repository!r} has no GGUF model, or none that is cached for use offline."
         )
     if choice is None:
         found = next(filter(None, (_of_type(models, kind) for kind in _USUAL_TYPES)), models)
     elif _is_gguf(choice):
-        found = [choice] if choice in names else _named(names, choice)
+        found = _named(names, choice)
     else:
         found = _of_type(models, choice)
     if len(found) == 1:
@@ -76,6 +89,14 @@ def parts_of(name: str) -> list[str]:
     if (match := _PART.search(name)) is None or not int(match[1]):
         return [name]
     return [_PART.sub(f"-{i + 1:05}-of-{match[1]}", name) for i in range(int(match[1]))]
+
+
+def _refuse_pieces(names: Sequence[str]) -> None:
+    if match := next(filter(None, map(_PIECE.fullmatch, names)), None):
+        raise SetupError(
+            f"{match[0]} is only a piece of a file. Download all the pieces, join them in order "
+            f"with `cat`, and name the result, {PurePosixPath(match[1]).name}."
+        )
 
 
 def _named(names: Sequence[str], file: str) -> list[str]:

@@ -21,6 +21,7 @@ _STOPS = {
     *("<|eom|>", "<|end|>", "<|return|>", "<|call|>", "<end_of_turn>", "<eos>", "<turn|>"),
     *("<|tool_response>", "[EOS]", "[EOT]", "[e~[", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
 }
+_OPENERS = {"<|im_start|>", "<start_of_turn>"}
 _SAMPLING = {
     "temperature": "temp",
     "top_k": "top_k",
@@ -42,7 +43,7 @@ class Vocabulary:
         for i, (token, kind) in enumerate(zip(self._tokens, self._types, strict=True)):
             if kind == TokenType.NORMAL or not _PADDING.fullmatch(token):
                 self._ids.setdefault(token, i)
-        for token in _STOPS & self._ids.keys():  # early converters left some unmarked
+        for token in (_STOPS | _OPENERS) & self._ids.keys():  # converters have left some unmarked
             if self._types[self._ids[token]] == TokenType.NORMAL:
                 self._types[self._ids[token]] = TokenType.CONTROL
 
@@ -63,7 +64,7 @@ class Vocabulary:
             "vocab": self._ids,
             "merges": merges or [],
         }
-        frame = self._frame(splitting.adds_bos if splitting else True)
+        frame = self._frame()
         return steps | {"added_tokens": self._added(), "post_processor": frame, "model": model}
 
     def tokenizer_config(self) -> Json:
@@ -71,7 +72,7 @@ class Vocabulary:
         named = {f"{ours}_token": self._named(theirs) for ours, theirs in _NAMED.items()}
         keys = {"default": "chat_template", "tool_use": "chat_template.tool_use"}
         found = {name: self._metadata.get(f"tokenizer.{key}") for name, key in keys.items()}
-        templates = [{"name": name, "template": text} for name, text in found.items() if text]
+        templates = [{"name": n, "template": self._with_bos(t)} for n, t in found.items() if t]
         return named | {"tokenizer_class": "TokenizersBackend", "chat_template": templates}
 
     def generation_config(self) -> Json:
@@ -156,13 +157,22 @@ class Vocabulary:
             if token and self._types[i] in _ADDED
         ]
 
-    def _frame(self, usually_adds_bos: bool) -> Json:
+    def _first_token(self) -> str | None:
+        """The BOS that goes before every text, if one does. Some files of Gemma 4 deny theirs."""
+        kind = self._get("model")
+        usual = kind != "gpt2" or self._splitting().adds_bos
+        return self._named("bos") if kind == "gemma4" or self._get("add_bos_token", usual) else None
+
+    def _with_bos(self, template: str) -> str:
+        """llama.cpp adds BOS to a chat too, so exporters such as Unsloth cut it from templates."""
+        bos = self._first_token()
+        if bos is None or "bos_token" in template or bos in template:
+            return template
+        return "{{ bos_token }}{# #}\n" + template  # Jinja drops a line's end after a comment
+
+    def _frame(self) -> Json:
         """The step that puts BOS before a text, and EOS after it."""
-        wanted = {"bos": usually_adds_bos, "eos": False}
-        bos, eos = (
-            self._named(name) if self._get(f"add_{name}_token", usual) else None
-            for name, usual in wanted.items()
-        )
+        bos, eos = self._first_token(), self._named("eos") if self._get("add_eos_token") else None
         before, after = ([{"SpecialToken": {"id": t, "type_id": 0}}] * bool(t) for t in (bos, eos))
         first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
         return {

@@ -78,7 +78,7 @@ class Quantization:
     @classmethod
     def _of_gguf(cls, own: dict[str, Any], asked: str | None, is_dummy: bool) -> "Quantization":
         """Each tensor of a GGUF file has its own type, which `GgufCheckpoint` reads."""
-        if asked not in (None, "gguf"):
+        if asked:
             raise SetupError(
                 f"--quantization is {asked}, but this GGUF file is already quantized. Leave the "
                 "flag out, or use a file in F16 or BF16."
