@@ -52,7 +52,7 @@ def read_clips(folder: Path) -> tuple[list[Clip], list[str]]:
 
 
 def floats(clip: Clip) -> NDArray[np.float32]:
-    return clip / np.float32(2**15)
+    return (clip / 2**15).astype(np.float32)
 
 
 def own_texts(url: str, salts: "itertools.count[int]", clips: list[Clip]) -> list[str]:
@@ -114,7 +114,7 @@ def peer_set_ups(model: str, precision: str) -> dict[str, Transcribe]:
 def transformers_texts(model: str, clips: list[Clip]) -> list[str]:
     import transformers
 
-    processor = transformers.AutoProcessor.from_pretrained(model)
+    processor = transformers.WhisperProcessor.from_pretrained(model)
     theirs = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(model, dtype="float32")
     given = processor(list(map(floats, clips)), sampling_rate=SAMPLE_RATE, return_tensors="pt")
     language = "en" if theirs.generation_config.is_multilingual else None

@@ -51,8 +51,8 @@ def run(card: Card, name: str = "8B", mode: str = "compared") -> None:
     pool: dict[str, Any] = {"layers": 2, "num_gpu_blocks_override": blocks, **case.settings}
     if mode != "compared" or card.only_compiles:
         for name, is_invariant in {"cuBLAS": False, "invariant": True}.items():
-            settings = pool | {"enforce_eager": True, "batch_invariant": is_invariant}
-            with started(card, case.model, **settings) as engine:
+            settings: dict[str, Any] = {"enforce_eager": True, "batch_invariant": is_invariant}
+            with started(card, case.model, **pool | settings) as engine:
                 if not card.only_compiles:
                     report(
                         name, tokens=sum(len(r.logprobs) for r in _answer(card, case, engine)[1])

@@ -245,4 +245,4 @@ class Transcript:
 
     @property
     def text(self) -> str:
-        return "".join(segment.text for segment in self.segments)
+        return "".join(segment.text for segment in self.segments).lstrip()

@@ -38,7 +38,7 @@ class Convolution:
         backend = self._layer.backend
         windows = sliding_window_view(np.pad(rows, 1), _TAPS)[:: self._stride]
         windows = np.pad(windows, ((1, 0), (0, 0)))
-        is_new = np.diff(windows, axis=0, prepend=-1).any(axis=1)
+        is_new = np.asarray(np.diff(windows, axis=0, prepend=-1).any(axis=1))
         y = self._layer(side_by_side(backend, x, windows[is_new]))
         backend.put(y, activations(backend, np.zeros((1, y.shape[1]), np.float32)))
         return y, is_new[1:].cumsum(dtype=np.int32)

@@ -58,7 +58,7 @@ def models_among(names: Sequence[str]) -> list[str]:
 
 def choose(repository: str, names: Sequence[str], choice: str | None) -> str:
     """The one of a repository's files that `choice` names. None asks for a usual type."""
-    if choice in names:
+    if choice is not None and choice in names:
         return choice
     models = models_among(names)
     if choice and not _of_type(models, choice):

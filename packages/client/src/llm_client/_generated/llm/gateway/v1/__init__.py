@@ -785,7 +785,7 @@ class Transcript(betterproto2.Message):
         1, betterproto2.TYPE_MESSAGE, repeated=True
     )
     """
-    Their texts, joined with nothing between them, are the whole text.
+    A segment's text begins with the space, if any, that parts it from the one before.
     """
 
     language: "str" = betterproto2.field(2, betterproto2.TYPE_STRING)
