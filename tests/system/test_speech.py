@@ -211,7 +211,8 @@ def test_keys_limits_and_the_openapi_document(server):
 def test_an_hour_in_bounded_memory(tmp_path):
     samples, said = talk(3600)
     (path := tmp_path / "hour.wav").write_bytes(recorded(samples, rate=44100, layout="stereo"))
-    with Gateway(WHISPER, ADMIN) as gateway, gateway.ready().client() as client:
+    cache = f"--prefix-cache-memory-bytes={2**27}"
+    with Gateway(WHISPER, ADMIN, cache) as gateway, gateway.ready().client() as client:
         transcribe(gateway, clips()[1].path)
         (worker,) = gateway.workers_when_idle(1)
         processes, ended = [gateway.process, psutil.Process(worker["pid"])], threading.Event()
@@ -236,4 +237,5 @@ def test_an_hour_in_bounded_memory(tmp_path):
     print(f"{len(words(truth))} words, {pieces} pieces, {lost=}, {added=}, MiB: {before}, {peak}")
     assert reply.duration == pytest.approx(len(samples) / RATE, abs=0.01)
     assert peak[0] - before[0] < 80  # the file has 600 MiB, and its samples at 16 kHz 110
-    assert len(words(" ".join(lost + added))) < len(words(truth)) / 500
+    assert peak[1] - before[1] < 600  # the KV of all its pieces has 1,700
+    assert len(words(" ".join(lost + added))) < len(words(truth)) / 2000
