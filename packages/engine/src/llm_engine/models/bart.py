@@ -4,20 +4,18 @@ from functools import partial
 
 from torch import Tensor
 
-from llm_engine.backends.buffers import AttentionShape, Batch
+from llm_engine.backends.buffers import Batch
 from llm_engine.layers.basic import Embedding, PostNorm, scaled
 from llm_engine.layers.cross_attention import CrossAttentionBlock
 from llm_engine.layers.decoder import Block, Decoder
-from llm_engine.models.activations import Gelu, gelu
+from llm_engine.models.activations import Gelu
+from llm_engine.models.bart_layers import EPS, BartLayers
 from llm_engine.models.base import Model, ModelConfig, Size
-from llm_engine.models.encoder_decoder import cross_attention
 from llm_engine.models.input_encoder import TextEncoder
 from llm_engine.models.weights import Weights
 from llm_proto.errors import SetupError
 
-_MODULES = "q_proj", "k_proj", "v_proj", "out_proj"
 _FIRST_POSITION = 2  # the row of position 0
-_EPS = 1e-5
 
 
 class BartConfig(ModelConfig, kw_only=True):
@@ -57,15 +55,15 @@ class Bart(Model):
         stored = weights.checkpoint.stored_shape("final_logits_bias")
         if stored and weights.read("final_logits_bias", *stored).any():  # training leaves it zero
             raise SetupError("A BART model whose final_logits_bias is not zero is not supported.")
-        heads, inner = config.encoder_attention_heads, config.encoder_ffn_dim
+        layers = self._layers(config.encoder_attention_heads, config.encoder_ffn_dim)
         stack = Decoder(
-            [self._block(encoder, i, heads, inner) for i in range(config.encoder_layers)],
+            [self._block(layers, encoder, i) for i in range(config.encoder_layers)],
             self._norm_before(encoder, config.encoder_layers),
         )
         self.input_encoder = TextEncoder(
             stack,
             partial(self._embed, self._positions(encoder)),
-            weights.shard.heads(self._shape(heads)).shape,
+            weights.shard.heads(layers.shape).shape,
             config.vocab_size,
             max_model_len,
         )
@@ -88,35 +86,24 @@ class Bart(Model):
         table = stack.read("embed_positions.weight", rows, self.config.d_model)
         return Embedding(stack.backend, table[_FIRST_POSITION:])
 
-    def _shape(self, heads: int) -> AttentionShape:
-        size = self.config.d_model // heads
-        return AttentionShape(heads, heads, size, size**-0.5)
+    def _layers(self, heads: int, inner: int) -> BartLayers:
+        return BartLayers(self.config.d_model, heads, inner, self.config.activation_function)
 
     def _norm(self, weights: Weights, name: str) -> PostNorm:
-        norm = weights.norm(name, self.config.d_model, _EPS, layer_norm=True)
+        norm = weights.norm(name, self.config.d_model, EPS, layer_norm=True)
         return PostNorm(weights.backend, norm)
 
     def _norm_before(self, stack: Weights, layer: int) -> PostNorm:
         name = f"layers.{layer - 1}.final_layer_norm" if layer else "layernorm_embedding"
         return self._norm(stack, name)
 
-    def _block(self, stack: Weights, layer: int, heads: int, inner: int) -> Block:
-        weights, size = stack / f"layers.{layer}", self.config.d_model
-        qkv, output = dict.fromkeys(_MODULES[:3], size), {_MODULES[3]: size}
-        activation = gelu(self.config.activation_function)
-        return Block(
-            self._norm_before(stack, layer),
-            (weights / "self_attn").attention(
-                0, self._shape(heads), size, qkv, output, biases=(True, True)
-            ),
-            self._norm(weights, "self_attn_layer_norm"),
-            weights.mlp(size, {"fc1": inner}, "fc2", activation, bias=True),
-        )
+    def _block(self, layers: BartLayers, stack: Weights, layer: int) -> Block:
+        weights, before = stack / f"layers.{layer}", self._norm_before(stack, layer)
+        return layers.block(weights, before, self._norm(weights, "self_attn_layer_norm"))
 
     def _decoder_block(self, stack: Weights, layer: int) -> Block:
-        config, weights = self.config, stack / f"layers.{layer}"
-        heads, size = config.decoder_attention_heads, config.d_model
-        plain, shape = self._block(stack, layer, heads, config.decoder_ffn_dim), self._shape(heads)
+        layers = self._layers(self.config.decoder_attention_heads, self.config.decoder_ffn_dim)
+        plain, weights = self._block(layers, stack, layer), stack / f"layers.{layer}"
         assert plain.mlp_norm
         return CrossAttentionBlock(
             plain.attention_norm,
@@ -124,5 +111,5 @@ class Bart(Model):
             self._norm(weights, "encoder_attn_layer_norm"),
             plain.mlp,
             cross_norm=plain.mlp_norm,
-            cross=cross_attention(weights / "encoder_attn", shape, size, _MODULES, _MODULES),
+            cross=layers.cross(weights),
         )

@@ -6,19 +6,17 @@ from typing import Literal
 import msgspec
 from torch import Tensor
 
-from llm_engine.backends.buffers import AttentionShape, Batch
+from llm_engine.backends.buffers import Batch
 from llm_engine.layers.basic import AddNorm
 from llm_engine.layers.cross_attention import CrossAttentionBlock
 from llm_engine.layers.decoder import Block, Decoder
-from llm_engine.models.activations import Gelu, gelu
+from llm_engine.models.activations import Gelu
+from llm_engine.models.bart_layers import EPS, BartLayers
 from llm_engine.models.base import Model, ModelConfig, Size
-from llm_engine.models.encoder_decoder import cross_attention
 from llm_engine.models.speech_encoder import SpeechEncoder
 from llm_engine.models.weights import Weights
 
-_MODULES = "q_proj", "k_proj", "v_proj", "out_proj"
 _BIASED = "q_proj", "v_proj", "out_proj"
-_EPS = 1e-5
 
 
 class WhisperFeatures(msgspec.Struct, frozen=True):
@@ -65,12 +63,12 @@ class Whisper(Model):
         tied = config.tie_word_embeddings
         table, head = body.tables(decoder / "embed_tokens", weights / "proj_out", tied)
         self.embedding, self.head = body.vocabulary(table, head, config.vocab_size, size)
-        shape, inner = self._shape(config.encoder_attention_heads), config.encoder_ffn_dim
-        layers = [encoder / f"layers.{i}" for i in range(config.encoder_layers)]
+        layers = self._layers(config.encoder_attention_heads, config.encoder_ffn_dim)
+        stored = [encoder / f"layers.{i}" for i in range(config.encoder_layers)]
         self.input_encoder = SpeechEncoder(
             encoder,
-            Decoder([self._block(each, shape, inner) for each in layers], self._norm(encoder)),
-            weights.shard.heads(shape).shape,
+            Decoder([self._block(layers, each) for each in stored], self._norm(encoder)),
+            weights.shard.heads(layers.shape).shape,
             config.num_mel_bins,
             config.max_source_positions,
         )
@@ -85,27 +83,21 @@ class Whisper(Model):
         tokens = self.embedding.lookup(batch.token_ids)
         return self.decoder(tokens, self.positions.lookup(batch.positions), batch)
 
-    def _shape(self, heads: int) -> AttentionShape:
-        size = self.config.d_model // heads
-        return AttentionShape(heads, heads, size, size**-0.5)
+    def _layers(self, heads: int, inner: int) -> BartLayers:
+        config = self.config
+        return BartLayers(config.d_model, heads, inner, config.activation_function, _BIASED)
 
     def _norm(self, weights: Weights, name: str = "layer_norm") -> AddNorm:
-        return weights.add_norm(name, self.config.d_model, _EPS, layer_norm=True)
+        return weights.add_norm(name, self.config.d_model, EPS, layer_norm=True)
 
-    def _block(self, weights: Weights, shape: AttentionShape, inner: int) -> Block:
-        size, activation = self.config.d_model, gelu(self.config.activation_function)
-        qkv, output = dict.fromkeys(_MODULES[:3], size), {_MODULES[3]: size}
-        return Block(
-            self._norm(weights, "self_attn_layer_norm"),
-            (weights / "self_attn").attention(0, shape, size, qkv, output, biases=(_BIASED, True)),
-            self._norm(weights, "final_layer_norm"),
-            weights.mlp(size, {"fc1": inner}, "fc2", activation, bias=True),
-        )
+    def _block(self, layers: BartLayers, weights: Weights) -> Block:
+        norm = partial(self._norm, weights)
+        return layers.block(weights, norm("self_attn_layer_norm"), norm("final_layer_norm"))
 
     def _decoder_block(self, weights: Weights) -> Block:
-        shape, size = self._shape(self.config.decoder_attention_heads), self.config.d_model
+        layers = self._layers(self.config.decoder_attention_heads, self.config.decoder_ffn_dim)
         return CrossAttentionBlock(
-            **vars(self._block(weights, shape, self.config.decoder_ffn_dim)),
+            **vars(self._block(layers, weights)),
             cross_norm=self._norm(weights, "encoder_attn_layer_norm"),
-            cross=cross_attention(weights / "encoder_attn", shape, size, _MODULES, _BIASED),
+            cross=layers.cross(weights),
         )
