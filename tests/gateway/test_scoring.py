@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from llm_engine import LLM
+from llm_gateway.dialects.scoring import RerankRequest, ScoreRequest
 from tests.gateway.bodies import EMBEDDINGS, RERANK, SCORE
 from tests.servers import Gateway
 
@@ -67,9 +68,26 @@ def test_documents_may_be_objects(small):
     for document, options, same in [
         ({"content": [{"type": "text", "text": "A cat"}]}, {}, "A cat"),
         ({"a": "cat", "b": "no", "c": 3}, {"rank_fields": ["c", "a"]}, "c: 3\na: cat"),
+        ({"a": "cat"}, {"rank_fields": ["a"] * 64}, "a: cat"),
         ("A cat sits", {"max_tokens_per_doc": 5}, "A cat"),
     ]:
         assert result(document, **options)["relevance_score"] == result(same)["relevance_score"]
+
+
+@pytest.mark.parametrize(
+    ("dialect", "query", "documents"),
+    [(RerankRequest, "query", "documents"), (ScoreRequest, "text_1", "text_2")],
+)
+def test_a_small_body_of_many_pairs_counts_as_large(dialect, query, documents):
+    """So it is tokenized off the event loop, and does not hold up the small requests."""
+
+    def size(text, texts):
+        body = {query: text, documents: texts}
+        return dialect.size_to_read(body, len(json.dumps(body)))
+
+    assert size("word " * 400, ["a"] * 400) > 400 * 2000
+    assert size("word", ["word " * 100] * 100) < 2**17
+    assert size("word", 7) == size("word", None) - 3 < 100
 
 
 def test_an_embedder_scores_by_cosine(small):
@@ -88,6 +106,7 @@ def test_an_embedder_scores_by_cosine(small):
         (RERANK, {"documents": [1]}, "documents", "documents[0]"),
         (RERANK, {"documents": DOCUMENTS, "truncation": False}, "documents", "context_length"),
         (RERANK, {"query": None}, "query", "is required"),
+        (RERANK, {"rank_fields": ["a"] * 65}, "rank_fields", "<= 64"),
         (RERANK, {"top_n": -1}, "top_n", ">= 0"),
         (RERANK, {"max_chunks_per_doc": 4}, "max_chunks_per_doc", "not supported"),
         (RERANK, {"model": "text"}, "model", "generates text"),

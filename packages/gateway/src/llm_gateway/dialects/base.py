@@ -48,6 +48,11 @@ class ApiRequest(ABC):
     def __init__(self, body: Json, model: ServedModel) -> None: ...
 
     @classmethod
+    def size_to_read(cls, body: Json, size: int) -> int:
+        """About how many bytes of text it takes to make one, from an unchecked body of `size`."""
+        return size
+
+    @classmethod
     def is_served_by(cls, task: Task) -> bool:
         return task == cls.task or task in cls.other_tasks
 

@@ -1,12 +1,15 @@
 """vLLM's POST /score and /rerank. The second is also Cohere's and Jina's."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from llm_gateway.dialects.base import Json, naming
 from llm_gateway.dialects.json_text import JsonArray
 from llm_gateway.dialects.pooling import (
     HEAD_RULES,
+    MAX_INPUTS,
     PoolingOptions,
     PoolingRequest,
     check_count,
@@ -71,7 +74,8 @@ class RerankOptions(PairOptions):
     documents: Texts
     top_n: Count = 0  # 0 is all
     return_documents: bool = True
-    rank_fields: list[str] | None = None  # Cohere's: the keys of a document that are its text
+    # Cohere's: the keys of a document that are its text.
+    rank_fields: Annotated[list[str], Meta(max_length=64)] | None = None
 
 
 class PairRequest(PoolingRequest):
@@ -79,6 +83,15 @@ class PairRequest(PoolingRequest):
 
     task = "score"
     other_tasks = ("embed",)
+
+    @classmethod
+    def size_to_read(cls, body: Json, size: int) -> int:
+        """Each pair repeats all that is no document: the query, and any instruction."""
+        given = next((body[name] for name in _SIDES[1] if body.get(name)), None)
+        documents = given[:MAX_INPUTS] if isinstance(given, list) else [given]
+        texts = (one.get("text") if isinstance(one, dict) else one for one in documents)
+        own = sum(len(text) for text in texts if isinstance(text, str))
+        return own + max(size - own, 0) * len(documents)
 
     def _lower(self, options: PairOptions, model: ServedModel, sides: dict[str, list[str]]) -> None:
         (first, queries), (second, documents) = sides.items()
@@ -126,7 +139,8 @@ class RerankRequest(PairRequest):
     def __init__(self, body: Json, model: ServedModel) -> None:
         _RULES.check(body)
         self._options = options = parse_fields(RerankOptions, body)
-        self._texts = _texts("documents", options.documents, options.rank_fields)
+        keys = [*dict.fromkeys(options.rank_fields or ())]
+        self._texts = _texts("documents", options.documents, keys)
         query = _text("query", "query", options.query, None)
         self._lower(options, model, {"query": [query], "documents": self._texts})
 

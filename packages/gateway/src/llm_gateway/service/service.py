@@ -253,7 +253,9 @@ class InferenceService:
         elif issubclass(dialect, TranscriptionRequest):
             api_request = await self._media_limiter.run(partial(dialect, body, model))
         else:
-            api_request = await self._process(size, dialect, body, model)
+            api_request = await self._process(
+                dialect.size_to_read(body, size), dialect, body, model
+            )
         record.api_request = api_request
         if unenforced := api_request.unenforced:
             log.warning("a schema that is not strict is enforced in part", unenforced=unenforced)
