@@ -1,5 +1,8 @@
 """Reads a multipart form with an upload, which goes to a temporary file."""
 
+import errno
+import shutil
+import tempfile
 import typing
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import suppress
@@ -22,6 +25,7 @@ _MOST_FIELDS = 64
 _FIELD_BYTES = 2**18
 _BESIDE_THE_FILE = 2**20  # bytes
 _SLOWEST = 2**14  # bytes a second, once the time for any body is over
+_LEFT_FREE = 2**30  # bytes of the disk, or a tenth of a smaller one
 
 
 async def read_form(request: Request, limit: int) -> FormData:
@@ -37,6 +41,8 @@ async def read_form(request: Request, limit: int) -> FormData:
         async for piece in request.stream():
             if (size := size + len(piece)) > limit + _BESIDE_THE_FILE:
                 raise too_large(limit)
+            if size // parser.spool_max_size > (size - len(piece)) // parser.spool_max_size:
+                _check_disk()
             # A stall ends it as soon as it would end any other body.
             soon = anyio.current_time() + bodies.BODY_SECONDS
             scope.deadline = min(scope.deadline + len(piece) / _SLOWEST, soon)
@@ -54,6 +60,13 @@ async def read_form(request: Request, limit: int) -> FormData:
             cause = f"The upload cannot be stored: {error.strerror}."
             raise Unavailable(cause, "queue_full") from None
     raise HTTPException(408, f"The upload stalled, or came at under {_SLOWEST:,} bytes a second.")
+
+
+def _check_disk() -> None:
+    """Many uploads at once, each within its limit, must not fill a disk that others need."""
+    disk = shutil.disk_usage(tempfile.gettempdir())
+    if disk.free < min(_LEFT_FREE, disk.total // 10):
+        raise OSError(errno.ENOSPC, "the disk of TMPDIR is nearly full")
 
 
 async def close_form(form: FormData) -> None:
