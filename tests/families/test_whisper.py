@@ -149,6 +149,21 @@ def test_a_probe_ends_at_once_and_shares_the_encoder(tiny):
     assert encoded(llm) == 1
 
 
+def test_the_cache_keeps_pieces_that_were_probed_and_only_the_last_that_were_written(tiny):
+    llm, sounds = LLM(tiny("whisper"), block_size=16), [noise(900 + i) for i in range(30)]
+    pool = llm._engine.scheduler.state.kv_cache.pool
+    probe = replace(GREEDY, prompt_logprobs=0, ignore_eos=False)
+    run(llm, [request_of(sound, [START, NO_SPEECH], probe) for sound in sounds[:10]])
+    run(llm, [request_of(sound, TASK) for sound in sounds[:10]])
+    assert encoded(llm) == 10
+    touched = len(pool.holders)
+    for sound in [*sounds[10:], sounds[-2]]:
+        run(llm, [request_of(sound, TASK)])
+    assert encoded(llm) == 30
+    assert len(pool.watch()) <= 4 * 3  # each has its input, and two full blocks of tokens
+    assert len(pool.holders) == touched
+
+
 @pytest.mark.parametrize(
     "settings", [{}, {"quantization": "int8"}, {"quantization": "int4"}, {"load_format": "dummy"}]
 )

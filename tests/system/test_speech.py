@@ -211,8 +211,7 @@ def test_keys_limits_and_the_openapi_document(server):
 def test_an_hour_in_bounded_memory(tmp_path):
     samples, said = talk(3600)
     (path := tmp_path / "hour.wav").write_bytes(recorded(samples, rate=44100, layout="stereo"))
-    cache = f"--prefix-cache-memory-bytes={2**27}"
-    with Gateway(WHISPER, ADMIN, cache) as gateway, gateway.ready().client() as client:
+    with Gateway(WHISPER, ADMIN) as gateway, gateway.ready().client() as client:
         transcribe(gateway, clips()[1].path)
         (worker,) = gateway.workers_when_idle(1)
         processes, ended = [gateway.process, psutil.Process(worker["pid"])], threading.Event()

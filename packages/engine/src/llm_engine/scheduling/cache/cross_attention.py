@@ -62,6 +62,15 @@ class CrossAttentionRuns:
         each = len(blocks) // len(self.specs)
         return [(self.first_group + i // each, slot, i % each, b) for i, b in enumerate(blocks)]
 
+    def discard(self, hashes: abc.Sequence[bytes], keeps_input: bool) -> None:
+        """Empty the idle blocks that a sequence with these hashes has left, and its input's run."""
+        found = [] if keeps_input else [*self.pool.find(ENCODED, hashes[:1])]
+        for group in range(self.first_group):
+            found += self.pool.find(group, hashes[1:])
+        for block in found:
+            if block != NULL_BLOCK and not self.pool.holders[block]:
+                self.pool.unpublish(block)
+
     def release(self, sequence: Sequence) -> None:
         if (run := sequence.encoded) is not None:
             if not self.caching and self.pool.holders[run] == 1:

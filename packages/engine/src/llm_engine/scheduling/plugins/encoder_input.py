@@ -1,23 +1,32 @@
 """Decides when an encoder-decoder model's inputs are encoded, and holds their blocks."""
 
+from collections import deque
+
 from llm_engine.scheduling.cache.cross_attention import CrossAttentionRuns
 from llm_engine.scheduling.cost import StepWork
 from llm_engine.scheduling.output import NewBlock, SchedulerOutput
 from llm_engine.scheduling.plugins.base import AdmissionPlugin
 from llm_engine.scheduling.sequence import Sequence
 from llm_engine.scheduling.state import SchedulerState
+from llm_proto.speech import AUDIO
+
+_PIECES_KEPT = 4  # of sound, once they have been written down; for another attempt
 
 
 class EncoderInputManager(AdmissionPlugin):
     """Has an input encoded in the step that admits its sequence, unless the pool has it.
 
     A step encodes before it runs the decoder, so others of the same step can share the result.
+
+    A text may well come again, but a piece of sound hardly does, and its KV is large. So the cache
+    keeps only the last few, and those that have been probed and still wait for their text.
     """
 
     def __init__(self, state: SchedulerState, runs: CrossAttentionRuns, budget: int) -> None:
         """A step may encode `budget` tokens, or one input of any length."""
         self.encoded = 0  # inputs
         self._table, self._cost, self._runs, self._budget = state.table, state.cost, runs, budget
+        self._written: deque[list[bytes]] = deque()  # the hashes of those pieces' sequences
         # Of the step that is being planned.
         self._granted: dict[int, int] = {}  # tokens, by slot
         self._new_blocks: list[NewBlock] = []
@@ -42,6 +51,11 @@ class EncoderInputManager(AdmissionPlugin):
 
     def release(self, sequence: Sequence) -> None:
         self._runs.release(sequence)
+        if self._has_written_a_piece(sequence):
+            self._written.append(sequence.hashes)
+            if len(self._written) > _PIECES_KEPT:
+                oldest = self._written.popleft()
+                self._runs.discard(oldest, any(each[0] == oldest[0] for each in self._written))
 
     def planned(self, plan: SchedulerOutput) -> None:
         if not self._new_blocks:
@@ -52,3 +66,9 @@ class EncoderInputManager(AdmissionPlugin):
             plan.encoder_seconds += self._cost.predict(StepWork().plus(0, tokens))
             self.encoded, plan.is_typical = self.encoded + 1, False
         self._granted, self._new_blocks = {}, []
+
+    def _has_written_a_piece(self, sequence: Sequence) -> bool:
+        item, slot = sequence.request.encoder_input, sequence.slot
+        is_probe = sequence.request.params.prompt_logprobs is not None
+        has_ended = slot is not None and bool(self._table.ended[slot])
+        return has_ended and not is_probe and item is not None and item.modality == AUDIO
