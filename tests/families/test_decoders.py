@@ -92,8 +92,8 @@ def test_other_decoders_run_through_transformers(tmp_path, name, backend):
 
 
 def test_attention_that_is_not_standard_is_refused(tmp_path):
-    with pytest.raises(SetupError, match=r"Gemma2ForCausalLM is not supported.*softcap"):
-        LLM(saved(transformers.Gemma2Config(**LLAMA), tmp_path))
+    with pytest.raises(SetupError, match=r"VaultGemmaForCausalLM is not supported.*softcap"):
+        LLM(saved(transformers.VaultGemmaConfig(**LLAMA, final_logit_softcapping=None), tmp_path))
 
 
 def test_pickled_weights_are_refused(tmp_path):

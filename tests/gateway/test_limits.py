@@ -13,6 +13,7 @@ from llm_engine.decoding.grammar.with_llguidance import trial
 from llm_engine.decoding.grammar.with_xgrammar import protocol
 from llm_gateway.dialects import tokens
 from llm_gateway.dialects.registry import DIALECTS
+from llm_gateway.dialects.scoring import MAX_PAIR_TOKENS
 from llm_gateway.fleet import worker_pool as pool
 from llm_gateway.http import bodies, forms
 from llm_gateway.http.admin import WorkerAddress
@@ -142,6 +143,7 @@ COMPARED = {
     "A request as a worker gets it, with all its tokens and pixels": [WORKER_MESSAGE_BYTES],
     "Time for a body to arrive": [bodies.BODY_SECONDS],
     "Tokens of a prompt and its output": [],
+    "Tokens of all the pairs that a cross-encoder scores for one request": [MAX_PAIR_TOKENS],
     "Steps to turn a request's schemas into a grammar": [budget.MAX_STEPS],
     "Symbols of that grammar": [rules.MAX_SYMBOLS],
     "Its text": [lowering.MAX_GRAMMAR_BYTES],

@@ -176,6 +176,7 @@ def test_speed_is_the_roofline(rows):
 def test_sums_between_nodes_take_the_network(rows):
     def decode(latency):
         flags = "--gpus-per-node=4", f"--network-latency-us={latency}", "--streams=1"
+        flags += ("--no-batch-invariant",)  # or the method of a sum would go by the latency
         return {name: row["decode_ms"] for name, row in rows(LLAMA_70B, *H100S, *flags).items()}
 
     near, far = decode(0), decode(1000)

@@ -263,6 +263,10 @@ def public_calls():
         **dict.fromkeys(["Chat", "ChatStream"], chats),
         **dict.fromkeys(["Complete", "CompleteStream"], completions),
         "Embed": [pb.EmbedRequest(input=["Hi"], dimensions=4)],
+        "Rerank": [pb.RerankRequest(query="Hi", documents=["a"], options={"instruction": "b"})],
+        "Score": [pb.ScoreRequest(queries=["Hi"], documents=["a"])],
+        "Classify": [pb.ClassifyRequest(input=["Hi"], use_activation=False)],
+        **dict.fromkeys(["Transcribe", "TranscribeStream"], (pb.TranscribeRequest(file=b"RIFF"),)),
         "Tokenize": [pb.TokenizeRequest(prompt="Hi"), pb.TokenizeRequest(messages=talk)],
         "Detokenize": [pb.DetokenizeRequest(token_ids=[1, 2])],
         "ListModels": [pb.ListModelsRequest()],
@@ -284,7 +288,7 @@ def test_damaged_calls_to_a_gateway_are_served_or_refused(front, dial):
     body, calls, served = {"prompt": "Hi", "seed": 1}, public_calls(), set()
     expected = front.call("/v1/completions", body)[1]["choices"]
 
-    @seeded(400)
+    @seeded(600)
     def check(random):
         route, message = random.choice(calls)
         data = spoiled(random, message)
@@ -293,7 +297,8 @@ def test_damaged_calls_to_a_gateway_are_served_or_refused(front, dial):
         served.update([route] if status == Status.OK else [])
 
     check()
-    assert {route for route, _ in calls} - served == {"/llm.gateway.v1.Gateway/Embed"}
+    unserved = {route.rpartition("/")[2] for route, _ in calls if route not in served}
+    assert unserved == {"Embed", "Rerank", "Score", "Classify", "Transcribe", "TranscribeStream"}
     assert front.call("/v1/completions", body)[1]["choices"] == expected
     assert not front.events("worker unavailable")
     assert "Traceback" not in front.log, front.log

@@ -12,7 +12,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.runtime.errors import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from llm_engine.backends.cuda.driver import DeviceProperties
@@ -94,7 +93,7 @@ def matmul(
 
     try:
         launch(tile)
-    except OutOfResources:  # an odd width's epilogue may not fit beside a persistent pipeline
+    except triton.OutOfResources:  # an odd width's epilogue may not fit beside a persistent pipeline
         launch(replace(tile, persistent=False))
     if is_split:
         grid = triton.cdiv(tokens, _MERGED_TOKENS), triton.cdiv(form.rows, _MERGED_ROWS)
