@@ -17,7 +17,9 @@ SANITIZED_TESTS = $(KERNEL_TESTS) tests/engine/test_sanitizers.py tests/engine/t
 QUICK_TESTS = $(patsubst %,tests/engine/test_%.py,same_tokens kernels llm) \
   $(patsubst %,tests/gateway/test_%.py,openai dialects bad_input limits fleet) \
   tests/client tests/text tests/proto tests/docs/test_references.py tests/docs/test_flags_page.py
-OLDEST_CORE = not (test_dry_run and (89- or head_sizes or would_fit or 8_bit_cache)) and \
+NOT_IN_OLDEST_CORE = families hybrids sparse encoder_decoders whisper attention_variants
+OLDEST_CORE = not (test_dry_run and (89- or 80- or head_sizes or would_fit or 8_bit_cache or \
+  nor_do_experts or sparse or with_drafts)) and \
   (not test_real_shapes or down or shape2) and \
   (not test_engine.py or qwen3-True or in_chunks[7] or eager_steps[False]) and \
   (not test_parallel.py or dcp2) and (not test_quantized.py or every_byte) and \
@@ -118,10 +120,10 @@ test-oldest: | $(UV)
 	  $(OLDEST) pytest pytest-timeout pytest-xdist
 	THROUGHLINE_TEST_BACKEND=emulated .venv-oldest/bin/pytest $(PARALLEL) tests/cuda $(KERNEL_TESTS) $(ARGS)
 
-# The part of those that fits in CI's time. It leaves out sm_89, and most runs of whole models.
+# The part of those that fits in CI's time: few cards but sm_90, and few whole models.
 test-oldest-core:
-	$(MAKE) test-oldest ARGS="--ignore=tests/cuda/test_families.py \
-	  --ignore=tests/cuda/test_hybrids.py -k '$(OLDEST_CORE)' $(ARGS)"
+	$(MAKE) test-oldest ARGS="$(patsubst %,--ignore=tests/cuda/test_%.py,$(NOT_IN_OLDEST_CORE)) \
+	  -k '$(OLDEST_CORE)' $(ARGS)"
 
 lint: setup
 	$(RUN) ruff check

@@ -136,8 +136,11 @@ def test_nothing_spills_or_is_beyond_shared_memory(compiled):
 def test_each_main_loop_loads_ahead_and_no_wgmma_is_serialized(launches):
     def is_pipelined(each):
         loops = each["main_loops"]
-        is_unrolled = not loops and each["F"]["turns"] <= 16 and each["async_loads"]
-        return is_unrolled or (loops and all(x["async_loads"] and not x["spills"] for x in loops))
+        if loops:
+            return all(loop["async_loads"] and not loop["spills"] for loop in loops)
+        # The compiler unrolls a short loop whole. A program of a split product has one segment.
+        segments = each["S"]["segments"] if each["T"]["split"] else 1
+        return each["F"]["turns"] <= 16 * segments and each["async_loads"]
 
     assert not offenders(launches, is_pipelined)
     assert not offenders(launches, lambda each: not each["serialized"])
