@@ -80,6 +80,10 @@ MODEL __m512i repeat(T x) {
   return EACH(__m512i, T, x);
 }
 
+MODEL __m512i repeat_four(__mmask16 mask, __m128i x) {
+  return EACH(__m512i, int32_t, mask >> i & 1 ? as<int32_t>(x)[i % 4] : 0);
+}
+
 MODEL __m512i maddubs(__m512i a, __m512i b) {
   auto product = [&](int j) { return as<uint8_t>(a)[j] * as<int8_t>(b)[j]; };
   return EACH(__m512i, int16_t, std::clamp(product(2 * i) + product(2 * i + 1), -32768, 32767));
@@ -139,6 +143,7 @@ inline int cpuid(unsigned* a, unsigned* b, unsigned* c, unsigned* d) {
 #define _mm512_fmadd_ps model::fmadd
 #define _mm512_madd_epi16(...) model::add_dot<int16_t, int16_t>(__m512i{}, __VA_ARGS__)
 #define _mm512_maddubs_epi16 model::maddubs
+#define _mm512_maskz_broadcast_i32x4 model::repeat_four
 #define _mm512_maskz_cvtepi8_epi32 model::widen<int32_t, int8_t>
 #define _mm512_maskz_cvtph_ps model::from_halves
 #define _mm512_maskz_cvtps_ph(mask, x, rounding) model::to_halves<rounding>(mask, x)
