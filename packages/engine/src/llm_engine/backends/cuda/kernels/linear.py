@@ -34,7 +34,7 @@ _UNIT = tl.constexpr(MOST_UNROLL)
 _FEWEST_TURNS = 8  # in a segment; fewer would not fill the pipeline of loads
 _MOST_SEGMENTS = 8
 _MOST_TOKENS_WITHOUT_TMA = 128  # the addresses of more would spill
-_MOST_SIDE_OF_ODD = 128
+_MOST_SIDE_WITH_EXTRAS = 128  # a larger tile has no registers for an odd width or what is added
 _MERGED_TOKENS, _MERGED_ROWS = 4, 256
 
 # `out`, the bias, the addend, the matrix's factors and the tokens' scales.
@@ -70,8 +70,8 @@ def matmul(
     tile = choose_tile(tiles, "in segments" * (segments > 1), tokens, matrix, x.element_size())
     if tile.tma and not (matrix.count == 1 and _is_aligned(x)):
         tile = replace(tile, tma=False, tokens=min(tile.tokens, _MOST_TOKENS_WITHOUT_TMA))
-    if matrix.outputs % 8:  # its results are stored one by one, and a wide tile's would spill
-        most = _MOST_SIDE_OF_ODD
+    if matrix.outputs % 8 or matrix.bias is not None or addend is not None:
+        most = _MOST_SIDE_WITH_EXTRAS
         tile = replace(tile, tokens=min(tile.tokens, most), rows=min(tile.rows, most))
     shape = _Shape(
         *(segments, matrix.outputs, out.stride(0), 0 if addend is None else addend.stride(0)),
