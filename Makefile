@@ -14,6 +14,9 @@ KERNEL_TESTS = $(patsubst %,tests/engine/test_%.py,kernels fixed_point instructi
   tests/quantization/test_kernels.py
 SANITIZED_TESTS = $(KERNEL_TESTS) tests/engine/test_sanitizers.py tests/engine/test_capture.py \
   tests/engine/test_crossed_features.py
+# Near relatives of families that the sanitizers do see.
+NOT_SANITIZED = test_crossed_features and (ministral3 or glm4-moe or gemma2 or gemma4-moe or \
+  deepseek3.2 or bart or lfm2-moe or granite-hybrid or qwen3.5-moe or qwen3-next)
 QUICK_TESTS = $(patsubst %,tests/engine/test_%.py,same_tokens kernels llm) \
   $(patsubst %,tests/gateway/test_%.py,openai dialects bad_input limits fleet) \
   tests/client tests/text tests/proto tests/docs/test_references.py tests/docs/test_flags_page.py
@@ -101,7 +104,8 @@ test-sanitized: setup
 	cmake -S packages/engine -B build/sanitized -DSANITIZE=ON --log-level=WARNING
 	$(MAKE) -s -j$(JOBS) -C build/sanitized portable $(ISAS)
 	$(SANITIZERS) THROUGHLINE_CPU_KERNELS=build/sanitized THROUGHLINE_TEST_BACKEND=cpu \
-	  .venv/bin/pytest $(PARALLEL) --capture=sys $(SANITIZED_TESTS) $(ARGS)
+	  .venv/bin/pytest $(PARALLEL) --capture=sys $(SANITIZED_TESTS) \
+	  -k 'not ($(NOT_SANITIZED))' $(ARGS)
 
 # The C++ kernels for Arm under qemu-user, and those for AVX-512 and AMX on a scalar model.
 test-emulated:

@@ -114,7 +114,7 @@ def peer_set_ups(model: str, precision: str) -> dict[str, Transcribe]:
 def transformers_texts(model: str, clips: list[Clip]) -> list[str]:
     import transformers
 
-    processor = transformers.WhisperProcessor.from_pretrained(model)
+    processor: Any = transformers.WhisperProcessor.from_pretrained(model)
     theirs = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(model, dtype="float32")
     given = processor(list(map(floats, clips)), sampling_rate=SAMPLE_RATE, return_tensors="pt")
     language = "en" if theirs.generation_config.is_multilingual else None
