@@ -10,14 +10,11 @@ from llm_client._generated.llm.gateway import v1 as pb
 from llm_client._types import Choice, Reply, Usage
 
 
-class Stream:
-    """A reply in chunks. Iterate over it inside `async with`; leaving cancels what is left."""
+class StreamedCall:
+    """A call whose replies come one by one. Leaving its `async with` cancels what is left."""
 
     def __init__(self, replies: AsyncGenerator[bytes, None]) -> None:
         self._replies = replies
-        self._choices: dict[int, Choice] = {}
-        self._usage: Usage | None = None
-        self._fingerprint = ""
 
     async def __aenter__(self) -> Self:
         return self
@@ -27,6 +24,16 @@ class Stream:
 
     def __aiter__(self) -> Self:
         return self
+
+
+class Stream(StreamedCall):
+    """A reply in chunks. Iterate over it inside `async with`; leaving cancels what is left."""
+
+    def __init__(self, replies: AsyncGenerator[bytes, None]) -> None:
+        super().__init__(replies)
+        self._choices: dict[int, Choice] = {}
+        self._usage: Usage | None = None
+        self._fingerprint = ""
 
     async def __anext__(self) -> Choice:
         async for data in self._replies:

@@ -1,30 +1,21 @@
 """A recording's transcript, whole or as it is written."""
 
 from collections.abc import AsyncGenerator
-from typing import Self
 
 from llm_client import _convert
 from llm_client._errors import ServerError
 from llm_client._generated.llm.gateway import v1 as pb
+from llm_client._stream import StreamedCall
 from llm_client._types import Segment, Transcript
 
 
-class TranscriptStream:
+class TranscriptStream(StreamedCall):
     """A transcript in segments. Iterate over it inside `async with`; leaving cancels the rest."""
 
     def __init__(self, replies: AsyncGenerator[bytes, None]) -> None:
-        self._replies = replies
+        super().__init__(replies)
         self._segments: list[Segment] = []
         self._last: pb.Transcript | None = None
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self._replies.aclose()
-
-    def __aiter__(self) -> Self:
-        return self
 
     async def __anext__(self) -> Segment:
         async for data in self._replies:
