@@ -289,3 +289,12 @@ def test_and_one_whose_attention_is_not_given_the_cache(tiny, monkeypatch):
     monkeypatch.setattr(layer, "forward", dropping)
     with pytest.raises(SetupError, match="Qwen3Attention is not supported"):
         LLM(tiny("qwen3"), model_impl="transformers")
+
+
+def test_gemma_4_that_attends_both_ways_has_the_window_of_transformers(edited):
+    folder = edited(family="gemma4-moe", use_bidirectional_attention="all", sliding_window=12)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder).model
+    with torch.no_grad():
+        state = model(torch.tensor([PROMPT]), use_cache=False).last_hidden_state[0, -1]
+    (result,) = LLM(folder, dtype="float32").embed([PROMPT], use_tqdm=False)
+    np.testing.assert_allclose(result.outputs.embedding, state / state.norm(), atol=1e-4)

@@ -37,7 +37,8 @@ class Gemma3Config(Gemma2Config, kw_only=True):
     def window(self, layer: int) -> int | None:
         size = self.sliding_window
         if size and self.use_bidirectional_attention in (True, "all"):  # half lies on each side
-            size //= 2
+            # Gemma 4's mask in transformers reaches one key further than Gemma 3's.
+            size = size // 2 + (self.use_bidirectional_attention is not True)
         return size if self.slides(layer, (layer + 1) % self.sliding_window_pattern > 0) else None
 
 
